@@ -1,0 +1,1 @@
+//! Laneway's settings, read from files and the environment.

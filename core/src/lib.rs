@@ -1,0 +1,1 @@
+//! Laneway's workers, planner and protocols.

@@ -1,0 +1,291 @@
+//! Calls on a port.
+
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Domain, call};
+use crate::abi::{self, Array, Bytes, Event, Handle, SocketAddress, Status, Table};
+use crate::{Armed, Atomic, Class, Code, Head, Key, LinkId, Piece, Posted, Reduction, Result, Span, Token};
+
+/// A plugin's open [`Port`](crate::Port), of either role. A call that its role lacks is unsupported.
+///
+/// A link's number must be one that the port gave out. It is safe to use after the link has ended.
+pub struct Port {
+    handle: Handle,
+    /// A copy, so that a call follows no pointer but the function's.
+    table: Table,
+    domain: Arc<Domain>,
+}
+
+// SAFETY: the ABI lets a port move between threads, and every call takes `&mut self` or only reads a constant.
+unsafe impl Send for Port {}
+
+impl Port {
+    /// # Safety
+    /// `handle` must be an open port of `domain`, with no other owner.
+    pub(super) unsafe fn new(domain: Arc<Domain>, handle: Handle) -> Port {
+        Port { handle, table: domain.table, domain }
+    }
+
+    /// The port's domain.
+    pub fn domain(&self) -> &Arc<Domain> {
+        &self.domain
+    }
+
+    /// See [`Port::poll`](crate::Port::poll). Returns how many of `events`, which are at least 8, it filled.
+    #[inline]
+    pub fn poll(&mut self, events: &mut [Event], thorough: bool) -> Result<usize> {
+        let (first, capacity) = (events.as_mut_ptr(), events.len() as u32);
+        // SAFETY: the port is open, and the array is as described.
+        let count =
+            unsafe { call!(self.table, poll(self.handle, first, size_of::<Event>(), capacity, thorough.into())) };
+        if count as u32 <= capacity { Ok(count as usize) } else { Err(self.table.error(count)) }
+    }
+
+    /// See [`Port::descriptor`](crate::Port::descriptor).
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the port is open, and keeps its descriptor open as long as it is.
+        unsafe {
+            let descriptor = call!(self.table, descriptor(self.handle));
+            (descriptor >= 0).then(|| BorrowedFd::borrow_raw(descriptor))
+        }
+    }
+
+    /// See [`Port::arm`](crate::Port::arm).
+    pub fn arm(&mut self) -> Result<Armed> {
+        let mut deadline = u64::MAX;
+        // SAFETY: the port is open.
+        Ok(match self.table.posted(unsafe { call!(self.table, arm(self.handle, &mut deadline)) })? {
+            Posted::Done => Armed::Asleep((deadline != u64::MAX).then(|| Duration::from_nanos(deadline))),
+            Posted::Pending | Posted::Busy => Armed::Busy,
+        })
+    }
+
+    /// See [`Transport::address`](crate::Transport::address).
+    pub fn address(&self) -> &[u8] {
+        // SAFETY: the port is open, and its address lasts as long.
+        self.table.address.map_or(&[], |address| unsafe { address(self.handle).as_slice() })
+    }
+
+    /// See [`Transport::reaches`](crate::Transport::reaches).
+    pub fn reaches(&mut self, address: &[u8]) -> Result<()> {
+        // SAFETY: the port is open.
+        self.table
+            .reaches
+            .map_or(Ok(()), |reaches| self.table.done(unsafe { reaches(self.handle, Bytes::new(address)) }))
+    }
+
+    /// See [`Transport::connect`](crate::Transport::connect).
+    pub fn connect(&mut self, address: &[u8]) -> Result<LinkId> {
+        // SAFETY: the port is open.
+        self.new_link(LinkId::MAX, |link| unsafe { call!(self.table, connect(self.handle, Bytes::new(address), link)) })
+    }
+
+    /// See [`Transport::setup`](crate::Transport::setup).
+    pub fn setup(&mut self, link: Option<LinkId>, message: &[u8]) -> Result<LinkId> {
+        // SAFETY: the port is open.
+        let setup = |link: *mut LinkId| unsafe { call!(self.table, setup(self.handle, Bytes::new(message), link)) };
+        self.new_link(link.unwrap_or(LinkId::MAX), setup)
+    }
+
+    /// See [`Transport::dial`](crate::Transport::dial).
+    pub fn dial(&mut self, address: SocketAddr) -> Result<LinkId> {
+        // SAFETY: the port is open.
+        self.new_link(LinkId::MAX, |link| unsafe { call!(self.table, dial(self.handle, &address.into(), link)) })
+    }
+
+    fn new_link(&self, mut link: LinkId, make: impl FnOnce(*mut LinkId) -> Status) -> Result<LinkId> {
+        self.table.done(make(&mut link))?;
+        if link < abi::MAX_LINKS { Ok(link) } else { Err(Code::Failed.because("the plugin's link number is too high")) }
+    }
+
+    /// See [`Transport::listen`](crate::Transport::listen).
+    pub fn listen(&mut self, listener: u64, address: SocketAddr) -> Result<SocketAddr> {
+        let mut address = SocketAddress::from(address);
+        // SAFETY: the port is open.
+        self.table.done(unsafe { call!(self.table, listen(self.handle, listener, &mut address)) })?;
+        Ok(address.into())
+    }
+
+    /// See [`Transport::unlisten`](crate::Transport::unlisten).
+    pub fn unlisten(&mut self, listener: u64) {
+        // SAFETY: the port is open.
+        self.table.unlisten.inspect(|unlisten| unsafe { unlisten(self.handle, listener) });
+    }
+
+    /// See [`Transport::close`](crate::Transport::close).
+    pub fn close(&mut self, link: LinkId, graceful: bool) {
+        // SAFETY: the port is open.
+        self.table.close.inspect(|close| unsafe { close(self.handle, link, graceful.into()) });
+    }
+
+    /// See [`Transport::send`](crate::Transport::send). An error reads as busy, and [`Port::reserve`] then names it.
+    #[inline]
+    pub fn send(&mut self, link: LinkId, head: Head, data: &[u8], may_hold: bool) -> Posted {
+        // SAFETY: the port is open, and reads the data only during the call.
+        match unsafe { call!(self.table, send(self.handle, link, head, Bytes::new(data), may_hold.into())) } {
+            abi::DONE => Posted::Done,
+            abi::PENDING => Posted::Pending,
+            _ => Posted::Busy,
+        }
+    }
+
+    /// See [`Transport::reserve`](crate::Transport::reserve). The room is at most `wanted`, and may be uninitialised.
+    #[inline]
+    pub fn reserve(&mut self, link: LinkId, wanted: usize) -> Result<Option<Span>> {
+        let mut room = Span { address: ptr::null_mut(), length: 0 };
+        // SAFETY: the port is open.
+        match self.table.posted(unsafe { call!(self.table, reserve(self.handle, link, wanted, &mut room)) })? {
+            Posted::Done if room.length >= wanted.min(abi::MIN_FRAME) => {
+                Ok(Some(Span { length: room.length.min(wanted), ..room }))
+            }
+            Posted::Busy => Ok(None),
+            _ => Err(Code::Failed.because("the plugin reserved less than a frame")),
+        }
+    }
+
+    /// See [`Transport::commit`](crate::Transport::commit).
+    ///
+    /// # Safety
+    /// The last call must have reserved at least `length` bytes on this link, and they must have been written.
+    #[inline]
+    pub unsafe fn commit(&mut self, link: LinkId, head: Head, length: usize, may_hold: bool) -> Result<Posted> {
+        // SAFETY: the port is open, and the caller vouches for the room.
+        self.table.posted(unsafe { call!(self.table, commit(self.handle, link, head, length, may_hold.into())) })
+    }
+
+    /// See [`Transport::send_bulk`](crate::Transport::send_bulk).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn send_bulk(
+        &mut self,
+        link: LinkId,
+        head: Head,
+        prefix: &[u8],
+        body: &[Span],
+        token: Token,
+    ) -> Result<Posted> {
+        let (prefix, first, count) = (Bytes::new(prefix), body.as_ptr(), body.len());
+        // SAFETY: the port is open, and the caller vouches for the memory.
+        self.table.posted(unsafe { call!(self.table, send_bulk(self.handle, link, head, prefix, first, count, token)) })
+    }
+
+    /// See [`Transport::place`](crate::Transport::place).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn place(&mut self, link: LinkId, into: &[Span], token: Token) -> Result<()> {
+        // SAFETY: the port is open, and the caller vouches for the memory.
+        self.table.done(unsafe { call!(self.table, place(self.handle, link, into.as_ptr(), into.len(), token)) })
+    }
+
+    /// See [`Transport::offer`](crate::Transport::offer).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn offer(&mut self, link: LinkId, from: &[Span], class: &Class, token: Token) -> Result<Option<Key>> {
+        let (first, count, mut ticket) = (from.as_ptr(), from.len(), Key::EMPTY);
+        // SAFETY: the port is open, and the caller vouches for the memory.
+        let status = unsafe { call!(self.table, offer(self.handle, link, first, count, class, token, &mut ticket)) };
+        Ok((self.table.posted(status)? != Posted::Busy).then_some(ticket))
+    }
+
+    /// See [`Transport::fetch`](crate::Transport::fetch).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn fetch(
+        &mut self,
+        link: LinkId,
+        ticket: &Key,
+        into: &[Span],
+        class: &Class,
+        token: Token,
+    ) -> Result<Posted> {
+        let (first, count) = (into.as_ptr(), into.len());
+        // SAFETY: the port is open, and the caller vouches for the memory.
+        self.table.posted(unsafe { call!(self.table, fetch(self.handle, link, ticket, first, count, class, token)) })
+    }
+
+    /// See [`Transport::recall`](crate::Transport::recall).
+    pub fn recall(&mut self, link: LinkId, token: Token) -> Option<u64> {
+        let mut moved = 0;
+        // SAFETY: the port is open.
+        (unsafe { call!(self.table, recall(self.handle, link, token, &mut moved)) } == abi::DONE).then_some(moved)
+    }
+
+    /// See [`Transport::put`](crate::Transport::put).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn put(&mut self, link: LinkId, pieces: &[Piece], key: &Key, token: Token) -> Result<Posted> {
+        // SAFETY: the port is open, and the caller vouches for the memory.
+        self.table.posted(unsafe { call!(self.table, put(self.handle, link, Array::new(pieces), key, token)) })
+    }
+
+    /// See [`Transport::get`](crate::Transport::get).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn get(&mut self, link: LinkId, pieces: &[Piece], key: &Key, token: Token) -> Result<Posted> {
+        // SAFETY: the port is open, and the caller vouches for the memory.
+        self.table.posted(unsafe { call!(self.table, get(self.handle, link, Array::new(pieces), key, token)) })
+    }
+
+    /// See [`Transport::atomic`](crate::Transport::atomic).
+    pub fn atomic(&mut self, link: LinkId, atomic: &Atomic, key: &Key, token: Token) -> Result<Posted> {
+        // SAFETY: the port is open, and no local memory is involved.
+        self.table.posted(unsafe { call!(self.table, atomic(self.handle, link, atomic, key, token)) })
+    }
+
+    /// See [`Transport::flush`](crate::Transport::flush).
+    pub fn flush(&mut self, link: LinkId, token: Token) -> Result<Posted> {
+        // SAFETY: the port is open.
+        self.table.posted(self.table.flush.map_or(abi::DONE, |flush| unsafe { flush(self.handle, link, token) }))
+    }
+
+    /// See [`MemoryEngine::copy`](crate::MemoryEngine::copy).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn copy(
+        &mut self,
+        pieces: &[Piece],
+        source: &Class,
+        destination: &Class,
+        token: Token,
+    ) -> Result<Posted> {
+        // SAFETY: the port is open, and the caller vouches for the memory.
+        self.table
+            .posted(unsafe { call!(self.table, copy(self.handle, Array::new(pieces), source, destination, token)) })
+    }
+
+    /// See [`MemoryEngine::wait_for`](crate::MemoryEngine::wait_for).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn wait_for(&mut self, object: u64, is_event: bool, token: Token) -> Result<Posted> {
+        // SAFETY: the port is open, and the caller vouches for the object.
+        self.table.posted(unsafe { call!(self.table, wait_for(self.handle, object, is_event.into(), token)) })
+    }
+
+    /// See [`MemoryEngine::reduce`](crate::MemoryEngine::reduce).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn reduce(&mut self, work: &[Reduction], class: &Class, token: Token) -> Result<Posted> {
+        // SAFETY: the port is open, and the caller vouches for the memory.
+        self.table.posted(unsafe { call!(self.table, reduce(self.handle, Array::new(work), class, token)) })
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // SAFETY: the port is open, and is not used again.
+        self.table.close_port.inspect(|close| unsafe { close(self.handle) });
+    }
+}

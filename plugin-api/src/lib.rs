@@ -1,0 +1,30 @@
+//! Laneway's plugin ABI, with safe traits for plugins and a loader for hosts.
+//!
+//! A plugin is a [`Transport`], which reaches peers, or a [`MemoryEngine`], which knows a kind of memory. Either
+//! describes its devices with [`Capability`] values, opens one thread-safe [`Domain`] for each device, and gives each
+//! worker a [`Port`] on that domain. [`export_plugin!`] turns these traits into the C table in [`abi`], and [`host`]
+//! calls such a table.
+//!
+//! A plugin never calls into its host, except to [`log`]. Posting answers done, pending or busy, and everything that
+//! happens later is reported by [`Port::poll`].
+
+pub mod abi;
+mod device;
+mod error;
+mod events;
+mod export;
+pub mod host;
+mod logging;
+mod settings;
+mod traits;
+
+pub use abi::{
+    Atomic, Capability, Class, Head, Key, Level, LinkId, Operation, Piece, Pointer, Reduction, Registration, Span,
+    Token,
+};
+pub use device::{Device, DeviceFlags};
+pub use error::{Code, Error, Result};
+pub use events::Events;
+pub use logging::log;
+pub use settings::{Setting, SettingKind, Value, Values};
+pub use traits::{Armed, Domain, MemoryEngine, Port, Posted, Transport};

@@ -1,0 +1,1 @@
+//! Laneway's shared-memory transport.

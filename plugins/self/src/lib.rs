@@ -1,0 +1,1 @@
+//! Laneway's transport from a worker to itself.

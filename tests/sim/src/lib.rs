@@ -1,0 +1,1 @@
+//! Simulated plugins for Laneway's tests.
