@@ -1,1 +1,32 @@
 //! Laneway's settings, read from files and the environment.
+//!
+//! ```
+//! let mut settings = laneway_config::Settings::default();
+//! settings.set("transports", "^tcp")?.set("rendezvous_threshold", "16k")?;
+//! assert!(settings.transports().allows("mm"));
+//! assert_eq!(settings.rendezvous_threshold(), Some(16384));
+//! # Ok::<(), laneway_config::Error>(())
+//! ```
+//!
+//! The core's settings are checked as they are read. A plugin's are kept as typed, with where they came from, until
+//! the plugin has declared them to [`Settings::plugin_values`].
+
+#![forbid(unsafe_code)]
+
+mod assignment;
+mod error;
+mod file;
+mod forms;
+mod load;
+mod names;
+mod plugins;
+mod route;
+mod settings;
+mod spelling;
+mod syntax;
+
+pub use error::Error;
+pub use names::NameList;
+pub use plugins::{Declared, Kind, Value};
+pub use route::ForcedRoute;
+pub use settings::Settings;

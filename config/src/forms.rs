@@ -1,0 +1,83 @@
+//! The forms that values take. A function that fails answers with the forms that it accepts.
+
+use std::time::Duration;
+
+/// A whole number, in decimal or with `0x`.
+pub(crate) fn count(text: &str) -> Result<u64, &'static str> {
+    let digits = text.to_ascii_lowercase().replace('_', "");
+    let number = match digits.strip_prefix("0x") {
+        Some(hex) => u64::from_str_radix(hex, 16),
+        None => digits.parse(),
+    };
+    number.or(Err("a whole number, such as 4"))
+}
+
+pub(crate) fn switch(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" | "yes" | "y" | "true" | "1" => Ok(true),
+        "off" | "no" | "n" | "false" | "0" => Ok(false),
+        _ => Err("on or off (also yes, no, true, false, 1 or 0)"),
+    }
+}
+
+/// Bytes. Every unit is a power of 1024, and `inf` is `u64::MAX`.
+pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
+    let unit = |name: &str| {
+        if matches!(name, "" | "b" | "byte" | "bytes") {
+            return Some(1);
+        }
+        let rest = ["k", "m", "g", "t"].map(|prefix| name.strip_prefix(prefix));
+        let power = rest.iter().position(|rest| matches!(rest, Some("" | "b" | "i" | "ib")))?;
+        Some(1024 << (10 * power))
+    };
+    quantity(text, unit).ok_or("a size such as 8192, 8k, 8KiB or 1.5M, or inf")
+}
+
+/// Nanoseconds. A bare number is in seconds, and `inf` is `u64::MAX`.
+pub(crate) fn nanoseconds(text: &str) -> Result<u64, &'static str> {
+    const SECOND: u64 = 1_000_000_000;
+    let unit = |name: &str| match name {
+        "ns" => Some(1),
+        "us" | "µs" | "μs" => Some(1000),
+        "ms" => Some(1_000_000),
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => Some(SECOND),
+        "m" | "min" | "mins" | "minute" | "minutes" => Some(60 * SECOND),
+        "h" | "hour" | "hours" => Some(3600 * SECOND),
+        _ => None,
+    };
+    quantity(text, unit).ok_or("a time such as 20 (seconds), 1.5s, 100ms, 5m or 1h, or inf")
+}
+
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
+    nanoseconds(text).map(Duration::from_nanos)
+}
+
+/// The first and last port of a range. Port 0 leaves the choice to the system.
+pub(crate) fn ports(text: &str) -> Result<(u16, u16), &'static str> {
+    if ["", "any", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
+        return Ok((0, 0));
+    }
+    let ends = ["-", "–", ":", ".."].into_iter().find_map(|separator| text.split_once(separator));
+    let (first, last) = ends.unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok((first, last)),
+        _ => Err("a port up to 65535, a rising range such as 5000-5100, or 0 for any"),
+    }
+}
+
+/// A decimal number times its unit, rounded down. The smallest unit takes no fraction: `8.192` is not 8 bytes.
+fn quantity(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
+    let text = text.to_lowercase().replace('_', "");
+    if matches!(text.as_str(), "inf" | "infinity" | "unlimited") {
+        return Some(u64::MAX);
+    }
+    let name = text.trim_start_matches(|letter: char| letter.is_ascii_digit() || letter == '.');
+    let (number, unit) = (text.strip_suffix(name)?, unit(name.trim())?);
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    if unit == 1 && !fraction.is_empty() {
+        return None;
+    }
+    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    (digits.checked_mul(unit.into())? / scale).try_into().ok()
+}

@@ -1,0 +1,69 @@
+//! The sources of settings, and their order.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use crate::assignment::{Assignment, Raw};
+use crate::error::{Error, Origin};
+use crate::{Settings, file, syntax};
+
+const PREFIX: &str = "LANEWAY_";
+const FILE_VARIABLE: &str = "LANEWAY_CONFIG";
+
+impl Settings {
+    /// Reads the defaults, `/etc/laneway/laneway.toml`, `laneway/laneway.toml` in the user's config folder, the file
+    /// in `LANEWAY_CONFIG` and the `LANEWAY_*` variables. Each wins over those before it.
+    pub fn load() -> Result<Settings, Error> {
+        Settings::load_from(Path::new("/etc/laneway/laneway.toml"), std::env::vars_os())
+    }
+
+    /// As [`Settings::load`], with another file for the whole system and another environment.
+    pub fn load_from(
+        system_file: &Path,
+        environment: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Result<Settings, Error> {
+        let environment = environment.into_iter().map(|(name, value)| (name.into(), value.into()));
+        // A script's `NAME=$UNSET` asks for nothing.
+        let variables: BTreeMap<OsString, OsString> =
+            environment.filter(|(_, value)| !value.as_encoded_bytes().trim_ascii().is_empty()).collect();
+
+        let mut settings = Settings::default();
+        for usual in [Some(system_file.to_owned()), user_file(&variables)].into_iter().flatten() {
+            if usual.exists() {
+                settings.apply_file(&usual)?;
+            }
+        }
+        if let Some(named) = variables.get(OsStr::new(FILE_VARIABLE)).map(Path::new) {
+            let origin = Origin::Variable(FILE_VARIABLE.into());
+            named.metadata().map_err(|cause| origin.error(format!("cannot read {named:?}: {cause}")))?;
+            settings.apply_file(named)?;
+        }
+        for (variable, value) in &variables {
+            settings.apply_variable(&variable.to_string_lossy(), value)?;
+        }
+        Ok(settings)
+    }
+
+    fn apply_file(&mut self, path: &Path) -> Result<(), Error> {
+        let path = std::path::absolute(path).map_err(|cause| Origin::File(path.into()).error(cause.to_string()))?;
+        let text = file::read(&path).map_err(|cause| Origin::File(path.clone()).error(cause))?;
+        syntax::assignments(&path, &text)?.into_iter().try_for_each(|given| self.apply(given))
+    }
+
+    fn apply_variable(&mut self, variable: &str, value: &OsStr) -> Result<(), Error> {
+        let name = variable.strip_prefix(PREFIX).filter(|name| variable != FILE_VARIABLE && !name.starts_with("TEST_"));
+        let Some(name) = name else { return Ok(()) };
+        let origin = Origin::Variable(variable.into());
+        let value = value.to_str().ok_or_else(|| origin.error("its value is not UTF-8"))?;
+        let (table, name) = name.split_once("__").map_or((None, name), |(table, name)| (Some(table), name));
+        self.apply(Assignment::new(table, name, Raw::One(value.into()), origin))
+    }
+}
+
+/// The user's file. A relative folder would depend on the working directory, so it counts as unset.
+fn user_file(variables: &BTreeMap<OsString, OsString>) -> Option<PathBuf> {
+    let folder = |name: &str| variables.get(OsStr::new(name)).map(PathBuf::from).filter(|path| path.is_absolute());
+    let config = folder("XDG_CONFIG_HOME").or_else(|| Some(folder("HOME")?.join(".config")))?;
+    Some(config.join("laneway/laneway.toml"))
+}

@@ -1,0 +1,45 @@
+//! A route that the operator forces.
+
+use std::fmt;
+
+use crate::assignment::canonical;
+
+pub(crate) const OPERATIONS: [&str; 5] = ["frames", "bulk", "offer", "get", "put"];
+
+/// What a route must use: a transport (`tcp`), an operation (`offer`) or both (`mm/frames`).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ForcedRoute {
+    /// The plugin's name, in lower case.
+    pub transport: Option<String>,
+    /// One of `frames`, `bulk`, `offer`, `get` and `put`.
+    pub operation: Option<String>,
+}
+
+impl ForcedRoute {
+    /// Reads a route, which is `None` if it forces nothing.
+    pub(crate) fn parse(text: &str) -> Result<Option<ForcedRoute>, &'static str> {
+        let text = canonical(text);
+        let (transport, operation) = match text.split_once('/') {
+            Some((transport, operation)) => (transport.trim(), operation.trim()),
+            None if OPERATIONS.contains(&text.as_str()) => ("auto", text.as_str()),
+            None => (text.as_str(), "auto"),
+        };
+        let is_name =
+            !transport.is_empty() && transport.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        if !is_name || !(operation == "auto" || OPERATIONS.contains(&operation)) {
+            return Err("auto, a transport, an operation (frames, bulk, offer, get or put), or both, as in mm/frames");
+        }
+        let [transport, operation] = [transport, operation].map(|part| (part != "auto").then(|| part.to_owned()));
+        Ok((transport.is_some() || operation.is_some()).then_some(ForcedRoute { transport, operation }))
+    }
+}
+
+impl fmt::Display for ForcedRoute {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match (&self.transport, &self.operation) {
+            (Some(transport), Some(operation)) => write!(out, "{transport}/{operation}"),
+            (Some(part), None) | (None, Some(part)) => out.write_str(part),
+            (None, None) => out.write_str("auto"),
+        }
+    }
+}
