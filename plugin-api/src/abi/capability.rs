@@ -3,10 +3,11 @@
 use std::fmt;
 
 use abi_stable::StableAbi;
+use serde::{Deserialize, Serialize};
 
 /// A class of memory: a kind that a plugin names, the device that holds it, and flags.
 #[repr(C)]
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, StableAbi)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, StableAbi, Serialize, Deserialize)]
 pub struct Class {
     /// The kind's name in ASCII, padded with zeros. The CPU touches only the kind `host`.
     pub kind: [u8; 16],
@@ -84,7 +85,7 @@ impl fmt::Debug for Class {
 
 /// What a [`Capability`] describes. A host ignores numbers that it does not know.
 #[repr(transparent)]
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, StableAbi)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, StableAbi, Serialize, Deserialize)]
 pub struct Operation(pub u32);
 
 impl Operation {
@@ -124,7 +125,7 @@ impl fmt::Debug for Operation {
 ///
 /// Moving `n` bytes alone takes `latency_ns + overhead_ns + n / bandwidth_gbs` nanoseconds.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, StableAbi)]
+#[derive(Clone, Copy, Debug, PartialEq, StableAbi, Serialize, Deserialize)]
 pub struct Capability {
     /// The operation.
     pub operation: Operation,

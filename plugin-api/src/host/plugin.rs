@@ -126,8 +126,8 @@ impl Plugin {
         let mut found = vec![unsafe { std::mem::zeroed::<RawDevice>() }; abi::MAX_DEVICES];
         let (first, stride, mut count) = (found.as_mut_ptr(), size_of::<RawDevice>(), found.len());
         // SAFETY: the plugin keeps the ABI, and `found` has `count` entries.
-        self.table
-            .done(unsafe { call!(self.table, discover(host, Array::new(&values), first, stride, &mut count)) })?;
+        let status = unsafe { call!(self.table, discover(host, Array::new(&values), first, stride, &mut count)) };
+        self.table.done(status)?;
         // SAFETY: the plugin has just described these devices, and each is taken once.
         Ok(found.iter().take(count).map(|raw| unsafe { self.device(raw) }).collect())
     }
