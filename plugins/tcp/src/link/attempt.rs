@@ -1,0 +1,60 @@
+//! Connecting, by one path after another.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+use std::vec;
+
+use laneway_plugin_api::{Code, Error, Result};
+
+use crate::net::{Path, failure};
+use crate::sys::Socket;
+
+pub struct Attempt {
+    untried: vec::IntoIter<Path>,
+    timeout: Duration,
+    /// When the path under way is given up.
+    pub deadline: Instant,
+    /// Why the paths so far have failed.
+    failures: Option<Error>,
+}
+
+impl Attempt {
+    pub fn new(paths: Vec<Path>, timeout: Duration) -> Attempt {
+        Attempt { untried: paths.into_iter(), timeout, deadline: Instant::now(), failures: None }
+    }
+
+    /// Starts on the next path, or fails with what went wrong on each.
+    pub fn start_next(&mut self) -> Result<(Socket, SocketAddr)> {
+        while let Some(Path { to, from }) = self.untried.next() {
+            self.deadline = Instant::now() + self.timeout;
+            match Socket::connect(to, from) {
+                Ok(socket) => return Ok((socket, to)),
+                Err(cause) => self.note(failure(Code::Unreachable, format_args!("connect to {to}"), cause)),
+            }
+        }
+        Err(self.failures.take().unwrap_or_else(|| Code::Unreachable.because("the peer has no address")))
+    }
+
+    /// Whether the path under way has worked, or `None` while that is open.
+    pub fn outcome(&mut self, socket: &Socket, to: SocketAddr) -> Option<bool> {
+        // The socket is asked first: a connection that was accepted never times out, however late the poll.
+        let error = match socket.is_connected() {
+            Ok(true) => return Some(true),
+            Ok(false) if Instant::now() < self.deadline => return None,
+            Ok(false) => Code::Unreachable.because(format!(
+                "{to} did not answer within {:?}; check for a firewall, or raise tcp.connect_timeout",
+                self.timeout
+            )),
+            Err(cause) => failure(Code::Unreachable, format_args!("connect to {to}"), cause),
+        };
+        self.note(error);
+        Some(false)
+    }
+
+    fn note(&mut self, error: Error) {
+        self.failures = Some(match self.failures.take() {
+            Some(earlier) => error.code().because(format!("{earlier}; {error}")),
+            None => error,
+        });
+    }
+}

@@ -1,0 +1,78 @@
+//! Devices, addresses, settings and listeners.
+
+use std::net::TcpListener;
+use std::time::Duration;
+
+use laneway_plugin_api::{Code, DeviceFlags};
+
+use crate::support::{Settings, Side, assert_says, deliver, discover, drive};
+
+#[test]
+fn loopback_is_cheapest_and_bulk_overtakes_frames_at_a_few_kilobytes() {
+    let devices = discover(&Settings::default()).unwrap();
+    let lo = devices.iter().find(|device| device.name == "lo").unwrap();
+    assert!(lo.flags.has(DeviceFlags::NETWORK | DeviceFlags::SAME_HOST));
+    for device in devices.iter().filter(|device| device.domain.is_ok()) {
+        let cost =
+            |it: &laneway_plugin_api::Capability, bytes| it.latency_ns + it.overhead_ns + bytes / it.bandwidth_gbs;
+        let [frames, bulk] = &device.capabilities[..] else { panic!() };
+        assert!(frames.is_sane() && bulk.is_sane());
+        assert!(cost(frames, 1024.0) < cost(bulk, 1024.0) && cost(bulk, 16384.0) < cost(frames, 16384.0));
+        assert!([0.0, 1e9].iter().all(|&bytes| cost(&lo.capabilities[1], bytes) <= cost(bulk, bytes)));
+    }
+}
+
+#[test]
+fn a_damaged_or_future_address_is_refused() {
+    let mut side = Side::new();
+    let mut address = side.port.address().to_vec();
+    assert_eq!(side.port.reaches(&address), Ok(()));
+    for length in 0..address.len() {
+        assert_says(&side.port.reaches(&address[..length]).unwrap_err(), "damaged");
+        assert_eq!(side.port.connect(&address[..length]).unwrap_err().code(), Code::Invalid);
+    }
+    address[1] ^= 1;
+    assert_says(&side.port.reaches(&address).unwrap_err(), "on another host");
+    address[0] = 9;
+    assert_says(&side.port.reaches(&address).unwrap_err(), "version 9 and this plugin reads version 1");
+}
+
+#[test]
+fn a_time_of_zero_and_a_full_port_range_name_their_settings() {
+    let settings = Settings { keepalive: Duration::ZERO, ..Settings::default() };
+    assert_says(&discover(&settings).err().unwrap(), "tcp.keepalive");
+
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let settings = Settings { port_range: port..=port, ..Settings::default() };
+    assert_says(&Side::open("lo", &settings).err().unwrap(), "tcp.port_range");
+
+    let side = Side::open("lo", &Settings { port_range: port..=u16::MAX, ..settings }).unwrap();
+    assert!(u16::from_le_bytes(*side.port.address().last_chunk().unwrap()) > port);
+}
+
+#[test]
+fn links_outlive_their_listener_whose_port_is_free_at_once() {
+    let (mut client, mut server) = (Side::new(), Side::new());
+    let address = server.listen();
+    assert_eq!(server.port.listen(1, address).unwrap_err().code(), Code::Invalid);
+    assert_says(&server.port.listen(2, address).unwrap_err(), "in use");
+
+    let link = client.port.dial(address).unwrap();
+    drive(&mut client, &mut server, |client, server| client.up.len() == 1 && server.accepted.len() == 1);
+    assert_eq!(server.accepted[0].1, 1);
+    assert!(server.accepted[0].2.starts_with("127.0.0.1:"));
+    server.port.unlisten(1);
+    deliver(&mut client, link, &mut server);
+
+    drop(server);
+    client.sleep_until(|client| !client.down.is_empty());
+    assert_eq!(Side::new().port.listen(1, address), Ok(address));
+}
+
+#[test]
+fn a_link_local_address_needs_a_zone() {
+    let (mut side, address) = (Side::new(), "[fe80::1]:7000".parse().unwrap());
+    assert_says(&side.port.dial(address).unwrap_err(), "no zone");
+    assert_says(&side.port.listen(1, address).unwrap_err(), "no zone");
+}

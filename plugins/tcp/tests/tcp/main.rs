@@ -1,0 +1,10 @@
+//! The transport through its ABI, on loopback and in namespaces that the tests make.
+
+mod batching;
+mod closing;
+mod listening;
+mod namespaces;
+mod processes;
+mod strangers;
+mod support;
+mod traffic;
