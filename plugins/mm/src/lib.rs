@@ -1,1 +1,19 @@
-//! Laneway's shared-memory transport.
+//! Laneway's shared-memory transport, for peers of one user on one host.
+//!
+//! A link is a Unix socket, which carries set-up, wake-ups and the notice of death, and a segment of shared memory.
+//! Frames cross in the segment's rings. Large messages are offered, and then copied once by both sides together.
+
+mod bell;
+mod domain;
+mod link;
+mod memory;
+mod offer;
+mod peer;
+mod port;
+mod region;
+mod ring;
+mod segment;
+mod setup;
+mod system;
+
+laneway_plugin_api::export_plugin!(transport "mm": domain::Memory);

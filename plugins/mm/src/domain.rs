@@ -1,0 +1,88 @@
+//! The plugin's one device: its settings and capabilities.
+
+use std::path::PathBuf;
+
+use laneway_plugin_api::{
+    Capability, Class, Device, DeviceFlags, Domain, Key, Operation, Pointer, Registration, Result, Setting,
+    SettingKind, Span, Values,
+};
+
+use crate::port::MemoryPort;
+use crate::region::{self, Regions};
+use crate::{offer, ring, setup};
+
+const POLL_NS: u32 = 5;
+const FRAMES: Capability = Capability {
+    max_size: ring::MAX_FRAME as u64,
+    piece_size: 16 << 10,
+    ..Capability::new(Operation::FRAMES, 100.0, 15.0, 9.0)
+};
+const OFFER: Capability =
+    Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 1500.0, 300.0, 16.0) };
+const MAP: Capability = Capability::new(Operation::MAP, 80.0, 2.0, 20.0);
+
+/// The host's memory, as a device.
+pub struct Memory {
+    directory: Option<PathBuf>,
+    cross_memory: bool,
+    regions: Regions,
+}
+
+impl Domain for Memory {
+    type Port = MemoryPort;
+
+    const SETTINGS: &'static [Setting] = &[
+        Setting::new(
+            "directory",
+            SettingKind::Text,
+            "",
+            "A directory to listen in as well, for peers that share it but not the network namespace.",
+        ),
+        Setting::new(
+            "cross_memory",
+            SettingKind::Switch,
+            "true",
+            "Copy large messages straight between processes, with process_vm_readv and process_vm_writev.",
+        ),
+    ];
+
+    fn discover(settings: &Values) -> Result<Vec<Device<Memory>>> {
+        let directory = Some(settings.text("directory")).filter(|text| !text.is_empty()).map(PathBuf::from);
+        directory.as_deref().map(setup::check_directory).transpose()?;
+        let cross_memory = settings.switch("cross_memory");
+        let capabilities = if cross_memory { vec![FRAMES, OFFER, MAP] } else { vec![FRAMES, MAP] };
+        let memory = Memory { directory, cross_memory, regions: Regions::default() };
+        let mut device = Device::usable("memory", memory, capabilities);
+        device.flags = DeviceFlags::SAME_HOST;
+        device.poll_ns = POLL_NS;
+        Ok(vec![device])
+    }
+
+    fn open_port(&self) -> Result<MemoryPort> {
+        MemoryPort::open(self.directory.clone(), self.cross_memory)
+    }
+
+    fn allocate(&self, class: &Class, length: usize) -> Result<Span> {
+        self.regions.allocate(class, length)
+    }
+
+    unsafe fn free(&self, memory: Span) {
+        self.regions.free(memory);
+    }
+
+    unsafe fn register(&self, memory: Span, _: &Pointer, _: u32) -> Result<Registration> {
+        self.regions.register(memory)
+    }
+
+    fn deregister(&self, registration: u64) {
+        self.regions.deregister(registration);
+    }
+
+    fn map(&self, key: &Key) -> Result<Span> {
+        region::open(key).map(|(mapping, length)| self.regions.keep(mapping, length))
+    }
+
+    unsafe fn unmap(&self, memory: Span) {
+        self.regions.forget(memory);
+    }
+}

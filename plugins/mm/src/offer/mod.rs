@@ -1,0 +1,258 @@
+//! Large messages, which both sides copy straight from the sender's memory to the receiver's.
+
+mod process;
+mod slot;
+mod spans;
+mod work;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
+
+use laneway_plugin_api::{Code, Error, Events, Key, Result, Span, Token};
+use rustix::io::Errno;
+pub use slot::Slots;
+pub use work::Workshop;
+
+use self::process::Process;
+use self::slot::{Cut, Failure, Role, Slot};
+use self::spans::Spans;
+use crate::memory::{Pages, Shared};
+use crate::peer::Peer;
+use crate::segment::{Notices, Segment};
+use crate::system::decode;
+
+/// The most spans in an offer or a fetch.
+pub const MAX_LIST: usize = 1024;
+
+/// An offer or a fetch that is under way.
+struct Transfer {
+    /// Taken when the completion is reported. A failed offer stays until the receiver has left its slot.
+    token: Option<Token>,
+    role: Role,
+    slot: u8,
+    serial: u64,
+    cut: Cut,
+    local: Spans,
+    /// Known from the first claim on.
+    remote: Option<Spans>,
+}
+
+/// The slots that each role works in.
+struct Tables([Shared<Slots>; 2]);
+
+impl Tables {
+    fn slot(&self, role: Role, index: u8) -> &Slot {
+        &self.0[role as usize][usize::from(index)]
+    }
+
+    fn of(&self, transfer: &Transfer) -> &Slot {
+        self.slot(transfer.role, transfer.slot)
+    }
+}
+
+/// A link's offers and fetches.
+pub struct Transfers {
+    /// Oldest first.
+    pending: Vec<Transfer>,
+    tables: Tables,
+    /// The slots that this side may offer in. It is `None` while their pages take no memory.
+    free: Option<Vec<u8>>,
+    pages: Pages,
+    last_serial: u64,
+    /// `last_serial` when the slots were last checked for use.
+    checked_at: u64,
+    /// There is something to do even if the peer changes nothing.
+    unfinished: bool,
+    /// This side has changed a slot, and not yet told the peer.
+    changed: bool,
+    /// The peer's count of changes, and when it was seen to rise.
+    seen: (u64, Instant),
+    process: Process,
+    /// Why each role cannot copy.
+    forbidden: [Option<Errno>; 2],
+    ours: Shared<Notices>,
+    theirs: Shared<Notices>,
+}
+
+impl Transfers {
+    pub fn new(Segment { ours, theirs }: &Segment) -> Transfers {
+        Transfers {
+            pending: Vec::new(),
+            tables: Tables([theirs.slots(), ours.slots()]),
+            free: None,
+            pages: ours.slot_pages(),
+            last_serial: 0,
+            checked_at: 0,
+            unfinished: false,
+            changed: false,
+            seen: (0, Instant::now()),
+            process: Process::default(),
+            forbidden: [None; 2],
+            ours: ours.notices(),
+            theirs: theirs.notices(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    /// Whether [`Transfers::advance`] has something to do.
+    pub fn is_due(&self) -> bool {
+        !self.is_empty() && (self.unfinished || self.theirs.changes.0.load(Relaxed) != self.seen.0)
+    }
+
+    /// Whether the peer is copying a piece.
+    pub fn is_peer_copying(&self) -> bool {
+        self.pending.iter().any(|transfer| {
+            let state = self.tables.of(transfer).state();
+            state.is_of(transfer.serial) && state.is_copying()
+        })
+    }
+
+    /// Gives a ticket, or `None` if every slot is taken.
+    pub fn offer(&mut self, from: &[Span], token: Token) -> Result<Option<Key>> {
+        let (local, length) = Spans::new(from)?;
+        let free = match &mut self.free {
+            Some(free) => free,
+            None => self.free.insert(self.pages.populate().map(|()| (0..=u8::MAX).rev().collect())?),
+        };
+        let Some(slot) = free.pop() else { return Ok(None) };
+        // In a slot's state, a serial number must differ from the zeros of pages that were given back.
+        self.last_serial += 2;
+        let (role, serial, cut) = (Role::Push, self.last_serial | 1, Cut::new(length));
+        self.tables.slot(role, slot).offer(serial, cut, local.place());
+        self.pending.push(Transfer { token: Some(token), role, slot, serial, cut, local, remote: None });
+        let ticket = [slot.into(), serial, stamp(&self.ours, slot.into(), serial)];
+        Ok(Key::new(ticket.map(u64::to_le_bytes).as_flattened()))
+    }
+
+    pub fn fetch(&mut self, ticket: &Key, into: &[Span], token: Token) -> Result<()> {
+        let genuine =
+            decode(ticket.as_bytes()).filter(|&[slot, serial, mark]| mark == stamp(&self.theirs, slot, serial));
+        let Some([index, serial, _]) = genuine else {
+            return Err(Code::Invalid.because("the ticket is damaged, or was not made by this link's peer"));
+        };
+        let (local, length) = Spans::new(into)?;
+        let (role, index) = (Role::Pull, index as u8);
+        let slot = self.tables.slot(role, index);
+        let gone = || Code::Recalled.because("the offer was recalled, or has ended");
+        let (state, offered) = slot.find(serial).ok_or_else(gone)?;
+        if state.is_fetched() {
+            return Err(Code::Invalid.because("the offer has been fetched before"));
+        }
+        if let Some(failure) = state.failure() {
+            return Err(describe(failure, None));
+        }
+        if offered != length as u64 && slot.find(serial).is_some() {
+            return Err(Code::Invalid.because(format!("an offer of {offered} bytes cannot be fetched into {length}")));
+        }
+        if !slot.fetch(state, local.place()) {
+            return Err(gone());
+        }
+        let cut = Cut::new(length);
+        self.pending.push(Transfer { token: Some(token), role, slot: index, serial, cut, local, remote: None });
+        (self.unfinished, self.changed) = (true, true);
+        Ok(())
+    }
+
+    pub fn recall(&mut self, token: Token) {
+        self.stop(Failure::Recalled, |transfer| transfer.token == Some(token));
+    }
+
+    /// Stops every transfer, for the link is ending.
+    pub fn close(&mut self) {
+        self.stop(Failure::Closed, |_| true);
+    }
+
+    fn stop(&mut self, failure: Failure, chosen: impl Fn(&Transfer) -> bool) {
+        for transfer in self.pending.iter().filter(|transfer| chosen(transfer)) {
+            self.tables.of(transfer).fail(transfer.serial, failure);
+            (self.unfinished, self.changed) = (true, true);
+        }
+    }
+
+    /// Drops every transfer without a word to the peer.
+    pub fn forget(&mut self) {
+        self.pending.clear();
+    }
+
+    /// Publishes this side's changes to slots, and tells whether there were any.
+    pub fn announce(&mut self) -> bool {
+        if self.changed {
+            let changes = &self.ours.changes.0;
+            changes.store(changes.load(Relaxed).wrapping_add(1), Release);
+        }
+        std::mem::take(&mut self.changed)
+    }
+
+    /// Copies some pieces, and reports the transfers that have ended.
+    pub fn advance(&mut self, peer: &Peer, workshop: &mut Workshop, events: &mut Events<'_>) {
+        let (changes, now) = (self.theirs.changes.0.load(Acquire), Instant::now());
+        if changes != self.seen.0 {
+            self.seen = (changes, now);
+        }
+        self.unfinished = false;
+        for role in [Role::Pull, Role::Push] {
+            self.work(role, peer, workshop, now);
+        }
+        self.report(events);
+    }
+
+    fn report(&mut self, events: &mut Events<'_>) {
+        self.pending.retain_mut(|transfer| {
+            let slot = self.tables.of(transfer);
+            let state = slot.state();
+            let Some(outcome) = state.outcome(transfer.serial) else { return true };
+            if events.room() == 0 {
+                self.unfinished = true;
+                return true;
+            }
+            // What a closing link has stopped ends with that link.
+            if let Some(token) = transfer.token.take().filter(|_| outcome != Err(Failure::Closed)) {
+                let cause = self.forbidden[transfer.role as usize];
+                events.completion(token, outcome.map(|()| 0).map_err(|failure| describe(failure, cause)));
+            }
+            match transfer.role {
+                Role::Push if state.is_awaited() => return true,
+                Role::Push => self.free.iter_mut().for_each(|free| free.push(transfer.slot)),
+                Role::Pull if outcome.is_err() => {
+                    slot.leave();
+                    self.changed = true;
+                }
+                Role::Pull => {}
+            }
+            false
+        });
+    }
+
+    /// Gives the slots' memory back if nothing was offered since the last call. Tells whether they still take any.
+    pub fn shrink(&mut self) -> bool {
+        let idle = std::mem::replace(&mut self.checked_at, self.last_serial) == self.last_serial;
+        if idle && self.is_empty() {
+            self.pending = Vec::new();
+            self.free.take().inspect(|_| self.pages.release());
+        }
+        self.free.is_some()
+    }
+}
+
+/// Ties a ticket to the side that made it.
+fn stamp(sender: &Notices, slot: u64, serial: u64) -> u64 {
+    let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+    [slot, serial].into_iter().fold(sender.secret.load(Relaxed), mix)
+}
+
+fn describe(failure: Failure, cause: Option<Errno>) -> Error {
+    match failure {
+        Failure::Recalled => Code::Recalled.because("the transfer was recalled"),
+        Failure::Closed => Code::LinkDown.because("the peer has closed the link"),
+        Failure::Buffer => Code::RefusedBuffer.because("a buffer is unmapped, protected, or not ordinary memory"),
+        Failure::Forbidden => Code::RefusedClasses.because(format!(
+            "the receiver cannot read the sender's memory with process_vm_readv{}; that needs dumpable processes in \
+             one pid and user namespace, kernel.yama.ptrace_scope=0 or CAP_SYS_PTRACE, and no seccomp rule against \
+             it (LANEWAY_MM_CROSS_MEMORY=false stops the attempt)",
+            cause.map(|errno| format!(": {errno}")).unwrap_or_default()
+        )),
+    }
+}

@@ -1,0 +1,222 @@
+//! A port's links, and which of them it polls.
+//!
+//! A link is watched, and polled directly, from when something happens on it until it falls idle or the port sleeps.
+//! The peer of any other link rings the port's bell.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+use std::time::{Duration, Instant};
+
+use laneway_plugin_api::abi::MAX_LINKS;
+use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
+use slab::Slab;
+
+use crate::bell::{self, Bell};
+use crate::link::{Link, ended};
+use crate::offer::Workshop;
+use crate::peer::Peer;
+use crate::segment::Segment;
+use crate::setup::Host;
+
+/// A store that a peer has issued is visible after this long, with or without a fence.
+const SETTLED: Duration = Duration::from_micros(500);
+/// Up to this many idle links cost a poll so little that they are watched for longer.
+const FEW: usize = 4;
+const IDLE_AMONG_FEW: Duration = Duration::from_millis(100);
+const IDLE_AMONG_MANY: Duration = Duration::from_millis(1);
+
+pub struct Links {
+    all: Slab<Link>,
+    watched: Vec<LinkId>,
+    /// Links that were reported down. Their last frames are on loan until the next poll.
+    finished: Vec<LinkId>,
+    pub bell: Bell,
+    bell_file: OwnedFd,
+    /// Links that need one more look, and when, because their peers may have missed that they are unwatched.
+    settling: VecDeque<(Instant, LinkId)>,
+    idle_checked_at: Instant,
+    workshop: Workshop,
+}
+
+impl Links {
+    pub fn new() -> Result<Links> {
+        let (bell, bell_file) = Bell::create()?;
+        Ok(Links {
+            all: Slab::new(),
+            watched: Vec::new(),
+            finished: Vec::new(),
+            bell,
+            bell_file,
+            settling: VecDeque::new(),
+            idle_checked_at: Instant::now(),
+            workshop: Workshop::default(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn find(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.all.get_mut(id as usize)
+    }
+
+    #[inline]
+    pub fn get(&mut self, id: LinkId) -> Result<&mut Link> {
+        self.find(id).ok_or_else(ended)
+    }
+
+    pub fn iter(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.all.iter_mut().map(|(_, link)| link)
+    }
+
+    pub fn bell_file(&self) -> BorrowedFd<'_> {
+        self.bell_file.as_fd()
+    }
+
+    /// Adds a link under the number that [`Host::next_link`] gave.
+    pub fn insert(&mut self, link: Link) -> LinkId {
+        self.all.insert(link) as LinkId
+    }
+
+    /// Changes a link, which is given the port's bell, and has the next poll look at it.
+    pub fn update(&mut self, id: LinkId, change: impl FnOnce(&mut Link, BorrowedFd<'_>)) {
+        if let Some(link) = self.all.get_mut(id as usize) {
+            change(link, self.bell_file.as_fd());
+            watch(link, id, &mut self.watched);
+        }
+    }
+
+    /// Has the next poll look at a link.
+    pub fn watch(&mut self, id: LinkId) {
+        self.update(id, |_, _| ());
+    }
+
+    /// Whether [`Links::retire`] or [`Links::answer_bell`] has something to do.
+    #[inline(always)]
+    pub fn need_care(&self) -> bool {
+        !self.finished.is_empty() | self.bell.has_rung()
+    }
+
+    /// Drops the links that the last poll reported down.
+    pub fn retire(&mut self) {
+        if !self.finished.is_empty() {
+            self.finished.drain(..).for_each(|id| drop(self.all.try_remove(id as usize)));
+            self.watched.retain(|&id| self.all.contains(id as usize));
+        }
+    }
+
+    pub fn answer_bell(&mut self) {
+        if !self.bell.has_rung() {
+            return;
+        }
+        for bit in self.bell.take() {
+            for id in (bit..self.all.capacity()).step_by(bell::BITS) {
+                if let Some(link) = self.all.get_mut(id) {
+                    watch(link, id as LinkId, &mut self.watched);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, events: &mut Events<'_>) {
+        let is_worth_polling = |&id: &LinkId| self.all.get(id as usize).is_some_and(Link::is_worth_polling);
+        if let Some(first) = self.watched.iter().position(is_worth_polling) {
+            self.poll_from(first, events);
+        }
+    }
+
+    #[inline(always)]
+    fn poll_from(&mut self, first: usize, events: &mut Events<'_>) {
+        self.workshop.start_poll();
+        for (turn, &id) in self.watched.iter().enumerate().skip(first) {
+            if events.room() == 0 || self.workshop.is_spent() {
+                // Those that had no turn come first next time.
+                self.watched.rotate_left(turn);
+                return;
+            }
+            let Some(link) = self.all.get_mut(id as usize) else { continue };
+            if (turn == first || link.is_worth_polling()) && link.poll(id, &mut self.workshop, events) {
+                self.finished.push(id);
+            }
+        }
+    }
+
+    /// Stops watching links on which nothing has happened for a while.
+    pub fn unwatch_idle(&mut self, now: Instant) {
+        if now - self.idle_checked_at >= if self.watched.len() > FEW { IDLE_AMONG_MANY } else { IDLE_AMONG_FEW } {
+            self.idle_checked_at = now;
+            self.unwatch(|link| !std::mem::take(&mut link.active));
+        }
+    }
+
+    /// Stops watching every link, unless one has something to do.
+    pub fn unwatch_all(&mut self) -> bool {
+        if !self.watched.iter().any(|&id| self.all.get(id as usize).is_some_and(Link::is_due)) {
+            self.unwatch(|_| true);
+        }
+        self.watched.is_empty()
+    }
+
+    fn unwatch(&mut self, mut chosen: impl FnMut(&mut Link) -> bool) {
+        self.watched.retain(|&id| {
+            let Some(link) = self.all.get_mut(id as usize) else { return false };
+            if !chosen(link) {
+                return true;
+            }
+            link.set_watched(false);
+            fence(SeqCst);
+            if link.is_due() {
+                link.set_watched(true);
+            } else {
+                self.settling.push_back((Instant::now() + SETTLED, id));
+            }
+            link.watched
+        });
+    }
+
+    /// Takes the last look at links that have been unwatched for long enough.
+    pub fn settle(&mut self, now: Instant) {
+        while let Some(&(_, id)) = self.settling.front().filter(|(at, _)| *at <= now) {
+            self.settling.pop_front();
+            if self.find(id).is_some_and(|link| link.is_due()) {
+                self.watch(id);
+            }
+        }
+    }
+
+    /// When [`Links::settle`] is next due.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.settling.front().map(|&(at, _)| at)
+    }
+
+    /// Ends a forked child's copy of every link.
+    pub fn disown(&mut self, why: &Error) {
+        self.watched.clear();
+        for (id, link) in &mut self.all {
+            link.disown(why.clone());
+            link.watched = true;
+            self.watched.push(id as LinkId);
+        }
+    }
+}
+
+fn watch(link: &mut Link, id: LinkId, watched: &mut Vec<LinkId>) {
+    link.active = true;
+    if !link.watched {
+        link.set_watched(true);
+        watched.push(id);
+    }
+}
+
+impl Host for Links {
+    fn next_link(&self) -> Result<LinkId> {
+        let next = LinkId::try_from(self.all.vacant_key()).ok().filter(|&id| id < MAX_LINKS);
+        next.ok_or_else(|| Code::Exhausted.because(format!("a worker has at most {MAX_LINKS} mm links")))
+    }
+
+    fn admit(&mut self, segment: Segment, peer: Peer) {
+        let id = self.insert(Link::new(&segment, true));
+        self.update(id, |link, bell| link.connect(peer, bell));
+    }
+}

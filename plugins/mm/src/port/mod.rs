@@ -1,0 +1,180 @@
+//! A worker's port: polling and sleeping.
+
+mod links;
+mod transport;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use laneway_plugin_api::{Armed, Code, Error, Events, LinkId, Port, Result};
+
+use self::links::Links;
+use crate::link::ended;
+use crate::ring::Allowance;
+use crate::setup::{Address, Dial, Lobby};
+use crate::system::{Epoll, Source};
+
+/// How often to look for memory that idle links can give back.
+const SHRINK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct MemoryPort {
+    links: Links,
+    allowance: Allowance,
+    /// Links that have answered busy.
+    blocked: Vec<LinkId>,
+    dials: Vec<Dial>,
+    lobby: Lobby,
+    epoll: Arc<Epoll>,
+    shrink_at: Instant,
+    /// Some link's slots may take memory.
+    has_slots: bool,
+    /// This is a forked child's copy.
+    inherited: bool,
+    address: Address,
+    address_bytes: Vec<u8>,
+    directory: Option<PathBuf>,
+    cross_memory: bool,
+}
+
+impl MemoryPort {
+    pub fn open(directory: Option<PathBuf>, cross_memory: bool) -> Result<MemoryPort> {
+        let (epoll, address) = (Epoll::new()?, Address::new()?);
+        Ok(MemoryPort {
+            links: Links::new()?,
+            allowance: Allowance::default(),
+            blocked: Vec::new(),
+            dials: Vec::new(),
+            lobby: Lobby::open(&address, directory.as_deref(), &epoll)?,
+            epoll,
+            shrink_at: Instant::now() + SHRINK_EVERY,
+            has_slots: false,
+            inherited: false,
+            address,
+            address_bytes: address.to_bytes(),
+            directory,
+            cross_memory,
+        })
+    }
+
+    /// Whether this is a forked child's copy of the port. If so, its links end here and go on in the parent.
+    fn is_inherited(&mut self) -> bool {
+        if !self.inherited && self.epoll.is_inherited() {
+            self.inherited = true;
+            self.links.disown(&inherited());
+        }
+        self.inherited
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_care(&mut self, thorough: bool) {
+        self.links.retire();
+        if self.inherited || thorough && self.is_inherited() {
+            return;
+        }
+        self.links.answer_bell();
+        if thorough {
+            let now = Instant::now();
+            self.links.bell.wake_up();
+            self.check_descriptors(now);
+            self.redial(now);
+            self.links.settle(now);
+            self.links.unwatch_idle(now);
+            self.shrink(now);
+        }
+    }
+
+    fn check_descriptors(&mut self, now: Instant) {
+        let mut visitors = self.lobby.deadline().is_some_and(|deadline| deadline <= now);
+        for source in self.epoll.ready() {
+            match source {
+                Source::Lobby => visitors = true,
+                Source::Socket(id) => self.links.update(id, |link, bell| link.listen(bell)),
+                Source::Process(id) => self.links.update(id, |link, _| link.lose_peer()),
+            }
+        }
+        if visitors {
+            self.lobby.serve(&mut self.links, now);
+        }
+    }
+
+    fn redial(&mut self, now: Instant) {
+        self.dials.retain_mut(|dial| {
+            if dial.retry_at > now {
+                return true;
+            }
+            match dial.attempt(&self.epoll, self.links.bell_file()) {
+                Ok(None) => return true,
+                Ok(Some(peer)) => self.links.update(dial.link, |link, bell| link.connect(peer, bell)),
+                Err(error) => self.links.update(dial.link, |link, _| link.close(error)),
+            }
+            false
+        });
+    }
+
+    fn shrink(&mut self, now: Instant) {
+        if now >= self.shrink_at {
+            self.shrink_at = now + SHRINK_EVERY;
+            self.has_slots = self.links.iter().fold(false, |any, link| link.shrink() | any);
+            self.forget_unblocked();
+        }
+    }
+
+    fn forget_unblocked(&mut self) {
+        self.blocked.retain(|&id| {
+            self.links.find(id).is_some_and(|link| {
+                link.listed &= link.writer.is_blocked();
+                link.listed
+            })
+        });
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let shrink = (self.has_slots || self.allowance.is_used()).then_some(self.shrink_at);
+        let dials = self.dials.iter().map(|dial| dial.retry_at);
+        [self.links.deadline(), self.lobby.deadline(), shrink].into_iter().flatten().chain(dials).min()
+    }
+}
+
+fn inherited() -> Error {
+    Code::LinkDown.because("the worker belongs to the process that forked this one; open a new one here")
+}
+
+impl Port for MemoryPort {
+    #[inline(always)]
+    fn poll(&mut self, events: &mut Events<'_>, thorough: bool) {
+        if thorough | self.links.need_care() {
+            self.take_care(thorough);
+        }
+        self.links.poll(events);
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+
+    fn arm(&mut self) -> Armed {
+        if self.is_inherited() {
+            return if self.links.iter().any(|link| link.is_due()) { Armed::Busy } else { Armed::Asleep(None) };
+        }
+        self.forget_unblocked();
+        let has_room = self.blocked.iter().any(|&id| self.links.find(id).is_some_and(|link| !link.writer.may_sleep()));
+        let now = Instant::now();
+        self.links.settle(now);
+        if has_room || self.links.need_care() || !self.links.unwatch_all() || !self.links.bell.fall_asleep() {
+            return Armed::Busy;
+        }
+        Armed::Asleep(self.deadline().map(|deadline| deadline - now))
+    }
+}
+
+impl Drop for MemoryPort {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            self.links.iter().for_each(|link| link.close(ended()));
+            self.links.iter().for_each(|link| link.wait_until_quiet());
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A port's calls on links.
+
+use laneway_plugin_api::{Class, Code, Head, Key, LinkId, Posted, Result, Span, Token, Transport};
+
+use super::{MemoryPort, inherited};
+use crate::link::Link;
+use crate::segment::Segment;
+use crate::setup::{Address, Dial, Host};
+
+impl MemoryPort {
+    #[inline(never)]
+    fn send_slowly(&mut self, id: LinkId, head: Head, data: &[u8]) -> Result<Posted> {
+        match self.reserve(id, data.len())? {
+            Some(room) if room.len() == data.len() => room.copy_from_slice(data),
+            _ => return Ok(Posted::Busy),
+        }
+        self.commit(id, head, data.len(), false)
+    }
+
+    /// The link for an offer or a fetch, or `None` if it is not up yet.
+    fn link_for_transfer(&mut self, id: LinkId, class: &Class) -> Result<Option<&mut Link>> {
+        if !self.cross_memory {
+            return Err(Code::Unsupported.because("mm's setting `cross_memory` is off"));
+        }
+        if !class.is_host() {
+            return Err(Code::RefusedClasses.because(format!("mm copies host memory, not {class}")));
+        }
+        self.links.watch(id);
+        let link = self.links.get(id)?;
+        Ok(link.is_open()?.then_some(link))
+    }
+}
+
+impl Transport for MemoryPort {
+    fn address(&self) -> &[u8] {
+        &self.address_bytes
+    }
+
+    fn reaches(&mut self, address: &[u8]) -> Result<()> {
+        self.address.way_to(&Address::parse(address)?, self.directory.as_deref()).map(drop)
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<LinkId> {
+        if self.is_inherited() {
+            return Err(inherited());
+        }
+        let address = Address::parse(address)?;
+        let target = self.address.way_to(&address, self.directory.as_deref())?;
+        let id = self.links.next_link()?;
+        let (segment, file) = Segment::create(id)?;
+        let mut dial = Dial::new(id, target, address.secret, file);
+        let peer = dial.attempt(&self.epoll, self.links.bell_file())?;
+        self.links.insert(Link::new(&segment, false));
+        match peer {
+            Some(peer) => self.links.update(id, |link, bell| link.connect(peer, bell)),
+            None => self.dials.push(dial),
+        }
+        Ok(id)
+    }
+
+    fn close(&mut self, id: LinkId, _graceful: bool) {
+        if self.is_inherited() {
+            return;
+        }
+        if self.links.find(id).is_some_and(|link| link.is_dialling()) {
+            self.dials.retain(|dial| dial.link != id);
+        }
+        self.links.update(id, |link, _| link.close(Code::LinkDown.because("this side has closed the link")));
+    }
+
+    #[inline(always)]
+    fn send(&mut self, id: LinkId, head: Head, data: &[u8], _may_hold: bool) -> Result<Posted> {
+        if let Some(link) = self.links.find(id)
+            && link.writer.send_quickly(head, data)
+        {
+            link.notify();
+            return Ok(Posted::Done);
+        }
+        self.send_slowly(id, head, data)
+    }
+
+    #[inline]
+    fn reserve(&mut self, id: LinkId, wanted: usize) -> Result<Option<&mut [u8]>> {
+        let link = self.links.get(id)?;
+        if !link.is_open()? {
+            return Ok(None);
+        }
+        let room = link.writer.reserve(wanted, &self.allowance);
+        if room.is_none() && !std::mem::replace(&mut link.listed, true) {
+            self.blocked.push(id);
+        }
+        Ok(room)
+    }
+
+    #[inline]
+    fn commit(&mut self, id: LinkId, head: Head, length: usize, _may_hold: bool) -> Result<Posted> {
+        let link = self.links.get(id)?;
+        if !link.writer.commit(head, length) {
+            link.is_open()?;
+            return Err(Code::Invalid.because("a frame was committed without its room being reserved"));
+        }
+        link.notify();
+        Ok(Posted::Done)
+    }
+
+    unsafe fn offer(&mut self, id: LinkId, from: &[Span], class: &Class, token: Token) -> Result<Option<Key>> {
+        self.has_slots = true;
+        let Some(link) = self.link_for_transfer(id, class)? else { return Ok(None) };
+        link.with_transfers(|transfers| transfers.offer(from, token))
+    }
+
+    unsafe fn fetch(&mut self, id: LinkId, ticket: &Key, into: &[Span], class: &Class, token: Token) -> Result<Posted> {
+        let link = self.link_for_transfer(id, class)?.ok_or_else(|| Code::Invalid.because("the link is not up yet"))?;
+        link.with_transfers(|transfers| transfers.fetch(ticket, into, token)).map(|()| Posted::Pending)
+    }
+
+    fn recall(&mut self, id: LinkId, token: Token) -> Option<u64> {
+        if !self.is_inherited() {
+            self.links.update(id, |link, _| link.with_transfers(|transfers| transfers.recall(token)));
+        }
+        None
+    }
+}

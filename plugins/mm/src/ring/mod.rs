@@ -1,0 +1,102 @@
+//! Rings of frames, with one writer and one reader.
+//!
+//! A frame starts on a cache line, with a flag word, the head, and the data. The flag holds the lap's tag and the
+//! data's length, and is written last, so a short frame costs one line and nothing else. A frame that starts before the
+//! ring's end may run past it into an overhang, so frames are contiguous and every line is written in every lap.
+//!
+//! Each direction has a small ring and a large one. The writer moves between them by sending a marker, for which it
+//! always keeps one line free.
+
+mod reader;
+mod writer;
+
+use std::sync::atomic::AtomicU64;
+
+pub use reader::{Corrupt, Reader};
+pub use writer::{Allowance, Writer};
+
+use crate::memory::Pages;
+
+const LINE: usize = 64;
+/// The flag and the head.
+const HEADER: usize = 24;
+/// The data that shares the flag's line.
+const INLINE: usize = LINE - HEADER;
+/// The length that marks a move to the other ring.
+const SWITCH: u64 = u32::MAX as u64;
+
+/// The most data in one frame.
+pub const MAX_FRAME: usize = 32 << 10;
+
+/// The proportions of a ring.
+pub struct Shape {
+    /// Its bytes, with the overhang.
+    pub size: usize,
+    /// The most data in a frame, and the size of the overhang.
+    max_frame: usize,
+    /// Which of the reader's counters belongs to it.
+    counter: usize,
+}
+
+pub const SMALL: Shape = Shape { size: 4096, max_frame: 1024, counter: 0 };
+pub const LARGE: Shape = Shape { size: 256 << 10, max_frame: MAX_FRAME, counter: 1 };
+
+/// The bytes that a frame takes up.
+#[inline(always)]
+const fn footprint(length: usize) -> usize {
+    (HEADER + length + LINE - 1) & !(LINE - 1)
+}
+
+/// A place in a ring.
+struct Cursor {
+    pages: Pages,
+    /// The next frame's offset: a multiple of a line. At `capacity` or beyond, the cursor must wrap before it is used.
+    at: usize,
+    /// The upper half of this lap's flags. It is never zero, nor that of the lap before.
+    tag: u64,
+    /// The position at which this lap began. Positions count `capacity` for each lap.
+    lap: u64,
+    capacity: usize,
+    max_frame: usize,
+    counter: usize,
+}
+
+impl Cursor {
+    fn new(pages: Pages, shape: &Shape) -> Cursor {
+        let Shape { max_frame, counter, .. } = *shape;
+        Cursor { capacity: pages.length() - max_frame, pages, at: 0, tag: 0xa5c3 << 48, lap: 0, max_frame, counter }
+    }
+
+    fn is_large(&self) -> bool {
+        self.counter == LARGE.counter
+    }
+
+    #[inline]
+    fn position_of(&self, offset: usize) -> u64 {
+        self.lap + offset.min(self.capacity) as u64
+    }
+
+    #[inline]
+    fn position(&self) -> u64 {
+        self.position_of(self.at)
+    }
+
+    #[inline]
+    fn wrap(&mut self) {
+        if self.at >= self.capacity {
+            self.at = 0;
+            self.lap += self.capacity as u64;
+            self.tag = self.tag.wrapping_add(1 << 32) | 1 << 63;
+        }
+    }
+
+    /// The flag word of the line at `offset`.
+    ///
+    /// # Safety
+    /// `offset` must be a multiple of a line, and below the capacity.
+    #[inline(always)]
+    unsafe fn flag(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the word is aligned, and within pages that live as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.pages.base().add(offset).cast()) }
+    }
+}

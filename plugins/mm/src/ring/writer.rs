@@ -1,0 +1,263 @@
+//! The sending end of a direction.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
+use std::{mem, ptr, slice};
+
+use laneway_plugin_api::Head;
+
+use super::{Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
+use crate::memory::Shared;
+use crate::segment::{Notices, Segment};
+
+/// The most large rings that one port writes to.
+const MAX_LARGE: usize = 64;
+
+/// Counts a port's large rings, each of which holds a reference.
+#[derive(Default)]
+pub struct Allowance(Arc<()>);
+
+impl Allowance {
+    pub fn is_used(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    fn take(&self) -> Option<Arc<()>> {
+        (Arc::strong_count(&self.0) <= MAX_LARGE).then(|| self.0.clone())
+    }
+}
+
+struct Ring {
+    cursor: Cursor,
+    /// The position up to which lines are known to be free.
+    free_until: u64,
+    /// The position up to which a line may begin with old data, which could pass for a flag.
+    stale_until: u64,
+}
+
+pub struct Writer {
+    /// Below this offset a one-line frame needs no check: there is room, and the line after it holds no old data.
+    quick_until: usize,
+    ring: Ring,
+    /// The length of the room on loan.
+    reserved: Option<usize>,
+    /// The length of a frame that found no room, until there is some.
+    refused: Option<usize>,
+    other: Ring,
+    /// Held from growing until the reader has left the large ring.
+    permit: Option<Arc<()>>,
+    /// The large ring's position when it was last checked for use.
+    checked_at: Option<u64>,
+    ours: Shared<Notices>,
+    theirs: Shared<Notices>,
+}
+
+impl Writer {
+    pub fn new(Segment { ours, theirs }: &Segment) -> Writer {
+        let ring = |pages, shape| Ring { cursor: Cursor::new(pages, shape), free_until: 0, stale_until: 0 };
+        Writer {
+            quick_until: 0,
+            ring: ring(ours.small_ring(), &SMALL),
+            reserved: None,
+            refused: None,
+            other: ring(ours.large_ring(), &LARGE),
+            permit: None,
+            checked_at: None,
+            ours: ours.notices(),
+            theirs: theirs.notices(),
+        }
+    }
+
+    /// Sends a frame if it fits in one line and nothing else needs doing.
+    #[inline(always)]
+    pub fn send_quickly(&mut self, head: Head, data: &[u8]) -> bool {
+        let cursor = &mut self.ring.cursor;
+        let at = cursor.at;
+        if data.len() > INLINE || at >= self.quick_until {
+            return false;
+        }
+        // SAFETY: `quick_until` is at most the capacity, and the data fits in the line.
+        unsafe {
+            copy_short(data, cursor.pages.base().add(at + HEADER));
+            publish(cursor, head, data.len() as u64);
+        }
+        cursor.at = at + LINE;
+        true
+    }
+
+    /// Lends room for up to `wanted` bytes, in the large ring if the small one will not do and `allowance` permits.
+    #[inline]
+    pub fn reserve(&mut self, wanted: usize, allowance: &Allowance) -> Option<&mut [u8]> {
+        self.halt();
+        if wanted > self.ring.cursor.max_frame || !self.fits(wanted) {
+            self.grow(allowance);
+            if !self.fits(wanted) {
+                self.refused = Some(wanted);
+                return None;
+            }
+        }
+        let Ring { cursor, stale_until, .. } = &mut self.ring;
+        let length = wanted.min(cursor.max_frame);
+        if length > INLINE {
+            let end = cursor.position_of(cursor.at + footprint(length));
+            *stale_until = (*stale_until).max(end + cursor.capacity as u64);
+        }
+        self.refused.take_if(|refused| *refused <= wanted);
+        self.reserved = Some(length);
+        // SAFETY: `fits` wrapped the cursor, so the room ends within the overhang, and the reader is done with it.
+        Some(unsafe { slice::from_raw_parts_mut(cursor.pages.base().add(cursor.at + HEADER), length) })
+    }
+
+    /// Sends the start of the room on loan, unless there is less than that.
+    #[inline]
+    pub fn commit(&mut self, head: Head, length: usize) -> bool {
+        if self.reserved.take().is_none_or(|reserved| length > reserved) {
+            return false;
+        }
+        self.ring.push(head, length as u64, footprint(length));
+        let Ring { cursor, free_until, stale_until } = &self.ring;
+        if cursor.position() >= *stale_until {
+            self.quick_until = free_until.saturating_sub(cursor.lap + LINE as u64).min(cursor.capacity as u64) as usize;
+        }
+        true
+    }
+
+    /// Ends any loan, and makes the next frame pass through [`Writer::reserve`].
+    #[inline]
+    pub fn halt(&mut self) {
+        (self.quick_until, self.reserved) = (0, None);
+    }
+
+    /// Whether the longest frame of up to `wanted` bytes fits, with a line to spare.
+    #[inline]
+    fn fits(&mut self, wanted: usize) -> bool {
+        let Ring { cursor, free_until, .. } = &mut self.ring;
+        cursor.wrap();
+        let end = cursor.position_of(cursor.at + footprint(wanted.min(cursor.max_frame))) + LINE as u64;
+        if end > *free_until {
+            // This acquires the reader's last use of the room. A false count harms only the frames sent to the liar.
+            let consumed = self.theirs.consumed.0[cursor.counter].load(Acquire);
+            *free_until = consumed.saturating_add(cursor.capacity as u64);
+        }
+        end <= *free_until
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.refused.is_some()
+    }
+
+    /// Asks to be woken when a refused frame has room, unless it has already. It pairs with `Reader::give_back`.
+    pub fn may_sleep(&mut self) -> bool {
+        let Some(wanted) = self.refused else { return true };
+        self.halt();
+        self.ours.wants_room.0.store(1, SeqCst);
+        fence(SeqCst);
+        if self.fits(wanted) {
+            self.ours.wants_room.0.store(0, Relaxed);
+            self.refused = None;
+        }
+        self.is_blocked()
+    }
+
+    /// Whether the reader has followed the marker out of the other ring.
+    fn other_is_drained(&self) -> bool {
+        self.theirs.consumed.0[self.other.cursor.counter].load(Acquire) == self.other.cursor.position()
+    }
+
+    #[cold]
+    fn grow(&mut self, allowance: &Allowance) {
+        if self.ring.cursor.is_large() || !self.other_is_drained() {
+            return;
+        }
+        self.permit = self.permit.take().or_else(|| allowance.take());
+        if self.permit.is_some() && self.other.cursor.pages.populate().is_ok() {
+            self.switch();
+        }
+    }
+
+    /// Leaves a large ring that has hardly been used since the last call. Tells whether that sent a marker.
+    pub fn shrink(&mut self) -> bool {
+        if self.permit.is_none() || !self.other_is_drained() {
+            return false;
+        }
+        if !self.ring.cursor.is_large() {
+            self.permit = None;
+            return false;
+        }
+        let position = self.ring.cursor.position();
+        let idle = self.checked_at.replace(position).is_some_and(|before| position - before < SMALL.size as u64);
+        if idle {
+            self.switch();
+        }
+        idle
+    }
+
+    fn switch(&mut self) {
+        self.halt();
+        self.ring.push(Head(0, 0), SWITCH, LINE);
+        mem::swap(&mut self.ring, &mut self.other);
+        self.checked_at = None;
+    }
+}
+
+impl Ring {
+    /// Publishes a frame whose data is in place.
+    #[inline]
+    fn push(&mut self, head: Head, length: u64, footprint: usize) {
+        let cursor = &mut self.cursor;
+        cursor.wrap();
+        let next = cursor.at + footprint;
+        if next < cursor.capacity && cursor.position_of(next) < self.stale_until {
+            // Old data is cleared only if it would fool the reader, who otherwise keeps its copy of the line.
+            // SAFETY: the offset is a whole number of lines, and below the capacity.
+            let flag = unsafe { cursor.flag(next) };
+            if (flag.load(Relaxed) ^ cursor.tag) >> 32 == 0 {
+                flag.store(0, Relaxed);
+            }
+        }
+        // SAFETY: the cursor has just been wrapped.
+        unsafe { publish(cursor, head, length) };
+        cursor.at = next;
+    }
+}
+
+/// Writes the head and then the flag, which releases the frame to the reader.
+///
+/// # Safety
+/// The cursor must be below its capacity.
+#[inline(always)]
+unsafe fn publish(cursor: &Cursor, head: Head, length: u64) {
+    // SAFETY: the line is within the ring.
+    unsafe {
+        cursor.pages.base().add(cursor.at + 8).cast::<Head>().write(head);
+        cursor.flag(cursor.at).store(cursor.tag | length, Release);
+    }
+}
+
+/// Copies with a few overlapping moves, in place of a call.
+///
+/// # Safety
+/// `data` must be at most 48 bytes, and `to` must have room for it.
+#[inline(always)]
+unsafe fn copy_short(data: &[u8], to: *mut u8) {
+    let (from, length) = (data.as_ptr(), data.len());
+    // SAFETY: each arm moves only bytes below `length`.
+    let copy =
+        |offset: usize, count: usize| unsafe { ptr::copy_nonoverlapping(from.add(offset), to.add(offset), count) };
+    if length.wrapping_sub(8) <= 8 {
+        copy(0, 8);
+        copy(length - 8, 8);
+    } else if length > 16 {
+        copy(0, 16);
+        copy(length / 2 - 8, 16);
+        copy(length - 16, 16);
+    } else if length >= 4 {
+        copy(0, 4);
+        copy(length - 4, 4);
+    } else if length > 0 {
+        copy(0, 1);
+        copy(length / 2, 1);
+        copy(length - 1, 1);
+    }
+}

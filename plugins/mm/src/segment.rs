@@ -1,0 +1,107 @@
+//! The layout of the memory that the two sides of a link share. Only its first three pages are always in use.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use laneway_plugin_api::{LinkId, Result};
+
+use crate::memory::{Apart, Atomics, Mapping, Pages, Shared, sealed_file};
+use crate::offer::Slots;
+use crate::ring::{LARGE, SMALL};
+use crate::system::random;
+
+/// What is given back separately starts at a multiple of the largest page size.
+const STRIDE: usize = 64 << 10;
+const SMALL_RINGS: usize = 4096;
+const SLOTS: usize = STRIDE;
+const LARGE_RINGS: usize = SLOTS + 2 * STRIDE;
+const SIZE: usize = LARGE_RINGS + 2 * LARGE.size;
+
+/// What one side tells the other.
+#[repr(C)]
+pub struct Notices {
+    /// Set while this side does not poll the link. The other side then clears it, and rings the bell.
+    pub unwatched: Apart<AtomicU64>,
+    /// Set when this side sleeps for lack of room. The other side clears it when it makes some, and wakes this one.
+    pub wants_room: Apart<AtomicU64>,
+    /// How far this side has finished with the other's small and large ring.
+    pub consumed: Apart<[AtomicU64; 2]>,
+    /// Rises when this side has changed an offer's slot.
+    pub changes: Apart<AtomicU64>,
+    /// This side's number for the link, which picks the bit in its bell.
+    pub link: AtomicU64,
+    /// Set once this side has the other's bell.
+    pub has_bell: AtomicU64,
+    /// A random number. Reading it at `secret_address` in a process proves that process to be this side.
+    pub secret: AtomicU64,
+    pub secret_address: AtomicU64,
+}
+
+// SAFETY: every field is atomic.
+unsafe impl Atomics for Notices {}
+
+/// One side of a link, and what it sends.
+#[derive(Clone)]
+pub struct Half {
+    mapping: Arc<Mapping>,
+    index: usize,
+}
+
+impl Half {
+    pub fn notices(&self) -> Shared<Notices> {
+        Shared::at(&self.mapping, self.index * size_of::<Notices>())
+    }
+
+    pub fn small_ring(&self) -> Pages {
+        self.pages(SMALL_RINGS, SMALL.size)
+    }
+
+    pub fn large_ring(&self) -> Pages {
+        self.pages(LARGE_RINGS, LARGE.size)
+    }
+
+    pub fn slots(&self) -> Shared<Slots> {
+        Shared::at(&self.mapping, SLOTS + self.index * STRIDE)
+    }
+
+    pub fn slot_pages(&self) -> Pages {
+        let start = SLOTS + self.index * STRIDE;
+        Pages::at(&self.mapping, start..start + size_of::<Slots>())
+    }
+
+    fn pages(&self, first: usize, size: usize) -> Pages {
+        let start = first + self.index * size;
+        Pages::at(&self.mapping, start..start + size)
+    }
+}
+
+/// One side's view of a link's memory.
+pub struct Segment {
+    pub ours: Half,
+    pub theirs: Half,
+}
+
+impl Segment {
+    /// Makes the memory for the side that connects, and the file by which the other side joins.
+    pub fn create(link: LinkId) -> Result<(Segment, OwnedFd)> {
+        let file = sealed_file("laneway-link", SIZE)?;
+        Ok((Segment::map(&file, 0, link)?, file))
+    }
+
+    pub fn join(file: impl AsFd, link: LinkId) -> Result<Segment> {
+        Segment::map(file, 1, link)
+    }
+
+    fn map(file: impl AsFd, index: usize, link: LinkId) -> Result<Segment> {
+        let mapping = Arc::new(Mapping::new(file, SIZE)?);
+        Pages::at(&mapping, 0..SMALL_RINGS + 2 * SMALL.size).populate()?;
+        let (ours, theirs) = (Half { mapping: mapping.clone(), index }, Half { mapping, index: 1 - index });
+        let notices = ours.notices();
+        notices.link.store(link.into(), Relaxed);
+        notices.secret.store(random()?, Relaxed);
+        notices.secret_address.store(notices.secret.as_ptr().addr() as u64, Release);
+        Ok(Segment { ours, theirs })
+    }
+}

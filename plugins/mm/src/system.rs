@@ -1,0 +1,153 @@
+//! Small services of the kernel that several parts need.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+
+use laneway_plugin_api::{Code, Error, LinkId, Result};
+use rustix::event::{Timespec, epoll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::Shutdown;
+use rustix::process::{Pid, getpid};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// The error for a system call that failed while `doing` something.
+#[cold]
+pub fn failed(doing: &str, errno: Errno) -> Error {
+    match errno {
+        Errno::MFILE => Code::Exhausted.because(format!("cannot {doing}: out of descriptors; raise `ulimit -n`")),
+        Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC => Code::Exhausted.while_doing(doing, errno),
+        _ => Code::Failed.while_doing(doing, errno),
+    }
+}
+
+/// The error number of a call through `libc` that has just failed.
+pub fn last_errno() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
+/// An unguessable number.
+pub fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .map_err(|errno| failed("get random bytes", errno))?;
+    Ok(u64::from_le_bytes(bytes))
+}
+
+/// A number for this boot of this host, or zero if `/proc` does not tell.
+pub fn boot() -> u64 {
+    static BOOT: OnceLock<u64> = OnceLock::new();
+    let read = || {
+        let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let id = u128::from_str_radix(&text.trim().replace('-', ""), 16).ok()?;
+        Some(*BOOT.get_or_init(|| (id >> 64) as u64 ^ id as u64))
+    };
+    BOOT.get().copied().or_else(read).unwrap_or(0)
+}
+
+/// Lays words out for a peer.
+pub fn encode(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+/// Reads exactly `N` words from a peer.
+pub fn decode<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
+    let (words, []) = bytes.as_chunks() else { return None };
+    <[[u8; 8]; N]>::try_from(words).ok().map(|words| words.map(u64::from_le_bytes))
+}
+
+/// What a ready descriptor belongs to.
+#[derive(Clone, Copy)]
+pub enum Source {
+    /// A listener, or a connection that is not yet a link. Reported once for each change.
+    Lobby,
+    /// A link's socket.
+    Socket(LinkId),
+    /// The process at the other end of a link.
+    Process(LinkId),
+}
+
+impl Source {
+    fn interest(self) -> (epoll::EventData, epoll::EventFlags) {
+        let (data, flags) = match self {
+            Source::Lobby => (0, epoll::EventFlags::ET),
+            Source::Socket(link) => (1 << 32 | u64::from(link), epoll::EventFlags::empty()),
+            Source::Process(link) => (2 << 32 | u64::from(link), epoll::EventFlags::empty()),
+        };
+        (epoll::EventData::new_u64(data), flags | epoll::EventFlags::IN)
+    }
+
+    fn of(event: &epoll::Event) -> Source {
+        let data = { event.data }.u64();
+        match data >> 32 {
+            1 => Source::Socket(data as LinkId),
+            2 => Source::Process(data as LinkId),
+            _ => Source::Lobby,
+        }
+    }
+}
+
+/// A port's set of descriptors.
+pub struct Epoll {
+    descriptor: OwnedFd,
+    owner: Pid,
+}
+
+impl Epoll {
+    pub fn new() -> Result<Arc<Epoll>> {
+        let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| failed("make an epoll", errno))?;
+        Ok(Arc::new(Epoll { descriptor, owner: getpid() }))
+    }
+
+    /// Whether this is a forked child, which shares the set and the sockets with their owner and must leave them be.
+    pub fn is_inherited(&self) -> bool {
+        getpid() != self.owner
+    }
+
+    pub fn watch(self: &Arc<Self>, descriptor: OwnedFd, source: Source) -> Result<Watched> {
+        let (data, flags) = source.interest();
+        epoll::add(&self.descriptor, &descriptor, data, flags).map_err(|errno| failed("watch a descriptor", errno))?;
+        Ok(Watched { descriptor, epoll: self.clone() })
+    }
+
+    /// Some of what is ready now.
+    pub fn ready(&self) -> Vec<Source> {
+        let mut room = [const { std::mem::MaybeUninit::uninit() }; 256];
+        let found = epoll::wait(&self.descriptor, &mut room, Some(&Timespec::default()));
+        found.map(|(events, _)| events.iter().map(Source::of).collect()).unwrap_or_default()
+    }
+}
+
+impl AsFd for Epoll {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
+/// A descriptor in an [`Epoll`]. Dropping it ends it even if a forked child holds a copy.
+pub struct Watched {
+    descriptor: OwnedFd,
+    epoll: Arc<Epoll>,
+}
+
+impl Watched {
+    pub fn reassign(&self, source: Source) {
+        let (data, flags) = source.interest();
+        // Changing a descriptor that is in the set allocates nothing, and cannot fail.
+        let _ = epoll::modify(&self.epoll.descriptor, &self.descriptor, data, flags);
+    }
+}
+
+impl AsFd for Watched {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        if !self.epoll.is_inherited() {
+            let _ = epoll::delete(&self.epoll.descriptor, &self.descriptor);
+            let _ = rustix::net::shutdown(&self.descriptor, Shutdown::Both);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Rings, the bell, and sleep.
+
+use std::time::{Duration, Instant};
+
+use laneway_plugin_api::{Armed, Code, Head};
+
+use crate::rig::{Child, PATIENCE, Side, isolated, link_mappings, new_mappings, pattern, span};
+
+fn mixed_length(index: u64) -> usize {
+    let mut random = fastrand::Rng::with_seed(index);
+    let most = [40, 40, 40, 40, 300, 1000, 5000, 32 << 10][random.usize(..8)];
+    random.usize(..=most)
+}
+
+#[test]
+fn frames_of_mixed_sizes_cross_between_sleepy_processes() {
+    const COUNT: u64 = 20_000;
+    let (mut side, child) = Child::linked(|side, _| {
+        (0..COUNT).for_each(|index| side.send(0, Head(index, !index), &pattern(index, mixed_length(index))));
+    });
+    for index in 0..COUNT {
+        assert!(side.receive() == (Head(index, !index), pattern(index, mixed_length(index))), "frame {index}");
+    }
+    child.join();
+}
+
+#[test]
+fn no_wake_up_is_lost_in_a_ping_pong() {
+    let (mut side, child) = Child::linked(|side, _| {
+        for _ in 0..20_000 {
+            let (head, data) = side.receive();
+            side.send(0, head, &data);
+        }
+    });
+    for index in 0..20_000 {
+        side.send(0, Head(index, 0), &[]);
+        assert_eq!(side.receive().0, Head(index, 0));
+    }
+    child.join();
+}
+
+#[test]
+fn old_data_never_passes_for_a_frame() {
+    let (mut near, mut far) = Side::pair();
+    let mut random = fastrand::Rng::with_seed(7);
+    for index in 0..3000 {
+        // Every word is the flag of an empty frame in one of the laps to come.
+        let flag = (0xa5c3 << 48) + (random.u64(..300) << 32);
+        let data = flag.to_le_bytes().repeat(if random.bool() { 1 } else { random.usize(..100) });
+        near.send(0, Head(index, 0), &data);
+        far.poll(false);
+        far.poll(false);
+        assert_eq!(far.frames.drain(..).collect::<Vec<_>>(), [(0, Head(index, 0), data)]);
+    }
+}
+
+#[test]
+fn a_corrupt_ring_ends_the_link() {
+    isolated(|| {
+        let ((mut near, mut far), mappings) = new_mappings(Side::pair);
+        // SAFETY: this is the flag of the first frame from `near`, in a live mapping.
+        unsafe { ((mappings[0] + 4096) as *mut u64).write_volatile(0xa5c3 << 48 | 1 << 20) };
+        far.port.send(0, Head(0, 0), &[], false);
+        far.until(|side| !side.down.is_empty());
+        assert_eq!((far.down[&0].code(), far.frames.len()), (Code::Invalid, 0));
+        near.until(|side| !side.down.is_empty());
+    });
+}
+
+#[test]
+fn an_idle_link_gives_its_memory_back_and_can_grow_again() {
+    isolated(|| {
+        let ((mut near, mut far), mappings) = new_mappings(Side::pair);
+        let resident = || link_mappings().iter().filter(|(at, _)| mappings.contains(at)).map(|found| found.1).max();
+        let idle = resident().unwrap();
+        assert!(idle <= (12 << 10).max(rustix::param::page_size()), "{idle} bytes");
+        for round in 0..2 {
+            let (mut data, mut copy) = (pattern(round, 20_000), vec![0; 20_000]);
+            near.send(0, Head(round, 0), &data);
+            assert_eq!(far.receive().1, data);
+            let ticket = near.offer(&[span(&mut data)], 1);
+            far.fetch(&ticket, &[span(&mut copy)], 1).unwrap();
+            assert_eq!((far.outcome(1), near.outcome(1)), (Ok(()), Ok(())));
+            assert!(resident().unwrap() > idle);
+            let deadline = Instant::now() + PATIENCE;
+            while resident().unwrap() > idle {
+                assert!(Instant::now() < deadline, "the link keeps {:?} bytes", resident());
+                std::thread::sleep(Duration::from_millis(10));
+                near.poll(true);
+                far.poll(true);
+            }
+        }
+        near.until(|side| side.port.arm() == Ok(Armed::Asleep(None)));
+    });
+}
+
+#[test]
+fn only_so_many_links_get_large_rings_and_all_are_served_in_turn() {
+    let (mut near, mut far) = (Side::new(), Side::new());
+    let links: Vec<_> = (0..80).map(|_| near.connect(far.port.address())).collect();
+    far.until(|side| side.up.len() == links.len());
+    let lent = links.iter().map(|&link| near.try_send(link, Head(0, 0), &[1; 4096]).unwrap());
+    assert_eq!(lent.filter(|&length| length == 4096).count(), 64);
+    far.until(|side| side.frames.len() == links.len());
+    far.frames.clear();
+
+    for _ in 0..3 * links.len() {
+        links.iter().for_each(|&link| while near.try_send(link, Head(0, 0), &[]).is_some() {});
+        far.poll(false);
+    }
+    assert!(far.up.iter().all(|link| far.frames.iter().any(|frame| frame.0 == *link)));
+}
+
+#[test]
+fn a_frame_on_an_unwatched_link_is_found_without_a_thorough_poll() {
+    let (mut near, mut far) = (Side::new(), Side::new());
+    let links: Vec<_> = (0..70).map(|_| near.connect(far.port.address())).collect();
+    far.until(|side| side.up.len() == links.len() && side.port.arm() == Ok(Armed::Asleep(None)));
+    far.poll(true);
+    near.poll(true);
+    for link in links {
+        near.send(link, Head(link.into(), 0), &[]);
+        assert_eq!(far.poll(false), 1);
+        assert_eq!(far.receive().0, Head(link.into(), 0));
+    }
+}
+
+#[test]
+fn a_blocked_sender_is_woken_by_room() {
+    let (mut near, mut far) = Side::pair();
+    while near.try_send(0, Head(0, 0), &[0; 100]).is_some() {}
+    near.until(|side| matches!(side.port.arm(), Ok(Armed::Asleep(_))));
+    assert!(!near.wakes_within(Duration::from_millis(20)));
+    while far.poll(false) + far.poll(false) > 0 {}
+    assert!(near.wakes_within(PATIENCE));
+    assert!(near.try_send(0, Head(0, 0), &[0; 100]).is_some());
+}

@@ -1,0 +1,9 @@
+//! The transport through its ABI, with real second processes wherever that matters.
+
+mod frames;
+mod links;
+mod offers;
+mod regions;
+mod rig;
+
+laneway_conformance::suite!(laneway_mm::entry, "memory");
