@@ -1,0 +1,3 @@
+//! The suite that every plugin passes.
+
+laneway_conformance::suite!(laneway_self::entry, "self");
