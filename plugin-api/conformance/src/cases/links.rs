@@ -111,7 +111,7 @@ pub(super) fn link_numbers_are_used_again(rig: &mut Rig) -> Check {
 
 pub(super) fn a_listener_accepts_dialled_links(rig: &mut Rig) -> Check {
     const LISTENER: u64 = 7;
-    applies_if(rig.listens, "it does not listen")?;
+    applies_if(rig.listens && !rig.device.flags.has(DeviceFlags::RELAYED), "it does not listen")?;
     rig.claim(Operation::FRAMES)?;
     let side = rig.far();
     let bound = rig.sides[side].port()?.listen(LISTENER, (Ipv4Addr::LOCALHOST, 0).into())?;

@@ -116,6 +116,9 @@ impl Rig {
 
     /// Carries a set-up message to the other side.
     pub(super) fn relay(&mut self, from: End, message: &[u8]) -> Check {
+        if self[from].closed {
+            return Ok(());
+        }
         if let Some(peer) = self[from].peer {
             let (port, link) = self.port_of(peer)?;
             port.setup(Some(link), message)?;
