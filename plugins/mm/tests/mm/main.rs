@@ -7,3 +7,7 @@ mod regions;
 mod rig;
 
 laneway_conformance::suite!(laneway_mm::entry, "memory");
+
+mod without_cross_memory {
+    laneway_conformance::suite!(laneway_mm::entry, "memory", "mm.cross_memory" => "false");
+}
