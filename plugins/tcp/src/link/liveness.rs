@@ -95,3 +95,43 @@ impl Pulse {
         is_silent && (is_unanswered || missed_beats)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BOUND: Duration = Duration::from_secs(32);
+
+    /// The first look that condemns a link whose window closed long ago, on a kernel whose probes are minutes apart.
+    fn verdict(beat: u16, has_unread: bool, segments_at: impl Fn(u32) -> u32) -> Option<u32> {
+        let (mut pulse, period) = (Pulse::default(), Keepalive::within(BOUND).period);
+        (0..1000).find(|&look| {
+            let info = TcpInfo { is_asking: false, silence: BOUND + period * look, segments: segments_at(look) };
+            pulse.judge(info, has_unread, period, beat)
+        })
+    }
+
+    #[test]
+    fn missed_keepalives_condemn_a_link_within_the_bound() {
+        let beat = Keepalive::within(BOUND).beat();
+        assert_eq!(verdict(beat, false, |look| look / 6), None);
+        let look = verdict(beat, false, |look| look.min(600) / 6).unwrap();
+        assert!((600..600 + LOOKS).contains(&look));
+    }
+
+    #[test]
+    fn silence_is_no_proof_if_the_peer_promised_nothing_or_cannot_send() {
+        assert_eq!(verdict(0, false, |_| 0), None);
+        assert_eq!(verdict(10, true, |_| 0), None);
+        assert_eq!(verdict(100, false, |look| look / 51), None);
+    }
+
+    #[test]
+    fn the_kernel_gives_up_an_idle_link_within_every_bound() {
+        for seconds in Keepalive::SHORTEST.as_secs()..=Keepalive::LONGEST.as_secs() {
+            let Keepalive { idle, interval, count, .. } = Keepalive::within(Duration::from_secs(seconds));
+            assert!(idle > 0 && interval > 0 && (1..=127).contains(&count));
+            assert!(u64::from(idle + interval * count) * 4 <= seconds * 3, "{seconds} s");
+        }
+    }
+}

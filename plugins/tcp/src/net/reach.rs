@@ -20,6 +20,9 @@ pub fn paths(site: &Site, peer: &Address) -> Result<Vec<Path>> {
             };
             return Err(Code::Unreachable.because(format!("the peer is {place}, which loopback does not reach")));
         }
+        if is_neighbour.is_none() && !peer_is_loopback {
+            return Err(Code::Unreachable.because("without /proc, loopback is tried only with the peer's loopback"));
+        }
         // Within a namespace, the kernel delivers from any interface to any other.
         let path = |to: &SocketAddr| Path { to: site.socket_address(to.ip(), to.port()), from: None };
         return Ok(peer.sockets.iter().map(path).collect());

@@ -8,3 +8,5 @@ mod processes;
 mod strangers;
 mod support;
 mod traffic;
+
+laneway_conformance::suite!(laneway_tcp::entry, "lo");
