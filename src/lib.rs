@@ -1,1 +1,34 @@
-//! Laneway.
+//! Laneway moves bytes between processes, hosts and devices for the runtime that embeds it.
+//!
+//! Make a [`Context`] with [`open`], a [`Worker`] for each thread, and an [`Endpoint`] for each peer. Every operation
+//! returns a [`Request`], which holds its buffer until it ends.
+//!
+//! ```
+//! # fn main() -> laneway::Result<()> {
+//! let worker = laneway::open()?.worker()?;
+//! let myself = worker.connect(&worker.address())?;
+//! myself.send(7, "hello").wait()?;
+//! let received = worker.receive(7, vec![0; 64]).wait()?;
+//! assert_eq!(&received.buffer[..received.length], b"hello");
+//! # Ok(())
+//! # }
+//! ```
+
+pub use laneway_config::Settings;
+pub use laneway_core::*;
+use laneway_plugin_api::abi::Entry;
+pub use laneway_plugin_api::{Capability, Class, Operation};
+
+/// The plugins that are linked in. A library of the same name on the plugin path takes the place of each.
+const BUNDLED: [Entry; 3] = [laneway_self::entry, laneway_mm::entry, laneway_tcp::entry];
+
+/// Opens a context with the settings from the config files and the environment.
+pub fn open() -> Result<Context> {
+    open_with(Settings::load()?)
+}
+
+/// Opens a context with these settings.
+pub fn open_with(settings: Settings) -> Result<Context> {
+    // SAFETY: these plugins are built with this very ABI.
+    unsafe { Context::with_plugins(settings, &BUNDLED) }
+}

@@ -1,1 +1,34 @@
-//! Laneway's workers, planner and protocols.
+//! Laneway's workers, planner and protocols. Programs use it through the `laneway` crate, which adds the plugins.
+//!
+//! From the bottom up: `wire` is the format of everything that crosses to a peer; `planner` turns capabilities into
+//! threshold tables; `engine` is one worker's state machine, which runs what the tables say and no user code; and
+//! `api` is the safe surface, where handlers and callbacks run.
+
+mod address;
+mod api;
+mod clock;
+mod context;
+mod engine;
+mod error;
+mod memory;
+mod planner;
+mod wire;
+
+pub use address::Address;
+pub use api::*;
+pub use context::{Context, DeviceInfo, PluginInfo};
+pub use engine::{Counters, EndpointId, LaneCounters, Selector};
+pub use error::{Error, Result};
+pub use memory::{Access, AtomicOp, Pack, Unpack};
+pub use planner::{Explanation, Rejection, Threshold};
+
+type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+
+/// A random number that a peer cannot guess, and that is never zero.
+fn secret() -> Result<u64> {
+    let mut bytes = [0; 8];
+    // The kernel never cuts short a request this small.
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .map_err(|cause| Error::system("draw a random number", cause))?;
+    Ok(u64::from_ne_bytes(bytes).max(1))
+}

@@ -56,7 +56,7 @@ impl Class {
     /// Whether a capability that names this class serves `memory`.
     pub fn admits(&self, memory: &Class) -> bool {
         self.kind == memory.kind
-            && (self.device == Class::ANY_DEVICE || self.device == memory.device)
+            && (self.device == Class::ANY_DEVICE || self.device == memory.device || self.is_host())
             && self.flags & !memory.flags == 0
     }
 }

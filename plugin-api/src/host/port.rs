@@ -1,10 +1,11 @@
 //! Calls on a port.
 
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{ptr, slice};
 
 use super::{Domain, call};
 use crate::abi::{self, Array, Bytes, Event, Handle, SocketAddress, Status, Table};
@@ -36,13 +37,34 @@ impl Port {
     }
 
     /// See [`Port::poll`](crate::Port::poll). Returns how many of `events`, which are at least 8, it filled.
-    #[inline]
     pub fn poll(&mut self, events: &mut [Event], thorough: bool) -> Result<usize> {
-        let (first, capacity) = (events.as_mut_ptr(), events.len() as u32);
-        // SAFETY: the port is open, and the array is as described.
-        let count =
-            unsafe { call!(self.table, poll(self.handle, first, size_of::<Event>(), capacity, thorough.into())) };
-        if count as u32 <= capacity { Ok(count as usize) } else { Err(self.table.error(count)) }
+        // SAFETY: the two have one layout, and a poll writes only whole events.
+        let room = unsafe { &mut *(ptr::from_mut(events) as *mut [MaybeUninit<Event>]) };
+        self.poll_into(room, thorough).map(<[Event]>::len)
+    }
+
+    /// The same, into an array that costs nothing to make.
+    #[inline]
+    pub fn poll_into<'a>(&mut self, room: &'a mut [MaybeUninit<Event>], thorough: bool) -> Result<&'a [Event]> {
+        let (first, capacity) = (room.as_mut_ptr().cast(), room.len() as u32);
+        // SAFETY: the port is open, the array is as described, and the plugin fills as many events as it answers.
+        unsafe {
+            let count = call!(self.table, poll(self.handle, first, size_of::<Event>(), capacity, thorough.into()));
+            if count as u32 <= capacity {
+                Ok(slice::from_raw_parts(first, count as usize))
+            } else {
+                Err(self.table.error(count))
+            }
+        }
+    }
+
+    /// Closes the port now, so that it touches no more memory. Every later call is unsupported.
+    pub fn shut(&mut self) {
+        // SAFETY: the port is open unless its table is empty, and zeros make an empty table.
+        unsafe {
+            self.table.close_port.inspect(|close| close(self.handle));
+            self.table = std::mem::zeroed();
+        }
     }
 
     /// See [`Port::descriptor`](crate::Port::descriptor).
@@ -285,7 +307,6 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        // SAFETY: the port is open, and is not used again.
-        self.table.close_port.inspect(|close| unsafe { close(self.handle) });
+        self.shut();
     }
 }

@@ -1,0 +1,269 @@
+//! What operations read from and write to.
+
+use std::sync::Arc;
+
+use laneway_plugin_api::Span;
+
+use super::Worker;
+use crate::memory::{self, Codec, Data, Pack, Unpack};
+use crate::{Error, Result};
+
+pub(super) mod sealed {
+    use super::{Data, Result, Worker};
+
+    /// # Safety
+    /// The described memory must stay valid, and in place, for as long as the buffer or what [`Buffer::outlast`]
+    /// returns exists, wherever it moves, even if it is forgotten. A lent buffer's must stay so until its scope ends.
+    pub unsafe trait Buffer: Sized {
+        /// Describes the memory, writably if the buffer is a sink.
+        fn describe(&mut self) -> Result<Data>;
+
+        /// What has to live on when the request is dropped before it is done.
+        fn outlast(self) -> Box<dyn Send>;
+
+        /// The worker and the scope that it is lent to.
+        #[inline(always)]
+        fn loan(&self) -> Option<(&Worker, u64)> {
+            None
+        }
+    }
+}
+
+/// A buffer that can be sent: `Vec<u8>`, `String`, `Arc<[u8]>`, `&'static [u8]`, `&'static str`, `()` for nothing,
+/// [`Raw`], [`List`], [`Packed`], [`Lent`](crate::Lent) or [`RegionSlice`](crate::RegionSlice).
+pub trait Source: sealed::Buffer {}
+
+/// A buffer that can be received into: `Vec<u8>` up to its length, `()` for nothing, [`Raw`], [`List`],
+/// [`Unpacked`], [`LentMut`](crate::LentMut) or [`RegionSlice`](crate::RegionSlice).
+pub trait Sink: sealed::Buffer {}
+
+macro_rules! owned_bytes {
+    ($($(const $size:ident:)? $owner:ty => $pointer:ident),*) => {$(
+        // SAFETY: the bytes are on the heap or static, and the owner holds them.
+        unsafe impl$(<const $size: usize>)? sealed::Buffer for $owner {
+            #[inline(always)]
+            fn describe(&mut self) -> Result<Data> {
+                // SAFETY: as above.
+                Ok(unsafe { Data::host(self.$pointer(), self.len()) })
+            }
+
+            fn outlast(self) -> Box<dyn Send> {
+                Box::new(self)
+            }
+        }
+
+        impl$(<const $size: usize>)? Source for $owner {}
+    )*};
+}
+
+owned_bytes!(Vec<u8> => as_mut_ptr, String => as_ptr, Arc<[u8]> => as_ptr, &'static [u8] => as_ptr, &'static str => as_ptr);
+owned_bytes!(const N: &'static [u8; N] => as_ptr);
+
+impl Sink for Vec<u8> {}
+
+// SAFETY: there is no memory.
+unsafe impl sealed::Buffer for () {
+    #[inline(always)]
+    fn describe(&mut self) -> Result<Data> {
+        Ok(Data::EMPTY)
+    }
+
+    fn outlast(self) -> Box<dyn Send> {
+        Box::new(())
+    }
+}
+
+impl Source for () {}
+impl Sink for () {}
+
+/// Memory that its user answers for, of any kind.
+#[derive(Clone, Copy, Debug)]
+pub struct Raw {
+    span: Span,
+    is_host: bool,
+}
+
+impl Raw {
+    /// Host or device memory; the memory engines are asked which.
+    ///
+    /// # Safety
+    /// The memory must stay valid until every request that uses it has completed, even one that is dropped or
+    /// cancelled. Until then nothing else may write it, nor read it if it is being received into.
+    #[inline]
+    pub unsafe fn new(address: *const u8, length: usize) -> Raw {
+        Raw { span: Span { address: address.cast_mut(), length }, is_host: false }
+    }
+
+    /// Memory that the CPU can touch, which saves asking.
+    ///
+    /// # Safety
+    /// As for [`Raw::new`].
+    #[inline]
+    pub unsafe fn host(address: *const u8, length: usize) -> Raw {
+        Raw { span: Span { address: address.cast_mut(), length }, is_host: true }
+    }
+}
+
+// SAFETY: its maker has promised that the memory outlives the request.
+unsafe impl sealed::Buffer for Raw {
+    #[inline(always)]
+    fn describe(&mut self) -> Result<Data> {
+        let Span { address, length } = self.span;
+        if address.is_null() || length > isize::MAX as usize {
+            return no_memory(self.span);
+        }
+        // SAFETY: as above.
+        let data = unsafe { Data::host(address, length) };
+        Ok(if self.is_host { data } else { data.of_unknown_class() })
+    }
+
+    fn outlast(self) -> Box<dyn Send> {
+        Box::new(())
+    }
+}
+
+#[cold]
+fn no_memory(Span { address, length }: Span) -> Result<Data> {
+    if length == 0 {
+        Ok(Data::EMPTY)
+    } else {
+        Err(Error::invalid(format_args!("there cannot be {length} bytes at {address:p}")))
+    }
+}
+
+impl Source for Raw {}
+impl Sink for Raw {}
+
+/// Buffers of one kind of memory, gathered on a send and scattered on a receive as if they were one.
+pub struct List<B> {
+    buffers: Vec<B>,
+    /// On the heap, where the engine finds it wherever this moves.
+    spans: Option<Arc<memory::List>>,
+}
+
+impl<B> List<B> {
+    /// Joins contiguous buffers, in order.
+    pub fn new(buffers: impl IntoIterator<Item = B>) -> List<B> {
+        List { buffers: buffers.into_iter().collect(), spans: None }
+    }
+
+    /// Takes the buffers back.
+    pub fn into_inner(self) -> Vec<B> {
+        self.buffers
+    }
+}
+
+// SAFETY: it holds the buffers and the list of their spans.
+unsafe impl<B: sealed::Buffer> sealed::Buffer for List<B> {
+    fn describe(&mut self) -> Result<Data> {
+        // The buffers cannot change, so a list that is used again is described once.
+        let spans = match &self.spans {
+            Some(spans) => spans,
+            None => {
+                let scope = |buffer: &B| buffer.loan().map(|(_, scope)| scope);
+                if self.buffers.iter().any(|buffer| scope(buffer) != scope(&self.buffers[0])) {
+                    return Err(Error::invalid("a list mixes buffers that different scopes lent"));
+                }
+                let parts = self.buffers.iter_mut().map(B::describe).collect::<Result<Vec<_>>>()?;
+                self.spans.insert(Arc::new(memory::List::join(&parts)?))
+            }
+        };
+        // SAFETY: as above.
+        Ok(unsafe { Data::list(spans) })
+    }
+
+    fn outlast(self) -> Box<dyn Send> {
+        Box::new((self.spans, self.buffers.into_iter().map(B::outlast).collect::<Vec<_>>()))
+    }
+
+    fn loan(&self) -> Option<(&Worker, u64)> {
+        self.buffers.first()?.loan()
+    }
+}
+
+impl<B: Source> Source for List<B> {}
+impl<B: Sink> Sink for List<B> {}
+
+/// A datatype and its codec on the heap, behind raw pointers, since the engine uses them while this moves.
+struct Pinned<T> {
+    datatype: *mut T,
+    codec: *mut Codec,
+}
+
+// SAFETY: it owns the datatype, as a box would.
+unsafe impl<T: Send> Send for Pinned<T> {}
+
+impl<T> Pinned<T> {
+    fn new(datatype: T, codec: impl FnOnce(*mut T) -> Codec) -> Pinned<T> {
+        let datatype = Box::into_raw(Box::new(datatype));
+        Pinned { datatype, codec: Box::into_raw(Box::new(codec(datatype))) }
+    }
+
+    fn describe(&mut self, length: impl FnOnce(&T) -> usize) -> Result<Data> {
+        // SAFETY: no request has the datatype while its owner does, and both live as long as this.
+        unsafe {
+            let length = Some(length(&*self.datatype)).filter(|&length| length <= isize::MAX as usize);
+            Ok(Data::packed(
+                &*self.codec,
+                length.ok_or_else(|| Error::invalid("a datatype's packed length is too great"))?,
+            ))
+        }
+    }
+
+    fn into_inner(self) -> T {
+        let parts = std::mem::ManuallyDrop::new(self);
+        // SAFETY: both came from boxes, and are freed only here.
+        unsafe {
+            drop(Box::from_raw(parts.codec));
+            *Box::from_raw(parts.datatype)
+        }
+    }
+}
+
+impl<T> Drop for Pinned<T> {
+    fn drop(&mut self) {
+        // SAFETY: both came from boxes, and `into_inner` has not freed them.
+        drop(unsafe { (Box::from_raw(self.codec), Box::from_raw(self.datatype)) });
+    }
+}
+
+macro_rules! datatype {
+    ($(#[$doc:meta])* $name:ident, $codec:ident, $role:ident) => {
+        $(#[$doc])*
+        pub struct $name<T>(Pinned<T>);
+
+        impl<T: $codec> $name<T> {
+            /// Wraps a datatype.
+            pub fn new(datatype: T) -> $name<T> {
+                $name(Pinned::new(datatype, |datatype| Codec::$codec(datatype)))
+            }
+
+            /// Takes it back.
+            pub fn into_inner(self) -> T {
+                self.0.into_inner()
+            }
+        }
+
+        // SAFETY: it owns the datatype and the codec, which stay in place.
+        unsafe impl<T: $codec> sealed::Buffer for $name<T> {
+            fn describe(&mut self) -> Result<Data> {
+                self.0.describe(T::packed_len)
+            }
+
+            fn outlast(self) -> Box<dyn Send> {
+                Box::new(self)
+            }
+        }
+
+        impl<T: $codec> $role for $name<T> {}
+    };
+}
+
+datatype! {
+    /// A datatype that is packed as it is sent, a piece at a time.
+    Packed, Pack, Source
+}
+datatype! {
+    /// A datatype that is unpacked as it is received, a piece at a time.
+    Unpacked, Unpack, Sink
+}

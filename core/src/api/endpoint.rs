@@ -1,0 +1,212 @@
+//! The endpoint, and the operations on it.
+
+use std::fmt;
+use std::ops::Range;
+
+use laneway_plugin_api::Class;
+use smallvec::SmallVec;
+
+use super::{Message, Probe, RemoteRegion, Request, Sink, Source, Word, Worker};
+use crate::engine::Started;
+use crate::{AtomicOp, Counters, EndpointId, Error, Explanation, Result, Selector};
+
+/// A worker's way to one peer. It is only a reference: copy it freely, and dropping it closes nothing.
+///
+/// Messages of each kind arrive in the order in which they were sent. A send that has completed arrives with no
+/// further call on this worker, so long as the worker is closed or dropped before the process exits.
+#[derive(Clone, Copy)]
+pub struct Endpoint<'w> {
+    pub(super) worker: &'w Worker,
+    pub(super) id: EndpointId,
+}
+
+impl<'w> Endpoint<'w> {
+    /// A name for it that borrows nothing.
+    #[inline]
+    pub fn id(self) -> EndpointId {
+        self.id
+    }
+
+    /// Sends a tagged message. A large one completes only once it has been received.
+    #[inline(always)]
+    pub fn send<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, false, |engine, data| engine.send(self.id, tag, data))
+    }
+
+    /// Sends a copy of `bytes`: straight to the lane if they are few and it has room, else through a vector.
+    #[inline]
+    pub fn send_copy(self, tag: u64, bytes: &[u8]) -> Request<'w, Vec<u8>> {
+        let started = self.worker.engine().send_copy(self.id, tag, bytes);
+        match started {
+            Some(started) => Request::new(self.worker, started, bytes.len(), false, Vec::new()),
+            None => self.send(tag, bytes.to_vec()),
+        }
+    }
+
+    /// Sends a tagged message that completes only once a receive or a claim has matched it.
+    pub fn send_synchronous<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, false, |engine, data| engine.send_synchronous(self.id, tag, data))
+    }
+
+    /// Receives a tagged message from this peer alone, and fails if the peer dies or closes first.
+    #[inline(always)]
+    pub fn receive<B: Sink>(self, tags: impl Into<Selector>, buffer: B) -> Request<'w, B> {
+        let tags = tags.into();
+        self.worker.start(buffer, true, |engine, sink| Started::Pending(engine.receive(tags, Some(self.id), sink)))
+    }
+
+    /// Like [`Worker::probe`], for this peer alone.
+    pub fn probe(self, tags: impl Into<Selector>) -> Option<Probe> {
+        let tags = tags.into();
+        self.worker.engine().probe(tags, Some(self.id)).map(Probe::of)
+    }
+
+    /// Like [`Worker::claim`], for this peer alone.
+    pub fn claim(self, tags: impl Into<Selector>) -> Option<Message<'w>> {
+        self.worker.claim_from(tags.into(), Some(self.id))
+    }
+
+    /// Sends an active message to the peer's [handler](Worker::set_handler) `id`. The header, at most 1 MiB, is copied.
+    #[inline(always)]
+    pub fn send_active<B: Source>(self, id: u32, header: &[u8], payload: B) -> Request<'w, B> {
+        self.worker.start(payload, false, |engine, data| engine.send_active(self.id, id, header, data))
+    }
+
+    /// Appends to the endpoint's byte stream.
+    #[inline(always)]
+    pub fn write<B: Source>(self, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, false, |engine, data| engine.send_stream(self.id, data))
+    }
+
+    /// Receives what has arrived of the peer's stream, once that is at least a byte.
+    /// At the stream's end it fails with [`Error::PeerClosed`].
+    #[inline]
+    pub fn read<B: Sink>(self, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, true, |engine, sink| Started::Pending(engine.receive_stream(self.id, sink, false)))
+    }
+
+    /// Receives from the peer's stream until the buffer is full. If it fails, its length says how much it holds.
+    #[inline]
+    pub fn read_exact<B: Sink>(self, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, true, |engine, sink| Started::Pending(engine.receive_stream(self.id, sink, true)))
+    }
+
+    /// Writes to the peer's region. It completes when the buffer is free; a [flush](Endpoint::flush) says that the
+    /// data is in place, or that the key was revoked.
+    #[inline(always)]
+    pub fn put<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, false, |engine, data| engine.put(self.id, &region.0, offset, data))
+    }
+
+    /// Puts, and gives the peer an empty message with `tag` that it can receive only once the data is in place.
+    pub fn put_notify<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B, tag: u64) -> Request<'w, B> {
+        self.worker.start(buffer, false, |engine, data| {
+            engine.put_list(self.id, &region.0, &[(offset, data.length as u64)], data, Some(tag))
+        })
+    }
+
+    /// Puts a buffer across up to 65,536 ranges of the region, which together are as long as it.
+    pub fn put_list<B: Source>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, false, |engine, data| match pieces(ranges) {
+            Ok(pieces) => engine.put_list(self.id, &region.0, &pieces, data, None),
+            Err(error) => engine.refuse(error),
+        })
+    }
+
+    /// Fills a buffer from the peer's region.
+    #[inline(always)]
+    pub fn get<B: Sink>(self, region: &RemoteRegion, offset: u64, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, true, |engine, sink| engine.get(self.id, &region.0, offset, sink))
+    }
+
+    /// Fills a buffer from up to 65,536 ranges of the region, which together are as long as it.
+    pub fn get_list<B: Sink>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, true, |engine, sink| match pieces(ranges) {
+            Ok(pieces) => engine.get_list(self.id, &region.0, &pieces, sink),
+            Err(error) => engine.refuse(error),
+        })
+    }
+
+    /// Applies an atomic to an aligned word of the region. Like a put, it is known to be done after a flush.
+    #[inline(always)]
+    pub fn atomic<W: Word>(self, region: &RemoteRegion, offset: u64, operation: AtomicOp<W>) -> Request<'w, ()> {
+        self.worker.start((), false, |engine, _| engine.atomic(self.id, &region.0, operation.at(offset), false))
+    }
+
+    /// Applies an atomic, and completes with the word's old [value](crate::Completed::value).
+    #[inline(always)]
+    pub fn fetch_atomic<W: Word>(self, region: &RemoteRegion, offset: u64, operation: AtomicOp<W>) -> Request<'w, ()> {
+        self.worker.start((), false, |engine, _| engine.atomic(self.id, &region.0, operation.at(offset), true))
+    }
+
+    /// Makes later puts, gets and atomics on this endpoint take effect after earlier ones, whatever lanes they use.
+    pub fn fence(self) -> Result<()> {
+        let fenced = self.worker.engine().fence(self.id);
+        self.worker.disturb();
+        fenced
+    }
+
+    /// Completes once earlier puts, gets and atomics have taken effect and earlier messages have reached the peer's
+    /// worker. It does not wait for a message to be matched. It reports the first put or atomic that failed there.
+    pub fn flush(self) -> Request<'w, ()> {
+        self.worker.start((), false, |engine, _| engine.flush(self.id))
+    }
+
+    /// Completes once the endpoint has its lanes, and fails if it cannot get them. Nothing needs to wait for this.
+    pub fn connected(self) -> Request<'w, ()> {
+        self.worker.start((), false, |engine, _| engine.connected(self.id))
+    }
+
+    /// Closes the endpoint, and completes once its operations have. Receives that name it fail at once.
+    ///
+    /// The peer's receives from this side then fail with [`Error::PeerClosed`]. The peer can go on sending, unless
+    /// the two met through a listener.
+    pub fn close(self) -> Request<'w, ()> {
+        self.worker.start((), false, |engine, _| engine.close(self.id))
+    }
+
+    /// Closes the endpoint at once. Its requests fail with [`Error::Closed`], and the peer's with [`Error::PeerLost`].
+    pub fn abort(self) {
+        self.worker.engine().abort(self.id);
+        self.worker.disturb();
+    }
+
+    /// Why the endpoint can no longer send, if that is so.
+    pub fn error(self) -> Option<Error> {
+        self.worker.engine().endpoint_error(self.id)
+    }
+
+    /// What the other side passed as it connected to a listener, or accepted. Empty until [connected](Endpoint::connected).
+    pub fn private_data(self) -> Vec<u8> {
+        self.worker.engine().private_data(self.id)
+    }
+
+    /// The route that `size` bytes of host memory take now.
+    pub fn route(self, size: u64) -> Result<String> {
+        self.worker.engine().route(self.id, Class::HOST, Class::HOST, size)
+    }
+
+    /// The threshold table for sending from one class of memory to another, with what was rejected and why.
+    pub fn explain(self, source: Class, destination: Class) -> Result<Explanation> {
+        self.worker.engine().explain(self.id, source, destination)
+    }
+
+    /// What the endpoint and each of its lanes have carried.
+    pub fn counters(self) -> Result<Counters> {
+        self.worker.engine().counters(self.id)
+    }
+}
+
+fn pieces(ranges: &[Range<u64>]) -> Result<SmallVec<[(u64, u64); 4]>> {
+    let backwards = |range| Error::invalid(format_args!("the range {range:?} ends before it starts"));
+    ranges
+        .iter()
+        .map(|range| Ok((range.start, range.end.checked_sub(range.start).ok_or_else(|| backwards(range))?)))
+        .collect()
+}
+
+impl fmt::Debug for Endpoint<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Debug::fmt(&self.id, out)
+    }
+}

@@ -1,0 +1,255 @@
+//! Posting from other threads.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+
+use crossbeam_queue::SegQueue;
+
+use super::buffer::sealed::Buffer;
+use super::request::outcome;
+use super::{Outcome, Request, Sink, Source, Worker};
+use crate::engine::{RequestKey, Sleeper, Status};
+use crate::{EndpointId, Error, Result, Selector};
+
+/// Runs on the worker's thread, or with no worker if that has closed.
+type Command = Box<dyn FnOnce(Option<&Worker>) + Send>;
+
+#[derive(Default)]
+pub(super) struct Mailbox {
+    commands: SegQueue<Command>,
+    has_mail: AtomicBool,
+    is_armed: AtomicBool,
+    is_closed: AtomicBool,
+    bell: OnceLock<Arc<OwnedFd>>,
+}
+
+impl Mailbox {
+    pub fn post(&self, command: Command) {
+        self.commands.push(command);
+        self.knock();
+        if self.is_closed.load(SeqCst) {
+            self.deliver(None);
+        }
+    }
+
+    /// Has the worker's next step run its upcalls. Either this sees it armed, or arming sees the mail.
+    pub fn knock(&self) {
+        self.has_mail.store(true, SeqCst);
+        if self.is_armed.load(SeqCst) && self.is_armed.swap(false, SeqCst) {
+            self.ring();
+        }
+    }
+
+    pub fn arm(&self) -> bool {
+        self.is_armed.store(true, SeqCst);
+        !self.has_mail.load(SeqCst)
+    }
+
+    #[cold]
+    pub fn ring(&self) {
+        self.bell.get().inspect(|bell| Sleeper::ring(bell));
+    }
+
+    pub fn install_bell(&self, bell: Arc<OwnedFd>) {
+        self.bell.get_or_init(|| bell);
+    }
+
+    #[inline]
+    pub fn has_mail(&self) -> bool {
+        self.has_mail.load(Relaxed)
+    }
+
+    /// Runs the commands that are waiting now, and no later ones, so that busy threads cannot starve the polling.
+    pub fn deliver(&self, worker: Option<&Worker>) {
+        self.has_mail.swap(false, SeqCst);
+        for _ in 0..self.commands.len() {
+            let Some(command) = self.commands.pop() else { break };
+            // The command may wait for what a later one does.
+            self.has_mail.fetch_or(!self.commands.is_empty(), Relaxed);
+            command(worker);
+        }
+    }
+
+    pub fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+        self.deliver(None);
+    }
+}
+
+/// Posts to a worker from any thread, in order. The worker's own thread must keep making progress, or waiting.
+#[derive(Clone)]
+pub struct Handle(pub(super) Arc<Mailbox>);
+
+impl Handle {
+    /// Runs `call` on the worker's thread. The reply is [`Error::Closed`] if the worker has closed.
+    pub fn run<R: Send + 'static>(&self, call: impl FnOnce(&Worker) -> R + Send + 'static) -> Reply<Result<R>> {
+        let slot = Arc::new(Slot::default());
+        let answer = slot.clone();
+        self.0.post(Box::new(move |worker| answer.fill(worker.map(call).ok_or(Error::Closed))));
+        Reply(slot)
+    }
+
+    /// Starts any operation on the worker's thread: `post` is given the worker and `buffer`.
+    pub fn post<B: Buffer + Send + 'static>(
+        &self,
+        buffer: B,
+        post: impl for<'w> FnOnce(&'w Worker, B) -> Request<'w, B> + Send + 'static,
+    ) -> Pending<B> {
+        let slot = Arc::new(Slot::default());
+        let answer = slot.clone();
+        self.0.post(Box::new(move |worker| {
+            let Some(worker) = worker else {
+                return answer.fill(outcome(buffer, (Status::default(), Some(Error::Closed))));
+            };
+            let (request, done) = (post(worker, buffer), answer.clone());
+            let is_input = request.is_input();
+            answer.lock().request = Some((request.then_by_key(move |_, outcome| done.fill(outcome)), is_input));
+        }));
+        Pending { reply: Reply(slot), handle: self.clone(), has_ended: false }
+    }
+
+    /// See [`Endpoint::send`](crate::Endpoint::send).
+    pub fn send<B: Source + Send + 'static>(&self, to: EndpointId, tag: u64, buffer: B) -> Pending<B> {
+        self.post(buffer, move |worker, buffer| worker.endpoint(to).send(tag, buffer))
+    }
+
+    /// See [`Worker::receive`].
+    pub fn receive<B: Sink + Send + 'static>(&self, tags: impl Into<Selector>, buffer: B) -> Pending<B> {
+        let tags = tags.into();
+        self.post(buffer, move |worker, buffer| worker.receive(tags, buffer))
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("Handle").finish_non_exhaustive()
+    }
+}
+
+struct Slot<T>(Mutex<Contents<T>>);
+
+struct Contents<T> {
+    value: Option<T>,
+    waker: Option<Waker>,
+    /// The request, once it is posted, and whether dropping cancels it.
+    request: Option<(RequestKey, bool)>,
+}
+
+impl<T> Default for Slot<T> {
+    fn default() -> Slot<T> {
+        Slot(Mutex::new(Contents { value: None, waker: None, request: None }))
+    }
+}
+
+impl<T> Slot<T> {
+    fn lock(&self) -> MutexGuard<'_, Contents<T>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn fill(&self, value: T) {
+        let mut contents = self.lock();
+        let waker = contents.waker.take();
+        contents.value = Some(value);
+        drop(contents);
+        waker.map(Waker::wake);
+    }
+}
+
+/// What [`Handle::run`] will return. Await it, or wait for it on any thread but the worker's.
+pub struct Reply<T>(Arc<Slot<T>>);
+
+impl<T> Reply<T> {
+    /// Blocks until it is there.
+    pub fn wait(self) -> T {
+        block_on(self)
+    }
+}
+
+impl<T> Future for Reply<T> {
+    type Output = T;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        let mut contents = self.0.lock();
+        contents.value.take().map_or_else(
+            || {
+                contents.waker = Some(context.waker().clone());
+                Poll::Pending
+            },
+            Poll::Ready,
+        )
+    }
+}
+
+/// A [`Request`] that another thread posted. Await it, or wait for it on any thread but the worker's.
+/// Dropping it does what dropping the request does.
+#[must_use = "a request that is dropped reports no error, and a receive is cancelled"]
+pub struct Pending<B: Send + 'static> {
+    reply: Reply<Outcome<B>>,
+    handle: Handle,
+    has_ended: bool,
+}
+
+impl<B: Send + 'static> Pending<B> {
+    /// Blocks until it ends.
+    pub fn wait(self) -> Outcome<B> {
+        block_on(self)
+    }
+
+    /// Whether it has ended.
+    pub fn is_done(&self) -> bool {
+        self.has_ended || self.reply.0.lock().value.is_some()
+    }
+
+    /// See [`Request::cancel`].
+    pub fn cancel(&self) {
+        self.cancel_if(|_| true);
+    }
+
+    fn cancel_if(&self, condition: fn(bool) -> bool) {
+        let slot = self.reply.0.clone();
+        self.handle.0.post(Box::new(move |worker| {
+            let request = slot.lock().request.filter(|&(_, is_input)| condition(is_input));
+            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(*key));
+        }));
+    }
+}
+
+impl<B: Send + 'static> Future for Pending<B> {
+    type Output = Outcome<B>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
+        let polled = Pin::new(&mut self.reply).poll(context);
+        self.has_ended |= polled.is_ready();
+        polled
+    }
+}
+
+impl<B: Send + 'static> Drop for Pending<B> {
+    fn drop(&mut self) {
+        if !self.is_done() {
+            self.cancel_if(|is_input| is_input);
+        }
+    }
+}
+
+fn block_on<F: Future + Unpin>(mut future: F) -> F::Output {
+    struct Unpark(std::thread::Thread);
+
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+    loop {
+        match Pin::new(&mut future).poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => std::thread::park(),
+        }
+    }
+}

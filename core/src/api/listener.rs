@@ -1,0 +1,147 @@
+//! Connecting by host name and port.
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+
+use super::{Endpoint, Request, Worker};
+use crate::engine::{Knock, Started};
+use crate::{Error, Result};
+
+impl Worker {
+    /// Listens at `host:port`. The host is a name, an IPv4 address or a bracketed IPv6 address; port 0 picks one.
+    pub fn listen(&self, address: &str) -> Result<Listener<'_>> {
+        let addresses = resolve(address)?;
+        let (id, address) = self.engine().listen(&addresses)?;
+        self.disturb();
+        Ok(Listener { worker: self, id, address })
+    }
+
+    /// Connects to a listener at `host:port`, and hands its user up to 4 KiB of private data.
+    ///
+    /// Only looking a name up can block. Once accepted, the endpoint uses the best lanes that the two workers have.
+    /// Each call makes a new endpoint.
+    pub fn dial(&self, address: &str, private_data: &[u8]) -> Result<Endpoint<'_>> {
+        let addresses = resolve(address)?;
+        let id = self.engine().dial(addresses, private_data)?;
+        self.disturb();
+        Ok(self.endpoint(id))
+    }
+}
+
+fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+    let wrong = |why: &dyn fmt::Display| Error::invalid(format_args!("cannot use the address {address:?}: {why}"));
+    let forms = "write host:port, 192.0.2.1:port, [2001:db8::1]:port or [fe80::1%eth0]:port";
+    let (host, port) =
+        address.trim().rsplit_once(':').ok_or_else(|| wrong(&format_args!("it has no port; {forms}")))?;
+    let port: u16 = port.parse().map_err(|_| wrong(&format_args!("its port is not a number up to 65535; {forms}")))?;
+    let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(host) => host,
+        None if host.is_empty() || host.contains(':') => return Err(wrong(&forms)),
+        None => host,
+    };
+    let mut addresses: Vec<_> = (host, port).to_socket_addrs().map_err(|cause| wrong(&cause))?.collect();
+    let lacks_zone =
+        |it: &SocketAddr| matches!(it, SocketAddr::V6(it) if it.ip().is_unicast_link_local() && it.scope_id() == 0);
+    addresses.retain(|address| !lacks_zone(address));
+    if addresses.is_empty() {
+        return Err(wrong(&format_args!(
+            "a link-local address needs a zone that names the interface, as in [{host}%eth0]:{port}"
+        )));
+    }
+    Ok(addresses)
+}
+
+/// Takes connections at a socket address. Dropping it turns away those that it has not accepted.
+pub struct Listener<'w> {
+    worker: &'w Worker,
+    id: u64,
+    address: SocketAddr,
+}
+
+impl<'w> Listener<'w> {
+    /// The address that it is bound to.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The oldest connection request, if one has arrived. This does not call [`Worker::progress`].
+    pub fn try_next(&self) -> Option<Incoming<'w>> {
+        let knock = self.worker.engine().next_knock(self.id)?;
+        Some(Incoming { worker: self.worker, knock: Some(knock) })
+    }
+
+    /// Completes once [`Listener::try_next`] is worth calling. Use it to await, or to wait with a timeout.
+    pub fn ready(&self) -> Request<'w, ()> {
+        self.worker.start((), true, |engine, _| Started::Pending(engine.await_knock(self.id)))
+    }
+
+    /// Makes progress until a connection request arrives.
+    pub fn wait(&self) -> Result<Incoming<'w>> {
+        loop {
+            match self.try_next() {
+                Some(incoming) => return Ok(incoming),
+                None => drop(self.ready().wait()?),
+            }
+        }
+    }
+}
+
+impl Drop for Listener<'_> {
+    fn drop(&mut self) {
+        if self.worker.is_own() {
+            self.worker.engine().unlisten(self.id);
+            self.worker.disturb();
+        }
+    }
+}
+
+impl fmt::Debug for Listener<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_tuple("Listener").field(&self.address).finish()
+    }
+}
+
+/// A connection request. Dropping it rejects it.
+pub struct Incoming<'w> {
+    worker: &'w Worker,
+    /// Taken only as this is consumed.
+    knock: Option<Knock>,
+}
+
+impl<'w> Incoming<'w> {
+    /// The socket address that it came from.
+    pub fn peer(&self) -> &str {
+        self.knock.as_ref().map_or("", |knock| &knock.from)
+    }
+
+    /// What the peer passed to [`Worker::dial`].
+    pub fn private_data(&self) -> &[u8] {
+        self.knock.as_ref().map_or(&[], Knock::private_data)
+    }
+
+    /// Accepts it, with up to 4 KiB for the peer's [`Endpoint::private_data`]. Close the endpoint when done with it.
+    pub fn accept(mut self, private_data: &[u8]) -> Result<Endpoint<'w>> {
+        let knock = self.knock.take().ok_or(Error::Closed)?;
+        let id = self.worker.engine().accept(knock, private_data)?;
+        Ok(self.worker.endpoint(id))
+    }
+
+    /// Rejects it, with up to 4 KiB for the peer's [`Error::Rejected`].
+    pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
+        self.knock.take().map_or(Ok(()), |knock| self.worker.engine().reject(&knock, private_data))
+    }
+}
+
+impl Drop for Incoming<'_> {
+    fn drop(&mut self) {
+        // With no private data, rejecting cannot fail.
+        let _ = self.knock.take().map(|knock| self.worker.engine().reject(&knock, &[]));
+        self.worker.disturb();
+    }
+}
+
+impl fmt::Debug for Incoming<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_tuple("Incoming").field(&self.peer()).finish()
+    }
+}

@@ -1,0 +1,130 @@
+//! Messages that have arrived but have no buffer yet: claimed tagged ones, and active ones.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::handle::Mailbox;
+use super::{Endpoint, Request, Sink, Worker};
+use crate::engine::{Arrival, Started, Status};
+use crate::{EndpointId, Error, Result};
+
+/// A tagged message that has arrived, and is still to be matched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Probe {
+    /// Its tag.
+    pub tag: u64,
+    /// Its length.
+    pub length: usize,
+    /// Where it came from.
+    pub source: EndpointId,
+}
+
+impl Probe {
+    pub(super) fn of(status: Status) -> Probe {
+        Probe { tag: status.word, length: status.length, source: status.peer }
+    }
+}
+
+/// A claimed or an active message. Dropping it discards its payload, and its sender succeeds.
+pub struct Message<'w> {
+    worker: &'w Worker,
+    arrival: Arrival,
+}
+
+impl<'w> Message<'w> {
+    #[inline]
+    pub(super) fn new(worker: &'w Worker, arrival: Arrival) -> Message<'w> {
+        Message { worker, arrival }
+    }
+
+    /// Its tag, or its handler's id.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.arrival.word
+    }
+
+    /// The endpoint that it came by, on which to reply.
+    #[inline]
+    pub fn source(&self) -> Endpoint<'w> {
+        self.worker.endpoint(self.arrival.source)
+    }
+
+    /// An active message's header.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        self.arrival.header()
+    }
+
+    /// The length of its payload.
+    #[inline]
+    pub fn length(&self) -> usize {
+        self.arrival.length
+    }
+
+    /// Its payload, unless that waits at the sender until it is [received](Message::receive), as a large one does.
+    #[inline]
+    pub fn payload(&self) -> Option<&[u8]> {
+        self.arrival.payload()
+    }
+
+    /// Receives its payload, wherever that is, into a buffer.
+    pub fn receive<B: Sink>(mut self, buffer: B) -> Request<'w, B> {
+        self.worker
+            .start(buffer, true, |engine, sink| Started::Pending(engine.receive_claimed(self.arrival.take(), sink)))
+    }
+
+    /// Frees it from its borrow of the worker, so that a handler can put it aside.
+    pub fn keep(mut self) -> KeptMessage {
+        KeptMessage { mailbox: self.worker.mailbox.clone(), arrival: self.arrival.take() }
+    }
+}
+
+impl Drop for Message<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.arrival.is_announced() {
+            self.worker.engine().discard(self.arrival.take());
+            self.worker.disturb();
+        } else if self.arrival.is_on_heap() {
+            self.worker.engine().recycle(self.arrival.take());
+        }
+    }
+}
+
+impl fmt::Debug for Message<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("Message").field("tag", &self.tag()).field("length", &self.length()).finish_non_exhaustive()
+    }
+}
+
+/// A [`Message`] that was put aside. It can be stored, and sent to another thread.
+pub struct KeptMessage {
+    mailbox: Arc<Mailbox>,
+    arrival: Arrival,
+}
+
+impl KeptMessage {
+    /// The message again. This fails, and discards it, on any worker but the one that it came to.
+    pub fn resume(mut self, worker: &Worker) -> Result<Message<'_>> {
+        if !Arc::ptr_eq(&self.mailbox, &worker.mailbox) {
+            return Err(Error::invalid("the message came to another worker"));
+        }
+        Ok(Message::new(worker, self.arrival.take()))
+    }
+}
+
+impl Drop for KeptMessage {
+    fn drop(&mut self) {
+        if self.arrival.is_announced() {
+            let arrival = self.arrival.take();
+            self.mailbox.post(Box::new(move |worker| drop(worker.map(|worker| Message::new(worker, arrival)))));
+        }
+    }
+}
+
+impl fmt::Debug for KeptMessage {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("KeptMessage").field("length", &self.arrival.length).finish_non_exhaustive()
+    }
+}

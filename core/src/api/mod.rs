@@ -1,0 +1,22 @@
+//! The safe API. It owns the engine, and runs handlers, callbacks and wakers with no borrow of it held.
+
+mod buffer;
+mod endpoint;
+mod handle;
+mod listener;
+mod message;
+mod region;
+mod request;
+mod scope;
+mod upcalls;
+mod worker;
+
+pub use buffer::{List, Packed, Raw, Sink, Source, Unpacked};
+pub use endpoint::Endpoint;
+pub use handle::{Handle, Pending, Reply};
+pub use listener::{Incoming, Listener};
+pub use message::{KeptMessage, Message, Probe};
+pub use region::{Region, RegionSlice, RemoteRegion, Word};
+pub use request::{Completed, Failed, Outcome, Request};
+pub use scope::{Lent, LentMut, Scope};
+pub use worker::Worker;

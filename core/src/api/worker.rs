@@ -1,0 +1,359 @@
+//! The worker.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use rustix::process::{Pid, getpid};
+
+use super::buffer::sealed::Buffer;
+use super::handle::Mailbox;
+use super::upcalls::Upcalls;
+use super::{Endpoint, Handle, Message, Probe, Request, Sink};
+use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
+use crate::engine::{Engine, Sleeper, Started};
+use crate::memory::Data;
+use crate::{Address, Context, EndpointId, Error, Result, Selector};
+
+/// How long a wait spins before it sleeps: a few times what sleeping and waking cost.
+const SPIN: Time = 200 * MICROSECOND;
+
+/// One thread's way to its peers. Nothing happens, no message arrives and no callback runs, except in a call on it.
+///
+/// A worker can move to another thread but not be shared; other threads post through a [`Handle`]. Dropping it gives
+/// up its unfinished requests, and waits until the sends that it reported complete no longer depend on this process.
+pub struct Worker {
+    /// Leaked if dropping it could do harm.
+    engine: std::mem::ManuallyDrop<RefCell<Engine>>,
+    pub(super) upcalls: RefCell<Upcalls>,
+    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) context: Context,
+    descriptor: OnceLock<Arc<OwnedFd>>,
+    /// How many tasks are in [`Worker::drive`], and whether one of them is asleep.
+    pub(super) drivers: Cell<usize>,
+    driver_sleeps: Cell<bool>,
+    process: Pid,
+}
+
+impl Worker {
+    pub(crate) fn new(context: Context) -> Result<Worker> {
+        Ok(Worker {
+            engine: std::mem::ManuallyDrop::new(RefCell::new(Engine::new(context.clone())?)),
+            upcalls: RefCell::default(),
+            mailbox: Arc::default(),
+            context,
+            descriptor: OnceLock::new(),
+            drivers: Cell::new(0),
+            driver_sleeps: Cell::new(false),
+            process: getpid(),
+        })
+    }
+
+    /// No user code runs while this is held, except pack and unpack, whose panic is caught.
+    #[inline(always)]
+    pub(super) fn engine(&self) -> RefMut<'_, Engine> {
+        self.engine.borrow_mut()
+    }
+
+    /// Starts an operation on a buffer.
+    #[inline(always)]
+    pub(super) fn start<B: Buffer>(
+        &self,
+        mut buffer: B,
+        is_input: bool,
+        post: impl FnOnce(&mut Engine, Data) -> Started,
+    ) -> Request<'_, B> {
+        let data = match buffer.loan() {
+            Some((worker, _)) if !std::ptr::eq(worker, self) => {
+                Err(Error::invalid("the buffer was lent to another worker"))
+            }
+            _ => buffer.describe(),
+        };
+        let mut engine = self.engine();
+        let (started, length) = match data.and_then(|data| engine.classify(data)) {
+            Ok(data) => (post(&mut engine, data), data.length),
+            Err(error) => (engine.refuse(error), 0),
+        };
+        drop(engine);
+        Request::new(self, started, length, is_input, buffer)
+    }
+
+    /// The context that made it.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// What a peer needs to connect to this worker.
+    pub fn address(&self) -> Address {
+        Address(self.engine().contact().clone())
+    }
+
+    /// Returns the endpoint to a worker, which may be this one. It never blocks: operations queue until a lane is up.
+    ///
+    /// Two workers have one endpoint to each other, whichever connects and however often. This fails if no transport
+    /// can even try; if trying fails, the endpoint's operations do, with [`Error::Unreachable`].
+    pub fn connect(&self, address: &Address) -> Result<Endpoint<'_>> {
+        let id = self.engine().connect(&address.0)?;
+        self.disturb();
+        Ok(self.endpoint(id))
+    }
+
+    /// The endpoint with this id, such as the source of a message. If it has ended, its operations fail.
+    #[inline]
+    pub fn endpoint(&self, id: EndpointId) -> Endpoint<'_> {
+        Endpoint { worker: self, id }
+    }
+
+    /// Receives a tagged message from any peer.
+    #[inline(always)]
+    pub fn receive<B: Sink>(&self, tags: impl Into<Selector>, buffer: B) -> Request<'_, B> {
+        let tags = tags.into();
+        self.start(buffer, true, |engine, sink| Started::Pending(engine.receive(tags, None, sink)))
+    }
+
+    /// Looks at the message that a receive would match now, if one has arrived.
+    pub fn probe(&self, tags: impl Into<Selector>) -> Option<Probe> {
+        let tags = tags.into();
+        self.engine().probe(tags, None).map(Probe::of)
+    }
+
+    /// Takes the message that a receive would match now, so that nothing else can.
+    pub fn claim(&self, tags: impl Into<Selector>) -> Option<Message<'_>> {
+        self.claim_from(tags.into(), None)
+    }
+
+    pub(super) fn claim_from(&self, tags: Selector, from: Option<EndpointId>) -> Option<Message<'_>> {
+        let arrival = self.engine().claim(tags, from)?;
+        self.disturb();
+        Some(Message::new(self, arrival))
+    }
+
+    /// Sets the handler of the active messages with this id. Until it has one, an id's messages wait.
+    ///
+    /// The handler runs in [`Worker::progress`] and may use the worker freely, even to wait.
+    pub fn set_handler(&self, id: u32, handler: impl for<'w> FnMut(&'w Worker, Message<'w>) + Send + 'static) {
+        self.replace_handler(id, Some(Box::new(handler)));
+    }
+
+    /// Removes an id's handler.
+    pub fn remove_handler(&self, id: u32) {
+        self.replace_handler(id, None);
+    }
+
+    /// [Flushes](Endpoint::flush) every endpoint.
+    pub fn flush(&self) -> Request<'_, ()> {
+        self.start((), false, |engine, _| engine.flush_all())
+    }
+
+    /// A handle through which other threads post to this worker.
+    pub fn handle(&self) -> Handle {
+        Handle(self.mailbox.clone())
+    }
+
+    /// Polls once, runs the handlers and callbacks that are due, and says whether anything happened.
+    #[inline]
+    pub fn progress(&self) -> bool {
+        let mut engine = self.engine();
+        let moved = engine.progress();
+        let has_upcalls = engine.upcalls() > 0 || self.mailbox.has_mail();
+        drop(engine);
+        if has_upcalls {
+            self.run_upcalls();
+        }
+        self.disturb();
+        moved | has_upcalls
+    }
+
+    /// Makes progress until anything happens, spinning briefly and then sleeping. False means that `limit` passed.
+    pub fn wait(&self, limit: Option<Duration>) -> bool {
+        self.progress_until(limit.map_or(clock::NEVER, clock::after), |moved| moved)
+    }
+
+    /// Makes progress until `is_over`, which is told whether the last step moved, or until `deadline`.
+    #[inline]
+    pub(super) fn progress_until(&self, deadline: Time, is_over: impl FnMut(bool) -> bool) -> bool {
+        self.step_until(deadline, || self.progress(), || self.arm(), is_over)
+    }
+
+    /// The same, running no user code.
+    pub(super) fn progress_quietly_until(&self, deadline: Time, mut is_over: impl FnMut() -> bool) {
+        if !is_over() {
+            self.step_until(deadline, || self.engine().progress(), || self.engine().arm(), |_| is_over());
+            self.disturb();
+        }
+    }
+
+    #[inline]
+    fn step_until(
+        &self,
+        deadline: Time,
+        step: impl Fn() -> bool,
+        arm: impl Fn() -> Result<bool>,
+        mut is_over: impl FnMut(bool) -> bool,
+    ) -> bool {
+        // Reading the clock costs several empty polls.
+        const POLLS_PER_READING: u32 = 64;
+        let mut quiet_since = None;
+        loop {
+            for _ in 0..POLLS_PER_READING {
+                let moved = step();
+                if is_over(moved) {
+                    return true;
+                }
+                quiet_since = quiet_since.filter(|_| !moved);
+            }
+            let now = clock::now();
+            if now >= deadline {
+                return false;
+            }
+            if now - *quiet_since.get_or_insert(now) >= SPIN {
+                match arm().and_then(|is_armed| Ok(is_armed.then_some(self.shared_descriptor()?))) {
+                    Ok(Some(descriptor)) => Sleeper::sleep(descriptor, deadline),
+                    Ok(None) => quiet_since = None,
+                    // With no descriptor to be had, napping is the next best thing.
+                    Err(_) => std::thread::sleep(Duration::from_nanos(MILLISECOND)),
+                }
+            }
+        }
+    }
+
+    fn shared_descriptor(&self) -> Result<&OwnedFd> {
+        if let Some(descriptor) = self.descriptor.get() {
+            return Ok(descriptor);
+        }
+        let mut engine = self.engine();
+        let sleeper = engine.sleeper()?;
+        self.mailbox.install_bell(sleeper.bell.clone());
+        Ok(self.descriptor.get_or_init(|| sleeper.epoll.clone()))
+    }
+
+    /// The descriptor to sleep on after [`Worker::arm`]: wait until it is readable, and never read it.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.shared_descriptor().map(AsFd::as_fd)
+    }
+
+    /// Prepares to sleep on the [descriptor](Worker::descriptor). False means that there is work: make progress first.
+    ///
+    /// After true, the descriptor turns readable for whatever needs [`Worker::progress`], so long as nothing else is
+    /// called on the worker in between.
+    pub fn arm(&self) -> Result<bool> {
+        self.shared_descriptor()?;
+        let mut engine = self.engine();
+        Ok(engine.arm()? && engine.upcalls() == 0 && self.mailbox.arm())
+    }
+
+    /// Makes progress for the tasks that await this worker's requests, so that they and it can sleep.
+    ///
+    /// `readable` waits, in the executor's own way, until the [descriptor](Worker::descriptor) is readable.
+    /// This returns only if that fails. Drop it to stop.
+    pub async fn drive(&self, mut readable: impl AsyncFnMut() -> std::io::Result<()>) -> Error {
+        struct Driving<'w>(&'w Worker);
+
+        impl Drop for Driving<'_> {
+            fn drop(&mut self) {
+                self.0.drivers.set(self.0.drivers.get() - 1);
+                self.0.driver_sleeps.set(false);
+                self.0.wake_tasks();
+            }
+        }
+
+        self.drivers.set(self.drivers.get() + 1);
+        let _driving = Driving(self);
+        loop {
+            self.driver_sleeps.set(false);
+            let slept = match if self.progress() { Ok(false) } else { self.arm() } {
+                Ok(true) => {
+                    self.driver_sleeps.set(true);
+                    readable().await.map_err(|cause| Error::system("wait for the worker's descriptor", cause))
+                }
+                Ok(false) => {
+                    yield_now().await;
+                    Ok(())
+                }
+                Err(error) => Err(error),
+            };
+            if let Err(error) = slept {
+                return error;
+            }
+        }
+    }
+
+    /// Wakes a sleeping driver, since another task has changed what it was armed for.
+    #[inline(always)]
+    pub(super) fn disturb(&self) {
+        if self.driver_sleeps.get() {
+            self.driver_sleeps.set(false);
+            self.mailbox.ring();
+        }
+    }
+
+    /// Waits for the operations under way, such as detached sends, and then ends as dropping does.
+    ///
+    /// Both steps together take at most the setting `close_timeout`; past that, this fails with [`Error::TimedOut`].
+    pub fn close(self) -> Result<()> {
+        let deadline = clock::after(self.context.settings().close_timeout());
+        let is_idle = !self.is_own() || self.progress_until(deadline, |_| !self.engine().has_work());
+        if self.leave(deadline) && is_idle { Ok(()) } else { Err(Error::TimedOut) }
+    }
+
+    /// Whether this is the process that made it, and not a forked child.
+    pub(super) fn is_own(&self) -> bool {
+        self.process == getpid()
+    }
+
+    /// Ends every link, and says whether all that they took was delivered by `deadline`.
+    fn leave(&self, deadline: Time) -> bool {
+        if !self.is_own() || self.engine().is_leaving() {
+            return true;
+        }
+        self.mailbox.close();
+        self.engine().leave();
+        let is_quiet = |_| self.engine().is_quiet();
+        let has_delivered = self.progress_until(deadline, is_quiet);
+        if !has_delivered {
+            tracing::warn!(
+                "a worker closed before its peers had taken all that it sent; `close_timeout` sets the wait"
+            );
+            self.engine().abort_links();
+            self.progress_until(clock::after(self.context.settings().close_timeout()), is_quiet);
+        }
+        while self.engine().upcall_counts().0 > 0 {
+            self.run_upcalls();
+        }
+        has_delivered
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.leave(clock::after(self.context.settings().close_timeout()));
+        // A forked child must leave its parent's links alone, and a peer that is stopped in mid-copy its buffers.
+        if self.is_own() && self.engine().is_quiet() {
+            // SAFETY: this is the engine's last use.
+            unsafe { std::mem::ManuallyDrop::drop(&mut self.engine) };
+        } else {
+            self.upcalls.get_mut().leak();
+        }
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_tuple("Worker").field(&self.address()).finish()
+    }
+}
+
+/// Lets the executor's other tasks run.
+async fn yield_now() {
+    let mut has_yielded = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return std::task::Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        std::task::Poll::Pending
+    })
+    .await;
+}

@@ -1,0 +1,32 @@
+//! The one place where the core reads the time.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Nanoseconds on the monotonic clock.
+pub(crate) type Time = u64;
+
+pub(crate) const MICROSECOND: Time = 1_000;
+pub(crate) const MILLISECOND: Time = 1_000_000;
+pub(crate) const NEVER: Time = Time::MAX;
+
+pub(crate) fn now() -> Time {
+    read(ClockId::Monotonic)
+}
+
+/// The time of the kernel's last tick, up to 10 ms ago. Reading it costs a few nanoseconds, so every poll can.
+#[inline]
+pub(crate) fn coarse() -> Time {
+    read(ClockId::MonotonicCoarse)
+}
+
+pub(crate) fn after(wait: Duration) -> Time {
+    now().saturating_add(wait.as_nanos().try_into().unwrap_or(NEVER))
+}
+
+#[inline]
+fn read(clock: ClockId) -> Time {
+    let time = clock_gettime(clock);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

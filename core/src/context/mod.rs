@@ -1,0 +1,114 @@
+//! The context: the settings, the plugins and their devices, shared by workers.
+
+mod catalog;
+mod loader;
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+pub(crate) use catalog::OpenDevice;
+pub use catalog::{DeviceInfo, PluginInfo};
+use laneway_config::Settings;
+use laneway_plugin_api::Class;
+use laneway_plugin_api::abi::Entry;
+use laneway_plugin_api::host::Plugin;
+
+use crate::memory::Regions;
+use crate::planner::Policy;
+use crate::{Rejection, Result, Worker};
+
+/// The loaded plugins and their devices. Cheap to clone, and shared by threads.
+#[derive(Clone)]
+pub struct Context(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub settings: Settings,
+    pub policy: Policy,
+    pub devices: Vec<OpenDevice>,
+    pub regions: Regions,
+    plugins: Vec<PluginInfo>,
+    /// Transports that may not carry data, but can set up a connection through a listener.
+    standby: Vec<Plugin>,
+    standby_device: OnceLock<Option<OpenDevice>>,
+    warned: Mutex<HashSet<String>>,
+}
+
+impl Context {
+    /// Loads the plugins on the settings' plugin path, then those of `built_in` that the path lacks.
+    ///
+    /// # Safety
+    /// Each of `built_in` must keep the plugin ABI.
+    pub unsafe fn with_plugins(settings: Settings, built_in: &[Entry]) -> Result<Context> {
+        // SAFETY: the caller vouches for the built-in plugins, and the operator for those on the path.
+        let found = unsafe { loader::find(settings.plugin_path(), built_in) };
+        let catalog::Catalog { plugins, devices, standby } = catalog::open(&settings, found)?;
+        let policy = Policy {
+            route: settings.route().cloned(),
+            rendezvous_threshold: settings.rendezvous_threshold(),
+            staging_memory: settings.staging_memory().map(String::from),
+            max_rails: settings.max_rails(),
+        };
+        let (regions, standby_device, warned) = Default::default();
+        Ok(Context(Arc::new(Shared { settings, policy, devices, regions, plugins, standby, standby_device, warned })))
+    }
+
+    /// Makes a worker, with a port on every usable device.
+    pub fn worker(&self) -> Result<Worker> {
+        Worker::new(self.clone())
+    }
+
+    /// Every plugin that was found, usable or not.
+    pub fn plugins(&self) -> &[PluginInfo] {
+        &self.0.plugins
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+}
+
+impl Shared {
+    /// The plugins and devices that are not in use, and why.
+    pub fn unused(&self) -> Vec<Rejection> {
+        let mut unused = Vec::new();
+        for plugin in &self.plugins {
+            unused.extend(plugin.problem.iter().map(|problem| Rejection::new(&plugin.name, problem)));
+            for device in &plugin.devices {
+                let name = format!("{}/{}", plugin.name, device.name);
+                unused.extend(device.problem.iter().map(|problem| Rejection::new(&name, problem)));
+            }
+        }
+        unused
+    }
+
+    /// Logs a fall to a slower path, the first time that it happens in this context.
+    pub fn warn_once(&self, what: &str, reason: &dyn Display) {
+        const MOST_WARNINGS: usize = 256;
+        let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
+        if warned.len() < MOST_WARNINGS && warned.insert(what.into()) {
+            drop(warned);
+            tracing::warn!("{what}: {reason}");
+        }
+    }
+
+    /// The class of the memory at `address`, by asking each memory engine.
+    pub fn class_of(&self, address: *const u8) -> Class {
+        let mut engines = self.devices.iter().filter(|device| !device.model.is_transport);
+        let found = engines.find_map(|engine| engine.domain.query(address.addr() as u64, false));
+        found.map(|pointer| pointer.class).filter(|class| !class.is_host()).unwrap_or(Class::HOST)
+    }
+
+    /// A device to listen and dial on when no transport that may carry data can.
+    pub fn standby_device(&self) -> Option<&OpenDevice> {
+        let open = || self.standby.iter().find_map(|plugin| catalog::any_device(&self.settings, plugin));
+        self.standby_device.get_or_init(open).as_ref()
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.debug_struct("Context").field("plugins", &self.0.plugins).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,299 @@
+//! Closing and failing.
+//!
+//! Closing an endpoint ends this side's use of the connection. The peer may still be sending on it, so the links end
+//! only once neither side holds it and both are idle. A connection through a listener ends when either side closes.
+
+use slotmap::Key;
+
+use super::{Connection, EndpointId, Phase};
+use crate::Error;
+use crate::engine::link::{Owner, Packet};
+use crate::engine::requests::State;
+use crate::engine::{ConnectionKey, Engine, LinkKey, RequestKey, Started, Status};
+use crate::wire::{self, Control, Kind, Violation};
+
+#[derive(Default)]
+pub(super) struct Closure {
+    /// The user has connected or accepted, and not closed.
+    is_held: bool,
+    /// The user's close, until the peer is told.
+    request: Option<RequestKey>,
+    /// The peer was told of a close, and of no use since.
+    pub has_told: bool,
+    pub peer_has_closed: bool,
+    /// The peer wants to stay, and will ask again itself.
+    peer_stays: bool,
+    peer_is_leaving: bool,
+    /// It is among the engine's closing connections.
+    is_listed: bool,
+}
+
+impl Closure {
+    pub fn reset(&mut self) {
+        *self =
+            Closure { is_held: self.is_held, request: self.request, is_listed: self.is_listed, ..Closure::default() };
+    }
+}
+
+impl Connection {
+    /// Whether the user still has a use for it.
+    pub(super) fn is_wanted(&self) -> bool {
+        self.closure.is_held || self.has_queue() || !self.stream.is_empty()
+    }
+
+    /// Whether connecting to its peer should return it. A failed one still serves for the stream that it received.
+    pub(super) fn can_be_shared(&self) -> bool {
+        !matches!(self.phase, Phase::Failed(_)) || !self.closure.is_held
+    }
+
+    /// Why nothing more can be sent, if that is so.
+    pub fn end_of_output(&self) -> Option<Error> {
+        self.end_of_input().filter(|_| self.is_private || matches!(self.phase, Phase::Failed(_)))
+    }
+
+    /// The error that the end of its links stands for, if that end was foreseen.
+    pub fn parting_error(&self) -> Option<Error> {
+        match &self.phase {
+            Phase::Failed(error) => Some(error.clone()),
+            _ => self.closure.peer_is_leaving.then_some(Error::PeerClosed),
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn hold_open(&mut self, key: ConnectionKey) {
+        self.connections[key].closure.is_held = true;
+        self.wake_link(self.connections[key].control);
+        self.settle();
+    }
+
+    /// Tells the peer that the endpoint is in use again, if it had heard of a close.
+    pub(super) fn reopen(&mut self, key: ConnectionKey) {
+        let connection = &mut self.connections[key];
+        if connection.closure.has_told && (connection.closure.is_held || connection.has_queue()) {
+            connection.closure.has_told = false;
+            self.tell(key, &Control::Reopen);
+        }
+    }
+
+    /// Ends the user's handle, and with it the receives that name it.
+    fn let_go(&mut self, id: EndpointId) -> crate::Result<ConnectionKey> {
+        let handle = self.next_serial();
+        let connection = self.connection(id)?;
+        (connection.id.handle, connection.closure.is_held) = (handle, false);
+        self.fail_receives(id.connection, &Error::Closed);
+        self.discard_stream(id.connection);
+        Ok(id.connection)
+    }
+
+    pub fn close(&mut self, id: EndpointId) -> Started {
+        let key = match self.let_go(id) {
+            Ok(key) => key,
+            Err(error) => return self.refuse(error),
+        };
+        let connection = &mut self.connections[key];
+        if matches!(connection.phase, Phase::Failed(_)) {
+            self.remove_connection(key);
+            return Started::Done(0);
+        }
+        let request = self.requests.add(State::Detached, Status::default());
+        // An earlier close that is still waiting has been overtaken by a new use of the endpoint.
+        if let Some(earlier) = connection.closure.request.replace(request) {
+            self.finish(earlier, Err(Error::Abandoned));
+        }
+        self.list_as_closing(key);
+        self.settle();
+        self.advance_close(key);
+        self.settle();
+        Started::Pending(request)
+    }
+
+    pub fn abort(&mut self, id: EndpointId) {
+        if let Ok(key) = self.let_go(id) {
+            self.fail(key, Error::Closed);
+            self.remove_connection(key);
+            self.settle();
+        }
+    }
+
+    fn list_as_closing(&mut self, key: ConnectionKey) {
+        if !std::mem::replace(&mut self.connections[key].closure.is_listed, true) {
+            self.closing.push(key);
+        }
+    }
+
+    /// Takes whatever steps of closing are due, and returns how many there were.
+    pub(in crate::engine) fn advance_closing(&mut self) -> usize {
+        let mut steps = 0;
+        for key in std::mem::take(&mut self.closing) {
+            steps += usize::from(self.advance_close(key));
+            let Some(connection) = self.connections.get_mut(key) else { continue };
+            let Closure { is_held, request, peer_has_closed, peer_stays, .. } = connection.closure;
+            let owes_a_step =
+                request.is_some() || (peer_has_closed && !peer_stays && (!is_held || connection.is_private));
+            connection.closure.is_listed = owes_a_step && !matches!(connection.phase, Phase::Failed(_));
+            self.closing.extend(connection.closure.is_listed.then_some(key));
+        }
+        steps
+    }
+
+    fn advance_close(&mut self, key: ConnectionKey) -> bool {
+        let Some(connection) = self.connections.get_mut(key).filter(|connection| connection.is_idle()) else {
+            return false;
+        };
+        let closure = &mut connection.closure;
+        match connection.phase {
+            Phase::Open if !connection.order.is_settled() => self.start_barrier(key, None),
+            Phase::Open if connection.is_private && closure.peer_has_closed => self.say_bye(key),
+            Phase::Open if closure.is_held => {
+                return closure.request.take().map(|request| self.finish(request, Ok(()))).is_some();
+            }
+            Phase::Open
+                if closure.request.is_some()
+                    || (closure.peer_has_closed && !closure.peer_stays && connection.stream.is_empty()) =>
+            {
+                let mut packet = Packet::new(Kind::CONTROL, 0, wire::encode(&Control::Close));
+                let (request, fault, control) =
+                    (closure.request.take(), connection.order.take_fault(), connection.control);
+                (connection.phase, closure.has_told) = (Phase::Closing, true);
+                match (request, fault) {
+                    (Some(request), Some(fault)) => self.finish(request, Err(fault)),
+                    // What was sent before has left once this has.
+                    (Some(request), None) => packet.owner = Owner::Request(request),
+                    (None, _) => {}
+                }
+                self.push(control, packet);
+            }
+            // Nothing was sent, so the user need not wait for the peer to hear of it.
+            Phase::Connecting(_) | Phase::Closing => {
+                let request = closure.request.filter(|&request| self.requests.state(request) != State::Done);
+                return request.map(|request| self.finish(request, Ok(()))).is_some();
+            }
+            Phase::Open | Phase::Failed(_) => return false,
+        }
+        true
+    }
+
+    pub(super) fn on_close(&mut self, key: ConnectionKey) {
+        let connection = &mut self.connections[key];
+        if matches!(connection.phase, Phase::Closing) {
+            return self.part(key);
+        }
+        (connection.closure.peer_has_closed, connection.closure.peer_stays) = (true, false);
+        self.fail_receives(key, &Error::PeerClosed);
+        self.pump_stream(key);
+        self.list_as_closing(key);
+        let connection = &self.connections[key];
+        if connection.is_private {
+            self.fail_queue(key, &Error::PeerClosed);
+            self.withdraw_sends(key, &Error::PeerClosed);
+        } else if connection.is_wanted() || !connection.is_idle() || !connection.order.is_settled() {
+            self.tell(key, &Control::Stay);
+        } else {
+            self.say_bye(key);
+        }
+    }
+
+    fn say_bye(&mut self, key: ConnectionKey) {
+        self.tell(key, &Control::Bye);
+        self.part(key);
+    }
+
+    pub(super) fn on_answer_to_close(&mut self, key: ConnectionKey, stays: bool) -> Result<(), Violation> {
+        let connection = &mut self.connections[key];
+        if !matches!(connection.phase, Phase::Closing) {
+            return Err(Violation("a close was answered that was never asked"));
+        }
+        if stays {
+            (connection.phase, connection.closure.peer_stays) = (Phase::Open, true);
+            self.wake_link(self.connections[key].control);
+        } else {
+            self.part(key);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_reopen(&mut self, key: ConnectionKey) {
+        self.connections[key].closure.peer_has_closed = false;
+    }
+
+    /// The peer's links will end in a moment. Acting before then could drop a copy that has just succeeded.
+    pub(super) fn on_leave(&mut self, key: ConnectionKey) {
+        self.connections[key].closure.peer_is_leaving = true;
+    }
+
+    /// Both sides have agreed to end the connection.
+    fn part(&mut self, key: ConnectionKey) {
+        let connection = &self.connections[key];
+        let is_wanted_again = !connection.is_private && (connection.closure.is_held || connection.has_queue());
+        for link in self.release_links(key) {
+            self.drain_link(link);
+        }
+        if is_wanted_again {
+            self.end_transfers(key, &Error::PeerClosed);
+            self.restart(key);
+        } else {
+            self.fail(key, Error::PeerClosed);
+        }
+    }
+
+    /// The worker is closing: tells the peer if that can be done at once, and lets the links deliver what they took.
+    pub(in crate::engine) fn say_goodbye(&mut self, key: ConnectionKey) {
+        self.tell(key, &Control::Leave);
+        self.pump(self.connections[key].control);
+        self.end_transfers(key, &Error::Closed);
+        for link in self.release_links(key) {
+            self.close_link_now(link);
+        }
+        self.fail(key, Error::Closed);
+    }
+
+    fn release_links(&mut self, key: ConnectionKey) -> Vec<LinkKey> {
+        let connection = &mut self.connections[key];
+        if !std::mem::take(&mut connection.control).is_null() {
+            self.ports[connection.fast.port].lanes -= 1;
+        }
+        (connection.inbound, connection.fast.below) = (LinkKey::null(), 0);
+        let links = connection.links.to_vec();
+        links.iter().for_each(|&link| self.detach(link));
+        links
+    }
+
+    /// Ends the connection, and with `error` everything that is under way on it.
+    pub(in crate::engine) fn fail(&mut self, key: ConnectionKey, error: Error) {
+        let Some(connection) = self.connections.get_mut(key).filter(|it| !matches!(it.phase, Phase::Failed(_))) else {
+            return;
+        };
+        tracing::debug!("a connection has ended: {error}");
+        let was_clean = connection.is_idle() && connection.order.is_settled();
+        let closer = connection.closure.request.take();
+        connection.phase = Phase::Failed(error.clone());
+        self.room.dismiss(&mut connection.allowance);
+
+        for link in self.release_links(key) {
+            self.links[link].parting = Some(error.clone());
+            self.break_link(link, "its connection has ended");
+        }
+        self.fail_queue(key, &error);
+        self.end_transfers(key, &error);
+        self.fail_questions(key, &error);
+        self.fail_barriers(key, &error);
+        self.fail_receives(key, &error);
+        self.pump_stream(key);
+        if let Some(request) = closer {
+            self.finish(request, if was_clean { Ok(()) } else { Err(error) });
+        }
+        if !self.connections[key].is_wanted() {
+            self.remove_connection(key);
+        }
+    }
+
+    /// Forgets a connection that has failed.
+    pub(in crate::engine) fn remove_connection(&mut self, key: ConnectionKey) {
+        let Some(connection) = self.connections.remove(key) else { return };
+        self.by_number.remove(&connection.number);
+        if self.by_peer.get(&connection.id.origin) == Some(&key) {
+            self.by_peer.remove(&connection.id.origin);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Sending control packets, and dispatching those that arrive.
+
+use crate::engine::link::Packet;
+use crate::engine::{ConnectionKey, Engine, LinkKey, key_of};
+use crate::planner::Lane;
+use crate::wire::{self, Control, Kind, Violation};
+
+impl Engine {
+    /// Queues a control packet, unless the connection has ended.
+    pub(in crate::engine) fn tell(&mut self, key: ConnectionKey, control: &Control) {
+        if let Some(connection) = self.connections.get(key) {
+            self.tell_on(connection.control, control);
+        }
+    }
+
+    pub(super) fn tell_on(&mut self, link: LinkKey, control: &Control) {
+        self.push(link, Packet::new(Kind::CONTROL, 0, wire::encode(control)));
+    }
+
+    pub(in crate::engine) fn on_control(&mut self, link: LinkKey, control: Control) -> Result<(), Violation> {
+        let (key, is_inbound) = (self.links[link].connection, self.links[link].is_inbound);
+        if !self.connections.contains_key(key) {
+            return Ok(());
+        }
+        match control {
+            Control::Start => self.on_start(key, link)?,
+            Control::Setup { name, sender, receiver, first, message } => {
+                self.on_setup(key, name, Lane { sender, receiver }.reversed(), first, &message)?;
+            }
+            _ if !is_inbound => return Err(Violation("a control packet is not on the control lane")),
+
+            Control::Close => self.on_close(key),
+            Control::Stay => self.on_answer_to_close(key, true)?,
+            Control::Bye => self.on_answer_to_close(key, false)?,
+            Control::Reopen => self.on_reopen(key),
+            Control::Leave => self.on_leave(key),
+
+            Control::Need(cost) => self.on_need(key, cost),
+            Control::Grant { credit, full } => self.on_grant(key, credit, full),
+
+            Control::Want(want) => self.on_want(key, want)?,
+            Control::Ready { send, piece, locator } => self.on_ready(key, send, key_of(piece), &locator),
+            Control::Pushed { piece } => self.on_pushed(key, key_of(piece)),
+            Control::Taken { send, piece } => self.on_taken(key, key_of(send), piece),
+            Control::Refuse { piece, staging, scope, reason } => {
+                self.on_refuse(key, key_of(piece), staging, scope, &reason)
+            }
+            Control::Finish { send, fault } => self.on_finish(key, key_of(send), fault),
+            Control::Withdraw { send, fault } => self.on_withdraw(key, send, fault.into()),
+
+            Control::Get { id, region, access } => self.serve_get(key, id, region, &access),
+            Control::Atomic { id, region, secret, request } => self.serve_atomic(key, id, region, secret, &request),
+            Control::Answer { id, result } => self.on_answer(key, key_of(id), result.map_err(Into::into)),
+            Control::Flush => self.on_flush(key),
+            Control::Flushed(fault) => self.on_flushed(key, fault.map(Into::into))?,
+        }
+        Ok(())
+    }
+}

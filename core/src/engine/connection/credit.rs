@@ -1,0 +1,196 @@
+//! Flow control: the cap on what a worker holds for its user.
+//!
+//! An eager message costs its sender credit. The receiver grants credit out of its cap, less what it holds and what it
+//! has granted already. A sender without credit asks for more; if the receiver is full, it announces its messages.
+
+use super::Connection;
+use crate::engine::{ConnectionKey, Engine};
+use crate::wire::{Control, Violation};
+
+/// What holding a message costs beyond its bytes.
+const OVERHEAD: u64 = 160;
+
+#[inline]
+pub(in crate::engine) fn cost_of(bytes: usize) -> u64 {
+    bytes as u64 + OVERHEAD
+}
+
+/// The sender's side.
+#[derive(Default)]
+pub(super) struct Credit {
+    left: u64,
+    has_asked: bool,
+    receiver_is_full: bool,
+}
+
+impl Credit {
+    pub fn of(left: u64) -> Credit {
+        Credit { left, ..Credit::default() }
+    }
+
+    #[inline]
+    pub fn covers(&self, cost: u64) -> bool {
+        cost <= self.left
+    }
+
+    #[inline]
+    pub fn spend(&mut self, cost: u64) {
+        self.left -= cost;
+    }
+}
+
+/// The receiver's side.
+#[derive(Default)]
+pub(in crate::engine) struct Allowance {
+    /// The credit that the sender has, with what is on its way in either direction.
+    left: u64,
+    /// Below this, more is granted.
+    low: u64,
+    /// How much the sender should have.
+    window: u64,
+    /// The part of the worker's `granted` that is this connection's: at least `left`.
+    booked: u64,
+    pub(super) at_first: u64,
+    /// The sender was told that this side is full.
+    is_starved: bool,
+}
+
+/// The worker's side.
+pub(in crate::engine) struct Room {
+    cap: u64,
+    held: u64,
+    granted: u64,
+    starved: Vec<ConnectionKey>,
+}
+
+impl Room {
+    pub fn new(cap: u64) -> Room {
+        Room { cap, held: 0, granted: 0, starved: Vec::new() }
+    }
+
+    /// The longest eager payload: the widest window holds eight.
+    pub fn eager_limit(&self) -> u64 {
+        self.widest_window() / 8
+    }
+
+    fn widest_window(&self) -> u64 {
+        self.cap / 32
+    }
+
+    /// Credit that is never used is never returned, so windows narrow as more of the cap is spoken for.
+    fn first_window(&self) -> u64 {
+        self.cap / if self.granted < self.cap / 4 { 1 << 10 } else { 1 << 15 }
+    }
+
+    fn free(&self) -> u64 {
+        self.cap.saturating_sub(self.held + self.granted)
+    }
+
+    pub(super) fn admit(&mut self) -> Allowance {
+        let mut allowance = Allowance { window: self.first_window(), ..Allowance::default() };
+        allowance.at_first = self.top_up(&mut allowance, 0);
+        allowance
+    }
+
+    pub(super) fn dismiss(&mut self, allowance: &mut Allowance) {
+        self.granted -= std::mem::take(allowance).booked;
+    }
+
+    /// Raises an allowance to its window, or to `needed` if that is more, and returns the rise.
+    fn top_up(&mut self, allowance: &mut Allowance, needed: u64) -> u64 {
+        self.granted -= allowance.booked - allowance.left;
+        let rise = allowance.window.max(needed).saturating_sub(allowance.left).min(self.free());
+        self.granted += rise;
+        allowance.left += rise;
+        (allowance.booked, allowance.low) = (allowance.left, allowance.left.min(allowance.window) / 2);
+        rise
+    }
+
+    #[inline]
+    pub fn hold(&mut self, cost: u64) {
+        self.held += cost;
+    }
+
+    #[inline]
+    pub fn release(&mut self, cost: u64) {
+        self.held -= cost;
+    }
+}
+
+impl Connection {
+    /// Counts an eager message that has arrived, and says whether [`Engine::grant`] is due once it is held or consumed.
+    #[inline]
+    pub fn debit(&mut self, bytes: usize) -> Result<bool, Violation> {
+        let allowance = &mut self.allowance;
+        allowance.left =
+            allowance.left.checked_sub(cost_of(bytes)).ok_or(Violation("a message came without credit"))?;
+        Ok(allowance.left < allowance.low)
+    }
+}
+
+impl Engine {
+    #[inline(never)]
+    pub(in crate::engine) fn grant(&mut self, key: ConnectionKey) {
+        let Some(connection) = self.connections.get_mut(key) else { return };
+        let allowance = &mut connection.allowance;
+        // A sender that uses its window up gets a wider one, so that grants stay rare.
+        if self.room.granted < self.room.cap / 2 {
+            allowance.window = allowance.window.saturating_mul(2).min(self.room.widest_window());
+        }
+        let credit = self.room.top_up(allowance, 0);
+        if credit > 0 {
+            let full = allowance.is_starved;
+            self.tell(key, &Control::Grant { credit, full });
+        }
+    }
+
+    pub(super) fn on_need(&mut self, key: ConnectionKey, cost: u64) {
+        let allowance = &mut self.connections[key].allowance;
+        if self.room.granted < self.room.cap / 2 {
+            allowance.window = allowance.window.max(cost.saturating_mul(4)).min(self.room.widest_window());
+        }
+        let credit = self.room.top_up(allowance, cost.min(self.room.widest_window()));
+        let full = allowance.left < cost;
+        if !std::mem::replace(&mut allowance.is_starved, full) && full {
+            self.room.starved.push(key);
+        }
+        self.tell(key, &Control::Grant { credit, full });
+    }
+
+    /// Once there is room again, lets the senders that were turned to announcing go back. Returns how many.
+    pub(in crate::engine) fn feed_the_starved(&mut self) -> usize {
+        if self.room.starved.is_empty() || self.room.free() <= self.room.cap / 8 {
+            return 0;
+        }
+        let starved = std::mem::take(&mut self.room.starved);
+        for &key in &starved {
+            if let Some(connection) = self.connections.get_mut(key).filter(|it| it.allowance.is_starved) {
+                connection.allowance.is_starved = false;
+                let credit = self.room.top_up(&mut connection.allowance, 0);
+                self.tell(key, &Control::Grant { credit, full: false });
+            }
+        }
+        starved.len()
+    }
+
+    pub(super) fn on_grant(&mut self, key: ConnectionKey, credit: u64, full: bool) {
+        let connection = &mut self.connections[key];
+        connection.credit =
+            Credit { left: connection.credit.left.saturating_add(credit), has_asked: false, receiver_is_full: full };
+        if connection.has_queue() {
+            self.wake_link(self.connections[key].control);
+        }
+    }
+
+    /// For a message that the credit does not cover: asks for more and says to wait, or says to announce it.
+    pub(super) fn must_wait_for_credit(&mut self, key: ConnectionKey, cost: u64) -> bool {
+        let credit = &mut self.connections[key].credit;
+        if credit.receiver_is_full {
+            return false;
+        }
+        if !std::mem::replace(&mut credit.has_asked, true) {
+            self.tell(key, &Control::Need(cost));
+        }
+        true
+    }
+}

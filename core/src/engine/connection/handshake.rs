@@ -1,0 +1,206 @@
+//! The hello and the welcome that begin every link.
+
+use super::attempt::Attempt;
+use super::{Credit, Phase};
+use crate::engine::link::{self, Packet};
+use crate::engine::{ConnectionKey, Engine, LinkKey};
+use crate::error::printable;
+use crate::wire::{self, Hello, Introduction, Kind, Purpose, Reject, Welcome};
+use crate::{Error, clock};
+
+/// Reads a hello or a welcome, or says what is wrong with it.
+fn read<T: serde::de::DeserializeOwned>(
+    word: u64,
+    prefix: &[u8],
+    from: impl Fn(&T) -> &Introduction,
+) -> Result<T, String> {
+    wire::check_version(word)?;
+    let (value, _) = wire::decode(prefix).map_err(|violation| format!("the handshake is damaged: {}", violation.0))?;
+    if from(&value).is_sane() { Ok(value) } else { Err("the handshake is damaged: it is out of range".into()) }
+}
+
+impl Engine {
+    fn introduce(&self, key: ConnectionKey, link: LinkKey, private_data: Vec<u8>) -> Introduction {
+        let connection = &self.connections[key];
+        Introduction {
+            contact: self.contact.clone(),
+            side: (*self.side).clone(),
+            number: connection.number,
+            port: self.links[link].port as u8,
+            credit: connection.allowance.at_first,
+            private_data,
+        }
+    }
+
+    /// Learns who the peer is, from the first of its introductions.
+    pub(super) fn meet(&mut self, key: ConnectionKey, from: Introduction) {
+        let side = self.planning.share(from.side);
+        let connection = &mut self.connections[key];
+        if connection.peer.number.replace(from.number).is_some() {
+            return;
+        }
+        let is_news = connection.peer.contact != from.contact;
+        (connection.peer.contact, connection.peer.side) = (from.contact, Some(side));
+        (connection.peer.private_data, connection.credit) = (from.private_data, Credit::of(from.credit));
+        if is_news {
+            self.survey(key);
+        }
+    }
+
+    pub(in crate::engine) fn say_hello(&mut self, link: LinkKey) {
+        let it = &self.links[link];
+        let Some(connection) = self.connections.get(it.connection) else { return };
+        let purpose = match connection.peer.number {
+            Some(number) if it.is_bulk => Purpose::Bulk { number, name: it.name },
+            Some(number) => Purpose::Candidate { number },
+            None => Purpose::Connect,
+        };
+        let private_data = match &connection.phase {
+            Phase::Connecting(attempt) if attempt.dialed == link => attempt.private_data.clone(),
+            _ => Vec::new(),
+        };
+        let (worker, secret) = (connection.peer.contact.worker, connection.peer.contact.secret);
+        let hello = Hello { worker, secret, purpose, from: self.introduce(it.connection, link, private_data) };
+        self.push(link, Packet::new(Kind::HELLO, wire::version_word(), wire::encode(&hello)));
+    }
+
+    pub(in crate::engine) fn on_hello(&mut self, link: LinkKey, word: u64, prefix: &[u8]) {
+        self.set_link_timer(link, None);
+        let hello = read(word, prefix, |hello: &Hello| &hello.from).map_err(Reject::Never);
+        if let Err(reject) = hello.and_then(|hello| self.admit(link, hello)) {
+            self.turn_away(link, &reject);
+        }
+    }
+
+    fn admit(&mut self, link: LinkKey, hello: Hello) -> Result<(), Reject> {
+        if let Some(knock) = self.links[link].knock.take() {
+            return self.on_knock(link, knock.0, knock.1, hello.from);
+        }
+        if (hello.worker, hello.secret) != (self.contact.worker, self.contact.secret) {
+            return Err(Reject::Never("another worker answers there".into()));
+        }
+        let from = hello.from;
+        let key = match hello.purpose {
+            Purpose::Connect => self.find_or_add(&from)?,
+            Purpose::Candidate { number } | Purpose::Bulk { number, .. } => {
+                let is_bulk = matches!(hello.purpose, Purpose::Bulk { .. });
+                let is_its = |key: &ConnectionKey| {
+                    let connection = &self.connections[*key];
+                    let is_timely = match connection.phase {
+                        Phase::Connecting(_) => !is_bulk,
+                        Phase::Open | Phase::Closing => is_bulk,
+                        Phase::Failed(_) => false,
+                    };
+                    // A peer that has heard this side's hello knows its number before this side knows the peer's.
+                    is_timely
+                        && connection.peer.contact.worker == from.contact.worker
+                        && connection.peer.number.is_none_or(|it| it == from.number)
+                };
+                self.by_number.get(&number).copied().filter(is_its).ok_or(Reject::Later)?
+            }
+        };
+        if let Purpose::Bulk { name, .. } = hello.purpose {
+            (self.links[link].name, self.links[link].is_bulk) = (name, true);
+        }
+        // When both sides connect at once, the one with the lower id leads, unless that has been settled.
+        let connection = &mut self.connections[key];
+        if connection.peer.number.is_none() && from.contact.worker < self.contact.worker {
+            connection.leads = false;
+        }
+        self.welcome(key, link, from, Vec::new());
+        Ok(())
+    }
+
+    /// The connection that a peer's first hello is for.
+    fn find_or_add(&mut self, from: &Introduction) -> Result<ConnectionKey, Reject> {
+        let known = self.by_peer.get(&from.contact.worker).map(|&key| (key, &self.connections[key]));
+        match known {
+            Some((key, it))
+                if matches!(it.phase, Phase::Connecting(_)) && it.peer.number.is_none_or(|it| it == from.number) =>
+            {
+                Ok(key)
+            }
+            Some((_, it)) if !matches!(it.phase, Phase::Failed(_)) => Err(Reject::Later),
+            _ if from.contact.worker == self.contact.worker => Err(Reject::Later),
+            _ => {
+                let added = self.add_connection(from.contact.clone(), false, Attempt::default());
+                added.inspect(|&key| self.survey(key)).map_err(|error| Reject::Never(error.to_string()))
+            }
+        }
+    }
+
+    pub(super) fn welcome(&mut self, key: ConnectionKey, link: LinkKey, from: Introduction, private_data: Vec<u8>) {
+        let connection = &self.connections[key];
+        let welcome = Welcome {
+            acceptor_leads: connection.leads && !connection.is_loop,
+            from: self.introduce(key, link, private_data),
+        };
+        self.push(link, Packet::new(Kind::WELCOME, wire::version_word(), wire::encode(&welcome)));
+        self.make_ready(key, link, from);
+    }
+
+    fn make_ready(&mut self, key: ConnectionKey, link: LinkKey, from: Introduction) {
+        self.links[link].phase = link::Phase::Ready;
+        self.set_link_timer(link, None);
+        self.attach(key, link, Some(from.port));
+        self.meet(key, from);
+        if self.links[link].is_bulk {
+            return self.on_lane_ready(key, link);
+        }
+        // A lane that the peer could open works, whatever this side found.
+        if let Some(lane) = self.links[link].lane().filter(|_| !self.connections[key].is_private) {
+            self.connections[key].plans.pardon(lane);
+        }
+        self.advance_attempt(key);
+    }
+
+    pub(super) fn turn_away(&mut self, link: LinkKey, reject: &Reject) {
+        if self.links.contains_key(link) {
+            self.push(link, Packet::new(Kind::REJECT, wire::version_word(), wire::encode(reject)));
+            self.detach(link);
+            self.drain_link(link);
+            self.set_link_timer(link, Some(clock::after(self.context.settings().handshake_timeout())));
+        }
+    }
+
+    pub(in crate::engine) fn on_welcome(&mut self, link: LinkKey, word: u64, prefix: &[u8]) {
+        let key = self.links[link].connection;
+        let Some(connection) = self.connections.get_mut(key) else { return };
+        let welcome = match read(word, prefix, |welcome: &Welcome| &welcome.from) {
+            Ok(welcome) => welcome,
+            Err(reason) => return self.break_link(link, &reason),
+        };
+        if ![0, welcome.from.contact.worker].contains(&connection.peer.contact.worker) {
+            return self.break_link(link, "another worker answers there");
+        }
+        if connection.peer.number.is_some_and(|number| number != welcome.from.number) {
+            return self.try_later(key, link);
+        }
+        if welcome.acceptor_leads && matches!(connection.phase, Phase::Connecting(_)) {
+            connection.leads = false;
+        }
+        self.make_ready(key, link, welcome.from);
+    }
+
+    pub(in crate::engine) fn on_reject(&mut self, link: LinkKey, prefix: &[u8]) {
+        let key = self.links[link].connection;
+        match wire::decode(prefix) {
+            Ok((Reject::Never(reason), _)) => self.break_link(link, &printable(reason)),
+            Ok((Reject::Later, _)) => self.try_later(key, link),
+            Ok((Reject::Refused(data), _)) => self.fail(key, Error::Rejected(data.into())),
+            Err(_) => self.break_link(link, "the peer turned the link down"),
+        }
+    }
+
+    /// The peer's side of the connection is not the one that this link was for.
+    fn try_later(&mut self, key: ConnectionKey, link: LinkKey) {
+        let Some(Phase::Connecting(attempt)) = self.connections.get_mut(key).map(|it| &mut it.phase) else {
+            return self.break_link(link, "the peer no longer has this connection");
+        };
+        attempt.pause();
+        self.detach(link);
+        self.break_link(link, "the peer asked to try later");
+        self.forget_silent_peer(key);
+        self.advance_attempt(key);
+    }
+}

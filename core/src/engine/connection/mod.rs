@@ -1,0 +1,273 @@
+//! A connection: what stands behind the endpoints of two workers, whichever of them connected.
+//!
+//! Two workers have at most one connection by address, and one more for each that goes through a listener.
+
+mod attempt;
+mod close;
+mod control;
+mod credit;
+mod handshake;
+mod lanes;
+mod listener;
+mod planning;
+mod queue;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use attempt::Attempt;
+use credit::{Allowance, Credit};
+pub(super) use credit::{Room, cost_of};
+use laneway_plugin_api::LinkId;
+pub(crate) use listener::Knock;
+pub(super) use listener::Listeners;
+pub(super) use planning::Planning;
+use planning::Plans;
+pub(super) use queue::{Message, Operation, Way};
+use slotmap::Key;
+use smallvec::SmallVec;
+
+use super::operations::{Announced, Order, Question, Stream};
+use super::{ConnectionKey, Engine, LinkKey, RequestKey};
+use crate::address::Contact;
+use crate::planner::{Lane, Side};
+use crate::{Error, Map, Result};
+
+/// Names an endpoint without borrowing its worker. See [`Worker::endpoint`](crate::Worker::endpoint).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct EndpointId {
+    pub(crate) connection: ConnectionKey,
+    /// Changes when the user closes the endpoint.
+    handle: u64,
+    /// What a receive from this peer names: the peer's worker, so that its messages outlive the connection.
+    pub(crate) origin: u64,
+}
+
+/// What an endpoint has carried.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Messages, puts, gets and atomics sent. Accesses to mapped regions are plain stores and loads, and not counted.
+    pub sent_messages: u64,
+    /// Their payloads.
+    pub sent_bytes: u64,
+    /// The same, received.
+    pub received_messages: u64,
+    /// Their payloads.
+    pub received_bytes: u64,
+    /// The lanes that have carried payloads, the control lane first.
+    pub lanes: Vec<LaneCounters>,
+}
+
+/// The payloads that one lane has carried.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LaneCounters {
+    /// The lane, as routes name it.
+    pub lane: String,
+    /// Bytes sent.
+    pub sent_bytes: u64,
+    /// Bytes received.
+    pub received_bytes: u64,
+}
+
+/// One direction's count.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub messages: u64,
+    /// Bytes that followed their header on the control lane.
+    pub eager_bytes: u64,
+    pub announced_bytes: u64,
+}
+
+/// All that a small send needs.
+#[derive(Default)]
+pub(super) struct Fast {
+    /// Shorter payloads go straight to the plugin. Zero while anything must go first.
+    pub below: usize,
+    pub port: usize,
+    pub link: LinkId,
+}
+
+pub(super) enum Phase {
+    Connecting(Box<Attempt>),
+    Open,
+    /// This side has asked to close, and sends nothing new until it hears the answer.
+    Closing,
+    Failed(Error),
+}
+
+#[derive(Default)]
+struct Peer {
+    contact: Contact,
+    /// These two come with its hello or welcome.
+    side: Option<Arc<Side>>,
+    number: Option<u64>,
+    /// From its listener's user.
+    private_data: Vec<u8>,
+}
+
+pub(super) struct Connection {
+    pub fast: Fast,
+    pub id: EndpointId,
+    pub phase: Phase,
+    credit: Credit,
+    pub allowance: Allowance,
+    pub sent: Tally,
+    pub received: Tally,
+    /// Bytes of pieces sent and received on each lane, this side being the sender.
+    lane_bytes: Vec<(Lane, [u64; 2])>,
+
+    number: u64,
+    peer: Peer,
+    /// It came through a listener.
+    is_private: bool,
+    /// It leads from this worker to itself, so that both ends of each link are here.
+    is_loop: bool,
+    /// This side chooses the control lane.
+    leads: bool,
+    links: SmallVec<[LinkKey; 2]>,
+    /// The control lane's link, out and in. They differ only in a loop.
+    pub control: LinkKey,
+    inbound: LinkKey,
+    /// The control lane, this side being the sender.
+    lane: Option<Lane>,
+    links_named: u32,
+    plans: Plans,
+    closure: close::Closure,
+
+    /// Operations that have yet to start, in order, and how many of them were cancelled.
+    waiting: VecDeque<(RequestKey, Operation)>,
+    cancelled: usize,
+    /// Sends and fetches under way, and how many of the sends are on offer unasked.
+    pub transfers: usize,
+    pub early_offers: usize,
+    /// The peer's sends, by its id, from their announcement until they are finished.
+    pub announced: Map<u64, Announced>,
+    /// Gets and atomics that await an answer.
+    pub questions: Map<RequestKey, Question>,
+    pub order: Order,
+    pub stream: Stream,
+    /// A receive has named this peer at some time.
+    pub was_named: bool,
+}
+
+impl Connection {
+    /// Whether nothing that this side began, or has matched, is under way.
+    pub fn is_idle(&self) -> bool {
+        self.waiting.len() == self.cancelled && self.transfers == 0 && self.questions.is_empty() && self.order.is_idle()
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        matches!(self.phase, Phase::Failed(_))
+    }
+
+    pub fn has_queue(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Why nothing more will arrive, if that is so.
+    #[inline]
+    pub fn end_of_input(&self) -> Option<Error> {
+        match &self.phase {
+            Phase::Failed(error) => Some(error.clone()),
+            _ => self.closure.peer_has_closed.then_some(Error::PeerClosed),
+        }
+    }
+
+    pub fn count_piece(&mut self, lane: Lane, is_received: bool, bytes: usize) {
+        let at = self.lane_bytes.iter().position(|&(other, _)| other == lane).unwrap_or_else(|| {
+            self.lane_bytes.push((lane, [0; 2]));
+            self.lane_bytes.len() - 1
+        });
+        self.lane_bytes[at].1[usize::from(is_received)] += bytes as u64;
+    }
+}
+
+impl Engine {
+    fn add_connection(&mut self, contact: Contact, is_private: bool, attempt: Attempt) -> Result<ConnectionKey> {
+        let origin = if is_private { crate::secret()? } else { contact.worker };
+        let (number, allowance) = (self.next_serial(), self.room.admit());
+        let is_loop = !is_private && contact.worker == self.contact.worker;
+        let key = self.connections.insert_with_key(|key| Connection {
+            fast: Fast::default(),
+            id: EndpointId { connection: key, handle: number, origin },
+            leads: false,
+            phase: Phase::Connecting(Box::new(attempt)),
+            credit: Credit::default(),
+            allowance,
+            sent: Tally::default(),
+            received: Tally::default(),
+            lane_bytes: Vec::new(),
+            number,
+            peer: Peer { contact, ..Peer::default() },
+            is_private,
+            is_loop,
+            links: SmallVec::new(),
+            control: LinkKey::null(),
+            inbound: LinkKey::null(),
+            lane: None,
+            links_named: 0,
+            plans: Plans::default(),
+            closure: close::Closure::default(),
+            waiting: VecDeque::new(),
+            cancelled: 0,
+            transfers: 0,
+            early_offers: 0,
+            announced: Map::default(),
+            questions: Map::default(),
+            order: Order::default(),
+            stream: Stream::default(),
+            was_named: false,
+        });
+        self.by_number.insert(number, key);
+        if !is_private {
+            self.by_peer.insert(origin, key);
+        }
+        Ok(key)
+    }
+
+    /// The connection behind an endpoint that the user has not closed.
+    #[inline]
+    pub(super) fn connection(&mut self, id: EndpointId) -> Result<&mut Connection> {
+        self.connections
+            .get_mut(id.connection)
+            .filter(|connection| connection.id.handle == id.handle)
+            .ok_or(Error::Closed)
+    }
+
+    /// Why the endpoint can no longer send, if that is so.
+    pub fn endpoint_error(&mut self, id: EndpointId) -> Option<Error> {
+        self.connection(id).map_or_else(Some, |connection| connection.end_of_output())
+    }
+
+    pub fn private_data(&mut self, id: EndpointId) -> Vec<u8> {
+        self.connection(id).map(|connection| connection.peer.private_data.clone()).unwrap_or_default()
+    }
+
+    pub fn counters(&mut self, id: EndpointId) -> Result<Counters> {
+        self.connection(id)?;
+        let connection = &self.connections[id.connection];
+        let Connection { sent, received, .. } = connection;
+        let eager = connection.lane.map(|lane| (lane, [sent.eager_bytes, received.eager_bytes]));
+        let mut lanes: Vec<LaneCounters> = Vec::new();
+        for &(lane, [sent_bytes, received_bytes]) in eager.iter().chain(&connection.lane_bytes) {
+            let lane = self.lane_name(connection, lane);
+            match lanes.iter_mut().find(|known| known.lane == lane) {
+                Some(known) => {
+                    (known.sent_bytes, known.received_bytes) =
+                        (known.sent_bytes + sent_bytes, known.received_bytes + received_bytes)
+                }
+                None => lanes.push(LaneCounters { lane, sent_bytes, received_bytes }),
+            }
+        }
+        Ok(Counters {
+            sent_messages: sent.messages,
+            sent_bytes: sent.eager_bytes.wrapping_add(sent.announced_bytes),
+            received_messages: received.messages,
+            received_bytes: received.eager_bytes.wrapping_add(received.announced_bytes),
+            lanes,
+        })
+    }
+}

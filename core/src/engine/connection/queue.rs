@@ -1,0 +1,253 @@
+//! Posting: the fast path for a small message, and the queue in which every other operation waits its turn.
+
+use laneway_plugin_api::{Class, Operation as Hop, Posted};
+
+use super::{EndpointId, Phase, cost_of};
+use crate::Error;
+use crate::engine::link::{Owner, Packet};
+use crate::engine::operations::{Mapped, Question};
+use crate::engine::requests::State;
+use crate::engine::{ConnectionKey, Engine, RequestKey, Started, Status};
+use crate::memory::Data;
+use crate::planner::{Buffer, Goal, Lane};
+use crate::wire::{Bytes, Control, Header, Kind};
+
+pub(in crate::engine) struct Message {
+    pub kind: Kind,
+    pub word: u64,
+    pub header: Bytes,
+    pub data: Data,
+    /// The receiver's class, if it is known.
+    pub destination: Option<Class>,
+    pub is_synchronous: bool,
+}
+
+impl Message {
+    pub fn new(kind: Kind, word: u64, header: Bytes, data: Data) -> Message {
+        Message { kind, word, header, data, destination: None, is_synchronous: false }
+    }
+}
+
+pub(in crate::engine) enum Operation {
+    Message(Message),
+    /// A get or an atomic that the peer serves, and what awaits its answer.
+    Ask(Box<Control>, Option<Question>),
+    /// An access to a mapped region that has to wait for a fence.
+    Mapped(Box<Mapped>),
+    Fence,
+    Flush,
+    /// Ends once the connection is open.
+    Connected,
+}
+
+/// How a message travels.
+pub(in crate::engine) enum Way {
+    Eager {
+        as_bulk: bool,
+    },
+    /// With the lane on which to offer its payload at once.
+    Announced(Option<Lane>),
+}
+
+impl Engine {
+    /// Sends a message as one frame if nothing stands in its way. `data` is `prefix` bytes of header, then the payload.
+    #[inline(always)]
+    pub(in crate::engine) fn send_at_once(
+        &mut self,
+        id: EndpointId,
+        kind: Kind,
+        word: u64,
+        prefix: usize,
+        data: &[u8],
+    ) -> Option<Started> {
+        let connection = self.connections.get_mut(id.connection)?;
+        let cost = cost_of(data.len());
+        if data.len() >= connection.fast.below || connection.id.handle != id.handle || !connection.credit.covers(cost) {
+            return None;
+        }
+        let payload = data.len() - prefix;
+        let head = Header { kind, prefix, payload, word }.to_head();
+        let posted = self.ports.used(connection.fast.port).send(connection.fast.link, head, data, true);
+        if posted == Posted::Busy {
+            return None;
+        }
+        connection.credit.spend(cost);
+        connection.sent.messages += 1;
+        connection.sent.eager_bytes += payload as u64;
+        Some(if posted == Posted::Done { Started::Done(0) } else { self.hold_send(id.connection, payload) })
+    }
+
+    #[inline(never)]
+    fn hold_send(&mut self, key: ConnectionKey, length: usize) -> Started {
+        let link = self.connections[key].control;
+        let request = self.requests.add(State::Leaving(link), Status { length, ..Status::default() });
+        self.note_held(link, request);
+        Started::Pending(request)
+    }
+
+    /// Opens the fast path if nothing has to go before a new message, and shuts it otherwise.
+    pub(in crate::engine) fn gate(&mut self, key: ConnectionKey) {
+        let Some(connection) = self.connections.get_mut(key) else { return };
+        let is_clear = matches!(connection.phase, Phase::Open)
+            && connection.waiting.is_empty()
+            && !connection.closure.has_told
+            && !(connection.is_private && connection.closure.peer_has_closed)
+            && self.links.get(connection.control).is_some_and(|link| link.is_open() && !link.has_queue());
+        connection.fast.below = if is_clear { connection.plans.one_frame_below } else { 0 };
+    }
+
+    /// Queues an operation on `length` bytes, and starts it if its turn has come.
+    #[inline(never)]
+    pub(in crate::engine) fn post(&mut self, id: EndpointId, length: usize, operation: Operation) -> Started {
+        if let Some(error) = self.endpoint_error(id) {
+            return self.refuse(error);
+        }
+        let request = self.requests.add(State::Waiting(id.connection), Status { length, ..Status::default() });
+        self.enqueue(id.connection, request, operation);
+        self.run_queue(id.connection, true);
+        self.settle();
+        Started::Pending(request)
+    }
+
+    pub(in crate::engine) fn enqueue(&mut self, key: ConnectionKey, request: RequestKey, operation: Operation) {
+        let connection = &mut self.connections[key];
+        connection.order.fences_waiting += usize::from(matches!(operation, Operation::Fence));
+        connection.waiting.push_back((request, operation));
+        connection.fast.below = 0;
+    }
+
+    pub fn connected(&mut self, id: EndpointId) -> Started {
+        self.post(id, 0, Operation::Connected)
+    }
+
+    /// Starts a connection's operations in order, until one has to wait.
+    pub(in crate::engine) fn run_queue(&mut self, key: ConnectionKey, is_posting: bool) {
+        if !self.connections.get(key).is_some_and(|connection| matches!(connection.phase, Phase::Open)) {
+            return;
+        }
+        self.reopen(key);
+        loop {
+            let connection = &mut self.connections[key];
+            let control = connection.control;
+            if !self.links.get(control).is_some_and(|link| !link.is_blocked && link.is_open()) {
+                break;
+            }
+            let Some((request, operation)) = connection.waiting.pop_front() else { break };
+            // A program that is posting may post more; in a step of progress, only the queue can.
+            let may_hold = is_posting || connection.has_queue();
+            if self.requests.state(request) == State::Done && !matches!(operation, Operation::Fence) {
+                connection.cancelled -= 1;
+            } else if let Some(operation) = self.start(key, request, operation, may_hold) {
+                self.connections[key].waiting.push_front((request, operation));
+                break;
+            }
+            self.pump(control);
+        }
+        self.gate(key);
+    }
+
+    /// Starts an operation, or hands it back if it has to wait.
+    fn start(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestKey,
+        operation: Operation,
+        may_hold: bool,
+    ) -> Option<Operation> {
+        match operation {
+            Operation::Message(message) => match self.choose_way(key, &message) {
+                Some(way) => self.send_message(key, request, message, way, may_hold),
+                None => return Some(Operation::Message(message)),
+            },
+            Operation::Ask(control, question) => self.ask(key, request, *control, question, may_hold),
+            Operation::Mapped(_) if !self.may_access_mapped(key) => return Some(operation),
+            Operation::Mapped(mapped) => self.run_mapped(request, &mapped),
+            Operation::Fence if !self.pass_fence(key) => return Some(operation),
+            Operation::Fence => {}
+            Operation::Flush => self.start_barrier(key, Some(request)),
+            Operation::Connected => self.finish(request, Ok(())),
+        }
+        None
+    }
+
+    /// Looks a message up in the threshold table. `None` means that it has to wait for credit.
+    pub(in crate::engine) fn choose_way(&mut self, key: ConnectionKey, message: &Message) -> Option<Way> {
+        let source = self.classes.buffer(&message.data);
+        // Until the receiver knows better, its buffer is taken to be like the sender's.
+        let destination = Buffer::of(message.destination.unwrap_or(source.class));
+        let table = self.table(key, (Goal::Send, source, destination), &[]);
+        let cost = cost_of(message.header.len() + message.data.length);
+        Some(match table.route(message.data.length as u64) {
+            Some(route) if route.eager && message.kind.needs_credit() && !self.connections[key].credit.covers(cost) => {
+                return (!self.must_wait_for_credit(key, cost)).then_some(Way::Announced(None));
+            }
+            Some(route) if route.eager => Way::Eager { as_bulk: route.operation == Hop::BULK },
+            route => Way::Announced(route.filter(|route| route.offers_whole()).map(|route| route.rails[0].lane)),
+        })
+    }
+
+    pub(in crate::engine) fn send_message(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestKey,
+        message: Message,
+        way: Way,
+        may_hold: bool,
+    ) {
+        let (length, cost) = (message.data.length, cost_of(message.header.len() + message.data.length));
+        let (kind, is_to_host) = (message.kind, message.destination.is_none_or(|class| class.is_host()));
+        let is_eager = matches!(way, Way::Eager { .. });
+        let packet = match way {
+            Way::Announced(lane) => Ok(self.announce(key, request, message, lane)),
+            Way::Eager { as_bulk } if message.is_synchronous => {
+                self.send_synchronously(key, request, message).map(|packet| packet.bulk_if(as_bulk))
+            }
+            Way::Eager { as_bulk } => {
+                Packet::new(kind, message.word, message.header).carrying(message.data, 0, length).map(|mut packet| {
+                    self.requests.set_state(request, State::Leaving(self.connections[key].control));
+                    packet.owner = Owner::Request(request);
+                    packet.bulk_if(as_bulk)
+                })
+            }
+        };
+        let mut packet = match packet {
+            Ok(packet) => packet,
+            Err(error) => return self.finish(request, Err(error)),
+        };
+        let connection = &mut self.connections[key];
+        connection.sent.messages += 1;
+        *(if is_eager { &mut connection.sent.eager_bytes } else { &mut connection.sent.announced_bytes }) +=
+            length as u64;
+        if is_eager && kind.needs_credit() {
+            connection.credit.spend(cost);
+        }
+        let control = connection.control;
+        if kind == Kind::PUT {
+            self.note_one_sided(key, (!is_eager).then_some(request), is_eager && is_to_host);
+        }
+        packet.may_hold = may_hold;
+        self.push(control, packet);
+    }
+
+    /// A queued operation was cancelled. Its entry is dropped later, with others.
+    pub(in crate::engine) fn forget_cancelled(&mut self, key: ConnectionKey) {
+        let Some(connection) = self.connections.get_mut(key) else { return };
+        connection.cancelled += 1;
+        if connection.cancelled * 2 > connection.waiting.len() {
+            let is_live = |(request, operation): &(RequestKey, Operation)| {
+                matches!(operation, Operation::Fence) || self.requests.state(*request) != State::Done
+            };
+            connection.waiting.retain(is_live);
+            connection.cancelled = 0;
+        }
+        self.wake_link(self.connections[key].control);
+    }
+
+    pub(super) fn fail_queue(&mut self, key: ConnectionKey, error: &Error) {
+        let connection = &mut self.connections[key];
+        (connection.cancelled, connection.order.fences_waiting, connection.fast.below) = (0, 0, 0);
+        for (request, _) in std::mem::take(&mut connection.waiting) {
+            self.finish(request, Err(error.clone()));
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Writing packets to a link, in order: as frames, or as a bulk body.
+
+use laneway_plugin_api::abi::MIN_FRAME;
+use laneway_plugin_api::{self as plugin, Class, Code, Operation, Posted, Span};
+
+use super::Phase;
+use crate::Result;
+use crate::engine::ports::{Called, Purpose};
+use crate::engine::{CallKey, Engine, LinkKey, RequestKey, SendPieceKey};
+use crate::memory::{Data, copy};
+use crate::wire::{Bytes, Header, Kind};
+
+/// Who waits for a packet to leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::engine) enum Owner {
+    Nobody,
+    Request(RequestKey),
+    Piece(SendPieceKey),
+}
+
+pub(in crate::engine) struct Packet {
+    header: Header,
+    prefix: Bytes,
+    /// The payload's unsent part starts at `offset` of this plain buffer.
+    data: Data,
+    offset: usize,
+    /// Bytes of prefix and payload that have gone.
+    sent: usize,
+    /// The memory behind `data`, if it is the packet's own.
+    kept: Vec<u8>,
+    pub owner: Owner,
+    as_bulk: bool,
+    /// The plugin may hold it back to batch it with more.
+    pub may_hold: bool,
+}
+
+impl Packet {
+    pub fn new(kind: Kind, word: u64, prefix: Bytes) -> Packet {
+        let header = Header { kind, prefix: prefix.len(), payload: 0, word };
+        let (data, kept) = (Data::EMPTY, Vec::new());
+        Packet { header, prefix, data, offset: 0, sent: 0, kept, owner: Owner::Nobody, as_bulk: false, may_hold: false }
+    }
+
+    /// Adds a range of a host buffer as the payload. A packed one is packed now.
+    pub fn carrying(mut self, data: Data, offset: usize, length: usize) -> Result<Packet> {
+        (self.header.payload, self.data, self.offset) = (length, data, offset);
+        if data.is_packed() {
+            self.keep_payload()?;
+        }
+        Ok(self)
+    }
+
+    pub fn set_prefix(&mut self, prefix: Bytes) {
+        (self.header.prefix, self.prefix) = (prefix.len(), prefix);
+    }
+
+    pub fn bulk_if(self, as_bulk: bool) -> Packet {
+        Packet { as_bulk, ..self }
+    }
+
+    fn payload_left(&self) -> usize {
+        self.header.payload - self.sent.saturating_sub(self.header.prefix)
+    }
+
+    /// Copies what is left of the payload, so that the owner's buffer is free.
+    fn keep_payload(&mut self) -> Result<()> {
+        self.kept = self.data.to_vec(self.offset, self.payload_left())?;
+        // SAFETY: the vector's bytes stay put, and live as long as the packet or the bulk send that takes them over.
+        (self.data, self.offset) = (unsafe { Data::host(self.kept.as_ptr(), self.kept.len()) }, 0);
+        Ok(())
+    }
+
+    /// Writes the next bytes into `room`, which is no longer than what is left.
+    ///
+    /// # Safety
+    /// `room` must be writable.
+    unsafe fn write(&mut self, room: Span) {
+        let prefix = self.prefix.get(self.sent..).unwrap_or_default();
+        let lead = prefix.len().min(room.length);
+        // SAFETY: the two parts fill the room, and the second is no longer than the rest of the payload.
+        unsafe {
+            copy(prefix.as_ptr(), room.address, lead);
+            self.data.read(self.offset, Span { address: room.address.add(lead), length: room.length - lead });
+        }
+        self.offset += room.length - lead;
+        self.sent += room.length;
+    }
+}
+
+/// A frame that a plugin holds, or a bulk send that it has yet to finish.
+pub(super) struct Leaving {
+    pub owner: Owner,
+    bulk: Option<(CallKey, Vec<u8>)>,
+}
+
+impl Engine {
+    /// Queues a packet, to be written before the current call on the engine returns.
+    pub(in crate::engine) fn push(&mut self, key: LinkKey, packet: Packet) {
+        let Some(link) = self.links.get_mut(key) else {
+            return self.release(packet.owner, Err(crate::Error::Closed));
+        };
+        link.queue.push_back(packet);
+        if let Some(connection) = self.connections.get_mut(link.connection).filter(|it| it.control == key) {
+            connection.fast.below = 0;
+        }
+        self.wake_link(key);
+    }
+
+    /// Has [`Engine::settle`] look at a link's queue, and then at its connection's.
+    pub(in crate::engine) fn wake_link(&mut self, key: LinkKey) {
+        if let Some(link) = self.links.get_mut(key).filter(|link| !link.is_unsent && !link.is_blocked) {
+            link.is_unsent = true;
+            self.unsent.push(key);
+        }
+    }
+
+    /// Writes all that can be written. Every call that may have queued something ends with this.
+    pub(in crate::engine) fn settle(&mut self) {
+        while let Some(key) = self.unsent.pop() {
+            let Some(link) = self.links.get_mut(key) else { continue };
+            link.is_unsent = false;
+            let connection = link.connection;
+            self.pump(key);
+            self.run_queue(connection, false);
+        }
+    }
+
+    /// Tries the blocked links again, and returns how many frames went.
+    pub(in crate::engine) fn retry_blocked(&mut self) -> usize {
+        let mut frames = 0;
+        for _ in 0..self.blocked.len() {
+            let key = self.blocked.remove(0);
+            let Some(link) = self.links.get_mut(key) else { continue };
+            link.is_blocked = false;
+            frames += self.pump(key);
+            self.wake_link(key);
+        }
+        frames
+    }
+
+    /// Writes a link's queue until it is empty or the link is busy, and returns how many frames went.
+    pub(in crate::engine) fn pump(&mut self, key: LinkKey) -> usize {
+        let mut frames = 0;
+        while let Some(link) = self.links.get_mut(key) {
+            if link.is_blocked || link.is_mute || matches!(link.phase, Phase::Opening | Phase::Closing | Phase::Broken)
+            {
+                break;
+            }
+            let Some(packet) = link.queue.front() else {
+                if link.phase == Phase::Draining && link.leaving.is_empty() {
+                    self.close_link_now(key);
+                }
+                break;
+            };
+            match if packet.as_bulk { self.write_bulk(key) } else { self.write_frame(key) } {
+                Ok(true) => frames += 1,
+                Ok(false) => {
+                    self.links[key].is_blocked = true;
+                    self.blocked.push(key);
+                }
+                Err(cause) => self.link_failed(key, &cause),
+            }
+        }
+        frames
+    }
+
+    /// Writes the next frame of the first packet, unless the link is busy.
+    fn write_frame(&mut self, key: LinkKey) -> plugin::Result<bool> {
+        let link = &mut self.links[key];
+        let others_follow = link.queue.len() > 1;
+        let packet = &mut link.queue[0];
+        let left = packet.header.prefix + packet.header.payload - packet.sent;
+        let wanted = left.min(self.ports[link.port].frame);
+        let plugin = self.ports.used(link.port);
+        let Some(room) = plugin.reserve(link.id, wanted)? else { return Ok(false) };
+
+        let header = if packet.sent == 0 { packet.header } else { Header::MORE };
+        let is_last = room.length == left;
+        let may_hold = packet.may_hold || others_follow || !is_last;
+        // SAFETY: the room was just reserved, is no longer than `wanted`, and is filled before it is committed.
+        let posted = unsafe {
+            packet.write(room);
+            plugin.commit(link.id, header.to_head(), room.length, may_hold)?
+        };
+        let owner =
+            if is_last { link.queue.pop_front().map_or(Owner::Nobody, |packet| packet.owner) } else { Owner::Nobody };
+        match posted {
+            Posted::Done => self.release(owner, Ok(())),
+            Posted::Pending => link.leaving.push_back(Leaving { owner, bulk: None }),
+            Posted::Busy => {
+                link.leaving.push_back(Leaving { owner, bulk: None });
+                return Err(Code::Failed.because("its plugin refused a frame for which it had reserved room"));
+            }
+        }
+        Ok(true)
+    }
+
+    /// Hands the first packet over as a bulk send, or marks it to go as frames if it does not suit.
+    fn write_bulk(&mut self, key: LinkKey) -> plugin::Result<bool> {
+        let link = &mut self.links[key];
+        let packet = &mut link.queue[0];
+        let body = packet.data.spans(packet.offset, packet.header.payload);
+        let suits = self.ports[link.port].model.fitting(Operation::BULK, Class::HOST, Class::HOST, &body).is_some();
+        if !suits || packet.prefix.len() > MIN_FRAME || packet.header.payload == 0 {
+            packet.as_bulk = false;
+            return self.write_frame(key);
+        }
+        // SAFETY: the owner keeps the body valid until it is released, which waits for the call to end.
+        let send = |plugin: &mut plugin::host::Port, token| unsafe {
+            plugin.send_bulk(link.id, packet.header.to_head(), &packet.prefix, &body, token)
+        };
+        let call = match self.ports.call(link.port, key, Purpose::Bulk, send) {
+            Ok(Called::Busy) => return Ok(false),
+            Ok(Called::Done) => None,
+            Ok(Called::Pending(call)) => Some(call),
+            Err(cause) if matches!(cause.code(), Code::LinkDown | Code::Failed) => return Err(cause),
+            Err(_) => {
+                packet.as_bulk = false;
+                return self.write_frame(key);
+            }
+        };
+        let (owner, kept) = (packet.owner, std::mem::take(&mut packet.kept));
+        link.queue.pop_front();
+        match call {
+            Some(call) => link.leaving.push_back(Leaving { owner, bulk: Some((call, kept)) }),
+            None => self.release(owner, Ok(())),
+        }
+        Ok(true)
+    }
+
+    /// Notes a frame that went by the fast path, and that the plugin holds.
+    pub(in crate::engine) fn note_held(&mut self, key: LinkKey, request: RequestKey) {
+        if let Some(link) = self.links.get_mut(key) {
+            link.leaving.push_back(Leaving { owner: Owner::Request(request), bulk: None });
+        }
+    }
+
+    pub(in crate::engine) fn on_sent(&mut self, key: LinkKey, frames: u64) {
+        for _ in 0..frames {
+            if !self.has_left(key, |leaving| leaving.bulk.is_none()) {
+                break;
+            }
+        }
+    }
+
+    pub(in crate::engine) fn on_bulk_sent(&mut self, key: LinkKey, call: CallKey, result: plugin::Result<()>) {
+        match result {
+            Ok(()) => drop(self.has_left(key, |leaving| leaving.bulk.as_ref().is_some_and(|bulk| bulk.0 == call))),
+            // The link cannot go on with half a body, and its end releases the owner.
+            Err(cause) => self.link_failed(key, &cause),
+        }
+    }
+
+    fn has_left(&mut self, key: LinkKey, which: impl Fn(&Leaving) -> bool) -> bool {
+        let Some(link) = self.links.get_mut(key) else { return false };
+        let Some(leaving) = link.leaving.iter().position(which).and_then(|at| link.leaving.remove(at)) else {
+            return false;
+        };
+        if link.phase == Phase::Draining {
+            self.wake_link(key);
+        }
+        self.release(leaving.owner, Ok(()));
+        true
+    }
+
+    pub(super) fn release(&mut self, owner: Owner, result: Result<()>) {
+        match owner {
+            Owner::Nobody => {}
+            Owner::Request(request) => self.finish(request, result),
+            Owner::Piece(piece) => self.end_send_piece(piece),
+        }
+    }
+
+    /// Frees an owner's buffer from a packet that must still go out whole. False means that the owner has to wait.
+    pub(in crate::engine) fn take_back(&mut self, key: LinkKey, owner: Owner) -> bool {
+        let Some(link) = self.links.get_mut(key) else { return true };
+        if let Some(at) = link.queue.iter().position(|packet| packet.owner == owner) {
+            let packet = &mut link.queue[at];
+            if packet.header.kind == Kind::PIECE && packet.sent == 0 {
+                return link.queue.remove(at).is_some();
+            }
+            let is_free = packet.keep_payload().is_ok();
+            packet.owner = if is_free { Owner::Nobody } else { owner };
+            return is_free;
+        }
+        let Some(leaving) = link.leaving.iter_mut().find(|leaving| leaving.owner == owner) else { return true };
+        if leaving.bulk.as_ref().is_some_and(|&(call, _)| self.ports.recall(call, link.id).is_none()) {
+            return false;
+        }
+        *leaving = Leaving { owner: Owner::Nobody, bulk: None };
+        true
+    }
+}

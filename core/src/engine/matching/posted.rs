@@ -1,0 +1,124 @@
+//! Receives that wait for a message.
+
+use std::collections::VecDeque;
+
+use slotmap::SecondaryMap;
+
+use super::chains::Chains;
+use super::{NEAR, Pattern, Selector};
+use crate::engine::RequestKey;
+use crate::memory::Data;
+
+#[derive(Clone, Copy)]
+pub(in crate::engine) struct Receive {
+    pub pattern: Pattern,
+    pub request: RequestKey,
+    pub sink: Data,
+}
+
+/// A mask, and whether the receive names its peer. A message is looked up once for each that is in use.
+type Form = (u64, bool);
+
+#[derive(Default)]
+pub(in crate::engine) struct Posted {
+    /// The newest receives, in order. All in the index are older.
+    recent: VecDeque<Receive>,
+    /// Each with its place in the order of posting.
+    indexed: SecondaryMap<RequestKey, (u64, Receive)>,
+    chains: Chains<Pattern, RequestKey>,
+    /// With how many receives have each.
+    forms: Vec<(Form, usize)>,
+    next_place: u64,
+}
+
+impl Posted {
+    #[inline]
+    pub fn push(&mut self, receive: Receive) {
+        self.recent.push_back(receive);
+    }
+
+    /// Takes the oldest receive that matches, if it `suits`.
+    #[inline]
+    pub fn take(&mut self, tag: u64, origin: u64, suits: impl FnOnce(&Receive) -> bool) -> Option<Receive> {
+        match self.recent.front() {
+            Some(first) if self.forms.is_empty() && first.pattern.matches(tag, origin) => {
+                if suits(first) {
+                    self.recent.pop_front()
+                } else {
+                    None
+                }
+            }
+            None if self.forms.is_empty() => None,
+            _ => self.search(tag, origin, suits),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, tag: u64, origin: u64, suits: impl FnOnce(&Receive) -> bool) -> Option<Receive> {
+        let mut found = self.look_up(tag, origin);
+        if found.is_none() {
+            if let Some(at) = self.recent.iter().take(NEAR).position(|it| it.pattern.matches(tag, origin)) {
+                return if suits(&self.recent[at]) { self.recent.remove(at) } else { None };
+            }
+            if self.recent.len() > NEAR {
+                self.index_recent();
+                found = self.look_up(tag, origin);
+            }
+        }
+        self.unindex(found.filter(suits)?.request)
+    }
+
+    fn look_up(&self, tag: u64, origin: u64) -> Option<Receive> {
+        let oldest_of_form = |&((mask, names_peer), _): &(Form, usize)| {
+            let origin = if names_peer { origin } else { Pattern::ANYONE };
+            self.indexed.get(self.chains.iter(&Pattern { selector: Selector::masked(tag, mask), origin }).next()?)
+        };
+        self.forms.iter().filter_map(oldest_of_form).min_by_key(|(place, _)| place).map(|&(_, receive)| receive)
+    }
+
+    fn index_recent(&mut self) {
+        for receive in self.recent.drain(..) {
+            self.next_place += 1;
+            self.indexed.insert(receive.request, (self.next_place, receive));
+            self.chains.push(receive.pattern, receive.request);
+            match self.forms.iter_mut().find(|(form, _)| *form == receive.form()) {
+                Some((_, count)) => *count += 1,
+                None => self.forms.push((receive.form(), 1)),
+            }
+        }
+    }
+
+    fn unindex(&mut self, request: RequestKey) -> Option<Receive> {
+        let (_, receive) = self.indexed.remove(request)?;
+        self.chains.remove(receive.pattern, request);
+        let at = self.forms.iter().position(|(form, _)| *form == receive.form())?;
+        self.forms[at].1 -= 1;
+        if self.forms[at].1 == 0 {
+            self.forms.swap_remove(at);
+        }
+        Some(receive)
+    }
+
+    pub fn remove(&mut self, request: RequestKey) {
+        if let Some(at) = self.recent.iter().take(NEAR).position(|it| it.request == request) {
+            self.recent.remove(at);
+        } else if self.unindex(request).is_none() {
+            self.index_recent();
+            self.unindex(request);
+        }
+    }
+
+    /// Takes every receive that names `origin`.
+    pub fn take_from(&mut self, origin: u64) -> Vec<RequestKey> {
+        let all = self.indexed.values().map(|(_, receive)| receive).chain(&self.recent);
+        let taken: Vec<_> = all.filter(|it| it.pattern.origin == origin).map(|it| it.request).collect();
+        taken.iter().for_each(|&request| self.remove(request));
+        taken
+    }
+}
+
+impl Receive {
+    fn form(&self) -> Form {
+        (self.pattern.selector.mask, self.pattern.origin != Pattern::ANYONE)
+    }
+}

@@ -1,0 +1,195 @@
+//! One worker's state machine. It runs no user code but pack and unpack, and no call on it blocks.
+//!
+//! - `ports` and `progress` poll the plugins and dispatch their events.
+//! - `link` writes packets to a link and reads them back.
+//! - `connection` makes and ends connections, and queues their operations in order.
+//! - `operations` gives tags, active messages, streams and remote memory their meaning, with `matching` for tags.
+//! - `transfer` moves an announced payload along the route that the threshold table names.
+//!
+//! Everything is named by keys that go stale safely, so a late event for something that has ended finds nothing.
+//! A link never fails in the middle of a step: it is marked, and its end is handled when its plugin reports it quiet.
+
+mod cancel;
+mod connection;
+mod link;
+mod matching;
+mod operations;
+mod ports;
+mod progress;
+mod requests;
+mod shutdown;
+mod sleep;
+mod transfer;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, Weak};
+
+pub(crate) use connection::Knock;
+use connection::{Connection, Listeners, Planning, Room};
+pub use connection::{Counters, EndpointId, LaneCounters};
+use link::Link;
+pub use matching::Selector;
+use matching::{Posted, Unexpected};
+use operations::Group;
+pub(crate) use operations::{Arrival, Remote};
+use ports::Ports;
+use progress::Timer;
+use requests::Requests;
+pub(crate) use requests::{Started, Status};
+pub(crate) use sleep::Sleeper;
+use slotmap::{Key, KeyData, SlotMap, new_key_type};
+use transfer::Transfers;
+
+use crate::address::{Contact, PortAddress};
+use crate::clock::Time;
+use crate::memory::{Classes, Data, Exposed, Spares};
+use crate::planner::Side;
+use crate::{Context, Error, Map, Rejection, Result};
+
+new_key_type! {
+    pub(crate) struct RequestKey;
+    pub(crate) struct ConnectionKey;
+    pub(crate) struct LinkKey;
+    struct CallKey;
+    struct GroupKey;
+    struct UnexpectedKey;
+    struct SendKey;
+    struct SendPieceKey;
+    struct FetchKey;
+    struct FetchPieceKey;
+}
+
+/// A key as a peer or a plugin holds it.
+fn id_of(key: impl Key) -> u64 {
+    key.data().as_ffi()
+}
+
+fn key_of<K: Key>(id: u64) -> K {
+    KeyData::from_ffi(id).into()
+}
+
+pub(crate) struct Engine {
+    context: Context,
+    contact: Contact,
+    side: Arc<Side>,
+    /// Devices of the context on which this worker could not open a port.
+    unopened: Vec<Rejection>,
+    /// The last number given to a connection or a handle. It starts at random, so that no two workers share any.
+    serial: u64,
+
+    ports: Ports,
+    timers: BTreeSet<(Time, Timer)>,
+    sleeper: Option<Sleeper>,
+
+    links: SlotMap<LinkKey, Link>,
+    /// Links to write to before the current call returns.
+    unsent: Vec<LinkKey>,
+    /// Links that were busy, to try again at the next poll.
+    blocked: Vec<LinkKey>,
+
+    connections: SlotMap<ConnectionKey, Connection>,
+    by_peer: Map<u64, ConnectionKey>,
+    by_number: Map<u64, ConnectionKey>,
+    /// Connections with a step of closing to take once they are idle.
+    closing: Vec<ConnectionKey>,
+    listeners: Listeners,
+    planning: Planning,
+    room: Room,
+
+    requests: Requests,
+    groups: SlotMap<GroupKey, Group>,
+    posted: Posted,
+    unexpected: Unexpected,
+    /// Active messages for the layer above.
+    active: VecDeque<Arrival>,
+    transfers: Transfers,
+
+    classes: Classes,
+    spares: Spares,
+    last_region: Weak<Exposed>,
+}
+
+impl Engine {
+    pub fn new(context: Context) -> Result<Engine> {
+        let settings = context.settings();
+        let (room, transfers) = (Room::new(settings.unexpected_limit()), Transfers::new(settings.staging_limit()));
+        let mut contact = Contact { worker: crate::secret()?, secret: crate::secret()?, ports: Vec::new() };
+        let mut side =
+            Side { devices: Vec::new(), eager_limit: room.eager_limit(), staging_piece: transfers.staging_piece() };
+        let (mut ports, mut unopened) = (Ports::default(), Vec::new());
+        for device in &context.0.devices {
+            let (plugin, name) = (device.model.plugin.as_str(), device.model.name.as_str());
+            match ports.open(device) {
+                Ok(index) => {
+                    let bytes = ports[index].plugin.address().into();
+                    let address = PortAddress { index: index as u8, plugin: plugin.into(), device: name.into(), bytes };
+                    contact.ports.extend(device.model.is_transport.then_some(address));
+                    side.devices.push(device.model.clone());
+                }
+                Err(cause) => {
+                    tracing::warn!("going on without {plugin}/{name}: {cause}");
+                    unopened.push(Rejection::new(format!("{plugin}/{name}"), cause.text()));
+                }
+            }
+        }
+        Ok(Engine {
+            context,
+            contact,
+            side: Arc::new(side),
+            unopened,
+            serial: crate::secret()? >> 2,
+            ports,
+            timers: BTreeSet::new(),
+            sleeper: None,
+            links: SlotMap::default(),
+            unsent: Vec::new(),
+            blocked: Vec::new(),
+            connections: SlotMap::default(),
+            by_peer: Map::default(),
+            by_number: Map::default(),
+            closing: Vec::new(),
+            listeners: Listeners::default(),
+            planning: Planning::default(),
+            room,
+            requests: Requests::default(),
+            groups: SlotMap::default(),
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            active: VecDeque::new(),
+            transfers,
+            classes: Classes::default(),
+            spares: Spares::default(),
+            last_region: Weak::new(),
+        })
+    }
+
+    pub fn contact(&self) -> &Contact {
+        &self.contact
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// Finds out what class a buffer is, if its maker did not say.
+    #[inline]
+    pub fn classify(&mut self, data: Data) -> Result<Data> {
+        if data.has_unknown_class() { self.ask_engines(data) } else { Ok(data) }
+    }
+
+    fn ask_engines(&mut self, data: Data) -> Result<Data> {
+        let spans = data.spans(0, data.length);
+        let mut classes = spans.iter().filter(|span| span.length > 0).map(|span| self.context.0.class_of(span.address));
+        let class = classes.next().unwrap_or(laneway_plugin_api::Class::HOST);
+        match classes.find(|&other| other != class) {
+            Some(other) => Err(Error::invalid(format_args!("a list mixes {class} and {other} memory"))),
+            None => self.classes.assign(data, class),
+        }
+    }
+
+    /// The plugins and devices that this worker does not use, and why.
+    fn unused(&self) -> Vec<Rejection> {
+        [self.context.0.unused(), self.unopened.clone()].concat()
+    }
+}

@@ -1,0 +1,73 @@
+//! Active messages. The engine only queues them: their handlers run above it.
+
+use laneway_plugin_api::Span;
+
+use super::Arrival;
+use crate::Error;
+use crate::engine::connection::{Message, Operation};
+use crate::engine::{ConnectionKey, EndpointId, Engine, Started};
+use crate::memory::Data;
+use crate::wire::{Kind, MAX_HEADER, Violation};
+
+/// A header and a payload up to this long are joined on the stack, and take the fast path.
+const JOINED: usize = 256;
+
+impl Engine {
+    #[inline(always)]
+    pub fn send_active(&mut self, id: EndpointId, handler: u32, header: &[u8], data: Data) -> Started {
+        if header.is_empty() {
+            self.send_plain(id, Kind::ACTIVE, handler.into(), data)
+        } else {
+            self.send_with_header(id, handler.into(), header, data)
+        }
+    }
+
+    fn send_with_header(&mut self, id: EndpointId, word: u64, header: &[u8], data: Data) -> Started {
+        if header.len() > MAX_HEADER {
+            return self.refuse(Error::invalid(format_args!(
+                "a header of {} bytes is longer than the {MAX_HEADER} allowed; send more as payload",
+                header.len()
+            )));
+        }
+        let at_once = data.with_bytes(|payload| {
+            let mut joined = [0; JOINED];
+            let joined = joined.get_mut(..header.len() + payload.len())?;
+            joined[..header.len()].copy_from_slice(header);
+            joined[header.len()..].copy_from_slice(payload);
+            self.send_at_once(id, Kind::ACTIVE, word, header.len(), joined)
+        });
+        at_once.flatten().unwrap_or_else(|| {
+            self.post(id, data.length, Operation::Message(Message::new(Kind::ACTIVE, word, header.into(), data)))
+        })
+    }
+
+    /// # Safety
+    /// `data` must be readable.
+    #[inline]
+    pub(in crate::engine) unsafe fn on_whole_active(
+        &mut self,
+        key: ConnectionKey,
+        word: u64,
+        data: Span,
+    ) -> Result<(), Violation> {
+        let (source, grant_is_due) = self.admit_whole(key, data.length)?;
+        // SAFETY: the caller vouches for the data.
+        let arrival = unsafe { self.hold_whole(source, Kind::ACTIVE, word, data) };
+        self.active.push_back(arrival);
+        if grant_is_due {
+            self.grant(key);
+        }
+        Ok(())
+    }
+
+    /// The oldest active message. It counts against the cap until it is [handed over](Engine::hand_over_active).
+    #[inline]
+    pub fn next_active(&mut self) -> Option<Arrival> {
+        self.active.pop_front()
+    }
+
+    #[inline]
+    pub fn hand_over_active(&mut self, arrival: &mut Arrival) {
+        self.room.release(std::mem::take(&mut arrival.charge));
+    }
+}

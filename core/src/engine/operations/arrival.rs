@@ -1,0 +1,356 @@
+//! A message's way from its header to its buffer, whichever operation it belongs to.
+
+use laneway_plugin_api::Span;
+
+use crate::engine::connection::cost_of;
+use crate::engine::link::{Target, append};
+use crate::engine::requests::State;
+use crate::engine::transfer::Source;
+use crate::engine::{ConnectionKey, EndpointId, Engine, FetchKey, LinkKey, RequestKey, Status, UnexpectedKey, key_of};
+use crate::memory::{Data, Served};
+use crate::planner::Buffer;
+use crate::wire::{self, Announcement, Bytes, Control, Fault, Header, Kind, Violation};
+use crate::{Error, Result};
+
+/// A message at its receiver.
+pub(crate) struct Arrival {
+    pub source: EndpointId,
+    pub word: u64,
+    /// The payload's length.
+    pub length: usize,
+    /// The header, and then the payload if it is held.
+    pub(in crate::engine) bytes: Bytes,
+    header: u32,
+    kind: Kind,
+    pub(in crate::engine) body: Body,
+    /// What it takes of the worker's cap.
+    pub(in crate::engine) charge: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::engine) enum Body {
+    Eager,
+    /// Eager, and the send with this id waits to hear that it was matched.
+    Synchronous(u64),
+    /// The send with this id has the payload.
+    Announced(u64),
+}
+
+impl Arrival {
+    #[inline]
+    pub(super) fn eager(source: EndpointId, kind: Kind, word: u64, length: usize, bytes: Bytes) -> Arrival {
+        Arrival { source, word, length, bytes, header: 0, kind, body: Body::Eager, charge: 0 }
+    }
+
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        &self.bytes[..self.header as usize]
+    }
+
+    /// The payload, unless it waits at the sender.
+    #[inline]
+    pub fn payload(&self) -> Option<&[u8]> {
+        (!self.is_announced()).then(|| &self.bytes[self.header as usize..])
+    }
+
+    #[inline]
+    pub fn is_announced(&self) -> bool {
+        matches!(self.body, Body::Announced(_))
+    }
+
+    #[inline]
+    pub fn is_on_heap(&self) -> bool {
+        self.bytes.spilled()
+    }
+
+    /// Moves it out, and leaves an empty eager message.
+    #[inline]
+    pub fn take(&mut self) -> Arrival {
+        std::mem::replace(self, Arrival::eager(self.source, self.kind, self.word, 0, Bytes::new()))
+    }
+
+    pub fn status(&self) -> Status {
+        Status { length: self.length, word: self.word, peer: self.source }
+    }
+}
+
+/// What the receiver knows of an announced send, until it finishes it.
+pub(in crate::engine) struct Announced {
+    pub length: usize,
+    pub buffer: Buffer,
+    pub offer: Option<(u32, Bytes)>,
+    /// Why the sender has given it up.
+    pub withdrawn: Option<Error>,
+    /// Where it is, if it is in either place.
+    pub fetch: FetchKey,
+    pub unexpected: UnexpectedKey,
+}
+
+/// What a payload completes once it is in place.
+pub(in crate::engine) enum Goal {
+    /// A receive or a get, whose message had this length.
+    Receive(RequestKey, usize),
+    /// Part of a stream's first receive.
+    Stream(RequestKey),
+    /// A put.
+    Region {
+        #[expect(dead_code, reason = "it is held, never read")]
+        served: Served,
+        notify: Option<u64>,
+        /// The next flush reports a failure, and waits for the outcome if it is still to come.
+        is_eager: bool,
+        delays_flush: bool,
+    },
+}
+
+impl Goal {
+    pub fn request(&self) -> Option<RequestKey> {
+        match *self {
+            Goal::Receive(request, _) | Goal::Stream(request) => Some(request),
+            Goal::Region { .. } => None,
+        }
+    }
+}
+
+impl Engine {
+    /// Takes a message's header, and says where its payload goes if that follows.
+    pub(in crate::engine) fn on_message(
+        &mut self,
+        link: LinkKey,
+        key: ConnectionKey,
+        header: Header,
+        prefix: Bytes,
+    ) -> Result<Option<(Target, Data, usize)>, Violation> {
+        let connection = &mut self.connections[key];
+        let mut arrival = Arrival::eager(connection.id, header.kind.base(), header.word, header.payload, prefix);
+        connection.received.messages += 1;
+        if header.kind.has(Kind::ANNOUNCED) {
+            let (announcement, rest): (Announcement, _) = wire::decode(&arrival.bytes)?;
+            let Announcement { send, length, buffer, offer } = announcement;
+            let length =
+                usize::try_from(length).ok().filter(|&length| length <= isize::MAX as usize && header.payload == 0);
+            let length = length.ok_or(Violation("an announcement's lengths make no sense"))?;
+            let (buffer, (fetch, unexpected)) = (buffer.unwrap_or(Buffer::HOST), Default::default());
+            let announced = Announced { length, buffer, offer, withdrawn: None, fetch, unexpected };
+            if connection.announced.contains_key(&send) {
+                return Err(Violation("a send was announced twice"));
+            }
+            connection.announced.insert(send, announced);
+            connection.received.announced_bytes = connection.received.announced_bytes.wrapping_add(length as u64);
+            (arrival.header, arrival.bytes, arrival.length, arrival.body) =
+                (rest.len() as u32, rest.into(), length, Body::Announced(send));
+            self.arrive(arrival);
+            return Ok(None);
+        }
+        if header.kind.has(Kind::SYNCHRONOUS) {
+            let (send, rest) = wire::decode(&arrival.bytes)?;
+            (arrival.bytes, arrival.body) = (rest.into(), Body::Synchronous(send));
+        }
+        if header.payload as u64 > self.side.eager_limit {
+            return Err(Violation("an eager message is longer than the limit"));
+        }
+        arrival.header = arrival.bytes.len() as u32;
+        connection.received.eager_bytes += header.payload as u64;
+        let grant_is_due = arrival.kind.needs_credit() && connection.debit(arrival.bytes.len() + header.payload)?;
+
+        let landing = match self.find_place(&arrival) {
+            Ok(Some((sink, offset, goal))) => {
+                goal.request().inspect(|&request| self.requests.set_state(request, State::Landing(link)));
+                (Target::Direct(arrival, goal), sink, offset)
+            }
+            Ok(None) => {
+                let (bytes, sink) = self.hold(&mut arrival);
+                (Target::Held(arrival, bytes), sink, 0)
+            }
+            Err(error) => {
+                self.decline(arrival, Some(&error));
+                (Target::Void, Data::EMPTY, 0)
+            }
+        };
+        if grant_is_due {
+            self.grant(key);
+        }
+        Ok(Some(landing))
+    }
+
+    /// A plain buffer that waits for all of an eager payload, if there is one.
+    fn find_place(&mut self, arrival: &Arrival) -> Result<Option<(Data, usize, Goal)>> {
+        let suits = |sink: &Data| sink.is_plain() && sink.length >= arrival.length;
+        let receive = match arrival.kind {
+            Kind::TAGGED => self
+                .posted
+                .take(arrival.word, arrival.source.origin, |it| suits(&it.sink))
+                .map(|it| (it.request, it.sink)),
+            Kind::REPLY => self.take_get(arrival, suits).map(|sink| (key_of(arrival.word), sink)),
+            Kind::STREAM => return Ok(self.stream_place(arrival)),
+            Kind::PUT => return self.put_place(arrival).map(|(sink, goal)| sink.is_plain().then_some((sink, 0, goal))),
+            _ => None,
+        };
+        Ok(receive.map(|(request, sink)| (sink, 0, self.aim(request, arrival, &sink))))
+    }
+
+    /// Makes room to hold an eager payload. Returns the header with that room behind it, and the room itself.
+    pub(in crate::engine) fn hold(&mut self, arrival: &mut Arrival) -> (Vec<u8>, Data) {
+        let mut bytes = self.spares.take_heap(arrival.bytes.len() + arrival.length);
+        bytes.extend_from_slice(&arrival.bytes);
+        arrival.charge = cost_of(bytes.len() + arrival.length);
+        self.room.hold(arrival.charge);
+        // SAFETY: the room lies within the vector's capacity, and the landing holds the vector.
+        let room = unsafe { Data::host(bytes.as_mut_ptr().add(bytes.len()), arrival.length) };
+        (bytes, room)
+    }
+
+    /// Holds a message that has no header and came in one frame.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline]
+    pub(super) unsafe fn hold_whole(&mut self, source: EndpointId, kind: Kind, word: u64, data: Span) -> Arrival {
+        let mut arrival = Arrival::eager(source, kind, word, data.length, self.spares.take(data.length));
+        // SAFETY: the caller vouches for the data.
+        unsafe { append(&mut arrival.bytes, data) };
+        arrival.charge = cost_of(data.length);
+        self.room.hold(arrival.charge);
+        arrival
+    }
+
+    /// Counts a message that has no header and came in one frame, and says whether a grant is due.
+    #[inline(always)]
+    pub(super) fn admit_whole(&mut self, key: ConnectionKey, length: usize) -> Result<(EndpointId, bool), Violation> {
+        let connection = self.connections.get_mut(key).ok_or(Violation("a message came after the end"))?;
+        connection.received.messages += 1;
+        connection.received.eager_bytes += length as u64;
+        Ok((connection.id, connection.debit(length)?))
+    }
+
+    /// Hands a message that is held or announced to its operation.
+    pub(in crate::engine) fn arrive(&mut self, arrival: Arrival) {
+        match arrival.kind {
+            Kind::TAGGED => self.match_or_keep(arrival),
+            Kind::ACTIVE => self.active.push_back(arrival),
+            Kind::STREAM => self.append_to_stream(arrival),
+            Kind::PUT => match self.put_place(&arrival) {
+                Ok((sink, goal)) => self.deliver(arrival, sink, goal),
+                Err(error) => self.decline(arrival, Some(&error)),
+            },
+            _ => match self.take_get(&arrival, |_| true) {
+                Some(sink) => self.receive_into(key_of(arrival.word), arrival, sink),
+                None => self.decline(arrival, Some(&Error::Cancelled)),
+            },
+        }
+    }
+
+    fn aim(&mut self, request: RequestKey, arrival: &Arrival, sink: &Data) -> Goal {
+        let word = if arrival.kind == Kind::REPLY { 0 } else { arrival.word };
+        self.requests.update(request, |it| {
+            it.status = Status { length: arrival.length.min(sink.length), word, peer: arrival.source }
+        });
+        Goal::Receive(request, arrival.length)
+    }
+
+    pub(super) fn receive_into(&mut self, request: RequestKey, arrival: Arrival, sink: Data) {
+        let goal = self.aim(request, &arrival, &sink);
+        self.deliver(arrival, sink, goal);
+    }
+
+    /// Receives a message that the user has claimed.
+    pub fn receive_claimed(&mut self, arrival: Arrival, sink: Data) -> RequestKey {
+        let request = self.requests.add(State::Detached, Status::default());
+        self.receive_into(request, arrival, sink);
+        self.settle();
+        request
+    }
+
+    /// Moves as much of a payload as fits into `sink`, now or by a transfer.
+    fn deliver(&mut self, arrival: Arrival, sink: Data, mut goal: Goal) {
+        let (key, length) = (arrival.source.connection, arrival.length.min(sink.length));
+        self.acknowledge(&arrival);
+        match (arrival.body, arrival.payload()) {
+            (Body::Announced(send), _) => self.start_fetch(key, Source::Peer(send), 0, (sink, 0), length, goal),
+            (_, Some(payload)) if !sink.is_host() => {
+                self.delay_flushes(key, &mut goal);
+                self.start_fetch(key, Source::Held(payload[..length].into()), 0, (sink, 0), length, goal);
+            }
+            (_, payload) => {
+                let filled = sink.fill(0, &payload.unwrap_or_default()[..length]);
+                self.reach(key, goal, length, filled);
+            }
+        }
+        self.recycle(arrival);
+    }
+
+    /// Tells a synchronous sender that its message was matched.
+    #[inline]
+    pub(in crate::engine) fn acknowledge(&mut self, arrival: &Arrival) {
+        if let Body::Synchronous(send) = arrival.body {
+            self.tell(arrival.source.connection, &Control::Finish { send, fault: None });
+        }
+    }
+
+    #[inline]
+    pub fn recycle(&mut self, arrival: Arrival) {
+        self.room.release(arrival.charge);
+        self.spares.give(arrival.bytes);
+    }
+
+    /// Takes a message out of the worker's cap: it is the user's now.
+    #[inline]
+    pub(super) fn hand_over(&mut self, mut arrival: Arrival) -> Arrival {
+        self.acknowledge(&arrival);
+        self.room.release(std::mem::take(&mut arrival.charge));
+        if !arrival.is_announced() {
+            arrival.body = Body::Eager;
+        }
+        arrival
+    }
+
+    /// Drops a message unread. Its sender succeeds, or hears of `error`.
+    pub(super) fn decline(&mut self, arrival: Arrival, error: Option<&Error>) {
+        let key = arrival.source.connection;
+        if let Some(connection) = self.connections.get_mut(key) {
+            match (arrival.body, error) {
+                (Body::Announced(send), _) if connection.announced.remove(&send).is_some() => {
+                    self.tell(key, &Control::Finish { send, fault: error.map(Fault::from) });
+                }
+                (Body::Eager, Some(error)) if arrival.kind == Kind::PUT => connection.order.blame_peer(error),
+                _ => {}
+            }
+        }
+        self.recycle(arrival);
+    }
+
+    /// Drops a message that the user has claimed.
+    pub fn discard(&mut self, arrival: Arrival) {
+        self.decline(arrival, None);
+        self.settle();
+    }
+
+    /// `length` bytes are in place, or will never be.
+    pub(in crate::engine) fn reach(&mut self, key: ConnectionKey, goal: Goal, length: usize, result: Result<()>) {
+        match goal {
+            Goal::Receive(request, whole) if result.is_ok() && whole > length => {
+                self.finish(request, Err(Error::Truncated { length: whole, capacity: length }));
+            }
+            Goal::Receive(request, _) => {
+                if result.is_err() {
+                    self.requests.update(request, |it| it.status.length = 0);
+                }
+                self.finish(request, result);
+            }
+            Goal::Stream(request) => self.stream_has_moved(key, request, length, result),
+            Goal::Region { notify, is_eager, delays_flush, .. } => {
+                self.put_has_landed(key, notify, is_eager, delays_flush, result)
+            }
+        }
+    }
+
+    pub(in crate::engine) fn on_withdraw(&mut self, key: ConnectionKey, send: u64, error: Error) {
+        let Some(announced) = self.connections[key].announced.get_mut(&send) else { return };
+        let (fetch, unexpected) = (announced.fetch, announced.unexpected);
+        announced.withdrawn = Some(error.clone());
+        match self.unexpected.remove(unexpected) {
+            Some(arrival) => self.decline(arrival, Some(&error)),
+            None => self.abort_fetch(fetch, error),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! What the operations mean. Each sends messages, and says where an arriving payload goes and what its arrival completes.
+
+mod active;
+mod arrival;
+mod order;
+mod remote;
+mod serve;
+mod stream;
+mod tagged;
+
+pub(crate) use arrival::Arrival;
+pub(super) use arrival::{Announced, Body, Goal};
+pub(super) use order::{Group, Order};
+pub(crate) use remote::Remote;
+pub(super) use remote::{Mapped, Question};
+pub(super) use stream::Stream;

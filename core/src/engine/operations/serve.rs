@@ -1,0 +1,91 @@
+//! Put, get and atomics, at the target.
+
+use super::{Arrival, Goal};
+use crate::engine::connection::{Message, Way};
+use crate::engine::requests::{Internal, State};
+use crate::engine::{ConnectionKey, Engine, Status};
+use crate::memory::{Access, Data, Served};
+use crate::wire::{self, AtomicRequest, Bytes, Control, Fault, Kind, RemoteAccess};
+use crate::{Error, Result};
+
+impl Engine {
+    fn open_region(&mut self, id: u64, needed: Access, access: &RemoteAccess) -> Result<Served> {
+        let region = self.context.0.regions.find(id, access.secret, &mut self.last_region)?;
+        let mut served = Served::region(region, needed, &access.pieces)?;
+        served.data = self.classes.assign(served.data, served.class)?;
+        Ok(served)
+    }
+
+    pub(super) fn put_place(&mut self, put: &Arrival) -> Result<(Data, Goal)> {
+        let (access, _): (RemoteAccess, _) =
+            wire::decode(put.header()).map_err(|violation| Error::failed(violation.0))?;
+        let served = self.open_region(put.word, Access::WRITE, &access)?;
+        if served.data.length != put.length {
+            return Err(Error::failed("a put's pieces are not as long as its data"));
+        }
+        Ok((
+            served.data,
+            Goal::Region { served, notify: access.notify, is_eager: !put.is_announced(), delays_flush: false },
+        ))
+    }
+
+    pub(super) fn put_has_landed(
+        &mut self,
+        key: ConnectionKey,
+        notify: Option<u64>,
+        is_eager: bool,
+        delayed_flush: bool,
+        result: Result<()>,
+    ) {
+        let Some(connection) = self.connections.get_mut(key) else { return };
+        match (result, notify) {
+            (Ok(()), Some(tag)) => {
+                let notification = Arrival::eager(connection.id, Kind::TAGGED, tag, 0, Bytes::new());
+                self.match_or_keep(notification);
+            }
+            (Err(error), _) if is_eager => connection.order.blame_peer(&error),
+            _ => {}
+        }
+        if delayed_flush {
+            self.resume_flushes(key);
+        }
+    }
+
+    /// A reply does not wait in the connection's queue: a fence there may be waiting for the peer's own reply.
+    pub(in crate::engine) fn serve_get(&mut self, key: ConnectionKey, id: u64, region: u64, access: &RemoteAccess) {
+        self.connections[key].received.messages += 1;
+        let served = match self.open_region(region, Access::READ, access) {
+            Ok(served) => served,
+            Err(error) => return self.tell(key, &Control::Answer { id, result: Err(Fault::from(&error)) }),
+        };
+        let reply = Message::new(Kind::REPLY, id, Bytes::new(), served.data);
+        let request = self.requests.add(State::Detached, Status::default());
+        self.requests.update(request, |it| it.extra().internal = Some(Internal::Reply(served)));
+        let way = self.choose_way(key, &reply).unwrap_or(Way::Announced(None));
+        self.send_message(key, request, reply, way, false);
+    }
+
+    pub(in crate::engine) fn serve_atomic(
+        &mut self,
+        key: ConnectionKey,
+        id: Option<u64>,
+        region: u64,
+        secret: u64,
+        request: &AtomicRequest,
+    ) {
+        let result = self.context.0.regions.find(region, secret, &mut self.last_region).and_then(|region| {
+            region.key.check_word(request.offset, request.width)?;
+            // SAFETY: the word was checked against the region, which is held.
+            unsafe { request.apply(region.backing.span().address) }
+                .ok_or_else(|| Error::failed("the atomic is of no known kind"))
+        });
+        self.connections[key].received.messages += 1;
+        match (id, result) {
+            (Some(id), result) => {
+                self.tell(key, &Control::Answer { id, result: result.map_err(|error| Fault::from(&error)) })
+            }
+            (None, Err(error)) => self.connections[key].order.blame_peer(&error),
+            (None, Ok(_)) => {}
+        }
+    }
+}

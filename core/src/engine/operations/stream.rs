@@ -1,0 +1,241 @@
+//! Byte streams: each send is a segment, and receives take bytes from the segments in order.
+
+use std::collections::VecDeque;
+
+use laneway_plugin_api::Span;
+
+use super::{Arrival, Body, Goal};
+use crate::engine::requests::State;
+use crate::engine::transfer::Source;
+use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started, Status};
+use crate::memory::{Data, copy};
+use crate::wire::{Kind, Violation};
+use crate::{Error, Result};
+
+struct Receive {
+    request: RequestKey,
+    sink: Data,
+    filled: usize,
+    wants_all: bool,
+}
+
+#[derive(Default)]
+pub(in crate::engine) struct Stream {
+    segments: VecDeque<Arrival>,
+    /// Bytes of the first segment that have been received.
+    consumed: usize,
+    receives: VecDeque<Receive>,
+    /// Bytes are on their way into the first receive: from the link, or else from the first segment.
+    moving: Option<Moving>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Moving {
+    FromLink,
+    FromSegment,
+}
+
+impl Stream {
+    pub fn is_empty(&self) -> bool {
+        self.segments.is_empty() && self.receives.is_empty()
+    }
+
+    /// The first receive, if nothing comes before a payload of this length and it all fits there.
+    #[inline]
+    fn place_for(&mut self, length: usize) -> Option<&mut Receive> {
+        let is_next = self.segments.is_empty() && self.moving.is_none();
+        self.receives.front_mut().filter(|it| is_next && it.sink.is_plain() && it.sink.length - it.filled >= length)
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub fn send_stream(&mut self, id: EndpointId, data: Data) -> Started {
+        self.send_plain(id, Kind::STREAM, 0, data)
+    }
+
+    #[inline]
+    pub fn receive_stream(&mut self, id: EndpointId, sink: Data, wants_all: bool) -> RequestKey {
+        let request = self.requests.add(State::Streaming(id.connection), Status { peer: id, ..Status::default() });
+        match self.connection(id) {
+            Ok(connection) => {
+                connection.stream.receives.push_back(Receive { request, sink, filled: 0, wants_all });
+                if !connection.stream.segments.is_empty() || sink.length == 0 || connection.end_of_input().is_some() {
+                    self.pump_stream(id.connection);
+                    self.settle();
+                }
+            }
+            Err(error) => self.finish(request, Err(error)),
+        }
+        request
+    }
+
+    /// # Safety
+    /// `data` must be readable.
+    #[inline]
+    pub(in crate::engine) unsafe fn on_whole_stream(
+        &mut self,
+        key: ConnectionKey,
+        data: Span,
+    ) -> Result<(), Violation> {
+        let (source, grant_is_due) = self.admit_whole(key, data.length)?;
+        let stream = &mut self.connections[key].stream;
+        match stream.place_for(data.length).and_then(|receive| Some((receive.sink.flat()?, receive))) {
+            Some((sink, receive)) => {
+                // SAFETY: the receive has room, and the caller vouches for the data.
+                unsafe { copy(data.address, sink.add(receive.filled), data.length) };
+                receive.filled += data.length;
+                if receive.filled == receive.sink.length || (receive.filled > 0 && !receive.wants_all) {
+                    let (request, length) = (receive.request, receive.filled);
+                    stream.receives.pop_front();
+                    let next_is_empty = stream.receives.front().is_some_and(|next| next.sink.length == 0);
+                    self.finish_with(request, Status { length, word: 0, peer: source });
+                    if next_is_empty {
+                        self.pump_stream(key);
+                    }
+                }
+            }
+            None => {
+                // SAFETY: the caller vouches for the data.
+                let arrival = unsafe { self.hold_whole(source, Kind::STREAM, 0, data) };
+                self.append_to_stream(arrival);
+            }
+        }
+        if grant_is_due {
+            self.grant(key);
+        }
+        Ok(())
+    }
+
+    pub(super) fn stream_place(&mut self, arrival: &Arrival) -> Option<(Data, usize, Goal)> {
+        let stream = &mut self.connections[arrival.source.connection].stream;
+        let place = stream.place_for(arrival.length).map(|it| (it.sink, it.filled, Goal::Stream(it.request)))?;
+        stream.moving = Some(Moving::FromLink);
+        Some(place)
+    }
+
+    pub(super) fn append_to_stream(&mut self, arrival: Arrival) {
+        let key = arrival.source.connection;
+        match self.connections.get_mut(key) {
+            Some(connection) if arrival.length > 0 => connection.stream.segments.push_back(arrival),
+            _ => return self.decline(arrival, None),
+        }
+        self.pump_stream(key);
+    }
+
+    /// Moves bytes from segments to receives, and ends the receives that can end.
+    pub(in crate::engine) fn pump_stream(&mut self, key: ConnectionKey) {
+        while let Some(connection) = self.connections.get_mut(key) {
+            let end = connection.end_of_input();
+            let stream = &mut connection.stream;
+            let Some(receive) = stream.receives.front_mut().filter(|_| stream.moving.is_none()) else { return };
+            let segment = stream.segments.front();
+            let can_go_on_now = segment.is_some_and(|segment| !segment.is_announced());
+            if receive.filled == receive.sink.length || (receive.filled > 0 && !receive.wants_all && !can_go_on_now) {
+                self.end_stream_receive(key, Ok(()));
+                continue;
+            }
+            let Some(segment) = segment else {
+                let Some(end) = end else { return };
+                self.end_stream_receive(key, Err(end));
+                continue;
+            };
+            let (from, place) = (stream.consumed, (receive.sink, receive.filled));
+            let length = (segment.length - from).min(receive.sink.length - receive.filled);
+            let source = match (segment.body, segment.payload().map(|payload| &payload[from..from + length])) {
+                (Body::Announced(send), _) => Source::Peer(send),
+                (_, Some(bytes)) if !receive.sink.is_host() => Source::Held(bytes.into()),
+                (_, bytes) => {
+                    let filled = receive.sink.fill(receive.filled, bytes.unwrap_or_default());
+                    match filled {
+                        Ok(()) => self.advance_stream(key, length, Moving::FromSegment),
+                        Err(error) => self.end_stream_receive(key, Err(error)),
+                    }
+                    continue;
+                }
+            };
+            let (from, goal) = (if segment.is_announced() { from } else { 0 }, Goal::Stream(receive.request));
+            stream.moving = Some(Moving::FromSegment);
+            return self.start_fetch(key, source, from, place, length, goal);
+        }
+    }
+
+    fn advance_stream(&mut self, key: ConnectionKey, length: usize, moved: Moving) {
+        let stream = &mut self.connections[key].stream;
+        stream.receives[0].filled += length;
+        if moved == Moving::FromSegment {
+            stream.consumed += length;
+            if stream.consumed == stream.segments[0].length {
+                self.drop_segment(key);
+            }
+        }
+    }
+
+    fn drop_segment(&mut self, key: ConnectionKey) {
+        let stream = &mut self.connections[key].stream;
+        stream.consumed = 0;
+        stream.segments.pop_front().map(|segment| self.recycle(segment));
+    }
+
+    fn end_stream_receive(&mut self, key: ConnectionKey, result: Result<()>) {
+        if let Some(receive) = self.connections[key].stream.receives.pop_front() {
+            self.requests.update(receive.request, |it| it.status.length = receive.filled);
+            self.finish(receive.request, result);
+        }
+    }
+
+    pub(super) fn stream_has_moved(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestKey,
+        length: usize,
+        result: Result<()>,
+    ) {
+        let stream = self.connections.get_mut(key).map(|connection| &mut connection.stream);
+        let Some(stream) = stream.filter(|stream| stream.receives.front().is_some_and(|it| it.request == request))
+        else {
+            return self.finish(request, Err(Error::Closed));
+        };
+        let Some(moved) = stream.moving.take() else { return };
+        let was_announced = moved == Moving::FromSegment && stream.segments[0].is_announced();
+        let is_untouched = stream.consumed == 0;
+        self.requests.set_state(request, State::Streaming(key));
+        match result {
+            Ok(()) => self.advance_stream(key, length, moved),
+            // A send that was cancelled before any of it was received leaves no gap.
+            Err(Error::CancelledByPeer) if was_announced && is_untouched => self.drop_segment(key),
+            Err(error) => {
+                // After a cancelled receive the bytes are still to be had.
+                if was_announced && !matches!(error, Error::Cancelled | Error::TimedOut) {
+                    self.drop_segment(key);
+                }
+                self.end_stream_receive(key, Err(error));
+            }
+        }
+        self.pump_stream(key);
+    }
+
+    pub(in crate::engine) fn cancel_stream_receive(&mut self, key: ConnectionKey, request: RequestKey, why: Error) {
+        let receives = self.connections.get_mut(key).map(|connection| &mut connection.stream.receives);
+        if let Some(receive) = receives.and_then(|all| all.remove(all.iter().position(|it| it.request == request)?)) {
+            self.requests.update(request, |it| it.status.length = receive.filled);
+        }
+        self.finish(request, Err(why));
+        self.pump_stream(key);
+    }
+
+    /// The user has closed the endpoint, so nothing will read its stream.
+    pub(in crate::engine) fn discard_stream(&mut self, key: ConnectionKey) {
+        let Stream { mut segments, receives, moving, .. } = std::mem::take(&mut self.connections[key].stream);
+        if moving == Some(Moving::FromSegment) {
+            // The end of its transfer tells its sender.
+            segments.pop_front().map(|segment| self.recycle(segment));
+        }
+        for segment in segments {
+            self.decline(segment, Some(&Error::Cancelled));
+        }
+        for receive in receives {
+            self.cancel(receive.request, Error::Closed);
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Tagged messages.
+
+use laneway_plugin_api::Span;
+
+use super::{Arrival, Body};
+use crate::Error;
+use crate::engine::connection::{Message, Operation};
+use crate::engine::matching::{Pattern, Receive};
+use crate::engine::requests::State;
+use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Selector, Started, Status};
+use crate::memory::{Data, copy};
+use crate::wire::{Bytes, Kind, Violation};
+
+impl Pattern {
+    #[inline]
+    fn of(selector: Selector, from: Option<EndpointId>) -> Pattern {
+        Pattern { selector, origin: from.map_or(Pattern::ANYONE, |id| id.origin) }
+    }
+}
+
+impl Engine {
+    /// Sends a message that has no header.
+    #[inline(always)]
+    pub(super) fn send_plain(&mut self, id: EndpointId, kind: Kind, word: u64, data: Data) -> Started {
+        data.with_bytes(|bytes| self.send_at_once(id, kind, word, 0, bytes))
+            .flatten()
+            .unwrap_or_else(|| self.queue_plain(id, kind, word, data))
+    }
+
+    #[inline(never)]
+    fn queue_plain(&mut self, id: EndpointId, kind: Kind, word: u64, data: Data) -> Started {
+        self.post(id, data.length, Operation::Message(Message::new(kind, word, Bytes::new(), data)))
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, id: EndpointId, tag: u64, data: Data) -> Started {
+        self.send_plain(id, Kind::TAGGED, tag, data)
+    }
+
+    /// Sends a message only if it can be copied out at once.
+    #[inline]
+    pub fn send_copy(&mut self, id: EndpointId, tag: u64, bytes: &[u8]) -> Option<Started> {
+        self.send_at_once(id, Kind::TAGGED, tag, 0, bytes)
+    }
+
+    pub fn send_synchronous(&mut self, id: EndpointId, tag: u64, data: Data) -> Started {
+        let message = Message { is_synchronous: true, ..Message::new(Kind::TAGGED, tag, Bytes::new(), data) };
+        self.post(id, data.length, Operation::Message(message))
+    }
+
+    #[inline(always)]
+    pub fn receive(&mut self, selector: Selector, from: Option<EndpointId>, sink: Data) -> RequestKey {
+        let pattern = Pattern::of(selector, from);
+        if !self.unexpected.is_empty()
+            && let Some(request) = self.receive_unexpected(&pattern, sink)
+        {
+            return request;
+        }
+        if let Some(Err(error)) = from.map(|id| self.expect_from(id)) {
+            return self.ended(Status::default(), Err(error));
+        }
+        let request = self.requests.add(State::Posted, Status::default());
+        self.posted.push(Receive { pattern, request, sink });
+        request
+    }
+
+    #[inline(never)]
+    fn receive_unexpected(&mut self, pattern: &Pattern, sink: Data) -> Option<RequestKey> {
+        let key = self.unexpected.find(pattern)?;
+        let arrival = self.unexpected.remove(key)?;
+        Some(self.receive_claimed(arrival, sink))
+    }
+
+    #[inline]
+    fn expect_from(&mut self, id: EndpointId) -> crate::Result<()> {
+        let connection = self.connection(id)?;
+        connection.end_of_input().map_or(Ok(()), Err).map(|()| connection.was_named = true)
+    }
+
+    /// Fails the receives that name this connection's peer.
+    pub(in crate::engine) fn fail_receives(&mut self, key: ConnectionKey, error: &Error) {
+        let connection = &mut self.connections[key];
+        if std::mem::take(&mut connection.was_named) {
+            for request in self.posted.take_from(connection.id.origin) {
+                self.finish(request, Err(error.clone()));
+            }
+        }
+    }
+
+    pub fn probe(&mut self, selector: Selector, from: Option<EndpointId>) -> Option<Status> {
+        let key = self.unexpected.find(&Pattern::of(selector, from))?;
+        self.unexpected.get(key).map(Arrival::status)
+    }
+
+    pub fn claim(&mut self, selector: Selector, from: Option<EndpointId>) -> Option<Arrival> {
+        let key = self.unexpected.find(&Pattern::of(selector, from))?;
+        let arrival = self.unexpected.remove(key).map(|arrival| self.hand_over(arrival));
+        self.settle();
+        arrival
+    }
+
+    /// The fast path of receiving: a tagged message in one frame.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub(in crate::engine) unsafe fn on_whole_tagged(
+        &mut self,
+        key: ConnectionKey,
+        tag: u64,
+        data: Span,
+    ) -> Result<(), Violation> {
+        let (source, grant_is_due) = self.admit_whole(key, data.length)?;
+        let suits = |it: &Receive| it.sink.flat().is_some() && it.sink.length >= data.length;
+        match self.posted.take(tag, source.origin, suits).and_then(|it| Some((it.request, it.sink.flat()?))) {
+            Some((request, sink)) => {
+                // SAFETY: the receive's buffer is long enough, and the caller vouches for the data.
+                unsafe { copy(data.address, sink, data.length) };
+                self.finish_with(request, Status { length: data.length, word: tag, peer: source });
+            }
+            // SAFETY: the caller vouches for the data.
+            None => unsafe { self.hold_tagged(source, tag, data) },
+        }
+        if grant_is_due {
+            self.grant(key);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn hold_tagged(&mut self, source: EndpointId, tag: u64, data: Span) {
+        // SAFETY: the caller vouches for the data.
+        let arrival = unsafe { self.hold_whole(source, Kind::TAGGED, tag, data) };
+        self.match_or_keep(arrival);
+    }
+
+    pub(super) fn match_or_keep(&mut self, arrival: Arrival) {
+        if let Some(receive) = self.posted.take(arrival.word, arrival.source.origin, |_| true) {
+            return self.receive_into(receive.request, arrival, receive.sink);
+        }
+        let (connection, body) = (arrival.source.connection, arrival.body);
+        let key = self.unexpected.push(arrival);
+        if let Body::Announced(send) = body
+            && let Some(announced) = self.connections.get_mut(connection).and_then(|it| it.announced.get_mut(&send))
+        {
+            announced.unexpected = key;
+        }
+    }
+}

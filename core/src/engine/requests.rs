@@ -1,0 +1,236 @@
+//! Requests: where each one is, and its one completion.
+
+use std::collections::VecDeque;
+
+use slotmap::SlotMap;
+
+use super::progress::Timer;
+use super::{ConnectionKey, EndpointId, Engine, FetchKey, GroupKey, LinkKey, RequestKey, SendKey};
+use crate::clock::Time;
+use crate::memory::Served;
+use crate::{Error, Result};
+
+/// How a post went.
+#[derive(Clone, Copy)]
+pub(crate) enum Started {
+    /// It succeeded at once, with an atomic's old value or zero.
+    Done(u64),
+    Pending(RequestKey),
+}
+
+/// What a request reports, whether or not it succeeded.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Status {
+    pub length: usize,
+    /// A message's tag, or an atomic's old value.
+    pub word: u64,
+    pub peer: EndpointId,
+}
+
+/// Who holds a request, which is who must let go of it when it is cancelled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Done,
+    /// It has no buffer in use, so it can end at any time.
+    Detached,
+    /// Among the posted receives.
+    Posted,
+    /// In a connection's queue, with nothing sent.
+    Waiting(ConnectionKey),
+    /// In a packet on its way out.
+    Leaving(LinkKey),
+    /// An eager payload is arriving in its buffer.
+    Landing(LinkKey),
+    Sending(SendKey),
+    Fetching(FetchKey),
+    /// Among a stream's receives.
+    Streaming(ConnectionKey),
+    /// A get or an atomic, until its answer.
+    Asking(ConnectionKey),
+}
+
+pub(super) struct Request {
+    pub state: State,
+    pub status: Status,
+    /// The layer above wants to hear when it ends.
+    watched: bool,
+    extra: Option<Box<Extra>>,
+}
+
+/// What a request on the fast path does without.
+#[derive(Default)]
+pub(super) struct Extra {
+    error: Option<Error>,
+    deadline: Option<Time>,
+    /// The scope that lent its buffer.
+    scope: Option<u64>,
+    /// A one-sided operation's place among its connection's flushes.
+    pub epoch: Option<(ConnectionKey, u64)>,
+    /// Set if the engine made the request for itself.
+    pub internal: Option<Internal>,
+}
+
+pub(super) enum Internal {
+    /// The reply to a get, which holds its region.
+    Reply(#[expect(dead_code, reason = "it is held, never read")] Served),
+    /// One endpoint's part of a worker's flush.
+    Member(GroupKey),
+}
+
+impl Request {
+    pub fn extra(&mut self) -> &mut Extra {
+        self.extra.get_or_insert_default()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Requests {
+    pub all: SlotMap<RequestKey, Request>,
+    /// Watched requests that have ended.
+    ended: VecDeque<RequestKey>,
+    /// Unfinished requests whose buffer a scope lent.
+    loans: usize,
+}
+
+impl Requests {
+    #[inline]
+    pub fn add(&mut self, state: State, status: Status) -> RequestKey {
+        self.all.insert(Request { state, status, watched: false, extra: None })
+    }
+
+    /// A request that was collected counts as done.
+    #[inline]
+    pub fn state(&self, key: RequestKey) -> State {
+        self.all.get(key).map_or(State::Done, |request| request.state)
+    }
+
+    pub fn set_state(&mut self, key: RequestKey, state: State) {
+        if let Some(request) = self.all.get_mut(key).filter(|request| request.state != State::Done) {
+            request.state = state;
+        }
+    }
+
+    pub fn update(&mut self, key: RequestKey, change: impl FnOnce(&mut Request)) {
+        self.all.get_mut(key).filter(|request| request.state != State::Done).map(change);
+    }
+}
+
+impl Engine {
+    /// Ends a request. Only the first call for each has any effect.
+    pub(super) fn finish(&mut self, key: RequestKey, result: Result<()>) {
+        let Some(request) = self.requests.all.get_mut(key).filter(|request| request.state != State::Done) else {
+            return;
+        };
+        request.state = State::Done;
+        if request.watched {
+            self.requests.ended.push_back(key);
+        }
+        if result.is_ok() && request.extra.is_none() {
+            return;
+        }
+        let Extra { deadline, scope, epoch, internal, .. } = std::mem::take(request.extra());
+        request.extra().error = result.clone().err();
+        self.requests.loans -= usize::from(scope.is_some());
+        if let Some(deadline) = deadline {
+            self.timers.remove(&(deadline, Timer::Deadline(key)));
+        }
+        if let Some((connection, epoch)) = epoch {
+            self.leave_epoch(connection, epoch);
+        }
+        if let Some(internal) = internal {
+            self.requests.all.remove(key);
+            if let Internal::Member(group) = internal {
+                self.leave_group(group, result);
+            }
+        }
+    }
+
+    /// Ends a posted receive that has its whole message.
+    #[inline]
+    pub(super) fn finish_with(&mut self, key: RequestKey, status: Status) {
+        let Some(request) = self.requests.all.get_mut(key) else { return };
+        request.status = status;
+        if request.watched || request.extra.is_some() {
+            self.finish(key, Ok(()));
+        } else {
+            request.state = State::Done;
+        }
+    }
+
+    /// A request that has ended already.
+    #[cold]
+    pub fn ended(&mut self, status: Status, result: Result<()>) -> RequestKey {
+        let key = self.requests.add(State::Detached, status);
+        self.finish(key, result);
+        key
+    }
+
+    #[cold]
+    pub fn refuse(&mut self, error: Error) -> Started {
+        Started::Pending(self.ended(Status::default(), Err(error)))
+    }
+
+    #[inline]
+    pub fn is_done(&self, key: RequestKey) -> bool {
+        self.requests.state(key) == State::Done
+    }
+
+    /// Forgets a request that is done, and returns its outcome.
+    #[inline]
+    pub fn collect(&mut self, key: RequestKey) -> (Status, Option<Error>) {
+        match self.requests.all.remove(key) {
+            Some(request) => (request.status, request.extra.and_then(|extra| extra.error)),
+            None => (Status::default(), Some(Error::Closed)),
+        }
+    }
+
+    /// Has [`Engine::next_ended`] report the request once it is done.
+    pub fn watch(&mut self, key: RequestKey) {
+        let Some(request) = self.requests.all.get_mut(key) else { return };
+        request.watched = true;
+        if request.state == State::Done {
+            self.requests.ended.push_back(key);
+        }
+    }
+
+    pub fn next_ended(&mut self) -> Option<RequestKey> {
+        self.requests.ended.pop_front()
+    }
+
+    /// How many completions and active messages wait for the layer above.
+    #[inline]
+    pub fn upcalls(&self) -> usize {
+        self.requests.ended.len() + self.active.len()
+    }
+
+    pub fn upcall_counts(&self) -> (usize, usize) {
+        (self.requests.ended.len(), self.active.len())
+    }
+
+    pub fn set_deadline(&mut self, key: RequestKey, deadline: Time) {
+        let timers = &mut self.timers;
+        self.requests.update(key, |request| {
+            if let Some(old) = request.extra().deadline.replace(deadline) {
+                timers.remove(&(old, Timer::Deadline(key)));
+            }
+            timers.insert((deadline, Timer::Deadline(key)));
+        });
+    }
+
+    pub fn lend(&mut self, key: RequestKey, scope: u64) {
+        self.requests.loans += usize::from(!self.is_done(key));
+        self.requests.update(key, |request| request.extra().scope = Some(scope));
+    }
+
+    /// The unfinished requests whose buffer `scope` lent.
+    pub fn loans(&self, scope: u64) -> Vec<RequestKey> {
+        let is_loan = |request: &Request| request.extra.as_ref().is_some_and(|extra| extra.scope == Some(scope));
+        self.requests
+            .all
+            .iter()
+            .filter(|(_, request)| is_loan(request))
+            .map(|(key, _)| key)
+            .take(self.requests.loans)
+            .collect()
+    }
+}

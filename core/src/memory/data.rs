@@ -1,0 +1,331 @@
+//! A description of a user's buffer, and the CPU's copies into and out of it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+use laneway_plugin_api::{Class, Span};
+use smallvec::{SmallVec, smallvec};
+
+use crate::planner::Buffer;
+use crate::{Error, Result};
+
+/// A datatype that turns itself into bytes, a part at a time. See [`Packed`](crate::Packed).
+pub trait Pack: Send + 'static {
+    /// How many bytes it packs to.
+    fn packed_len(&self) -> usize;
+
+    /// Fills `into` with the bytes from `offset` on. Parts may come in any order, and more than once.
+    ///
+    /// It runs inside the worker, which it must not call. An error fails the request.
+    fn pack(&mut self, offset: usize, into: &mut [u8]) -> Result<(), Box<dyn std::error::Error>>;
+}
+
+/// A datatype that fills itself from bytes, a part at a time. See [`Unpacked`](crate::Unpacked).
+pub trait Unpack: Send + 'static {
+    /// The most bytes that it takes.
+    fn packed_len(&self) -> usize;
+
+    /// Takes the bytes from `offset` on. Parts may come in any order.
+    ///
+    /// It runs inside the worker, which it must not call. An error fails the request.
+    fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<(), Box<dyn std::error::Error>>;
+}
+
+/// What a packed buffer's description points to.
+pub(crate) enum Codec {
+    Pack(*mut dyn Pack),
+    Unpack(*mut dyn Unpack),
+}
+
+pub(crate) type Spans = SmallVec<[Span; 2]>;
+
+/// What a list's description points to.
+pub(crate) struct List {
+    /// None is empty.
+    spans: Vec<Span>,
+    /// The list's length up to the end of each span.
+    ends: Vec<usize>,
+    class: u16,
+}
+
+impl List {
+    pub fn new(spans: impl IntoIterator<Item = Span>) -> Result<List> {
+        let spans: Vec<_> = spans.into_iter().filter(|span| span.length > 0).collect();
+        let mut total = 0_usize;
+        let ends = spans.iter().map(|span| {
+            total = total.checked_add(span.length).filter(|&total| total <= isize::MAX as usize)?;
+            Some(total)
+        });
+        let ends = ends
+            .collect::<Option<_>>()
+            .ok_or_else(|| Error::invalid("the lengths in a list overflow when added up"))?;
+        Ok(List { spans, ends, class: HOST })
+    }
+
+    /// The list of contiguous buffers.
+    pub fn join(parts: &[Data]) -> Result<List> {
+        if parts.iter().any(|part| part.shape != Shape::Contiguous) {
+            return Err(Error::invalid("a list can hold only contiguous buffers"));
+        }
+        let class = if parts.iter().all(Data::is_host) { HOST } else { UNKNOWN };
+        Ok(List { class, ..List::new(parts.iter().map(|part| Span { address: part.address, length: part.length }))? })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Shape {
+    Contiguous,
+    List,
+    Packed,
+}
+
+/// A buffer. Whoever makes one keeps what it points to valid, and to the engine alone, until its request completes.
+#[derive(Clone, Copy, Debug)]
+pub struct Data {
+    /// The bytes, a [`List`] or a [`Codec`].
+    address: *mut u8,
+    pub(crate) length: usize,
+    shape: Shape,
+    /// An index into the worker's [`Classes`].
+    class: u16,
+}
+
+// SAFETY: the buffers behind it are `Send`, and only one worker touches them.
+unsafe impl Send for Data {}
+
+const HOST: u16 = 0;
+const UNKNOWN: u16 = u16::MAX;
+
+impl Data {
+    pub(crate) const EMPTY: Data =
+        Data { address: ptr::dangling_mut(), length: 0, shape: Shape::Contiguous, class: HOST };
+
+    /// # Safety
+    /// The memory must stay valid as long as the description is used.
+    #[inline]
+    pub(crate) unsafe fn host(address: *const u8, length: usize) -> Data {
+        Data { address: address.cast_mut(), length, ..Data::EMPTY }
+    }
+
+    /// # Safety
+    /// The list and its memory must stay valid, and in place, as long as the description is used.
+    pub(crate) unsafe fn list(list: &List) -> Data {
+        let length = list.ends.last().copied().unwrap_or(0);
+        match list.spans[..] {
+            [] => Data::EMPTY,
+            [only] => Data { address: only.address, length, class: list.class, ..Data::EMPTY },
+            _ => Data { address: ptr::from_ref(list).cast_mut().cast(), length, shape: Shape::List, class: list.class },
+        }
+    }
+
+    /// # Safety
+    /// The codec and its datatype must stay valid, and in place, as long as the description is used.
+    pub(crate) unsafe fn packed(codec: &Codec, length: usize) -> Data {
+        Data { address: ptr::from_ref(codec).cast_mut().cast(), length, shape: Shape::Packed, class: HOST }
+    }
+
+    /// The same memory, of a class that the memory engines must be asked for.
+    #[inline]
+    pub(crate) fn of_unknown_class(self) -> Data {
+        Data { class: UNKNOWN, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn has_unknown_class(&self) -> bool {
+        self.class == UNKNOWN
+    }
+
+    #[inline]
+    pub(crate) fn is_host(&self) -> bool {
+        self.class == HOST
+    }
+
+    #[inline]
+    pub(crate) fn is_packed(&self) -> bool {
+        self.shape == Shape::Packed
+    }
+
+    /// Whether it is spans of host memory, which a link can read or write.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.is_host() && !self.is_packed()
+    }
+
+    /// The address, if it is one run of host memory.
+    #[inline]
+    pub(crate) fn flat(&self) -> Option<*mut u8> {
+        (self.shape == Shape::Contiguous && self.is_host()).then_some(self.address)
+    }
+
+    /// Calls `read` with the bytes, if they are one run of host memory.
+    #[inline(always)]
+    pub(crate) fn with_bytes<R>(&self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        // SAFETY: the maker keeps the memory valid, and never gives a null address.
+        self.flat().map(|address| read(unsafe { std::slice::from_raw_parts(address, self.length) }))
+    }
+
+    fn as_list(&self) -> Option<&List> {
+        // SAFETY: the maker keeps the list valid.
+        (self.shape == Shape::List).then(|| unsafe { &*self.address.cast::<List>() })
+    }
+
+    /// Calls `visit` with each run of memory in a range, and the run's offset within that range.
+    #[inline]
+    fn each_span(&self, offset: usize, length: usize, visit: impl FnMut(Span, usize)) {
+        self.first_each_span(offset, length, usize::MAX, visit);
+    }
+
+    /// The same, for at most `count` runs.
+    #[inline]
+    fn first_each_span(&self, offset: usize, length: usize, count: usize, mut visit: impl FnMut(Span, usize)) {
+        debug_assert!(!self.is_packed() && offset + length <= self.length);
+        let Some(list) = self.as_list() else {
+            return visit(Span { address: self.address.wrapping_add(offset), length }, 0);
+        };
+        let first = list.ends.partition_point(|&end| end <= offset);
+        let mut done = 0;
+        for (span, &end) in list.spans[first..].iter().zip(&list.ends[first..]).take(count) {
+            if done == length {
+                break;
+            }
+            let skip = offset + done - (end - span.length);
+            let part = (span.length - skip).min(length - done);
+            visit(Span { address: span.address.wrapping_add(skip), length: part }, done);
+            done += part;
+        }
+    }
+
+    /// The runs of memory in a range of a buffer that is not packed.
+    pub(crate) fn spans(&self, offset: usize, length: usize) -> Spans {
+        self.first_spans(offset, length, usize::MAX)
+    }
+
+    pub(crate) fn first_spans(&self, offset: usize, length: usize, count: usize) -> Spans {
+        let mut spans = smallvec![];
+        self.first_each_span(offset, length, count, |span, _| spans.push(span));
+        spans
+    }
+
+    /// Copies a [plain](Data::is_plain) buffer into another of the same length.
+    pub(crate) fn copy_to(&self, other: &Data) {
+        assert!(self.is_plain() && other.is_plain() && self.length == other.length);
+        // SAFETY: the makers keep both valid, and each span of one lies within the length of the other.
+        self.each_span(0, self.length, |span, at| unsafe { other.write(at, span) });
+    }
+
+    /// Copies a range of a [plain](Data::is_plain) buffer out.
+    ///
+    /// # Safety
+    /// The range must lie within the buffer, and `into` must be writable for its length.
+    #[inline]
+    pub(crate) unsafe fn read(&self, offset: usize, into: Span) {
+        // SAFETY: the maker keeps the spans valid, and the caller vouches for the rest.
+        self.each_span(offset, into.length, |span, at| unsafe {
+            copy(span.address, into.address.add(at), span.length)
+        });
+    }
+
+    /// Copies into a range of a [plain](Data::is_plain) buffer.
+    ///
+    /// # Safety
+    /// The range must lie within the buffer, and `from` must be readable for its length.
+    #[inline]
+    pub(crate) unsafe fn write(&self, offset: usize, from: Span) {
+        // SAFETY: the maker keeps the spans valid, and the caller vouches for the rest.
+        self.each_span(offset, from.length, |span, at| unsafe {
+            copy(from.address.add(at), span.address, span.length)
+        });
+    }
+
+    /// A copy of a range of a host buffer, packed or not.
+    pub(crate) fn to_vec(self, offset: usize, length: usize) -> Result<Vec<u8>> {
+        assert!(self.is_host() && offset + length <= self.length);
+        let mut bytes = vec![0; length];
+        match self.codec() {
+            // SAFETY: the maker leaves the datatype to the engine.
+            Some(&Codec::Pack(datatype)) => run("pack", || unsafe { (*datatype).pack(offset, &mut bytes) })?,
+            Some(Codec::Unpack(_)) => return Err(Error::invalid("this buffer can only be received into")),
+            // SAFETY: the range was checked, and the vector has its length.
+            None => unsafe { self.read(offset, Span { address: bytes.as_mut_ptr(), length }) },
+        }
+        Ok(bytes)
+    }
+
+    /// Fills a range of a host buffer, packed or not.
+    #[inline]
+    pub(crate) fn fill(&self, offset: usize, from: &[u8]) -> Result<()> {
+        assert!(self.is_host() && offset + from.len() <= self.length);
+        match self.codec() {
+            // SAFETY: the maker leaves the datatype to the engine.
+            Some(&Codec::Unpack(datatype)) => run("unpack", || unsafe { (*datatype).unpack(offset, from) })?,
+            Some(Codec::Pack(_)) => return Err(Error::invalid("this buffer can only be sent")),
+            // SAFETY: the range was checked, and the slice is only read.
+            None => unsafe { self.write(offset, Span { address: from.as_ptr().cast_mut(), length: from.len() }) },
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn codec(&self) -> Option<&Codec> {
+        // SAFETY: the maker keeps the codec valid.
+        self.is_packed().then(|| unsafe { &*self.address.cast::<Codec>() })
+    }
+}
+
+/// Runs a user's function in the middle of a protocol step, which must finish whatever the function does.
+fn run(name: &str, function: impl FnOnce() -> Result<(), Box<dyn std::error::Error>>) -> Result<()> {
+    let outcome = catch_unwind(AssertUnwindSafe(|| function().map_err(|error| error.to_string())));
+    outcome
+        .unwrap_or_else(|_| Err("it panicked".into()))
+        .map_err(|cause| Error::failed(format_args!("{name} failed: {cause}")))
+}
+
+/// Copies bytes, the usual few of them without a call. The two may overlap, as they can when a region is put to itself.
+///
+/// # Safety
+/// Both must be valid for `length` bytes.
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller vouches for `length` bytes, and the two words lie within them.
+    unsafe {
+        if (8..=16).contains(&length) {
+            let words = [0, length - 8].map(|at| (at, from.add(at).cast::<u64>().read_unaligned()));
+            for (at, word) in words {
+                to.add(at).cast::<u64>().write_unaligned(word);
+            }
+        } else {
+            ptr::copy(from, to, length);
+        }
+    }
+}
+
+/// The classes that a worker has met, so that a buffer's description can hold a small number.
+pub(crate) struct Classes(Vec<Class>);
+
+impl Default for Classes {
+    fn default() -> Classes {
+        Classes(vec![Class::HOST])
+    }
+}
+
+impl Classes {
+    /// `data`, known to be of `class`. Host memory is one class here: only staging cares whether it is pinned.
+    pub fn assign(&mut self, data: Data, class: Class) -> Result<Data> {
+        let class = if class.is_host() { Class::HOST } else { class };
+        let index = self.0.iter().position(|&known| known == class).unwrap_or(self.0.len());
+        if index == usize::from(UNKNOWN) {
+            return Err(Error::failed("the memory engines name too many classes of memory"));
+        }
+        if index == self.0.len() {
+            self.0.push(class);
+        }
+        Ok(Data { class: index as u16, ..data })
+    }
+
+    pub fn buffer(&self, data: &Data) -> Buffer {
+        // The kernel and adapters reach another's memory by the page, so smaller runs each cost a whole one.
+        const PAGE: usize = 4096;
+        let in_crumbs = data.as_list().is_some_and(|list| data.length / list.spans.len() < PAGE);
+        Buffer { class: self.0[usize::from(data.class)], scattered: data.is_packed() || in_crumbs }
+    }
+}

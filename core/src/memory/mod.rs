@@ -1,0 +1,15 @@
+//! Memory as the engine sees it: users' buffers, regions that peers access, and pools.
+
+mod atomic;
+mod data;
+mod region;
+mod spares;
+mod staging;
+
+pub use atomic::AtomicOp;
+pub(crate) use data::{Classes, Codec, Data, List, Spans, copy};
+pub use data::{Pack, Unpack};
+pub use region::Access;
+pub(crate) use region::{Backing, Exposed, Key, Mapping, Regions, Served};
+pub(crate) use spares::Spares;
+pub(crate) use staging::{Block, Staging};

@@ -1,0 +1,266 @@
+//! Regions: memory open to peers, its keys, and the checks on every access.
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::ops::BitOr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, PoisonError, RwLock, Weak};
+
+use laneway_plugin_api::host::Domain;
+use laneway_plugin_api::{Class, Registration, Span};
+use serde::{Deserialize, Serialize};
+
+use super::{Data, List};
+use crate::wire::{Bytes, Seal};
+use crate::{Error, Map, Result};
+
+/// What peers may do to a region. Combine rights with `|`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access(pub(crate) u32);
+
+impl Access {
+    /// Get from it.
+    pub const READ: Access = Access(Registration::READ);
+    /// Put to it.
+    pub const WRITE: Access = Access(Registration::WRITE);
+    /// Apply atomics to it.
+    pub const ATOMIC: Access = Access(Registration::ATOMIC);
+    /// All three.
+    pub const ALL: Access = Access(Registration::READ | Registration::WRITE | Registration::ATOMIC);
+}
+
+impl BitOr for Access {
+    type Output = Access;
+
+    fn bitor(self, other: Access) -> Access {
+        Access(self.0 | other.0)
+    }
+}
+
+/// Memory, and how to free it.
+pub(crate) struct Backing {
+    span: Span,
+    owner: Owner,
+}
+
+enum Owner {
+    Heap(Layout),
+    /// With all that it allocated, and the registration that lets peers map that.
+    Plugin(Arc<Domain>, Span, Option<u64>),
+    User,
+}
+
+impl Backing {
+    pub fn heap(length: usize) -> Result<Backing> {
+        let too_much = || Error::failed(format_args!("cannot allocate {length} bytes"));
+        let layout = Layout::from_size_align(length.max(1), 4096).map_err(|_| too_much())?;
+        // SAFETY: the layout is not empty.
+        let address = unsafe { alloc_zeroed(layout) };
+        if address.is_null() {
+            Err(too_much())
+        } else {
+            Ok(Backing { span: Span { address, length }, owner: Owner::Heap(layout) })
+        }
+    }
+
+    pub fn allocate(domain: &Arc<Domain>, class: &Class, length: usize) -> Result<Backing> {
+        let whole = domain.allocate(class, length).map_err(Error::failed)?;
+        Ok(Backing { span: Span { length, ..whole }, owner: Owner::Plugin(domain.clone(), whole, None) })
+    }
+
+    /// Host memory that peers can map, with the key to do so.
+    pub fn mappable(domain: &Arc<Domain>, length: usize, access: Access) -> Result<(Backing, Bytes)> {
+        let mut backing = Backing::allocate(domain, &Class::HOST, length)?;
+        let mut key = Bytes::new();
+        if let Owner::Plugin(_, whole, registration) = &mut backing.owner {
+            let about = laneway_plugin_api::Pointer::of(Class::HOST, *whole);
+            // SAFETY: the memory is freed only after the registration has ended.
+            let made = unsafe { domain.register(*whole, &about, access.0) }.map_err(Error::failed)?;
+            (*registration, key) = (Some(made.handle), made.key.as_bytes().into());
+        }
+        Ok((backing, key))
+    }
+
+    /// # Safety
+    /// The memory must outlive the result.
+    pub unsafe fn borrowed(span: Span) -> Backing {
+        Backing { span, owner: Owner::User }
+    }
+
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.span
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        // SAFETY: the memory came from this owner, and whatever used it held the backing alive.
+        unsafe {
+            match &self.owner {
+                Owner::Heap(layout) => dealloc(self.span.address, *layout),
+                Owner::Plugin(domain, whole, registration) => {
+                    registration.inspect(|&registration| domain.deregister(registration));
+                    domain.free(*whole);
+                }
+                Owner::User => {}
+            }
+        }
+    }
+}
+
+/// What a peer needs to access a region.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Key {
+    #[serde(with = "postcard::fixint::le")]
+    pub id: u64,
+    #[serde(with = "postcard::fixint::le")]
+    pub secret: u64,
+    pub length: u64,
+    pub access: u32,
+    pub class: Class,
+    /// The base address modulo 8, so that an initiator can check a word's alignment.
+    pub misalignment: u8,
+    /// The plugin that can map the region, and its key.
+    pub mappable: Option<(String, Bytes)>,
+}
+
+impl Key {
+    pub const SEAL: Seal = Seal { what: "remote key", magic: *b"LWk", version: 1 };
+
+    /// The initiator checks each access for a quick error, and the target again because it cannot trust that.
+    #[inline]
+    pub fn allows(&self, needed: Access, offset: u64, length: u64) -> bool {
+        self.access & needed.0 != 0 && offset.checked_add(length).is_some_and(|end| end <= self.length)
+    }
+
+    pub fn check(&self, needed: Access, offset: u64, length: u64) -> Result<()> {
+        if self.allows(needed, offset, length) { Ok(()) } else { Err(self.denial(needed, offset, length)) }
+    }
+
+    #[inline]
+    pub fn check_word(&self, offset: u64, width: u8) -> Result<()> {
+        self.check(Access::ATOMIC, offset, width.into())?;
+        if !self.class.is_host() {
+            return Err(Error::Denied(format!("atomics need host memory, and the region is {}", self.class).into()));
+        }
+        if !offset.wrapping_add(self.misalignment.into()).is_multiple_of(width.into()) {
+            return Err(Error::invalid(format_args!("the {width}-byte word at offset {offset} is not aligned")));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn denial(&self, needed: Access, offset: u64, length: u64) -> Error {
+        let text = match needed {
+            _ if self.access & needed.0 != 0 => {
+                format!("{length} bytes at offset {offset} reach beyond the region's {}", self.length)
+            }
+            Access::READ => "the region's key does not allow reads".into(),
+            Access::WRITE => "the region's key does not allow writes".into(),
+            _ => "the region's key does not allow atomics".into(),
+        };
+        Error::Denied(text.into())
+    }
+}
+
+/// A region at its owner. Each access under way holds it, so its memory outlives them all.
+pub(crate) struct Exposed {
+    pub key: Key,
+    pub backing: Backing,
+    /// The user's vector behind a borrowed backing.
+    pub buffer: std::sync::Mutex<Option<Vec<u8>>>,
+    pub revoked: AtomicBool,
+}
+
+/// A context's regions, which any of its workers serves.
+#[derive(Default)]
+pub(crate) struct Regions(RwLock<Map<u64, Weak<Exposed>>>);
+
+impl Regions {
+    pub fn insert(&self, region: &Arc<Exposed>) {
+        self.0.write().unwrap_or_else(PoisonError::into_inner).insert(region.key.id, Arc::downgrade(region));
+    }
+
+    pub fn revoke(&self, region: &Exposed) {
+        region.revoked.store(true, Ordering::SeqCst);
+        self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&region.key.id);
+    }
+
+    /// Finds a live region. `last` is the worker's previous find, which spares it the shared lock.
+    pub fn find(&self, id: u64, secret: u64, last: &mut Weak<Exposed>) -> Result<Arc<Exposed>> {
+        let region = last.upgrade().filter(|region| region.key.id == id).or_else(|| {
+            *last = self.0.read().unwrap_or_else(PoisonError::into_inner).get(&id)?.clone();
+            last.upgrade()
+        });
+        region
+            .filter(|region| region.key.secret == secret && !region.revoked.load(Ordering::SeqCst))
+            .ok_or_else(|| Error::Denied("the key was revoked, or is not this peer's".into()))
+    }
+}
+
+/// Checked pieces of a region or of a mapping, which this keeps valid.
+pub(crate) struct Served {
+    pub data: Data,
+    pub class: Class,
+    _list: Option<Box<List>>,
+    _memory: Arc<dyn Send + Sync>,
+}
+
+impl Served {
+    pub fn region(region: Arc<Exposed>, needed: Access, pieces: &[(u64, u64)]) -> Result<Served> {
+        Served::new(&region.key, region.backing.span(), needed, pieces, region.clone())
+    }
+
+    pub fn mapping(mapping: &Arc<Mapping>, key: &Key, needed: Access, pieces: &[(u64, u64)]) -> Result<Served> {
+        Served::new(key, mapping.span, needed, pieces, mapping.clone())
+    }
+
+    fn new(
+        key: &Key,
+        memory: Span,
+        needed: Access,
+        pieces: &[(u64, u64)],
+        owner: Arc<dyn Send + Sync>,
+    ) -> Result<Served> {
+        pieces.iter().try_for_each(|&(offset, length)| key.check(needed, offset, length))?;
+        let span = |&(offset, length): &(u64, u64)| Span {
+            address: memory.address.wrapping_add(offset as usize),
+            length: length as usize,
+        };
+        let list = match pieces {
+            [_] => None,
+            _ => Some(Box::new(List::new(pieces.iter().map(span))?)),
+        };
+        // SAFETY: the pieces lie within the memory, and the result holds that and the boxed list.
+        let data = unsafe {
+            list.as_deref()
+                .map_or_else(|| Data::host(span(&pieces[0]).address, span(&pieces[0]).length), |list| Data::list(list))
+        };
+        Ok(Served { data, class: key.class, _list: list, _memory: owner })
+    }
+}
+
+/// A peer's region in this process's address space, at least as long as its key says.
+pub(crate) struct Mapping {
+    domain: Arc<Domain>,
+    pub span: Span,
+}
+
+impl Mapping {
+    pub fn new(domain: &Arc<Domain>, key: &[u8], length: u64) -> Result<Mapping> {
+        let key = laneway_plugin_api::Key::new(key).ok_or_else(|| Error::failed("the plugin's key is too long"))?;
+        let mapping = Mapping { domain: domain.clone(), span: domain.map(&key).map_err(Error::failed)? };
+        if (mapping.span.length as u64) < length {
+            Err(Error::failed("the mapping is shorter than the region"))
+        } else {
+            Ok(mapping)
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this domain mapped it, and whatever used it held the mapping alive.
+        unsafe { self.domain.unmap(self.span) }
+    }
+}

@@ -1,0 +1,17 @@
+//! The planner: a pure function from two sides' capabilities to a threshold table.
+//!
+//! [`search`] lists every route through the graph of memory classes, [`route`] prices each as a line in the size, and
+//! [`table`] takes their lower envelope. [`explain`] says the same in words, with what was rejected and why.
+
+mod explain;
+mod model;
+mod route;
+mod search;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use explain::{Explanation, Rejection, Threshold};
+pub(crate) use model::{Buffer, DeviceModel, End, Goal, Hop, Lane, Policy, Problem, Side, Stage, Strike, Struck};
+pub(crate) use route::Route;
+pub(crate) use table::Table;

@@ -1,0 +1,192 @@
+//! What the planner is told.
+
+use std::sync::Arc;
+
+use laneway_config::ForcedRoute;
+use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, Span};
+use serde::{Deserialize, Serialize};
+
+use crate::address::{Contact, is_name};
+
+/// What one worker can do. It travels in the handshake.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Side {
+    /// One for each of the worker's ports, in their order.
+    pub devices: Vec<DeviceModel>,
+    /// The longest payload that the worker takes unasked.
+    pub eager_limit: u64,
+    /// The longest piece that it stages.
+    pub staging_piece: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct DeviceModel {
+    pub plugin: String,
+    pub name: String,
+    pub is_transport: bool,
+    pub flags: u32,
+    pub capabilities: Vec<Capability>,
+    pub staging: Vec<Class>,
+}
+
+impl Side {
+    /// Whether a peer's description stays within the limits that keep planning quick.
+    pub fn is_sane(&self) -> bool {
+        self.devices.len() <= Contact::MAX_PORTS
+            && self.staging_piece > 0
+            && self.devices.iter().all(DeviceModel::is_sane)
+    }
+}
+
+impl DeviceModel {
+    pub const MAX_CAPABILITIES: usize = 64;
+    pub const MAX_STAGING: usize = 8;
+
+    pub fn is_sane(&self) -> bool {
+        is_name(&self.plugin)
+            && is_name(&self.name)
+            && self.capabilities.len() <= DeviceModel::MAX_CAPABILITIES
+            && self.staging.len() <= DeviceModel::MAX_STAGING
+            && self.capabilities.iter().all(Capability::is_sane)
+    }
+
+    pub fn has(&self, flags: DeviceFlags) -> bool {
+        DeviceFlags(self.flags).has(flags)
+    }
+
+    /// The capabilities for `operation` from one class to another.
+    pub fn serving(&self, operation: Operation, from: Class, to: Class) -> impl Iterator<Item = &Capability> {
+        let serves =
+            move |it: &&Capability| it.operation == operation && it.source.admits(&from) && it.destination.admits(&to);
+        self.capabilities.iter().filter(serves)
+    }
+
+    /// The device's `operation` between host memories.
+    pub fn on_host(&self, operation: Operation) -> Option<&Capability> {
+        self.serving(operation, Class::HOST, Class::HOST).next()
+    }
+
+    /// A capability whose limits allow one call on exactly these spans.
+    pub fn fitting(&self, operation: Operation, from: Class, to: Class, spans: &[Span]) -> Option<&Capability> {
+        let length = spans.iter().map(|span| span.length as u64).sum();
+        self.serving(operation, from, to).find(|it| {
+            (it.min_size..=it.max_size).contains(&length)
+                && spans.len() <= it.max_list as usize
+                && spans.iter().all(|span| span.address.addr().is_multiple_of(it.alignment as usize))
+        })
+    }
+}
+
+/// A device on each side, of one transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Lane {
+    pub sender: u8,
+    pub receiver: u8,
+}
+
+impl Lane {
+    pub fn reversed(self) -> Lane {
+        Lane { sender: self.receiver, receiver: self.sender }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum End {
+    Sender,
+    Receiver,
+}
+
+/// What matters about a user's buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Buffer {
+    pub class: Class,
+    /// It is packed, or in crumbs that only a local copy handles well.
+    pub scattered: bool,
+}
+
+impl Buffer {
+    pub const HOST: Buffer = Buffer::of(Class::HOST);
+
+    pub const fn of(class: Class) -> Buffer {
+        Buffer { class, scattered: false }
+    }
+}
+
+/// A memory engine's copy between a user's buffer and staging memory of `class`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Stage {
+    pub device: u8,
+    pub class: Class,
+}
+
+/// An edge of the graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Hop {
+    Cross { lane: Lane, operation: Operation, from: Class, to: Class },
+    Copy { end: End, device: u8, from: Class, to: Class },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Struck {
+    Lane(Lane),
+    Hop(Hop),
+}
+
+/// Something that was tried, or is known, not to work.
+#[derive(Clone, Debug)]
+pub(crate) struct Strike {
+    pub what: Struck,
+    pub reason: Arc<str>,
+}
+
+/// Which routes are asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Goal {
+    /// A sender's choice, eager or not.
+    Send,
+    /// A receiver's choice for a payload that was announced.
+    Fetch,
+    /// From host memory that holds an eager payload into the receiver's buffer.
+    Unload,
+}
+
+/// The settings that steer routes.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Policy {
+    pub route: Option<ForcedRoute>,
+    pub rendezvous_threshold: Option<u64>,
+    pub staging_memory: Option<String>,
+    pub max_rails: usize,
+}
+
+/// Everything that a table depends on.
+#[derive(Clone, Copy)]
+pub(crate) struct Problem<'a> {
+    pub sender: &'a Side,
+    pub receiver: &'a Side,
+    pub control: Lane,
+    pub source: Buffer,
+    pub destination: Buffer,
+    pub goal: Goal,
+    pub strikes: &'a [Strike],
+    pub policy: &'a Policy,
+    /// How many peers the worker has.
+    pub peers: usize,
+}
+
+impl<'a> Problem<'a> {
+    pub fn side(&self, end: End) -> &'a Side {
+        match end {
+            End::Sender => self.sender,
+            End::Receiver => self.receiver,
+        }
+    }
+
+    pub fn device(&self, end: End, index: u8) -> Option<&'a DeviceModel> {
+        self.side(end).devices.get(usize::from(index))
+    }
+
+    pub fn struck(&self, what: Struck) -> Option<&'a Strike> {
+        self.strikes.iter().find(|strike| strike.what == what)
+    }
+}

@@ -1,0 +1,223 @@
+//! The graph search. Nodes are memory classes on each side; edges are memory engines' copies and lanes' operations.
+//!
+//! A path crosses once, and may copy once on each side: out of the sender's buffer, and into the receiver's.
+
+use laneway_plugin_api::{Class, DeviceFlags, Operation};
+use smallvec::smallvec;
+
+use super::route::{Leg, Path};
+use super::{Buffer, DeviceModel, End, Goal, Hop, Lane, Problem, Route, Stage, Struck};
+
+const CROSSINGS: [Operation; 5] =
+    [Operation::FRAMES, Operation::BULK, Operation::OFFER, Operation::GET, Operation::PUT];
+
+/// What another lane costs over an equal control lane, whose link is open already.
+const TIE_BREAK_NS: f64 = 1.0;
+
+/// The search stops here, so that no peer's description can make it slow.
+const MAX_ROUTES: usize = 4096;
+
+/// Why an edge is not part of any route.
+pub(super) enum Why<'a> {
+    Struck(&'a str),
+    /// This end has the operation, but not between these classes.
+    Classes(End),
+    Scattered,
+    Limits,
+}
+
+/// Hears of each edge that is left out.
+pub(super) type Reject<'a, 'b> = &'b mut dyn FnMut(Struck, Why<'a>);
+
+/// A node next to the lane: a user's buffer itself, or staging memory with the copy that fills or empties it.
+#[derive(Clone, Copy)]
+struct Node {
+    buffer: Buffer,
+    copy: Option<(Stage, Leg)>,
+}
+
+impl<'a> Problem<'a> {
+    /// Every route that serves the goal.
+    pub(super) fn routes(&self, reject: Reject<'a, '_>) -> Vec<Route> {
+        let mut routes = Vec::new();
+        let entries = self.nodes(End::Receiver, reject);
+        if self.goal == Goal::Unload {
+            for entry in entries.iter().filter(|entry| entry.buffer.class.is_host()) {
+                let path =
+                    Path { stage_out: None, operation: Operation::COPY, lanes: smallvec![], stage_in: entry.copy };
+                self.price(&path, &mut routes);
+            }
+            return routes;
+        }
+        let lanes = self.lanes(reject);
+        for exit in self.nodes(End::Sender, reject) {
+            for entry in &entries {
+                for operation in CROSSINGS {
+                    if routes.len() >= MAX_ROUTES {
+                        return routes;
+                    }
+                    let edges = self.crossings(&lanes, operation, exit.buffer, entry.buffer, reject);
+                    let path = Path { stage_out: exit.copy, operation, lanes: smallvec![], stage_in: entry.copy };
+                    for &(lane, leg) in &edges {
+                        if !self.price(&Path { lanes: smallvec![(lane, leg)], ..path.clone() }, &mut routes) {
+                            let (from, to) = (exit.buffer.class, entry.buffer.class);
+                            reject(Struck::Hop(Hop::Cross { lane, operation, from, to }), Why::Limits);
+                        }
+                    }
+                    self.stripe(path, edges, &mut routes);
+                }
+            }
+        }
+        if self.goal == Goal::Send && self.source.class.is_host() {
+            routes.extend(self.eager_routes());
+        }
+        routes
+    }
+
+    fn devices(&self, end: End) -> impl Iterator<Item = (u8, &'a DeviceModel)> + Clone + use<'a> {
+        (0..=u8::MAX).zip(&self.side(end).devices)
+    }
+
+    fn lanes(&self, reject: Reject<'a, '_>) -> Vec<Lane> {
+        let mut lanes = Vec::new();
+        for (sender, ours) in self.devices(End::Sender).filter(|(_, device)| device.is_transport) {
+            for (receiver, _) in self.devices(End::Receiver).filter(|(_, theirs)| theirs.plugin == ours.plugin) {
+                let lane = Lane { sender, receiver };
+                match self.struck(Struck::Lane(lane)) {
+                    Some(strike) => reject(strike.what, Why::Struck(&strike.reason)),
+                    None => lanes.push(lane),
+                }
+            }
+        }
+        lanes
+    }
+
+    fn nodes(&self, end: End, reject: Reject<'a, '_>) -> Vec<Node> {
+        let buffer = if end == End::Sender { self.source } else { self.destination };
+        let mut nodes = vec![Node { buffer, copy: None }];
+        if buffer.class.is_host() {
+            return nodes;
+        }
+        for (device, engine) in self.devices(end).filter(|(_, device)| !device.is_transport) {
+            for &class in engine.staging.iter().chain([&Class::HOST]) {
+                let (from, to) = if end == End::Sender { (buffer.class, class) } else { (class, buffer.class) };
+                let hop = Struck::Hop(Hop::Copy { end, device, from, to });
+                if let Some(strike) = self.struck(hop) {
+                    reject(hop, Why::Struck(&strike.reason));
+                    continue;
+                }
+                let before = nodes.len();
+                nodes.extend(engine.serving(Operation::COPY, from, to).map(|capability| {
+                    let leg = Leg::of(capability, 0).at_most(self.side(end).staging_piece);
+                    Node { buffer: Buffer::of(class), copy: Some((Stage { device, class }, leg)) }
+                }));
+                if nodes.len() == before {
+                    reject(hop, Why::Classes(end));
+                }
+            }
+        }
+        nodes
+    }
+
+    /// The edges by which `operation` leads from one node to the other.
+    fn crossings(
+        &self,
+        lanes: &[Lane],
+        operation: Operation,
+        exit: Buffer,
+        entry: Buffer,
+        reject: Reject<'a, '_>,
+    ) -> Vec<(Lane, Leg)> {
+        let (from, to) = (exit.class, entry.class);
+        let by_cpu = matches!(operation, Operation::FRAMES | Operation::BULK);
+        let mut edges = Vec::new();
+        for &lane in lanes {
+            let (Some(ours), Some(theirs)) =
+                (self.device(End::Sender, lane.sender), self.device(End::Receiver, lane.receiver))
+            else {
+                continue;
+            };
+            if ![ours, theirs].iter().any(|device| device.capabilities.iter().any(|it| it.operation == operation)) {
+                continue;
+            }
+            let hop = Struck::Hop(Hop::Cross { lane, operation, from, to });
+            let serves = |device: &DeviceModel, class: Class| {
+                device.serving(operation, from, to).next().is_some() && (class.is_host() || !by_cpu)
+            };
+            if let Some(strike) = self.struck(hop) {
+                reject(hop, Why::Struck(&strike.reason));
+            } else if !serves(ours, from) {
+                reject(hop, Why::Classes(End::Sender));
+            } else if !serves(theirs, to) {
+                reject(hop, Why::Classes(End::Receiver));
+            } else if !by_cpu && (exit.scattered || entry.scattered) {
+                reject(hop, Why::Scattered);
+            } else {
+                for ours in ours.serving(operation, from, to) {
+                    let pairs = theirs.serving(operation, from, to).map(|theirs| {
+                        let mut leg = Leg::of(ours, self.peers).meet(Leg::of(theirs, self.peers));
+                        leg.cost.fixed += if lane == self.control { 0.0 } else { TIE_BREAK_NS };
+                        (lane, leg)
+                    });
+                    edges.extend(pairs.take(MAX_ROUTES.saturating_sub(edges.len())));
+                }
+            }
+        }
+        edges
+    }
+
+    /// Adds the routes over the fastest two, three and more lanes that share no device.
+    fn stripe(&self, mut path: Path, mut edges: Vec<(Lane, Leg)>, routes: &mut Vec<Route>) {
+        // Within one host every lane is the same memory bus.
+        let on_one_host =
+            |lane: Lane| self.device(End::Sender, lane.sender).is_some_and(|it| it.has(DeviceFlags::SAME_HOST));
+        if on_one_host(self.control) {
+            return;
+        }
+        edges.sort_by(|(_, a), (_, b)| {
+            a.cost.per_byte.total_cmp(&b.cost.per_byte).then(a.cost.fixed.total_cmp(&b.cost.fixed))
+        });
+        for (lane, leg) in edges {
+            let apart = |&(other, _): &(Lane, Leg)| other.sender != lane.sender && other.receiver != lane.receiver;
+            if path.lanes.len() < self.policy.max_rails && !on_one_host(lane) && path.lanes.iter().all(apart) {
+                path.lanes.push((lane, leg));
+                if path.lanes.len() > 1 {
+                    self.price(&path, routes);
+                }
+            }
+        }
+    }
+
+    /// Adds a path's rendezvous routes, and says whether its hops' limits leave any.
+    fn price(&self, path: &Path, routes: &mut Vec<Route>) -> bool {
+        let Some(whole) = path.whole(false) else { return false };
+        let pipelined = path.pipelined(&whole);
+        let control = self.control_legs(Operation::FRAMES).next().map_or(0.0, |leg| leg.cost.fixed);
+        routes.extend([Some(whole), pipelined].into_iter().flatten().map(|mut route| {
+            // The announcement and the end, and between them the request for a piece and the word that it is ready.
+            let crossings = match route.operation {
+                Operation::COPY => 0.0,
+                Operation::OFFER if route.offers_whole() => 2.0,
+                Operation::FRAMES | Operation::BULK => 3.0,
+                _ => 4.0,
+            };
+            route.cost.fixed += crossings * control;
+            route
+        }));
+        true
+    }
+
+    fn control_legs(&self, operation: Operation) -> impl Iterator<Item = Leg> {
+        let edges = self.crossings(&[self.control], operation, Buffer::HOST, Buffer::HOST, &mut |_, _| {});
+        edges.into_iter().map(|(_, leg)| leg)
+    }
+
+    fn eager_routes(&self) -> impl Iterator<Item = Route> {
+        [Operation::FRAMES, Operation::BULK].into_iter().flat_map(move |operation| {
+            self.control_legs(operation).filter_map(move |leg| {
+                let lanes = smallvec![(self.control, leg.at_most(self.receiver.eager_limit))];
+                Path { stage_out: None, operation, lanes, stage_in: None }.whole(true)
+            })
+        })
+    }
+}

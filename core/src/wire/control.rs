@@ -1,0 +1,196 @@
+//! The prefixes of the protocols.
+
+use laneway_plugin_api::{Class, Operation};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::Error;
+use crate::error::printable;
+use crate::planner::{Buffer, Stage};
+
+/// A message whose payload waits at the sender.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Announcement {
+    pub send: u64,
+    pub length: u64,
+    /// The sender's buffer, unless it is plain host memory.
+    pub buffer: Option<Buffer>,
+    /// A link's name and a ticket, if the whole payload is on offer already.
+    pub offer: Option<(u32, super::Bytes)>,
+}
+
+/// The receiver asks for one piece of an announced payload, and says by which hops.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Want {
+    pub send: u64,
+    pub piece: u64,
+    pub offset: u64,
+    pub length: u64,
+    /// The sender's copy before the lane, if any.
+    pub stage: Option<Stage>,
+    pub link: u32,
+    pub operation: Operation,
+    /// The class that the lane writes to.
+    pub landing: Class,
+    /// Where to, for a put.
+    pub locator: Option<Locator>,
+}
+
+/// How a lane finds the peer's memory: a key or a ticket, and an address.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Locator {
+    pub key: super::Bytes,
+    pub address: u64,
+}
+
+/// How much a refusal rules out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Scope {
+    /// This hop, for this transfer.
+    Buffer,
+    /// This hop, for every transfer between these classes.
+    Classes,
+    /// The whole lane.
+    Lane,
+}
+
+/// An error for the peer's request.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Fault {
+    Cancelled,
+    Denied(String),
+    NoRoute(String),
+    Failed(String),
+}
+
+impl From<&Error> for Fault {
+    fn from(error: &Error) -> Fault {
+        match error {
+            Error::Cancelled | Error::TimedOut | Error::Abandoned | Error::CancelledByPeer => Fault::Cancelled,
+            Error::Denied(text) => Fault::Denied(printable(&**text)),
+            Error::NoRoute(text) => Fault::NoRoute(printable(text.replace("\n ", ";"))),
+            other => Fault::Failed(printable(other.to_string())),
+        }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Error {
+        match fault {
+            Fault::Cancelled => Error::CancelledByPeer,
+            Fault::Denied(text) => Error::Denied(printable(text).into()),
+            Fault::NoRoute(text) => Error::NoRoute(printable(text).into()),
+            Fault::Failed(text) => Error::failed(format_args!("at the peer: {}", printable(text))),
+        }
+    }
+}
+
+/// The part of a region that a put or a get touches.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RemoteAccess {
+    #[serde(with = "postcard::fixint::le")]
+    pub secret: u64,
+    /// Offsets and lengths.
+    pub pieces: SmallVec<[(u64, u64); 1]>,
+    /// The tag of an empty message that the target gives itself once a put's data is in place.
+    pub notify: Option<u64>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct AtomicRequest {
+    pub offset: u64,
+    pub width: u8,
+    /// As in the plugin ABI.
+    pub operation: u32,
+    pub operand: u64,
+    pub expected: u64,
+}
+
+/// Everything but messages and data. All travel on the control lane, except `Setup`, which may precede it.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Control {
+    /// This link is the control lane.
+    Start,
+    /// A plugin's own message for the link `name`, between the sender's port and the receiver's.
+    Setup {
+        name: u32,
+        sender: u8,
+        receiver: u8,
+        first: bool,
+        message: Vec<u8>,
+    },
+
+    /// The sender's user has closed the endpoint. Answered by `Stay` or `Bye`, or crossed by another `Close`.
+    Close,
+    /// The connection is still in use on this side.
+    Stay,
+    /// The connection has ended.
+    Bye,
+    /// The sender's user has connected again.
+    Reopen,
+    /// The sender's worker is closing.
+    Leave,
+
+    /// A message of this cost waits for credit.
+    Need(u64),
+    /// More credit. If `full`, the receiver is at its cap: announce what the credit does not cover.
+    Grant {
+        credit: u64,
+        full: bool,
+    },
+
+    Want(Want),
+    /// The piece can be read or fetched.
+    Ready {
+        send: u64,
+        piece: u64,
+        locator: Locator,
+    },
+    /// The piece was put, and is visible.
+    Pushed {
+        piece: u64,
+    },
+    /// The receiver no longer reads this piece of this send.
+    Taken {
+        send: u64,
+        piece: u64,
+    },
+    /// The sender cannot serve the piece: by its staging copy, or else by its lane.
+    Refuse {
+        piece: u64,
+        staging: bool,
+        scope: Scope,
+        reason: String,
+    },
+    /// The receiver is done with this send.
+    Finish {
+        send: u64,
+        fault: Option<Fault>,
+    },
+    /// The sender has given up this send.
+    Withdraw {
+        send: u64,
+        fault: Fault,
+    },
+
+    /// Answered by a reply message, or by a failed `Answer`.
+    Get {
+        id: u64,
+        region: u64,
+        access: RemoteAccess,
+    },
+    /// Answered only if it has an id.
+    Atomic {
+        id: Option<u64>,
+        region: u64,
+        secret: u64,
+        request: AtomicRequest,
+    },
+    Answer {
+        id: u64,
+        result: Result<u64, Fault>,
+    },
+    Flush,
+    /// All before the `Flush` is in place, apart from the first fault among what had no answer of its own.
+    Flushed(Option<Fault>),
+}

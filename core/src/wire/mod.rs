@@ -1,0 +1,126 @@
+//! The format of everything that crosses to a peer.
+//!
+//! A link carries packets. A packet is a [`Header`], a prefix and a payload. The header rides in the first frame's
+//! head; the prefix and the payload follow as that frame's data, and go on in [`Kind::MORE`] frames or as a bulk body.
+//! Prefixes are in the postcard format, and a reader ignores bytes after the fields that it knows.
+
+mod control;
+mod handshake;
+mod seal;
+
+pub(crate) use control::{Announcement, AtomicRequest, Control, Fault, Locator, RemoteAccess, Scope, Want};
+pub(crate) use handshake::{Hello, Introduction, Purpose, Reject, Welcome, check_version, version_word};
+use laneway_plugin_api::Head;
+pub(crate) use seal::Seal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use smallvec::SmallVec;
+
+/// Bytes that need no allocation while they are few.
+pub(crate) type Bytes = SmallVec<[u8; 40]>;
+
+/// The longest header of an active message.
+pub(crate) const MAX_HEADER: usize = 1 << 20;
+/// The most remote pieces in one put or get.
+pub(crate) const MAX_REMOTE_PIECES: usize = 1 << 16;
+/// The longest prefix, with room for either of the above.
+pub(crate) const MAX_PREFIX: usize = 2 << 20;
+/// The longest prefix from a peer that has not yet shown the secret.
+pub(crate) const MAX_HANDSHAKE: usize = 256 << 10;
+/// The longest payload of one packet.
+pub(crate) const MAX_PAYLOAD: u64 = u32::MAX as u64;
+/// The longest private data in a connection request or its answer.
+pub(crate) const MAX_PRIVATE_DATA: usize = 4096;
+
+/// What a packet is. The first five are messages, and may carry a flag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Kind(pub u8);
+
+impl Kind {
+    /// The word is the tag.
+    pub const TAGGED: Kind = Kind(1);
+    /// The word is the handler's id, and the prefix ends with the user's header.
+    pub const ACTIVE: Kind = Kind(2);
+    pub const STREAM: Kind = Kind(3);
+    /// The word is the region's id, and the prefix ends with a [`RemoteAccess`].
+    pub const PUT: Kind = Kind(4);
+    /// The data of a get, whose id is the word.
+    pub const REPLY: Kind = Kind(5);
+    /// The data of a wanted piece, whose id is the word.
+    pub const PIECE: Kind = Kind(8);
+    /// The prefix is a [`Control`].
+    pub const CONTROL: Kind = Kind(9);
+    /// Not a packet, but the next frame of one.
+    pub const MORE: Kind = Kind(10);
+    /// The word is the [`version_word`]. This number and the next two stand in every version.
+    pub const HELLO: Kind = Kind(16);
+    pub const WELCOME: Kind = Kind(17);
+    pub const REJECT: Kind = Kind(18);
+
+    /// The prefix begins with an id, for which the sender awaits [`Control::Finish`] once the message is matched.
+    pub const SYNCHRONOUS: u8 = 0x40;
+    /// The prefix begins with an [`Announcement`], and the payload stays with the sender.
+    pub const ANNOUNCED: u8 = 0x80;
+
+    pub fn with(self, flag: u8) -> Kind {
+        Kind(self.0 | flag)
+    }
+
+    pub fn has(self, flag: u8) -> bool {
+        self.0 & flag != 0
+    }
+
+    pub fn base(self) -> Kind {
+        Kind(self.0 & !(Kind::SYNCHRONOUS | Kind::ANNOUNCED))
+    }
+
+    pub fn is_message(self) -> bool {
+        (Kind::TAGGED.0..=Kind::REPLY.0).contains(&self.base().0)
+    }
+
+    /// Whether the receiver may have to hold such a message until its user asks, so that an eager one costs credit.
+    #[inline]
+    pub fn needs_credit(self) -> bool {
+        matches!(self.base(), Kind::TAGGED | Kind::ACTIVE | Kind::STREAM)
+    }
+}
+
+/// A packet's header: 8 bits of kind, 24 of prefix length and 32 of payload length, then one word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub kind: Kind,
+    pub prefix: usize,
+    pub payload: usize,
+    pub word: u64,
+}
+
+impl Header {
+    pub const MORE: Header = Header { kind: Kind::MORE, prefix: 0, payload: 0, word: 0 };
+
+    #[inline]
+    pub fn to_head(self) -> Head {
+        Head(u64::from(self.kind.0) | (self.prefix as u64) << 8 | (self.payload as u64) << 32, self.word)
+    }
+
+    #[inline]
+    pub fn from_head(Head(first, word): Head) -> Header {
+        Header { kind: Kind(first as u8), prefix: (first as u32 >> 8) as usize, payload: (first >> 32) as usize, word }
+    }
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Bytes {
+    // Writing to memory fails only for sequences of unknown length, and no wire type has one.
+    postcard::to_extend(value, Bytes::new()).unwrap_or_default()
+}
+
+/// Reads a value, and returns it with the bytes that follow.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8]), Violation> {
+    postcard::take_from_bytes(bytes).map_err(|cause| match cause {
+        postcard::Error::DeserializeUnexpectedEnd => Violation("a prefix is cut short"),
+        _ => Violation("a prefix is damaged"),
+    })
+}
+
+/// Something that a peer must not send. It ends the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Violation(pub &'static str);

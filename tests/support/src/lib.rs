@@ -1,0 +1,3 @@
+//! What Laneway's tests share.
+
+pub mod pair;
