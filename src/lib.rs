@@ -32,3 +32,8 @@ pub fn open_with(settings: Settings) -> Result<Context> {
     // SAFETY: these plugins are built with this very ABI.
     unsafe { Context::with_plugins(settings, &BUNDLED) }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../README.md")]
+struct Manual;

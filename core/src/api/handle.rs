@@ -155,7 +155,9 @@ impl<T> Slot<T> {
         let waker = contents.waker.take();
         contents.value = Some(value);
         drop(contents);
-        waker.map(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 }
 

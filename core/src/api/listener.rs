@@ -78,10 +78,10 @@ impl<'w> Listener<'w> {
     /// Makes progress until a connection request arrives.
     pub fn wait(&self) -> Result<Incoming<'w>> {
         loop {
-            match self.try_next() {
-                Some(incoming) => return Ok(incoming),
-                None => drop(self.ready().wait()?),
+            if let Some(incoming) = self.try_next() {
+                return Ok(incoming);
             }
+            self.ready().wait()?;
         }
     }
 }
@@ -135,7 +135,8 @@ impl<'w> Incoming<'w> {
 impl Drop for Incoming<'_> {
     fn drop(&mut self) {
         // With no private data, rejecting cannot fail.
-        let _ = self.knock.take().map(|knock| self.worker.engine().reject(&knock, &[]));
+        let _ =
+            self.knock.take().filter(|_| self.worker.is_own()).map(|knock| self.worker.engine().reject(&knock, &[]));
         self.worker.disturb();
     }
 }

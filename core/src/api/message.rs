@@ -83,7 +83,7 @@ impl<'w> Message<'w> {
 impl Drop for Message<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.arrival.is_announced() {
+        if self.arrival.is_announced() && self.worker.is_own() {
             self.worker.engine().discard(self.arrival.take());
             self.worker.disturb();
         } else if self.arrival.is_on_heap() {

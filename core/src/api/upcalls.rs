@@ -67,7 +67,7 @@ impl Worker {
 
     /// A request was dropped. If it is not done, what `outlast` gives is kept until it is.
     pub(super) fn let_go(&self, key: RequestKey, cancels: bool, outlast: &mut dyn FnMut() -> Option<Box<dyn Send>>) {
-        if cancels {
+        if cancels && !self.engine().is_done(key) && self.is_own() {
             self.cancel(key);
         }
         if self.engine().is_done(key) {

@@ -85,7 +85,7 @@ pub(crate) struct Engine {
     /// Links to write to before the current call returns.
     unsent: Vec<LinkKey>,
     /// Links that were busy, to try again at the next poll.
-    blocked: Vec<LinkKey>,
+    blocked: VecDeque<LinkKey>,
 
     connections: SlotMap<ConnectionKey, Connection>,
     by_peer: Map<u64, ConnectionKey>,
@@ -143,7 +143,7 @@ impl Engine {
             sleeper: None,
             links: SlotMap::default(),
             unsent: Vec::new(),
-            blocked: Vec::new(),
+            blocked: VecDeque::new(),
             connections: SlotMap::default(),
             by_peer: Map::default(),
             by_number: Map::default(),

@@ -71,6 +71,7 @@ impl Engine {
                 Timer::Link(link) => self.link_is_silent(link),
             }
         }
+        self.narrow_windows();
         self.feed_the_starved();
         self.ports.replan(now);
         events + self.catch_up(false)

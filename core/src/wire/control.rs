@@ -139,6 +139,10 @@ pub(crate) enum Control {
         full: bool,
     },
 
+    /// The receiver wants back all credit beyond this much, which `Return` gives.
+    Reclaim(u64),
+    Return(u64),
+
     Want(Want),
     /// The piece can be read or fetched.
     Ready {

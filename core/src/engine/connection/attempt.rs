@@ -185,7 +185,9 @@ impl Engine {
                 }
             }
         }
-        self.attempt(key).map(|attempt| attempt.next_start = next_start);
+        if let Some(attempt) = self.attempt(key) {
+            attempt.next_start = next_start;
+        }
 
         let last_resort = self.links.get(dialed).filter(|link| link.lane().is_some_and(|lane| self.is_lane(key, lane)));
         match (answered.or(last_resort.map(|_| dialed)), verdict, patience_ends) {

@@ -38,6 +38,9 @@ impl Engine {
             Control::Need(cost) => self.on_need(key, cost),
             Control::Grant { credit, full } => self.on_grant(key, credit, full),
 
+            Control::Reclaim(keep) => self.on_reclaim(key, keep),
+            Control::Return(credit) => self.on_return(key, credit)?,
+
             Control::Want(want) => self.on_want(key, want)?,
             Control::Ready { send, piece, locator } => self.on_ready(key, send, key_of(piece), &locator),
             Control::Pushed { piece } => self.on_pushed(key, key_of(piece)),

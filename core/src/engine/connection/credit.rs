@@ -2,6 +2,9 @@
 //!
 //! An eager message costs its sender credit. The receiver grants credit out of its cap, less what it holds and what it
 //! has granted already. A sender without credit asks for more; if the receiver is full, it announces its messages.
+//! Asking widens a sender's window; once half the cap is granted, the receiver narrows the wide ones again.
+
+use slotmap::Key;
 
 use super::Connection;
 use crate::engine::{ConnectionKey, Engine};
@@ -53,6 +56,8 @@ pub(in crate::engine) struct Allowance {
     pub(super) at_first: u64,
     /// The sender was told that this side is full.
     is_starved: bool,
+    /// How many messages had come at the last narrowing.
+    seen: u64,
 }
 
 /// The worker's side.
@@ -61,11 +66,13 @@ pub(in crate::engine) struct Room {
     held: u64,
     granted: u64,
     starved: Vec<ConnectionKey>,
+    /// A window could not be widened.
+    is_short: bool,
 }
 
 impl Room {
     pub fn new(cap: u64) -> Room {
-        Room { cap, held: 0, granted: 0, starved: Vec::new() }
+        Room { cap, held: 0, granted: 0, starved: Vec::new(), is_short: false }
     }
 
     /// The longest eager payload: the widest window holds eight.
@@ -77,9 +84,12 @@ impl Room {
         self.cap / 32
     }
 
-    /// Credit that is never used is never returned, so windows narrow as more of the cap is spoken for.
+    fn narrowest_window(&self) -> u64 {
+        self.cap >> 15
+    }
+
     fn first_window(&self) -> u64 {
-        self.cap / if self.granted < self.cap / 4 { 1 << 10 } else { 1 << 15 }
+        if self.granted < self.cap / 4 { self.cap >> 10 } else { self.narrowest_window() }
     }
 
     fn free(&self) -> u64 {
@@ -133,10 +143,6 @@ impl Engine {
     pub(in crate::engine) fn grant(&mut self, key: ConnectionKey) {
         let Some(connection) = self.connections.get_mut(key) else { return };
         let allowance = &mut connection.allowance;
-        // A sender that uses its window up gets a wider one, so that grants stay rare.
-        if self.room.granted < self.room.cap / 2 {
-            allowance.window = allowance.window.saturating_mul(2).min(self.room.widest_window());
-        }
         let credit = self.room.top_up(allowance, 0);
         if credit > 0 {
             let full = allowance.is_starved;
@@ -147,7 +153,9 @@ impl Engine {
     pub(super) fn on_need(&mut self, key: ConnectionKey, cost: u64) {
         let allowance = &mut self.connections[key].allowance;
         if self.room.granted < self.room.cap / 2 {
-            allowance.window = allowance.window.max(cost.saturating_mul(4)).min(self.room.widest_window());
+            allowance.window = allowance.window.max(cost).saturating_mul(4).min(self.room.widest_window());
+        } else {
+            self.room.is_short = true;
         }
         let credit = self.room.top_up(allowance, cost.min(self.room.widest_window()));
         let full = allowance.left < cost;
@@ -171,6 +179,37 @@ impl Engine {
             }
         }
         starved.len()
+    }
+
+    /// If credit is short, halves the windows in use and takes back what idle senders have.
+    pub(in crate::engine) fn narrow_windows(&mut self) {
+        if !std::mem::take(&mut self.room.is_short) {
+            return;
+        }
+        let (narrowest, mut idle) = (self.room.narrowest_window(), Vec::new());
+        for (key, Connection { allowance, received, control, .. }) in &mut self.connections {
+            if allowance.window > narrowest && !control.is_null() {
+                let is_idle = std::mem::replace(&mut allowance.seen, received.messages) == received.messages;
+                allowance.window = if is_idle { narrowest } else { narrowest.max(allowance.window / 2) };
+                idle.extend((allowance.window == narrowest).then_some(key));
+            }
+        }
+        idle.into_iter().for_each(|key| self.tell(key, &Control::Reclaim(narrowest)));
+    }
+
+    pub(super) fn on_reclaim(&mut self, key: ConnectionKey, keep: u64) {
+        let credit = &mut self.connections[key].credit;
+        let spare = credit.left.saturating_sub(keep);
+        credit.left -= spare;
+        self.tell(key, &Control::Return(spare));
+    }
+
+    pub(super) fn on_return(&mut self, key: ConnectionKey, credit: u64) -> Result<(), Violation> {
+        let allowance = &mut self.connections[key].allowance;
+        allowance.left =
+            allowance.left.checked_sub(credit).ok_or(Violation("credit was returned that was never granted"))?;
+        self.grant(key);
+        Ok(())
     }
 
     pub(super) fn on_grant(&mut self, key: ConnectionKey, credit: u64, full: bool) {

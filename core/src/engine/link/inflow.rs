@@ -181,8 +181,8 @@ impl Engine {
             stand_in = vec![0; left];
             into = smallvec::smallvec![Span { address: stand_in.as_mut_ptr(), length: left }];
         }
-        // SAFETY: the target keeps the sink valid, and the landing the stand-in, until the call ends.
         let place = |plugin: &mut plugin::host::Port, token| {
+            // SAFETY: the target keeps the sink valid, and the landing the stand-in, until the call ends.
             unsafe { plugin.place(link.id, &into, token) }.map(|()| Posted::Pending)
         };
         match self.ports.call(link.port, key, Purpose::Place, place) {

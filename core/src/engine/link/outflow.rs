@@ -129,7 +129,7 @@ impl Engine {
     pub(in crate::engine) fn retry_blocked(&mut self) -> usize {
         let mut frames = 0;
         for _ in 0..self.blocked.len() {
-            let key = self.blocked.remove(0);
+            let key = self.blocked.pop_front().unwrap_or_default();
             let Some(link) = self.links.get_mut(key) else { continue };
             link.is_blocked = false;
             frames += self.pump(key);
@@ -156,7 +156,7 @@ impl Engine {
                 Ok(true) => frames += 1,
                 Ok(false) => {
                     self.links[key].is_blocked = true;
-                    self.blocked.push(key);
+                    self.blocked.push_back(key);
                 }
                 Err(cause) => self.link_failed(key, &cause),
             }

@@ -157,8 +157,10 @@ impl Engine {
         let group = &mut self.groups[key];
         group.members -= 1;
         group.result = group.result.clone().and(result);
-        if group.members == 0 {
-            self.groups.remove(key).map(|group| self.finish(group.request, group.result));
+        if group.members == 0
+            && let Some(group) = self.groups.remove(key)
+        {
+            self.finish(group.request, group.result);
         }
     }
 

@@ -47,8 +47,8 @@ impl Mapped {
             Action::Get(local) if local.is_packed() => local.fill(0, &remote.to_vec(0, local.length)?)?,
             Action::Put(local) => local.copy_to(&remote),
             Action::Get(local) => remote.copy_to(&local),
-            // SAFETY: the word was checked against the mapping, which `remote` holds.
             Action::Atomic(request) => {
+                // SAFETY: the word was checked against the mapping, which `remote` holds.
                 return remote.flat().and_then(|word| unsafe { request.apply(word) }).ok_or_else(misaligned);
             }
         }

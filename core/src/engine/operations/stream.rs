@@ -27,6 +27,8 @@ pub(in crate::engine) struct Stream {
     receives: VecDeque<Receive>,
     /// Bytes are on their way into the first receive: from the link, or else from the first segment.
     moving: Option<Moving>,
+    /// A transfer that ends as it starts must not pump in turn, or many would overflow the stack.
+    is_pumping: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -125,6 +127,16 @@ impl Engine {
 
     /// Moves bytes from segments to receives, and ends the receives that can end.
     pub(in crate::engine) fn pump_stream(&mut self, key: ConnectionKey) {
+        let set_pumping = |engine: &mut Engine, is_pumping| {
+            engine.connections.get_mut(key).map(|it| std::mem::replace(&mut it.stream.is_pumping, is_pumping))
+        };
+        if set_pumping(self, true) == Some(false) {
+            self.serve_stream_receives(key);
+            set_pumping(self, false);
+        }
+    }
+
+    fn serve_stream_receives(&mut self, key: ConnectionKey) {
         while let Some(connection) = self.connections.get_mut(key) {
             let end = connection.end_of_input();
             let stream = &mut connection.stream;
@@ -156,7 +168,7 @@ impl Engine {
             };
             let (from, goal) = (if segment.is_announced() { from } else { 0 }, Goal::Stream(receive.request));
             stream.moving = Some(Moving::FromSegment);
-            return self.start_fetch(key, source, from, place, length, goal);
+            self.start_fetch(key, source, from, place, length, goal);
         }
     }
 
@@ -174,7 +186,9 @@ impl Engine {
     fn drop_segment(&mut self, key: ConnectionKey) {
         let stream = &mut self.connections[key].stream;
         stream.consumed = 0;
-        stream.segments.pop_front().map(|segment| self.recycle(segment));
+        if let Some(segment) = stream.segments.pop_front() {
+            self.recycle(segment);
+        }
     }
 
     fn end_stream_receive(&mut self, key: ConnectionKey, result: Result<()>) {
@@ -227,9 +241,11 @@ impl Engine {
     /// The user has closed the endpoint, so nothing will read its stream.
     pub(in crate::engine) fn discard_stream(&mut self, key: ConnectionKey) {
         let Stream { mut segments, receives, moving, .. } = std::mem::take(&mut self.connections[key].stream);
-        if moving == Some(Moving::FromSegment) {
+        if moving == Some(Moving::FromSegment)
+            && let Some(segment) = segments.pop_front()
+        {
             // The end of its transfer tells its sender.
-            segments.pop_front().map(|segment| self.recycle(segment));
+            self.recycle(segment);
         }
         for segment in segments {
             self.decline(segment, Some(&Error::Cancelled));

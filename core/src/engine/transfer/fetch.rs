@@ -140,7 +140,9 @@ impl Engine {
     }
 
     pub(super) fn resume_fetch(&mut self, key: FetchKey) {
-        self.transfers.fetches.get_mut(key).map(|fetch| fetch.is_stalled = false);
+        if let Some(fetch) = self.transfers.fetches.get_mut(key) {
+            fetch.is_stalled = false;
+        }
         self.schedule(key);
     }
 

@@ -401,6 +401,8 @@ impl Engine {
             fetch.miss(piece.range);
         }
         drop(piece.exposure);
-        piece.staged.map(|staged| self.transfers.staging.give(staged.block));
+        if let Some(staged) = piece.staged {
+            self.transfers.staging.give(staged.block);
+        }
     }
 }

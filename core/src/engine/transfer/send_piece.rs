@@ -363,7 +363,9 @@ impl Engine {
             connection.early_offers -= 1;
         }
         drop(piece.exposure);
-        piece.staged.map(|staged| self.transfers.staging.give(staged.block));
+        if let Some(staged) = piece.staged {
+            self.transfers.staging.give(staged.block);
+        }
         self.conclude_send(piece.send);
     }
 }
