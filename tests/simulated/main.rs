@@ -2,5 +2,14 @@
 
 #[macro_use]
 mod memory;
-mod random;
+mod log;
 mod rig;
+mod transfer;
+
+mod devices;
+mod limits;
+mod order;
+mod rails;
+mod random;
+mod refusals;
+mod routes;

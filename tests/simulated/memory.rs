@@ -105,6 +105,12 @@ impl Memory {
         self.base().wrapping_add(self.parts[0].start)
     }
 
+    /// Where its parts lie, counted from its first byte.
+    pub fn ranges(&self) -> Vec<Range<u64>> {
+        let start = self.parts[0].start;
+        self.parts.iter().map(|part| (part.start - start) as u64..(part.end - start) as u64).collect()
+    }
+
     /// Its bytes, once its margins are found whole.
     #[track_caller]
     pub fn read(&self) -> Vec<u8> {

@@ -7,6 +7,7 @@ use laneway_plugin_api::abi::Entry;
 use laneway_sim::{Spec, World};
 use laneway_testing::pair::{settings, step_until};
 
+use crate::log::take_warnings;
 use crate::memory::{Ended, Memory, Pending};
 
 /// The id of the active messages that a rig keeps.
@@ -29,6 +30,7 @@ pub fn with_rig(spec: Spec, changes: Changes, test: impl FnOnce(&Rig)) {
 /// The same, with settings for each side.
 #[track_caller]
 pub fn with_unlike_rig(spec: Spec, changes: [Changes; 2], test: impl FnOnce(&Rig)) {
+    take_warnings();
     let world = World::new(spec);
     let (workers, inboxes) = (changes.map(|changes| worker(&world, changes)), Default::default());
     // After a panic the workers may still hold buffers that are gone, so they must not make progress as they drop.
@@ -96,10 +98,11 @@ impl Rig {
         std::mem::take(&mut self.inboxes[side].lock().unwrap())
     }
 
-    /// Opens flat memory at one side to the other. The memory must outlive the region.
+    /// Opens memory at one side to the other, gaps and all. The memory must outlive the region.
     pub fn expose(&self, side: usize, memory: &Memory) -> (Region, RemoteRegion) {
+        let length = memory.ranges().last().unwrap().end as usize;
         // SAFETY: the caller keeps the memory, and only ever copies out of it.
-        let region = unsafe { self.workers[side].context().register_raw(memory.address(), memory.length, Access::ALL) };
+        let region = unsafe { self.workers[side].context().register_raw(memory.address(), length, Access::ALL) };
         let region = region.unwrap();
         let remote = self.workers[1 - side].context().unpack(&region.key()).unwrap();
         (region, remote)

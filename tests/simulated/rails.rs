@@ -1,0 +1,113 @@
+//! Several rails: sharing a transfer, and losing one.
+
+use laneway::{Class, Error};
+use laneway_plugin_api::Code;
+use laneway_sim::{Call, Fault, Spec};
+
+use crate::log::take_warnings;
+use crate::rig::{Rig, with_rig};
+use crate::transfer::{By, DEVICE, HOST};
+
+const LENGTH: usize = 3_000_000;
+
+/// Two rails of which `sim0` is the control lane, and which cut a long transfer into many pieces.
+fn two_rails(spec: Spec) -> Spec {
+    let mut spec = spec.with_rails(2);
+    spec.transport[1].capabilities.iter_mut().for_each(|claim| claim.latency_ns *= 2.0);
+    spec.transport.iter_mut().flat_map(|rail| &mut rail.capabilities[1..]).for_each(|claim| claim.piece_size = 65_536);
+    spec
+}
+
+fn each_kind_of_rail(mut test: impl FnMut(Spec, &str, Call)) {
+    test(two_rails(Spec::bulk()), "bulk", Call::Bulk);
+    test(two_rails(Spec::rdma()), "get", Call::Get);
+    test(two_rails(Spec::rdma()), "put", Call::Put);
+}
+
+fn share(rig: &Rig, rail: &str, call: Call) -> f64 {
+    rig.world.bytes_on(rail, call) as f64 / rig.world.bytes(call) as f64
+}
+
+#[test]
+fn rails_share_a_transfer_by_their_bandwidths() {
+    let mut spec = Spec::bulk().with_rails(2);
+    spec.transport[0].capabilities[1].bandwidth_gbs *= 3.0;
+    with_rig(spec, &[], |rig| {
+        rig.open_rails(2, Call::Bulk);
+        rig.carry(By::Tag, HOST, HOST, LENGTH);
+        assert_eq!(rig.world.bytes(Call::Bulk), LENGTH as u64);
+        assert!((0.74..0.76).contains(&share(rig, "sim0", Call::Bulk)), "{:?}", rig.world.tallies());
+    });
+}
+
+#[test]
+fn max_rails_bounds_the_rails() {
+    with_rig(Spec::bulk().with_rails(3), &[("max_rails", "2")], |rig| {
+        rig.open_rails(2, Call::Bulk);
+        (0..3).for_each(|_| rig.carry(By::Tag, HOST, HOST, LENGTH));
+        let used = ["sim0", "sim1", "sim2"].into_iter().filter(|rail| rig.world.bytes_on(rail, Call::Bulk) > 0);
+        assert_eq!(used.count(), 2);
+    });
+}
+
+#[test]
+fn a_transfer_finishes_on_the_rail_that_is_left() {
+    each_kind_of_rail(|spec, route, call| {
+        for (form, steps) in (0..8).flat_map(|steps| [(HOST, steps), (DEVICE, steps)]) {
+            with_rig(spec.clone().with_engine(1), &[("route", route)], |rig| {
+                rig.open_rails(2, call);
+                let transfer = rig.start(0, form, form, LENGTH);
+                rig.until(|| rig.world.bytes_on("sim1", call) > 0);
+                rig.step(steps);
+                assert!(!transfer.receive.is_done());
+                rig.world.cut("sim1");
+                rig.complete(transfer);
+                let warnings = take_warnings();
+                assert!((1..=2).contains(&warnings.len()) && warnings[0].contains("sim/sim1"), "{warnings:?}");
+                rig.world.clear_tallies();
+                rig.carry(By::Tag, form, form, 300_000);
+                assert_eq!(share(rig, "sim0", call), 1.0);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_rail_that_does_not_come_up_is_passed_over_and_explained() {
+    for fault in
+        [Fault::all(Call::Connect, Code::Unreachable), Fault::all(Call::Connect, Code::Unreachable).by_completion()]
+    {
+        with_rig(two_rails(Spec::bulk()), &[], |rig| {
+            rig.world.refuse(fault.on("sim1"));
+            rig.carry(By::Tag, HOST, HOST, LENGTH);
+            assert_eq!(share(rig, "sim0", Call::Bulk), 1.0);
+            rig.until(|| {
+                let rejected = rig.connect(1).explain(Class::HOST, Class::HOST).unwrap().rejected;
+                rejected.iter().any(|it| it.candidate == "sim/sim1" && it.reason.contains("refused Connect"))
+            });
+        });
+    }
+}
+
+#[test]
+fn losing_the_control_lane_fails_both_sides_and_connecting_again_works() {
+    each_kind_of_rail(|spec, route, call| {
+        for (form, steps) in (0..4).flat_map(|steps| [(HOST, steps), (DEVICE, steps)]) {
+            with_rig(spec.clone().with_engine(1), &[("route", route)], |rig| {
+                let endpoints = rig.connected();
+                let transfers = [0, 1].map(|side| rig.start(side, form, form, LENGTH));
+                rig.until(|| rig.world.bytes(call) > 1_000_000);
+                rig.step(steps);
+                rig.world.cut("sim0");
+                for error in transfers.into_iter().flat_map(|transfer| rig.outcome(transfer)) {
+                    assert!(matches!(error, Some(Error::PeerLost(_))), "{error:?}");
+                }
+                for endpoint in endpoints {
+                    assert!(matches!(endpoint.error(), Some(Error::PeerLost(_))));
+                    rig.succeed(Box::new(endpoint.close()));
+                }
+                rig.carry(By::Tag, form, form, 300_000);
+            });
+        }
+    });
+}
