@@ -1,0 +1,35 @@
+//! The `laneway` command: what is installed, which route a message takes, and how fast it goes.
+
+mod explain;
+mod info;
+mod output;
+mod perf;
+mod setup;
+mod size;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Inspect and measure Laneway, a kernel-bypass data plane.
+///
+/// Settings come from laneway.toml and LANEWAY_* variables, as for any program that uses the library.
+#[derive(Parser)]
+#[command(name = "laneway", version)]
+enum Command {
+    /// List the plugins, their devices and what they can do
+    Info(info::Options),
+    /// Show the route for each size of message, and what was rejected and why
+    Explain(explain::Options),
+    /// Measure latency, bandwidth and message rate between two processes
+    Perf(Box<perf::Options>),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Info(options) => info::run(&options),
+        Command::Explain(options) => explain::run(&options),
+        Command::Perf(options) => perf::run(&options),
+    };
+    outcome.map_or_else(|error| output::report(&error).into(), |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,60 @@
+//! Which CPU each thread runs on.
+
+use anyhow::{Context, Result, bail};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use super::job::Side;
+use crate::output::Usage;
+
+pub struct Placement {
+    cpus: Vec<usize>,
+    /// Whether the user chose them.
+    is_given: bool,
+    /// Whether both sides are known to be on this host.
+    is_local: bool,
+}
+
+impl Placement {
+    pub fn new(given: &[usize], is_local: bool) -> Result<Placement> {
+        let set = sched_getaffinity(None).context("cannot read which CPUs this process may use")?;
+        let mut allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect();
+        if let Some(cpu) = given.iter().find(|cpu| !allowed.contains(cpu)) {
+            bail!(Usage(format!("--cpus: this process may not use CPU {cpu}; choose among {}", list(&allowed))));
+        }
+        // Two hyperthreads of a core share their caches, which would flatter every figure.
+        allowed.sort_by_cached_key(|&cpu| first_of_core(cpu).is_some_and(|first| first != cpu));
+        let is_given = !given.is_empty();
+        Ok(Placement { cpus: if is_given { given.to_vec() } else { allowed }, is_given, is_local })
+    }
+
+    /// A CPU for each of a side's threads.
+    pub fn of(&self, side: Side, threads: usize) -> Vec<usize> {
+        let used = if self.is_given { &self.cpus } else { &self.cpus[..self.cpus.len().min(2 * threads)] };
+        let (first, second) = used.split_at(used.len().div_ceil(2));
+        let half = if side == Side::Leader || second.is_empty() { first } else { second };
+        half.iter().copied().cycle().take(threads).collect()
+    }
+
+    /// Whether threads share a CPU, so that spinning would hold up the very thread that it waits for.
+    pub fn is_crowded(&self, side: Side, threads: usize) -> bool {
+        let sides = [Side::Leader, Side::Follower].into_iter().filter(|&it| self.is_local || it == side);
+        let cpus: Vec<_> = sides.flat_map(|side| self.of(side, threads)).collect();
+        self.cpus.len() == 1 && !self.is_given || (1..cpus.len()).any(|at| cpus[..at].contains(&cpus[at]))
+    }
+}
+
+fn first_of_core(cpu: usize) -> Option<usize> {
+    let siblings = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+    siblings.ok()?.split([',', '-', '\n']).next()?.parse().ok()
+}
+
+/// Pins the calling thread.
+pub fn pin(cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    sched_setaffinity(None, &set).with_context(|| format!("cannot pin a thread to CPU {cpu}"))
+}
+
+pub fn list(cpus: &[usize]) -> String {
+    cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
+}

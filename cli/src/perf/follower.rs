@@ -1,0 +1,36 @@
+//! The side that does as it is told.
+
+use anyhow::{Result, bail};
+use laneway::Settings;
+
+use super::channel::Channel;
+use super::cpus::Placement;
+use super::job::Side;
+use super::session::{Order, Session};
+use crate::setup;
+
+/// Carries out orders until told to leave. Its own `transports`, if it has any, win over the leader's.
+pub fn follow(channel: &Channel, settings: &Settings, transports: Option<&str>, placement: &Placement) -> Result<()> {
+    loop {
+        let setup = match channel.hear()? {
+            Order::Open(setup) => setup,
+            Order::Leave => return Ok(()),
+            _ => bail!("the other side is out of step"),
+        };
+        let settings = setup::with_transports(settings, transports.or(setup.transports.as_deref()))?;
+        let mut session = Session::open(channel, Side::Follower, laneway::open_with(settings)?, &setup, placement)?;
+        channel.or_fail(serve(channel, &mut session));
+        session.close()?;
+    }
+}
+
+fn serve(channel: &Channel, session: &mut Session) -> Result<()> {
+    loop {
+        match channel.hear()? {
+            Order::Prepare(job) => session.prepare(job)?,
+            Order::Play(count) => drop(session.play(count)?),
+            Order::Close => return Ok(()),
+            _ => bail!("the other side is out of step"),
+        }
+    }
+}

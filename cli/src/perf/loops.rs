@@ -1,0 +1,157 @@
+//! The timed loops. None allocates once it has begun, and those of the one-way tests read the clock once a batch.
+
+use std::collections::VecDeque;
+
+use anyhow::{Result, ensure};
+use laneway::{Completed, Endpoint, Raw, Request, Source, Worker};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::stopwatch::Stopwatch;
+
+/// What a thread does when a poll finds nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Idle {
+    Spin,
+    Yield,
+    Sleep,
+}
+
+/// A thread's worker and its endpoint to the other side.
+#[derive(Clone, Copy)]
+pub struct Driver<'w> {
+    pub worker: &'w Worker,
+    pub peer: Endpoint<'w>,
+    pub idle: Idle,
+}
+
+impl<'w> Driver<'w> {
+    #[inline(always)]
+    pub fn step(self) -> Result<()> {
+        if self.worker.progress() || self.idle == Idle::Spin { Ok(()) } else { self.rest() }
+    }
+
+    #[inline(never)]
+    fn rest(self) -> Result<()> {
+        if self.idle == Idle::Yield {
+            std::thread::yield_now();
+        } else if self.worker.arm()? {
+            let descriptor = self.worker.descriptor()?;
+            rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], None))?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn finish<B: Source>(self, request: Request<'w, B>) -> Result<Completed<B>> {
+        while !request.is_done() {
+            self.step()?;
+        }
+        Ok(request.wait().map_err(|failed| failed.error)?)
+    }
+
+    /// Finishes a receive, which must fill its buffer.
+    #[inline(always)]
+    pub fn finish_receive(self, request: Request<'w, Raw>, size: usize) -> Result<()> {
+        let length = self.finish(request)?.length;
+        ensure!(length == size, "wrong data: a message of {size} bytes arrived with {length}");
+        Ok(())
+    }
+}
+
+/// A way to move messages. They are numbered from zero in each round, and completed in order.
+pub trait Exchange<'w> {
+    /// A receive that has been posted.
+    type Posted;
+
+    fn send(&mut self, message: u64) -> Request<'w, Raw>;
+    fn post(&mut self, message: u64) -> Self::Posted;
+    fn complete(&mut self, message: u64, posted: Self::Posted) -> Result<()>;
+}
+
+/// Sends each message once the last one's answer is here, and times each round trip.
+#[inline(never)]
+pub fn ping<'w>(driver: Driver<'w>, mut way: impl Exchange<'w>, count: u64, watch: &mut Stopwatch) -> Result<()> {
+    for message in 0..count {
+        let sent = way.send(message);
+        let posted = way.post(message);
+        driver.finish(sent)?;
+        way.complete(message, posted)?;
+        watch.lap();
+    }
+    Ok(())
+}
+
+/// Answers each message.
+#[inline(never)]
+pub fn pong<'w>(driver: Driver<'w>, mut way: impl Exchange<'w>, count: u64) -> Result<()> {
+    let mut posted = way.post(0);
+    for message in 0..count - 1 {
+        way.complete(message, posted)?;
+        let sent = way.send(message);
+        posted = way.post(message + 1);
+        driver.finish(sent)?;
+    }
+    way.complete(count - 1, posted)?;
+    driver.finish(way.send(count - 1)).map(drop)
+}
+
+/// How many operations a one-way test starts, how many may be under way, and how many make a lap.
+#[derive(Clone, Copy)]
+pub struct Burst {
+    pub count: u64,
+    pub window: usize,
+    pub batch: u64,
+}
+
+impl Burst {
+    pub fn new(count: u64, window: usize) -> Burst {
+        Burst { count, window, batch: (count / 1024).max(window as u64).min(count) }
+    }
+
+    /// Starts every operation. One that completes as it is started takes no place in the window.
+    #[inline(never)]
+    pub fn issue<'w, B: Source>(
+        self,
+        driver: Driver<'w>,
+        watch: &mut Stopwatch,
+        mut start: impl FnMut(u64) -> Request<'w, B>,
+        mut done: impl FnMut(u64, Completed<B>),
+    ) -> Result<()> {
+        let mut pending = VecDeque::with_capacity(self.window);
+        for first in (0..self.count).step_by(self.batch as usize) {
+            for message in first..self.count.min(first + self.batch) {
+                let request = start(message);
+                if request.is_done() {
+                    done(message, driver.finish(request)?);
+                    continue;
+                }
+                pending.push_back((message, request));
+                if pending.len() == self.window
+                    && let Some((oldest, request)) = pending.pop_front()
+                {
+                    done(oldest, driver.finish(request)?);
+                }
+            }
+            if first + self.batch < self.count {
+                watch.lap();
+            }
+        }
+        pending.into_iter().try_for_each(|(message, request)| driver.finish(request).map(|it| done(message, it)))
+    }
+
+    /// Receives every message, with a window of receives posted ahead.
+    #[inline(never)]
+    pub fn absorb<'w>(self, mut way: impl Exchange<'w>) -> Result<()> {
+        let ahead = self.count.min(self.window as u64);
+        let mut posted: VecDeque<_> = (0..ahead).map(|message| way.post(message)).collect();
+        let mut message = 0;
+        while let Some(oldest) = posted.pop_front() {
+            way.complete(message, oldest)?;
+            if message + ahead < self.count {
+                posted.push_back(way.post(message + ahead));
+            }
+            message += 1;
+        }
+        Ok(())
+    }
+}

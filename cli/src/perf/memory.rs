@@ -1,0 +1,184 @@
+//! The buffers of a test, and the pattern that fills them.
+
+use std::alloc::{Layout, alloc, dealloc};
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use anyhow::{Context as _, Result, bail};
+use laneway::{Access, Context, Raw, Region};
+
+const PAGE: usize = 4096;
+
+/// Memory for messages, a slot each. With only one slot, every message uses it.
+///
+/// Its owner keeps two rules, on which all `unsafe` here rests: it is filled, read and dropped only between rounds,
+/// when no request uses it; and a round that fails ends the process.
+pub struct Buffer {
+    slots: Slots,
+    owner: Owner,
+}
+
+enum Owner {
+    Heap(Layout),
+    Region(Region),
+}
+
+/// Where a buffer's slots are. It is small, so that a timed loop holds it in registers.
+#[derive(Clone, Copy)]
+pub struct Slots {
+    base: NonNull<u8>,
+    pub size: usize,
+    stride: usize,
+}
+
+// SAFETY: it points to plain memory, which belongs to no thread.
+unsafe impl Send for Slots {}
+
+impl Buffer {
+    /// Page-aligned memory from the heap, or a region of `context`.
+    pub fn new(size: usize, count: usize, context: Option<&Context>) -> Result<Buffer> {
+        let length = size.checked_mul(count).context("the buffer is too large")?.max(1);
+        let (base, owner) = match context {
+            Some(context) => {
+                let region = context.allocate(length, Access::ALL)?;
+                (region.as_ptr(), Owner::Region(region))
+            }
+            None => {
+                let layout = Layout::from_size_align(length, PAGE)?;
+                // SAFETY: the length is not zero.
+                (unsafe { alloc(layout) }, Owner::Heap(layout))
+            }
+        };
+        let base =
+            NonNull::new(base).with_context(|| format!("cannot allocate {length} bytes; use a smaller --size"))?;
+        // SAFETY: this many bytes were just allocated.
+        unsafe { base.write_bytes(0, length) };
+        Ok(Buffer { slots: Slots { base, size, stride: if count > 1 { size } else { 0 } }, owner })
+    }
+
+    pub fn slots(&self) -> Slots {
+        self.slots
+    }
+
+    /// The region's key, or nothing for heap memory.
+    pub fn key(&self) -> Vec<u8> {
+        if let Owner::Region(region) = &self.owner { region.key() } else { Vec::new() }
+    }
+
+    /// The slot of a message in the current round.
+    pub fn bytes(&mut self, message: u64) -> &mut [u8] {
+        // SAFETY: the slot is initialised and within the buffer, and no request uses it between rounds.
+        unsafe { std::slice::from_raw_parts_mut(self.slots.address(message), self.slots.size) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Owner::Heap(layout) = self.owner {
+            // SAFETY: it was allocated with this layout, and no request uses it between rounds.
+            unsafe { dealloc(self.slots.base.as_ptr(), layout) };
+        }
+    }
+}
+
+/// A round has no more messages than its buffer has slots, unless they all share one. So each slot here is in bounds.
+impl Slots {
+    #[inline(always)]
+    pub fn offset(self, message: u64) -> u64 {
+        message * self.stride as u64
+    }
+
+    #[inline(always)]
+    fn address(self, message: u64) -> *mut u8 {
+        self.base.as_ptr().wrapping_add(self.offset(message) as usize)
+    }
+
+    #[inline(always)]
+    pub fn raw(self, message: u64) -> Raw {
+        self.part(message, 0..self.size)
+    }
+
+    #[inline(always)]
+    pub fn part(self, message: u64, part: Range<usize>) -> Raw {
+        // SAFETY: the buffer outlives the round, whose requests all complete within it. Receives that share a slot
+        // write the same bytes, and nothing reads them until the round is over.
+        unsafe { Raw::host(self.address(message).wrapping_add(part.start), part.end - part.start) }
+    }
+
+    /// Stores a word, cut to the slot's size of 4 or 8 bytes.
+    #[inline(always)]
+    pub fn store_word(self, message: u64, word: u64) {
+        // SAFETY: the slot has room for what is written, and only this thread uses it.
+        unsafe {
+            match self.size {
+                8 => self.address(message).cast::<u64>().write_unaligned(word.to_le()),
+                4 => self.address(message).cast::<u32>().write_unaligned((word as u32).to_le()),
+                _ => {}
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn load_last_byte(self, message: u64) -> u8 {
+        // SAFETY: tests that use this have slots of at least one byte.
+        unsafe { AtomicU8::from_ptr(self.address(message).add(self.size - 1)) }.load(Ordering::Acquire)
+    }
+
+    #[inline(always)]
+    pub fn store_last_byte(self, message: u64, byte: u8) {
+        // SAFETY: as above.
+        unsafe { AtomicU8::from_ptr(self.address(message).add(self.size - 1)) }.store(byte, Ordering::Release);
+    }
+}
+
+/// Refuses buffers that would bring on the kernel's out-of-memory killer.
+pub fn ensure_available(bytes: usize) -> Result<()> {
+    let facts = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let kib =
+        facts.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse().ok());
+    match kib.map(|kib: usize| kib >> 10) {
+        Some(free) if bytes >> 20 > free => {
+            bail!("the buffers need {} MiB, and {free} MiB of memory is available; use a smaller --size", bytes >> 20)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Words that differ by place and by seed, so that a piece that is stale, shifted or another message's shows.
+#[inline]
+fn word(seed: u64, index: usize) -> [u8; 8] {
+    let mixed = (seed.rotate_left(32) ^ index as u64).wrapping_add(seed).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed ^ (mixed >> 32)).to_le_bytes()
+}
+
+pub fn fill(bytes: &mut [u8], seed: u64) {
+    let (words, rest) = bytes.as_chunks_mut();
+    rest.copy_from_slice(&word(seed, words.len())[..rest.len()]);
+    words.iter_mut().enumerate().for_each(|(index, place)| *place = word(seed, index));
+}
+
+/// The offset of the first byte that is not as [`fill`] would leave it.
+pub fn first_wrong(bytes: &[u8], seed: u64) -> Option<usize> {
+    let whole = bytes.as_chunks().0.iter().enumerate().take_while(|&(index, it)| *it == word(seed, index)).count();
+    let offset = bytes[8 * whole..].iter().zip(word(seed, whole)).position(|(&byte, right)| byte != right)?;
+    Some(8 * whole + offset)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_damaged_byte_is_found() {
+        let mut bytes = [0; 29];
+        fill(&mut bytes, 7);
+        assert_eq!(first_wrong(&bytes, 7), None);
+        assert!(first_wrong(&bytes, 8).is_some() && first_wrong(&bytes[8..], 7).is_some());
+        for at in 0..bytes.len() {
+            let mut damaged = bytes;
+            damaged[at] ^= 1;
+            assert_eq!(first_wrong(&damaged, 7), Some(at));
+        }
+    }
+}

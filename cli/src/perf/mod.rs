@@ -1,0 +1,103 @@
+//! `laneway perf`. The leader, which prints, gives orders over a `channel` to the follower: a child process, or the
+//! command on another host. Each holds a `session`, and both play their halves of the same `round`.
+
+mod channel;
+mod cpus;
+mod follower;
+mod job;
+mod leader;
+mod loops;
+mod memory;
+mod messages;
+mod network;
+mod remote;
+mod report;
+mod round;
+mod session;
+mod stopwatch;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::value_parser;
+
+use self::channel::Channel;
+use self::cpus::Placement;
+use self::job::{MAX_PIECES, MAX_THREADS, MAX_WINDOW, Test};
+use crate::{setup, size};
+
+/// An alias, so that clap reads the whole list from one argument.
+type Sizes = Vec<usize>;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The test [default: tag_lat and tag_bw, over mm and then tcp]
+    test: Option<Test>,
+    /// The plugins that may be used, such as mm, tcp or ^mm
+    #[arg(long, value_name = "LIST", alias = "transports")]
+    transport: Option<String>,
+    /// Sizes such as 8, 64k or 1MiB, with commas between them; a range such as 8..1M doubles
+    #[arg(long, value_name = "N|A..B", value_parser = size::parse_list)]
+    size: Option<Sizes>,
+    /// The most operations under way at once [default: ucx_perftest's, 32 for tag_bw]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_WINDOW as i64))]
+    window: Option<u32>,
+    /// How many pieces each buffer of sgl_bw has
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u32).range(1..=MAX_PIECES as i64))]
+    pieces: u32,
+    /// How long to measure each size
+    #[arg(long, value_name = "TIME", default_value = "150ms", value_parser = size::parse_time)]
+    time: Duration,
+    /// Measure this many iterations of each size on each thread, after a tenth as many to warm up
+    #[arg(long, short = 'n', value_name = "N", conflicts_with = "time", value_parser = value_parser!(u64).range(1..1 << 48))]
+    iterations: Option<u64>,
+    /// Threads in each process, each with its own worker
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_THREADS as i64))]
+    threads: u32,
+    /// The CPUs to pin to: the first half for this side, the rest for the other [default: the first free cores]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    cpus: Vec<usize>,
+    /// Sleep on the worker's descriptor whenever there is nothing to do, instead of spinning
+    #[arg(long)]
+    sleep: bool,
+    /// Verify every byte of every message, not only of the last
+    #[arg(long)]
+    check: bool,
+    /// Print a JSON object for each test and size, one a line
+    #[arg(long)]
+    json: bool,
+    /// Serve one run for another host, on an address such as 0.0.0.0:7477. That host picks the test
+    #[arg(long, value_name = "ADDR", conflicts_with = "connect")]
+    listen: Option<String>,
+    /// Measure against the host that listens on this address
+    #[arg(long, value_name = "ADDR")]
+    connect: Option<String>,
+    /// Be the second process, with the channel on standard input.
+    #[arg(long, hide = true)]
+    follow: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut settings = setup::settings()?;
+    let is_local = options.listen.is_none() && options.connect.is_none();
+    if is_local {
+        settings.set("devices", "lo")?;
+    }
+    let placement = Placement::new(&options.cpus, is_local)?;
+    if options.follow || options.listen.is_some() {
+        let channel = match &options.listen {
+            Some(address) => {
+                laneway::open_with(setup::with_transports(&settings, options.transport.as_deref())?)?;
+                Channel::over_network(network::accept(address)?)?
+            }
+            None => Channel::to_parent()?,
+        };
+        return channel.conduct(|| follower::follow(&channel, &settings, options.transport.as_deref(), &placement));
+    }
+    let plan = leader::Plan::new(options, &settings)?;
+    let channel = match &options.connect {
+        Some(address) => Channel::over_network(network::connect(address)?)?,
+        None => Channel::to_child(&options.cpus)?,
+    };
+    channel.conduct(|| plan.lead(&channel, &placement))
+}

@@ -1,0 +1,58 @@
+//! Meeting the command on another host.
+
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::net::sockopt;
+
+use crate::output::{self, Usage};
+
+const DEFAULT_PORT: u16 = 7477;
+/// How long a refused connection is tried again, since a script starts both sides at once.
+const PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+
+fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+    let found = match address.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(host) => return Ok(vec![(host, DEFAULT_PORT).into()]),
+        Err(_) if address.contains(':') => address.to_socket_addrs(),
+        Err(_) => (address, DEFAULT_PORT).to_socket_addrs(),
+    };
+    let advise = |cause| Usage(format!("cannot resolve {address:?}: {cause}; expected HOST, HOST:PORT or [IPV6]:PORT"));
+    Ok(found.map_err(advise)?.collect())
+}
+
+/// Waits for one connection.
+pub fn accept(address: &str) -> Result<TcpStream> {
+    let listener = TcpListener::bind(&*resolve(address)?).with_context(|| format!("cannot listen on {address}"))?;
+    output::note(format_args!("listening on {}", listener.local_addr()?));
+    tune(listener.accept().context("cannot accept a connection")?.0)
+}
+
+pub fn connect(address: &str) -> Result<TcpStream> {
+    let (candidates, start) = (resolve(address)?, Instant::now());
+    loop {
+        let mut cause = std::io::ErrorKind::NotFound.into();
+        for candidate in &candidates {
+            match TcpStream::connect_timeout(candidate, CONNECT_LIMIT) {
+                Ok(socket) => return tune(socket),
+                Err(error) => cause = error,
+            }
+        }
+        if cause.kind() != std::io::ErrorKind::ConnectionRefused || start.elapsed() > PATIENCE {
+            return Err(cause).context(format!("cannot reach `laneway perf --listen` at {address}"));
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// Has the kernel notice a host that vanishes. The other side always reads this socket, so a timeout is safe.
+fn tune(socket: TcpStream) -> Result<TcpStream> {
+    socket.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(2))?;
+    sockopt::set_tcp_user_timeout(&socket, 15_000)?;
+    Ok(socket)
+}

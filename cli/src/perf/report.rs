@@ -1,0 +1,150 @@
+//! The figures, as a table or as JSON.
+
+use anyhow::Result;
+use laneway::{Context, PluginInfo};
+use serde_json::{Map, json};
+
+use super::Options;
+use super::cpus::{self, Placement};
+use super::job::{Job, Side, Test};
+use super::round::Timing;
+use crate::output::{self, printable};
+use crate::{info, size};
+
+/// The outcome of one job.
+pub struct Figures {
+    job: Job,
+    iterations: u64,
+    route: String,
+    seconds: f64,
+    latency_us: f64,
+    p99_us: f64,
+    rate_mps: f64,
+    bandwidth_gbs: f64,
+}
+
+impl Figures {
+    pub fn new(job: Job, iterations: u64, timings: Vec<Timing>, route: String) -> Figures {
+        let seconds = timings.iter().map(|it| it.elapsed).max().unwrap_or_default().as_secs_f64();
+        let ways = if job.test.is_ping_pong() { 2.0 } else { 1.0 };
+        let rate = iterations as f64 * ways * timings.len() as f64 / seconds;
+        let mut samples: Vec<_> = timings.into_iter().flat_map(|it| it.samples).collect();
+        samples.sort_unstable_by(f64::total_cmp);
+        let percentile = |rank: usize| samples.get(samples.len() * rank / 100).map_or(0.0, |seconds| seconds * 1e6);
+        let (latency_us, p99_us) = (percentile(50), percentile(99));
+        let (rate_mps, bandwidth_gbs) = (rate / 1e6, rate * job.size as f64 / 1e9);
+        Figures { job, iterations, route, seconds, latency_us, p99_us, rate_mps, bandwidth_gbs }
+    }
+}
+
+pub struct Report<'a> {
+    options: &'a Options,
+    tests: &'a [Test],
+}
+
+impl<'a> Report<'a> {
+    pub fn new(options: &'a Options, tests: &'a [Test]) -> Report<'a> {
+        Report { options, tests }
+    }
+
+    /// Says what is measured, and between what.
+    pub fn introduce(&self, placement: &Placement) -> Result<()> {
+        let options = self.options;
+        if cfg!(debug_assertions) {
+            output::note("note: this is a debug build; for true figures, build with --release");
+        }
+        if options.json {
+            return Ok(());
+        }
+        let tests =
+            self.tests.iter().map(|test| match options.window.map_or(test.default_window(), |it| it as usize) {
+                _ if test.is_ping_pong() => test.to_string(),
+                window if *test == Test::SglBw => format!("{test} (window {window}, {} pieces)", options.pieces),
+                window => format!("{test} (window {window})"),
+            });
+        let threads = options.threads as usize;
+        let [ours, theirs] = [Side::Leader, Side::Follower].map(|side| cpus::list(&placement.of(side, threads)));
+        let mut text = tests.collect::<Vec<_>>().join(" and ");
+        text += &match &options.connect {
+            Some(address) => format!(" from CPU {ours} to {}", printable(address)),
+            None => format!(" between two processes, on CPU {ours} and CPU {theirs}"),
+        };
+        if threads > 1 {
+            text += &format!(", {threads} threads each");
+        }
+        if options.sleep {
+            text += ", sleeping when idle";
+        } else if placement.is_crowded(Side::Leader, threads) {
+            text += ", taking turns on a shared CPU";
+        }
+        output::line(text)
+    }
+
+    /// Starts a table, with the files that its plugins came from.
+    pub fn head(&self, context: &Context, transports: Option<&str>) -> Result<()> {
+        if self.options.json {
+            return Ok(());
+        }
+        output::line("")?;
+        let sources: Vec<_> = in_use(context).map(|it| [it.name.clone(), info::source(it)]).collect();
+        if sources.is_empty() {
+            output::line(printable(transports.unwrap_or("all")))?;
+        }
+        output::table(0, "<<", &sources)?;
+        let time = if self.tests[0].is_ping_pong() { "latency" } else { "each" };
+        columns(["size", time, "p99", "bandwidth", "rate"], "route")?;
+        columns(["", "µs", "µs", "GB/s", "M msg/s"], "")
+    }
+
+    /// Prints one size. With two tests, latency is the first one's, and bandwidth and rate are the second's.
+    pub fn row(&self, context: &Context, row: &[Figures]) -> Result<()> {
+        if self.options.json {
+            return row.iter().try_for_each(|figures| self.object(context, figures));
+        }
+        let (Some(first), Some(last)) = (row.first(), row.last()) else { return Ok(()) };
+        let size = size::display(first.job.size as u64);
+        let [latency, p99, bandwidth, rate] =
+            [first.latency_us, first.p99_us, last.bandwidth_gbs, last.rate_mps].map(figure);
+        columns([&size, &latency, &p99, &bandwidth, &rate], &printable(&last.route))
+    }
+
+    fn object(&self, context: &Context, figures: &Figures) -> Result<()> {
+        let plugins: Map<_, _> = in_use(context).map(|it| (it.name.clone(), info::source(it).into())).collect();
+        output::line(json!({
+            "test": figures.job.test.to_string(),
+            "size": figures.job.size,
+            "route": figures.route,
+            "latency_us": figures.latency_us,
+            "p99_us": figures.p99_us,
+            "bandwidth_gbs": figures.bandwidth_gbs,
+            "rate_mps": figures.rate_mps,
+            "iterations": figures.iterations,
+            "seconds": figures.seconds,
+            "window": figures.job.window,
+            "threads": self.options.threads,
+            "plugins": plugins,
+        }))
+    }
+
+    pub fn conclude(&self) -> Result<()> {
+        match (self.options.json, self.options.check) {
+            (true, _) => Ok(()),
+            (false, true) => output::line("\nData checked: every byte of every message."),
+            (false, false) => output::line("\nData checked: the last message of every run. --check verifies them all."),
+        }
+    }
+}
+
+fn in_use(context: &Context) -> impl Iterator<Item = &PluginInfo> {
+    context.plugins().iter().filter(|plugin| plugin.problem.is_none())
+}
+
+fn columns([size, latency, p99, bandwidth, rate]: [&str; 5], route: &str) -> Result<()> {
+    output::line(format!("{size:>10} {latency:>11} {p99:>11} {bandwidth:>11} {rate:>11}    {route}").trim_end())
+}
+
+/// Three significant digits or more.
+fn figure(value: f64) -> String {
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 8.0) as usize } else { 0 };
+    format!("{value:.decimals$}")
+}

@@ -1,0 +1,157 @@
+//! One side's context, with a worker for each thread, and the orders that both sides carry out on it.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use laneway::{Context, EndpointId, Worker};
+use serde::{Deserialize, Serialize};
+
+use super::channel::Channel;
+use super::cpus::{self, Placement};
+use super::job::{Job, MAX_THREADS, Side};
+use super::loops::{Driver, Idle};
+use super::memory;
+use super::round::{self, Player, Timing};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+
+/// What the leader tells the follower, and then does itself.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Open(Setup),
+    Prepare(Job),
+    Play(u64),
+    Close,
+    Leave,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub transports: Option<String>,
+    pub threads: usize,
+    pub sleep: bool,
+}
+
+struct Seat {
+    worker: Worker,
+    peer: EndpointId,
+    cpu: usize,
+    player: Option<Player>,
+}
+
+pub struct Session<'c> {
+    pub context: Context,
+    channel: &'c Channel,
+    side: Side,
+    idle: Idle,
+    seats: Vec<Seat>,
+}
+
+impl<'c> Session<'c> {
+    /// Connects each thread's worker to its partner.
+    pub fn open(
+        channel: &'c Channel,
+        side: Side,
+        context: Context,
+        setup: &Setup,
+        placement: &Placement,
+    ) -> Result<Session<'c>> {
+        ensure!((1..=MAX_THREADS).contains(&setup.threads), "cannot run {} threads", setup.threads);
+        let cpus = placement.of(side, setup.threads);
+        cpus::pin(cpus[0])?;
+        let workers = cpus.iter().map(|_| context.worker()).collect::<Result<Vec<_>, _>>()?;
+        let addresses = swap(channel, workers.iter().map(|worker| worker.address().to_string()).collect())?;
+        let mut seats = Vec::new();
+        for ((worker, address), cpu) in workers.into_iter().zip(addresses).zip(cpus) {
+            let peer = channel.or_fail(address.parse().and_then(|it| worker.connect(&it)).map_err(Into::into)).id();
+            seats.push(Seat { worker, peer, cpu, player: None });
+        }
+        let idle = match (setup.sleep, placement.is_crowded(side, setup.threads)) {
+            (true, _) => Idle::Sleep,
+            (false, true) => Idle::Yield,
+            (false, false) => Idle::Spin,
+        };
+        let mut session = Session { context, channel, side, idle, seats };
+        session.on_each_thread(|driver, _| {
+            driver.finish(driver.peer.connected().timeout(CONNECT_LIMIT)).context("cannot connect the workers")?;
+            round::barrier(driver)
+        });
+        Ok(session)
+    }
+
+    /// Makes a job's buffers, and tells the other side their keys.
+    pub fn prepare(&mut self, job: Job) -> Result<()> {
+        ensure!(job.is_sane(), "the other side asked for a test beyond the limits");
+        self.seats.iter_mut().for_each(|seat| seat.player = None);
+        // The leader goes first, so that on one host the follower sees what memory is left.
+        let their_keys = (self.side == Side::Follower).then(|| self.channel.hear()).transpose()?;
+        let (sends, receives) = Player::directions(job.test, self.side);
+        let buffers = self.seats.len() * job.slots() * (usize::from(sends) + usize::from(receives));
+        memory::ensure_available(job.size.saturating_mul(buffers))?;
+        let mut players = Vec::new();
+        for (thread, seat) in self.seats.iter().enumerate() {
+            // Memory comes from the node of the CPU that first touches it.
+            cpus::pin(seat.cpu)?;
+            players.push(Player::new(&self.context, job, self.side, thread)?);
+        }
+        self.channel.say(&players.iter().map(Player::key).collect::<Vec<_>>())?;
+        let their_keys: Vec<Vec<u8>> = their_keys.map_or_else(|| self.channel.hear(), Ok)?;
+        for ((seat, mut player), key) in self.seats.iter_mut().zip(players).zip(their_keys) {
+            player.accept_key(&self.context, &key)?;
+            seat.player = Some(player);
+        }
+        Ok(())
+    }
+
+    /// Runs the job on every thread, and returns once both sides have verified their data.
+    pub fn play(&mut self, count: u64) -> Result<Vec<Timing>> {
+        ensure!((1..1 << 48).contains(&count), "cannot run {count} iterations");
+        let threads = Barrier::new(self.seats.len());
+        let timings = self.on_each_thread(|driver, player| {
+            player.context("no test was prepared")?.play(driver, count, || _ = threads.wait())
+        });
+        swap(self.channel, vec![()])?;
+        Ok(timings)
+    }
+
+    /// The route that the job took.
+    pub fn route(&self) -> Result<String> {
+        let Seat { worker, peer, player, .. } = &self.seats[0];
+        player.as_ref().context("no test was prepared")?.route(Driver {
+            worker,
+            peer: worker.endpoint(*peer),
+            idle: self.idle,
+        })
+    }
+
+    pub fn close(self) -> Result<()> {
+        self.seats.into_iter().try_for_each(|seat| seat.worker.close()).context("cannot close a worker")
+    }
+
+    fn on_each_thread<T: Send>(&mut self, work: impl Fn(Driver, Option<&mut Player>) -> Result<T> + Sync) -> Vec<T> {
+        let Session { channel, idle, .. } = *self;
+        let run = &|Seat { worker, peer, cpu, player }: &mut Seat| {
+            let driver = Driver { worker, peer: worker.endpoint(*peer), idle };
+            channel.or_fail(cpus::pin(*cpu).and_then(|()| work(driver, player.as_mut())))
+        };
+        if let [only] = &mut self.seats[..] {
+            return vec![run(only)];
+        }
+        std::thread::scope(|scope| {
+            let start = |seat| std::thread::Builder::new().spawn_scoped(scope, move || run(seat));
+            let threads =
+                self.seats.iter_mut().map(|seat| channel.or_fail(start(seat).context("cannot start a thread")));
+            let threads: Vec<_> = threads.collect();
+            threads.into_iter().map(|thread| channel.or_fail(thread.join().ok().context("a thread panicked"))).collect()
+        })
+    }
+}
+
+/// Gives the other side a list, and takes one as long from it.
+fn swap<T: Serialize + serde::de::DeserializeOwned>(channel: &Channel, ours: Vec<T>) -> Result<Vec<T>> {
+    channel.say(&ours)?;
+    let theirs: Vec<T> = channel.hear()?;
+    ensure!(theirs.len() == ours.len(), "the other side is out of step");
+    Ok(theirs)
+}
