@@ -7,6 +7,7 @@ mod rig;
 mod transfer;
 
 mod devices;
+mod leaving;
 mod limits;
 mod order;
 mod rails;

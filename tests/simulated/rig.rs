@@ -45,7 +45,8 @@ pub fn with_unlike_rig(spec: Spec, changes: [Changes; 2], test: impl FnOnce(&Rig
     assert_eq!(world.leaks(), [""; 0], "leaks");
 }
 
-fn worker(world: &World, changes: Changes) -> Worker {
+/// A worker with a context of its own.
+pub fn worker(world: &World, changes: Changes) -> Worker {
     let id = world.id().to_string();
     let ours = [("devices", "all"), ("sim.world", &id), ("simdev.world", &id)];
     let plugins: [Entry; 2] = [laneway_sim::transport_entry, laneway_sim::engine_entry];

@@ -5,7 +5,7 @@ use laneway_plugin_api::Code;
 use laneway_sim::{Call, Fault, Spec};
 
 use crate::log::take_warnings;
-use crate::memory::{Memory, Place, Shape};
+use crate::memory::{Memory, Place, Shape, assert_same, noise};
 use crate::rig::{Changes, with_rig};
 use crate::transfer::{By, EVERY_WAY, HOST};
 
@@ -78,6 +78,26 @@ fn a_relayed_lane_becomes_the_control_lane_if_it_is_the_best() {
         rig.carry(By::Tag, HOST, HOST, 8);
         assert_eq!(rig.world.bytes_on("setup", Call::Frame), 0);
     });
+}
+
+#[test]
+fn a_worker_reaches_itself_by_every_kind_of_lane() {
+    for (spec, route) in
+        [(Spec::bulk(), "bulk"), (Spec::offer(), "offer"), (Spec::rdma(), "get"), (Spec::rdma(), "put")]
+    {
+        with_rig(spec.with_rails(2).with_engine(1), &[("route", route)], |rig| {
+            let myself = rig.workers[0].connect(&rig.workers[0].address()).unwrap();
+            for (place, length) in [Place::Host, Place::Device(0)].into_iter().flat_map(|it| [(it, 8), (it, LONG)]) {
+                let source = Memory::holding(&rig.world, place, Shape::Flat(0), noise(1, length));
+                let sink = Memory::blank(&rig.world, place, Shape::Flat(0), length);
+                let send = myself.send(0, source.parts()[0]);
+                rig.succeed(Box::new(myself.receive(0, sink.parts()[0])));
+                rig.succeed(Box::new(send));
+                assert_same(&sink.read(), noise(1, length), route);
+            }
+            rig.succeed(Box::new(myself.close()));
+        });
+    }
 }
 
 #[test]

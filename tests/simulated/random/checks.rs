@@ -45,7 +45,12 @@ impl<'w> Run<'w> {
             self.tell(format_args!("{number} has ended: {ended:?}"));
             if let Some(error) = ended.error.as_ref().filter(|error| !matches!(error, Error::Truncated { .. })) {
                 let is_explained = self.hazards.explain(error, !self.spec.engine.is_empty());
-                assert!(is_explained, "{number}, {:?}, failed for no reason: {error:?}", self.ops[number].kind);
+                let must_succeed = self.hazards_are_over && self.ops[number].kind == Kind::Add;
+                assert!(
+                    is_explained && !must_succeed,
+                    "{number}, {:?}, failed for no reason: {error:?}",
+                    self.ops[number].kind
+                );
             }
             self.check_outcome(number, memory.as_ref().map(|memory| memory.read()).unwrap_or_default());
             self.retired.extend(memory.and_then(|memory| Some((number, memory.retire()?))));

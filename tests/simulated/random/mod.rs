@@ -20,7 +20,6 @@ use setup::Hazards;
 use crate::memory::{Ended, Memory, Pending, Place, Shape, noise};
 use crate::rig::{Rig, with_unlike_rig};
 
-const STEPS: usize = 150;
 /// The longest payload of each channel of tags. One more channel carries the puts' notifications.
 const CHANNELS: [usize; 3] = [300, 20_000, 150_000];
 const NOTICES: u64 = CHANNELS.len() as u64;
@@ -92,6 +91,7 @@ struct Run<'w> {
     /// Host buffers that have come back, each with its operation.
     retired: Vec<(usize, Memory)>,
     has_any_ended: bool,
+    hazards_are_over: bool,
     is_told: bool,
 }
 
@@ -155,10 +155,15 @@ impl<'w> Run<'w> {
     }
 
     fn play(&mut self) {
-        for _ in 0..STEPS {
+        // Short and stormy runs spend most of their time connecting and closing.
+        let (turns, harm) = [(150, 0.05), (150, 0.2), (150, 0.6), (20, 0.8)][self.rng.usize(..4)];
+        for _ in 0..turns {
             let side = self.rng.usize(..2);
-            if self.rng.u8(..5) == 0 {
+            if self.rng.f32() < harm {
                 self.do_harm(side);
+                if self.rng.bool() {
+                    self.endpoint(side);
+                }
             } else {
                 self.post_any(side);
             }
@@ -171,9 +176,13 @@ impl<'w> Run<'w> {
         let waits_for_peer = |op: &Op| matches!(op.kind, Kind::Receive { .. } | Kind::Read);
         let has_drained = |run: &mut Self| !run.take_leftovers() && run.pending().all(|(_, op)| waits_for_peer(op));
         self.settle(has_drained);
-        let flushes = [0, 1].map(|side| self.flush(side));
+        // Whatever went before, the two can still reach each other.
+        self.hazards_are_over = true;
+        for side in 0..2 {
+            self.add(side);
+            self.flush(side);
+        }
         self.settle(has_drained);
-        self.tell(format_args!("drained after the flushes {flushes:?}"));
         // Eager payloads may still be on their way into device memory.
         self.settle(|run| !run.take_leftovers() && run.sides.iter().all(Side::is_quiet) && run.has_all_arrived());
 
@@ -194,7 +203,18 @@ fn run(seed: u64, is_told: bool) {
     with_unlike_rig(spec.clone(), [&settings[0], &settings[1]], |rig| {
         let sides = [0, 1].map(|side| Side::new(rig, side, !spec.engine.is_empty()));
         let (ops, retired) = Default::default();
-        let run = Run { rig, rng, spec, hazards, sides, ops, retired, has_any_ended: false, is_told };
+        let run = Run {
+            rig,
+            rng,
+            spec,
+            hazards,
+            sides,
+            ops,
+            retired,
+            has_any_ended: false,
+            hazards_are_over: false,
+            is_told,
+        };
         // Dropping requests calls into the workers, which a panic may have left in any state.
         let mut run = std::mem::ManuallyDrop::new(run);
         run.play();

@@ -28,7 +28,7 @@ impl<'w> Run<'w> {
         *self.sides[side].endpoint.get_or_insert_with(|| self.rig.connect(side))
     }
 
-    pub(super) fn record(&mut self, side: usize, kind: Kind, memory: Option<Memory>, request: Pending<'w>) -> usize {
+    pub(super) fn record(&mut self, side: usize, kind: Kind, memory: Option<Memory>, request: Pending<'w>) {
         let (number, length) = (self.ops.len(), memory.as_ref().map_or(0, |memory| memory.length));
         self.tell(format_args!("{number}: side {side} posts {kind:?} of {length} bytes"));
         self.ops.push(Op {
@@ -43,7 +43,6 @@ impl<'w> Run<'w> {
             bytes: Vec::new(),
             is_settled: false,
         });
-        number
     }
 
     fn length(&mut self, longest: usize) -> usize {
@@ -119,12 +118,8 @@ impl<'w> Run<'w> {
                 let request = post!(into memory, |it| endpoint.get_list(remote, &ranges, it));
                 self.record(side, Kind::Get { ranges }, Some(memory), request);
             }
-            17 => {
-                let add = if self.rng.bool() { Endpoint::atomic } else { Endpoint::fetch_atomic };
-                let request = add(endpoint, &self.sides[1 - side].counter.remote, 0, AtomicOp::Add(1_u64));
-                self.record(side, Kind::Add, None, Box::new(request));
-            }
-            18 => drop(self.flush(side)),
+            17 => self.add(side),
+            18 => self.flush(side),
             _ => {
                 self.tell(format_args!("side {side} fences"));
                 endpoint.fence().unwrap();
@@ -132,7 +127,13 @@ impl<'w> Run<'w> {
         }
     }
 
-    pub(super) fn flush(&mut self, side: usize) -> usize {
+    pub(super) fn add(&mut self, side: usize) {
+        let add = if self.rng.bool() { Endpoint::atomic } else { Endpoint::fetch_atomic };
+        let request = add(self.endpoint(side), &self.sides[1 - side].counter.remote, 0, AtomicOp::Add(1_u64));
+        self.record(side, Kind::Add, None, Box::new(request));
+    }
+
+    pub(super) fn flush(&mut self, side: usize) {
         let request = self.endpoint(side).flush();
         self.record(side, Kind::Flush, None, Box::new(request))
     }
