@@ -1,1 +1,0 @@
-//! Paired comparisons of Laneway with its peers.

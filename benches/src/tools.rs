@@ -1,0 +1,60 @@
+//! Finding, building or installing what is measured.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::process;
+
+const UCX_VERSION: &str = "1.22";
+const BUILD_LIMIT: Duration = Duration::from_secs(1800);
+
+fn workspace() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+/// Builds one program for release, and returns its file.
+pub fn build(arguments: &[&str]) -> Result<PathBuf> {
+    eprintln!("cargo build --release {}", arguments.join(" "));
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(workspace()).args(["build", "--release", "--message-format=json-render-diagnostics"]);
+    let messages = process::output(cargo.args(arguments), BUILD_LIMIT)?;
+    let program = |line: &str| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into());
+    messages.lines().rev().find_map(program).context("cargo built no program")
+}
+
+pub fn laneway(given: Option<&Path>) -> Result<PathBuf> {
+    match given {
+        Some(file) => file.canonicalize().with_context(|| format!("cannot find {}", file.display())),
+        None => build(&["--package", "laneway-cli"]),
+    }
+}
+
+/// The file of `ucx_perftest`.
+pub fn ucx(given: Option<&Path>) -> Result<PathBuf> {
+    let prefix = given.map(PathBuf::from).or_else(|| std::env::var_os("UCX_PREFIX").map(PathBuf::from));
+    let prefix = prefix.map_or_else(install_ucx, Ok)?;
+    let about = process::output(Command::new(prefix.join("bin/ucx_info")).arg("-v"), Duration::from_secs(30))
+        .with_context(|| format!("{} is not where UCX is installed; give its prefix with --ucx", prefix.display()))?;
+    let version = about.lines().next().unwrap_or_default().trim_start_matches(['#', ' ']);
+    ensure!(version.contains(&format!(" {UCX_VERSION}.")), "the targets are for UCX {UCX_VERSION}, not {version:?}");
+    Ok(prefix.join("bin/ucx_perftest"))
+}
+
+fn install_ucx() -> Result<PathBuf> {
+    let prefix = workspace().canonicalize()?.join("target/ucx");
+    if !prefix.join("bin/ucx_perftest").exists() {
+        eprintln!("installing UCX {UCX_VERSION} from conda-forge in {}", prefix.display());
+        let mut micromamba = Command::new("micromamba");
+        micromamba.args(["create", "-y", "-p"]).arg(&prefix).args([
+            "-c",
+            "conda-forge",
+            &format!("ucx={UCX_VERSION}.0"),
+        ]);
+        process::output(&mut micromamba, BUILD_LIMIT).context("cannot install UCX; give its prefix with --ucx")?;
+    }
+    Ok(prefix)
+}
