@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Armed, Code, Head};
 
-use crate::rig::{Child, PATIENCE, Side, isolated, link_mappings, new_mappings, pattern, span};
+use crate::rig::{PATIENCE, Side, isolated, link_mappings, linked, new_mappings, pattern, span};
 
 fn mixed_length(index: u64) -> usize {
     let mut random = fastrand::Rng::with_seed(index);
@@ -15,7 +15,7 @@ fn mixed_length(index: u64) -> usize {
 #[test]
 fn frames_of_mixed_sizes_cross_between_sleepy_processes() {
     const COUNT: u64 = 20_000;
-    let (mut side, child) = Child::linked(|side, _| {
+    let (mut side, child) = linked(|side, _| {
         (0..COUNT).for_each(|index| side.send(0, Head(index, !index), &pattern(index, mixed_length(index))));
     });
     for index in 0..COUNT {
@@ -26,7 +26,7 @@ fn frames_of_mixed_sizes_cross_between_sleepy_processes() {
 
 #[test]
 fn no_wake_up_is_lost_in_a_ping_pong() {
-    let (mut side, child) = Child::linked(|side, _| {
+    let (mut side, child) = linked(|side, _| {
         for _ in 0..20_000 {
             let (head, data) = side.receive();
             side.send(0, head, &data);

@@ -6,9 +6,10 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Armed, Code, Head, Operation};
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use laneway_sandbox::{Line, become_root_of_a_namespace};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::rig::{Child, PATIENCE, Side, discover, isolated, link_mappings, pattern, span};
+use crate::rig::{PATIENCE, Side, discover, fork, isolated, link_mappings, linked, pattern, span};
 
 /// Connects to a port's socket without greeting it.
 fn stranger(side: &Side) -> UnixStream {
@@ -31,14 +32,14 @@ fn frames_outlive_a_sender_that_was_never_accepted() {
 
 #[test]
 fn a_killed_peer_is_noticed_although_its_child_holds_the_socket() {
-    let (mut side, mut child) = Child::linked(|side, line| {
+    let (mut side, mut child) = linked(|side, line| {
         side.send(0, Head(1, 2), b"last");
-        let _holder = Child::fork(|_| drop(line.hear()));
+        let _holder = fork(|_| drop(line.hear()));
         line.say(b"forked");
         std::thread::sleep(PATIENCE);
     });
     child.line.hear();
-    child.signal(Signal::KILL);
+    child.kill();
     let killed = Instant::now();
     side.until(|side| !side.down.is_empty());
     assert!(killed.elapsed() < PATIENCE / 3);
@@ -72,7 +73,7 @@ fn a_forked_child_does_no_harm_by_closing_and_dropping() {
 fn a_closed_port_ends_its_queued_links_although_a_child_holds_its_listener() {
     let (mut near, far) = (Side::new(), Side::new());
     near.connect(far.port.address());
-    let _holder = Child::fork(|line| drop(line.hear()));
+    let _holder = fork(|line| drop(line.hear()));
     let address = far.port.address().to_vec();
     drop(far);
     near.until(|side| !side.down.is_empty());
@@ -175,12 +176,9 @@ fn settings_are_checked_and_obeyed() {
 #[ignore = "needs namespaces"]
 fn peers_in_namespaces_of_their_own_meet_in_a_directory() {
     let directory = tempfile::tempdir().unwrap();
-    let confined = |body: &dyn Fn(Side, &mut crate::rig::Line)| {
-        Child::fork(|line| {
-            let user = rustix::process::geteuid().as_raw();
-            // SAFETY: this changes only the namespaces of this child, which has one thread.
-            assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET) }, 0);
-            std::fs::write("/proc/self/uid_map", format!("0 {user} 1")).unwrap();
+    let confined = |body: &dyn Fn(Side, &mut Line)| {
+        fork(|line| {
+            become_root_of_a_namespace(libc::CLONE_NEWPID | libc::CLONE_NEWNET);
             isolated(|| body(Side::listening_in(directory.path().to_str().unwrap()), line));
         })
     };

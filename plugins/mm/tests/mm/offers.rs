@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Code, Head, Key, Result, Span};
-use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior};
+use laneway_sandbox::Child;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use crate::rig::{Child, PATIENCE, Side, isolated, pattern, span};
+use crate::rig::{PATIENCE, Side, isolated, linked, pattern, span};
 
 const SIZES: [usize; 9] = [0, 1, 4097, 16 << 10, (64 << 10) + 1, 999_999, 1 << 20, (1 << 20) + 1, 5 << 20];
 
@@ -25,7 +26,7 @@ fn scatter(bytes: &mut [u8], count: usize, seed: u64) -> Vec<Span> {
 #[test]
 fn a_window_of_lists_crosses_between_processes() {
     let messages = || (0..36).map(|token| (token, SIZES[token as usize % 9], [1, 2, 77, 1024][token as usize % 4]));
-    let (mut side, child) = Child::linked(|side, _| {
+    let (mut side, child) = linked(|side, _| {
         let mut sources: Vec<_> = messages().map(|(token, length, _)| pattern(token, length)).collect();
         for ((token, _, count), from) in messages().zip(&mut sources) {
             side.send_offer(&scatter(from, count, token), token);
@@ -115,7 +116,7 @@ fn a_recall_at_any_moment_ends_both_sides_alike_and_frees_the_buffers() {
             side.port.recall(0, token);
         }
     };
-    let (mut side, child) = Child::linked(|side, _| {
+    let (mut side, child) = linked(|side, _| {
         let mut from = vec![0; LENGTH];
         for token in 0..300 {
             from.fill(1);
@@ -149,7 +150,7 @@ fn a_recall_at_any_moment_ends_both_sides_alike_and_frees_the_buffers() {
 /// Leaves a child stopped in the middle of writing a piece of `into`, whose fetch has been recalled.
 fn stop_a_pusher(into: &mut [u8]) -> (Side, Child, u64) {
     let length = into.len();
-    let (mut side, child) = Child::linked(|side, _| {
+    let (mut side, child) = linked(|side, _| {
         let mut from = vec![1; length];
         for token in 0.. {
             side.send_offer(&[span(&mut from)], token);
@@ -168,7 +169,7 @@ fn stop_a_pusher(into: &mut [u8]) -> (Side, Child, u64) {
         if !side.ended.contains_key(&token) {
             return (side, child, token);
         }
-        child.signal(Signal::CONT);
+        child.resume();
     }
     unreachable!()
 }
@@ -177,7 +178,7 @@ fn stop_a_pusher(into: &mut [u8]) -> (Side, Child, u64) {
 fn a_recall_waits_for_a_peer_that_is_stopped_in_a_piece() {
     let mut into = vec![0; 32 << 20];
     let (mut side, child, token) = stop_a_pusher(&mut into);
-    child.signal(Signal::CONT);
+    child.resume();
     assert_eq!(code(side.outcome(token)), Some(Code::Recalled));
 }
 
@@ -187,13 +188,13 @@ fn a_close_waits_until_a_peer_that_is_stopped_in_a_piece_has_died() {
     let (mut side, child, _) = stop_a_pusher(&mut into);
     side.port.close(0, false);
     assert_eq!(side.poll(true) + side.poll(true), 0);
-    child.signal(Signal::KILL);
+    child.kill();
     side.until(|side| !side.down.is_empty());
 }
 
 #[test]
 fn a_finished_offer_is_reported_although_its_receiver_has_died() {
-    let (mut side, child) = Child::linked(|side, _| {
+    let (mut side, child) = linked(|side, _| {
         let (ticket, mut into) = (side.receive_ticket(), vec![0; 100_000]);
         side.fetch(&ticket, &[span(&mut into)], 1).unwrap();
         side.outcome(1).unwrap();
@@ -214,7 +215,7 @@ fn a_process_that_turns_undumpable_can_still_receive_but_not_offer() {
         unsafe { (libc::setgid(65534), libc::setuid(65534)) };
         set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
         let (mut from, mut into) = (pattern(1, 8 << 20), vec![0; 8 << 20]);
-        let (mut side, mut child) = Child::linked(|side, line| {
+        let (mut side, mut child) = linked(|side, line| {
             side.send_offer(&[span(&mut from)], 1);
             line.hear();
             set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();

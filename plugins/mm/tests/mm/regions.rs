@@ -4,7 +4,7 @@ use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{Class, Code, Key, Pointer, Registration, Result, Span};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::rig::{Child, domain, isolated, span};
+use crate::rig::{domain, fork, isolated, span};
 
 fn register(domain: &Domain, memory: Span) -> Result<Registration> {
     // SAFETY: the plugin does not touch memory that it registers.
@@ -13,7 +13,7 @@ fn register(domain: &Domain, memory: Span) -> Result<Registration> {
 
 #[test]
 fn a_key_alone_maps_memory_that_outlives_its_owner() {
-    let mut owner = Child::fork(|line| {
+    let mut owner = fork(|line| {
         let domain = domain();
         let memory = domain.allocate(&Class::HOST, 10_000).unwrap();
         line.say(register(&domain, memory).unwrap().key.as_bytes());

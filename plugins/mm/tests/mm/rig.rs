@@ -1,17 +1,14 @@
 //! A port that records its events, and child processes.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::abi::Event;
 use laneway_plugin_api::host::{Domain, Logger, Plugin, Port};
 use laneway_plugin_api::{Armed, Class, Device, Error, Head, Key, Level, LinkId, Posted, Result, Span, Token, Value};
+use laneway_sandbox::{Child, Line};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -177,101 +174,29 @@ impl Side {
     }
 }
 
-/// A forked process, which is killed if the test ends first.
-pub struct Child {
-    pid: Option<Pid>,
-    pub line: Line,
+pub fn fork(body: impl FnOnce(&mut Line)) -> Child {
+    // The plugin's one-time set-up must not be caught halfway in another test's thread.
+    drop(Side::new());
+    Child::fork(body)
 }
 
-/// A channel between a test and its child.
-pub struct Line(UnixStream);
-
-impl Line {
-    pub fn say(&mut self, bytes: &[u8]) {
-        self.0.write_all(&[&[bytes.len() as u8], bytes].concat()).unwrap();
-    }
-
-    pub fn hear(&mut self) -> Vec<u8> {
-        let mut length = [0];
-        self.0.set_read_timeout(Some(PATIENCE)).unwrap();
-        self.0.read_exact(&mut length).unwrap();
-        let mut bytes = vec![0; length[0].into()];
-        self.0.read_exact(&mut bytes).unwrap();
-        bytes
-    }
-}
-
-impl Child {
-    pub fn fork(body: impl FnOnce(&mut Line)) -> Child {
-        // The plugin's one-time set-up must not be caught halfway in another test's thread.
-        drop(Side::new());
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        // SAFETY: the child uses only the allocator, which is safe after a fork, and leaves without unwinding.
-        let pid = unsafe { libc::fork() };
-        assert!(pid >= 0);
-        if pid == 0 {
-            let outcome = catch_unwind(AssertUnwindSafe(|| body(&mut Line(theirs))));
-            if let Err(panic) = &outcome {
-                let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                let text = text.unwrap_or_default();
-                let _ = rustix::io::write(std::io::stderr(), format!("the child panicked: {text}\n").as_bytes());
-            }
-            // SAFETY: this ends the process.
-            unsafe { libc::_exit(outcome.is_err().into()) }
-        }
-        Child { pid: Pid::from_raw(pid), line: Line(ours) }
-    }
-
-    /// A child whose port has link 0 to the port that is returned, where it is link 0 too.
-    pub fn linked(body: impl FnOnce(&mut Side, &mut Line)) -> (Side, Child) {
-        let mut side = Side::new();
-        let address = side.port.address().to_vec();
-        let child = Child::fork(|line| {
-            let mut own = Side::new();
-            own.connect(&address);
-            body(&mut own, line);
-        });
-        side.accept();
-        (side, child)
-    }
-
-    pub fn signal(&self, signal: Signal) {
-        kill_process(self.pid.unwrap(), signal).unwrap();
-    }
-
-    pub fn stop(&self) {
-        self.signal(Signal::STOP);
-        assert!(waitpid(self.pid, WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
-    }
-
-    /// Waits for the child to succeed.
-    #[track_caller]
-    pub fn join(mut self) {
-        let deadline = Instant::now() + PATIENCE;
-        while Instant::now() < deadline {
-            if let Some((_, status)) = waitpid(self.pid, WaitOptions::NOHANG).unwrap() {
-                self.pid = None;
-                return assert_eq!(status.exit_status(), Some(0), "the child failed");
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        panic!("the child hangs");
-    }
-}
-
-impl Drop for Child {
-    fn drop(&mut self) {
-        if let Some(pid) = self.pid {
-            let _ = kill_process(pid, Signal::KILL);
-            let _ = waitpid(Some(pid), WaitOptions::empty());
-        }
-    }
+/// A child whose port has link 0 to the port that is returned, where it is link 0 too.
+pub fn linked(body: impl FnOnce(&mut Side, &mut Line)) -> (Side, Child) {
+    let mut side = Side::new();
+    let address = side.port.address().to_vec();
+    let child = fork(|line| {
+        let mut own = Side::new();
+        own.connect(&address);
+        body(&mut own, line);
+    });
+    side.accept();
+    (side, child)
 }
 
 /// Runs a test in a process of its own, where it may change limits and count mappings.
 #[track_caller]
 pub fn isolated(test: impl FnOnce()) {
-    Child::fork(|_| test()).join();
+    fork(|_| test()).join();
 }
 
 /// The start and the resident bytes of each mapping of a link.

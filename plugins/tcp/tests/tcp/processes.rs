@@ -3,71 +3,32 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::fs::File;
-use std::io::Read;
 use std::net::TcpStream;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::abi::Event;
 use laneway_plugin_api::{Code, Head, Posted};
+use laneway_sandbox::{Child, alone};
 
 use crate::support::{PATIENCE, Side, assert_says, deliver, drive, join, pair, span};
-
-/// Runs the calling test again, alone in a new process, where it runs `test`.
-fn alone(test: impl FnOnce()) {
-    if std::env::var_os("ALONE").is_some() {
-        // SAFETY: this only sets a timer, whose signal ends a test that hangs.
-        unsafe { libc::alarm(3 * PATIENCE.as_secs() as u32) };
-        return test();
-    }
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let output = command.args(["--exact", std::thread::current().name().unwrap()]).env("ALONE", "1").output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("1 passed"), "{}: {text}", output.status);
-}
-
-/// Runs `work` in a forked child, which then exits with 0, or with 1 if it panics.
-fn fork(work: impl FnOnce()) -> libc::pid_t {
-    // SAFETY: the process's other thread only waits for this one, and the child never returns.
-    unsafe {
-        let child = libc::fork();
-        assert!(child >= 0);
-        if child == 0 {
-            libc::_exit(std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err().into());
-        }
-        child
-    }
-}
-
-fn wait(child: libc::pid_t) -> libc::c_int {
-    let mut status = 0;
-    // SAFETY: the status is writable.
-    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
-    status
-}
 
 #[test]
 fn a_killed_peer_is_down_though_its_child_lives() {
     alone(|| {
         let mut survivor = Side::new();
-        let (mut reader, writer) = std::io::pipe().unwrap();
-        let mut writer = Some(writer);
-        let peer = fork(|| {
-            drop(writer.take());
+        let mut peer = Child::fork(|line| {
             let mut side = Side::new();
             let link = side.port.connect(survivor.port.address()).unwrap();
             side.sleep_until(|side| !side.up.is_empty());
-            // It lives until the test ends, which closes the pipe.
-            fork(|| _ = reader.read(&mut [0]));
+            let _orphan = Child::fork(|_| drop(line.hear()));
             side.port.send(link, Head(0, 0), b"forked", false);
             std::thread::sleep(PATIENCE);
         });
         survivor.sleep_until(|side| !side.frames.is_empty());
-        // SAFETY: the process is this test's own child.
-        unsafe { libc::kill(peer, libc::SIGKILL) };
-        wait(peer);
+        peer.kill();
         survivor.sleep_until(|side| !side.down.is_empty());
         assert_says(&survivor.down[0].1, "has exited");
+        peer.line.say(b"leave");
     });
 }
 
@@ -76,7 +37,7 @@ fn a_child_that_uses_and_drops_its_copy_harms_nothing() {
     alone(|| {
         let (mut a, ab, mut b, ba) = pair();
         a.port.send(ab, Head(0, 0), b"for the parent", false);
-        let child = fork(|| {
+        let child = Child::fork(|_| {
             b.poll();
             assert!(b.frames.is_empty());
             assert_eq!(a.port.send(ab, Head(0, 0), b"from the child", false), Posted::Busy);
@@ -86,7 +47,7 @@ fn a_child_that_uses_and_drops_its_copy_harms_nothing() {
             let (link, _) = join(&mut a, &mut b);
             deliver(&mut a, link, &mut b);
         });
-        assert_eq!(wait(child), 0);
+        child.join();
         b.sleep_until(|b| b.frames.pop_front().is_some_and(|frame| frame.data == b"for the parent"));
         deliver(&mut a, ab, &mut b);
         deliver(&mut b, ba, &mut a);
