@@ -1,0 +1,116 @@
+//! Running the command with a deadline, away from this machine's settings.
+
+#![allow(dead_code, reason = "each test file uses a part")]
+
+use std::io::Read;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+pub const COMMAND: &str = env!("CARGO_BIN_EXE_laneway");
+const LIMIT: Duration = Duration::from_secs(60);
+
+pub fn laneway(arguments: &str) -> Command {
+    command(Path::new(COMMAND), arguments)
+}
+
+pub fn command(program: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(arguments.split_whitespace()).env_clear().env("LANEWAY_DEVICES", "lo").stdin(Stdio::null());
+    command
+}
+
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(start.elapsed() < LIMIT, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A process that is killed if the test ends first.
+pub struct Running {
+    pub child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Running {
+        Running::start_with(command, |_| ())
+    }
+
+    /// `redirect` may send the output elsewhere.
+    pub fn start_with(command: &mut Command, redirect: impl FnOnce(&mut Command)) -> Running {
+        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        redirect(command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap()));
+        Running { child: command.spawn().unwrap(), stdout, stderr }
+    }
+
+    pub fn stdout(&self) -> String {
+        read(&self.stdout)
+    }
+
+    pub fn stderr(&self) -> String {
+        read(&self.stderr)
+    }
+
+    pub fn finish(mut self) -> Ended {
+        let code = eventually("the command to end", || self.child.try_wait().unwrap()).code();
+        Ended { code, stdout: self.stdout(), stderr: self.stderr() }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+fn read(file: &NamedTempFile) -> String {
+    let mut text = String::new();
+    file.reopen().unwrap().read_to_string(&mut text).unwrap();
+    text
+}
+
+pub fn run(command: &mut Command) -> Ended {
+    Running::start(command).finish()
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn text(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn objects(self) -> Vec<Value> {
+        self.text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn object(self) -> Value {
+        let [object] = self.objects().try_into().unwrap();
+        object
+    }
+
+    #[track_caller]
+    pub fn assert_fails(&self, code: i32, words: &str) {
+        assert!(self.code == Some(code) && self.stderr.contains(words), "expected {code} and {words:?}: {self:?}");
+        assert!(!self.stderr.contains("panicked"), "{self:?}");
+    }
+}
