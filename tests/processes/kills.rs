@@ -1,6 +1,7 @@
 //! A peer is killed with many requests pending. It polls only when told to, so that it dies at each step in turn.
 
 use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -80,34 +81,41 @@ impl Outcomes {
 
     /// Has the victim killed, and requires that every request ends in time.
     fn outlive(&mut self, victim: &Child, worker: &Worker, sleeps: bool) {
-        let head_start = Duration::from_millis(if sleeps { 3 } else { 0 });
-        let deadline = Instant::now() + head_start + BOUND;
+        let killed = OnceLock::new();
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                std::thread::sleep(head_start);
+                std::thread::sleep(Duration::from_millis(if sleeps { 3 } else { 0 }));
                 victim.kill();
+                killed.get_or_init(Instant::now);
             });
+            let (queued_before, mut taken) = (time_queued(), Duration::ZERO);
             while self.pending > 0 {
                 if !worker.progress() && sleeps && worker.arm().unwrap() {
-                    sleep_on_descriptor(worker, deadline);
+                    sleep_on_descriptor(worker, 2 * BOUND);
                 }
                 for error in self.receiver.try_iter() {
                     assert!(matches!(error, None | Some(Error::PeerLost(_) | Error::Unreachable(_))), "{error:?}");
                     self.pending -= 1;
                     self.successes += usize::from(error.is_none());
                 }
-                let late = Instant::now().saturating_duration_since(deadline);
-                assert!(late.is_zero(), "{} requests are left {:?} after the kill", self.pending, BOUND + late);
+                taken = killed.get().map_or(taken, |at| at.elapsed().saturating_sub(time_queued() - queued_before));
+                assert!(taken < BOUND, "{} requests are left {taken:?} after the kill", self.pending);
             }
+            println!("  all had ended after {taken:?}");
         });
     }
 }
 
-fn sleep_on_descriptor(worker: &Worker, deadline: Instant) {
+/// How long this thread has waited for a core, which on a loaded machine is not Laneway's doing.
+fn time_queued() -> Duration {
+    let figures = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(figures.split(' ').nth(1).map_or(0, |figure| figure.parse().unwrap()))
+}
+
+fn sleep_on_descriptor(worker: &Worker, limit: Duration) {
     let mut watched = libc::pollfd { fd: worker.descriptor().unwrap().as_raw_fd(), events: libc::POLLIN, revents: 0 };
-    let milliseconds = deadline.saturating_duration_since(Instant::now()).as_millis() as i32 + 1;
     // SAFETY: the list has the one entry.
-    unsafe { libc::poll(&mut watched, 1, milliseconds) };
+    unsafe { libc::poll(&mut watched, 1, limit.as_millis() as i32) };
 }
 
 /// Polls every port once.

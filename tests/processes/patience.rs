@@ -12,6 +12,9 @@ use crate::rig::*;
 const LIMITS: Changes = &[("handshake_timeout", "1s"), ("tcp.connect_timeout", "1s"), ("tcp.keepalive", "3s")];
 const COMPUTATION: Duration = Duration::from_secs(4);
 
+/// What a process does, in place of polling steadily, at some point of a case.
+type Pause<'a> = &'a dyn Fn(&Worker);
+
 /// More than any ring or socket holds, in short messages and long ones.
 fn flood() -> impl Iterator<Item = (u64, usize)> {
     (0..1000).map(|tag| (tag, if tag % 250 == 0 { 4 * MIB } else { 8000 }))
@@ -31,7 +34,7 @@ fn exchange(worker: &Worker, endpoint: Endpoint, meanwhile: impl FnOnce()) {
 }
 
 /// Runs a case on each transport, with the computation starting after each number of polls, all at once.
-fn at_every_point(case: fn(Changes, &dyn Fn(&Worker))) {
+fn at_every_point(case: fn(Changes, Pause)) {
     alone(|| {
         let mut children = Vec::new();
         for (transport, polls) in [MM, TCP, &[]].into_iter().flat_map(|it| (0..3).map(move |polls| (it, polls))) {
@@ -66,7 +69,7 @@ fn a_connected_peer_may_compute_with_full_buffers() {
 #[test]
 fn either_side_of_a_connect_may_compute() {
     at_every_point(|changes, compute| {
-        let connect = |initiator: &dyn Fn(&Worker), acceptor: &dyn Fn(&Worker)| {
+        let connect = |initiator: Pause, acceptor: Pause| {
             let (peer, address) = spawn(changes, |worker, _| {
                 acceptor(worker);
                 exchange(worker, receive_pattern(worker, u64::MAX, 8), || {});
@@ -87,7 +90,7 @@ fn either_side_of_a_connect_may_compute() {
 #[test]
 fn either_side_of_a_dial_may_compute() {
     at_every_point(|changes, compute| {
-        let dial = |client: &dyn Fn(&Worker), server: &dyn Fn(&Worker)| {
+        let dial = |client: Pause, server: Pause| {
             let (mut peer, _) = spawn(changes, |worker, line| {
                 let listener = worker.listen("127.0.0.1:0").unwrap();
                 line.say(listener.address().to_string().as_bytes());
