@@ -33,6 +33,9 @@ pub fn head(contenders: &Contenders) -> Result<()> {
 
 pub fn row(row: &Row, outcome: &Result<Comparison>) -> Result<()> {
     let comparison = match outcome {
+        Ok(Comparison { kept, dropped, .. }) if kept.is_empty() => {
+            return line(format_args!("{:<28} the cores moved during all {dropped} pairs", row.name()));
+        }
         Ok(comparison) => comparison,
         Err(error) => return line(format_args!("{:<28} failed: {error:#}", row.name())),
     };

@@ -41,18 +41,27 @@ impl<'w> Driver<'w> {
         Ok(())
     }
 
+    /// Waits for a request, and takes what is needed from its outcome in place, which saves copying the whole.
     #[inline(always)]
-    pub fn finish<B: Source>(self, request: Request<'w, B>) -> Result<Completed<B>> {
+    fn finish_with<B: Source, T>(self, request: Request<'w, B>, take: impl FnOnce(Completed<B>) -> T) -> Result<T> {
         while !request.is_done() {
             self.step()?;
         }
-        Ok(request.wait().map_err(|failed| failed.error)?)
+        match request.wait() {
+            Ok(completed) => Ok(take(completed)),
+            Err(failed) => Err(failed.error.into()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn finish<B: Source>(self, request: Request<'w, B>) -> Result<()> {
+        self.finish_with(request, drop)
     }
 
     /// Finishes a receive, which must fill its buffer.
     #[inline(always)]
     pub fn finish_receive(self, request: Request<'w, Raw>, size: usize) -> Result<()> {
-        let length = self.finish(request)?.length;
+        let length = self.finish_with(request, |completed| completed.length)?;
         ensure!(length == size, "wrong data: a message of {size} bytes arrived with {length}");
         Ok(())
     }
@@ -92,7 +101,7 @@ pub fn pong<'w>(driver: Driver<'w>, mut way: impl Exchange<'w>, count: u64) -> R
         driver.finish(sent)?;
     }
     way.complete(count - 1, posted)?;
-    driver.finish(way.send(count - 1)).map(drop)
+    driver.finish(way.send(count - 1))
 }
 
 /// How many operations a one-way test starts, how many may be under way, and how many make a lap.
@@ -122,21 +131,21 @@ impl Burst {
             for message in first..self.count.min(first + self.batch) {
                 let request = start(message);
                 if request.is_done() {
-                    done(message, driver.finish(request)?);
+                    driver.finish_with(request, |it| done(message, it))?;
                     continue;
                 }
                 pending.push_back((message, request));
                 if pending.len() == self.window
                     && let Some((oldest, request)) = pending.pop_front()
                 {
-                    done(oldest, driver.finish(request)?);
+                    driver.finish_with(request, |it| done(oldest, it))?;
                 }
             }
             if first + self.batch < self.count {
                 watch.lap();
             }
         }
-        pending.into_iter().try_for_each(|(message, request)| driver.finish(request).map(|it| done(message, it)))
+        pending.into_iter().try_for_each(|(message, request)| driver.finish_with(request, |it| done(message, it)))
     }
 
     /// Receives every message, with a window of receives posted ahead.

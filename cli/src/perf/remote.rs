@@ -57,7 +57,7 @@ impl<'w> Exchange<'w> for Notified<'w> {
     }
 
     fn complete(&mut self, _: u64, posted: Self::Posted) -> Result<()> {
-        self.0.driver.finish(posted).map(drop)
+        self.0.driver.finish(posted)
     }
 }
 

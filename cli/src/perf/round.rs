@@ -211,7 +211,7 @@ impl Player {
             _ => initiator.put(),
         }?;
         self.region = Some(region);
-        driver.finish(driver.peer.flush()).map(drop)
+        driver.finish(driver.peer.flush())
     }
 }
 
@@ -219,5 +219,5 @@ impl Player {
 pub fn barrier(driver: Driver) -> Result<()> {
     let arrived = driver.peer.receive(BARRIER_TAG, ());
     driver.finish(driver.peer.send(BARRIER_TAG, ()))?;
-    driver.finish(arrived).map(drop)
+    driver.finish(arrived)
 }
