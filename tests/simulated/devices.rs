@@ -3,7 +3,7 @@
 use laneway::{Capability, Class, Error, Operation};
 use laneway_sim::{Call, DEVICE_MEMORY, PINNED_HOST, Spec};
 
-use crate::memory::{Place, Shape};
+use crate::memory::{Memory, Place, Shape, assert_same, noise};
 use crate::rig::{Rig, with_rig, with_unlike_rig};
 use crate::transfer::{By, DEVICE, EVERY_WAY, HOST};
 
@@ -126,5 +126,23 @@ fn with_no_route_both_sides_hear_of_each_candidate_and_the_endpoint_still_works(
         }
         rig.carry(By::Tag, DEVICE, HOST, 100_000);
         rig.carry(By::Tag, HOST, HOST, 8);
+    });
+}
+
+#[test]
+fn a_cancelled_receive_into_device_memory_does_not_lose_an_eager_message() {
+    with_rig(Spec::staged(), &[SMALL_POOL, ("rendezvous_threshold", "inf")], |rig| {
+        let sink = Memory::blank(&rig.world, Place::Device(0), Shape::Flat(0), 100_000);
+        rig.world.pause("simdev0");
+        let receive = rig.workers[1].receive(0, sink.parts()[0]);
+        rig.succeed(Box::new(rig.connect(0).send(0, noise(1, 100_000))));
+        rig.until(|| rig.world.calls(Call::Copy) > 0);
+        receive.cancel();
+        rig.world.resume("simdev0");
+        if rig.finish(Box::new(receive)).error.is_some() {
+            assert!(rig.workers[1].probe(0).is_some(), "the message is lost");
+            rig.succeed(Box::new(rig.workers[1].receive(0, sink.parts()[0])));
+        }
+        assert_same(&sink.read(), noise(1, 100_000), "the message");
     });
 }

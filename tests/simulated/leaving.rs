@@ -1,7 +1,7 @@
-//! A worker that is dropped in the middle of its transfers.
+//! A worker that is dropped, or an endpoint that is closed, in the middle of its transfers.
 
 use laneway::Error;
-use laneway_sim::Spec;
+use laneway_sim::{Call, Spec};
 use laneway_testing::pair::step_until;
 
 use crate::memory::{Memory, Place, Shape, assert_same, is_blank, noise};
@@ -51,4 +51,21 @@ fn a_worker_dropped_at_any_step_leaves_its_buffers_alone_and_its_peer_working() 
             });
         }
     }
+}
+
+#[test]
+fn a_write_ends_when_its_reader_closes_with_a_part_of_it_under_way() {
+    with_rig(Spec::staged(), &[("rendezvous_threshold", "1")], |rig| {
+        let [writer, reader] = rig.connected();
+        let sink = Memory::blank(&rig.world, Place::Device(0), Shape::Flat(0), 10);
+        rig.world.pause("simdev0");
+        let (write, read) = (writer.write(noise(1, LENGTH)), reader.read(sink.parts()[0]));
+        rig.until(|| rig.world.calls(Call::Copy) > 0);
+        let close = reader.close();
+        rig.world.resume("simdev0");
+        rig.finish(Box::new(read));
+        let error = rig.finish(Box::new(write)).error;
+        assert!(matches!(error, Some(Error::PeerClosed | Error::CancelledByPeer)), "{error:?}");
+        rig.succeed(Box::new(close));
+    });
 }

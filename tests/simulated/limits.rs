@@ -1,11 +1,13 @@
 //! Least sizes and alignments. The world records any call outside them.
 
+use std::time::Duration;
+
 use laneway::{Error, Operation};
 use laneway_plugin_api::Code;
 use laneway_sim::{Call, Fault, Spec};
 
-use crate::memory::{Place, Shape};
-use crate::rig::{Changes, with_rig};
+use crate::memory::{Place, Shape, noise};
+use crate::rig::{ACTIVE, Changes, with_rig};
 use crate::transfer::{By, DEVICE, HOST};
 
 /// Rendezvous at every size, by get wherever its least size of 65 bytes allows.
@@ -127,5 +129,21 @@ fn staged_pieces_keep_the_limits_of_the_lane_and_of_the_copies() {
         }
         let errors = rig.outcome(rig.start(0, DEVICE, DEVICE, 99));
         assert!(matches!(errors, [Some(Error::NoRoute(_)), Some(Error::NoRoute(_))]), "{errors:?}");
+    });
+}
+
+#[test]
+fn an_active_header_beyond_any_credit_arrives() {
+    with_rig(Spec { max_delay: 0, ..Spec::frames() }, &[("unexpected_limit", "16k")], |rig| {
+        let [endpoint, _] = rig.connected();
+        for _ in 0..10 {
+            let send = endpoint.send_active(ACTIVE, noise(1, 5000), ());
+            // A program that polls rarely has every lane polled, and its starved peers fed, each time.
+            rig.until(|| {
+                std::thread::sleep(Duration::from_millis(5));
+                !rig.take_active(1).is_empty()
+            });
+            rig.succeed(Box::new(send));
+        }
     });
 }

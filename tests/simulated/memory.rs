@@ -233,7 +233,7 @@ macro_rules! any_request {
     )*};
 }
 
-any_request!((), Raw, List<Raw>, Packed<Datatype>, Unpacked<Datatype>);
+any_request!((), &'static [u8], Raw, List<Raw>, Packed<Datatype>, Unpacked<Datatype>);
 
 /// Posts on a [`Memory`] in its own shape: `post!(from memory, |it| endpoint.send(1, it))`, or `into` for a sink.
 macro_rules! post {

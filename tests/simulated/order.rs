@@ -12,8 +12,10 @@ const AMPLE: usize = 300;
 
 /// With a region in a paused device, for a put that is eager and for one that is not.
 fn with_paused_target(test: impl Fn(&Rig, Endpoint, &RemoteRegion, &Memory, &Memory)) {
-    for length in [8, 200_000] {
-        with_rig(Spec::staged(), &[("rendezvous_threshold", "1000")], |rig| {
+    let specs = [Spec::bulk(), Spec::offer(), Spec::rdma()].map(|spec| Spec { engine: Spec::staged().engine, ..spec });
+    for (spec, length) in specs.iter().flat_map(|spec| [(spec, 8), (spec, 200_000)]) {
+        println!("{length} bytes on {:?}", spec.transport[0].capabilities[1].operation);
+        with_rig(spec.clone(), &[("rendezvous_threshold", "1000")], |rig| {
             let source = Memory::holding(&rig.world, Place::Host, Shape::Flat(0), noise(1, length));
             let target = Memory::blank(&rig.world, Place::Device(0), Shape::Flat(0), length);
             let (region, remote) = rig.expose(1, &target);

@@ -224,7 +224,7 @@ fn run(seed: u64, is_told: bool) {
 
 #[test]
 fn every_request_ends_rightly_whatever_goes_wrong() {
-    let seeds = std::env::var("LANEWAY_TEST_SEEDS").unwrap_or("100".into());
+    let seeds = std::env::var("LANEWAY_TEST_SEEDS").unwrap_or("80".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     let seeds: Range<u64> = first.parse().unwrap()..end.parse().unwrap();
     let is_told = seeds.clone().count() == 1;

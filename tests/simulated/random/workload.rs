@@ -25,7 +25,10 @@ impl<'w> Run<'w> {
             self.close(side);
             self.sides[side].life += 1;
         }
-        *self.sides[side].endpoint.get_or_insert_with(|| self.rig.connect(side))
+        // A refused call fails a connect at once, and is used up by that.
+        let mut tries = (0..20).map(|_| self.rig.workers[side].connect(&self.rig.workers[1 - side].address()));
+        let is_final = |tried: &Result<_, _>| tried.is_ok() || !self.hazards.losses;
+        *self.sides[side].endpoint.get_or_insert_with(|| tries.find(is_final).unwrap().unwrap())
     }
 
     pub(super) fn record(&mut self, side: usize, kind: Kind, memory: Option<Memory>, request: Pending<'w>) {
