@@ -1,8 +1,8 @@
 //! Flush, fence and notification wait for the copy into device memory.
 
-use laneway::{AtomicOp, Endpoint, Error, RemoteRegion};
+use laneway::{AtomicOp, Capability, Endpoint, Error, Operation, RemoteRegion};
 use laneway_plugin_api::Code;
-use laneway_sim::{Call, Fault, Spec};
+use laneway_sim::{Call, DEVICE_MEMORY, Fault, Spec};
 
 use crate::memory::{Memory, Pending, Place, Shape, assert_same, is_blank, noise};
 use crate::rig::{Rig, with_rig};
@@ -107,5 +107,21 @@ fn the_flush_after_a_failed_put_reports_it_though_an_earlier_flush_was_waiting()
         rig.world.resume("simdev0");
         let errors = [first, second].map(|flush| rig.finish(Box::new(flush)).error);
         assert!(matches!(errors, [_, Some(Error::NoRoute(_))]), "{errors:?}");
+    });
+}
+
+#[test]
+fn a_flush_waits_for_an_offered_put_that_its_target_stages() {
+    let mut spec = Spec::offer().with_engine(1);
+    let offer = *spec.transport[0].capability(Operation::OFFER);
+    spec.transport[0].capabilities.push(Capability { source: DEVICE_MEMORY, destination: DEVICE_MEMORY, ..offer });
+    with_rig(spec, &[], |rig| {
+        let source = Memory::holding(&rig.world, Place::Device(0), Shape::Flat(0), noise(1, 1000));
+        let target = Memory::blank(&rig.world, Place::Device(0), Shape::List(4), 1000);
+        let ((region, remote), [endpoint, _]) = (rig.expose(1, &target), rig.connected());
+        rig.world.pause("simdev0");
+        endpoint.put_list(&remote, &target.ranges(), source.parts()[0]).detach();
+        assert_waits(rig, Box::new(endpoint.flush()), &source, &target);
+        rig.until(|| region.is_quiet());
     });
 }

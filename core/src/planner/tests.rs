@@ -134,7 +134,8 @@ impl Case {
     fn allows(&self, hop: Hop, offset: u64, length: u64) -> bool {
         let claims = |side: usize, device: u8, operation, from, to| {
             self.sides[side].devices[usize::from(device)].capabilities.iter().any(|it| {
-                let is_within = (it.min_size..=it.max_size).contains(&length) && offset % u64::from(it.alignment) == 0;
+                let is_within =
+                    (it.min_size..=it.max_size).contains(&length) && offset.is_multiple_of(it.alignment.into());
                 (it.operation == operation && it.source.admits(&from) && it.destination.admits(&to))
                     && (is_within || operation == Operation::FRAMES)
             })
