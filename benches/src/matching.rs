@@ -12,7 +12,8 @@ use crate::{process, tools};
 
 const FEW: u32 = 10;
 const MANY: u32 = 100_000;
-const MATCHES: u32 = 20_000;
+/// As many as the long queue holds, so that work which the library puts off until a match is charged once to each entry.
+const MATCHES: u32 = MANY;
 const TARGET: f64 = 3.0;
 const LIMIT: Duration = Duration::from_secs(180);
 
