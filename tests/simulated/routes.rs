@@ -30,7 +30,10 @@ fn exercise(spec: Spec, changes: Changes, route: &str, call: Call) {
             assert!((LONG..LONG + 1000).contains(&bytes), "{by:?} made {:?}", rig.world.tallies());
         }
         assert_eq!(endpoint.route(LONG as u64).unwrap(), route);
-        assert_eq!(take_warnings(), [""; 0]);
+        // Only a list, which a get or a put cannot take in one call, may fall to another route.
+        let others: Vec<_> =
+            take_warnings().into_iter().filter(|warning| !warning.contains("shape is outside")).collect();
+        assert!(others.is_empty(), "{others:?}");
     });
 }
 

@@ -15,8 +15,17 @@ pub(super) mod sealed {
     /// The described memory must stay valid, and in place, for as long as the buffer or what [`Buffer::outlast`]
     /// returns exists, wherever it moves, even if it is forgotten. A lent buffer's must stay so until its scope ends.
     pub unsafe trait Buffer: Sized {
-        /// Describes the memory, writably if the buffer is a sink.
-        fn describe(&mut self) -> Result<Data>;
+        /// Describes the memory if that is one run of host memory, writably if the buffer is a sink.
+        /// This is the fast path: with no error to carry, the description stays in registers.
+        #[inline(always)]
+        fn flat(&mut self) -> Option<Data> {
+            None
+        }
+
+        /// Describes memory of any shape.
+        fn describe(&mut self) -> Result<Data> {
+            self.flat().ok_or_else(|| crate::Error::invalid("the buffer has no memory"))
+        }
 
         /// What has to live on when the request is dropped before it is done.
         fn outlast(self) -> Box<dyn Send>;
@@ -42,9 +51,9 @@ macro_rules! owned_bytes {
         // SAFETY: the bytes are on the heap or static, and the owner holds them.
         unsafe impl$(<const $size: usize>)? sealed::Buffer for $owner {
             #[inline(always)]
-            fn describe(&mut self) -> Result<Data> {
+            fn flat(&mut self) -> Option<Data> {
                 // SAFETY: as above.
-                Ok(unsafe { Data::host(self.$pointer(), self.len()) })
+                Some(unsafe { Data::host(self.$pointer(), self.len()) })
             }
 
             fn outlast(self) -> Box<dyn Send> {
@@ -64,8 +73,8 @@ impl Sink for Vec<u8> {}
 // SAFETY: there is no memory.
 unsafe impl sealed::Buffer for () {
     #[inline(always)]
-    fn describe(&mut self) -> Result<Data> {
-        Ok(Data::EMPTY)
+    fn flat(&mut self) -> Option<Data> {
+        Some(Data::EMPTY)
     }
 
     fn outlast(self) -> Box<dyn Send> {
@@ -80,7 +89,15 @@ impl Sink for () {}
 #[derive(Clone, Copy, Debug)]
 pub struct Raw {
     span: Span,
-    is_host: bool,
+    memory: Memory,
+}
+
+/// A whole word, since padding would make moving a request stall the CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+enum Memory {
+    Host,
+    Unknown,
 }
 
 impl Raw {
@@ -91,7 +108,7 @@ impl Raw {
     /// cancelled. Until then nothing else may write it, nor read it if it is being received into.
     #[inline]
     pub unsafe fn new(address: *const u8, length: usize) -> Raw {
-        Raw { span: Span { address: address.cast_mut(), length }, is_host: false }
+        Raw { span: Span { address: address.cast_mut(), length }, memory: Memory::Unknown }
     }
 
     /// Memory that the CPU can touch, which saves asking.
@@ -100,34 +117,36 @@ impl Raw {
     /// As for [`Raw::new`].
     #[inline]
     pub unsafe fn host(address: *const u8, length: usize) -> Raw {
-        Raw { span: Span { address: address.cast_mut(), length }, is_host: true }
+        Raw { span: Span { address: address.cast_mut(), length }, memory: Memory::Host }
+    }
+
+    #[inline(always)]
+    fn as_host(&self) -> Option<Data> {
+        let Span { address, length } = self.span;
+        // SAFETY: its maker has promised that the memory outlives the request.
+        (!address.is_null() && length <= isize::MAX as usize).then(|| unsafe { Data::host(address, length) })
     }
 }
 
 // SAFETY: its maker has promised that the memory outlives the request.
 unsafe impl sealed::Buffer for Raw {
     #[inline(always)]
+    fn flat(&mut self) -> Option<Data> {
+        self.as_host().filter(|_| self.memory == Memory::Host)
+    }
+
     fn describe(&mut self) -> Result<Data> {
-        let Span { address, length } = self.span;
-        if address.is_null() || length > isize::MAX as usize {
-            return no_memory(self.span);
+        match (self.as_host(), self.span) {
+            (Some(data), _) => Ok(if self.memory == Memory::Host { data } else { data.of_unknown_class() }),
+            (None, Span { length: 0, .. }) => Ok(Data::EMPTY),
+            (None, Span { address, length }) => {
+                Err(Error::invalid(format_args!("there cannot be {length} bytes at {address:p}")))
+            }
         }
-        // SAFETY: as above.
-        let data = unsafe { Data::host(address, length) };
-        Ok(if self.is_host { data } else { data.of_unknown_class() })
     }
 
     fn outlast(self) -> Box<dyn Send> {
         Box::new(())
-    }
-}
-
-#[cold]
-fn no_memory(Span { address, length }: Span) -> Result<Data> {
-    if length == 0 {
-        Ok(Data::EMPTY)
-    } else {
-        Err(Error::invalid(format_args!("there cannot be {length} bytes at {address:p}")))
     }
 }
 

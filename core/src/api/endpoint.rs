@@ -30,7 +30,12 @@ impl<'w> Endpoint<'w> {
     /// Sends a tagged message. A large one completes only once it has been received.
     #[inline(always)]
     pub fn send<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |engine, data| engine.send(self.id, tag, data))
+        self.worker.start(
+            buffer,
+            false,
+            #[inline(always)]
+            |engine, data| engine.send(self.id, tag, data),
+        )
     }
 
     /// Sends a copy of `bytes`: straight to the lane if they are few and it has room, else through a vector.
@@ -52,7 +57,12 @@ impl<'w> Endpoint<'w> {
     #[inline(always)]
     pub fn receive<B: Sink>(self, tags: impl Into<Selector>, buffer: B) -> Request<'w, B> {
         let tags = tags.into();
-        self.worker.start(buffer, true, |engine, sink| Started::Pending(engine.receive(tags, Some(self.id), sink)))
+        self.worker.start(
+            buffer,
+            true,
+            #[inline(always)]
+            |engine, sink| Started::from(engine.receive(tags, Some(self.id), sink)),
+        )
     }
 
     /// Like [`Worker::probe`], for this peer alone.
@@ -69,33 +79,58 @@ impl<'w> Endpoint<'w> {
     /// Sends an active message to the peer's [handler](Worker::set_handler) `id`. The header, at most 1 MiB, is copied.
     #[inline(always)]
     pub fn send_active<B: Source>(self, id: u32, header: &[u8], payload: B) -> Request<'w, B> {
-        self.worker.start(payload, false, |engine, data| engine.send_active(self.id, id, header, data))
+        self.worker.start(
+            payload,
+            false,
+            #[inline(always)]
+            |engine, data| engine.send_active(self.id, id, header, data),
+        )
     }
 
     /// Appends to the endpoint's byte stream.
     #[inline(always)]
     pub fn write<B: Source>(self, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |engine, data| engine.send_stream(self.id, data))
+        self.worker.start(
+            buffer,
+            false,
+            #[inline(always)]
+            |engine, data| engine.send_stream(self.id, data),
+        )
     }
 
     /// Receives what has arrived of the peer's stream, once that is at least a byte.
     /// At the stream's end it fails with [`Error::PeerClosed`].
     #[inline]
     pub fn read<B: Sink>(self, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, true, |engine, sink| Started::Pending(engine.receive_stream(self.id, sink, false)))
+        self.worker.start(
+            buffer,
+            true,
+            #[inline(always)]
+            |engine, sink| Started::from(engine.receive_stream(self.id, sink, false)),
+        )
     }
 
     /// Receives from the peer's stream until the buffer is full. If it fails, its length says how much it holds.
     #[inline]
     pub fn read_exact<B: Sink>(self, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, true, |engine, sink| Started::Pending(engine.receive_stream(self.id, sink, true)))
+        self.worker.start(
+            buffer,
+            true,
+            #[inline(always)]
+            |engine, sink| Started::from(engine.receive_stream(self.id, sink, true)),
+        )
     }
 
     /// Writes to the peer's region. It completes when the buffer is free; a [flush](Endpoint::flush) says that the
     /// data is in place, or that the key was revoked.
     #[inline(always)]
     pub fn put<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |engine, data| engine.put(self.id, &region.0, offset, data))
+        self.worker.start(
+            buffer,
+            false,
+            #[inline(always)]
+            |engine, data| engine.put(self.id, &region.0, offset, data),
+        )
     }
 
     /// Puts, and gives the peer an empty message with `tag` that it can receive only once the data is in place.
@@ -116,7 +151,12 @@ impl<'w> Endpoint<'w> {
     /// Fills a buffer from the peer's region.
     #[inline(always)]
     pub fn get<B: Sink>(self, region: &RemoteRegion, offset: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, true, |engine, sink| engine.get(self.id, &region.0, offset, sink))
+        self.worker.start(
+            buffer,
+            true,
+            #[inline(always)]
+            |engine, sink| engine.get(self.id, &region.0, offset, sink),
+        )
     }
 
     /// Fills a buffer from up to 65,536 ranges of the region, which together are as long as it.
@@ -130,13 +170,23 @@ impl<'w> Endpoint<'w> {
     /// Applies an atomic to an aligned word of the region. Like a put, it is known to be done after a flush.
     #[inline(always)]
     pub fn atomic<W: Word>(self, region: &RemoteRegion, offset: u64, operation: AtomicOp<W>) -> Request<'w, ()> {
-        self.worker.start((), false, |engine, _| engine.atomic(self.id, &region.0, operation.at(offset), false))
+        self.worker.start(
+            (),
+            false,
+            #[inline(always)]
+            |engine, _| engine.atomic(self.id, &region.0, operation.at(offset), false),
+        )
     }
 
     /// Applies an atomic, and completes with the word's old [value](crate::Completed::value).
     #[inline(always)]
     pub fn fetch_atomic<W: Word>(self, region: &RemoteRegion, offset: u64, operation: AtomicOp<W>) -> Request<'w, ()> {
-        self.worker.start((), false, |engine, _| engine.atomic(self.id, &region.0, operation.at(offset), true))
+        self.worker.start(
+            (),
+            false,
+            #[inline(always)]
+            |engine, _| engine.atomic(self.id, &region.0, operation.at(offset), true),
+        )
     }
 
     /// Makes later puts, gets and atomics on this endpoint take effect after earlier ones, whatever lanes they use.

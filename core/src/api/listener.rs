@@ -72,7 +72,7 @@ impl<'w> Listener<'w> {
 
     /// Completes once [`Listener::try_next`] is worth calling. Use it to await, or to wait with a timeout.
     pub fn ready(&self) -> Request<'w, ()> {
-        self.worker.start((), true, |engine, _| Started::Pending(engine.await_knock(self.id)))
+        self.worker.start((), true, |engine, _| Started::from(engine.await_knock(self.id)))
     }
 
     /// Makes progress until a connection request arrives.

@@ -70,8 +70,7 @@ impl<'w> Message<'w> {
 
     /// Receives its payload, wherever that is, into a buffer.
     pub fn receive<B: Sink>(mut self, buffer: B) -> Request<'w, B> {
-        self.worker
-            .start(buffer, true, |engine, sink| Started::Pending(engine.receive_claimed(self.arrival.take(), sink)))
+        self.worker.start(buffer, true, |engine, sink| Started::from(engine.receive_claimed(self.arrival.take(), sink)))
     }
 
     /// Frees it from its borrow of the worker, so that a handler can put it aside.

@@ -72,11 +72,12 @@ impl<B> fmt::Display for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
-#[derive(Clone, Copy)]
-enum Stage {
-    /// It succeeded as it was posted, with this length and value.
-    Done(usize, u64),
-    Pending(RequestKey),
+/// What dropping a request does. A whole word, since padding would make moving a request stall the CPU.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(usize)]
+enum OnDrop {
+    GoOn,
+    Cancel,
 }
 
 /// An operation under way, which holds its buffer. Wait for it, test it, `.await` it, or give it a callback.
@@ -85,8 +86,10 @@ enum Stage {
 #[must_use = "a request that is dropped reports no error, and a receive is cancelled"]
 pub struct Request<'w, B: Buffer> {
     worker: &'w Worker,
-    stage: Stage,
-    is_input: bool,
+    started: Started,
+    /// Its length if it succeeded as it was posted.
+    length: usize,
+    on_drop: OnDrop,
     /// Taken only as the request is consumed.
     buffer: Option<B>,
 }
@@ -100,52 +103,47 @@ impl<'w, B: Buffer> Request<'w, B> {
         is_input: bool,
         buffer: B,
     ) -> Request<'w, B> {
-        let stage = match started {
-            Started::Done(value) => Stage::Done(length, value),
-            Started::Pending(key) => {
-                worker.disturb();
-                buffer.loan().inspect(|&(_, scope)| worker.engine().lend(key, scope));
-                Stage::Pending(key)
+        if let Started::Pending(id) = started {
+            worker.disturb();
+            if let Some((_, scope)) = buffer.loan() {
+                worker.engine().lend(id.key(), scope);
             }
-        };
-        Request { worker, stage, is_input, buffer: Some(buffer) }
+        }
+        let on_drop = if is_input { OnDrop::Cancel } else { OnDrop::GoOn };
+        Request { worker, started, length, on_drop, buffer: Some(buffer) }
+    }
+
+    #[inline(always)]
+    fn key(&self) -> Option<RequestKey> {
+        if let Started::Pending(id) = self.started { Some(id.key()) } else { None }
     }
 
     pub(super) fn is_input(&self) -> bool {
-        self.is_input
+        self.on_drop == OnDrop::Cancel
     }
 
     /// Whether it has ended, so that [`Request::wait`] returns at once. This does not call [`Worker::progress`].
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&self) -> bool {
-        match self.stage {
-            Stage::Done(..) => true,
-            Stage::Pending(key) => self.worker.engine().is_done(key),
-        }
+        self.key().is_none_or(|key| self.worker.engine().is_done(key))
     }
 
     /// Makes progress until it ends: spinning at first, then sleeping.
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> Outcome<B> {
-        if !self.is_done() {
-            self.block();
+        if let Some(key) = self.key().filter(|_| !self.is_done()) {
+            self.worker.wait_for(key);
         }
         ManuallyDrop::new(self).collect()
-    }
-
-    #[inline(never)]
-    fn block(&self) {
-        self.worker.progress_until(clock::NEVER, |_| self.is_done());
     }
 
     /// Takes the outcome of a request that is done.
     #[inline(always)]
     fn collect(&mut self) -> Outcome<B> {
-        let ended = match self.stage {
-            Stage::Done(length, word) => (Status { length, word, ..Status::default() }, None),
-            Stage::Pending(key) => self.worker.engine().collect(key),
+        let ended = match std::mem::replace(&mut self.started, Started::Done(0)) {
+            Started::Done(word) => (Status { length: self.length, word, ..Status::default() }, None),
+            Started::Pending(id) => self.worker.engine().collect(id.key()),
         };
-        self.stage = Stage::Done(0, 0);
         outcome(self.buffer.take().expect("a request was polled after it had returned its outcome"), ended)
     }
 
@@ -153,14 +151,14 @@ impl<'w, B: Buffer> Request<'w, B> {
     ///
     /// It may succeed all the same. It ends at once, unless a peer or a device is in the middle of copying its buffer.
     pub fn cancel(&self) {
-        if let Stage::Pending(key) = self.stage {
+        if let Some(key) = self.key() {
             self.worker.cancel(key);
         }
     }
 
     /// Cancels it, with [`Error::TimedOut`], if it has not ended after `limit`.
     pub fn timeout(self, limit: Duration) -> Self {
-        if let Stage::Pending(key) = self.stage {
+        if let Some(key) = self.key() {
             self.worker.engine().set_deadline(key, clock::after(limit));
             self.worker.disturb();
         }
@@ -169,7 +167,7 @@ impl<'w, B: Buffer> Request<'w, B> {
 
     /// Lets it run to its end unobserved, even if it is a receive.
     pub fn detach(mut self) {
-        self.is_input = false;
+        self.on_drop = OnDrop::GoOn;
     }
 
     /// Has a later [`Worker::progress`] call `callback` with the outcome. It may use the worker freely.
@@ -184,11 +182,11 @@ impl<'w, B: Buffer> Request<'w, B> {
     where
         B: Send + 'static,
     {
-        let key = match std::mem::replace(&mut self.stage, Stage::Done(0, 0)) {
-            Stage::Done(length, word) => {
-                self.worker.engine().ended(Status { length, word, ..Status::default() }, Ok(()))
+        let key = match std::mem::replace(&mut self.started, Started::Done(0)) {
+            Started::Done(word) => {
+                self.worker.engine().ended(Status { length: self.length, word, ..Status::default() }, Ok(()))
             }
-            Stage::Pending(key) => key,
+            Started::Pending(id) => id.key(),
         };
         if let Some(buffer) = self.buffer.take() {
             self.worker.call_back(key, Box::new(move |worker, ended| callback(worker, outcome(buffer, ended))));
@@ -198,11 +196,10 @@ impl<'w, B: Buffer> Request<'w, B> {
 }
 
 impl<B: Buffer> Drop for Request<'_, B> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Stage::Pending(key) = self.stage {
-            let buffer = &mut self.buffer;
-            self.worker.let_go(key, self.is_input, &mut || buffer.take().map(B::outlast));
+        if let Some(key) = self.key() {
+            self.worker.let_go(key, self.is_input(), self.buffer.take());
         }
     }
 }
@@ -215,7 +212,7 @@ impl<B: Buffer> Future for Request<'_, B> {
     type Output = Outcome<B>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
-        if let Stage::Pending(key) = self.stage
+        if let Some(key) = self.key()
             && !self.worker.poll_request(key, context.waker())
         {
             return Poll::Pending;

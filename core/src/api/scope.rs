@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::buffer::sealed::Buffer;
 use super::{Sink, Source, Worker};
+use crate::clock;
 use crate::memory::Data;
-use crate::{Result, clock};
 
 /// Lends slices to a worker's operations. See [`Worker::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
@@ -83,10 +83,10 @@ macro_rules! lent {
         // SAFETY: the slice is borrowed for longer than the scope, whose end waits for every request that has it.
         unsafe impl Buffer for $name<'_, '_> {
             #[inline]
-            fn describe(&mut self) -> Result<Data> {
+            fn flat(&mut self) -> Option<Data> {
                 let bytes: *const [u8] = self.bytes;
                 // SAFETY: as above.
-                Ok(unsafe { Data::host(bytes.cast(), bytes.len()) })
+                Some(unsafe { Data::host(bytes.cast(), bytes.len()) })
             }
 
             fn outlast(self) -> Box<dyn Send> {

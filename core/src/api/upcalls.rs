@@ -5,6 +5,7 @@ use std::task::Waker;
 
 use slotmap::SecondaryMap;
 
+use super::buffer::sealed::Buffer;
 use super::{Message, Worker};
 use crate::engine::{Arrival, RequestKey, Status};
 use crate::{Error, Map};
@@ -65,15 +66,16 @@ impl Worker {
         self.disturb();
     }
 
-    /// A request was dropped. If it is not done, what `outlast` gives is kept until it is.
-    pub(super) fn let_go(&self, key: RequestKey, cancels: bool, outlast: &mut dyn FnMut() -> Option<Box<dyn Send>>) {
+    /// A request was dropped. If it is not done, its buffer is kept until it is.
+    #[inline(never)]
+    pub(super) fn let_go<B: Buffer>(&self, key: RequestKey, cancels: bool, buffer: Option<B>) {
         if cancels && !self.engine().is_done(key) && self.is_own() {
             self.cancel(key);
         }
         if self.engine().is_done(key) {
             self.engine().collect(key);
         } else {
-            self.watch(key, Watcher::Orphan(outlast()));
+            self.watch(key, Watcher::Orphan(buffer.map(B::outlast)));
         }
     }
 

@@ -13,7 +13,7 @@ use super::handle::Mailbox;
 use super::upcalls::Upcalls;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
-use crate::engine::{Engine, Sleeper, Started};
+use crate::engine::{Engine, RequestKey, Sleeper, Started};
 use crate::memory::Data;
 use crate::{Address, Context, EndpointId, Error, Result, Selector};
 
@@ -65,19 +65,28 @@ impl Worker {
         is_input: bool,
         post: impl FnOnce(&mut Engine, Data) -> Started,
     ) -> Request<'_, B> {
-        let data = match buffer.loan() {
-            Some((worker, _)) if !std::ptr::eq(worker, self) => {
-                Err(Error::invalid("the buffer was lent to another worker"))
-            }
-            _ => buffer.describe(),
+        let is_ours = buffer.loan().is_none_or(|(worker, _)| std::ptr::eq(worker, self));
+        let (started, length, buffer) = match buffer.flat().filter(|_| is_ours) {
+            Some(data) => (post(&mut self.engine(), data), data.length, buffer),
+            None => self.start_any(buffer, is_ours, post),
         };
-        let mut engine = self.engine();
-        let (started, length) = match data.and_then(|data| engine.classify(data)) {
-            Ok(data) => (post(&mut engine, data), data.length),
-            Err(error) => (engine.refuse(error), 0),
-        };
-        drop(engine);
         Request::new(self, started, length, is_input, buffer)
+    }
+
+    #[inline(never)]
+    fn start_any<B: Buffer>(
+        &self,
+        mut buffer: B,
+        is_ours: bool,
+        post: impl FnOnce(&mut Engine, Data) -> Started,
+    ) -> (Started, usize, B) {
+        let data =
+            if is_ours { buffer.describe() } else { Err(Error::invalid("the buffer was lent to another worker")) };
+        let mut engine = self.engine();
+        match data.and_then(|data| engine.classify(data)) {
+            Ok(data) => (post(&mut engine, data), data.length, buffer),
+            Err(error) => (engine.refuse(error), 0, buffer),
+        }
     }
 
     /// The context that made it.
@@ -110,7 +119,12 @@ impl Worker {
     #[inline(always)]
     pub fn receive<B: Sink>(&self, tags: impl Into<Selector>, buffer: B) -> Request<'_, B> {
         let tags = tags.into();
-        self.start(buffer, true, |engine, sink| Started::Pending(engine.receive(tags, None, sink)))
+        self.start(
+            buffer,
+            true,
+            #[inline(always)]
+            |engine, sink| Started::from(engine.receive(tags, None, sink)),
+        )
     }
 
     /// Looks at the message that a receive would match now, if one has arrived.
@@ -169,6 +183,11 @@ impl Worker {
     /// Makes progress until anything happens, spinning briefly and then sleeping. False means that `limit` passed.
     pub fn wait(&self, limit: Option<Duration>) -> bool {
         self.progress_until(limit.map_or(clock::NEVER, clock::after), |moved| moved)
+    }
+
+    #[inline(never)]
+    pub(super) fn wait_for(&self, request: RequestKey) {
+        self.progress_until(clock::NEVER, |_| self.engine().is_done(request));
     }
 
     /// Makes progress until `is_over`, which is told whether the last step moved, or until `deadline`.

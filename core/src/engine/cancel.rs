@@ -26,7 +26,7 @@ impl Engine {
             }
             State::Landing(link) => self.cancel_landing(link, why),
             State::Sending(send) => self.withdraw(send, why),
-            State::Fetching(fetch) => self.abort_fetch(fetch, why),
+            State::Fetching(fetch) => self.cancel_fetch(fetch, why),
             State::Streaming(connection) => self.cancel_stream_receive(connection, key, why),
             State::Asking(connection) => self.cancel_question(connection, key, why),
         }

@@ -60,10 +60,12 @@ new_key_type! {
 }
 
 /// A key as a peer or a plugin holds it.
+#[inline(always)]
 fn id_of(key: impl Key) -> u64 {
     key.data().as_ffi()
 }
 
+#[inline(always)]
 fn key_of<K: Key>(id: u64) -> K {
     KeyData::from_ffi(id).into()
 }

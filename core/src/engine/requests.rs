@@ -10,12 +10,30 @@ use crate::clock::Time;
 use crate::memory::Served;
 use crate::{Error, Result};
 
-/// How a post went.
+/// How a post went. Both variants hold one word, so that it travels in two registers.
 #[derive(Clone, Copy)]
 pub(crate) enum Started {
     /// It succeeded at once, with an atomic's old value or zero.
     Done(u64),
-    Pending(RequestKey),
+    Pending(RequestId),
+}
+
+/// A request's key as one word.
+#[derive(Clone, Copy)]
+pub(crate) struct RequestId(u64);
+
+impl RequestId {
+    #[inline(always)]
+    pub fn key(self) -> RequestKey {
+        super::key_of(self.0)
+    }
+}
+
+impl From<RequestKey> for Started {
+    #[inline(always)]
+    fn from(key: RequestKey) -> Started {
+        Started::Pending(RequestId(super::id_of(key)))
+    }
 }
 
 /// What a request reports, whether or not it succeeded.
@@ -134,8 +152,8 @@ impl Engine {
         if let Some(deadline) = deadline {
             self.timers.remove(&(deadline, Timer::Deadline(key)));
         }
-        if let Some((connection, epoch)) = epoch {
-            self.leave_epoch(connection, epoch);
+        if let Some(epoch) = epoch {
+            self.leave_epoch(epoch);
         }
         if let Some(internal) = internal {
             self.requests.all.remove(key);
@@ -167,7 +185,7 @@ impl Engine {
 
     #[cold]
     pub fn refuse(&mut self, error: Error) -> Started {
-        Started::Pending(self.ended(Status::default(), Err(error)))
+        Started::from(self.ended(Status::default(), Err(error)))
     }
 
     #[inline]
@@ -176,7 +194,7 @@ impl Engine {
     }
 
     /// Forgets a request that is done, and returns its outcome.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&mut self, key: RequestKey) -> (Status, Option<Error>) {
         match self.requests.all.remove(key) {
             Some(request) => (request.status, request.extra.and_then(|extra| extra.error)),

@@ -1,5 +1,6 @@
 //! A threshold table in words.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 
 use super::search::Why;
@@ -114,18 +115,18 @@ impl Problem<'_> {
     }
 
     fn search_aloud(&self) -> (Vec<Route>, Vec<Rejection>) {
-        let mut rejected = Vec::new();
+        let (mut rejected, mut seen) = (Vec::new(), HashSet::new());
         let routes = self.routes(&mut |what, why| {
-            let reason = match why {
+            if !seen.insert(what) {
+                return;
+            }
+            let reason: String = match why {
                 Why::Struck(reason) => reason.into(),
                 Why::Classes(end) => format!("{} cannot do this between these kinds of memory", who(end)),
                 Why::Scattered => "it cannot take a packed or finely scattered buffer".into(),
                 Why::Limits => "no size is within the limits of all its hops".into(),
             };
-            let rejection = Rejection::new(self.name(what), reason);
-            if !rejected.contains(&rejection) {
-                rejected.push(rejection);
-            }
+            rejected.push(Rejection::new(self.name(what), reason));
         });
         (routes, rejected)
     }

@@ -78,7 +78,7 @@ impl DeviceModel {
 }
 
 /// A device on each side, of one transport.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Lane {
     pub sender: u8,
     pub receiver: u8,
@@ -90,7 +90,7 @@ impl Lane {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum End {
     Sender,
     Receiver,
@@ -120,7 +120,7 @@ pub(crate) struct Stage {
 }
 
 /// An edge of the graph.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Hop {
     Cross { lane: Lane, operation: Operation, from: Class, to: Class },
     Copy { end: End, device: u8, from: Class, to: Class },

@@ -124,12 +124,13 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    /// Whether a payload goes as one offer from the sender's own buffer, which can then ride in its announcement.
+    pub fn is_unstaged(&self) -> bool {
+        self.stage_out.is_none() && self.stage_in.is_none()
+    }
+
+    /// Whether a payload goes as one offer between the users' own buffers, which can then ride in its announcement.
     pub fn offers_whole(&self) -> bool {
-        self.operation == Operation::OFFER
-            && self.stage_out.is_none()
-            && self.rails.len() == 1
-            && self.last <= self.max_piece
+        self.operation == Operation::OFFER && self.is_unstaged() && self.rails.len() == 1 && self.last <= self.max_piece
     }
 
     /// The length of the next piece of `remaining` bytes: near `wanted`, and such that the rest can be cut too.

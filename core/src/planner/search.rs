@@ -16,6 +16,8 @@ const TIE_BREAK_NS: f64 = 1.0;
 
 /// The search stops here, so that no peer's description can make it slow.
 const MAX_ROUTES: usize = 4096;
+const MAX_EDGES: usize = 1 << 15;
+const MAX_NODES: usize = 64;
 
 /// Why an edge is not part of any route.
 pub(super) enum Why<'a> {
@@ -45,15 +47,21 @@ impl<'a> Problem<'a> {
             for entry in entries.iter().filter(|entry| entry.buffer.class.is_host()) {
                 let path =
                     Path { stage_out: None, operation: Operation::COPY, lanes: smallvec![], stage_in: entry.copy };
-                self.price(&path, &mut routes);
+                if let (false, Some((Stage { device, class }, _))) = (self.price(&path, &mut routes), entry.copy) {
+                    reject(
+                        Struck::Hop(Hop::Copy { end: End::Receiver, device, from: class, to: self.destination.class }),
+                        Why::Limits,
+                    );
+                }
             }
             return routes;
         }
-        let lanes = self.lanes(reject);
+        let (lanes, mut edges_tried) = (self.lanes(reject), 0);
         for exit in self.nodes(End::Sender, reject) {
             for entry in &entries {
                 for operation in CROSSINGS {
-                    if routes.len() >= MAX_ROUTES {
+                    edges_tried += lanes.len().max(1);
+                    if routes.len() >= MAX_ROUTES || edges_tried > MAX_EDGES {
                         return routes;
                     }
                     let edges = self.crossings(&lanes, operation, exit.buffer, entry.buffer, reject);
@@ -116,6 +124,7 @@ impl<'a> Problem<'a> {
                 }
             }
         }
+        nodes.truncate(MAX_NODES);
         nodes
     }
 

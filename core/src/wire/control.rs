@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::Error;
 use crate::error::printable;
-use crate::planner::{Buffer, Stage};
+use crate::planner::{Buffer, Hop, Stage};
 
 /// A message whose payload waits at the sender.
 #[derive(Serialize, Deserialize)]
@@ -58,6 +58,7 @@ pub(crate) enum Scope {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Fault {
     Cancelled,
+    Closed,
     Denied(String),
     NoRoute(String),
     Failed(String),
@@ -67,6 +68,7 @@ impl From<&Error> for Fault {
     fn from(error: &Error) -> Fault {
         match error {
             Error::Cancelled | Error::TimedOut | Error::Abandoned | Error::CancelledByPeer => Fault::Cancelled,
+            Error::Closed | Error::PeerClosed => Fault::Closed,
             Error::Denied(text) => Fault::Denied(printable(&**text)),
             Error::NoRoute(text) => Fault::NoRoute(printable(text.replace("\n ", ";"))),
             other => Fault::Failed(printable(other.to_string())),
@@ -78,6 +80,7 @@ impl From<Fault> for Error {
     fn from(fault: Fault) -> Error {
         match fault {
             Fault::Cancelled => Error::CancelledByPeer,
+            Fault::Closed => Error::PeerClosed,
             Fault::Denied(text) => Error::Denied(printable(text).into()),
             Fault::NoRoute(text) => Error::NoRoute(printable(text).into()),
             Fault::Failed(text) => Error::failed(format_args!("at the peer: {}", printable(text))),
@@ -164,6 +167,12 @@ pub(crate) enum Control {
         piece: u64,
         staging: bool,
         scope: Scope,
+        reason: String,
+    },
+    /// A hop is of no use for transfers towards the side that says so, or else from it.
+    Struck {
+        inbound: bool,
+        hop: Hop,
         reason: String,
     },
     /// The receiver is done with this send.

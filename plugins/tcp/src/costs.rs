@@ -6,7 +6,7 @@ use crate::link::{MAX_BODY, MAX_FRAME, MAX_LIST};
 use crate::sys::Interface;
 
 /// An empty poll: one or two system calls.
-pub const POLL_NS: u32 = 300;
+pub const POLL_NS: u32 = 800;
 
 const LOOPBACK_LATENCY_NS: f64 = 10_000.0;
 const NETWORK_LATENCY_NS: f64 = 25_000.0;

@@ -168,7 +168,8 @@ impl<'w> Run<'w> {
             assert!(is_blank(&memory.read()), "the buffer of {number} was written after it had come back");
         }
         for (number, op) in self.ops.iter().enumerate() {
-            if let Some(send) = op.delivery() {
+            // A receive with no room takes only the header, which a cancel cannot call back.
+            if let Some(send) = op.delivery().filter(|&send| op.length > 0 || self.ops[send].length == 0) {
                 assert!(!self.ops[send].was_taken_back(), "{send} was taken back, yet {number} received it");
             }
             if matches!(op.kind, Kind::Put { .. }) && op.was_taken_back() {

@@ -251,6 +251,8 @@ impl Engine {
         }
         if !connection.is_private {
             connection.peer.number = None;
+            // Who leads is open again, and a side whose own hello may yet be answered is a contender.
+            connection.leads |= connection.links.iter().any(|&link| self.links[link].opened_here);
         }
         !connection.is_private
     }

@@ -105,7 +105,7 @@ impl Engine {
         self.settle();
         self.advance_close(key);
         self.settle();
-        Started::Pending(request)
+        Started::from(request)
     }
 
     pub fn abort(&mut self, id: EndpointId) {

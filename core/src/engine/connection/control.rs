@@ -48,6 +48,7 @@ impl Engine {
             Control::Refuse { piece, staging, scope, reason } => {
                 self.on_refuse(key, key_of(piece), staging, scope, &reason)
             }
+            Control::Struck { inbound, hop, reason } => self.on_struck(key, inbound, hop, &reason),
             Control::Finish { send, fault } => self.on_finish(key, key_of(send), fault),
             Control::Withdraw { send, fault } => self.on_withdraw(key, send, fault.into()),
 

@@ -12,6 +12,8 @@ use crate::wire::{Control, Violation};
 
 /// What holding a message costs beyond its bytes.
 const OVERHEAD: u64 = 160;
+/// How many of the longest eager payloads the widest window holds.
+const EAGER_PER_WINDOW: u64 = 8;
 
 #[inline]
 pub(in crate::engine) fn cost_of(bytes: usize) -> u64 {
@@ -75,9 +77,9 @@ impl Room {
         Room { cap, held: 0, granted: 0, starved: Vec::new(), is_short: false }
     }
 
-    /// The longest eager payload: the widest window holds eight.
+    /// The longest eager payload.
     pub fn eager_limit(&self) -> u64 {
-        self.widest_window() / 8
+        self.widest_window() / EAGER_PER_WINDOW
     }
 
     fn widest_window(&self) -> u64 {
@@ -223,8 +225,9 @@ impl Engine {
 
     /// For a message that the credit does not cover: asks for more and says to wait, or says to announce it.
     pub(super) fn must_wait_for_credit(&mut self, key: ConnectionKey, cost: u64) -> bool {
-        let credit = &mut self.connections[key].credit;
-        if credit.receiver_is_full {
+        let Connection { credit, peer, .. } = &mut self.connections[key];
+        let widest_window = peer.side.as_ref().map_or(0, |side| side.eager_limit.saturating_mul(EAGER_PER_WINDOW));
+        if credit.receiver_is_full || cost > widest_window {
             return false;
         }
         if !std::mem::replace(&mut credit.has_asked, true) {

@@ -176,8 +176,10 @@ impl Engine {
         if connection.peer.number.is_some_and(|number| number != welcome.from.number) {
             return self.try_later(key, link);
         }
-        if welcome.acceptor_leads && matches!(connection.phase, Phase::Connecting(_)) {
-            connection.leads = false;
+        if (welcome.acceptor_leads || connection.peer.number.is_none())
+            && matches!(connection.phase, Phase::Connecting(_))
+        {
+            connection.leads = !welcome.acceptor_leads;
         }
         self.make_ready(key, link, welcome.from);
     }

@@ -87,7 +87,9 @@ impl Engine {
         let link = self.add_link(port, id, true);
         let connection = self.connections.get_mut(key)?;
         connection.links_named = connection.links_named.wrapping_add(1).max(1);
-        let name = connection.links_named << 1 | u32::from(connection.leads);
+        // Each side has its own half of the names. A worker that has dialled itself tells its sides apart by who leads.
+        let is_first = (self.contact.worker, connection.leads) < (connection.peer.contact.worker, true);
+        let name = connection.links_named << 1 | u32::from(is_first);
         (self.links[link].name, self.links[link].is_bulk) = (name, is_bulk);
         self.attach(key, link, Some(lane.receiver));
         if is_bulk {
@@ -274,7 +276,7 @@ impl Engine {
             return Err(Violation("a set-up message is for no relayed lane"));
         }
         let is_it = |&link: &LinkKey| self.links[link].name == name && self.links[link].lane() == Some(lane);
-        match self.connections[key].links.iter().copied().find(is_it) {
+        match self.connections[key].links.iter().copied().find(is_it).filter(|_| !first) {
             Some(link) => {
                 if let Err(cause) = self.ports.used(port).setup(Some(self.links[link].id), message) {
                     self.link_failed(link, &cause);

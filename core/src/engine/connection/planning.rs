@@ -7,7 +7,9 @@ use smallvec::SmallVec;
 
 use super::{EndpointId, Phase};
 use crate::engine::{ConnectionKey, Engine};
+use crate::error::printable;
 use crate::planner::{Buffer, End, Goal, Hop, Lane, Problem, Side, Strike, Struck, Table};
+use crate::wire::Control;
 use crate::{Error, Explanation, Map, Result};
 
 /// The most sides or tables that a worker remembers, and the most tables or struck hops of one connection.
@@ -174,17 +176,41 @@ impl Engine {
         }
     }
 
-    /// Strikes out a hop of the transfers in which this side is `end`.
+    /// Strikes out, on both sides, a hop of the transfers in which this side is `end`.
     pub(in crate::engine) fn strike_hop(&mut self, key: ConnectionKey, end: End, hop: Hop, reason: &str) {
-        let what = Struck::Hop(hop);
-        let Some(Plans { hops, .. }) = self.connections.get_mut(key).map(|it| &mut it.plans) else { return };
-        if hops.len() < REMEMBERED && !hops.iter().any(|(at, strike)| (*at, strike.what) == (end, what)) {
-            hops.push((end, Strike { what, reason: reason.into() }));
-            self.connections[key].plans.revise();
-            let goal = if end == End::Sender { Goal::Send } else { Goal::Fetch };
-            let name = self.pose(key, (goal, Buffer::HOST, Buffer::HOST), &[], |problem, _| problem.name(what));
-            self.warn_of_fall(&name, reason);
+        if self.note_strike(key, end, hop, reason) {
+            self.tell(key, &Control::Struck { inbound: end == End::Receiver, hop, reason: reason.into() });
         }
+    }
+
+    pub(super) fn on_struck(&mut self, key: ConnectionKey, is_peers_inbound: bool, hop: Hop, reason: &str) {
+        let (end, peer) = if is_peers_inbound { (End::Sender, "receiver") } else { (End::Receiver, "sender") };
+        self.note_strike(key, end, hop, &format!("at the {peer}: {}", printable(reason)));
+    }
+
+    /// Says whether the strike is new.
+    fn note_strike(&mut self, key: ConnectionKey, end: End, hop: Hop, reason: &str) -> bool {
+        let what = Struck::Hop(hop);
+        let Some(plans) = self.connections.get_mut(key).map(|it| &mut it.plans) else { return false };
+        let is_new =
+            plans.hops.len() < REMEMBERED && !plans.hops.iter().any(|(at, strike)| (*at, strike.what) == (end, what));
+        if is_new {
+            plans.hops.push((end, Strike { what, reason: reason.into() }));
+            plans.revise();
+            self.warn_of_fall(&self.hop_name(key, end, hop), reason);
+        }
+        is_new
+    }
+
+    /// Logs, once, that a hop has turned one buffer down.
+    pub(in crate::engine) fn warn_of_refusal(&self, key: ConnectionKey, hop: Hop, reason: &str) {
+        let name = self.hop_name(key, End::Receiver, hop);
+        self.context.0.warn_once(&format!("{name} refused a buffer, and a slower route may serve"), &reason);
+    }
+
+    fn hop_name(&self, key: ConnectionKey, end: End, hop: Hop) -> String {
+        let goal = if end == End::Sender { Goal::Send } else { Goal::Fetch };
+        self.pose(key, (goal, Buffer::HOST, Buffer::HOST), &[], |problem, _| problem.name(Struck::Hop(hop)))
     }
 
     fn warn_of_fall(&self, what: &str, reason: &str) {

@@ -82,7 +82,7 @@ impl Engine {
         let link = self.connections[key].control;
         let request = self.requests.add(State::Leaving(link), Status { length, ..Status::default() });
         self.note_held(link, request);
-        Started::Pending(request)
+        Started::from(request)
     }
 
     /// Opens the fast path if nothing has to go before a new message, and shuts it otherwise.
@@ -106,7 +106,7 @@ impl Engine {
         self.enqueue(id.connection, request, operation);
         self.run_queue(id.connection, true);
         self.settle();
-        Started::Pending(request)
+        Started::from(request)
     }
 
     pub(in crate::engine) fn enqueue(&mut self, key: ConnectionKey, request: RequestKey, operation: Operation) {

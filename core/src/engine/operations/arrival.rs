@@ -38,7 +38,7 @@ pub(in crate::engine) enum Body {
 
 impl Arrival {
     #[inline]
-    pub(super) fn eager(source: EndpointId, kind: Kind, word: u64, length: usize, bytes: Bytes) -> Arrival {
+    pub(in crate::engine) fn eager(source: EndpointId, kind: Kind, word: u64, length: usize, bytes: Bytes) -> Arrival {
         Arrival { source, word, length, bytes, header: 0, kind, body: Body::Eager, charge: 0 }
     }
 
@@ -81,6 +81,8 @@ pub(in crate::engine) struct Announced {
     pub offer: Option<(u32, Bytes)>,
     /// Why the sender has given it up.
     pub withdrawn: Option<Error>,
+    /// Its stream was closed, so what is under way is the last that will be taken of it.
+    pub is_discarded: bool,
     /// Where it is, if it is in either place.
     pub fetch: FetchKey,
     pub unexpected: UnexpectedKey,
@@ -97,9 +99,10 @@ pub(in crate::engine) enum Goal {
         #[expect(dead_code, reason = "it is held, never read")]
         served: Served,
         notify: Option<u64>,
-        /// The next flush reports a failure, and waits for the outcome if it is still to come.
+        /// The next flush reports a failure.
         is_eager: bool,
-        delays_flush: bool,
+        /// The probe that waits for it, if it is placed only after later packets have been read.
+        probe: Option<u64>,
     },
 }
 
@@ -131,7 +134,8 @@ impl Engine {
                 usize::try_from(length).ok().filter(|&length| length <= isize::MAX as usize && header.payload == 0);
             let length = length.ok_or(Violation("an announcement's lengths make no sense"))?;
             let (buffer, (fetch, unexpected)) = (buffer.unwrap_or(Buffer::HOST), Default::default());
-            let announced = Announced { length, buffer, offer, withdrawn: None, fetch, unexpected };
+            let announced =
+                Announced { length, buffer, offer, withdrawn: None, is_discarded: false, fetch, unexpected };
             if connection.announced.contains_key(&send) {
                 return Err(Violation("a send was announced twice"));
             }
@@ -312,7 +316,7 @@ impl Engine {
                 (Body::Announced(send), _) if connection.announced.remove(&send).is_some() => {
                     self.tell(key, &Control::Finish { send, fault: error.map(Fault::from) });
                 }
-                (Body::Eager, Some(error)) if arrival.kind == Kind::PUT => connection.order.blame_peer(error),
+                (Body::Eager, Some(error)) if arrival.kind == Kind::PUT => connection.order.blame_peer(None, error),
                 _ => {}
             }
         }
@@ -338,9 +342,7 @@ impl Engine {
                 self.finish(request, result);
             }
             Goal::Stream(request) => self.stream_has_moved(key, request, length, result),
-            Goal::Region { notify, is_eager, delays_flush, .. } => {
-                self.put_has_landed(key, notify, is_eager, delays_flush, result)
-            }
+            Goal::Region { notify, is_eager, probe, .. } => self.put_has_landed(key, notify, is_eager, probe, result),
         }
     }
 

@@ -15,10 +15,53 @@ use crate::engine::{ConnectionKey, EndpointId, Engine, GroupKey, RequestKey, Sta
 use crate::wire::{Control, Fault, Violation};
 use crate::{Error, Result};
 
+/// The one-sided operations between two flushes: how many are still under way, and the first that failed.
+#[derive(Default)]
+struct Epoch {
+    outstanding: usize,
+    fault: Option<Error>,
+}
+
+/// Epochs in order. Each but the last was closed by a flush, which is a `T`.
+struct Epochs<T> {
+    /// The first one's number.
+    first: u64,
+    closed: VecDeque<(Epoch, T)>,
+    open: Epoch,
+}
+
+impl<T> Default for Epochs<T> {
+    fn default() -> Self {
+        Epochs { first: 0, closed: VecDeque::new(), open: Epoch::default() }
+    }
+}
+
+impl<T> Epochs<T> {
+    /// Counts an operation into the open epoch, and returns that epoch's number.
+    fn enter(&mut self) -> u64 {
+        self.open.outstanding += 1;
+        self.first + self.closed.len() as u64
+    }
+
+    fn get(&mut self, number: u64) -> Option<&mut Epoch> {
+        let at = number.checked_sub(self.first)?;
+        Some(self.closed.get_mut(at as usize).map_or(&mut self.open, |(epoch, _)| epoch))
+    }
+
+    fn close(&mut self, flush: T) {
+        self.closed.push_back((std::mem::take(&mut self.open), flush));
+    }
+
+    /// Takes the first epoch, if nothing in it is under way and its flush `is_ready`.
+    fn pop(&mut self, is_ready: impl Fn(&T) -> bool) -> Option<(Option<Error>, T)> {
+        self.closed.front().filter(|(epoch, flush)| epoch.outstanding == 0 && is_ready(flush))?;
+        self.first += 1;
+        self.closed.pop_front().map(|(epoch, flush)| (epoch.fault, flush))
+    }
+}
+
 struct Barrier {
     request: Option<RequestKey>,
-    /// One-sided requests since the barrier before, that have not completed.
-    outstanding: usize,
     is_answered: bool,
     /// How many one-sided operations came before it.
     covers: u64,
@@ -36,17 +79,12 @@ pub(in crate::engine) struct Order {
     unordered: u64,
     /// How many messages had been sent at the last probe.
     probed: u64,
-    barriers: VecDeque<Barrier>,
-    /// How many barriers have ended, and what is outstanding since the newest.
-    ended: u64,
-    outstanding: usize,
-    /// The first failure of a put or an atomic since the last flush.
+    barriers: Epochs<Barrier>,
+    /// The first failure of a put or an atomic that no flush of the user's has reported yet.
     fault: Option<Error>,
 
-    /// As the target: puts still being copied into place, the probes that wait for them, and the failure to report.
-    absorbing: usize,
-    probes_waiting: usize,
-    peers_fault: Option<Fault>,
+    /// As the target: the peer's probes, which wait for earlier puts that are still being copied into place.
+    probes: Epochs<()>,
 }
 
 impl Order {
@@ -57,7 +95,7 @@ impl Order {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.barriers.is_empty() && self.outstanding == 0
+        self.barriers.closed.is_empty() && self.barriers.open.outstanding == 0
     }
 
     pub fn is_settled(&self) -> bool {
@@ -68,12 +106,11 @@ impl Order {
         self.fault.take()
     }
 
-    pub fn blame(&mut self, error: Error) {
-        self.fault.get_or_insert(error);
-    }
-
-    pub fn blame_peer(&mut self, error: &Error) {
-        self.peers_fault.get_or_insert_with(|| error.into());
+    /// Has this probe, or else the next, report that one of the peer's operations failed.
+    pub fn blame_peer(&mut self, probe: Option<u64>, error: &Error) {
+        if let Some(epoch) = self.probes.get(probe.unwrap_or(u64::MAX)) {
+            epoch.fault.get_or_insert_with(|| error.clone());
+        }
     }
 }
 
@@ -97,18 +134,27 @@ impl Engine {
         if !is_ordered {
             order.unordered = order.issued;
         }
-        let epoch = order.ended + order.barriers.len() as u64;
-        self.requests.update(request.unwrap_or_default(), |request| {
-            order.outstanding += 1;
-            request.extra().epoch = Some((key, epoch));
-        });
+        self.requests
+            .update(request.unwrap_or_default(), |request| request.extra().epoch = Some((key, order.barriers.enter())));
     }
 
-    pub(in crate::engine) fn leave_epoch(&mut self, key: ConnectionKey, epoch: u64) {
-        let Some(order) = self.connections.get_mut(key).map(|connection| &mut connection.order) else { return };
-        let Some(at) = epoch.checked_sub(order.ended) else { return };
-        *order.barriers.get_mut(at as usize).map_or(&mut order.outstanding, |barrier| &mut barrier.outstanding) -= 1;
-        self.end_barriers(key);
+    fn epoch(&mut self, (key, number): (ConnectionKey, u64)) -> Option<&mut Epoch> {
+        self.connections.get_mut(key)?.order.barriers.get(number)
+    }
+
+    pub(in crate::engine) fn leave_epoch(&mut self, place: (ConnectionKey, u64)) {
+        if let Some(epoch) = self.epoch(place) {
+            epoch.outstanding -= 1;
+            self.end_barriers(place.0);
+        }
+    }
+
+    /// Nobody may be waiting for a put's request, so the flush that follows it reports its failure too.
+    pub(in crate::engine) fn blame_put(&mut self, request: RequestKey, error: &Error) {
+        let place = self.requests.all.get_mut(request).and_then(|request| request.extra().epoch);
+        if let Some(epoch) = place.and_then(|place| self.epoch(place)) {
+            epoch.fault.get_or_insert_with(|| error.clone());
+        }
     }
 
     fn needs_flush(&self, key: ConnectionKey) -> bool {
@@ -150,7 +196,7 @@ impl Engine {
         }
         self.leave_group(group, Ok(()));
         self.settle();
-        Started::Pending(request)
+        Started::from(request)
     }
 
     pub(in crate::engine) fn leave_group(&mut self, key: GroupKey, result: Result<()>) {
@@ -196,7 +242,7 @@ impl Engine {
     /// Says whether this operation is known to be in place, and makes sure that it will be.
     fn settle_up_to(&mut self, key: ConnectionKey, operation: u64) -> bool {
         let order = &self.connections[key].order;
-        if operation > order.barriers.back().map_or(order.settled, |barrier| barrier.covers) {
+        if operation > order.barriers.closed.back().map_or(order.settled, |(_, barrier)| barrier.covers) {
             self.start_barrier(key, None);
         }
         operation <= self.connections[key].order.settled
@@ -208,20 +254,14 @@ impl Engine {
         let connection = &mut self.connections[key];
         let order = &mut connection.order;
         let is_answered = std::mem::replace(&mut order.probed, connection.sent.messages) == connection.sent.messages;
-        let outstanding = std::mem::take(&mut order.outstanding);
-        order.barriers.push_back(Barrier { request, outstanding, is_answered, covers: order.issued });
+        order.barriers.close(Barrier { request, is_answered, covers: order.issued });
         if is_answered { self.end_barriers(key) } else { self.tell(key, &Control::Flush) }
     }
 
     pub(in crate::engine) fn on_flushed(&mut self, key: ConnectionKey, fault: Option<Error>) -> Result<(), Violation> {
-        let order = &mut self.connections[key].order;
-        order
-            .barriers
-            .iter_mut()
-            .find(|it| !it.is_answered)
-            .ok_or(Violation("a flush was answered that was never asked"))?
-            .is_answered = true;
-        order.fault = order.fault.take().or(fault);
+        let asked = self.connections[key].order.barriers.closed.iter_mut().find(|(_, barrier)| !barrier.is_answered);
+        let (epoch, barrier) = asked.ok_or(Violation("a flush was answered that was never asked"))?;
+        (epoch.fault, barrier.is_answered) = (epoch.fault.take().or(fault), true);
         self.end_barriers(key);
         Ok(())
     }
@@ -229,11 +269,10 @@ impl Engine {
     fn end_barriers(&mut self, key: ConnectionKey) {
         while let Some(connection) = self.connections.get_mut(key).filter(|connection| !connection.has_failed()) {
             let (order, control) = (&mut connection.order, connection.control);
-            let Some(&Barrier { request, outstanding: 0, is_answered: true, covers }) = order.barriers.front() else {
+            let Some((fault, Barrier { request, covers, .. })) = order.barriers.pop(|it| it.is_answered) else {
                 return;
             };
-            order.barriers.pop_front();
-            (order.ended, order.settled) = (order.ended + 1, covers);
+            (order.fault, order.settled) = (order.fault.take().or(fault), covers);
             if let Some(request) = request.filter(|&request| self.requests.state(request) != State::Done) {
                 let result = order.take_fault().map_or(Ok(()), Err);
                 self.finish(request, result);
@@ -243,37 +282,37 @@ impl Engine {
     }
 
     pub(in crate::engine) fn fail_barriers(&mut self, key: ConnectionKey, error: &Error) {
-        let order = &mut self.connections[key].order;
+        let barriers = &mut self.connections[key].order.barriers;
         // Requests that end later find their epochs gone.
-        (order.ended, order.outstanding) = (order.ended + order.barriers.len() as u64 + 1, 0);
-        for request in std::mem::take(&mut order.barriers).into_iter().filter_map(|barrier| barrier.request) {
+        let after = Epochs { first: barriers.enter() + 1, ..Epochs::default() };
+        for request in std::mem::replace(barriers, after).closed.into_iter().filter_map(|(_, barrier)| barrier.request)
+        {
             self.finish(request, Err(error.clone()));
         }
     }
 
     pub(in crate::engine) fn on_flush(&mut self, key: ConnectionKey) {
-        self.connections[key].order.probes_waiting += 1;
+        self.connections[key].order.probes.close(());
         self.answer_probes(key);
     }
 
     /// An eager put is still to be copied into place, and a probe must not be answered before that.
     pub(super) fn delay_flushes(&mut self, key: ConnectionKey, goal: &mut Goal) {
-        if let (Goal::Region { delays_flush, .. }, Some(connection)) = (goal, self.connections.get_mut(key)) {
-            *delays_flush = true;
-            connection.order.absorbing += 1;
+        if let (Goal::Region { probe, .. }, Some(connection)) = (goal, self.connections.get_mut(key)) {
+            *probe = Some(connection.order.probes.enter());
         }
     }
 
-    pub(super) fn resume_flushes(&mut self, key: ConnectionKey) {
-        self.connections[key].order.absorbing -= 1;
+    pub(super) fn resume_flushes(&mut self, key: ConnectionKey, probe: u64) {
+        if let Some(epoch) = self.connections[key].order.probes.get(probe) {
+            epoch.outstanding -= 1;
+        }
         self.answer_probes(key);
     }
 
     fn answer_probes(&mut self, key: ConnectionKey) {
-        while let order @ Order { absorbing: 0, probes_waiting: 1.., .. } = &mut self.connections[key].order {
-            order.probes_waiting -= 1;
-            let fault = order.peers_fault.take();
-            self.tell(key, &Control::Flushed(fault));
+        while let Some((fault, ())) = self.connections[key].order.probes.pop(|()| true) {
+            self.tell(key, &Control::Flushed(fault.as_ref().map(Fault::from)));
         }
     }
 }

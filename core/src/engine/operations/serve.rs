@@ -23,10 +23,7 @@ impl Engine {
         if served.data.length != put.length {
             return Err(Error::failed("a put's pieces are not as long as its data"));
         }
-        Ok((
-            served.data,
-            Goal::Region { served, notify: access.notify, is_eager: !put.is_announced(), delays_flush: false },
-        ))
+        Ok((served.data, Goal::Region { served, notify: access.notify, is_eager: !put.is_announced(), probe: None }))
     }
 
     pub(super) fn put_has_landed(
@@ -34,7 +31,7 @@ impl Engine {
         key: ConnectionKey,
         notify: Option<u64>,
         is_eager: bool,
-        delayed_flush: bool,
+        probe: Option<u64>,
         result: Result<()>,
     ) {
         let Some(connection) = self.connections.get_mut(key) else { return };
@@ -43,11 +40,11 @@ impl Engine {
                 let notification = Arrival::eager(connection.id, Kind::TAGGED, tag, 0, Bytes::new());
                 self.match_or_keep(notification);
             }
-            (Err(error), _) if is_eager => connection.order.blame_peer(&error),
+            (Err(error), _) if is_eager => connection.order.blame_peer(probe, &error),
             _ => {}
         }
-        if delayed_flush {
-            self.resume_flushes(key);
+        if let Some(probe) = probe {
+            self.resume_flushes(key, probe);
         }
     }
 
@@ -84,7 +81,7 @@ impl Engine {
             (Some(id), result) => {
                 self.tell(key, &Control::Answer { id, result: result.map_err(|error| Fault::from(&error)) })
             }
-            (None, Err(error)) => self.connections[key].order.blame_peer(&error),
+            (None, Err(error)) => self.connections[key].order.blame_peer(None, &error),
             (None, Ok(_)) => {}
         }
     }

@@ -139,6 +139,7 @@ impl Engine {
     fn serve_stream_receives(&mut self, key: ConnectionKey) {
         while let Some(connection) = self.connections.get_mut(key) {
             let end = connection.end_of_input();
+            let has_failed = connection.has_failed();
             let stream = &mut connection.stream;
             let Some(receive) = stream.receives.front_mut().filter(|_| stream.moving.is_none()) else { return };
             let segment = stream.segments.front();
@@ -147,7 +148,7 @@ impl Engine {
                 self.end_stream_receive(key, Ok(()));
                 continue;
             }
-            let Some(segment) = segment else {
+            let Some(segment) = segment.filter(|it| !(has_failed && it.is_announced())) else {
                 let Some(end) = end else { return };
                 self.end_stream_receive(key, Err(end));
                 continue;
@@ -245,10 +246,15 @@ impl Engine {
             && let Some(segment) = segments.pop_front()
         {
             // The end of its transfer tells its sender.
+            if let Body::Announced(send) = segment.body
+                && let Some(announced) = self.connections[key].announced.get_mut(&send)
+            {
+                announced.is_discarded = true;
+            }
             self.recycle(segment);
         }
         for segment in segments {
-            self.decline(segment, Some(&Error::Cancelled));
+            self.decline(segment, Some(&Error::Closed));
         }
         for receive in receives {
             self.cancel(receive.request, Error::Closed);

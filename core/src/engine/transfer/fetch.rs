@@ -179,29 +179,25 @@ impl Engine {
         Ok((route.clone(), length))
     }
 
-    /// The rail with a link and the fewest pieces for its share, if any has room.
+    /// The rail with a link that will be done soonest with what it has under way, if that one has room for more.
     fn free_rail(&mut self, key: FetchKey, route: &Route) -> Option<(Option<Lane>, LinkKey, u32, f64)> {
         let connection = self.transfers.fetches[key].connection;
-        let mut best: Option<(f64, _)> = None;
-        let pieces_on = |engine: &Engine, link| {
-            engine.transfers.fetches[key]
-                .pieces
-                .iter()
-                .filter(|&&piece| engine.transfers.fetch_pieces[piece].link == link)
-                .count()
+        let under_way = |engine: &Engine, link| {
+            let pieces =
+                engine.transfers.fetches[key].pieces.iter().map(|&piece| &engine.transfers.fetch_pieces[piece]);
+            pieces
+                .filter(|piece| piece.link == link)
+                .fold((0, 0), |(count, bytes), piece| (count + 1, bytes + piece.length()))
         };
-        if route.rails.is_empty() {
-            return (pieces_on(self, LinkKey::null()) < WINDOW).then_some((None, LinkKey::null(), 0, 1.0));
-        }
+        let mut best = route.rails.is_empty().then_some((0.0, (None, LinkKey::null(), 0, 1.0)));
         for rail in &route.rails {
             let Some((link, name)) = self.link_on(connection, rail.lane, End::Receiver) else { continue };
-            let pieces = pieces_on(self, link);
-            let load = (pieces as f64 + 0.5) / rail.share;
-            if pieces < WINDOW && best.is_none_or(|(least, _)| load < least) {
+            let load = under_way(self, link).1 as f64 / rail.share;
+            if best.is_none_or(|(least, _)| load < least) {
                 best = Some((load, (Some(rail.lane), link, name, rail.share)));
             }
         }
-        best.map(|(_, rail)| rail)
+        best.map(|(_, rail)| rail).filter(|&(_, link, ..)| under_way(self, link).0 < WINDOW)
     }
 
     /// Says whether anything changed, so that it is worth calling again.
@@ -227,15 +223,10 @@ impl Engine {
                     return Ok(false);
                 }
                 Err(error) => {
-                    fetch.strike(
-                        Hop::Copy {
-                            end: End::Receiver,
-                            device: stage.device,
-                            from: stage.class,
-                            to: fetch.buffers.1.class,
-                        },
-                        &error.to_string(),
-                    );
+                    let (from, to, connection) = (stage.class, fetch.buffers.1.class, fetch.connection);
+                    let hop = Hop::Copy { end: End::Receiver, device: stage.device, from, to };
+                    fetch.strike(hop, &error.to_string());
+                    self.warn_of_refusal(connection, hop, &error.to_string());
                     return Ok(true);
                 }
             }
@@ -246,10 +237,7 @@ impl Engine {
             fetch.route = None;
         }
         let is_as_offered = |(offered_on, _): &(u32, Bytes)| {
-            *offered_on == name
-                && length == fetch.length
-                && route.operation == Operation::OFFER
-                && route.stage_out.is_none()
+            *offered_on == name && length == fetch.length && route.operation == Operation::OFFER && route.is_unstaged()
         };
         let ticket = fetch.offer.take().filter(is_as_offered).map(|(_, ticket)| ticket);
         let piece = self.transfers.fetch_pieces.insert(FetchPiece::new(
@@ -263,6 +251,13 @@ impl Engine {
         fetch.pieces.push(piece);
         self.start_fetch_piece(piece, name, ticket);
         Ok(true)
+    }
+
+    /// An eager message's sender has been told of success, so a held payload is unloaded all the same.
+    pub(in crate::engine) fn cancel_fetch(&mut self, key: FetchKey, why: Error) {
+        if self.transfers.fetches.get(key).is_some_and(|fetch| matches!(fetch.source, Source::Peer(_))) {
+            self.abort_fetch(key, why);
+        }
     }
 
     /// Gives a fetch up. It ends once nothing can write to its buffer, and succeeds after all if it is whole by then.
@@ -286,11 +281,13 @@ impl Engine {
                 Err(_) => false,
             };
             if let Source::Peer(send) = fetch.source
-                && !goes_on
-                && connection.announced.remove(&send).is_some()
-                && !(fetch.took_offer && result.is_ok())
+                && connection.announced.get(&send).is_some_and(|it| !goes_on || it.is_discarded)
             {
-                self.tell(fetch.connection, &Control::Finish { send, fault: result.as_ref().err().map(Fault::from) });
+                connection.announced.remove(&send);
+                let fault = if goes_on { Some(Fault::Closed) } else { result.as_ref().err().map(Fault::from) };
+                if fault.is_some() || !fetch.took_offer {
+                    self.tell(fetch.connection, &Control::Finish { send, fault });
+                }
             }
         }
         self.reach(fetch.connection, fetch.goal, fetch.length, result);

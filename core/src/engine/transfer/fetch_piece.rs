@@ -76,6 +76,10 @@ impl FetchPiece {
         }
     }
 
+    pub fn length(&self) -> usize {
+        self.range.len()
+    }
+
     fn is_by_cpu(&self) -> bool {
         matches!(self.operation, Operation::FRAMES | Operation::BULK)
     }
@@ -216,7 +220,7 @@ impl Engine {
     ) {
         if let Some(fetch) = self.wanted_piece(connection, key).map(|piece| piece.fetch) {
             let reason = format!("at the sender: {}", printable(reason));
-            self.on_refusal(key, End::Sender, Refusal { staging, scope, reason, link_is_down: false });
+            self.on_refusal(key, End::Sender, Refusal { scope, ..Refusal::of_buffer(staging, reason) });
             self.schedule(fetch);
         }
     }
@@ -350,11 +354,13 @@ impl Engine {
                 self.break_link(link, &refusal.reason)
             };
         }
-        let connection = fetch.connection;
+        let (connection, is_news) = (fetch.connection, fetch.error.is_none() && !refusal.is_recall);
         if let Some(hop) = hop {
             fetch.strike(hop, &refusal.reason);
             if refusal.scope == Scope::Classes {
                 self.strike_hop(connection, End::Receiver, hop, &refusal.reason);
+            } else if is_news {
+                self.warn_of_refusal(connection, hop, &refusal.reason);
             }
         }
         self.end_fetch_piece(key, false);

@@ -21,11 +21,13 @@ pub(super) struct Refusal {
     pub reason: String,
     /// The plugin has ended the link itself.
     pub link_is_down: bool,
+    /// One side took the piece back, which says nothing against the hop.
+    pub is_recall: bool,
 }
 
 impl Refusal {
     pub fn of_buffer(staging: bool, reason: impl ToString) -> Refusal {
-        Refusal { staging, scope: Scope::Buffer, reason: reason.to_string(), link_is_down: false }
+        Refusal { staging, scope: Scope::Buffer, reason: reason.to_string(), link_is_down: false, is_recall: false }
     }
 
     pub fn by_lane(cause: plugin::Error) -> Refusal {
@@ -34,7 +36,12 @@ impl Refusal {
             Code::RefusedClasses | Code::Unsupported => Scope::Classes,
             _ => Scope::Buffer,
         };
-        Refusal { scope, link_is_down: cause.code() == Code::LinkDown, ..Refusal::of_buffer(false, cause) }
+        Refusal {
+            scope,
+            link_is_down: cause.code() == Code::LinkDown,
+            is_recall: cause.code() == Code::Recalled,
+            ..Refusal::of_buffer(false, cause)
+        }
     }
 
     /// A copy or a registration involves no link, so it cannot rule one out.

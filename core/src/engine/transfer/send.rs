@@ -193,10 +193,9 @@ impl Engine {
         };
         if let Some(connection) = self.connections.get_mut(connection) {
             connection.transfers -= 1;
-            // Nobody may be waiting for a put's request, so the next flush reports its failure too.
-            if let (true, Err(error @ (Error::Denied(_) | Error::NoRoute(_) | Error::Failed(_)))) = (is_put, &outcome) {
-                connection.order.blame(error.clone());
-            }
+        }
+        if let (true, Err(error @ (Error::Denied(_) | Error::NoRoute(_) | Error::Failed(_)))) = (is_put, &outcome) {
+            self.blame_put(request, error);
         }
         self.finish(request, outcome);
     }

@@ -307,7 +307,7 @@ impl Engine {
     }
 
     fn refuse_piece(&mut self, key: SendPieceKey, refusal: Refusal) {
-        let Refusal { staging, scope, reason, link_is_down } = refusal;
+        let Refusal { staging, scope, reason, link_is_down, .. } = refusal;
         let piece = &self.transfers.send_pieces[key];
         let (link, connection, id) =
             (piece.link, self.transfers.sends[piece.send].connection, piece.want.as_ref().map(|want| want.piece));
