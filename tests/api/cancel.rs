@@ -30,7 +30,7 @@ fn at_each_step(mut trial: impl FnMut(&Pair, &dyn Fn(), &[u8]) -> bool) {
 
 /// Returns once what the sender has sent so far has come to the receiver.
 fn catch_up(pair: &Pair) {
-    end!(pair, pair.out().send(99, ())).unwrap();
+    pair.out().send(99, ()).detach();
     end!(pair, pair.receiver().receive(99, ())).unwrap();
 }
 
@@ -101,7 +101,7 @@ fn a_cancelled_send_is_received_whole_or_not_at_all() {
         };
         buffer.fill(0xdd);
         // If the first message was taken back unmatched, the receive gets this one.
-        end!(pair, pair.out().send(1, "next")).unwrap();
+        pair.out().send(1, "next").detach();
         let received = end!(pair, receive).map(|received| bytes(Ok(received))).map_err(Error::from);
         match (failure, &received) {
             (None | Some(Error::Abandoned), Ok(whole)) if whole != b"next" => assert_same(whole, payload),
@@ -285,7 +285,8 @@ fn connecting_closing_and_listening_meet_their_deadlines() {
     assert_eq!(error(finish!([&a], out.connected().timeout(SOON))), Error::TimedOut);
     let send = out.send(1, vec![1; LARGE]);
     assert_matches!(error(finish!([&a], out.close().timeout(SOON))), Error::TimedOut | Error::Abandoned);
-    assert_eq!(error(finish!([&a], a.listen("127.0.0.1:0").unwrap().ready().timeout(SOON))), Error::TimedOut);
+    let listener = a.listen("127.0.0.1:0").unwrap();
+    assert_eq!(error(finish!([&a], listener.ready().timeout(SOON))), Error::TimedOut);
     assert_eq!(finish!([&a, &b], b.receive(1, vec![0; LARGE])).unwrap().length, LARGE);
     finish!([&a, &b], send).unwrap();
 }

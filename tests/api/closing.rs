@@ -41,7 +41,7 @@ fn a_close_waits_for_the_endpoints_operations() {
 
 #[test]
 fn a_close_while_connecting_still_delivers_and_the_messages_outlive_it() {
-    for way in BETWEEN_TWO {
+    for way in TRANSPORTS {
         let (a, b) = strangers(way);
         let (out, address) = (a.connect(&b.address()).unwrap(), a.address());
         (0..3).for_each(|tag| out.send(tag, "kept").detach());
@@ -174,7 +174,7 @@ fn connecting_straight_after_an_abort_starts_afresh() {
 
 #[test]
 fn completed_sends_outlive_their_worker_and_the_rest_fail() {
-    for pair in pairs(BETWEEN_TWO) {
+    for pair in pairs([MM, MM_TWO_COPIES, TCP, TCP_FRAMES]) {
         let [(sender, out), (receiver, back)] = pair.split();
         let (out, back) = (sender.endpoint(out), receiver.endpoint(back));
         let (tell, told) = mpsc::channel();

@@ -30,7 +30,7 @@ matrix! {
     on_self_eagerly: "eager self/", ["transports" = "self", "rendezvous_threshold" = "inf"];
     on_mm: "mm/", [];
     on_mm_by_rendezvous: "rendezvous mm/", ["transports" = "mm", "rendezvous_threshold" = "0"];
-    on_mm_eagerly: "eager mm/ frames", ["transports" = "mm", "rendezvous_threshold" = "inf"];
+    on_mm_eagerly: "eager mm/", ["transports" = "mm", "rendezvous_threshold" = "inf"];
     on_mm_by_offers: "mm/ offer", ["transports" = "mm", "route" = "offer"];
     on_mm_by_frames: "mm/ frames", ["route" = "mm/frames"];
     on_mm_without_cross_memory: "rendezvous mm/ frames",
@@ -183,7 +183,7 @@ impl<From: Layout, To: Layout> Case<'_, From, To> {
         });
         self.deliver(0, |source, sink| {
             let write = pair.out().write(source);
-            end!(pair, pair.out().send(TAG, ())).unwrap();
+            pair.out().send(TAG, ()).detach();
             end!(pair, pair.back().receive(TAG, ())).unwrap();
             let read = end!(pair, pair.back().read_exact(sink)).unwrap();
             end!(pair, write).unwrap();

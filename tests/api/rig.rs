@@ -1,9 +1,11 @@
 //! Two connected workers in one thread, and the settings that steer their traffic.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use laneway::{Access, Endpoint, EndpointId, Error, KeptMessage, Outcome, Region, RemoteRegion, Worker};
+use laneway::{Access, Endpoint, EndpointId, Error, Handle, KeptMessage, Outcome, Region, RemoteRegion, Worker};
 use laneway_testing::finish;
 use laneway_testing::pair::{DEADLINE, step_until, worker};
 
@@ -17,7 +19,7 @@ pub const MM: Changes = &[("transports", "mm")];
 pub const MM_TWO_COPIES: Changes = &[("transports", "mm"), ("mm.cross_memory", "off")];
 pub const TCP: Changes = &[("transports", "tcp")];
 pub const TCP_FRAMES: Changes = &[("transports", "tcp"), ("route", "frames")];
-/// Headers and payloads on different lanes.
+/// Headers and payloads on different lanes, so that even short messages go by rendezvous.
 pub const MM_AND_TCP: Changes = &[("transports", "mm,tcp"), ("route", "tcp/bulk")];
 
 pub const TRANSPORTS: [Changes; 2] = [MM, TCP];
@@ -130,6 +132,40 @@ macro_rules! end {
 }
 
 pub(crate) use end;
+
+/// Runs `body` on a thread of its own, for waits that take no deadline.
+#[track_caller]
+pub fn in_time<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> T {
+    let (tell, told) = mpsc::channel();
+    std::thread::spawn(move || tell.send(body()));
+    told.recv_timeout(DEADLINE).expect("the thread hangs or has panicked")
+}
+
+/// A worker that makes progress on a thread of its own, until this is dropped.
+pub struct Served {
+    pub handle: Handle,
+    is_stopped: Arc<AtomicBool>,
+}
+
+impl Served {
+    pub fn new(worker: Worker) -> Served {
+        let served = Served { handle: worker.handle(), is_stopped: Arc::default() };
+        let is_stopped = served.is_stopped.clone();
+        std::thread::spawn(move || {
+            while !is_stopped.load(Ordering::SeqCst) {
+                worker.wait(None);
+            }
+        });
+        served
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let is_stopped = self.is_stopped.clone();
+        self.handle.run(move |_| is_stopped.store(true, Ordering::SeqCst));
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Backing {

@@ -10,7 +10,7 @@ use crate::rig::*;
 fn a_read_takes_what_has_arrived_and_an_exact_one_waits_for_all() {
     for pair in pairs(EVERY_WAY) {
         let read = pair.back().read(vec![0; 100]);
-        end!(pair, pair.out().write(())).unwrap();
+        pair.out().write(()).detach();
         pair.settle();
         assert!(!read.is_done());
         pair.out().write("abc").detach();

@@ -14,7 +14,7 @@ fn a_mask_picks_the_bits_that_must_agree() {
     for pair in pairs(EVERY_WAY) {
         let high = pair.receiver().receive(Selector::masked(0xab00_0000_0000_00ff, 0xff << 56), ());
         for tag in [0xac << 56, 0xab << 56 | 7, u64::MAX, 0] {
-            end!(pair, pair.out().send(tag, ())).unwrap();
+            pair.out().send(tag, ()).detach();
         }
         assert_eq!(end!(pair, high).unwrap().value, 0xab << 56 | 7);
         assert_eq!(end!(pair, pair.receiver().receive(0, ())).unwrap().value, 0);

@@ -1,0 +1,181 @@
+//! What Laneway takes from its process: allocations and descriptors.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use laneway::{Endpoint, Worker};
+use laneway_testing::finish;
+use laneway_testing::pair::{step_until, worker};
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    static BYTES_HELD: Cell<isize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        BYTES_HELD.set(BYTES_HELD.get() + layout.size() as isize);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        BYTES_HELD.set(BYTES_HELD.get() - layout.size() as isize);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.dealloc(address, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Descriptors belong to the whole process, so the tests take turns.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// Repeats `exchange`, which sends a payload and hands back the buffer that it received into.
+fn assert_allocates_nothing(exchange: impl Fn([&Worker; 2], [Endpoint; 2], &'static [u8], Vec<u8>) -> Vec<u8>) {
+    static PAYLOAD: [u8; 512] = [7; 512];
+    let _turn = take_turn();
+    for transport in ["mm", "tcp"] {
+        let [a, b] = [(); 2].map(|()| worker(&[("transports", transport)]));
+        let ends = [a.connect(&b.address()).unwrap(), b.connect(&a.address()).unwrap()];
+        for length in [8, PAYLOAD.len()] {
+            let repeat = |buffer| (0..3000).fold(buffer, |it, _| exchange([&a, &b], ends, &PAYLOAD[..length], it));
+            let mut buffer = repeat(vec![0; length]);
+            buffer.fill(0);
+            let before = ALLOCATIONS.get();
+            let buffer = repeat(buffer);
+            assert_eq!(ALLOCATIONS.get() - before, 0, "with {length} bytes on {transport}");
+            assert_eq!(buffer, PAYLOAD[..length]);
+        }
+    }
+}
+
+#[test]
+fn expected_tagged_messages_allocate_nothing() {
+    assert_allocates_nothing(|workers, [out, _], payload, buffer| {
+        let receive = workers[1].receive(1, buffer);
+        finish!(workers, out.send(1, payload)).unwrap();
+        finish!(workers, receive).unwrap().buffer
+    });
+}
+
+#[test]
+fn bursts_of_unexpected_tagged_messages_allocate_nothing() {
+    assert_allocates_nothing(|workers, [out, back], payload, buffer| {
+        let sends: [_; 12] = std::array::from_fn(|tag| out.send(tag as u64, payload));
+        step_until(&workers, || back.probe(11).is_some());
+        sends.into_iter().for_each(|send| _ = finish!(workers, send).unwrap());
+        (0..12).rev().fold(buffer, |buffer, tag| finish!(workers, back.receive(tag, buffer)).unwrap().buffer)
+    });
+}
+
+#[test]
+fn active_messages_allocate_nothing() {
+    let (handled, handling) = (Arc::new(AtomicUsize::new(0)), Cell::new(None));
+    assert_allocates_nothing(|workers, [out, back], payload, mut buffer| {
+        if handling.replace(Some(back.id())) != Some(back.id()) {
+            let handled = handled.clone();
+            workers[1]
+                .set_handler(1, move |_, it| _ = handled.fetch_add(it.payload().unwrap().len(), Ordering::Relaxed));
+        }
+        for header in [&b""[..], b"header"] {
+            finish!(workers, out.send_active(1, header, payload)).unwrap();
+            step_until(&workers, || handled.swap(0, Ordering::Relaxed) == payload.len());
+        }
+        buffer.copy_from_slice(payload);
+        buffer
+    });
+}
+
+#[test]
+fn streams_allocate_nothing() {
+    assert_allocates_nothing(|workers, [out, back], payload, buffer| {
+        let early = back.read_exact(buffer);
+        finish!(workers, out.write(payload)).and(finish!(workers, out.write(payload))).unwrap();
+        let buffer = finish!(workers, early).unwrap().buffer;
+        finish!(workers, back.read_exact(buffer)).unwrap().buffer
+    });
+}
+
+/// Repeats `cycle` between two workers, whose descriptors must return to what they were and whose memory must not grow.
+fn assert_stays_flat(cycles: usize, cycle: impl Fn([&Worker; 2], &laneway::Listener)) {
+    let _turn = take_turn();
+    for transports in ["mm,tcp", "tcp"] {
+        let [a, b] = [(); 2].map(|()| worker(&[("transports", transports)]));
+        let listener = b.listen("127.0.0.1:0").unwrap();
+        let unconnected = descriptors();
+        let repeat = |cycles| {
+            (0..cycles).for_each(|_| cycle([&a, &b], &listener));
+            step_until(&[&a, &b], || descriptors() <= unconnected);
+            BYTES_HELD.get()
+        };
+        let (warm, after) = (repeat(200), repeat(cycles));
+        assert!(after - warm < 16 * cycles as isize, "{} bytes more are held on {transports}", after - warm);
+    }
+}
+
+fn greet(workers: [&Worker; 2], out: Endpoint) {
+    out.send(1, ()).detach();
+    finish!(workers, workers[1].receive(1, ())).unwrap();
+}
+
+#[test]
+fn connecting_and_closing_leaves_nothing_behind() {
+    assert_stays_flat(2000, |workers, _| {
+        let out = workers[0].connect(&workers[1].address()).unwrap();
+        greet(workers, out);
+        finish!(workers, out.close()).unwrap();
+    });
+}
+
+#[test]
+fn connecting_and_aborting_leaves_nothing_behind() {
+    assert_stays_flat(1000, |workers, _| {
+        let out = workers[0].connect(&workers[1].address()).unwrap();
+        greet(workers, out);
+        out.abort();
+    });
+}
+
+#[test]
+fn dialing_and_closing_leaves_nothing_behind() {
+    assert_stays_flat(500, |workers, listener| {
+        let out = workers[0].dial(&listener.address().to_string(), &[]).unwrap();
+        finish!(workers, listener.ready()).unwrap();
+        let back = listener.wait().unwrap().accept(&[]).unwrap();
+        greet(workers, out);
+        finish!(workers, out.close()).and(finish!(workers, back.close())).unwrap();
+    });
+}
+
+#[test]
+fn two_sides_that_connect_at_once_keep_no_more_links_than_one() {
+    let _turn = take_turn();
+    for transport in ["mm", "tcp"] {
+        let meet = |most_descriptors: usize, at_once: bool| {
+            let [a, b] = [(); 2].map(|()| worker(&[("transports", transport)]));
+            let out = a.connect(&b.address()).unwrap();
+            let _back = at_once.then(|| b.connect(&a.address()).unwrap());
+            greet([&a, &b], out);
+            step_until(&[&a, &b], || descriptors() <= most_descriptors);
+            descriptors()
+        };
+        let none = descriptors();
+        meet(meet(usize::MAX, false), true);
+        assert_eq!(descriptors(), none);
+    }
+}
