@@ -44,9 +44,20 @@ impl<'w> Driver<'w> {
     /// Waits for a request, and takes what is needed from its outcome in place, which saves copying the whole.
     #[inline(always)]
     fn finish_with<B: Source, T>(self, request: Request<'w, B>, take: impl FnOnce(Completed<B>) -> T) -> Result<T> {
+        self.spin(&request)?;
+        Self::take(request, take)
+    }
+
+    #[inline(always)]
+    fn spin<B: Source>(self, request: &Request<'w, B>) -> Result<()> {
         while !request.is_done() {
             self.step()?;
         }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn take<B: Source, T>(request: Request<'w, B>, take: impl FnOnce(Completed<B>) -> T) -> Result<T> {
         match request.wait() {
             Ok(completed) => Ok(take(completed)),
             Err(failed) => Err(failed.error.into()),
@@ -131,7 +142,7 @@ impl Burst {
             for message in first..self.count.min(first + self.batch) {
                 let request = start(message);
                 if request.is_done() {
-                    driver.finish_with(request, |it| done(message, it))?;
+                    Driver::take(request, |it| done(message, it))?;
                     continue;
                 }
                 pending.push_back((message, request));
@@ -152,14 +163,15 @@ impl Burst {
     #[inline(never)]
     pub fn absorb<'w>(self, mut way: impl Exchange<'w>) -> Result<()> {
         let ahead = self.count.min(self.window as u64);
-        let mut posted: VecDeque<_> = (0..ahead).map(|message| way.post(message)).collect();
-        let mut message = 0;
-        while let Some(oldest) = posted.pop_front() {
-            way.complete(message, oldest)?;
-            if message + ahead < self.count {
-                posted.push_back(way.post(message + ahead));
+        let mut window: Vec<_> = (0..ahead).map(|message| Some(way.post(message))).collect();
+        for first in (0..self.count).step_by(window.len().max(1)) {
+            for (message, slot) in (first..).zip(&mut window) {
+                let Some(oldest) = slot.take() else { break };
+                way.complete(message, oldest)?;
+                if message + ahead < self.count {
+                    *slot = Some(way.post(message + ahead));
+                }
             }
-            message += 1;
         }
         Ok(())
     }

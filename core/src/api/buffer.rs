@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use laneway_plugin_api::Span;
-
 use super::Worker;
 use crate::memory::{self, Codec, Data, Pack, Unpack};
 use crate::{Error, Result};
@@ -88,19 +86,22 @@ impl Sink for () {}
 /// Memory that its user answers for, of any kind.
 #[derive(Clone, Copy, Debug)]
 pub struct Raw {
-    span: Span,
-    memory: Memory,
+    address: *const u8,
+    /// With [`Raw::UNKNOWN`] folded in, so that the whole travels in two registers.
+    length: usize,
 }
 
-/// A whole word, since padding would make moving a request stall the CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(usize)]
-enum Memory {
-    Host,
-    Unknown,
-}
+// SAFETY: it is only a description, and its maker answers for the memory on whichever thread uses it.
+unsafe impl Send for Raw {}
+// SAFETY: as above.
+unsafe impl Sync for Raw {}
 
 impl Raw {
+    /// The memory engines must be asked what kind it is.
+    const UNKNOWN: usize = !(isize::MAX as usize);
+    /// Stands for any length that memory cannot have.
+    const TOO_LONG: Raw = Raw { address: std::ptr::null(), length: usize::MAX };
+
     /// Host or device memory; the memory engines are asked which.
     ///
     /// # Safety
@@ -108,7 +109,7 @@ impl Raw {
     /// cancelled. Until then nothing else may write it, nor read it if it is being received into.
     #[inline]
     pub unsafe fn new(address: *const u8, length: usize) -> Raw {
-        Raw { span: Span { address: address.cast_mut(), length }, memory: Memory::Unknown }
+        if length < Raw::UNKNOWN { Raw { address, length: length | Raw::UNKNOWN } } else { Raw::TOO_LONG }
     }
 
     /// Memory that the CPU can touch, which saves asking.
@@ -117,14 +118,7 @@ impl Raw {
     /// As for [`Raw::new`].
     #[inline]
     pub unsafe fn host(address: *const u8, length: usize) -> Raw {
-        Raw { span: Span { address: address.cast_mut(), length }, memory: Memory::Host }
-    }
-
-    #[inline(always)]
-    fn as_host(&self) -> Option<Data> {
-        let Span { address, length } = self.span;
-        // SAFETY: its maker has promised that the memory outlives the request.
-        (!address.is_null() && length <= isize::MAX as usize).then(|| unsafe { Data::host(address, length) })
+        if length < Raw::UNKNOWN { Raw { address, length } } else { Raw::TOO_LONG }
     }
 }
 
@@ -132,16 +126,18 @@ impl Raw {
 unsafe impl sealed::Buffer for Raw {
     #[inline(always)]
     fn flat(&mut self) -> Option<Data> {
-        self.as_host().filter(|_| self.memory == Memory::Host)
+        // SAFETY: as above.
+        (!self.address.is_null() && self.length < Raw::UNKNOWN)
+            .then(|| unsafe { Data::host(self.address, self.length) })
     }
 
     fn describe(&mut self) -> Result<Data> {
-        match (self.as_host(), self.span) {
-            (Some(data), _) => Ok(if self.memory == Memory::Host { data } else { data.of_unknown_class() }),
-            (None, Span { length: 0, .. }) => Ok(Data::EMPTY),
-            (None, Span { address, length }) => {
-                Err(Error::invalid(format_args!("there cannot be {length} bytes at {address:p}")))
-            }
+        let mut as_host = Raw { length: self.length & !Raw::UNKNOWN, ..*self };
+        match as_host.flat() {
+            Some(data) => Ok(if self.length < Raw::UNKNOWN { data } else { data.of_unknown_class() }),
+            None if as_host.length == 0 => Ok(Data::EMPTY),
+            None if self.length == Raw::TOO_LONG.length => Err(Error::invalid("a buffer's length overflows `isize`")),
+            None => Err(Error::invalid(format_args!("there cannot be {} bytes at the null address", as_host.length))),
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Worker;
 use super::buffer::sealed::Buffer;
-use crate::engine::{RequestKey, Started, Status};
+use crate::engine::{RequestKey, Started, Status, key_of};
 use crate::{EndpointId, Error, clock};
 
 /// How a request ended. Either way its buffer comes back, and is never touched again.
@@ -72,12 +72,17 @@ impl<B> fmt::Display for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
-/// What dropping a request does. A whole word, since padding would make moving a request stall the CPU.
+/// Where a request stands. A whole word, since padding would make moving a request stall the CPU.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(usize)]
-enum OnDrop {
-    GoOn,
-    Cancel,
+enum Stage {
+    /// It succeeded as it was posted, and the word is its value.
+    Done,
+    /// Its buffer has been taken.
+    Spent,
+    /// The word is its key. Dropping cancels an input, and lets an output go on.
+    Input,
+    Output,
 }
 
 /// An operation under way, which holds its buffer. Wait for it, test it, `.await` it, or give it a callback.
@@ -86,12 +91,11 @@ enum OnDrop {
 #[must_use = "a request that is dropped reports no error, and a receive is cancelled"]
 pub struct Request<'w, B: Buffer> {
     worker: &'w Worker,
-    started: Started,
+    stage: Stage,
+    word: u64,
     /// Its length if it succeeded as it was posted.
     length: usize,
-    on_drop: OnDrop,
-    /// Taken only as the request is consumed.
-    buffer: Option<B>,
+    buffer: ManuallyDrop<B>,
 }
 
 impl<'w, B: Buffer> Request<'w, B> {
@@ -103,23 +107,40 @@ impl<'w, B: Buffer> Request<'w, B> {
         is_input: bool,
         buffer: B,
     ) -> Request<'w, B> {
-        if let Started::Pending(id) = started {
-            worker.disturb();
-            if let Some((_, scope)) = buffer.loan() {
-                worker.engine().lend(id.key(), scope);
+        let (stage, word) = match started {
+            Started::Done(value) => (Stage::Done, value),
+            Started::Pending(id) => {
+                worker.disturb();
+                if let Some((_, scope)) = buffer.loan() {
+                    worker.engine().lend(key_of(id), scope);
+                }
+                (if is_input { Stage::Input } else { Stage::Output }, id)
             }
-        }
-        let on_drop = if is_input { OnDrop::Cancel } else { OnDrop::GoOn };
-        Request { worker, started, length, on_drop, buffer: Some(buffer) }
+        };
+        Request { worker, stage, word, length, buffer: ManuallyDrop::new(buffer) }
     }
 
     #[inline(always)]
     fn key(&self) -> Option<RequestKey> {
-        if let Started::Pending(id) = self.started { Some(id.key()) } else { None }
+        matches!(self.stage, Stage::Input | Stage::Output).then(|| key_of(self.word))
     }
 
     pub(super) fn is_input(&self) -> bool {
-        self.on_drop == OnDrop::Cancel
+        self.stage == Stage::Input
+    }
+
+    /// Takes the buffer, and with it the duty to see the request to its end. Returns its key unless it is done.
+    #[inline(always)]
+    fn take(&mut self) -> Option<(B, Option<RequestKey>)> {
+        let key = self.key();
+        // SAFETY: the buffer is there until the request is spent, which it is from here on.
+        (std::mem::replace(&mut self.stage, Stage::Spent) != Stage::Spent)
+            .then(|| (unsafe { ManuallyDrop::take(&mut self.buffer) }, key))
+    }
+
+    #[inline(always)]
+    fn status_at_once(&self) -> Status {
+        Status { length: self.length, word: self.word, ..Status::default() }
     }
 
     /// Whether it has ended, so that [`Request::wait`] returns at once. This does not call [`Worker::progress`].
@@ -129,22 +150,29 @@ impl<'w, B: Buffer> Request<'w, B> {
     }
 
     /// Makes progress until it ends: spinning at first, then sleeping.
+    ///
+    /// # Panics
+    /// If it has been awaited to its end through a reference, and so has no buffer left to return.
     #[inline(always)]
     pub fn wait(self) -> Outcome<B> {
-        if let Some(key) = self.key().filter(|_| !self.is_done()) {
-            self.worker.wait_for(key);
+        // With nothing to clean up after a panic, the request can stay in registers.
+        let mut this = ManuallyDrop::new(self);
+        let (worker, stage) = (this.worker, this.stage);
+        let (mut buffer, key) = this.take().expect("the request has returned its outcome already");
+        let Some(key) = key else { return outcome(buffer, (this.status_at_once(), None)) };
+        if !worker.engine().is_done(key) {
+            buffer = Request { worker, stage, word: this.word, length: 0, buffer: ManuallyDrop::new(buffer) }.block();
         }
-        ManuallyDrop::new(self).collect()
+        outcome(buffer, worker.engine().collect(key))
     }
 
-    /// Takes the outcome of a request that is done.
-    #[inline(always)]
-    fn collect(&mut self) -> Outcome<B> {
-        let ended = match std::mem::replace(&mut self.started, Started::Done(0)) {
-            Started::Done(word) => (Status { length: self.length, word, ..Status::default() }, None),
-            Started::Pending(id) => self.worker.engine().collect(id.key()),
-        };
-        outcome(self.buffer.take().expect("a request was polled after it had returned its outcome"), ended)
+    /// Makes progress until it is done, and leaves it to be collected. A handler that panics meanwhile drops it.
+    #[inline(never)]
+    fn block(mut self) -> B {
+        self.worker.progress_until(clock::NEVER, |_| self.is_done());
+        self.stage = Stage::Spent;
+        // SAFETY: the request was not spent, and now is.
+        unsafe { ManuallyDrop::take(&mut self.buffer) }
     }
 
     /// Ends it early, with [`Error::Cancelled`], or [`Error::Abandoned`] if it may still take effect.
@@ -167,7 +195,9 @@ impl<'w, B: Buffer> Request<'w, B> {
 
     /// Lets it run to its end unobserved, even if it is a receive.
     pub fn detach(mut self) {
-        self.on_drop = OnDrop::GoOn;
+        if self.is_input() {
+            self.stage = Stage::Output;
+        }
     }
 
     /// Has a later [`Worker::progress`] call `callback` with the outcome. It may use the worker freely.
@@ -182,15 +212,9 @@ impl<'w, B: Buffer> Request<'w, B> {
     where
         B: Send + 'static,
     {
-        let key = match std::mem::replace(&mut self.started, Started::Done(0)) {
-            Started::Done(word) => {
-                self.worker.engine().ended(Status { length: self.length, word, ..Status::default() }, Ok(()))
-            }
-            Started::Pending(id) => id.key(),
-        };
-        if let Some(buffer) = self.buffer.take() {
-            self.worker.call_back(key, Box::new(move |worker, ended| callback(worker, outcome(buffer, ended))));
-        }
+        let Some((buffer, key)) = self.take() else { return RequestKey::default() };
+        let key = key.unwrap_or_else(|| self.worker.engine().ended(self.status_at_once(), Ok(())));
+        self.worker.call_back(key, Box::new(move |worker, ended| callback(worker, outcome(buffer, ended))));
         key
     }
 }
@@ -198,8 +222,9 @@ impl<'w, B: Buffer> Request<'w, B> {
 impl<B: Buffer> Drop for Request<'_, B> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(key) = self.key() {
-            self.worker.let_go(key, self.is_input(), self.buffer.take());
+        let is_input = self.is_input();
+        if let Some((buffer, Some(key))) = self.take() {
+            self.worker.let_go(key, is_input, buffer);
         }
     }
 }
@@ -212,12 +237,15 @@ impl<B: Buffer> Future for Request<'_, B> {
     type Output = Outcome<B>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
-        if let Some(key) = self.key()
-            && !self.worker.poll_request(key, context.waker())
-        {
+        if self.key().is_some_and(|key| !self.worker.poll_request(key, context.waker())) {
             return Poll::Pending;
         }
-        Poll::Ready(self.collect())
+        self.take().map_or(Poll::Pending, |(buffer, key)| {
+            Poll::Ready(outcome(
+                buffer,
+                key.map_or((self.status_at_once(), None), |key| self.worker.engine().collect(key)),
+            ))
+        })
     }
 }
 

@@ -18,7 +18,7 @@ pub(super) enum Watcher {
     Callback(Callback),
     Task(Waker),
     /// The buffer of a request that was dropped.
-    Orphan(#[expect(dead_code, reason = "it is held, never read")] Option<Box<dyn Send>>),
+    Orphan(#[expect(dead_code, reason = "it is held, never read")] Box<dyn Send>),
 }
 
 /// The active messages of one id.
@@ -68,14 +68,14 @@ impl Worker {
 
     /// A request was dropped. If it is not done, its buffer is kept until it is.
     #[inline(never)]
-    pub(super) fn let_go<B: Buffer>(&self, key: RequestKey, cancels: bool, buffer: Option<B>) {
+    pub(super) fn let_go<B: Buffer>(&self, key: RequestKey, cancels: bool, buffer: B) {
         if cancels && !self.engine().is_done(key) && self.is_own() {
             self.cancel(key);
         }
         if self.engine().is_done(key) {
             self.engine().collect(key);
         } else {
-            self.watch(key, Watcher::Orphan(buffer.map(B::outlast)));
+            self.watch(key, Watcher::Orphan(buffer.outlast()));
         }
     }
 
@@ -123,8 +123,11 @@ impl Worker {
     pub(super) fn run_upcalls(&self) {
         if self.mailbox.has_mail() {
             self.mailbox.deliver(Some(self));
-            let reopened = std::mem::take(&mut self.upcalls.borrow_mut().reopened);
-            reopened.into_iter().for_each(|id| self.handle_active(id, None));
+            let reopened = self.upcalls.borrow().reopened.len();
+            for _ in 0..reopened {
+                let Some(id) = self.upcalls.borrow_mut().reopened.pop() else { break };
+                self.handle_active(id, None);
+            }
         }
         let (ended, active) = self.engine().upcall_counts();
         for _ in 0..ended {
@@ -156,9 +159,14 @@ impl Worker {
             #[inline]
             fn drop(&mut self) {
                 let Running(worker, id, changes, handler, has_backlog) = self;
-                if let Some(inbox) = worker.upcalls.borrow_mut().inboxes.get_mut(id) {
+                let Upcalls { inboxes, reopened, .. } = &mut *worker.upcalls.borrow_mut();
+                if let Some(inbox) = inboxes.get_mut(id) {
                     inbox.is_running = false;
                     has_backlog.set(!inbox.backlog.is_empty());
+                    if (has_backlog.get() || !reopened.is_empty()) && std::thread::panicking() {
+                        reopened.push(*id);
+                        worker.mailbox.knock();
+                    }
                     if inbox.changes == *changes {
                         inbox.handler = handler.take();
                     }

@@ -13,7 +13,7 @@ use super::handle::Mailbox;
 use super::upcalls::Upcalls;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
-use crate::engine::{Engine, RequestKey, Sleeper, Started};
+use crate::engine::{Engine, Sleeper, Started};
 use crate::memory::Data;
 use crate::{Address, Context, EndpointId, Error, Result, Selector};
 
@@ -183,11 +183,6 @@ impl Worker {
     /// Makes progress until anything happens, spinning briefly and then sleeping. False means that `limit` passed.
     pub fn wait(&self, limit: Option<Duration>) -> bool {
         self.progress_until(limit.map_or(clock::NEVER, clock::after), |moved| moved)
-    }
-
-    #[inline(never)]
-    pub(super) fn wait_for(&self, request: RequestKey) {
-        self.progress_until(clock::NEVER, |_| self.engine().is_done(request));
     }
 
     /// Makes progress until `is_over`, which is told whether the last step moved, or until `deadline`.

@@ -16,6 +16,7 @@ mod matching;
 mod operations;
 mod ports;
 mod progress;
+mod request_table;
 mod requests;
 mod shutdown;
 mod sleep;
@@ -66,7 +67,7 @@ fn id_of(key: impl Key) -> u64 {
 }
 
 #[inline(always)]
-fn key_of<K: Key>(id: u64) -> K {
+pub(crate) fn key_of<K: Key>(id: u64) -> K {
     KeyData::from_ffi(id).into()
 }
 

@@ -1,7 +1,7 @@
 //! The step of progress: poll, dispatch, and write what is waiting.
 
+use laneway_plugin_api as plugin;
 use laneway_plugin_api::abi::Event;
-use laneway_plugin_api::{self as plugin, Span};
 use slotmap::Key;
 
 use super::ports::{Purpose, Round};
@@ -93,14 +93,16 @@ impl Engine {
     #[inline(never)]
     fn dispatch(&mut self, port: usize, events: &[Event]) -> usize {
         self.ports.used(port);
-        for event in events {
-            if event.kind == Event::FRAME {
-                let data = Span { address: event.data.data.cast_mut(), length: event.data.length };
+        let mut left = events;
+        while let Some(event) = left.first() {
+            let taken = if event.kind == Event::FRAME {
                 // SAFETY: a frame's data stays readable until the port's next poll.
-                unsafe { self.on_frame(self.ports.link(port, event.link), event.head, data, event.value) };
+                unsafe { self.on_frames(self.ports.link(port, event.link), event, left) }
             } else {
                 self.on_other_event(port, event);
-            }
+                1
+            };
+            left = &left[taken..];
         }
         events.len()
     }

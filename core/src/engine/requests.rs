@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 
-use slotmap::SlotMap;
-
 use super::progress::Timer;
+use super::request_table::RequestTable;
 use super::{ConnectionKey, EndpointId, Engine, FetchKey, GroupKey, LinkKey, RequestKey, SendKey};
 use crate::clock::Time;
 use crate::memory::Served;
@@ -15,24 +14,14 @@ use crate::{Error, Result};
 pub(crate) enum Started {
     /// It succeeded at once, with an atomic's old value or zero.
     Done(u64),
-    Pending(RequestId),
-}
-
-/// A request's key as one word.
-#[derive(Clone, Copy)]
-pub(crate) struct RequestId(u64);
-
-impl RequestId {
-    #[inline(always)]
-    pub fn key(self) -> RequestKey {
-        super::key_of(self.0)
-    }
+    /// With the id of its key.
+    Pending(u64),
 }
 
 impl From<RequestKey> for Started {
     #[inline(always)]
     fn from(key: RequestKey) -> Started {
-        Started::Pending(RequestId(super::id_of(key)))
+        Started::Pending(super::id_of(key))
     }
 }
 
@@ -46,8 +35,9 @@ pub(crate) struct Status {
 }
 
 /// Who holds a request, which is who must let go of it when it is cancelled.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum State {
+    #[default]
     Done,
     /// It has no buffer in use, so it can end at any time.
     Detached,
@@ -67,18 +57,26 @@ pub(super) enum State {
     Asking(ConnectionKey),
 }
 
+impl State {
+    #[inline(always)]
+    fn is_done(&self) -> bool {
+        matches!(self, State::Done)
+    }
+}
+
+#[derive(Default)]
 pub(super) struct Request {
     pub state: State,
     pub status: Status,
-    /// The layer above wants to hear when it ends.
-    watched: bool,
     extra: Option<Box<Extra>>,
 }
 
 /// What a request on the fast path does without.
 #[derive(Default)]
 pub(super) struct Extra {
-    error: Option<Error>,
+    error: Option<Box<Error>>,
+    /// The layer above wants to hear when it ends.
+    is_watched: bool,
     deadline: Option<Time>,
     /// The scope that lent its buffer.
     scope: Option<u64>,
@@ -99,11 +97,17 @@ impl Request {
     pub fn extra(&mut self) -> &mut Extra {
         self.extra.get_or_insert_default()
     }
+
+    /// Drops all that is extra, and returns the error.
+    #[cold]
+    fn take_extra(&mut self) -> Option<Box<Error>> {
+        self.extra.take()?.error
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Requests {
-    pub all: SlotMap<RequestKey, Request>,
+    pub all: RequestTable,
     /// Watched requests that have ended.
     ended: VecDeque<RequestKey>,
     /// Unfinished requests whose buffer a scope lent.
@@ -111,15 +115,23 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, state: State, status: Status) -> RequestKey {
-        self.all.insert(Request { state, status, watched: false, extra: None })
+        self.all.add(state, status)
     }
 
     /// A request that was collected counts as done.
     #[inline]
     pub fn state(&self, key: RequestKey) -> State {
         self.all.get(key).map_or(State::Done, |request| request.state)
+    }
+
+    /// Ends a request with success, unless it has anything extra that [`Engine::finish`] would have to see to.
+    #[inline(always)]
+    pub fn finish_plainly(&mut self, key: RequestKey, status: Status) -> bool {
+        let Some(request) = self.all.get_mut(key).filter(|request| request.extra.is_none()) else { return false };
+        (request.state, request.status) = (State::Done, status);
+        true
     }
 
     pub fn set_state(&mut self, key: RequestKey, state: State) {
@@ -140,14 +152,12 @@ impl Engine {
             return;
         };
         request.state = State::Done;
-        if request.watched {
-            self.requests.ended.push_back(key);
-        }
         if result.is_ok() && request.extra.is_none() {
             return;
         }
-        let Extra { deadline, scope, epoch, internal, .. } = std::mem::take(request.extra());
-        request.extra().error = result.clone().err();
+        let Extra { is_watched, deadline, scope, epoch, internal, .. } = std::mem::take(request.extra());
+        request.extra().error = result.clone().err().map(Box::new);
+        self.requests.ended.extend(is_watched.then_some(key));
         self.requests.loans -= usize::from(scope.is_some());
         if let Some(deadline) = deadline {
             self.timers.remove(&(deadline, Timer::Deadline(key)));
@@ -156,22 +166,10 @@ impl Engine {
             self.leave_epoch(epoch);
         }
         if let Some(internal) = internal {
-            self.requests.all.remove(key);
+            self.collect(key);
             if let Internal::Member(group) = internal {
                 self.leave_group(group, result);
             }
-        }
-    }
-
-    /// Ends a posted receive that has its whole message.
-    #[inline]
-    pub(super) fn finish_with(&mut self, key: RequestKey, status: Status) {
-        let Some(request) = self.requests.all.get_mut(key) else { return };
-        request.status = status;
-        if request.watched || request.extra.is_some() {
-            self.finish(key, Ok(()));
-        } else {
-            request.state = State::Done;
         }
     }
 
@@ -188,26 +186,25 @@ impl Engine {
         Started::from(self.ended(Status::default(), Err(error)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_done(&self, key: RequestKey) -> bool {
-        self.requests.state(key) == State::Done
+        self.requests.all.get(key).is_none_or(|request| request.state.is_done())
     }
 
     /// Forgets a request that is done, and returns its outcome.
     #[inline(always)]
     pub fn collect(&mut self, key: RequestKey) -> (Status, Option<Error>) {
-        match self.requests.all.remove(key) {
-            Some(request) => (request.status, request.extra.and_then(|extra| extra.error)),
-            None => (Status::default(), Some(Error::Closed)),
-        }
+        let Some(request) = self.requests.all.remove(key) else { return (Status::default(), Some(Error::Closed)) };
+        (request.status, if request.extra.is_some() { request.take_extra().map(|error| *error) } else { None })
     }
 
     /// Has [`Engine::next_ended`] report the request once it is done.
     pub fn watch(&mut self, key: RequestKey) {
         let Some(request) = self.requests.all.get_mut(key) else { return };
-        request.watched = true;
-        if request.state == State::Done {
+        if request.state.is_done() {
             self.requests.ended.push_back(key);
+        } else {
+            request.extra().is_watched = true;
         }
     }
 

@@ -45,7 +45,7 @@ pub(crate) struct List {
     spans: Vec<Span>,
     /// The list's length up to the end of each span.
     ends: Vec<usize>,
-    class: u16,
+    class: u32,
 }
 
 impl List {
@@ -73,6 +73,7 @@ impl List {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 enum Shape {
     Contiguous,
     List,
@@ -87,14 +88,14 @@ pub struct Data {
     pub(crate) length: usize,
     shape: Shape,
     /// An index into the worker's [`Classes`].
-    class: u16,
+    class: u32,
 }
 
 // SAFETY: the buffers behind it are `Send`, and only one worker touches them.
 unsafe impl Send for Data {}
 
-const HOST: u16 = 0;
-const UNKNOWN: u16 = u16::MAX;
+const HOST: u32 = 0;
+const UNKNOWN: u32 = 1 << 16;
 
 impl Data {
     pub(crate) const EMPTY: Data =
@@ -122,6 +123,12 @@ impl Data {
     /// The codec and its datatype must stay valid, and in place, as long as the description is used.
     pub(crate) unsafe fn packed(codec: &Codec, length: usize) -> Data {
         Data { address: ptr::from_ref(codec).cast_mut().cast(), length, shape: Shape::Packed, class: HOST }
+    }
+
+    /// A copy made field by field. Handing that to a call off the fast path lets the original stay in registers.
+    #[inline(always)]
+    pub(crate) fn rebuilt(self) -> Data {
+        Data { address: self.address, length: self.length, shape: self.shape, class: self.class }
     }
 
     /// The same memory, of a class that the memory engines must be asked for.
@@ -161,7 +168,7 @@ impl Data {
     #[inline(always)]
     pub(crate) fn with_bytes<R>(&self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
         // SAFETY: the maker keeps the memory valid, and never gives a null address.
-        self.flat().map(|address| read(unsafe { std::slice::from_raw_parts(address, self.length) }))
+        Some(read(unsafe { std::slice::from_raw_parts(self.flat()?, self.length) }))
     }
 
     fn as_list(&self) -> Option<&List> {
@@ -313,19 +320,19 @@ impl Classes {
     pub fn assign(&mut self, data: Data, class: Class) -> Result<Data> {
         let class = if class.is_host() { Class::HOST } else { class };
         let index = self.0.iter().position(|&known| known == class).unwrap_or(self.0.len());
-        if index == usize::from(UNKNOWN) {
+        if index == UNKNOWN as usize {
             return Err(Error::failed("the memory engines name too many classes of memory"));
         }
         if index == self.0.len() {
             self.0.push(class);
         }
-        Ok(Data { class: index as u16, ..data })
+        Ok(Data { class: index as u32, ..data })
     }
 
     pub fn buffer(&self, data: &Data) -> Buffer {
         // The kernel and adapters reach another's memory by the page, so smaller runs each cost a whole one.
         const PAGE: usize = 4096;
         let in_crumbs = data.as_list().is_some_and(|list| data.length / list.spans.len() < PAGE);
-        Buffer { class: self.0[usize::from(data.class)], scattered: data.is_packed() || in_crumbs }
+        Buffer { class: self.0[data.class as usize], scattered: data.is_packed() || in_crumbs }
     }
 }

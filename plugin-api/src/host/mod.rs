@@ -9,7 +9,7 @@ mod port;
 
 pub use domain::Domain;
 pub use plugin::{Logger, Plugin};
-pub use port::Port;
+pub use port::{Port, Sender};
 
 use crate::abi::{self, Event, Status, Table};
 use crate::{Code, Error, Posted, Result};

@@ -147,12 +147,14 @@ impl Port {
     /// See [`Transport::send`](crate::Transport::send). An error reads as busy, and [`Port::reserve`] then names it.
     #[inline]
     pub fn send(&mut self, link: LinkId, head: Head, data: &[u8], may_hold: bool) -> Posted {
-        // SAFETY: the port is open, and reads the data only during the call.
-        match unsafe { call!(self.table, send(self.handle, link, head, Bytes::new(data), may_hold.into())) } {
-            abi::DONE => Posted::Done,
-            abi::PENDING => Posted::Pending,
-            _ => Posted::Busy,
-        }
+        // SAFETY: the port is open, and borrowed for the call.
+        unsafe { self.sender(link).send(head, data, may_hold) }
+    }
+
+    /// All that [`Port::send`] needs for one link, for a host to keep where it costs no look-up.
+    #[inline]
+    pub fn sender(&self, link: LinkId) -> Sender {
+        Sender { port: self.handle, link, send: self.table.send.unwrap_or(always_busy) }
     }
 
     /// See [`Transport::reserve`](crate::Transport::reserve). The room is at most `wanted`, and may be uninitialised.
@@ -308,5 +310,42 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         self.shut();
+    }
+}
+
+/// See [`Port::sender`]. The default is always busy.
+#[derive(Clone, Copy)]
+pub struct Sender {
+    port: Handle,
+    link: LinkId,
+    send: unsafe extern "C" fn(Handle, LinkId, Head, Bytes, u32) -> Status,
+}
+
+// SAFETY: a port may move between threads, and whoever sends vouches for having it alone.
+unsafe impl Send for Sender {}
+
+extern "C" fn always_busy(_: Handle, _: LinkId, _: Head, _: Bytes, _: u32) -> Status {
+    abi::BUSY
+}
+
+impl Default for Sender {
+    fn default() -> Sender {
+        Sender { port: ptr::null_mut(), link: 0, send: always_busy }
+    }
+}
+
+impl Sender {
+    /// See [`Port::send`].
+    ///
+    /// # Safety
+    /// The port must still be open, and in no other call.
+    #[inline(always)]
+    pub unsafe fn send(&self, head: Head, data: &[u8], may_hold: bool) -> Posted {
+        // SAFETY: the caller vouches for the port, which reads the data only during the call.
+        match unsafe { (self.send)(self.port, self.link, head, Bytes::new(data), may_hold.into()) } {
+            abi::DONE => Posted::Done,
+            abi::PENDING => Posted::Pending,
+            _ => Posted::Busy,
+        }
     }
 }

@@ -62,6 +62,13 @@ pub(in crate::engine) struct Allowance {
     seen: u64,
 }
 
+impl Allowance {
+    #[inline]
+    pub fn left(&self) -> u64 {
+        self.left
+    }
+}
+
 /// The worker's side.
 pub(in crate::engine) struct Room {
     cap: u64,
@@ -130,12 +137,14 @@ impl Room {
 }
 
 impl Connection {
-    /// Counts an eager message that has arrived, and says whether [`Engine::grant`] is due once it is held or consumed.
+    /// Counts eager messages that have arrived, and says whether [`Engine::grant`] is due once they are held or consumed.
     #[inline]
-    pub fn debit(&mut self, bytes: usize) -> Result<bool, Violation> {
+    pub fn debit(&mut self, messages: usize, bytes: usize) -> Result<bool, Violation> {
         let allowance = &mut self.allowance;
-        allowance.left =
-            allowance.left.checked_sub(cost_of(bytes)).ok_or(Violation("a message came without credit"))?;
+        allowance.left = allowance
+            .left
+            .checked_sub(bytes as u64 + messages as u64 * OVERHEAD)
+            .ok_or(Violation("a message came without credit"))?;
         Ok(allowance.left < allowance.low)
     }
 }

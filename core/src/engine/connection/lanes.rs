@@ -133,7 +133,8 @@ impl Engine {
         }
         let connection = &mut self.connections[key];
         (connection.phase, connection.control, connection.lane) = (Phase::Open, control, Some(lane));
-        (connection.fast.port, connection.fast.link) = (self.links[control].port, self.links[control].id);
+        let Link { port, id, .. } = self.links[control];
+        (connection.fast.port, connection.fast.sender) = (port, self.ports[port].plugin.sender(id));
         connection.plans.pardon(lane);
         self.ports[lane.sender.into()].lanes += 1;
         if !connection.is_loop {
@@ -196,8 +197,10 @@ impl Engine {
             }
             return None;
         }
-        let link =
-            on_lane.find(|&link| self.links[link].phase == link::Phase::Ready && self.serves(connection, link, end))?;
+        // If both sides opened one at once, both choose the same.
+        let ready =
+            on_lane.filter(|&link| self.links[link].phase == link::Phase::Ready && self.serves(connection, link, end));
+        let link = ready.min_by_key(|&link| self.links[link].name)?;
         Some((link, self.links[link].name))
     }
 

@@ -127,7 +127,7 @@ impl Engine {
         match self.listeners.all.get_mut(&id) {
             Some(listener) if listener.knocks.is_empty() => {
                 let request = self.requests.add(crate::engine::requests::State::Detached, Status::default());
-                listener.watchers.retain(|&watcher| self.requests.all.contains_key(watcher));
+                listener.watchers.retain(|&watcher| self.requests.all.get(watcher).is_some());
                 listener.watchers.push(request);
                 request
             }

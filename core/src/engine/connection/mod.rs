@@ -18,7 +18,7 @@ use std::sync::Arc;
 use attempt::Attempt;
 use credit::{Allowance, Credit};
 pub(super) use credit::{Room, cost_of};
-use laneway_plugin_api::LinkId;
+use laneway_plugin_api::host::Sender;
 pub(crate) use listener::Knock;
 pub(super) use listener::Listeners;
 pub(super) use planning::Planning;
@@ -86,7 +86,7 @@ pub(super) struct Fast {
     /// Shorter payloads go straight to the plugin. Zero while anything must go first.
     pub below: usize,
     pub port: usize,
-    pub link: LinkId,
+    pub sender: Sender,
 }
 
 pub(super) enum Phase {

@@ -67,7 +67,8 @@ impl Engine {
         }
         let payload = data.len() - prefix;
         let head = Header { kind, prefix, payload, word }.to_head();
-        let posted = self.ports.used(connection.fast.port).send(connection.fast.link, head, data, true);
+        // SAFETY: the engine has its ports alone, and shuts the fast path when the control lane's link or port ends.
+        let posted = unsafe { connection.fast.sender.send(head, data, true) };
         if posted == Posted::Busy {
             return None;
         }
@@ -79,6 +80,7 @@ impl Engine {
 
     #[inline(never)]
     fn hold_send(&mut self, key: ConnectionKey, length: usize) -> Started {
+        self.ports.used(self.connections[key].fast.port);
         let link = self.connections[key].control;
         let request = self.requests.add(State::Leaving(link), Status { length, ..Status::default() });
         self.note_held(link, request);

@@ -1,6 +1,7 @@
 //! Reading packets from a link's frames, and landing their payloads.
 
-use laneway_plugin_api::{self as plugin, Head, Operation, Posted, Span};
+use laneway_plugin_api::abi::Event;
+use laneway_plugin_api::{self as plugin, Operation, Posted, Span};
 
 use super::Phase;
 use crate::Error;
@@ -60,29 +61,26 @@ pub(in crate::engine) unsafe fn append(bytes: &mut Bytes, data: Span) {
 }
 
 impl Engine {
+    /// Reads the frame that `events` begins with, and maybe more of its link's. Returns how many it read.
+    ///
     /// # Safety
-    /// `data` must be readable during the call. Its bytes are only ever copied, since a peer may be changing them.
+    /// The frames' data must be readable. It is only ever copied, since a peer may be changing it.
     #[inline(always)]
-    pub(in crate::engine) unsafe fn on_frame(&mut self, key: LinkKey, head: Head, data: Span, unplaced: u64) {
-        let Some(link) = self.links.get(key) else { return };
-        let header = Header::from_head(head);
-        let is_whole = link.is_inbound
-            && matches!(link.inflow, Inflow::Idle)
-            && header.payload == data.length
-            && header.prefix == 0
-            && unplaced == 0;
-        // SAFETY: the caller vouches for the data.
-        let read = unsafe {
-            match header.kind {
-                Kind::TAGGED if is_whole => self.on_whole_tagged(link.connection, header.word, data),
-                Kind::ACTIVE if is_whole => self.on_whole_active(link.connection, header.word, data),
-                Kind::STREAM if is_whole => self.on_whole_stream(link.connection, data),
-                _ => self.read_frame(key, header, data, unplaced),
+    pub(in crate::engine) unsafe fn on_frames(&mut self, key: LinkKey, first: &Event, events: &[Event]) -> usize {
+        let Some(link) = self.links.get(key) else { return 1 };
+        if link.is_inbound && matches!(link.inflow, Inflow::Idle) {
+            // SAFETY: the caller vouches for the data.
+            let taken =
+                unsafe { self.receive_run(link.connection, first.link, Header::from_head(first.head).kind, events) };
+            if taken > 0 {
+                return taken;
             }
-        };
-        if let Err(violation) = read {
+        }
+        // SAFETY: the caller vouches for the data.
+        if let Err(violation) = unsafe { self.read_frame(key, first) } {
             self.punish(key, violation);
         }
+        1
     }
 
     #[cold]
@@ -91,7 +89,9 @@ impl Engine {
     }
 
     #[inline(never)]
-    unsafe fn read_frame(&mut self, key: LinkKey, header: Header, data: Span, unplaced: u64) -> Result<(), Violation> {
+    unsafe fn read_frame(&mut self, key: LinkKey, frame: &Event) -> Result<(), Violation> {
+        let (header, unplaced) = (Header::from_head(frame.head), frame.value);
+        let data = Span { address: frame.data.data.cast_mut(), length: frame.data.length };
         let link = &mut self.links[key];
         if !link.is_open() {
             return Ok(());

@@ -32,29 +32,24 @@ pub(in crate::engine) struct Posted {
 }
 
 impl Posted {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, receive: Receive) {
         self.recent.push_back(receive);
     }
 
-    /// Takes the oldest receive that matches, if it `suits`.
-    #[inline]
-    pub fn take(&mut self, tag: u64, origin: u64, suits: impl FnOnce(&Receive) -> bool) -> Option<Receive> {
-        match self.recent.front() {
-            Some(first) if self.forms.is_empty() && first.pattern.matches(tag, origin) => {
-                if suits(first) {
-                    self.recent.pop_front()
-                } else {
-                    None
-                }
-            }
-            None if self.forms.is_empty() => None,
-            _ => self.search(tag, origin, suits),
-        }
+    /// The oldest receive, if it matches and is not in the index.
+    #[inline(always)]
+    pub fn first_if_matching(&self, tag: u64, origin: u64) -> Option<&Receive> {
+        self.recent.front().filter(|first| self.forms.is_empty() && first.pattern.matches(tag, origin))
     }
 
-    #[inline(never)]
-    fn search(&mut self, tag: u64, origin: u64, suits: impl FnOnce(&Receive) -> bool) -> Option<Receive> {
+    #[inline(always)]
+    pub fn drop_first(&mut self) {
+        self.recent.pop_front();
+    }
+
+    /// Takes the oldest receive that matches, if it `suits`.
+    pub fn take(&mut self, tag: u64, origin: u64, suits: impl FnOnce(&Receive) -> bool) -> Option<Receive> {
         let mut found = self.look_up(tag, origin);
         if found.is_none() {
             if let Some(at) = self.recent.iter().take(NEAR).position(|it| it.pattern.matches(tag, origin)) {

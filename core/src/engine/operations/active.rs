@@ -1,13 +1,11 @@
 //! Active messages. The engine only queues them: their handlers run above it.
 
-use laneway_plugin_api::Span;
-
 use super::Arrival;
 use crate::Error;
 use crate::engine::connection::{Message, Operation};
-use crate::engine::{ConnectionKey, EndpointId, Engine, Started};
+use crate::engine::{EndpointId, Engine, Started};
 use crate::memory::Data;
-use crate::wire::{Kind, MAX_HEADER, Violation};
+use crate::wire::{Kind, MAX_HEADER};
 
 /// A header and a payload up to this long are joined on the stack, and take the fast path.
 const JOINED: usize = 256;
@@ -39,25 +37,6 @@ impl Engine {
         at_once.flatten().unwrap_or_else(|| {
             self.post(id, data.length, Operation::Message(Message::new(Kind::ACTIVE, word, header.into(), data)))
         })
-    }
-
-    /// # Safety
-    /// `data` must be readable.
-    #[inline]
-    pub(in crate::engine) unsafe fn on_whole_active(
-        &mut self,
-        key: ConnectionKey,
-        word: u64,
-        data: Span,
-    ) -> Result<(), Violation> {
-        let (source, grant_is_due) = self.admit_whole(key, data.length)?;
-        // SAFETY: the caller vouches for the data.
-        let arrival = unsafe { self.hold_whole(source, Kind::ACTIVE, word, data) };
-        self.active.push_back(arrival);
-        if grant_is_due {
-            self.grant(key);
-        }
-        Ok(())
     }
 
     /// The oldest active message. It counts against the cap until it is [handed over](Engine::hand_over_active).

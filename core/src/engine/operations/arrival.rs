@@ -1,9 +1,7 @@
 //! A message's way from its header to its buffer, whichever operation it belongs to.
 
-use laneway_plugin_api::Span;
-
 use crate::engine::connection::cost_of;
-use crate::engine::link::{Target, append};
+use crate::engine::link::Target;
 use crate::engine::requests::State;
 use crate::engine::transfer::Source;
 use crate::engine::{ConnectionKey, EndpointId, Engine, FetchKey, LinkKey, RequestKey, Status, UnexpectedKey, key_of};
@@ -155,7 +153,7 @@ impl Engine {
         }
         arrival.header = arrival.bytes.len() as u32;
         connection.received.eager_bytes += header.payload as u64;
-        let grant_is_due = arrival.kind.needs_credit() && connection.debit(arrival.bytes.len() + header.payload)?;
+        let grant_is_due = arrival.kind.needs_credit() && connection.debit(1, arrival.bytes.len() + header.payload)?;
 
         let landing = match self.find_place(&arrival) {
             Ok(Some((sink, offset, goal))) => {
@@ -202,29 +200,6 @@ impl Engine {
         // SAFETY: the room lies within the vector's capacity, and the landing holds the vector.
         let room = unsafe { Data::host(bytes.as_mut_ptr().add(bytes.len()), arrival.length) };
         (bytes, room)
-    }
-
-    /// Holds a message that has no header and came in one frame.
-    ///
-    /// # Safety
-    /// `data` must be readable.
-    #[inline]
-    pub(super) unsafe fn hold_whole(&mut self, source: EndpointId, kind: Kind, word: u64, data: Span) -> Arrival {
-        let mut arrival = Arrival::eager(source, kind, word, data.length, self.spares.take(data.length));
-        // SAFETY: the caller vouches for the data.
-        unsafe { append(&mut arrival.bytes, data) };
-        arrival.charge = cost_of(data.length);
-        self.room.hold(arrival.charge);
-        arrival
-    }
-
-    /// Counts a message that has no header and came in one frame, and says whether a grant is due.
-    #[inline(always)]
-    pub(super) fn admit_whole(&mut self, key: ConnectionKey, length: usize) -> Result<(EndpointId, bool), Violation> {
-        let connection = self.connections.get_mut(key).ok_or(Violation("a message came after the end"))?;
-        connection.received.messages += 1;
-        connection.received.eager_bytes += length as u64;
-        Ok((connection.id, connection.debit(length)?))
     }
 
     /// Hands a message that is held or announced to its operation.

@@ -4,6 +4,7 @@ mod active;
 mod arrival;
 mod order;
 mod remote;
+mod run;
 mod serve;
 mod stream;
 mod tagged;

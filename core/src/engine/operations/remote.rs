@@ -106,7 +106,7 @@ impl Engine {
     #[inline(always)]
     pub fn put(&mut self, id: EndpointId, remote: &Remote, offset: u64, data: Data) -> Started {
         let Some((local, mapped)) = self.plain_copy(id, remote, Access::WRITE, offset, &data) else {
-            return self.put_list(id, remote, &[(offset, data.length as u64)], data, None);
+            return self.put_list(id, remote, &[(offset, data.length as u64)], data.rebuilt(), None);
         };
         // SAFETY: the range was checked against the key, and the mapping is as long as that says.
         unsafe { copy(local, mapped, data.length) };
@@ -116,7 +116,7 @@ impl Engine {
     #[inline(always)]
     pub fn get(&mut self, id: EndpointId, remote: &Remote, offset: u64, sink: Data) -> Started {
         let Some((local, mapped)) = self.plain_copy(id, remote, Access::READ, offset, &sink) else {
-            return self.get_list(id, remote, &[(offset, sink.length as u64)], sink);
+            return self.get_list(id, remote, &[(offset, sink.length as u64)], sink.rebuilt());
         };
         // SAFETY: as for a put.
         unsafe { copy(mapped, local, sink.length) };

@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use laneway_plugin_api::Span;
 
 use super::{Arrival, Body, Goal};
-use crate::engine::requests::State;
+use crate::engine::requests::{Requests, State};
 use crate::engine::transfer::Source;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started, Status};
 use crate::memory::{Data, copy};
-use crate::wire::{Kind, Violation};
+use crate::wire::Kind;
 use crate::{Error, Result};
 
 struct Receive {
@@ -43,10 +43,33 @@ impl Stream {
     }
 
     /// The first receive, if nothing comes before a payload of this length and it all fits there.
-    #[inline]
+    #[inline(always)]
     fn place_for(&mut self, length: usize) -> Option<&mut Receive> {
         let is_next = self.segments.is_empty() && self.moving.is_none();
         self.receives.front_mut().filter(|it| is_next && it.sink.is_plain() && it.sink.length - it.filled >= length)
+    }
+
+    /// Puts a payload into the first receive, unless that needs more than a copy.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub(super) unsafe fn take_whole(&mut self, requests: &mut Requests, peer: EndpointId, data: Span) -> bool {
+        // An empty receive behind this one would have to end with it.
+        let has_empty = self.receives.get(1).is_some_and(|next| next.sink.length == 0);
+        let Some(receive) = self.place_for(data.length).filter(|_| data.length > 0 && !has_empty) else { return false };
+        let Some(sink) = receive.sink.flat() else { return false };
+        let (at, length) = (receive.filled, receive.filled + data.length);
+        if length < receive.sink.length && receive.wants_all {
+            receive.filled = length;
+        } else if requests.finish_plainly(receive.request, Status { length, word: 0, peer }) {
+            self.receives.pop_front();
+        } else {
+            return false;
+        }
+        // SAFETY: the buffer has room, its user cannot have seen the request end, and the caller vouches for the data.
+        unsafe { copy(data.address, sink.add(at), data.length) };
+        true
     }
 }
 
@@ -56,7 +79,7 @@ impl Engine {
         self.send_plain(id, Kind::STREAM, 0, data)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive_stream(&mut self, id: EndpointId, sink: Data, wants_all: bool) -> RequestKey {
         let request = self.requests.add(State::Streaming(id.connection), Status { peer: id, ..Status::default() });
         match self.connection(id) {
@@ -70,43 +93,6 @@ impl Engine {
             Err(error) => self.finish(request, Err(error)),
         }
         request
-    }
-
-    /// # Safety
-    /// `data` must be readable.
-    #[inline]
-    pub(in crate::engine) unsafe fn on_whole_stream(
-        &mut self,
-        key: ConnectionKey,
-        data: Span,
-    ) -> Result<(), Violation> {
-        let (source, grant_is_due) = self.admit_whole(key, data.length)?;
-        let stream = &mut self.connections[key].stream;
-        match stream.place_for(data.length).and_then(|receive| Some((receive.sink.flat()?, receive))) {
-            Some((sink, receive)) => {
-                // SAFETY: the receive has room, and the caller vouches for the data.
-                unsafe { copy(data.address, sink.add(receive.filled), data.length) };
-                receive.filled += data.length;
-                if receive.filled == receive.sink.length || (receive.filled > 0 && !receive.wants_all) {
-                    let (request, length) = (receive.request, receive.filled);
-                    stream.receives.pop_front();
-                    let next_is_empty = stream.receives.front().is_some_and(|next| next.sink.length == 0);
-                    self.finish_with(request, Status { length, word: 0, peer: source });
-                    if next_is_empty {
-                        self.pump_stream(key);
-                    }
-                }
-            }
-            None => {
-                // SAFETY: the caller vouches for the data.
-                let arrival = unsafe { self.hold_whole(source, Kind::STREAM, 0, data) };
-                self.append_to_stream(arrival);
-            }
-        }
-        if grant_is_due {
-            self.grant(key);
-        }
-        Ok(())
     }
 
     pub(super) fn stream_place(&mut self, arrival: &Arrival) -> Option<(Data, usize, Goal)> {

@@ -1,15 +1,13 @@
 //! Tagged messages.
 
-use laneway_plugin_api::Span;
-
 use super::{Arrival, Body};
 use crate::Error;
 use crate::engine::connection::{Message, Operation};
 use crate::engine::matching::{Pattern, Receive};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Selector, Started, Status};
-use crate::memory::{Data, copy};
-use crate::wire::{Bytes, Kind, Violation};
+use crate::memory::Data;
+use crate::wire::{Bytes, Kind};
 
 impl Pattern {
     #[inline]
@@ -22,11 +20,16 @@ impl Engine {
     /// Sends a message that has no header.
     #[inline(always)]
     pub(super) fn send_plain(&mut self, id: EndpointId, kind: Kind, word: u64, data: Data) -> Started {
-        data.with_bytes(|bytes| self.send_at_once(id, kind, word, 0, bytes))
-            .flatten()
-            .unwrap_or_else(|| self.queue_plain(id, kind, word, data))
+        match data.with_bytes(
+            #[inline(always)]
+            |bytes| self.send_at_once(id, kind, word, 0, bytes),
+        ) {
+            Some(Some(started)) => started,
+            _ => self.queue_plain(id, kind, word, data.rebuilt()),
+        }
     }
 
+    #[cold]
     #[inline(never)]
     fn queue_plain(&mut self, id: EndpointId, kind: Kind, word: u64, data: Data) -> Started {
         self.post(id, data.length, Operation::Message(Message::new(kind, word, Bytes::new(), data)))
@@ -52,7 +55,7 @@ impl Engine {
     pub fn receive(&mut self, selector: Selector, from: Option<EndpointId>, sink: Data) -> RequestKey {
         let pattern = Pattern::of(selector, from);
         if !self.unexpected.is_empty()
-            && let Some(request) = self.receive_unexpected(&pattern, sink)
+            && let Some(request) = self.receive_unexpected(pattern, sink.rebuilt())
         {
             return request;
         }
@@ -65,8 +68,8 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn receive_unexpected(&mut self, pattern: &Pattern, sink: Data) -> Option<RequestKey> {
-        let key = self.unexpected.find(pattern)?;
+    fn receive_unexpected(&mut self, pattern: Pattern, sink: Data) -> Option<RequestKey> {
+        let key = self.unexpected.find(&pattern)?;
         let arrival = self.unexpected.remove(key)?;
         Some(self.receive_claimed(arrival, sink))
     }
@@ -97,41 +100,6 @@ impl Engine {
         let arrival = self.unexpected.remove(key).map(|arrival| self.hand_over(arrival));
         self.settle();
         arrival
-    }
-
-    /// The fast path of receiving: a tagged message in one frame.
-    ///
-    /// # Safety
-    /// `data` must be readable.
-    #[inline(always)]
-    pub(in crate::engine) unsafe fn on_whole_tagged(
-        &mut self,
-        key: ConnectionKey,
-        tag: u64,
-        data: Span,
-    ) -> Result<(), Violation> {
-        let (source, grant_is_due) = self.admit_whole(key, data.length)?;
-        let suits = |it: &Receive| it.sink.flat().is_some() && it.sink.length >= data.length;
-        match self.posted.take(tag, source.origin, suits).and_then(|it| Some((it.request, it.sink.flat()?))) {
-            Some((request, sink)) => {
-                // SAFETY: the receive's buffer is long enough, and the caller vouches for the data.
-                unsafe { copy(data.address, sink, data.length) };
-                self.finish_with(request, Status { length: data.length, word: tag, peer: source });
-            }
-            // SAFETY: the caller vouches for the data.
-            None => unsafe { self.hold_tagged(source, tag, data) },
-        }
-        if grant_is_due {
-            self.grant(key);
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    unsafe fn hold_tagged(&mut self, source: EndpointId, tag: u64, data: Span) {
-        // SAFETY: the caller vouches for the data.
-        let arrival = unsafe { self.hold_whole(source, Kind::TAGGED, tag, data) };
-        self.match_or_keep(arrival);
     }
 
     pub(super) fn match_or_keep(&mut self, arrival: Arrival) {

@@ -1,6 +1,6 @@
 //! One piece, at the sender: stage it if the route says so, then push it, or expose it to be pulled.
 
-use laneway_plugin_api::{self as plugin, Class, Code, Key, Operation, Posted};
+use laneway_plugin_api::{self as plugin, Class, Key, Operation, Posted};
 
 use super::Stalled;
 use super::hops::{Exposure, Refusal, Staged, plugin_key};
@@ -269,13 +269,8 @@ impl Engine {
                 self.count_sent(key, length);
                 self.end_send_piece(key);
             }
-            // The receiver has had the same outcome, and acts on it.
-            (Step::Offered(_), Err(cause)) => {
-                if cause.code() == Code::RefusedClasses {
-                    self.strike_send_hop(key, false, cause.text());
-                }
-                self.end_send_piece(key);
-            }
+            // The receiver has had the same outcome and acts on it, since it alone knows both classes.
+            (Step::Offered(_), Err(_)) => self.end_send_piece(key),
             (Step::Putting, Ok(())) => {
                 piece.step = Step::Flush;
                 self.advance_send_piece(key);

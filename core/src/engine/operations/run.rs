@@ -1,0 +1,115 @@
+//! The fast path of receiving: a run of messages from one link, each with no header and whole in its frame.
+//!
+//! The link and the connection are looked up, and the counts kept, once for the run. A message that needs anything
+//! unusual ends it, and takes the general way.
+
+use laneway_plugin_api::abi::Event;
+use laneway_plugin_api::{LinkId, Span};
+
+use super::Arrival;
+use crate::engine::connection::cost_of;
+use crate::engine::link::append;
+use crate::engine::{ConnectionKey, Engine, Status};
+use crate::memory::copy;
+use crate::wire::{Header, Kind};
+
+/// Gives each message at the start of `events` to `take` until it declines, and returns how many messages and bytes it took.
+#[inline(always)]
+fn take_run(
+    events: &[Event],
+    link: LinkId,
+    kind: Kind,
+    mut credit: u64,
+    mut take: impl FnMut(u64, Span) -> bool,
+) -> (usize, usize) {
+    let mut bytes = 0;
+    for (count, event) in events.iter().enumerate() {
+        let data = Span { address: event.data.data.cast_mut(), length: event.data.length };
+        let is_whole = event.kind == Event::FRAME
+            && event.link == link
+            && event.value == 0
+            && Header::from_head(event.head) == Header { kind, prefix: 0, payload: data.length, word: event.head.1 };
+        if !is_whole || cost_of(data.length) > credit || !take(event.head.1, data) {
+            return (count, bytes);
+        }
+        credit -= cost_of(data.length);
+        bytes += data.length;
+    }
+    (events.len(), bytes)
+}
+
+impl Engine {
+    /// Takes as many of the first events as the fast path can, and returns how many. They are frames of `link`, on
+    /// which the connection's messages arrive, and which is between packets.
+    ///
+    /// # Safety
+    /// The frames' data must be readable.
+    #[inline(always)]
+    pub(in crate::engine) unsafe fn receive_run(
+        &mut self,
+        key: ConnectionKey,
+        link: LinkId,
+        kind: Kind,
+        events: &[Event],
+    ) -> usize {
+        let Engine { connections, posted, requests, active, spares, room, .. } = self;
+        let Some(connection) = connections.get_mut(key) else { return 0 };
+        let (peer, credit) = (connection.id, connection.allowance.left());
+        let (count, bytes) = match kind {
+            Kind::TAGGED => take_run(
+                events,
+                link,
+                Kind::TAGGED,
+                credit,
+                #[inline(always)]
+                |tag, data| {
+                    let Some(receive) = posted.first_if_matching(tag, peer.origin) else { return false };
+                    let Some(sink) = receive.sink.flat().filter(|_| receive.sink.length >= data.length) else {
+                        return false;
+                    };
+                    if !requests.finish_plainly(receive.request, Status { length: data.length, word: tag, peer }) {
+                        return false;
+                    }
+                    // SAFETY: the buffer is long enough, its user cannot have seen the request end, and the data is readable.
+                    unsafe { copy(data.address, sink, data.length) };
+                    posted.drop_first();
+                    true
+                },
+            ),
+            Kind::STREAM => take_run(
+                events,
+                link,
+                Kind::STREAM,
+                credit,
+                #[inline(always)]
+                |_, data| {
+                    // SAFETY: the caller vouches for the data.
+                    unsafe { connection.stream.take_whole(requests, peer, data) }
+                },
+            ),
+            Kind::ACTIVE => take_run(
+                events,
+                link,
+                Kind::ACTIVE,
+                credit,
+                #[inline(always)]
+                |id, data| {
+                    active.push_back(Arrival::eager(peer, Kind::ACTIVE, id, data.length, spares.take(data.length)));
+                    let Some(arrival) = active.back_mut() else { return false };
+                    // SAFETY: the caller vouches for the data.
+                    unsafe { append(&mut arrival.bytes, data) };
+                    arrival.charge = cost_of(data.length);
+                    room.hold(arrival.charge);
+                    true
+                },
+            ),
+            _ => return 0,
+        };
+        connection.received.messages += count as u64;
+        connection.received.eager_bytes += bytes as u64;
+        if connection.debit(count, bytes) == Ok(true) {
+            self.grant(key);
+        }
+        count
+    }
+}
