@@ -10,7 +10,9 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// Makes progress for the tasks that await a worker's requests. It returns only if it fails.
 async fn drive(worker: &Worker) -> Result<()> {
-    let descriptor = AsyncFd::with_interest(worker.descriptor()?, Interest::READABLE)?;
+    // SAFETY: the descriptor stays open for as long as the worker, which outlives this borrow of it.
+    let descriptor = unsafe { AsyncFd::register_with_interest(worker.descriptor()?, Interest::READABLE) };
+    let descriptor = descriptor.map_err(std::io::Error::from)?;
     let readable = async || descriptor.readable().await.map(|mut ready| ready.clear_ready());
     Err(worker.drive(readable).await.into())
 }

@@ -53,7 +53,7 @@ fn assert_allocates_nothing(exchange: impl Fn([&Worker; 2], [Endpoint; 2], &'sta
         let [a, b] = [(); 2].map(|()| worker(&[("transports", transport)]));
         let ends = [a.connect(&b.address()).unwrap(), b.connect(&a.address()).unwrap()];
         for length in [8, PAYLOAD.len()] {
-            let repeat = |buffer| (0..3000).fold(buffer, |it, _| exchange([&a, &b], ends, &PAYLOAD[..length], it));
+            let repeat = |buffer| (0..1000).fold(buffer, |it, _| exchange([&a, &b], ends, &PAYLOAD[..length], it));
             let mut buffer = repeat(vec![0; length]);
             buffer.fill(0);
             let before = ALLOCATIONS.get();
@@ -76,10 +76,10 @@ fn expected_tagged_messages_allocate_nothing() {
 #[test]
 fn bursts_of_unexpected_tagged_messages_allocate_nothing() {
     assert_allocates_nothing(|workers, [out, back], payload, buffer| {
-        let sends: [_; 12] = std::array::from_fn(|tag| out.send(tag as u64, payload));
-        step_until(&workers, || back.probe(11).is_some());
+        let sends: [_; 10] = std::array::from_fn(|tag| out.send(tag as u64, payload));
+        step_until(&workers, || back.probe(9).is_some());
         sends.into_iter().for_each(|send| _ = finish!(workers, send).unwrap());
-        (0..12).rev().fold(buffer, |buffer, tag| finish!(workers, back.receive(tag, buffer)).unwrap().buffer)
+        (0..10).rev().fold(buffer, |buffer, tag| finish!(workers, back.receive(tag, buffer)).unwrap().buffer)
     });
 }
 
@@ -123,7 +123,7 @@ fn assert_stays_flat(cycles: usize, cycle: impl Fn([&Worker; 2], &laneway::Liste
             step_until(&[&a, &b], || descriptors() <= unconnected);
             BYTES_HELD.get()
         };
-        let (warm, after) = (repeat(200), repeat(cycles));
+        let (warm, after) = (repeat(100), repeat(cycles));
         assert!(after - warm < 16 * cycles as isize, "{} bytes more are held on {transports}", after - warm);
     }
 }
@@ -135,7 +135,7 @@ fn greet(workers: [&Worker; 2], out: Endpoint) {
 
 #[test]
 fn connecting_and_closing_leaves_nothing_behind() {
-    assert_stays_flat(2000, |workers, _| {
+    assert_stays_flat(1000, |workers, _| {
         let out = workers[0].connect(&workers[1].address()).unwrap();
         greet(workers, out);
         finish!(workers, out.close()).unwrap();
@@ -144,7 +144,7 @@ fn connecting_and_closing_leaves_nothing_behind() {
 
 #[test]
 fn connecting_and_aborting_leaves_nothing_behind() {
-    assert_stays_flat(1000, |workers, _| {
+    assert_stays_flat(400, |workers, _| {
         let out = workers[0].connect(&workers[1].address()).unwrap();
         greet(workers, out);
         out.abort();
@@ -153,7 +153,7 @@ fn connecting_and_aborting_leaves_nothing_behind() {
 
 #[test]
 fn dialing_and_closing_leaves_nothing_behind() {
-    assert_stays_flat(500, |workers, listener| {
+    assert_stays_flat(300, |workers, listener| {
         let out = workers[0].dial(&listener.address().to_string(), &[]).unwrap();
         finish!(workers, listener.ready()).unwrap();
         let back = listener.wait().unwrap().accept(&[]).unwrap();

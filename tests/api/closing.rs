@@ -84,7 +84,7 @@ fn closing_and_connecting_again_in_any_interleaving_loses_and_reorders_nothing()
     let numbered = |number: u32| number.to_le_bytes().repeat(if number % 5 == 4 { 20_000 } else { 1 });
     for way in [MM, TCP, MM_AND_TCP] {
         for seed in 0..60 {
-            println!("seed {seed}");
+            println!("\nseed {seed}, where + connects, - closes, > sends, and a bare name makes progress");
             let (a, b) = strangers(way);
             let (workers, mut random) = ([&a, &b], fastrand::Rng::with_seed(seed));
             let (mut ends, mut sends, mut closes) = ([None, None], [Vec::new(), Vec::new()], Vec::new());
@@ -92,7 +92,9 @@ fn closing_and_connecting_again_in_any_interleaving_loses_and_reorders_nothing()
             for _ in 0..150 {
                 let side = random.usize(..2);
                 let connect = || workers[side].connect(&workers[1 - side].address()).unwrap();
-                match random.u8(..8 + seed as u8 % 4 * 8) {
+                let action = random.u8(..8 + seed as u8 % 4 * 8);
+                print!("{}{} ", ["a", "b"][side], ["+", "-", "-", ">"].get(usize::from(action)).unwrap_or(&""));
+                match action {
                     0 => _ = ends[side].get_or_insert_with(connect),
                     1 | 2 => closes.extend(ends[side].take().map(|end| end.close())),
                     3 => {
@@ -104,8 +106,11 @@ fn closing_and_connecting_again_in_any_interleaving_loses_and_reorders_nothing()
                 }
             }
             sends.into_iter().flatten().for_each(|send| drop(finish!(workers, send).unwrap()));
-            for (number, receive) in receives.into_iter().flat_map(|receives| (0..).zip(receives)) {
-                assert_same(&bytes(finish!(workers, receive)), &numbered(number));
+            for receives in receives {
+                let received: Vec<_> = receives.into_iter().map(|receive| bytes(finish!(workers, receive))).collect();
+                let order: Vec<_> = received.iter().map(|payload| payload[0]).collect();
+                assert!(order.is_sorted(), "they came in the order {order:?}");
+                (0..).zip(received).for_each(|(number, payload)| assert_same(&payload, &numbered(number)));
             }
             for close in closes {
                 assert_matches!(finish!(workers, close).map(drop).map_err(Error::from), Ok(()) | Err(Error::Abandoned));
@@ -179,12 +184,12 @@ fn completed_sends_outlive_their_worker_and_the_rest_fail() {
         let (out, back) = (sender.endpoint(out), receiver.endpoint(back));
         let (tell, told) = mpsc::channel();
         let waiting = [back.receive(1000, vec![]), back.send(1, vec![0; LARGE])];
-        (0..50).for_each(|tag| drop(finish!([&sender, &receiver], out.send(tag, ())).unwrap()));
+        (0..50).for_each(|tag| _ = finish!([&sender, &receiver], out.send(tag, ())).unwrap());
         out.send(50, vec![0; LARGE]).then(move |_, outcome| tell.send(error(outcome)).unwrap());
         drop(sender);
         assert_eq!(told.try_recv(), Ok(Error::Closed));
         waiting.into_iter().for_each(|request| assert_eq!(error(finish!([&receiver], request)), Error::PeerClosed));
-        (0..50).for_each(|tag| drop(finish!([&receiver], back.receive(tag, ())).unwrap()));
+        (0..50).for_each(|tag| _ = finish!([&receiver], back.receive(tag, ())).unwrap());
         assert_eq!(error(finish!([&receiver], back.receive(50, vec![0; LARGE]))), Error::PeerClosed);
         assert_eq!(error(finish!([&receiver], back.send(1, ()))), Error::PeerClosed);
     }

@@ -46,6 +46,7 @@ fn a_scope_takes_a_slice_back_from_a_forgotten_receive_even_in_a_panic() {
             assert_matches!(end!(pair, send).map(drop).map_err(Error::from), Ok(()) | Err(Error::CancelledByPeer));
             assert_same(&sink, &vec![0xdd; 4 * LARGE]);
         }
+        pair.assert_works();
     }
 }
 
@@ -65,6 +66,7 @@ fn a_scope_takes_a_slice_back_from_a_forgotten_send() {
             let sink = end!(pair, receive).map_or_else(|failed| failed.buffer, |received| received.buffer);
             assert!(!sink.contains(&0xdd));
         }
+        pair.assert_works();
     }
 }
 

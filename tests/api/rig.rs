@@ -201,7 +201,7 @@ pub fn settle(workers: &[&Worker]) {
 /// Sends a short and a long message from the first worker to the second.
 #[track_caller]
 pub fn assert_carries(workers: [&Worker; 2], endpoint: Endpoint) {
-    const TAG: u64 = 0xca55_1e5;
+    const TAG: u64 = 0x0ca5_51e5;
     for length in [9, 100_000] {
         let send = endpoint.send(TAG, vec![0x3c; length]);
         let receive = workers[1].receive(TAG, vec![0; length]);

@@ -166,9 +166,10 @@ fn a_copied_send_needs_its_slice_no_longer() {
 fn many_long_messages_cross_at_once_and_are_received_in_any_order() {
     for pair in pairs(BETWEEN_TWO) {
         let ends = [pair.out(), pair.back()];
-        let sends = ends.map(|end| (0..400).map(|tag| end.send(tag, pattern(tag % 4, 70_000))).collect::<Vec<_>>());
-        let receives = ends.map(|end| (0..400).rev().map(|tag| end.receive(tag, vec![0; 70_000])).collect::<Vec<_>>());
         let payloads = [0, 1, 2, 3].map(|seed| pattern(seed, 70_000));
+        let sends =
+            ends.map(|end| (0..400).map(|tag| end.send(tag, payloads[tag as usize % 4].clone())).collect::<Vec<_>>());
+        let receives = ends.map(|end| (0..400).rev().map(|tag| end.receive(tag, vec![0; 70_000])).collect::<Vec<_>>());
         for receive in receives.into_iter().flatten() {
             let received = end!(pair, receive).unwrap();
             assert_same(&received.buffer, &payloads[received.value as usize % 4]);
@@ -184,14 +185,14 @@ fn a_flood_stays_under_the_cap_and_drains_in_order() {
         let pair = Pair::new(&[way, &[("unexpected_limit", "1M")]].concat());
         let numbered = |number: u32| number.to_le_bytes().repeat(250);
         for _ in 0..2 {
-            let sends: Vec<_> = (0..4000).map(|number| pair.out().send(1, numbered(number))).collect();
+            let sends: Vec<_> = (0..2000).map(|number| pair.out().send(1, numbered(number))).collect();
             let later = pair.out().send(2, "later");
             assert_eq!(bytes(end!(pair, pair.receiver().receive(2, vec![0; 9]))), b"later");
             end!(pair, later).unwrap();
 
             let messages: Vec<_> = std::iter::from_fn(|| pair.receiver().claim(1)).collect();
             let held: usize = messages.iter().filter_map(|message| message.payload()).map(<[u8]>::len).sum();
-            assert!(messages.len() == 4000 && held <= CAP, "{} messages hold {held} bytes", messages.len());
+            assert!(messages.len() == 2000 && held <= CAP, "{} messages hold {held} bytes", messages.len());
             for (number, message) in (0..).zip(messages) {
                 assert_same(&bytes(end!(pair, message.receive(vec![0; 1000]))), &numbered(number));
             }

@@ -1,7 +1,6 @@
 //! Awaiting requests.
 
 use std::cell::Cell;
-use std::os::fd::AsRawFd;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -17,7 +16,9 @@ fn run(task: impl AsyncFnOnce() + Send + 'static) {
 }
 
 async fn drive(worker: &Worker) -> Error {
-    let descriptor = AsyncFd::with_interest(worker.descriptor().unwrap().as_raw_fd(), Interest::READABLE).unwrap();
+    // SAFETY: the descriptor stays open for as long as the worker, which outlives this borrow of it.
+    let descriptor =
+        unsafe { AsyncFd::register_with_interest(worker.descriptor().unwrap(), Interest::READABLE) }.unwrap();
     worker.drive(async || descriptor.readable().await.map(|mut ready| ready.clear_ready())).await
 }
 

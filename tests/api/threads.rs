@@ -36,7 +36,7 @@ fn four_threads_send_through_one_worker_and_each_advances_in_order() {
                 for window in 0..EACH / 10 {
                     let sends: Vec<_> =
                         (0..10).map(|at| handle.send(out, sender << 32 | (window * 10 + at), ())).collect();
-                    sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+                    sends.into_iter().for_each(|send| _ = send.wait().unwrap());
                 }
             })
         });
