@@ -100,24 +100,24 @@ impl<'w> Endpoint<'w> {
 
     /// Receives what has arrived of the peer's stream, once that is at least a byte.
     /// At the stream's end it fails with [`Error::PeerClosed`].
-    #[inline]
+    #[inline(always)]
     pub fn read<B: Sink>(self, buffer: B) -> Request<'w, B> {
         self.worker.start(
             buffer,
             true,
             #[inline(always)]
-            |engine, sink| Started::from(engine.receive_stream(self.id, sink, false)),
+            |engine, sink| engine.receive_stream(self.id, sink, false),
         )
     }
 
     /// Receives from the peer's stream until the buffer is full. If it fails, its length says how much it holds.
-    #[inline]
+    #[inline(always)]
     pub fn read_exact<B: Sink>(self, buffer: B) -> Request<'w, B> {
         self.worker.start(
             buffer,
             true,
             #[inline(always)]
-            |engine, sink| Started::from(engine.receive_stream(self.id, sink, true)),
+            |engine, sink| engine.receive_stream(self.id, sink, true),
         )
     }
 

@@ -3,6 +3,7 @@
 mod buffer;
 mod endpoint;
 mod handle;
+mod handlers;
 mod listener;
 mod message;
 mod region;

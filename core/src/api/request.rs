@@ -24,7 +24,7 @@ pub struct Completed<B> {
     pub length: usize,
     /// A received message's tag, or the word's old value after a fetching atomic.
     pub value: u64,
-    /// Where a received message came from.
+    /// Where a received message came from. A stream's reads do not say.
     pub source: EndpointId,
 }
 

@@ -1,17 +1,15 @@
 //! Running user code: callbacks, wakers, handlers, and what other threads post.
 
-use std::collections::VecDeque;
 use std::task::Waker;
 
 use slotmap::SecondaryMap;
 
+use super::Worker;
 use super::buffer::sealed::Buffer;
-use super::{Message, Worker};
-use crate::engine::{Arrival, RequestKey, Status};
-use crate::{Error, Map};
+use crate::Error;
+use crate::engine::{RequestKey, Status};
 
 pub(super) type Callback = Box<dyn FnOnce(&Worker, (Status, Option<Error>)) + Send>;
-pub(super) type Handler = Box<dyn for<'w> FnMut(&'w Worker, Message<'w>) + Send>;
 
 /// What waits for a request to end.
 pub(super) enum Watcher {
@@ -21,24 +19,9 @@ pub(super) enum Watcher {
     Orphan(#[expect(dead_code, reason = "it is held, never read")] Box<dyn Send>),
 }
 
-/// The active messages of one id.
-#[derive(Default)]
-struct Inbox {
-    /// Absent while it runs.
-    handler: Option<Handler>,
-    is_running: bool,
-    /// Counts the changes of handler, so that one that replaces itself is not put back.
-    changes: u64,
-    /// Messages that found no handler, or found it running.
-    backlog: VecDeque<Arrival>,
-}
-
 #[derive(Default)]
 pub(super) struct Upcalls {
     watchers: SecondaryMap<RequestKey, Watcher>,
-    inboxes: Map<u64, Inbox>,
-    /// Ids that have been given a handler since their messages were set aside.
-    reopened: Vec<u64>,
 }
 
 impl Upcalls {
@@ -105,31 +88,14 @@ impl Worker {
         tasks.into_iter().for_each(Waker::wake);
     }
 
-    pub(super) fn replace_handler(&self, id: u32, handler: Option<Handler>) {
-        let mut upcalls = self.upcalls.borrow_mut();
-        let inbox = upcalls.inboxes.entry(id.into()).or_default();
-        let earlier = std::mem::replace(&mut inbox.handler, handler);
-        inbox.changes += 1;
-        if !inbox.backlog.is_empty() {
-            upcalls.reopened.push(id.into());
-            self.mailbox.knock();
-        }
-        drop(upcalls);
-        drop(earlier);
-    }
-
     /// Runs what was due when it was called. What that causes waits for the next call, so that this one ends.
     #[inline(never)]
     pub(super) fn run_upcalls(&self) {
         if self.mailbox.has_mail() {
             self.mailbox.deliver(Some(self));
-            let reopened = self.upcalls.borrow().reopened.len();
-            for _ in 0..reopened {
-                let Some(id) = self.upcalls.borrow_mut().reopened.pop() else { break };
-                self.handle_active(id, None);
-            }
+            self.handle_backlogs();
         }
-        let (ended, active) = self.engine().upcall_counts();
+        let (ended, mut active) = self.engine().upcall_counts();
         for _ in 0..ended {
             let Some(key) = self.engine().next_ended() else { break };
             let watcher = self.upcalls.borrow_mut().watchers.remove(key);
@@ -143,56 +109,9 @@ impl Worker {
                 None => {}
             }
         }
-        for _ in 0..active {
-            let Some(arrival) = self.engine().next_active() else { break };
-            self.handle_active(arrival.word, Some(arrival));
-        }
-    }
-
-    /// Gives an id's messages to its handler, in order. A handler that makes progress is never entered again.
-    #[inline]
-    fn handle_active(&self, id: u64, mut newest: Option<Arrival>) {
-        /// Puts the handler back, even if it panics.
-        struct Running<'w>(&'w Worker, u64, u64, Option<Handler>, &'w std::cell::Cell<bool>);
-
-        impl Drop for Running<'_> {
-            #[inline]
-            fn drop(&mut self) {
-                let Running(worker, id, changes, handler, has_backlog) = self;
-                let Upcalls { inboxes, reopened, .. } = &mut *worker.upcalls.borrow_mut();
-                if let Some(inbox) = inboxes.get_mut(id) {
-                    inbox.is_running = false;
-                    has_backlog.set(!inbox.backlog.is_empty());
-                    if (has_backlog.get() || !reopened.is_empty()) && std::thread::panicking() {
-                        reopened.push(*id);
-                        worker.mailbox.knock();
-                    }
-                    if inbox.changes == *changes {
-                        inbox.handler = handler.take();
-                    }
-                }
-            }
-        }
-
-        let has_backlog = std::cell::Cell::new(true);
-        while has_backlog.get() {
-            let mut upcalls = self.upcalls.borrow_mut();
-            let inbox = upcalls.inboxes.entry(id).or_default();
-            let can_run = inbox.handler.is_some() && !inbox.is_running;
-            if !can_run || !inbox.backlog.is_empty() {
-                inbox.backlog.extend(newest.take());
-            }
-            let Some(mut arrival) = can_run.then(|| newest.take().or_else(|| inbox.backlog.pop_front())).flatten()
-            else {
-                return;
-            };
-            inbox.is_running = true;
-            let mut running = Running(self, id, inbox.changes, inbox.handler.take(), &has_backlog);
-            drop(upcalls);
-            self.engine().hand_over_active(&mut arrival);
-            if let Some(handler) = &mut running.3 {
-                handler(self, Message::new(self, arrival));
-            }
+        while active > 0 {
+            let Some(id) = self.engine().next_active_id() else { break };
+            self.handle_active(id, &mut active);
         }
     }
 }

@@ -10,6 +10,7 @@ use rustix::process::{Pid, getpid};
 
 use super::buffer::sealed::Buffer;
 use super::handle::Mailbox;
+use super::handlers::Handlers;
 use super::upcalls::Upcalls;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
@@ -19,6 +20,8 @@ use crate::{Address, Context, EndpointId, Error, Result, Selector};
 
 /// How long a wait spins before it sleeps: a few times what sleeping and waking cost.
 const SPIN: Time = 200 * MICROSECOND;
+/// How long arming looks for an answer just after traffic: about what it takes to wake a peer.
+const LINGER: Time = 40 * MICROSECOND;
 
 /// One thread's way to its peers. Nothing happens, no message arrives and no callback runs, except in a call on it.
 ///
@@ -28,12 +31,15 @@ pub struct Worker {
     /// Leaked if dropping it could do harm.
     engine: std::mem::ManuallyDrop<RefCell<Engine>>,
     pub(super) upcalls: RefCell<Upcalls>,
+    pub(super) handlers: Handlers,
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) context: Context,
     descriptor: OnceLock<Arc<OwnedFd>>,
     /// How many tasks are in [`Worker::drive`], and whether one of them is asleep.
     pub(super) drivers: Cell<usize>,
     driver_sleeps: Cell<bool>,
+    /// A step has moved since the last arm.
+    was_busy: Cell<bool>,
     process: Pid,
 }
 
@@ -42,11 +48,13 @@ impl Worker {
         Ok(Worker {
             engine: std::mem::ManuallyDrop::new(RefCell::new(Engine::new(context.clone())?)),
             upcalls: RefCell::default(),
+            handlers: Handlers::default(),
             mailbox: Arc::default(),
             context,
             descriptor: OnceLock::new(),
             drivers: Cell::new(0),
             driver_sleeps: Cell::new(false),
+            was_busy: Cell::new(false),
             process: getpid(),
         })
     }
@@ -177,6 +185,9 @@ impl Worker {
             self.run_upcalls();
         }
         self.disturb();
+        if moved {
+            self.was_busy.set(true);
+        }
         moved | has_upcalls
     }
 
@@ -188,7 +199,7 @@ impl Worker {
     /// Makes progress until `is_over`, which is told whether the last step moved, or until `deadline`.
     #[inline]
     pub(super) fn progress_until(&self, deadline: Time, is_over: impl FnMut(bool) -> bool) -> bool {
-        self.step_until(deadline, || self.progress(), || self.arm(), is_over)
+        self.step_until(deadline, || self.progress(), || self.arm_now(), is_over)
     }
 
     /// The same, running no user code.
@@ -252,7 +263,29 @@ impl Worker {
     ///
     /// After true, the descriptor turns readable for whatever needs [`Worker::progress`], so long as nothing else is
     /// called on the worker in between.
+    ///
+    /// Just after traffic, this first polls for up to 40 µs, so that two peers in a quick exchange need not wake each other.
     pub fn arm(&self) -> Result<bool> {
+        if self.was_busy.replace(false) && self.linger() {
+            return Ok(false);
+        }
+        self.arm_now()
+    }
+
+    fn linger(&self) -> bool {
+        let ends = clock::now() + LINGER;
+        while !self.mailbox.has_mail() && clock::now() < ends {
+            if (0..8).any(|_| self.engine().progress()) {
+                // The next step reports it, for a caller that looks at its requests only then.
+                self.mailbox.knock();
+                self.was_busy.set(true);
+                return true;
+            }
+        }
+        false
+    }
+
+    fn arm_now(&self) -> Result<bool> {
         self.shared_descriptor()?;
         let mut engine = self.engine();
         Ok(engine.arm()? && engine.upcalls() == 0 && self.mailbox.arm())
@@ -277,7 +310,7 @@ impl Worker {
         let _driving = Driving(self);
         loop {
             self.driver_sleeps.set(false);
-            let slept = match if self.progress() { Ok(false) } else { self.arm() } {
+            let slept = match if self.progress() { Ok(false) } else { self.arm_now() } {
                 Ok(true) => {
                     self.driver_sleeps.set(true);
                     readable().await.map_err(|cause| Error::system("wait for the worker's descriptor", cause))

@@ -13,14 +13,15 @@ pub(crate) struct Spares {
 }
 
 impl Spares {
-    /// An empty buffer with room for `length` bytes.
-    #[inline]
-    pub fn take(&mut self, length: usize) -> Bytes {
-        let inline = Bytes::new();
-        if length <= inline.capacity() { inline } else { Bytes::from_vec(self.take_heap(length)) }
+    /// Gives an empty buffer room for `length` bytes.
+    #[inline(always)]
+    pub fn make_room(&mut self, bytes: &mut Bytes, length: usize) {
+        if length > bytes.inline_size() {
+            *bytes = Bytes::from_vec(self.take_heap(length));
+        }
     }
 
-    /// The same, on the heap, where it stays put when its owner moves.
+    /// An empty buffer with room for `length` bytes on the heap, where it stays put when its owner moves.
     pub fn take_heap(&mut self, length: usize) -> Vec<u8> {
         // Less than this would be moved inline, and freed.
         let length = length.max(64);

@@ -229,12 +229,12 @@ impl Engine {
     }
 
     /// The connection behind an endpoint that the user has not closed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn connection(&mut self, id: EndpointId) -> Result<&mut Connection> {
-        self.connections
-            .get_mut(id.connection)
-            .filter(|connection| connection.id.handle == id.handle)
-            .ok_or(Error::Closed)
+        match self.connections.get_mut(id.connection) {
+            Some(connection) if connection.id.handle == id.handle => Ok(connection),
+            _ => Err(Error::Closed),
+        }
     }
 
     /// Why the endpoint can no longer send, if that is so.

@@ -50,7 +50,7 @@ fn split(data: Span, length: usize) -> (Span, Span) {
 
 /// # Safety
 /// `data` must be readable.
-#[inline]
+#[inline(always)]
 pub(in crate::engine) unsafe fn append(bytes: &mut Bytes, data: Span) {
     bytes.reserve(data.length);
     // SAFETY: the room was just reserved, and is then filled.

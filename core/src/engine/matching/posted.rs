@@ -37,6 +37,11 @@ impl Posted {
         self.recent.push_back(receive);
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.recent.is_empty() && self.forms.is_empty()
+    }
+
     /// The oldest receive, if it matches and is not in the index.
     #[inline(always)]
     pub fn first_if_matching(&self, tag: u64, origin: u64) -> Option<&Receive> {

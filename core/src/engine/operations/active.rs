@@ -39,14 +39,23 @@ impl Engine {
         })
     }
 
-    /// The oldest active message. It counts against the cap until it is [handed over](Engine::hand_over_active).
     #[inline]
-    pub fn next_active(&mut self) -> Option<Arrival> {
+    pub fn next_active_id(&self) -> Option<u64> {
+        self.active.front().map(|arrival| arrival.word)
+    }
+
+    /// The oldest active message, if it has this id. It counts against the cap until it is handed over.
+    #[inline(always)]
+    pub fn next_active(&mut self, id: u64, hands_over: bool) -> Option<Arrival> {
+        let arrival = self.active.front().filter(|arrival| arrival.word == id)?;
+        if hands_over {
+            self.room.release(arrival.charge);
+        }
         self.active.pop_front()
     }
 
     #[inline]
-    pub fn hand_over_active(&mut self, arrival: &mut Arrival) {
-        self.room.release(std::mem::take(&mut arrival.charge));
+    pub fn hand_over_active(&mut self, arrival: &Arrival) {
+        self.room.release(arrival.charge);
     }
 }

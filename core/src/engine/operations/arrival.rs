@@ -61,9 +61,10 @@ impl Arrival {
         self.bytes.spilled()
     }
 
-    /// Moves it out, and leaves an empty eager message.
+    /// Moves out one that was handed over, and so no longer counts against the cap. An empty eager message stays.
     #[inline]
     pub fn take(&mut self) -> Arrival {
+        self.charge = 0;
         std::mem::replace(self, Arrival::eager(self.source, self.kind, self.word, 0, Bytes::new()))
     }
 
@@ -276,7 +277,7 @@ impl Engine {
     #[inline]
     pub(super) fn hand_over(&mut self, mut arrival: Arrival) -> Arrival {
         self.acknowledge(&arrival);
-        self.room.release(std::mem::take(&mut arrival.charge));
+        self.room.release(arrival.charge);
         if !arrival.is_announced() {
             arrival.body = Body::Eager;
         }

@@ -7,11 +7,12 @@ use laneway_plugin_api::abi::Event;
 use laneway_plugin_api::{LinkId, Span};
 
 use super::Arrival;
-use crate::engine::connection::cost_of;
+use crate::engine::connection::{Room, cost_of};
 use crate::engine::link::append;
-use crate::engine::{ConnectionKey, Engine, Status};
-use crate::memory::copy;
-use crate::wire::{Header, Kind};
+use crate::engine::matching::Unexpected;
+use crate::engine::{ConnectionKey, EndpointId, Engine, Status};
+use crate::memory::{Spares, copy};
+use crate::wire::{Bytes, Header, Kind};
 
 /// Gives each message at the start of `events` to `take` until it declines, and returns how many messages and bytes it took.
 #[inline(always)]
@@ -38,6 +39,35 @@ fn take_run(
     (events.len(), bytes)
 }
 
+/// # Safety
+/// `data` must be readable.
+#[inline(always)]
+unsafe fn hold(arrival: &mut Arrival, spares: &mut Spares, room: &mut Room, data: Span) {
+    spares.make_room(&mut arrival.bytes, data.length);
+    // SAFETY: the caller vouches for the data.
+    unsafe { append(&mut arrival.bytes, data) };
+    arrival.charge = cost_of(data.length);
+    room.hold(arrival.charge);
+}
+
+/// # Safety
+/// `data` must be readable.
+#[inline(never)]
+unsafe fn keep_unexpected(
+    unexpected: &mut Unexpected,
+    spares: &mut Spares,
+    room: &mut Room,
+    peer: EndpointId,
+    tag: u64,
+    data: Span,
+) -> bool {
+    let mut arrival = Arrival::eager(peer, Kind::TAGGED, tag, data.length, Bytes::new());
+    // SAFETY: the caller vouches for the data.
+    unsafe { hold(&mut arrival, spares, room, data) };
+    unexpected.push(arrival);
+    true
+}
+
 impl Engine {
     /// Takes as many of the first events as the fast path can, and returns how many. They are frames of `link`, on
     /// which the connection's messages arrive, and which is between packets.
@@ -52,7 +82,7 @@ impl Engine {
         kind: Kind,
         events: &[Event],
     ) -> usize {
-        let Engine { connections, posted, requests, active, spares, room, .. } = self;
+        let Engine { connections, posted, unexpected, requests, active, spares, room, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         let (peer, credit) = (connection.id, connection.allowance.left());
         let (count, bytes) = match kind {
@@ -63,7 +93,11 @@ impl Engine {
                 credit,
                 #[inline(always)]
                 |tag, data| {
-                    let Some(receive) = posted.first_if_matching(tag, peer.origin) else { return false };
+                    let Some(receive) = posted.first_if_matching(tag, peer.origin) else {
+                        // SAFETY: the caller vouches for the data.
+                        return posted.is_empty()
+                            && unsafe { keep_unexpected(unexpected, spares, room, peer, tag, data) };
+                    };
                     let Some(sink) = receive.sink.flat().filter(|_| receive.sink.length >= data.length) else {
                         return false;
                     };
@@ -84,7 +118,10 @@ impl Engine {
                 #[inline(always)]
                 |_, data| {
                     // SAFETY: the caller vouches for the data.
-                    unsafe { connection.stream.take_whole(requests, peer, data) }
+                    unsafe {
+                        connection.stream.take_whole(requests, peer, data)
+                            || connection.stream.hold_whole(spares, room, peer, data)
+                    }
                 },
             ),
             Kind::ACTIVE => take_run(
@@ -94,12 +131,10 @@ impl Engine {
                 credit,
                 #[inline(always)]
                 |id, data| {
-                    active.push_back(Arrival::eager(peer, Kind::ACTIVE, id, data.length, spares.take(data.length)));
+                    active.push_back(Arrival::eager(peer, Kind::ACTIVE, id, data.length, Bytes::new()));
                     let Some(arrival) = active.back_mut() else { return false };
                     // SAFETY: the caller vouches for the data.
-                    unsafe { append(&mut arrival.bytes, data) };
-                    arrival.charge = cost_of(data.length);
-                    room.hold(arrival.charge);
+                    unsafe { hold(arrival, spares, room, data) };
                     true
                 },
             ),

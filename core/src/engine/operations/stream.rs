@@ -5,11 +5,13 @@ use std::collections::VecDeque;
 use laneway_plugin_api::Span;
 
 use super::{Arrival, Body, Goal};
+use crate::engine::connection::{Room, cost_of};
+use crate::engine::link::append;
 use crate::engine::requests::{Requests, State};
 use crate::engine::transfer::Source;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started, Status};
-use crate::memory::{Data, copy};
-use crate::wire::Kind;
+use crate::memory::{Data, Spares, copy};
+use crate::wire::{Bytes, Kind};
 use crate::{Error, Result};
 
 struct Receive {
@@ -49,6 +51,53 @@ impl Stream {
         self.receives.front_mut().filter(|it| is_next && it.sink.is_plain() && it.sink.length - it.filled >= length)
     }
 
+    /// Holds a payload that no receive waits for. Short ones share a segment, so that each costs little more than a copy.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub(super) unsafe fn hold_whole(
+        &mut self,
+        spares: &mut Spares,
+        room: &mut Room,
+        peer: EndpointId,
+        data: Span,
+    ) -> bool {
+        if !self.receives.is_empty() || data.length == 0 {
+            return false;
+        }
+        let has_room =
+            |last: &Arrival| last.body == Body::Eager && last.bytes.capacity() - last.bytes.len() >= data.length;
+        if !self.segments.back().is_some_and(has_room) {
+            self.add_segment(spares, peer, data.length);
+        }
+        let Some(last) = self.segments.back_mut() else { return false };
+        // SAFETY: the caller vouches for the data.
+        unsafe { append(&mut last.bytes, data) };
+        (last.length, last.charge) = (last.length + data.length, last.charge + cost_of(data.length));
+        room.hold(cost_of(data.length));
+        true
+    }
+
+    #[inline(never)]
+    fn add_segment(&mut self, spares: &mut Spares, peer: EndpointId, length: usize) {
+        const SHARED: usize = 1024;
+        let mut segment = Arrival::eager(peer, Kind::STREAM, 0, 0, Bytes::new());
+        spares.make_room(&mut segment.bytes, length.max(SHARED));
+        self.segments.push_back(segment);
+    }
+
+    /// Fills a buffer from the first segment if that is held and long enough, and says whether the segment is used up.
+    #[inline(always)]
+    fn read_at_once(&mut self, sink: &Data) -> Option<bool> {
+        let held = self.segments.front().filter(|_| self.receives.is_empty())?.payload()?;
+        let (bytes, into) = (held.get(self.consumed..)?.get(..sink.length)?, sink.flat()?);
+        // SAFETY: the buffer is valid for its length, which is that of the bytes.
+        unsafe { copy(bytes.as_ptr(), into, bytes.len()) };
+        self.consumed += bytes.len();
+        Some(self.consumed == held.len())
+    }
+
     /// Puts a payload into the first receive, unless that needs more than a copy.
     ///
     /// # Safety
@@ -80,7 +129,16 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn receive_stream(&mut self, id: EndpointId, sink: Data, wants_all: bool) -> RequestKey {
+    pub fn receive_stream(&mut self, id: EndpointId, sink: Data, wants_all: bool) -> Started {
+        if let Some(is_used_up) = self.connection(id).ok().and_then(
+            #[inline(always)]
+            |it| it.stream.read_at_once(&sink),
+        ) {
+            if is_used_up {
+                self.drop_segment(id.connection);
+            }
+            return Started::Done(0);
+        }
         let request = self.requests.add(State::Streaming(id.connection), Status { peer: id, ..Status::default() });
         match self.connection(id) {
             Ok(connection) => {
@@ -92,7 +150,7 @@ impl Engine {
             }
             Err(error) => self.finish(request, Err(error)),
         }
-        request
+        request.into()
     }
 
     pub(super) fn stream_place(&mut self, arrival: &Arrival) -> Option<(Data, usize, Goal)> {

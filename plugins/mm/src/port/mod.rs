@@ -32,6 +32,8 @@ pub struct MemoryPort {
     has_slots: bool,
     /// This is a forked child's copy.
     inherited: bool,
+    /// Short frames sent since the last poll.
+    burst: usize,
     address: Address,
     address_bytes: Vec<u8>,
     directory: Option<PathBuf>,
@@ -51,6 +53,7 @@ impl MemoryPort {
             shrink_at: Instant::now() + SHRINK_EVERY,
             has_slots: false,
             inherited: false,
+            burst: 0,
             address,
             address_bytes: address.to_bytes(),
             directory,
@@ -148,6 +151,7 @@ impl Port for MemoryPort {
         if thorough | self.links.need_care() {
             self.take_care(thorough);
         }
+        self.burst = 0;
         self.links.poll(events);
     }
 

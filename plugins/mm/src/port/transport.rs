@@ -7,6 +7,9 @@ use crate::link::Link;
 use crate::segment::Segment;
 use crate::setup::{Address, Dial, Host};
 
+/// More sends than this between two polls are taken for a stream, whose rate matters more than its latency.
+const LONG_BURST: usize = 64;
+
 impl MemoryPort {
     #[inline(never)]
     fn send_slowly(&mut self, id: LinkId, head: Head, data: &[u8]) -> Result<Posted> {
@@ -73,6 +76,10 @@ impl Transport for MemoryPort {
         if let Some(link) = self.links.find(id)
             && link.writer.send_quickly(head, data)
         {
+            self.burst += 1;
+            if self.burst > LONG_BURST {
+                link.writer.prefetch();
+            }
             link.notify();
             return Ok(Posted::Done);
         }

@@ -86,6 +86,17 @@ impl Writer {
         true
     }
 
+    /// Starts to take a line further on out of the reader's cache, so that a burst's stores overlap their misses.
+    /// A lone frame must not do this: the reader's look at the line after it would then miss.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        const AHEAD: usize = 12 * LINE;
+        let cursor = &self.ring.cursor;
+        if cursor.at + AHEAD < self.quick_until {
+            prefetch_to_write(cursor.pages.base().wrapping_add(cursor.at + AHEAD));
+        }
+    }
+
     /// Lends room for up to `wanted` bytes, in the large ring if the small one will not do and `allowance` permits.
     #[inline]
     pub fn reserve(&mut self, wanted: usize, allowance: &Allowance) -> Option<&mut [u8]> {
@@ -219,6 +230,17 @@ impl Ring {
         // SAFETY: the cursor has just been wrapped.
         unsafe { publish(cursor, head, length) };
         cursor.at = next;
+    }
+}
+
+#[inline(always)]
+fn prefetch_to_write(line: *const u8) {
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
     }
 }
 
