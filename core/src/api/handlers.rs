@@ -18,7 +18,7 @@ struct Inbox {
     /// The running handler has been replaced or removed, and is not to be put back.
     is_replaced: bool,
     /// Messages that found no handler, or found it running.
-    backlog: VecDeque<Arrival>,
+    backlog: VecDeque<Box<Arrival>>,
 }
 
 #[derive(Default)]
@@ -39,7 +39,7 @@ struct Running<'w> {
 
 impl Running<'_> {
     #[inline(always)]
-    fn call(&mut self, arrival: Arrival) {
+    fn call(&mut self, arrival: Box<Arrival>) {
         if let Some(handler) = &mut self.handler {
             handler(self.worker, Message::new(self.worker, arrival));
         }
@@ -88,7 +88,7 @@ impl Worker {
     }
 
     /// Takes an id's handler out, with the oldest message of its backlog.
-    fn check_out(&self, id: u64) -> Option<(Running<'_>, Option<Arrival>)> {
+    fn check_out(&self, id: u64) -> Option<(Running<'_>, Option<Box<Arrival>>)> {
         let mut inboxes = self.handlers.inboxes.borrow_mut();
         let inbox = inboxes.get_mut(&id).filter(|inbox| inbox.handler.is_some() && !inbox.is_running)?;
         inbox.is_running = true;
@@ -98,8 +98,8 @@ impl Worker {
     /// Handles an id's backlog, and then the engine's next messages while they have this id and any are `due`.
     pub(super) fn handle_active(&self, id: u64, due: &mut usize) {
         while let Some((mut running, oldest)) = self.check_out(id) {
-            if let Some(arrival) = oldest {
-                self.engine().hand_over_active(&arrival);
+            if let Some(mut arrival) = oldest {
+                self.engine().hand_over_active(&mut arrival);
                 running.call(arrival);
                 continue;
             }

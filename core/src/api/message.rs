@@ -1,6 +1,7 @@
 //! Messages that have arrived but have no buffer yet: claimed tagged ones, and active ones.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::handle::Mailbox;
@@ -29,13 +30,14 @@ impl Probe {
 /// A claimed or an active message. Dropping it discards its payload, and its sender succeeds.
 pub struct Message<'w> {
     worker: &'w Worker,
-    arrival: Arrival,
+    /// Taken only as this is dropped.
+    arrival: ManuallyDrop<Box<Arrival>>,
 }
 
 impl<'w> Message<'w> {
     #[inline]
-    pub(super) fn new(worker: &'w Worker, arrival: Arrival) -> Message<'w> {
-        Message { worker, arrival }
+    pub(super) fn new(worker: &'w Worker, arrival: Box<Arrival>) -> Message<'w> {
+        Message { worker, arrival: ManuallyDrop::new(arrival) }
     }
 
     /// Its tag, or its handler's id.
@@ -85,9 +87,9 @@ impl Drop for Message<'_> {
         if self.arrival.is_announced() && self.worker.is_own() {
             self.worker.engine().discard(self.arrival.take());
             self.worker.disturb();
-        } else if self.arrival.is_on_heap() {
-            self.worker.engine().recycle(self.arrival.take());
         }
+        // SAFETY: this is the box's last use.
+        self.worker.engine().reuse(unsafe { ManuallyDrop::take(&mut self.arrival) });
     }
 }
 
@@ -109,14 +111,14 @@ impl KeptMessage {
         if !Arc::ptr_eq(&self.mailbox, &worker.mailbox) {
             return Err(Error::invalid("the message came to another worker"));
         }
-        Ok(Message::new(worker, self.arrival.take()))
+        Ok(Message::new(worker, Box::new(self.arrival.take())))
     }
 }
 
 impl Drop for KeptMessage {
     fn drop(&mut self) {
         if self.arrival.is_announced() {
-            let arrival = self.arrival.take();
+            let arrival = Box::new(self.arrival.take());
             self.mailbox.post(Box::new(move |worker| drop(worker.map(|worker| Message::new(worker, arrival)))));
         }
     }

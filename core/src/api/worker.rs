@@ -149,7 +149,7 @@ impl Worker {
     pub(super) fn claim_from(&self, tags: Selector, from: Option<EndpointId>) -> Option<Message<'_>> {
         let arrival = self.engine().claim(tags, from)?;
         self.disturb();
-        Some(Message::new(self, arrival))
+        Some(Message::new(self, Box::new(arrival)))
     }
 
     /// Sets the handler of the active messages with this id. Until it has one, an id's messages wait.

@@ -31,8 +31,8 @@ pub use connection::{Counters, EndpointId, LaneCounters};
 use link::Link;
 pub use matching::Selector;
 use matching::{Posted, Unexpected};
-use operations::Group;
 pub(crate) use operations::{Arrival, Remote};
+use operations::{Group, Mailroom};
 use ports::Ports;
 use progress::Timer;
 use requests::Requests;
@@ -93,6 +93,8 @@ pub(crate) struct Engine {
     connections: SlotMap<ConnectionKey, Connection>,
     by_peer: Map<u64, ConnectionKey>,
     by_number: Map<u64, ConnectionKey>,
+    /// Peers, with their numbers for connections that ended lately. A hello for one of those may still be on its way.
+    bygones: VecDeque<(u64, u64)>,
     /// Connections with a step of closing to take once they are idle.
     closing: Vec<ConnectionKey>,
     listeners: Listeners,
@@ -104,7 +106,7 @@ pub(crate) struct Engine {
     posted: Posted,
     unexpected: Unexpected,
     /// Active messages for the layer above.
-    active: VecDeque<Arrival>,
+    active: Mailroom,
     transfers: Transfers,
 
     classes: Classes,
@@ -150,6 +152,7 @@ impl Engine {
             connections: SlotMap::default(),
             by_peer: Map::default(),
             by_number: Map::default(),
+            bygones: VecDeque::with_capacity(connection::BYGONES),
             closing: Vec::new(),
             listeners: Listeners::default(),
             planning: Planning::default(),
@@ -158,7 +161,7 @@ impl Engine {
             groups: SlotMap::default(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
-            active: VecDeque::new(),
+            active: Mailroom::default(),
             transfers,
             classes: Classes::default(),
             spares: Spares::default(),

@@ -12,6 +12,9 @@ use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, LinkKey, RequestKey, Started, Status};
 use crate::wire::{self, Control, Kind, Violation};
 
+/// How many ended connections a worker remembers.
+pub(in crate::engine) const BYGONES: usize = 1024;
+
 #[derive(Default)]
 pub(super) struct Closure {
     /// The user has connected or accepted, and not closed.
@@ -243,7 +246,12 @@ impl Engine {
         self.pump(self.connections[key].control);
         self.end_transfers(key, &Error::Closed);
         for link in self.release_links(key) {
-            self.close_link_now(link);
+            // A send completes only once its pieces have arrived, so no bulk link holds anything that was promised.
+            if self.links[link].is_bulk {
+                self.break_link(link, "the worker was closed")
+            } else {
+                self.close_link_now(link)
+            }
         }
         self.fail(key, Error::Closed);
     }
@@ -252,6 +260,8 @@ impl Engine {
         let connection = &mut self.connections[key];
         if !std::mem::take(&mut connection.control).is_null() {
             self.ports[connection.fast.port].lanes -= 1;
+            self.bygones.truncate(BYGONES - 1);
+            self.bygones.push_front((connection.peer.contact.worker, connection.peer.number.unwrap_or(0)));
         }
         (connection.inbound, connection.fast.below) = (LinkKey::null(), 0);
         let links = connection.links.to_vec();

@@ -113,6 +113,10 @@ impl Engine {
 
     /// The connection that a peer's first hello is for.
     fn find_or_add(&mut self, from: &Introduction) -> Result<ConnectionKey, Reject> {
+        // A link that lost a race can be accepted after its connection has ended. Messages sent on it would be lost.
+        if self.bygones.contains(&(from.contact.worker, from.number)) {
+            return Err(Reject::Later);
+        }
         let known = self.by_peer.get(&from.contact.worker).map(|&key| (key, &self.connections[key]));
         match known {
             Some((key, it))
@@ -173,9 +177,21 @@ impl Engine {
         if ![0, welcome.from.contact.worker].contains(&connection.peer.contact.worker) {
             return self.break_link(link, "another worker answers there");
         }
-        if connection.peer.number.is_some_and(|number| number != welcome.from.number) {
-            return self.try_later(key, link);
+        match connection.peer.number {
+            // What this side met was the peer's earlier connection. The new one may be sending on this link already.
+            Some(number) if number < welcome.from.number && matches!(connection.phase, Phase::Connecting(_)) => {
+                connection.peer.number = None;
+                for stale in connection.links.clone() {
+                    if self.links[stale].phase == link::Phase::Ready {
+                        self.detach(stale);
+                        self.break_link(stale, "its connection has ended");
+                    }
+                }
+            }
+            Some(number) if number != welcome.from.number => return self.try_later(key, link),
+            _ => {}
         }
+        let connection = &mut self.connections[key];
         if (welcome.acceptor_leads || connection.peer.number.is_none())
             && matches!(connection.phase, Phase::Connecting(_))
         {

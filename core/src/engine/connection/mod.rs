@@ -16,6 +16,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use attempt::Attempt;
+pub(super) use close::BYGONES;
 use credit::{Allowance, Credit};
 pub(super) use credit::{Room, cost_of};
 use laneway_plugin_api::host::Sender;

@@ -1,5 +1,7 @@
 //! Active messages. The engine only queues them: their handlers run above it.
 
+use std::collections::VecDeque;
+
 use super::Arrival;
 use crate::Error;
 use crate::engine::connection::{Message, Operation};
@@ -9,6 +11,32 @@ use crate::wire::{Kind, MAX_HEADER};
 
 /// A header and a payload up to this long are joined on the stack, and take the fast path.
 const JOINED: usize = 256;
+
+const IDLE_BOXES: usize = 256;
+
+/// Active messages for the layer above. Each is boxed, so that its way to its handler moves one word.
+#[derive(Default)]
+pub(in crate::engine) struct Mailroom {
+    queue: VecDeque<Box<Arrival>>,
+    /// Used boxes, with nothing on the heap.
+    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
+    idle: Vec<Box<Arrival>>,
+}
+
+impl Mailroom {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Queues a message, and has `fill` write it in place.
+    #[inline(always)]
+    pub fn push(&mut self, fill: impl FnOnce(&mut Arrival)) {
+        let mut arrival = self.idle.pop().unwrap_or_else(Arrival::blank);
+        fill(&mut arrival);
+        self.queue.push_back(arrival);
+    }
+}
 
 impl Engine {
     #[inline(always)]
@@ -41,21 +69,31 @@ impl Engine {
 
     #[inline]
     pub fn next_active_id(&self) -> Option<u64> {
-        self.active.front().map(|arrival| arrival.word)
+        self.active.queue.front().map(|arrival| arrival.word)
     }
 
     /// The oldest active message, if it has this id. It counts against the cap until it is handed over.
     #[inline(always)]
-    pub fn next_active(&mut self, id: u64, hands_over: bool) -> Option<Arrival> {
-        let arrival = self.active.front().filter(|arrival| arrival.word == id)?;
+    pub fn next_active(&mut self, id: u64, hands_over: bool) -> Option<Box<Arrival>> {
+        let arrival = self.active.queue.front_mut().filter(|arrival| arrival.word == id)?;
         if hands_over {
-            self.room.release(arrival.charge);
+            self.room.release(std::mem::take(&mut arrival.charge));
         }
-        self.active.pop_front()
+        self.active.queue.pop_front()
     }
 
-    #[inline]
-    pub fn hand_over_active(&mut self, arrival: &Arrival) {
-        self.room.release(arrival.charge);
+    pub fn hand_over_active(&mut self, arrival: &mut Arrival) {
+        self.room.release(std::mem::take(&mut arrival.charge));
+    }
+
+    /// Takes back a message that was handed over and needs no answer.
+    #[inline(always)]
+    pub fn reuse(&mut self, mut arrival: Box<Arrival>) {
+        if arrival.is_on_heap() {
+            self.spares.give(std::mem::take(&mut arrival.bytes));
+        }
+        if self.active.idle.len() < IDLE_BOXES {
+            self.active.idle.push(arrival);
+        }
     }
 }

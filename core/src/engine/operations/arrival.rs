@@ -61,10 +61,23 @@ impl Arrival {
         self.bytes.spilled()
     }
 
-    /// Moves out one that was handed over, and so no longer counts against the cap. An empty eager message stays.
+    #[cold]
+    pub(super) fn blank() -> Box<Arrival> {
+        Box::new(Arrival::eager(EndpointId::default(), Kind::ACTIVE, 0, 0, Bytes::new()))
+    }
+
+    /// Makes it an active message with no header, and no bytes yet.
+    #[inline(always)]
+    pub(super) fn refill(&mut self, source: EndpointId, id: u64, length: usize) {
+        (self.source, self.word, self.length, self.header, self.kind, self.body) =
+            (source, id, length, 0, Kind::ACTIVE, Body::Eager);
+        // SAFETY: bytes need no dropping.
+        unsafe { self.bytes.set_len(0) };
+    }
+
+    /// Moves it out, and leaves an empty eager message.
     #[inline]
     pub fn take(&mut self) -> Arrival {
-        self.charge = 0;
         std::mem::replace(self, Arrival::eager(self.source, self.kind, self.word, 0, Bytes::new()))
     }
 
@@ -207,7 +220,7 @@ impl Engine {
     pub(in crate::engine) fn arrive(&mut self, arrival: Arrival) {
         match arrival.kind {
             Kind::TAGGED => self.match_or_keep(arrival),
-            Kind::ACTIVE => self.active.push_back(arrival),
+            Kind::ACTIVE => self.active.push(|slot| *slot = arrival),
             Kind::STREAM => self.append_to_stream(arrival),
             Kind::PUT => match self.put_place(&arrival) {
                 Ok((sink, goal)) => self.deliver(arrival, sink, goal),
@@ -277,7 +290,7 @@ impl Engine {
     #[inline]
     pub(super) fn hand_over(&mut self, mut arrival: Arrival) -> Arrival {
         self.acknowledge(&arrival);
-        self.room.release(arrival.charge);
+        self.room.release(std::mem::take(&mut arrival.charge));
         if !arrival.is_announced() {
             arrival.body = Body::Eager;
         }

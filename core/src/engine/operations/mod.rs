@@ -9,6 +9,7 @@ mod serve;
 mod stream;
 mod tagged;
 
+pub(super) use active::Mailroom;
 pub(crate) use arrival::Arrival;
 pub(super) use arrival::{Announced, Body, Goal};
 pub(super) use order::{Group, Order};

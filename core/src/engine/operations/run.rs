@@ -131,10 +131,14 @@ impl Engine {
                 credit,
                 #[inline(always)]
                 |id, data| {
-                    active.push_back(Arrival::eager(peer, Kind::ACTIVE, id, data.length, Bytes::new()));
-                    let Some(arrival) = active.back_mut() else { return false };
-                    // SAFETY: the caller vouches for the data.
-                    unsafe { hold(arrival, spares, room, data) };
+                    active.push(
+                        #[inline(always)]
+                        |arrival| {
+                            arrival.refill(peer, id, data.length);
+                            // SAFETY: the caller vouches for the data.
+                            unsafe { hold(arrival, spares, room, data) };
+                        },
+                    );
                     true
                 },
             ),

@@ -32,7 +32,7 @@ pub struct MemoryPort {
     has_slots: bool,
     /// This is a forked child's copy.
     inherited: bool,
-    /// Short frames sent since the last poll.
+    /// Frames sent since anything last arrived.
     burst: usize,
     address: Address,
     address_bytes: Vec<u8>,
@@ -151,8 +151,11 @@ impl Port for MemoryPort {
         if thorough | self.links.need_care() {
             self.take_care(thorough);
         }
-        self.burst = 0;
+        let room = events.room();
         self.links.poll(events);
+        if events.room() < room {
+            self.burst = 0;
+        }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -7,8 +7,8 @@ use crate::link::Link;
 use crate::segment::Segment;
 use crate::setup::{Address, Dial, Host};
 
-/// More sends than this between two polls are taken for a stream, whose rate matters more than its latency.
-const LONG_BURST: usize = 64;
+/// More sends than this with no answer are taken for a stream, whose rate matters more than its latency.
+const LONG_BURST: usize = 16;
 
 impl MemoryPort {
     #[inline(never)]
@@ -107,6 +107,10 @@ impl Transport for MemoryPort {
             return Err(Code::Invalid.because("a frame was committed without its room being reserved"));
         }
         link.notify();
+        self.burst += 1;
+        if self.burst > LONG_BURST {
+            link.writer.prefetch_frame(length);
+        }
         Ok(Posted::Done)
     }
 

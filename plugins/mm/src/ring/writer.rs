@@ -97,6 +97,18 @@ impl Writer {
         }
     }
 
+    /// The same for a stream of longer frames: takes the free lines that the next one of this length will fill.
+    #[inline]
+    pub fn prefetch_frame(&self, length: usize) {
+        const MOST: usize = 64 * LINE;
+        let Ring { cursor, free_until, .. } = &self.ring;
+        let free = free_until.saturating_sub(cursor.lap).min(cursor.capacity as u64) as usize;
+        // The reader may be waiting on the very next line.
+        for at in (cursor.at + LINE..free.min(cursor.at + footprint(length).min(MOST) + 2 * LINE)).step_by(LINE) {
+            prefetch_to_write(cursor.pages.base().wrapping_add(at));
+        }
+    }
+
     /// Lends room for up to `wanted` bytes, in the large ring if the small one will not do and `allowance` permits.
     #[inline]
     pub fn reserve(&mut self, wanted: usize, allowance: &Allowance) -> Option<&mut [u8]> {
