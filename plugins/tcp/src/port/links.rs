@@ -49,7 +49,7 @@ pub struct Links {
 
 impl Links {
     pub fn new(shared: Shared) -> Links {
-        let (entries, down, ready, sending, hot) = Default::default();
+        let ((entries, down, ready, sending), hot) = (Default::default(), Vec::with_capacity(MOST_HOT));
         Links { shared, entries, down, ready, sending, hot, last_slept: 0, due: None }
     }
 
