@@ -1,0 +1,102 @@
+//! What the driver knows about an address.
+
+use cudarc::driver::sys::CUpointer_attribute::{self, *};
+use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUmemorytype, CUresult};
+use laneway_plugin_api::Class;
+
+use crate::Driver;
+
+/// Memory of the first GPU. The device of such a class is the GPU's ordinal in the process that holds the memory.
+pub const CUDA: Class = Class::named("cuda");
+
+/// How another process can map an allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// It cannot: the memory is managed, from a pool, or was created with no handle type.
+    Private,
+    /// By an IPC handle, like all that `cudaMalloc` gives.
+    Plain,
+    /// By a descriptor, as `cuMemCreate` allows if it is asked to.
+    Virtual,
+}
+
+/// An allocation of device memory, or one mapped chunk of a virtual range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocation {
+    /// Its GPU's ordinal.
+    pub gpu: u32,
+    /// No other allocation of this process ever has the same.
+    pub id: u64,
+    /// Its first byte.
+    pub base: u64,
+    /// Its length.
+    pub length: u64,
+    /// How it can be shared.
+    pub sharing: Sharing,
+}
+
+impl Allocation {
+    /// Whether `length` bytes at `address` lie within it.
+    pub fn holds(&self, address: u64, length: u64) -> bool {
+        let end = address.checked_sub(self.base).and_then(|offset| offset.checked_add(length));
+        end.is_some_and(|end| end <= self.length)
+    }
+
+    /// Its class.
+    pub fn class(&self) -> Class {
+        CUDA.on(self.gpu).with(if self.sharing == Sharing::Private { 0 } else { Class::EXPORTABLE })
+    }
+}
+
+impl Driver {
+    /// The device memory that holds `address`. There is none while the process has not initialised CUDA.
+    pub fn find(self, address: u64) -> Option<Allocation> {
+        // Host memory is asked about most, and the driver's time grows with the number of attributes.
+        let [kind] = self.attributes(address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE])?;
+        if kind != CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 {
+            return None;
+        }
+        let wanted = [
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        ];
+        let [gpu, id, base, length, is_plain] = self.attributes(address, wanted)?;
+        let whole = Allocation { gpu: gpu as u32, id, base, length, sharing: Sharing::Plain };
+        if is_plain != 0 {
+            return Some(whole);
+        }
+        Some(match self.shareable_chunk(address) {
+            Some((base, length)) => Allocation { base, length, sharing: Sharing::Virtual, ..whole },
+            None => Allocation { sharing: Sharing::Private, ..whole },
+        })
+    }
+
+    /// Whether an allocation has not been freed.
+    pub fn is_live(self, allocation: &Allocation) -> bool {
+        self.attributes(allocation.base, [CU_POINTER_ATTRIBUTE_BUFFER_ID]) == Some([allocation.id])
+    }
+
+    fn shareable_chunk(self, address: u64) -> Option<(u64, u64)> {
+        let wanted = [
+            CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+            CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+            CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+            CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
+        ];
+        let [handles, pool, base, length] = self.attributes(address, wanted)?;
+        let by_descriptor = u64::from(CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR.0);
+        (handles & by_descriptor != 0 && pool == 0).then_some((base, length))
+    }
+
+    /// An attribute narrower than a word fills its low bytes: CUDA runs only on little-endian hosts.
+    fn attributes<const N: usize>(self, address: u64, mut names: [CUpointer_attribute; N]) -> Option<[u64; N]> {
+        let mut values = [0; N];
+        let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+        // SAFETY: there is a word for each attribute, and none that is asked for is wider.
+        let status = unsafe { sys::cuPointerGetAttributes(N as u32, names.as_mut_ptr(), places.as_mut_ptr(), address) };
+        (status == CUresult::CUDA_SUCCESS).then_some(values)
+    }
+}

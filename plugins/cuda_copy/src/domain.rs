@@ -1,0 +1,102 @@
+//! The plugin's one device: its capabilities, pointers and allocations.
+
+use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
+
+use laneway_cuda::{CUDA, Driver, Gpu, Sharing};
+use laneway_plugin_api::{
+    Capability, Class, Code, Device, Domain, Level, Operation, Pointer, Result, Span, Values, log,
+};
+
+use crate::port::CopyPort;
+
+const ANY_GPU: Class = CUDA.on(Class::ANY_DEVICE);
+const PINNED: Class = Class::HOST.with(Class::PINNED);
+const POLL_NS: u32 = 5;
+const NONE_YET: u32 = u32::MAX;
+
+/// The longest list in one call.
+pub const MAX_LIST: usize = 4096;
+const WITH_PINNED: Capability = Capability {
+    piece_size: 2 << 20,
+    max_list: MAX_LIST as u32,
+    ..Capability::new(Operation::COPY, 6000.0, 3000.0, 45.0)
+};
+/// The driver copies ordinary memory through a buffer of its own, and makes the caller wait. It serves when no memory
+/// can be pinned.
+const WITH_PAGEABLE: Capability = Capability { overhead_ns: 20_000.0, bandwidth_gbs: 5.0, ..WITH_PINNED };
+
+/// The GPUs of this process.
+#[derive(Clone)]
+pub struct Engine {
+    pub driver: Driver,
+    /// The GPU whose memory was seen last.
+    recent: Arc<AtomicU32>,
+}
+
+impl Engine {
+    /// A GPU for work that names none. One that the caller uses is best: a context on another would take its memory.
+    pub fn any_gpu(&self) -> Result<&'static Gpu> {
+        match self.recent.load(Relaxed) {
+            NONE_YET => self.driver.gpu(self.driver.current_gpu().unwrap_or(0)),
+            recent => self.driver.gpu(recent),
+        }
+    }
+}
+
+impl Domain for Engine {
+    type Port = CopyPort;
+
+    fn discover(_: &Values) -> Result<Vec<Device<Engine>>> {
+        let engine = Engine { driver: Driver::load()?, recent: Arc::new(NONE_YET.into()) };
+        let both_ways = |(host, cost): (Class, Capability)| {
+            [(host, ANY_GPU), (ANY_GPU, host)].map(|(source, destination)| Capability { source, destination, ..cost })
+        };
+        let capabilities = [(PINNED, WITH_PINNED), (Class::HOST, WITH_PAGEABLE)].into_iter().flat_map(both_ways);
+        let mut device = Device::usable("gpus", engine, capabilities.collect());
+        device.staging = vec![PINNED, CUDA];
+        device.poll_ns = POLL_NS;
+        Ok(vec![device])
+    }
+
+    fn open_port(&self) -> Result<CopyPort> {
+        Ok(CopyPort::new(self.clone()))
+    }
+
+    fn query(&self, address: u64, _: bool) -> Option<Pointer> {
+        static PRIVATE_MEMORY: Once = Once::new();
+        let found = self.driver.find(address)?;
+        if self.recent.load(Relaxed) != found.gpu {
+            self.recent.store(found.gpu, Relaxed);
+        }
+        if found.sharing == Sharing::Private {
+            let advice = "device memory that is managed, from a stream-ordered pool, or created without a POSIX handle \
+                type is staged through the host, even for a peer on this one; memory from cudaMalloc is not";
+            PRIVATE_MEMORY.call_once(|| log(Level::INFO, advice));
+        }
+        let whole = Span { address: ptr::without_provenance_mut(found.base as usize), length: found.length as usize };
+        Some(Pointer { buffer_id: found.id, ..Pointer::of(found.class(), whole) })
+    }
+
+    fn allocate(&self, class: &Class, length: usize) -> Result<Span> {
+        if *class == PINNED {
+            self.any_gpu()?.allocate_pinned(length)
+        } else if ANY_GPU.admits(class) {
+            self.driver.gpu(class.device)?.allocate(length)
+        } else {
+            Err(Code::Unsupported.because(format!("cuda_copy cannot allocate memory of the class {class}")))
+        }
+    }
+
+    unsafe fn free(&self, memory: Span) {
+        // SAFETY: the caller vouches that the memory came from `allocate`, and the driver tells of which class it is.
+        let _ = unsafe {
+            match self.driver.find(memory.address.addr() as u64) {
+                Some(found) => self.driver.gpu(found.gpu).map(|gpu| gpu.free(memory)),
+                None => self.any_gpu().map(|gpu| gpu.free_pinned(memory)),
+            }
+        };
+    }
+}

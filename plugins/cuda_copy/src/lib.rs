@@ -1,0 +1,9 @@
+//! Laneway's memory engine for CUDA memory: it recognises device pointers, and copies between them and host memory.
+//!
+//! Its one device stands for all GPUs, since counting them would initialise CUDA in a process that may never use one.
+
+mod domain;
+mod port;
+mod queue;
+
+laneway_plugin_api::export_plugin!(memory_engine "cuda_copy": domain::Engine);

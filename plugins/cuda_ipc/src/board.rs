@@ -1,0 +1,85 @@
+//! The memory that the two sides of a link share.
+
+use std::os::fd::OwnedFd;
+use std::ptr;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use laneway_plugin_api::{Code, Result};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::slot::Slot;
+use crate::socket::failed;
+
+const SIZE: usize = size_of::<[Half; 2]>();
+
+/// What one side tells the other. Every field is atomic, so nothing that the peer writes is unsound to read.
+#[repr(C)]
+pub struct Half {
+    /// The number of this side's last batch that has ended. Its GPU writes this.
+    pub finished: AtomicU32,
+    /// Set when this side sleeps with offers out. The other side clears it when it fetches one, and wakes this one.
+    pub is_asleep: AtomicU32,
+    /// Rises with each message that this side sends, which spares the other a system call to look for them.
+    pub mail: AtomicU64,
+    /// This side's offers.
+    pub slots: [Slot; 256],
+}
+
+/// One side's view of the memory.
+pub struct Board {
+    halves: *mut [Half; 2],
+    /// The side that connected has the first half.
+    has_connected: bool,
+}
+
+// SAFETY: the memory is all atomics, and stays mapped while this lives.
+unsafe impl Send for Board {}
+
+impl Board {
+    /// Makes the memory for the side that connects, and the file by which the other side joins.
+    pub fn create() -> Result<(Board, OwnedFd)> {
+        let create = || {
+            let file = fs::memfd_create("laneway-cuda-link", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, SIZE as u64))?;
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK).map(|()| file)
+        };
+        let file = create().map_err(failed("make shared memory"))?;
+        Ok((Board::map(&file, true)?, file))
+    }
+
+    pub fn join(file: &OwnedFd) -> Result<Board> {
+        let is_sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if !is_sealed || !fs::fstat(file).is_ok_and(|about| about.st_size as u64 == SIZE as u64) {
+            return Err(Code::Invalid.because("the peer's shared memory has the wrong size, or may shrink"));
+        }
+        Board::map(file, false)
+    }
+
+    fn map(file: &OwnedFd, has_connected: bool) -> Result<Board> {
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses a free address.
+        let halves = unsafe { mm::mmap(ptr::null_mut(), SIZE, rights, MapFlags::SHARED, file, 0) };
+        Ok(Board { halves: halves.map_err(failed("map shared memory"))?.cast(), has_connected })
+    }
+
+    fn half(&self, of_acceptor: bool) -> &Half {
+        // SAFETY: the file holds both halves and cannot shrink, and any bytes are valid atomics.
+        unsafe { &(*self.halves)[usize::from(of_acceptor)] }
+    }
+
+    pub fn ours(&self) -> &Half {
+        self.half(!self.has_connected)
+    }
+
+    pub fn theirs(&self) -> &Half {
+        self.half(self.has_connected)
+    }
+}
+
+impl Drop for Board {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this board's own, and nothing borrows it any more.
+        let _ = unsafe { mm::munmap(self.halves.cast(), SIZE) };
+    }
+}

@@ -1,0 +1,164 @@
+//! The shared state of one offer.
+//!
+//! Every step is one compare-and-swap of one word, so both sides see one history and one outcome:
+//!
+//! ```text
+//! Offered -> Fetched -> Copying -> Done
+//!    |          |          |
+//!  Vacant     Failed     Failed
+//! ```
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+/// A side's part in a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Sender,
+    Receiver,
+}
+
+impl Role {
+    pub fn other(self) -> Role {
+        if self == Role::Sender { Role::Receiver } else { Role::Sender }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Recalled,
+    Closed,
+    /// The driver failed to map or copy this buffer.
+    Buffer,
+    /// The two GPUs have no peer access.
+    Gpus,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Never used, or taken back before it was fetched.
+    Vacant,
+    Offered,
+    Fetched,
+    /// One side's GPU is copying it, in the batch of this number.
+    Copying(Role, u16),
+    Done,
+    Failed(Failure),
+}
+
+impl Phase {
+    fn encode(self) -> u32 {
+        match self {
+            Phase::Vacant => 0,
+            Phase::Offered => 1,
+            Phase::Fetched => 2,
+            Phase::Copying(role, batch) => (3 + role as u32) | u32::from(batch) << 16,
+            Phase::Done => 5,
+            Phase::Failed(failure) => 6 + failure as u32,
+        }
+    }
+
+    fn decode(bits: u32) -> Phase {
+        match bits as u16 {
+            0 => Phase::Vacant,
+            1 => Phase::Offered,
+            2 => Phase::Fetched,
+            3 => Phase::Copying(Role::Sender, (bits >> 16) as u16),
+            4 => Phase::Copying(Role::Receiver, (bits >> 16) as u16),
+            5 => Phase::Done,
+            6 => Phase::Failed(Failure::Recalled),
+            7 => Phase::Failed(Failure::Closed),
+            9 => Phase::Failed(Failure::Gpus),
+            _ => Phase::Failed(Failure::Buffer),
+        }
+    }
+}
+
+/// Where one side's buffer is.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The buffer id of its allocation.
+    pub id: u64,
+    /// Its address in its own process.
+    pub address: u64,
+    /// Its GPU's UUID, folded into a word.
+    pub gpu: u64,
+}
+
+#[repr(C, align(64))]
+pub struct Slot {
+    /// The offer's serial number in the high half, and its phase in the low.
+    state: AtomicU64,
+    length: AtomicU64,
+    /// The place of each role.
+    places: [[AtomicU64; 3]; 2],
+    /// The serial number of the last offer whose outcome the receiver has seen.
+    seen: AtomicU32,
+}
+
+fn state(serial: u32, phase: Phase) -> u64 {
+    u64::from(serial) << 32 | u64::from(phase.encode())
+}
+
+impl Slot {
+    fn serial(&self) -> u32 {
+        (self.state.load(Relaxed) >> 32) as u32
+    }
+
+    /// The phase of the offer `serial`, which is vacant if the slot holds another.
+    pub fn phase(&self, serial: u32) -> Phase {
+        let word = self.state.load(SeqCst);
+        if word >> 32 == serial.into() { Phase::decode(word as u32) } else { Phase::Vacant }
+    }
+
+    /// Takes a step, unless the phase is no longer `from`.
+    pub fn change(&self, serial: u32, from: Phase, to: Phase) -> bool {
+        self.state.compare_exchange(state(serial, from), state(serial, to), SeqCst, SeqCst).is_ok()
+    }
+
+    /// Whether the receiver has no more use for it.
+    pub fn is_released(&self) -> bool {
+        let serial = self.serial();
+        self.phase(serial) == Phase::Vacant || self.seen.load(SeqCst) == serial
+    }
+
+    pub fn release(&self, serial: u32) {
+        self.seen.store(serial, SeqCst);
+    }
+
+    /// Puts a new offer in a released slot, and returns its serial number.
+    pub fn offer(&self, from: Place, length: u64) -> u32 {
+        let serial = self.serial().wrapping_add(1);
+        self.seen.store(serial.wrapping_sub(1), Relaxed);
+        self.length.store(length, Relaxed);
+        self.set_place(Role::Sender, from);
+        self.state.store(state(serial, Phase::Offered), SeqCst);
+        serial
+    }
+
+    /// Says where an offer goes, unless it has been taken back.
+    pub fn fetch(&self, serial: u32, into: Place) -> bool {
+        self.set_place(Role::Receiver, into);
+        self.change(serial, Phase::Offered, Phase::Fetched)
+    }
+
+    /// Ends the offer, unless it is being copied or has ended.
+    pub fn stop(&self, serial: u32, failure: Failure) {
+        if !self.change(serial, Phase::Offered, Phase::Vacant) {
+            self.change(serial, Phase::Fetched, Phase::Failed(failure));
+        }
+    }
+
+    pub fn length(&self) -> u64 {
+        self.length.load(SeqCst)
+    }
+
+    pub fn place(&self, role: Role) -> Place {
+        let [id, address, gpu] = self.places[role as usize].each_ref().map(|word| word.load(Relaxed));
+        Place { id, address, gpu }
+    }
+
+    fn set_place(&self, role: Role, Place { id, address, gpu }: Place) {
+        self.places[role as usize].iter().zip([id, address, gpu]).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+}

@@ -1,0 +1,131 @@
+//! Addresses, and the Unix sockets that they lead to.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use laneway_plugin_api::{Code, Error, Result};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::process::{Pid, geteuid};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// Covers the address, the messages and the board.
+const VERSION: u64 = 1;
+pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Makes the error for a system call that failed while `doing` something.
+pub fn failed(doing: &'static str) -> impl Fn(Errno) -> Error {
+    move |errno| match errno {
+        Errno::MFILE => Code::Exhausted.because(format!("cannot {doing}: out of descriptors; raise `ulimit -n`")),
+        _ => Code::Failed.while_doing(doing, errno),
+    }
+}
+
+/// Splits `N` words off what a peer wrote.
+pub fn words<const N: usize>(bytes: &[u8]) -> Option<([u64; N], &[u8])> {
+    let (first, rest) = bytes.split_at_checked(N * 8)?;
+    Some((<[[u8; 8]; N]>::try_from(first.as_chunks().0).ok()?.map(u64::from_le_bytes), rest))
+}
+
+/// Where a port listens.
+pub struct Address {
+    /// Tells apart the spaces of abstract socket names: the boot and the network namespace. Zero if unknown.
+    space: u64,
+    name: u64,
+    /// Anyone can list the name, so this shows that a peer was given the address.
+    pub secret: u64,
+}
+
+impl Address {
+    pub fn new() -> Result<Address> {
+        let mut random = [[0; 8]; 2];
+        retry_on_intr(|| getrandom(random.as_flattened_mut(), GetRandomFlags::empty()))
+            .map_err(failed("get random bytes"))?;
+        let space = || {
+            let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+            let boot = u64::from_str_radix(boot.replace('-', "").get(..16)?, 16).ok()?;
+            Some(boot ^ rustix::fs::stat("/proc/thread-self/ns/net").ok()?.st_ino)
+        };
+        let [name, secret] = random.map(u64::from_le_bytes);
+        Ok(Address { space: space().unwrap_or(0), name, secret })
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [VERSION, self.space, self.name, self.secret].map(u64::to_le_bytes).concat()
+    }
+
+    /// Reads a peer's address, unless it is certain to be out of this one's reach.
+    pub fn neighbour(&self, bytes: &[u8]) -> Result<Address> {
+        match (words(bytes), words(bytes)) {
+            (Some(([version], _)), _) if version != VERSION => Err(Code::Unreachable.because(format!(
+                "the peer has cuda_ipc version {version} and this side {VERSION}; run one release on both"
+            ))),
+            (_, Some(([_, space, _, _], []))) if space != self.space && space != 0 && self.space != 0 => {
+                Err(Code::Unreachable.because("the peer is on another host, or in another network namespace"))
+            }
+            (_, Some(([_, space, name, secret], []))) => Ok(Address { space, name, secret }),
+            _ => Err(Code::Invalid.because(format!("the cuda_ipc address of {} bytes is damaged", bytes.len()))),
+        }
+    }
+
+    fn socket(&self) -> rustix::io::Result<(OwnedFd, SocketAddrUnix)> {
+        let name = SocketAddrUnix::new_abstract_name(format!("laneway-cuda-{:016x}", self.name).as_bytes())?;
+        Ok((net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?, name))
+    }
+
+    pub fn listen(&self) -> Result<OwnedFd> {
+        let (socket, name) = self.socket().map_err(failed("make a socket"))?;
+        net::bind(&socket, &name).and_then(|()| net::listen(&socket, i32::MAX)).map_err(failed("listen"))?;
+        Ok(socket)
+    }
+
+    pub fn dial(&self) -> Result<OwnedFd> {
+        let (socket, name) = self.socket().map_err(failed("make a socket"))?;
+        net::connect(&socket, &name).map_err(|errno| Code::Unreachable.while_doing("connect to the peer", errno))?;
+        Ok(socket)
+    }
+}
+
+/// The process at the other end, which is `None` outside this pid namespace. Fails if it is another user's.
+pub fn peer_of(socket: &OwnedFd) -> Result<Option<Pid>> {
+    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
+    let (place, mut size) = ((&raw mut peer).cast(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `size` bytes of integers. If it fails, the user stays one that cannot exist.
+    unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut size) };
+    if peer.uid != geteuid().as_raw() {
+        return Err(Code::Unreachable.because(format!("the peer runs as another user ({})", peer.uid)));
+    }
+    Ok(Pid::from_raw(peer.pid))
+}
+
+/// Sends one packet, and perhaps a descriptor with it.
+pub fn send(socket: impl AsFd, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> rustix::io::Result<()> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut room);
+    if file.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    retry_on_intr(|| net::sendmsg(&socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)).map(drop)
+}
+
+/// Receives one packet, and the descriptor that came with it. It is empty at the socket's end.
+pub fn receive(socket: impl AsFd, into: &mut [u8]) -> rustix::io::Result<(usize, Option<OwnedFd>)> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut room);
+    let length = loop {
+        match net::recvmsg(&socket, &mut [IoSliceMut::new(into)], &mut control, RecvFlags::CMSG_CLOEXEC) {
+            // A reset is reported once, ahead of the packets that are still to be read.
+            Err(Errno::INTR | Errno::CONNRESET) => {}
+            received => break received?.bytes,
+        }
+    };
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    Ok((length, file))
+}

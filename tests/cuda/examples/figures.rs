@@ -1,0 +1,126 @@
+//! Measures the figures in `docs/gpu.md`, with two processes on GPU 0.
+
+#![allow(dead_code, unused_imports, reason = "the tests use more of their modules than this does")]
+
+#[path = "../tests/gpu/cuda.rs"]
+mod cuda;
+#[path = "../tests/gpu/job.rs"]
+mod job;
+#[path = "../tests/gpu/log.rs"]
+mod log;
+#[path = "../tests/gpu/party.rs"]
+mod party;
+
+use std::time::Instant;
+
+use laneway::{Access, List, Raw, Request, Source};
+
+use crate::cuda::{Buffer, Kind, use_gpu};
+use crate::job::Rank;
+use crate::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC};
+
+fn main() {
+    job::run("figures::rank", 2, false, measure);
+}
+
+fn measure(rank: &Rank) {
+    let party = Party::join(rank, WITH_IPC);
+    detection(&party, "CUDA not initialised");
+    use_gpu(0);
+    detection(&party, "CUDA initialised");
+    for length in [8, 64 << 10, 1 << 20] {
+        latency(&party, "ipc", length);
+    }
+    for (length, window, rounds) in [(8, 64, 200), (64 << 10, 64, 200), (64 << 20, 8, 20)] {
+        stream(&party, "ipc", Kind::Plain, length, window, rounds);
+    }
+    list_put(&party);
+    drop(party);
+    for (transports, length, rounds) in [(STAGED_MM, 64 << 20, 1), (STAGED_TCP, 1_000_000, 30)] {
+        let party = Party::join(rank, transports);
+        latency(&party, transports, 8);
+        for kind in [Kind::Plain, Kind::Host] {
+            stream(&party, transports, kind, length, 8, rounds);
+        }
+    }
+}
+
+fn spin<B: Source>(party: &Party, request: Request<'_, B>) {
+    while !request.is_done() {
+        party.worker.progress();
+    }
+    party::finish(request);
+}
+
+/// Microseconds for one round: the median of five runs, after one to warm up.
+fn time(party: &Party, rounds: u32, mut round: impl FnMut()) -> f64 {
+    let mut run = || {
+        party.rank.gather(&[], || _ = party.worker.progress());
+        let start = Instant::now();
+        (0..rounds).for_each(|_| round());
+        start.elapsed().as_secs_f64() * 1e6 / f64::from(rounds)
+    };
+    let mut times = [(); 6].map(|()| run());
+    times[1..].sort_by(f64::total_cmp);
+    times[3]
+}
+
+fn report(party: &Party, line: String) {
+    if party.is_first() {
+        println!("{line}");
+    }
+}
+
+fn latency(party: &Party, label: &str, length: usize) {
+    let (peer, buffer) = (party.peer(), Buffer::new(Kind::Plain, length));
+    let round_trip = time(party, 300, || {
+        for sends in [party.is_first(), !party.is_first()] {
+            spin(party, if sends { peer.send(0, buffer.whole()) } else { peer.receive(0, buffer.whole()) });
+        }
+    });
+    report(party, format!("{label}: latency, {length} B: {:.1} us", round_trip / 2.0));
+}
+
+/// Microseconds for each message of a window, which the receiver acknowledges as a whole.
+fn windows(party: &Party, parts: &[Raw], rounds: u32) -> f64 {
+    let peer = party.peer();
+    let window = time(party, rounds, || {
+        let post = |&part| if party.is_first() { peer.send(0, part) } else { peer.receive(0, part) };
+        parts.iter().map(post).collect::<Vec<_>>().into_iter().for_each(|request| spin(party, request));
+        spin(party, if party.is_first() { peer.receive(1, ()) } else { peer.send(1, ()) });
+    });
+    window / parts.len() as f64
+}
+
+fn stream(party: &Party, label: &str, kind: Kind, length: usize, window: usize, rounds: u32) {
+    let buffers: Vec<_> = (0..window).map(|_| Buffer::holding(kind, &vec![1; length])).collect();
+    let each = windows(party, &buffers.iter().map(Buffer::whole).collect::<Vec<_>>(), rounds);
+    let (rate, bandwidth) = (each.recip(), length as f64 / each / 1e3);
+    report(party, format!("{label}: {kind:?}, windows of {window} x {length} B: {rate:.2} M/s, {bandwidth:.2} GB/s"));
+}
+
+fn detection(party: &Party, label: &str) {
+    let buffer = Buffer::new(Kind::Host, 64 * 8);
+    let unknown: Vec<_> = (0..64).map(|at| buffer.part(at * 8..at * 8 + 8)).collect();
+    // SAFETY: the buffer outlives the requests.
+    let declared: Vec<_> = (0..64).map(|at| unsafe { Raw::host((buffer.address + at * 8) as *const u8, 8) }).collect();
+    let [declared, unknown] = [declared, unknown].map(|parts| 1e3 * windows(party, &parts, 5000));
+    report(party, format!("host, 8 B, {label}: {declared:.0} ns a message by Raw::host, {unknown:.0} by Raw::new"));
+}
+
+fn list_put(party: &Party) {
+    let (context, buffer) = (party.worker.context(), Buffer::new(Kind::Plain, 4096 * 4096));
+    // SAFETY: the buffer outlives the region and its accesses.
+    let region = unsafe { context.register_raw(buffer.address as *mut u8, buffer.length, Access::ALL) }.unwrap();
+    let remote = context.unpack(&party.meet(&region.key())[1]).unwrap();
+    let ranges: Vec<_> = (0..4096).map(|at| at * 4096..at * 4096 + 2048).collect();
+    let each = time(party, 10, || {
+        if party.is_first() {
+            let list = List::new(ranges.iter().map(|range| buffer.part(range.start as usize..range.end as usize)));
+            spin(party, party.peer().put_list(&remote, &ranges, list));
+            spin(party, party.peer().flush());
+        }
+    });
+    party.rank.gather(&[], || _ = party.worker.progress());
+    report(party, format!("list put and flush, 4096 x 2 KiB: {each:.0} us"));
+}

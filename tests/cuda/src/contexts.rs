@@ -1,0 +1,94 @@
+//! Devices and contexts.
+
+use std::cell::RefCell;
+use std::ffi::c_char;
+
+use crate::machine::Machine;
+use crate::state::{Driver, INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, Result, require};
+
+thread_local!(static CURRENT: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) });
+
+pub struct Context {
+    pub ordinal: u32,
+    is_primary: bool,
+    /// The error that has killed it.
+    pub fault: Option<u32>,
+}
+
+impl Driver {
+    pub fn gpu(&self, ordinal: u32) -> Result<u8> {
+        self.machine.as_ref().and_then(|machine| machine.visible.get(ordinal as usize)).copied().ok_or(INVALID_DEVICE)
+    }
+
+    /// The thread's context and its GPU's ordinal, if it is alive.
+    pub fn current(&self) -> Result<(u64, u32)> {
+        let handle = CURRENT.with_borrow(|stack| stack.last().copied()).ok_or(INVALID_CONTEXT)?;
+        self.is_alive(handle).map(|()| (handle, self.contexts[&handle].ordinal))
+    }
+
+    pub fn is_alive(&self, context: u64) -> Result {
+        self.contexts[&context].fault.map_or(Ok(()), Err)
+    }
+
+    fn add_context(&mut self, ordinal: u32, is_primary: bool) -> Result<u64> {
+        let handle = self.gpu(ordinal).map(|_| self.new_handle())?;
+        self.contexts.insert(handle, Context { ordinal, is_primary, fault: None });
+        Ok(handle)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorName(_: u32, name: &mut *const c_char) -> u32 {
+    *name = c"the stand-in's error".as_ptr();
+    0
+}
+
+functions! {
+    fn cuInit(driver, _flags: u32) {
+        let machine = Machine::from_environment();
+        require(!machine.visible.is_empty(), NO_DEVICE)?;
+        if driver.machine.is_none() {
+            driver.machine = Some(machine);
+            std::thread::spawn(crate::streams::run_for_ever);
+        }
+    }
+
+    fn cuDeviceGet(driver, device: &mut u32, ordinal: u32) {
+        *device = driver.gpu(ordinal).map(|_| ordinal)?;
+    }
+
+    fn cuDeviceGetUuid_v2(driver, uuid: &mut [u8; 16], device: u32) {
+        *uuid = Machine::uuid(driver.gpu(device)?);
+    }
+
+    fn cuDevicePrimaryCtxRetain(driver, context: &mut u64, device: u32) {
+        let known = driver.contexts.iter().find(|(_, it)| it.is_primary && it.ordinal == device).map(|(&key, _)| key);
+        *context = known.map_or_else(|| driver.add_context(device, true), Ok)?;
+    }
+
+    fn cuDevicePrimaryCtxGetState(driver, device: u32, flags: &mut u32, is_active: &mut u32) {
+        (*flags, *is_active) = (0, driver.contexts.values().any(|it| it.is_primary && it.ordinal == device).into());
+    }
+
+    fn cuCtxCreate_v2(driver, context: &mut u64, _flags: u32, device: u32) {
+        *context = driver.add_context(device, false)?;
+        CURRENT.with_borrow_mut(|stack| stack.push(*context));
+    }
+
+    fn cuCtxPushCurrent_v2(driver, context: u64) {
+        require(driver.contexts.contains_key(&context), INVALID_CONTEXT)?;
+        CURRENT.with_borrow_mut(|stack| stack.push(context));
+    }
+
+    fn cuCtxPopCurrent_v2(_, context: &mut u64) {
+        *context = CURRENT.with_borrow_mut(Vec::pop).ok_or(INVALID_CONTEXT)?;
+    }
+
+    fn cuCtxGetCurrent(_, context: &mut u64) {
+        *context = CURRENT.with_borrow(|stack| stack.last().copied().unwrap_or(0));
+    }
+
+    fn cuCtxGetDevice(driver, device: &mut u32) {
+        *device = driver.current()?.1;
+    }
+}

@@ -1,0 +1,31 @@
+//! A stand-in for `libcuda.so.1`, so that the CUDA plugins are tested where there is no GPU.
+//!
+//! It is stricter than the driver where that finds bugs. The CPU faults if it touches a device address. A stream's
+//! work runs late, on a thread of its own. A kernel that touches unpinned host memory or another GPU's memory kills
+//! its context. Device memory is a memfd, which other processes can map as IPC allows.
+//!
+//! The machine is a DGX-1, unless `LANEWAY_TEST_PEERS` gives the rows of another peer-access matrix, such as
+//! `110,110,001`. `CUDA_VISIBLE_DEVICES` chooses GPUs by index or UUID. Tests steer it through [`control`].
+
+#![allow(non_snake_case, reason = "the functions have the driver's names")]
+
+/// Defines driver functions. Each is counted, may be made to fail, and needs `cuInit` first.
+macro_rules! functions {
+    ($(fn $name:ident($driver:pat $(, $argument:ident: $type:ty)* $(,)?) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            $crate::state::call(stringify!($name), |$driver| {
+                $body
+                Ok(())
+            })
+        }
+    )*};
+}
+
+mod contexts;
+pub mod control;
+mod machine;
+mod memory;
+mod sharing;
+mod state;
+mod streams;

@@ -1,0 +1,207 @@
+//! Allocations, and what is known about each address.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::FileExt;
+use std::ptr;
+use std::sync::Arc;
+
+use crate::state::{Driver, ILLEGAL_ADDRESS, INVALID_VALUE, Result, require};
+
+const CAPACITY: usize = 16 << 30;
+
+fn map(length: usize, rights: i32, flags: i32, file: i32) -> u64 {
+    // SAFETY: the kernel chooses a free address.
+    let address = unsafe { libc::mmap(ptr::null_mut(), length, rights, flags, file, 0) };
+    assert_ne!(address, libc::MAP_FAILED);
+    address as u64
+}
+
+/// Addresses at which the CPU faults.
+pub fn reserve(length: usize) -> u64 {
+    map(length, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+}
+
+pub fn unmap(address: u64, length: usize) {
+    // SAFETY: callers pass what `map` gave, once nothing uses it.
+    unsafe { libc::munmap(address as *mut _, length) };
+}
+
+/// A GPU's memory: a file, whose last byte says which GPU's.
+pub struct Physical {
+    pub file: File,
+    pub gpu: u8,
+    pub length: usize,
+    pub has_descriptor: bool,
+    /// Where the stand-in itself reaches the bytes.
+    shadow: u64,
+}
+
+impl Physical {
+    pub fn new(gpu: u8, length: usize, has_descriptor: bool) -> Arc<Physical> {
+        // SAFETY: the name is a C string.
+        let descriptor = unsafe { libc::memfd_create(c"stand-in".as_ptr(), libc::MFD_CLOEXEC) };
+        assert!(descriptor >= 0);
+        // SAFETY: the descriptor is new.
+        let file = unsafe { File::from_raw_fd(descriptor) };
+        file.write_all_at(&[gpu], length as u64).unwrap();
+        Physical::open(file, has_descriptor)
+    }
+
+    pub fn open(file: File, has_descriptor: bool) -> Arc<Physical> {
+        let (length, mut gpu) = (file.metadata().unwrap().len() as usize - 1, [0]);
+        file.read_exact_at(&mut gpu, length as u64).unwrap();
+        let shadow = map(length, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, file.as_raw_fd());
+        Arc::new(Physical { file, gpu: gpu[0], length, has_descriptor, shadow })
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        unmap(self.shadow, self.length);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Pinned,
+    Plain,
+    Managed,
+    Pooled,
+    Virtual,
+    /// Another process's plain allocation: that process, and the address there.
+    Opened(u64, u64),
+}
+
+pub struct Range {
+    pub kind: Kind,
+    pub length: usize,
+    pub id: u64,
+    /// The GPU whose kernels reach it, unless it is pinned.
+    pub ordinal: Option<u32>,
+    pub memory: Option<Arc<Physical>>,
+}
+
+impl Driver {
+    pub fn add_range(&mut self, base: u64, length: usize, kind: Kind, on: Option<(u32, Arc<Physical>)>) -> u64 {
+        let (id, (ordinal, memory)) = (self.new_handle(), on.unzip());
+        self.ranges.insert(base, Range { kind, length, id, ordinal, memory });
+        base
+    }
+
+    pub fn remove_range(&mut self, base: u64, is_right: impl Fn(Kind) -> bool) -> Result<usize> {
+        require(self.ranges.get(&base).is_some_and(|range| is_right(range.kind)), INVALID_VALUE)?;
+        Ok(self.ranges.remove(&base).unwrap().length)
+    }
+
+    pub fn range_at(&self, address: u64) -> Option<(u64, &Range)> {
+        let (&base, range) = self.ranges.range(..=address).next_back()?;
+        (address - base < range.length as u64).then_some((base, range))
+    }
+
+    fn allocate(&mut self, length: usize, kind: Kind) -> Result<u64> {
+        let (_, ordinal) = self.current()?;
+        require(length > 0, INVALID_VALUE)?;
+        let memory = Physical::new(self.gpu(ordinal)?, length, false);
+        Ok(self.add_range(reserve(length), length, kind, Some((ordinal, memory))))
+    }
+
+    /// Where the bytes at an address really are, and how many follow. A kernel reaches less than a plain copy.
+    fn locate(&self, address: u64, kernel_on: Option<u32>) -> Result<(*mut u8, usize)> {
+        let Some((base, range)) = self.range_at(address) else {
+            return require(kernel_on.is_none(), ILLEGAL_ADDRESS).map(|()| (address as *mut u8, usize::MAX));
+        };
+        require(kernel_on.is_none() || range.kind == Kind::Pinned || range.ordinal == kernel_on, ILLEGAL_ADDRESS)?;
+        let (first, offset) = (range.memory.as_ref().map_or(base, |memory| memory.shadow), address - base);
+        Ok(((first + offset) as *mut u8, range.length - offset as usize))
+    }
+
+    pub fn copy(&self, [mut source, mut destination, length]: [u64; 3], kernel_on: Option<u32>) -> Result {
+        let end = source + length;
+        while source < end {
+            let ((from, readable), (to, writable)) =
+                (self.locate(source, kernel_on)?, self.locate(destination, kernel_on)?);
+            let part = readable.min(writable).min((end - source) as usize);
+            // SAFETY: each is a live range's own memory, or ordinary memory that the driver's caller vouches for.
+            unsafe { to.copy_from(from, part) };
+            (source, destination) = (source + part as u64, destination + part as u64);
+        }
+        Ok(())
+    }
+}
+
+functions! {
+    fn cuMemAlloc_v2(driver, address: &mut u64, length: usize) {
+        *address = driver.allocate(length, Kind::Plain)?;
+    }
+
+    fn cuMemAllocManaged(driver, address: &mut u64, length: usize, _flags: u32) {
+        *address = driver.allocate(length, Kind::Managed)?;
+    }
+
+    fn cuMemAllocAsync(driver, address: &mut u64, length: usize, _stream: u64) {
+        *address = driver.allocate(length, Kind::Pooled)?;
+    }
+
+    fn cuMemFree_v2(driver, address: u64) {
+        driver.current()?;
+        let is_allocated = |kind| matches!(kind, Kind::Plain | Kind::Managed | Kind::Pooled);
+        unmap(address, driver.remove_range(address, is_allocated)?);
+    }
+
+    fn cuMemHostAlloc(driver, address: &mut u64, length: usize, _flags: u32) {
+        driver.current()?;
+        let base = map(length, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1);
+        *address = driver.add_range(base, length, Kind::Pinned, None);
+    }
+
+    fn cuMemFreeHost(driver, address: u64) {
+        unmap(address, driver.remove_range(address, |kind| kind == Kind::Pinned)?);
+    }
+
+    fn cuMemHostRegister_v2(driver, address: u64, length: usize, _flags: u32) {
+        driver.current()?;
+        require(driver.range_at(address).is_none(), INVALID_VALUE)?;
+        driver.add_range(address, length, Kind::Pinned, None);
+    }
+
+    fn cuMemHostUnregister(driver, address: u64) {
+        driver.remove_range(address, |kind| kind == Kind::Pinned)?;
+    }
+
+    fn cuMemHostGetDevicePointer_v2(driver, on_device: &mut u64, address: u64, _flags: u32) {
+        *on_device = driver.range_at(address).map(|_| address).ok_or(INVALID_VALUE)?;
+    }
+
+    // Counts what this process keeps from being freed, whoever allocated it.
+    fn cuMemGetInfo_v2(driver, free: &mut usize, total: &mut usize) {
+        let held: usize = driver.ranges.values().filter(|it| it.memory.is_some()).map(|it| it.length).sum();
+        (*free, *total) = (CAPACITY - held, CAPACITY);
+    }
+
+    fn cuPointerGetAttributes(driver, count: u32, names: *const u32, places: *const *mut u8, address: u64) {
+        let found = driver.range_at(address);
+        for at in 0..count as usize {
+            // SAFETY: the caller gives `count` of each.
+            let (name, place) = unsafe { (*names.add(at), *places.add(at)) };
+            let (value, width) = found.map_or(Ok((0, 4)), |(base, range)| attribute(name, base, range))?;
+            // SAFETY: the caller's place is as wide as the attribute, and none is narrower than 4 bytes.
+            unsafe { place.copy_from(value.to_le_bytes().as_ptr(), width) };
+        }
+    }
+}
+
+/// A `CUpointer_attribute`'s value and width.
+fn attribute(name: u32, base: u64, range: &Range) -> Result<(u64, usize)> {
+    Ok(match name {
+        2 => (if range.kind == Kind::Pinned { 1 } else { 2 }, 4),
+        7 => (range.id, 8),
+        9 => (range.ordinal.unwrap_or(0).into(), 4),
+        10 => ((range.kind == Kind::Plain).into(), 4),
+        11 | 19 => (base, 8),
+        12 | 18 => (range.length as u64, 8),
+        14 => (range.memory.as_ref().is_some_and(|memory| memory.has_descriptor).into(), 8),
+        17 => ((range.kind == Kind::Pooled).into(), 8),
+        _ => return Err(INVALID_VALUE),
+    })
+}

@@ -1,0 +1,75 @@
+//! The driver's state in one process, behind one lock.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+
+use crate::contexts::Context;
+use crate::machine::Machine;
+use crate::memory::{Physical, Range};
+use crate::streams::{Mark, Stream};
+
+/// An error is a `CUresult`.
+pub type Result<T = ()> = std::result::Result<T, u32>;
+
+pub const INVALID_VALUE: u32 = 1;
+pub const NOT_INITIALIZED: u32 = 3;
+pub const NO_DEVICE: u32 = 100;
+pub const INVALID_DEVICE: u32 = 101;
+pub const INVALID_CONTEXT: u32 = 201;
+pub const ALREADY_MAPPED: u32 = 208;
+pub const PEER_ACCESS_UNSUPPORTED: u32 = 217;
+pub const INVALID_HANDLE: u32 = 400;
+pub const NOT_READY: u32 = 600;
+pub const ILLEGAL_ADDRESS: u32 = 700;
+
+#[derive(Default)]
+pub struct Driver {
+    /// Known from `cuInit` on.
+    pub machine: Option<Machine>,
+    pub contexts: HashMap<u64, Context>,
+    pub streams: BTreeMap<u64, Stream>,
+    pub events: HashMap<u64, Mark>,
+    /// By first address.
+    pub ranges: BTreeMap<u64, Range>,
+    /// The handles of `cuMemCreate` and its kin.
+    pub physical: HashMap<u64, Arc<Physical>>,
+    pub calls: HashMap<String, u64>,
+    /// The status with which each function fails, and how many more times.
+    pub failures: HashMap<String, (u32, u64)>,
+    last_handle: u64,
+}
+
+impl Driver {
+    /// A handle that has never been used, and is none of those that name default streams.
+    pub fn new_handle(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.last_handle + 0x100
+    }
+
+    /// Counts a call, and fails it if a test has asked for that.
+    pub fn admit(&mut self, name: &str) -> Result {
+        *self.calls.entry(name.into()).or_default() += 1;
+        match self.failures.get_mut(name) {
+            Some((status, times @ 1..)) => {
+                *times -= 1;
+                Err(*status)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn lock() -> MutexGuard<'static, Driver> {
+    static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(Mutex::default);
+    DRIVER.lock().unwrap()
+}
+
+pub fn call(name: &str, body: impl FnOnce(&mut Driver) -> Result) -> u32 {
+    let mut driver = lock();
+    let is_ready = require(driver.machine.is_some() || name == "cuInit", NOT_INITIALIZED);
+    driver.admit(name).and(is_ready).and_then(|()| body(&mut driver)).err().unwrap_or(0)
+}
+
+pub fn require(condition: bool, otherwise: u32) -> Result {
+    if condition { Ok(()) } else { Err(otherwise) }
+}

@@ -1,0 +1,162 @@
+//! The program's own use of the driver, and of the stand-in's controls.
+
+use std::ffi::{CStr, c_char};
+use std::ops::Range;
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUcontext};
+use laneway::Raw;
+
+/// Calls the driver, which must succeed.
+macro_rules! cu {
+    ($function:ident($($argument:expr),*)) => {{
+        // SAFETY: tests pass live handles, memory that they own, and room for each result.
+        let status = unsafe { cudarc::driver::sys::$function($($argument),*) };
+        assert_eq!(status as u32, 0, stringify!($function));
+    }};
+}
+pub(crate) use cu;
+
+/// Virtual memory is mapped in chunks of this size, a multiple of the driver's granularity.
+pub const CHUNK: usize = 6 << 20;
+
+/// Initialises CUDA, and makes a GPU's primary context current.
+pub fn use_gpu(ordinal: i32) {
+    let mut context = ptr::null_mut();
+    cu!(cuInit(0));
+    cu!(cuDevicePrimaryCtxRetain(&mut context, ordinal));
+    cu!(cuCtxPushCurrent_v2(context));
+}
+
+pub fn current_context() -> CUcontext {
+    let mut context = ptr::null_mut();
+    cu!(cuCtxGetCurrent(&mut context));
+    context
+}
+
+pub fn free_memory() -> usize {
+    let (mut free, mut total) = (0, 0);
+    cu!(cuMemGetInfo_v2(&mut free, &mut total));
+    free
+}
+
+/// Sets a variable that the driver reads in `cuInit`.
+pub fn set_variable(name: &str, value: &str) {
+    // SAFETY: a rank has one busy thread until it initialises CUDA.
+    unsafe { std::env::set_var(name, value) };
+}
+
+/// How often this process has called a function of the stand-in.
+pub fn calls(function: &CStr) -> u64 {
+    // SAFETY: this is the control's signature.
+    unsafe { sys::culib().get::<extern "C" fn(*const c_char) -> u64>("stand_in_calls") }.unwrap()(function.as_ptr())
+}
+
+/// Makes a function of the stand-in fail so many times.
+pub fn fail(function: &CStr, status: sys::CUresult, times: u64) {
+    // SAFETY: this is the control's signature.
+    let control = unsafe { sys::culib().get::<extern "C" fn(*const c_char, u32, u64)>("stand_in_fail") };
+    control.unwrap()(function.as_ptr(), status as u32, times);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Host,
+    Plain,
+    Pooled,
+    Managed,
+    Virtual { is_exportable: bool },
+}
+
+/// Memory of any kind, on the current GPU.
+pub struct Buffer {
+    pub address: u64,
+    pub length: usize,
+    kind: Kind,
+    _host: Vec<u8>,
+}
+
+impl Buffer {
+    pub fn new(kind: Kind, length: usize) -> Buffer {
+        let (mut address, mut _host) = (0, Vec::new());
+        match kind {
+            Kind::Host => {
+                _host = vec![0; length];
+                address = _host.as_mut_ptr() as u64;
+            }
+            Kind::Plain => cu!(cuMemAlloc_v2(&mut address, length)),
+            Kind::Pooled => cu!(cuMemAllocAsync(&mut address, length, ptr::null_mut())),
+            Kind::Managed => cu!(cuMemAllocManaged(&mut address, length, 1)),
+            Kind::Virtual { is_exportable } => {
+                cu!(cuMemAddressReserve(&mut address, length.next_multiple_of(CHUNK), 0, 0, 0));
+                (0..length).step_by(CHUNK).for_each(|at| map_chunk(address + at as u64, is_exportable));
+            }
+        }
+        Buffer { address, length, kind, _host }
+    }
+
+    pub fn holding(kind: Kind, bytes: &[u8]) -> Buffer {
+        let buffer = Buffer::new(kind, bytes.len());
+        buffer.write(bytes);
+        buffer
+    }
+
+    pub fn write(&self, bytes: &[u8]) {
+        assert!(bytes.len() <= self.length);
+        self.copy(bytes.as_ptr() as u64, self.address, bytes.len());
+    }
+
+    pub fn read(&self) -> Vec<u8> {
+        self.read_first(self.length)
+    }
+
+    pub fn read_first(&self, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length.min(self.length)];
+        self.copy(self.address, bytes.as_mut_ptr() as u64, bytes.len());
+        bytes
+    }
+
+    fn copy(&self, from: u64, to: u64, length: usize) {
+        if self.kind == Kind::Host {
+            // SAFETY: both are host memory of that length.
+            return unsafe { ptr::copy(from as *const u8, to as *mut u8, length) };
+        }
+        cu!(cuMemcpyAsync(to, from, length, ptr::null_mut()));
+        cu!(cuStreamSynchronize(ptr::null_mut()));
+    }
+
+    /// A part of it, with no hint of its kind.
+    pub fn part(&self, range: Range<usize>) -> Raw {
+        assert!(range.end <= self.length);
+        // SAFETY: tests keep their buffers until their requests have ended.
+        unsafe { Raw::new((self.address as usize + range.start) as *const u8, range.len()) }
+    }
+
+    pub fn whole(&self) -> Raw {
+        self.part(0..self.length)
+    }
+}
+
+fn map_chunk(address: u64, is_exportable: bool) {
+    // `CUmemAllocationProp` for pinned memory on GPU 0, and `CUmemAccessDesc` for reading and writing there.
+    let (properties, access) = ([1 | u64::from(is_exportable) << 32, 1, 0, 0], [1_u32, 0, 3]);
+    let mut memory = 0;
+    cu!(cuMemCreate(&mut memory, CHUNK, properties.as_ptr().cast(), 0));
+    cu!(cuMemMap(address, CHUNK, 0, memory, 0));
+    cu!(cuMemRelease(memory));
+    cu!(cuMemSetAccess(address, CHUNK, access.as_ptr().cast(), 1));
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        match self.kind {
+            _ if std::thread::panicking() => {}
+            Kind::Host => {}
+            Kind::Plain | Kind::Pooled | Kind::Managed => cu!(cuMemFree_v2(self.address)),
+            Kind::Virtual { .. } => {
+                (0..self.length).step_by(CHUNK).for_each(|at| cu!(cuMemUnmap(self.address + at as u64, CHUNK)));
+                cu!(cuMemAddressFree(self.address, self.length.next_multiple_of(CHUNK)));
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! cuda_copy, through the plugin ABI.
+
+use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use laneway_conformance::{Subject, Verdict};
+use laneway_plugin_api::abi::{Entry, Event};
+use laneway_plugin_api::host::{Logger, Plugin, Port};
+use laneway_plugin_api::{Armed, Class, Code, Level, Piece, Posted, Token};
+use laneway_testing::pair::{DEADLINE, pattern};
+
+use crate::cuda::{Buffer, Kind, calls, cu, use_gpu};
+use crate::job::Rank;
+
+on_both!(1: both_plugins_conform, gathered_pieces_keep_their_bounds, a_wait_ends_after_the_callers_work);
+on_stand_in!(1: ready_pieces_share_a_launch);
+
+const PINNED: Class = Class::HOST.with(Class::PINNED);
+pub const GPU: Class = Class::named("cuda").with(Class::EXPORTABLE);
+
+struct Silent;
+
+impl Logger for Silent {
+    fn log(_: Level, _: &str) {}
+}
+
+pub fn open(entry: Entry) -> Port {
+    // SAFETY: the plugin is built with this ABI.
+    let mut devices = unsafe { Plugin::link(entry) }.unwrap().discover::<Silent>(&[]).unwrap();
+    devices.remove(0).domain.unwrap().open_port().unwrap()
+}
+
+pub fn poll(port: &mut Port) -> Vec<Event> {
+    let mut events = [Event::NONE; 8];
+    let count = port.poll(&mut events, true).unwrap();
+    events[..count].to_vec()
+}
+
+/// Polls until so many operations have ended, and gives each one's token and error.
+#[track_caller]
+pub fn completions(port: &mut Port, count: usize) -> Vec<(Token, Option<Code>)> {
+    let (start, mut ended) = (Instant::now(), Vec::new());
+    while ended.len() < count {
+        assert!(start.elapsed() < DEADLINE, "only {ended:?} have ended");
+        let events = poll(port).into_iter().filter(|event| event.kind == Event::COMPLETION);
+        ended.extend(events.map(|it| (it.head.0, (it.status != 0).then(|| Code::from_status(it.status())))));
+    }
+    ended
+}
+
+fn both_plugins_conform(_: &Rank) {
+    let entries: [(Entry, _); 2] =
+        [(laneway_cuda_copy::entry, "copies_wake_a_sleeper"), (laneway_cuda_ipc::entry, "room_wakes_a_busy_sender")];
+    for (entry, telling_case) in entries {
+        // SAFETY: the plugin is built with this ABI.
+        let report = unsafe { Subject::link(entry, "gpus") }.unwrap().run();
+        assert!(report.conforms() && report.0.contains(&(telling_case, Verdict::Passed)), "{report}");
+    }
+}
+
+/// Posts a copy to the device for each source offset, destination offset and length, and checks every byte.
+fn copy_each(parts: &[(usize, usize, usize)]) {
+    use_gpu(0);
+    let length = parts.iter().map(|&(from, to, length)| from.max(to) + length).max().unwrap() + 64;
+    let (mut port, bytes, mut expected) = (open(laneway_cuda_copy::entry), pattern(1, length), vec![0; length]);
+    let (source, sink) = (port.domain().allocate(&PINNED, length).unwrap(), Buffer::holding(Kind::Plain, &expected));
+    // SAFETY: the memory has that length.
+    unsafe { source.address.copy_from(bytes.as_ptr(), length) };
+    for (token, &(from, to, length)) in (0..).zip(parts) {
+        expected[to..to + length].copy_from_slice(&bytes[from..from + length]);
+        let (source, destination) = (source.address as u64 + from as u64, sink.address + to as u64);
+        let piece = Piece { source, destination, length: length as u64, registration: 0 };
+        // SAFETY: both buffers outlive the copy.
+        assert_eq!(unsafe { port.copy(&[piece], &PINNED, &GPU, token) }, Ok(Posted::Pending));
+    }
+    assert!(completions(&mut port, parts.len()).iter().all(|(_, error)| error.is_none()));
+    assert!(sink.read() == expected);
+}
+
+fn gathered_pieces_keep_their_bounds(_: &Rank) {
+    for length in [0, 1, 3, 15, 16, 17, 31, 4099, 40_001] {
+        let stride = usize::next_multiple_of(length + 32, 16);
+        copy_each(&(0..256).map(|at| (at % 16, at * stride + at / 16, length)).collect::<Vec<_>>());
+    }
+}
+
+fn ready_pieces_share_a_launch(_: &Rank) {
+    copy_each(&(0..150).map(|at| (at * 100, at * 128, 100)).collect::<Vec<_>>());
+    assert_eq!(calls(c"cuLaunchKernel"), 1);
+}
+
+fn a_wait_ends_after_the_callers_work(_: &Rank) {
+    use_gpu(0);
+    let (mut port, mut stream, mut event) = (open(laneway_cuda_copy::entry), ptr::null_mut(), ptr::null_mut());
+    let gate = port.domain().allocate(&PINNED, 4).unwrap().address;
+    // SAFETY: the memory is aligned, and never freed.
+    let (gate, address) = (unsafe { AtomicU32::from_ptr(gate.cast()) }, gate as u64);
+    gate.store(0, SeqCst);
+    cu!(cuStreamCreate(&mut stream, 1));
+    cu!(cuEventCreate(&mut event, 2));
+    for (turn, stream) in (1..).zip([stream, ptr::null_mut()]) {
+        cu!(cuStreamWaitValue32_v2(stream, address, turn, 0));
+        cu!(cuEventRecord(event, stream));
+        for (token, object, is_event) in [(1, stream as u64, false), (2, event as u64, true)] {
+            // SAFETY: both are live.
+            assert_eq!(unsafe { port.wait_for(object, is_event, token) }, Ok(Posted::Pending));
+        }
+        for _ in 0..20 {
+            let Ok(Armed::Asleep(Some(nap))) = port.arm() else { panic!("the port does not sleep with a deadline") };
+            std::thread::sleep(nap);
+            assert!(poll(&mut port).is_empty(), "a wait has ended early");
+        }
+        gate.store(turn, SeqCst);
+        let ended = completions(&mut port, 2);
+        assert!(ended.contains(&(1, None)) && ended.contains(&(2, None)));
+        assert_eq!(port.arm(), Ok(Armed::Asleep(None)));
+    }
+}

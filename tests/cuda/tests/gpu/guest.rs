@@ -1,0 +1,76 @@
+//! What the plugins leave alone.
+
+use std::thread;
+
+use cudarc::driver::sys::{self, CUresult};
+use laneway::Context;
+use laneway_testing::pair::{pattern, settings, worker};
+
+use crate::cuda::{Buffer, Kind, cu, current_context, use_gpu};
+use crate::job::Rank;
+use crate::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
+
+on_both!(2: host_memory_initialises_nothing, a_thread_keeps_the_context_that_it_has);
+on_stand_in!(2: no_other_gpu_gets_a_context);
+
+fn problems(context: &Context) -> Vec<Option<String>> {
+    context.plugins().iter().filter(|it| it.name.starts_with("cuda")).map(|it| it.problem.clone()).collect()
+}
+
+#[test]
+fn a_host_with_no_driver_has_no_device() {
+    // SAFETY: the library is only loaded.
+    let has_driver = unsafe { sys::is_culib_present() };
+    let problem = (!has_driver).then(|| "it has no device here: libcuda.so.1 cannot be loaded".into());
+    assert_eq!(problems(&laneway::open_with(settings(&[])).unwrap()), [problem.clone(), problem]);
+}
+
+fn host_memory_initialises_nothing(rank: &Rank) {
+    let party = Party::join(rank, WITH_IPC);
+    assert_eq!(problems(party.worker.context()), [None, None]);
+    party.pass((0, 1), Kind::Host, 1, &[8, 4 << 20]);
+    party.pass((1, 0), Kind::Host, 2, &[8, 4 << 20]);
+    drop(party);
+    // SAFETY: there is room for the device.
+    assert_eq!(unsafe { sys::cuDeviceGet(&mut 0, 0) }, CUresult::CUDA_ERROR_NOT_INITIALIZED);
+}
+
+fn a_thread_keeps_the_context_that_it_has(rank: &Rank) {
+    use_gpu(0);
+    let own = current_context();
+    for transports in [STAGED_MM, WITH_IPC] {
+        let (worker, bytes) = (worker(&[("transports", transports)]), pattern(1, 40_000));
+        let addresses = rank.meet(&worker.address().to_bytes());
+        let peer = worker.connect(&laneway::Address::from_bytes(&addresses[1 - rank.index]).unwrap()).unwrap().id();
+        let is_sender = rank.index == 0;
+        let buffer = Buffer::holding(Kind::Plain, &if is_sender { bytes.clone() } else { vec![0; bytes.len()] });
+        let parts = [0, 1, 2, 3].map(|at| buffer.part(at * 10_000..(at + 1) * 10_000));
+        let fresh = thread::spawn(move || {
+            let peer = worker.endpoint(peer);
+            finish_all(
+                parts.into_iter().map(|part| if is_sender { peer.send(1, part) } else { peer.receive(1, part) }),
+            );
+            assert_eq!(by_ipc(peer) > 0, transports == WITH_IPC);
+            [peer.send(2, ()), peer.receive(2, ())].into_iter().for_each(finish);
+            drop(worker);
+            assert!(current_context().is_null());
+        });
+        fresh.join().unwrap();
+        assert!(buffer.read() == bytes);
+        Party::join(rank, transports).pass((0, 1), Kind::Plain, 1, &[8, 8]);
+        assert_eq!(current_context(), own);
+    }
+}
+
+fn no_other_gpu_gets_a_context(rank: &Rank) {
+    let own = 2 + rank.index as i32;
+    use_gpu(own);
+    for transports in [STAGED_MM, WITH_IPC] {
+        Party::join(rank, transports).pass((0, 1), Kind::Plain, 1, &[8, 8, 3 << 20]);
+    }
+    for gpu in 0..8 {
+        let mut is_active = 0;
+        cu!(cuDevicePrimaryCtxGetState(gpu, &mut 0, &mut is_active));
+        assert_eq!(is_active != 0, gpu == own);
+    }
+}
