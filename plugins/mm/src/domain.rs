@@ -14,8 +14,8 @@ use crate::{offer, ring, setup};
 const POLL_NS: u32 = 5;
 const FRAMES: Capability = Capability {
     max_size: ring::MAX_FRAME as u64,
-    piece_size: 16 << 10,
-    ..Capability::new(Operation::FRAMES, 100.0, 15.0, 5.0)
+    piece_size: 8 << 10,
+    ..Capability::new(Operation::FRAMES, 100.0, 15.0, 9.0)
 };
 const OFFER: Capability =
     Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 1500.0, 300.0, 16.0) };

@@ -87,7 +87,8 @@ impl Engine {
                 let is_its = |key: &ConnectionKey| {
                     let connection = &self.connections[*key];
                     let is_timely = match connection.phase {
-                        Phase::Connecting(_) => !is_bulk,
+                        // The leader's first bulk link may overtake its start.
+                        Phase::Connecting(_) => !is_bulk || !connection.leads,
                         Phase::Open | Phase::Closing => is_bulk,
                         Phase::Failed(_) => false,
                     };

@@ -123,7 +123,7 @@ impl Engine {
         let Some(lane) = self.links[control].lane() else { return };
         for link in self.connections[key].links.clone() {
             let it = &self.links[link];
-            if link != control && (it.opened_here || !self.connections[key].is_loop) {
+            if link != control && !it.is_bulk && (it.opened_here || !self.connections[key].is_loop) {
                 if let Some(slow) = it.lane().filter(|&other| it.phase == link::Phase::Opening && other != lane) {
                     self.strike_lane(key, slow, "it did not answer as soon as another lane", false);
                 }

@@ -100,7 +100,7 @@ impl Writer {
     /// The same for a stream of longer frames: takes the free lines that the next one of this length will fill.
     #[inline]
     pub fn prefetch_frame(&self, length: usize) {
-        const MOST: usize = 64 * LINE;
+        const MOST: usize = 128 * LINE;
         let Ring { cursor, free_until, .. } = &self.ring;
         let free = free_until.saturating_sub(cursor.lap).min(cursor.capacity as u64) as usize;
         // The reader may be waiting on the very next line.
