@@ -4,6 +4,13 @@
 //! threshold tables; `engine` is one worker's state machine, which runs what the tables say and no user code; and
 //! `api` is the safe surface, where handlers and callbacks run.
 
+/// Emits a `tracing` event. A subscriber that panics must not unwind through a protocol step.
+macro_rules! log {
+    ($level:ident, $($message:tt)*) => {
+        drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| tracing::$level!($($message)*))))
+    };
+}
+
 mod address;
 mod api;
 mod clock;

@@ -7,6 +7,7 @@ mod connecting;
 mod layouts;
 mod listeners;
 mod matrix;
+mod misuse;
 mod remote;
 mod requests;
 mod rig;

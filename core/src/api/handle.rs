@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -85,15 +86,24 @@ impl Mailbox {
 pub struct Handle(pub(super) Arc<Mailbox>);
 
 impl Handle {
-    /// Runs `call` on the worker's thread. The reply is [`Error::Closed`] if the worker has closed.
+    /// Runs `call` on the worker's thread. The reply is [`Error::Closed`] if the worker has closed, and
+    /// [`Error::Failed`] if `call` panics.
     pub fn run<R: Send + 'static>(&self, call: impl FnOnce(&Worker) -> R + Send + 'static) -> Reply<Result<R>> {
         let slot = Arc::new(Slot::default());
         let answer = slot.clone();
-        self.0.post(Box::new(move |worker| answer.fill(worker.map(call).ok_or(Error::Closed))));
+        self.0.post(Box::new(move |worker| {
+            // The worker serves other threads too, so the panic goes to the one that asked.
+            let run = |worker| {
+                catch_unwind(AssertUnwindSafe(|| call(worker))).map_err(|_| Error::failed("the call panicked"))
+            };
+            answer.fill(worker.map_or(Err(Error::Closed), run));
+        }));
         Reply(slot)
     }
 
     /// Starts any operation on the worker's thread: `post` is given the worker and `buffer`.
+    ///
+    /// If `post` panics, the buffer is gone and the result never ends.
     pub fn post<B: Buffer + Send + 'static>(
         &self,
         buffer: B,

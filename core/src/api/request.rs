@@ -158,9 +158,10 @@ impl<'w, B: Buffer> Request<'w, B> {
         // With nothing to clean up after a panic, the request can stay in registers.
         let mut this = ManuallyDrop::new(self);
         let (worker, stage) = (this.worker, this.stage);
+        let is_done = this.is_done();
         let (mut buffer, key) = this.take().expect("the request has returned its outcome already");
         let Some(key) = key else { return outcome(buffer, (this.status_at_once(), None)) };
-        if !worker.engine().is_done(key) {
+        if !is_done {
             buffer = Request { worker, stage, word: this.word, length: 0, buffer: ManuallyDrop::new(buffer) }.block();
         }
         outcome(buffer, worker.engine().collect(key))

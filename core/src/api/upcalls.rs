@@ -24,13 +24,6 @@ pub(super) struct Upcalls {
     watchers: SecondaryMap<RequestKey, Watcher>,
 }
 
-impl Upcalls {
-    /// Leaks every buffer that a request still holds.
-    pub fn leak(&mut self) {
-        std::mem::forget(std::mem::take(&mut self.watchers));
-    }
-}
-
 impl Worker {
     fn watch(&self, key: RequestKey, watcher: Watcher) {
         let earlier = self.upcalls.borrow_mut().watchers.insert(key, watcher);
@@ -52,6 +45,9 @@ impl Worker {
     /// A request was dropped. If it is not done, its buffer is kept until it is.
     #[inline(never)]
     pub(super) fn let_go<B: Buffer>(&self, key: RequestKey, cancels: bool, buffer: B) {
+        if self.is_reentered() {
+            return std::mem::forget(buffer);
+        }
         if cancels && !self.engine().is_done(key) && self.is_own() {
             self.cancel(key);
         }

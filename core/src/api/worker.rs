@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -29,8 +30,9 @@ const LINGER: Time = 40 * MICROSECOND;
 /// up its unfinished requests, and waits until the sends that it reported complete no longer depend on this process.
 pub struct Worker {
     /// Leaked if dropping it could do harm.
-    engine: std::mem::ManuallyDrop<RefCell<Engine>>,
-    pub(super) upcalls: RefCell<Upcalls>,
+    engine: ManuallyDrop<RefCell<Engine>>,
+    /// Leaked with it, since it holds the buffers of requests that were let go.
+    pub(super) upcalls: ManuallyDrop<RefCell<Upcalls>>,
     pub(super) handlers: Handlers,
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) context: Context,
@@ -46,8 +48,8 @@ pub struct Worker {
 impl Worker {
     pub(crate) fn new(context: Context) -> Result<Worker> {
         Ok(Worker {
-            engine: std::mem::ManuallyDrop::new(RefCell::new(Engine::new(context.clone())?)),
-            upcalls: RefCell::default(),
+            engine: ManuallyDrop::new(RefCell::new(Engine::new(context.clone())?)),
+            upcalls: ManuallyDrop::default(),
             handlers: Handlers::default(),
             mailbox: Arc::default(),
             context,
@@ -59,10 +61,15 @@ impl Worker {
         })
     }
 
-    /// No user code runs while this is held, except pack and unpack, whose panic is caught.
+    /// No user code runs while this is held, except pack, unpack and log subscribers, whose panics are caught.
     #[inline(always)]
     pub(super) fn engine(&self) -> RefMut<'_, Engine> {
         self.engine.borrow_mut()
+    }
+
+    /// Whether the caller is a pack function or a log subscriber, which the engine itself has called.
+    pub(super) fn is_reentered(&self) -> bool {
+        self.engine.try_borrow_mut().is_err()
     }
 
     /// Starts an operation on a buffer.
@@ -360,15 +367,12 @@ impl Worker {
         let is_quiet = |_| self.engine().is_quiet();
         let has_delivered = self.progress_until(deadline, is_quiet);
         if !has_delivered {
-            tracing::warn!(
-                "a worker closed before its peers had taken all that it sent; `close_timeout` sets the wait"
-            );
+            log!(warn, "a worker closed before its peers had taken all that it sent; `close_timeout` sets the wait");
             self.engine().abort_links();
             self.progress_until(clock::after(self.context.settings().close_timeout()), is_quiet);
         }
-        while self.engine().upcall_counts().0 > 0 {
-            self.run_upcalls();
-        }
+        // A callback that posts again, whatever its outcome, must not keep the worker alive.
+        self.run_upcalls();
         has_delivered
     }
 }
@@ -378,10 +382,11 @@ impl Drop for Worker {
         self.leave(clock::after(self.context.settings().close_timeout()));
         // A forked child must leave its parent's links alone, and a peer that is stopped in mid-copy its buffers.
         if self.is_own() && self.engine().is_quiet() {
-            // SAFETY: this is the engine's last use.
-            unsafe { std::mem::ManuallyDrop::drop(&mut self.engine) };
-        } else {
-            self.upcalls.get_mut().leak();
+            // SAFETY: this is the last use of both.
+            unsafe {
+                ManuallyDrop::drop(&mut self.engine);
+                ManuallyDrop::drop(&mut self.upcalls);
+            }
         }
     }
 }

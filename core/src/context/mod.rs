@@ -89,7 +89,7 @@ impl Shared {
         let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
         if warned.len() < MOST_WARNINGS && warned.insert(what.into()) {
             drop(warned);
-            tracing::warn!("{what}: {reason}");
+            log!(warn, "{what}: {reason}");
         }
     }
 

@@ -132,7 +132,7 @@ impl Engine {
                     side.devices.push(device.model.clone());
                 }
                 Err(cause) => {
-                    tracing::warn!("going on without {plugin}/{name}: {cause}");
+                    log!(warn, "going on without {plugin}/{name}: {cause}");
                     unopened.push(Rejection::new(format!("{plugin}/{name}"), cause.text()));
                 }
             }

@@ -123,6 +123,16 @@ impl Ports {
         self.all[port].links.get(id as usize).copied().unwrap_or_default()
     }
 
+    /// Has a port's plugin make a link, whose number must be free.
+    pub fn make_link(&mut self, port: usize, make: impl FnOnce(&mut host::Port) -> Result<LinkId>) -> Result<LinkId> {
+        let id = make(self.used(port))?;
+        if self.link(port, id) == LinkKey::default() {
+            Ok(id)
+        } else {
+            Err(Code::Failed.because("its plugin reused a link's number"))
+        }
+    }
+
     /// A port's plugin, to post to. The port is then polled every time, until it has been quiet for a while.
     #[inline]
     pub fn used(&mut self, index: usize) -> &mut host::Port {

@@ -139,7 +139,7 @@ impl Engine {
     #[cold]
     pub(super) fn break_port(&mut self, port: usize, cause: &plugin::Error) -> usize {
         let model = &self.ports[port].model;
-        tracing::error!("going on without {}/{}: {cause}", model.plugin, model.name);
+        log!(error, "going on without {}/{}: {cause}", model.plugin, model.name);
         self.ports[port].is_broken = true;
         self.ports.hot.retain(|&hot| hot != port);
         if let Some(sleeper) = &self.sleeper {

@@ -49,6 +49,11 @@ impl Connection {
         !matches!(self.phase, Phase::Failed(_)) || !self.closure.is_held
     }
 
+    /// Whether the user has closed it and posted nothing since. Anything queued now would reopen it.
+    pub fn is_closed_here(&self) -> bool {
+        self.closure.has_told && !self.has_queue()
+    }
+
     /// Why nothing more can be sent, if that is so.
     pub fn end_of_output(&self) -> Option<Error> {
         self.end_of_input().filter(|_| self.is_private || matches!(self.phase, Phase::Failed(_)))
@@ -274,7 +279,7 @@ impl Engine {
         let Some(connection) = self.connections.get_mut(key).filter(|it| !matches!(it.phase, Phase::Failed(_))) else {
             return;
         };
-        tracing::debug!("a connection has ended: {error}");
+        log!(debug, "a connection has ended: {error}");
         let was_clean = connection.is_idle() && connection.order.is_settled();
         let closer = connection.closure.request.take();
         connection.phase = Phase::Failed(error.clone());

@@ -81,6 +81,7 @@ impl Engine {
         }
         let from = hello.from;
         let key = match hello.purpose {
+            Purpose::Connect if self.links[link].was_relayed => return Err(Reject::Later),
             Purpose::Connect => self.find_or_add(&from)?,
             Purpose::Candidate { number } | Purpose::Bulk { number, .. } => {
                 let is_bulk = matches!(hello.purpose, Purpose::Bulk { .. });
@@ -100,6 +101,9 @@ impl Engine {
                 self.by_number.get(&number).copied().filter(is_its).ok_or(Reject::Later)?
             }
         };
+        if ![ConnectionKey::default(), key].contains(&self.links[link].connection) {
+            return Err(Reject::Never("the link was set up for another connection".into()));
+        }
         if let Purpose::Bulk { name, .. } = hello.purpose {
             (self.links[link].name, self.links[link].is_bulk) = (name, true);
         }

@@ -82,7 +82,7 @@ impl Engine {
     pub(super) fn open_link(&mut self, key: ConnectionKey, lane: Lane, is_bulk: bool) -> Option<LinkKey> {
         let address = &self.connections[key].peer.contact.port(lane.receiver)?.bytes;
         let port = lane.sender.into();
-        let connected = self.ports.used(port).connect(address);
+        let connected = self.ports.make_link(port, |plugin| plugin.connect(address));
         let id = connected.map_err(|cause| self.strike_lane(key, lane, cause.text(), true)).ok()?;
         let link = self.add_link(port, id, true);
         let connection = self.connections.get_mut(key)?;
@@ -140,7 +140,7 @@ impl Engine {
         if !connection.is_loop {
             self.listen_on(key, control);
         }
-        tracing::debug!("connected by {}", self.lane_name(&self.connections[key], lane));
+        log!(debug, "connected by {}", self.lane_name(&self.connections[key], lane));
         self.plan_fast_path(key);
         self.wake_link(control);
     }
@@ -285,7 +285,7 @@ impl Engine {
                     self.link_failed(link, &cause);
                 }
             }
-            None if first => match self.ports.used(port).setup(None, message) {
+            None if first => match self.ports.make_link(port, |plugin| plugin.setup(None, message)) {
                 Ok(id) => {
                     let link = self.add_link(port, id, false);
                     (self.links[link].name, self.links[link].was_relayed) = (name, true);

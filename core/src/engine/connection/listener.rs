@@ -182,7 +182,7 @@ impl Engine {
             return true;
         }
         while let Some(&address) = attempt.dials.front() {
-            match self.ports.used(port).dial(address) {
+            match self.ports.make_link(port, |plugin| plugin.dial(address)) {
                 Ok(id) => {
                     let link = self.add_link(port, id, true);
                     self.attach(key, link, None);

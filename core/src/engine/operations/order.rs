@@ -160,7 +160,8 @@ impl Engine {
     fn needs_flush(&self, key: ConnectionKey) -> bool {
         let connection = &self.connections[key];
         let order = &connection.order;
-        connection.has_queue() || !order.is_idle() || order.probed != connection.sent.messages || order.fault.is_some()
+        let has_sent = order.probed != connection.sent.messages && !connection.is_closed_here();
+        connection.has_queue() || !order.is_idle() || has_sent || order.fault.is_some()
     }
 
     pub fn flush(&mut self, id: EndpointId) -> Started {

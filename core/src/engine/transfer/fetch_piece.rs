@@ -276,7 +276,8 @@ impl Engine {
         let piece = &mut self.transfers.fetch_pieces[key];
         let fetch = &mut self.transfers.fetches[piece.fetch];
         (piece.step, piece.remote, piece.exposure) = (Step::Unstage, None, None);
-        fetch.took_offer |= piece.is_early;
+        // On another lane, the sender may lose the link before it learns of success there.
+        fetch.took_offer |= piece.is_early && self.links.get(piece.link).is_some_and(|link| link.is_inbound);
         if let Some((connection, lane)) = self.connections.get_mut(fetch.connection).zip(piece.lane) {
             connection.count_piece(lane.reversed(), true, piece.range.len());
         }
