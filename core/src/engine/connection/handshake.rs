@@ -88,8 +88,8 @@ impl Engine {
                 let is_its = |key: &ConnectionKey| {
                     let connection = &self.connections[*key];
                     let is_timely = match connection.phase {
-                        // The leader's first bulk link may overtake its start.
-                        Phase::Connecting(_) => !is_bulk || !connection.leads,
+                        // The leader's first bulk link may overtake its welcome and its start.
+                        Phase::Connecting(_) => true,
                         Phase::Open | Phase::Closing => is_bulk,
                         Phase::Failed(_) => false,
                     };
@@ -109,7 +109,8 @@ impl Engine {
         }
         // When both sides connect at once, the one with the lower id leads, unless that has been settled.
         let connection = &mut self.connections[key];
-        if connection.peer.number.is_none() && from.contact.worker < self.contact.worker {
+        let peer_has_started = self.links[link].is_bulk && matches!(connection.phase, Phase::Connecting(_));
+        if peer_has_started || (connection.peer.number.is_none() && from.contact.worker < self.contact.worker) {
             connection.leads = false;
         }
         self.welcome(key, link, from, Vec::new());

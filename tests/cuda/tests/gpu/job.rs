@@ -61,7 +61,7 @@ pub fn run(test: &str, count: usize, on_stand_in: bool, body: fn(&Rank)) {
     let folder = tempfile::tempdir().unwrap();
     let (folder, name) = (folder.path(), test.split_once("::").unwrap().1);
     if on_stand_in {
-        let library = env::current_exe().unwrap().with_file_name("liblaneway_cuda_stand_in.so");
+        let library = env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
         ["libcuda.so", "libcuda.so.1"].iter().for_each(|name| symlink(&library, folder.join(name)).unwrap());
     }
     let mut ranks: Vec<_> = (0..count).map(|index| start(name, index, folder, on_stand_in)).collect();
