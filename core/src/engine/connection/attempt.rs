@@ -249,12 +249,21 @@ impl Engine {
         {
             return true;
         }
-        if !connection.is_private {
-            connection.peer.number = None;
-            // Who leads is open again, and a side whose own hello may yet be answered is a contender.
-            connection.leads |= connection.links.iter().any(|&link| self.links[link].opened_here);
+        if connection.is_private {
+            return false;
         }
-        !connection.is_private
+        connection.peer.number = None;
+        // Set-up messages have no way left to travel, so a link that needs them would never come up.
+        for link in connection.links.clone() {
+            if self.ports[self.links[link].port].model.has(DeviceFlags::RELAYED) {
+                self.detach(link);
+                self.break_link(link, "no link is left to set it up");
+            }
+        }
+        let connection = &mut self.connections[key];
+        // Who leads is open again, and a side whose own hello may yet be answered is a contender.
+        connection.leads |= connection.links.iter().any(|&link| self.links[link].opened_here);
+        true
     }
 
     fn unreachable(&mut self, key: ConnectionKey) -> Error {
