@@ -222,6 +222,14 @@ fn run(seed: u64, is_told: bool) {
     });
 }
 
+/// Among them: a relayed link whose set-up lost its way, an offer taken into staging, and a header beyond any credit.
+#[test]
+fn the_seeds_that_have_found_faults_pass() {
+    for seed in [652, 715, 783, 1901, 1929, 2864, 3429, 3696] {
+        run(seed, false);
+    }
+}
+
 #[test]
 fn every_request_ends_rightly_whatever_goes_wrong() {
     let seeds = std::env::var("LANEWAY_TEST_SEEDS").unwrap_or("80".into());
