@@ -9,7 +9,8 @@ use laneway_plugin_api::{LinkId, Span};
 use super::Arrival;
 use crate::engine::connection::{Room, cost_of};
 use crate::engine::link::append;
-use crate::engine::matching::Unexpected;
+use crate::engine::matching::{Posted, Receive, Unexpected};
+use crate::engine::requests::Requests;
 use crate::engine::{ConnectionKey, EndpointId, Engine, Status};
 use crate::memory::{Spares, copy};
 use crate::wire::{Bytes, Header, Kind};
@@ -68,6 +69,28 @@ unsafe fn keep_unexpected(
     true
 }
 
+/// Gives a message to a receive that is not the first, if a copy is all that it takes.
+///
+/// # Safety
+/// `data` must be readable.
+#[inline(never)]
+unsafe fn match_out_of_turn(
+    posted: &mut Posted,
+    requests: &mut Requests,
+    peer: EndpointId,
+    tag: u64,
+    data: Span,
+) -> bool {
+    let status = Status { length: data.length, word: tag, peer };
+    let ends = |it: &Receive| {
+        it.sink.is_plain() && it.sink.length >= data.length && requests.finish_plainly(it.request, status)
+    };
+    let Some(receive) = posted.take(tag, peer.origin, ends) else { return false };
+    // SAFETY: the buffer is long enough, its user cannot have seen the request end, and the data is readable.
+    unsafe { receive.sink.write(0, data) };
+    true
+}
+
 impl Engine {
     /// Takes as many of the first events as the fast path can, and returns how many. They are frames of `link`, on
     /// which the connection's messages arrive, and which is between packets.
@@ -95,8 +118,13 @@ impl Engine {
                 |tag, data| {
                     let Some(receive) = posted.first_if_matching(tag, peer.origin) else {
                         // SAFETY: the caller vouches for the data.
-                        return posted.is_empty()
-                            && unsafe { keep_unexpected(unexpected, spares, room, peer, tag, data) };
+                        return unsafe {
+                            if posted.is_empty() {
+                                keep_unexpected(unexpected, spares, room, peer, tag, data)
+                            } else {
+                                match_out_of_turn(posted, requests, peer, tag, data)
+                            }
+                        };
                     };
                     let Some(sink) = receive.sink.flat().filter(|_| receive.sink.length >= data.length) else {
                         return false;
