@@ -119,8 +119,11 @@ fn assert_stays_flat(cycles: usize, cycle: impl Fn([&Worker; 2], &laneway::Liste
         let listener = b.listen("127.0.0.1:0").unwrap();
         let unconnected = descriptors();
         let repeat = |cycles| {
-            (0..cycles).for_each(|_| cycle([&a, &b], &listener));
-            step_until(&[&a, &b], || descriptors() <= unconnected);
+            for _ in 0..cycles {
+                cycle([&a, &b], &listener);
+                // Were the links of several cycles closing at once, timing would decide how far the tables grow.
+                step_until(&[&a, &b], || descriptors() <= unconnected);
+            }
             BYTES_HELD.get()
         };
         let (warm, after) = (repeat(100), repeat(cycles));
