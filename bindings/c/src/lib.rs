@@ -1,0 +1,1 @@
+//! Laneway's C interface.

@@ -1,0 +1,1 @@
+//! A libucp.so.0 that runs UCX's clients on Laneway.

@@ -1,0 +1,1 @@
+//! Tests of Laneway as vendors and C runtimes get it.

@@ -1,0 +1,1 @@
+//! A software adapter, and tests of the mlx5 transports on it.

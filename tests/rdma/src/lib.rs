@@ -1,0 +1,1 @@
+//! Tests of the RDMA transports on soft-RoCE, in an emulated guest.

@@ -1,0 +1,1 @@
+//! Tests of unmodified UCX clients on Laneway.
