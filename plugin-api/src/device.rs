@@ -15,6 +15,10 @@ impl DeviceFlags {
     pub const SAME_HOST: DeviceFlags = DeviceFlags(2);
     /// Its links come up only through set-up messages that the host relays over another link.
     pub const RELAYED: DeviceFlags = DeviceFlags(4);
+    /// Its registrations of host memory follow the process's mappings, so a host may keep them without watching.
+    pub const ON_DEMAND: DeviceFlags = DeviceFlags(8);
+    /// It is used only where the setting `transports` names its plugin.
+    pub const OPT_IN: DeviceFlags = DeviceFlags(16);
 
     /// Whether all of `flags` are set.
     pub fn has(self, flags: DeviceFlags) -> bool {

@@ -110,6 +110,8 @@ impl Catalog {
                 DeviceInfo { name: device.name.clone(), problem: None, capabilities: device.capabilities.clone() };
             if device.flags.has(DeviceFlags::NETWORK) && !settings.devices().allows(&device.name) {
                 info.problem = Some(format!("the setting `devices` ({}) leaves it out", settings.devices()));
+            } else if device.flags.has(DeviceFlags::OPT_IN) && !settings.transports().names(plugin.name()) {
+                info.problem = Some(format!("it is used only if the setting `transports` names {}", plugin.name()));
             } else if self.devices.len() == Contact::MAX_PORTS {
                 info.problem =
                     Some(format!("a worker opens at most {} devices; choose with `devices`", Contact::MAX_PORTS));
