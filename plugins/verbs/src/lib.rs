@@ -1,0 +1,3 @@
+//! What Laneway's RDMA transports share.
+
+pub mod sys;
