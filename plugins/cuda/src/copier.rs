@@ -4,10 +4,11 @@ use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::{self, CUfunction, CUstream, CUstream_flags};
+use cudarc::driver::sys::{self, CUstream, CUstream_flags};
 use laneway_plugin_api::{Piece, Result};
 
 use crate::driver::{call, is_finished};
+use crate::kernel::Kernel;
 use crate::{Event, Gpu};
 
 /// The kernel's one parameter: the source, destination and length of each piece.
@@ -15,7 +16,6 @@ type List = [[u64; 3]; PIECES_PER_LAUNCH];
 const PIECES_PER_LAUNCH: usize = 170;
 /// A longer piece is worth a call of its own.
 const LONGEST_GATHERED: u64 = 1 << 20;
-const THREADS_PER_BLOCK: u32 = 256;
 const BYTES_PER_BLOCK: u64 = 16 << 10;
 
 /// How long to sleep before looking again at work that began at `since`: a quarter of its age, within limits.
@@ -59,7 +59,7 @@ impl Copier {
     /// The memory stays valid until the copies end. If `may_gather`, this GPU's kernels can reach all of it.
     pub unsafe fn copy(&self, pieces: &[Piece], may_gather: bool) -> Result<Event> {
         // SAFETY: the caller vouches for the memory, and the stream's context is current.
-        self.submit(|| unsafe { self.start(pieces, may_gather).and_then(|()| Event::record(self.gpu, self.stream)) })
+        self.submit(|stream| unsafe { self.start(pieces, may_gather).and_then(|()| Event::record(self.gpu, stream)) })
     }
 
     /// Starts copies, at whose end the GPU stores `value` in `flag`. After an error, none is under way.
@@ -69,10 +69,10 @@ impl Copier {
     pub unsafe fn copy_and_signal(&self, pieces: &[Piece], may_gather: bool, flag: &Flag, value: u32) -> Result<()> {
         let mut address = 0;
         // SAFETY: the caller vouches for the memory and the flag, and the stream's context is current.
-        self.submit(|| unsafe {
+        self.submit(|stream| unsafe {
             call!(cuMemHostGetDevicePointer_v2(&mut address, flag.word.cast(), 0))?;
             self.start(pieces, may_gather)?;
-            call!(cuStreamWriteValue32_v2(self.stream, address, value, 0))
+            call!(cuStreamWriteValue32_v2(stream, address, value, 0))
         })
     }
 
@@ -82,9 +82,10 @@ impl Copier {
         is_finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.stream) }).map(drop)
     }
 
-    fn submit<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs `work` on the stream with its context current. If it fails, what it has started is waited for.
+    pub(crate) fn submit<T>(&self, work: impl FnOnce(CUstream) -> Result<T>) -> Result<T> {
         // SAFETY: the stream is live. If the wait fails too, the context is dead and runs nothing.
-        self.gpu.enter(|| work().inspect_err(|_| drop(unsafe { call!(cuStreamSynchronize(self.stream)) })))
+        self.gpu.enter(|| work(self.stream).inspect_err(|_| drop(unsafe { call!(cuStreamSynchronize(self.stream)) })))
     }
 
     /// # Safety
@@ -92,7 +93,7 @@ impl Copier {
     unsafe fn start(&self, pieces: &[Piece], may_gather: bool) -> Result<()> {
         let (mut short, mut singles): (Vec<&Piece>, Vec<&Piece>) =
             pieces.iter().partition(|piece| may_gather && piece.length <= LONGEST_GATHERED);
-        match (short.len() > 1).then(|| self.gpu.kernel()).flatten() {
+        match (short.len() > 1).then(|| self.gpu.copy_kernel()).flatten() {
             // SAFETY: the caller vouches for the memory.
             Some(kernel) => short.chunks(PIECES_PER_LAUNCH).try_for_each(|it| unsafe { self.launch(kernel, it) })?,
             None => singles.append(&mut short),
@@ -105,19 +106,14 @@ impl Copier {
 
     /// # Safety
     /// As for [`Copier::start`].
-    unsafe fn launch(&self, kernel: CUfunction, pieces: &[&Piece]) -> Result<()> {
+    unsafe fn launch(&self, kernel: Kernel, pieces: &[&Piece]) -> Result<()> {
         let mut list: List = [[0; 3]; PIECES_PER_LAUNCH];
         for (entry, piece) in list.iter_mut().zip(pieces) {
             *entry = [piece.source, piece.destination, piece.length];
         }
         let longest = pieces.iter().map(|piece| piece.length).fold(1, u64::max);
-        let (columns, rows) = (pieces.len() as u32, longest.div_ceil(BYTES_PER_BLOCK) as u32);
-        let mut parameters = [list.as_mut_ptr().cast()];
-        let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the list is the kernel's parameter, which the call copies. The caller vouches for the memory.
-        unsafe {
-            call!(cuLaunchKernel(kernel, columns, rows, 1, THREADS_PER_BLOCK, 1, 1, 0, self.stream, parameters, extra))
-        }
+        // SAFETY: the list is the kernel's parameter, and the caller vouches for the memory.
+        unsafe { kernel.launch((pieces.len() as u32, longest.div_ceil(BYTES_PER_BLOCK) as u32), self.stream, &list) }
     }
 }
 

@@ -3,14 +3,14 @@
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{mem, process, ptr};
 
-use cudarc::driver::sys::{CUcontext, CUfunction, CUuuid};
+use cudarc::driver::sys::{CUcontext, CUuuid};
 use laneway_plugin_api::{Code, Level, Result, log};
 
 use crate::Driver;
 use crate::driver::call;
+use crate::kernel::{self, Kernel};
 
 const MAX_GPUS: usize = 64;
-const KERNELS: &str = concat!(include_str!("../kernels/copy.ptx"), "\0");
 
 /// A GPU whose primary context is retained for the life of the process.
 #[derive(Debug)]
@@ -18,7 +18,8 @@ pub struct Gpu {
     ordinal: u32,
     uuid: u128,
     context: CUcontext,
-    kernel: OnceLock<Option<CUfunction>>,
+    copy_kernel: OnceLock<Option<Kernel>>,
+    reduce_kernel: OnceLock<Kernel>,
     process: u32,
 }
 
@@ -60,7 +61,8 @@ impl Gpu {
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             mem::transmute::<CUuuid, u128>(uuid)
         };
-        Ok(Gpu { ordinal, uuid, context, kernel: OnceLock::new(), process: process::id() })
+        let (copy_kernel, reduce_kernel) = Default::default();
+        Ok(Gpu { ordinal, uuid, context, copy_kernel, reduce_kernel, process: process::id() })
     }
 
     /// Its number in this process.
@@ -91,18 +93,15 @@ impl Gpu {
     }
 
     /// The kernel that copies a list, if it loads.
-    pub(crate) fn kernel(&self) -> Option<CUfunction> {
-        let load = || {
-            let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: both texts end with a zero. The module is never unloaded.
-            unsafe {
-                call!(cuModuleLoadData(&mut module, KERNELS.as_ptr().cast()))?;
-                call!(cuModuleGetFunction(&mut function, module, c"copy_pieces".as_ptr()))?;
-            }
-            Ok(function)
-        };
+    pub(crate) fn copy_kernel(&self) -> Option<Kernel> {
         let warn = |cause: &_| log(Level::WARN, &format!("GPU {} copies pieces one by one: {cause}", self.ordinal));
-        *self.kernel.get_or_init(|| self.enter(load).inspect_err(warn).ok())
+        *self.copy_kernel.get_or_init(|| self.enter(|| Kernel::load(&kernel::COPY)).inspect_err(warn).ok())
+    }
+
+    /// Nothing else can reduce, so a failure to load is not remembered.
+    pub(crate) fn reduce_kernel(&self) -> Result<Kernel> {
+        let load = || self.enter(|| Kernel::load(&kernel::REDUCE)).map(|it| *self.reduce_kernel.get_or_init(|| it));
+        self.reduce_kernel.get().copied().map_or_else(load, Ok)
     }
 }
 

@@ -7,8 +7,10 @@ mod copier;
 mod driver;
 mod event;
 mod gpu;
+mod kernel;
 mod memory;
 mod pointer;
+mod reduce;
 mod share;
 
 pub use copier::{Copier, Flag, nap};
@@ -16,4 +18,5 @@ pub use driver::Driver;
 pub use event::Event;
 pub use gpu::Gpu;
 pub use pointer::{Allocation, CUDA, Sharing};
+pub use reduce::check_reduction;
 pub use share::{Handle, Import};

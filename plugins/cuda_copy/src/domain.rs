@@ -27,6 +27,9 @@ const WITH_PINNED: Capability = Capability {
 /// The driver copies ordinary memory through a buffer of its own, and makes the caller wait. It serves when no memory
 /// can be pinned.
 const WITH_PAGEABLE: Capability = Capability { overhead_ns: 20_000.0, bandwidth_gbs: 5.0, ..WITH_PINNED };
+const WITHIN_GPUS: Capability =
+    Capability { source: ANY_GPU, destination: ANY_GPU, piece_size: 0, bandwidth_gbs: 1000.0, ..WITH_PINNED };
+const REDUCING: Capability = Capability { operation: Operation::REDUCE, bandwidth_gbs: 500.0, ..WITHIN_GPUS };
 
 /// The GPUs of this process.
 #[derive(Clone)]
@@ -55,7 +58,7 @@ impl Domain for Engine {
             [(host, ANY_GPU), (ANY_GPU, host)].map(|(source, destination)| Capability { source, destination, ..cost })
         };
         let capabilities = [(PINNED, WITH_PINNED), (Class::HOST, WITH_PAGEABLE)].into_iter().flat_map(both_ways);
-        let mut device = Device::usable("gpus", engine, capabilities.collect());
+        let mut device = Device::usable("gpus", engine, capabilities.chain([WITHIN_GPUS, REDUCING]).collect());
         device.staging = vec![PINNED, CUDA];
         device.poll_ns = POLL_NS;
         Ok(vec![device])
@@ -83,6 +86,8 @@ impl Domain for Engine {
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {
         if *class == PINNED {
             self.any_gpu()?.allocate_pinned(length)
+        } else if ANY_GPU.admits(class) && class.device == Class::ANY_DEVICE {
+            self.driver.gpu(self.driver.current_gpu().unwrap_or(0))?.allocate(length)
         } else if ANY_GPU.admits(class) {
             self.driver.gpu(class.device)?.allocate(length)
         } else {

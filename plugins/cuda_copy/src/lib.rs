@@ -1,4 +1,4 @@
-//! Laneway's memory engine for CUDA memory: it recognises device pointers, and copies between them and host memory.
+//! Laneway's memory engine for CUDA memory: it recognises device pointers, allocates, copies and reduces.
 //!
 //! Its one device stands for all GPUs, since counting them would initialise CUDA in a process that may never use one.
 

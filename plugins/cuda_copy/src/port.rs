@@ -1,7 +1,7 @@
-//! One worker's copies, and its waits for the caller's own work.
+//! One worker's copies and reductions, and its waits for the caller's own work.
 
-use laneway_cuda::{CUDA, Event, nap};
-use laneway_plugin_api::{Armed, Class, Code, Events, MemoryEngine, Piece, Port, Posted, Result, Token};
+use laneway_cuda::{CUDA, Event, check_reduction, nap};
+use laneway_plugin_api::{Armed, Class, Code, Events, MemoryEngine, Piece, Port, Posted, Reduction, Result, Token};
 
 use crate::domain::Engine;
 use crate::queue::{Batch, Direction, Queue};
@@ -21,12 +21,18 @@ impl CopyPort {
         CopyPort { engine, queues: Vec::new(), waits: Vec::new(), pending: 0 }
     }
 
-    fn queue(&mut self, gpu: u32, direction: Direction) -> Result<&mut Queue> {
+    /// Lets `push` add one operation to a queue, if there is room.
+    fn post(&mut self, gpu: u32, direction: Direction, push: impl FnOnce(&mut Queue)) -> Result<Posted> {
+        if self.pending == MAX_PENDING {
+            return Ok(Posted::Busy);
+        }
         let at = self.queues.iter().position(|queue| queue.serves(gpu, direction)).unwrap_or(self.queues.len());
         if at == self.queues.len() {
             self.queues.push(Queue::new(self.engine.driver.gpu(gpu)?, direction)?);
         }
-        Ok(&mut self.queues[at])
+        push(&mut self.queues[at]);
+        self.pending += 1;
+        Ok(Posted::Pending)
     }
 }
 
@@ -52,22 +58,27 @@ impl Port for CopyPort {
 
 impl MemoryEngine for CopyPort {
     unsafe fn copy(&mut self, pieces: &[Piece], source: &Class, destination: &Class, token: Token) -> Result<Posted> {
-        let (host, device, direction) = if source.is_host() {
-            (source, destination, Direction::ToDevice)
-        } else {
-            (destination, source, Direction::ToHost)
+        let is_pinned = |host: &Class| host.flags & Class::PINNED != 0;
+        let (gpu, direction, may_gather) = match [source, destination].map(|class| class.kind == CUDA.kind) {
+            [true, true] => (destination.device, Direction::Within, source.device == destination.device),
+            [false, true] if source.is_host() => (destination.device, Direction::ToDevice, is_pinned(source)),
+            [true, false] if destination.is_host() => (source.device, Direction::ToHost, is_pinned(destination)),
+            _ => {
+                let text = format!("cuda_copy does not copy from {source} to {destination}");
+                return Err(Code::RefusedClasses.because(text));
+            }
         };
-        if !host.is_host() || device.kind != CUDA.kind {
-            return Err(Code::RefusedClasses.because(format!("cuda_copy does not copy from {source} to {destination}")));
-        }
-        if self.pending == MAX_PENDING {
-            return Ok(Posted::Busy);
-        }
-        let queue = self.queue(device.device, direction)?;
         // SAFETY: the caller vouches for the memory and its classes.
-        unsafe { queue.push(pieces, host.flags & Class::PINNED != 0, token) };
-        self.pending += 1;
-        Ok(Posted::Pending)
+        self.post(gpu, direction, |queue| unsafe { queue.push(pieces, may_gather, token) })
+    }
+
+    unsafe fn reduce(&mut self, work: &[Reduction], class: &Class, token: Token) -> Result<Posted> {
+        if class.kind != CUDA.kind {
+            return Err(Code::RefusedClasses.because(format!("cuda_copy does not reduce memory of the class {class}")));
+        }
+        work.iter().try_for_each(check_reduction)?;
+        // SAFETY: the work has been checked, and the caller vouches for its memory and class.
+        self.post(class.device, Direction::Within, |queue| unsafe { queue.reduce(work, token) })
     }
 
     unsafe fn wait_for(&mut self, object: u64, is_event: bool, token: Token) -> Result<Posted> {

@@ -5,7 +5,7 @@ use std::mem::take;
 use std::time::Instant;
 
 use laneway_cuda::{Copier, Event, Gpu};
-use laneway_plugin_api::{Events, Piece, Result, Token};
+use laneway_plugin_api::{Events, Piece, Reduction, Result, Token};
 
 use crate::domain::MAX_LIST;
 
@@ -51,12 +51,14 @@ impl Batch {
 pub enum Direction {
     ToDevice,
     ToHost,
+    /// From device to device, and reductions.
+    Within,
 }
 
 pub struct Queue {
     copier: Copier,
     direction: Direction,
-    /// Short copies to or from pinned memory, which the next poll starts together.
+    /// Short copies that a kernel can make, which the next poll starts together.
     gathered: Vec<Piece>,
     tokens: Vec<Token>,
     running: VecDeque<Batch>,
@@ -73,13 +75,13 @@ impl Queue {
     }
 
     /// # Safety
-    /// The memory stays valid until the operation is reported or the queue is dropped, and its host side is pinned if
-    /// `is_pinned`.
-    pub unsafe fn push(&mut self, pieces: &[Piece], is_pinned: bool, token: Token) {
+    /// The memory stays valid until the operation is reported or the queue is dropped, and this GPU's kernels reach
+    /// all of it if `may_gather`.
+    pub unsafe fn push(&mut self, pieces: &[Piece], may_gather: bool, token: Token) {
         let length = pieces.iter().map(|piece| piece.length).fold(0, u64::saturating_add);
-        if !is_pinned || length >= LONG {
-            // SAFETY: the caller vouches for the memory, and kernels reach it if it is pinned.
-            let end = unsafe { self.copier.copy(pieces, is_pinned) };
+        if !may_gather || length >= LONG {
+            // SAFETY: the caller vouches for the memory.
+            let end = unsafe { self.copier.copy(pieces, may_gather) };
             return self.running.push_back(Batch::new(end, vec![token]));
         }
         self.gathered.extend_from_slice(pieces);
@@ -89,9 +91,16 @@ impl Queue {
         }
     }
 
+    /// # Safety
+    /// As for [`Copier::reduce`].
+    pub unsafe fn reduce(&mut self, work: &[Reduction], token: Token) {
+        // SAFETY: the caller vouches for the work.
+        self.running.push_back(Batch::new(unsafe { self.copier.reduce(work) }, vec![token]));
+    }
+
     pub fn start_gathered(&mut self) {
         if !self.tokens.is_empty() {
-            // SAFETY: `push` was promised that the memory is valid and pinned.
+            // SAFETY: `push` was promised that the memory is valid, and that kernels reach it.
             let end = unsafe { self.copier.copy(&self.gathered, true) };
             self.running.push_back(Batch::new(end, take(&mut self.tokens)));
             self.gathered.clear();

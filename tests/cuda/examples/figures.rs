@@ -1,26 +1,15 @@
 //! Measures the figures in `docs/gpu.md`, with two processes on GPU 0.
 
-#![allow(dead_code, unused_imports, reason = "the tests use more of their modules than this does")]
-
-#[path = "../tests/gpu/cuda.rs"]
-mod cuda;
-#[path = "../tests/gpu/job.rs"]
-mod job;
-#[path = "../tests/gpu/log.rs"]
-mod log;
-#[path = "../tests/gpu/party.rs"]
-mod party;
-
 use std::time::Instant;
 
 use laneway::{Access, List, Raw, Request, Source};
 
-use crate::cuda::{Buffer, Kind, use_gpu};
-use crate::job::Rank;
-use crate::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC};
+use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
+use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC};
 
 fn main() {
-    job::run("figures::rank", 2, false, measure);
+    laneway_cuda_rig::job::run("figures::rank", 2, false, measure);
 }
 
 fn measure(rank: &Rank) {
@@ -49,7 +38,7 @@ fn spin<B: Source>(party: &Party, request: Request<'_, B>) {
     while !request.is_done() {
         party.worker.progress();
     }
-    party::finish(request);
+    laneway_cuda_rig::party::finish(request);
 }
 
 /// Microseconds for one round: the median of five runs, after one to warm up.

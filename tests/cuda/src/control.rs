@@ -14,7 +14,10 @@ pub unsafe extern "C" fn stand_in_calls(name: *const c_char) -> u64 {
     lock().calls.get(&*unsafe { CStr::from_ptr(name) }.to_string_lossy()).copied().unwrap_or(0)
 }
 
-/// Makes the next `times` calls of a function fail. The name `run` fails work on a stream, which kills its context.
+/// Makes the next `times` calls of a function fail.
+///
+/// Three names are not functions. `run` fails any work on a stream, and `run reduce` a reduction kernel; both kill the
+/// context. `launch reduce` refuses that kernel's launch, which does not.
 ///
 /// # Safety
 /// `name` is a C string.

@@ -22,8 +22,10 @@ macro_rules! functions {
     )*};
 }
 
+pub mod arithmetic;
 mod contexts;
 pub mod control;
+mod kernels;
 mod machine;
 mod memory;
 mod sharing;

@@ -116,6 +116,15 @@ impl Driver {
         Ok(((first + offset) as *mut u8, range.length - offset as usize))
     }
 
+    /// Fails unless a kernel on a GPU reaches all of some memory.
+    pub fn check_reach(&self, mut address: u64, length: u64, ordinal: u32) -> Result {
+        let end = address + length;
+        while address < end {
+            address += self.locate(address, Some(ordinal))?.1 as u64;
+        }
+        Ok(())
+    }
+
     pub fn copy(&self, [mut source, mut destination, length]: [u64; 3], kernel_on: Option<u32>) -> Result {
         let end = source + length;
         while source < end {

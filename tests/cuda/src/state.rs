@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use crate::contexts::Context;
+use crate::kernels::Function;
 use crate::machine::Machine;
 use crate::memory::{Physical, Range};
 use crate::streams::{Mark, Stream};
@@ -19,8 +20,10 @@ pub const INVALID_CONTEXT: u32 = 201;
 pub const ALREADY_MAPPED: u32 = 208;
 pub const PEER_ACCESS_UNSUPPORTED: u32 = 217;
 pub const INVALID_HANDLE: u32 = 400;
+pub const NOT_FOUND: u32 = 500;
 pub const NOT_READY: u32 = 600;
 pub const ILLEGAL_ADDRESS: u32 = 700;
+pub const MISALIGNED_ADDRESS: u32 = 716;
 
 #[derive(Default)]
 pub struct Driver {
@@ -29,6 +32,9 @@ pub struct Driver {
     pub contexts: HashMap<u64, Context>,
     pub streams: BTreeMap<u64, Stream>,
     pub events: HashMap<u64, Mark>,
+    /// These two are kept with their context.
+    pub modules: HashMap<u64, (u64, String)>,
+    pub functions: HashMap<u64, (u64, Function)>,
     /// By first address.
     pub ranges: BTreeMap<u64, Range>,
     /// The handles of `cuMemCreate` and its kin.

@@ -1,24 +1,24 @@
-//! Streams, events and the one kernel. Work runs in order on each stream, some time after it was issued.
+//! Streams and events. Work runs in order on each stream, some time after it was issued.
 
 use std::collections::VecDeque;
-use std::ffi::{CStr, c_char};
 use std::sync::Condvar;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{slice, thread};
 
-use crate::state::{Driver, ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, NOT_READY, Result, lock, require};
+use crate::kernels::Reduction;
+use crate::state::{Driver, ILLEGAL_ADDRESS, INVALID_HANDLE, NOT_READY, Result, lock, require};
 
 const DELAY: Duration = Duration::from_micros(100);
-const PIECES_PER_LAUNCH: u32 = 170;
 
 static ISSUED: Condvar = Condvar::new();
 
-enum Work {
+pub enum Work {
     /// A source, a destination and a length.
     Copy([u64; 3]),
-    Kernel(Vec<[u64; 3]>),
+    Gather(Vec<[u64; 3]>),
+    Reduce(Reduction),
     Store(u64, u32),
     AwaitValue(u64, u32),
     AwaitMark(Mark),
@@ -52,7 +52,10 @@ impl Driver {
         let busy = self.streams.iter().filter(|(_, stream)| !stream.queue.is_empty());
         for (handle, context) in busy.map(|(&handle, stream)| (handle, stream.context)).collect::<Vec<_>>() {
             while self.streams[&handle].queue.front().is_some_and(|&(issued, _)| issued <= horizon) {
-                let outcome = self.is_alive(context).and_then(|()| self.admit("run"));
+                let mut outcome = self.is_alive(context).and_then(|()| self.admit("run"));
+                if matches!(self.streams[&handle].queue[0].1, Work::Reduce(_)) {
+                    outcome = outcome.and_then(|()| self.admit("run reduce"));
+                }
                 match outcome.and_then(|()| self.perform(&self.streams[&handle].queue[0].1, context)) {
                     Err(NOT_READY) => break,
                     outcome => self.contexts.get_mut(&context).unwrap().fault = outcome.err(),
@@ -70,9 +73,10 @@ impl Driver {
             |at| self.range_at(at).map(|_| unsafe { AtomicU32::from_ptr(at as *mut u32) }).ok_or(ILLEGAL_ADDRESS);
         match *work {
             Work::Copy(piece) => self.copy(piece, None),
-            Work::Kernel(ref pieces) => {
+            Work::Gather(ref pieces) => {
                 pieces.iter().try_for_each(|&it| self.copy(it, Some(self.contexts[&context].ordinal)))
             }
+            Work::Reduce(ref work) => self.reduce(work, self.contexts[&context].ordinal),
             Work::Store(address, value) => word(address).map(|word| word.store(value, SeqCst)),
             Work::AwaitValue(address, value) => require(word(address)?.load(SeqCst) >= value, NOT_READY),
             Work::AwaitMark(mark) => self.has_reached(mark),
@@ -98,7 +102,7 @@ impl Driver {
         Ok(Mark { context: stream.context, after: Some((handle, stream.finished + stream.queue.len())) })
     }
 
-    fn issue(&mut self, stream: u64, work: Work) -> Result {
+    pub fn issue(&mut self, stream: u64, work: Work) -> Result {
         let ((context, _), (_, stream)) = (self.current()?, self.stream(stream)?);
         require(stream.context == context, INVALID_HANDLE)?;
         stream.queue.push_back((Instant::now(), work));
@@ -167,27 +171,5 @@ functions! {
 
     fn cuEventDestroy_v2(driver, event: u64) {
         driver.events.remove(&event).ok_or(INVALID_HANDLE)?;
-    }
-
-    // A module and its function have their context's handle.
-    fn cuModuleLoadData(driver, module: &mut u64, text: *const c_char) {
-        // SAFETY: PTX is a C string.
-        let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
-        require(text.contains(&format!("copy_pieces_param_0[{}]", PIECES_PER_LAUNCH * 24)), INVALID_VALUE)?;
-        *module = driver.current()?.0;
-    }
-
-    fn cuModuleGetFunction(_, function: &mut u64, module: u64, _name: *const c_char) {
-        *function = module;
-    }
-
-    fn cuLaunchKernel(
-        driver, function: u64, columns: u32, rows: u32, _layers: u32, _width: u32, _height: u32, _depth: u32,
-        _shared: u32, stream: u64, list: &*const [u64; 3], _extra: u64,
-    ) {
-        require(function == driver.current()?.0, INVALID_HANDLE)?;
-        require((1..=PIECES_PER_LAUNCH).contains(&columns) && rows > 0, INVALID_VALUE)?;
-        // SAFETY: the kernel's one parameter is a list with room for that many pieces.
-        driver.issue(stream, Work::Kernel(unsafe { slice::from_raw_parts(*list, columns as usize) }.to_vec()))?;
     }
 }

@@ -11,11 +11,11 @@ use laneway_plugin_api::host::{Logger, Plugin, Port};
 use laneway_plugin_api::{Armed, Class, Code, Level, Piece, Posted, Token};
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use crate::cuda::{Buffer, Kind, calls, cu, use_gpu};
-use crate::job::Rank;
+use laneway_cuda_rig::cuda::{Buffer, Kind, calls, use_gpu};
+use laneway_cuda_rig::job::Rank;
 
 on_both!(1: both_plugins_conform, gathered_pieces_keep_their_bounds, a_wait_ends_after_the_callers_work);
-on_stand_in!(1: ready_pieces_share_a_launch);
+on_stand_in!(1: ready_pieces_share_a_launch, copies_cross_between_gpus);
 
 const PINNED: Class = Class::HOST.with(Class::PINNED);
 pub const GPU: Class = Class::named("cuda").with(Class::EXPORTABLE);
@@ -89,6 +89,22 @@ fn gathered_pieces_keep_their_bounds(_: &Rank) {
 fn ready_pieces_share_a_launch(_: &Rank) {
     copy_each(&(0..150).map(|at| (at * 100, at * 128, 100)).collect::<Vec<_>>());
     assert_eq!(calls(c"cuLaunchKernel"), 1);
+}
+
+fn copies_cross_between_gpus(_: &Rank) {
+    let (mut port, bytes) = (open(laneway_cuda_copy::entry), pattern(1, 300));
+    for gpus in [[2, 2], [2, 3], [0, 5]] {
+        let [source, sink] = [(gpus[0], &bytes), (gpus[1], &vec![0; 300])].map(|(gpu, bytes)| {
+            use_gpu(gpu as i32);
+            Buffer::holding(Kind::Plain, bytes)
+        });
+        let piece =
+            |at| Piece { source: source.address + at, destination: sink.address + at, length: 100, registration: 0 };
+        // SAFETY: both buffers outlive the copy.
+        unsafe { port.copy(&[0, 100, 200].map(piece), &GPU.on(gpus[0]), &GPU.on(gpus[1]), 1) }.unwrap();
+        assert_eq!(completions(&mut port, 1), [(1, None)]);
+        assert!(sink.read() == bytes, "{gpus:?}");
+    }
 }
 
 fn a_wait_ends_after_the_callers_work(_: &Rank) {

@@ -8,11 +8,11 @@ use cudarc::driver::sys::CUresult::{CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_OUT_O
 use laneway::Error;
 use laneway_testing::pair::{DEADLINE, pattern, step_until};
 
-use crate::cuda::{Buffer, Kind, calls, fail, use_gpu};
-use crate::job::Rank;
-use crate::log;
 use crate::memory::pass_scattered;
-use crate::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish};
+use laneway_cuda_rig::cuda::{Buffer, Kind, calls, fail, use_gpu};
+use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::log;
+use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish};
 
 on_both!(2: a_cancelled_receive_leaves_its_buffer_alone, a_dead_peer_fails_every_request);
 on_stand_in!(2:

@@ -6,9 +6,9 @@ use cudarc::driver::sys::{self, CUresult};
 use laneway::Context;
 use laneway_testing::pair::{pattern, settings, worker};
 
-use crate::cuda::{Buffer, Kind, cu, current_context, use_gpu};
-use crate::job::Rank;
-use crate::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
+use laneway_cuda_rig::cuda::{Buffer, Kind, current_context, use_gpu};
+use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
 
 on_both!(2: host_memory_initialises_nothing, a_thread_keeps_the_context_that_it_has);
 on_stand_in!(2: no_other_gpu_gets_a_context);

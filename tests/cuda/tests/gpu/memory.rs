@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use laneway::List;
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use crate::cuda::{Buffer, CHUNK, Kind, calls, cu, free_memory, use_gpu};
-use crate::job::Rank;
-use crate::log;
-use crate::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
+use laneway_cuda_rig::cuda::{Buffer, CHUNK, Kind, calls, free_memory, use_gpu};
+use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::log;
+use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
 
 on_both!(2:
     freed_addresses_carry_current_data,

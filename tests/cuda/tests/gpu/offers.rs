@@ -8,9 +8,9 @@ use laneway_plugin_api::host::Port;
 use laneway_plugin_api::{Armed, Code, Key, LinkId, Posted, Result, Span, Token};
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use crate::cuda::{Buffer, Kind, use_gpu};
 use crate::engine::{GPU, completions, open, poll};
-use crate::job::Rank;
+use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
+use laneway_cuda_rig::job::Rank;
 
 on_both!(1:
     a_full_link_is_busy_until_offers_end,

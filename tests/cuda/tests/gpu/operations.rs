@@ -6,9 +6,9 @@ use std::sync::mpsc;
 use laneway::{Access, List, Raw};
 use laneway_testing::pair::{pattern, step_until};
 
-use crate::cuda::{Buffer, Kind, use_gpu};
-use crate::job::Rank;
-use crate::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC, by_ipc, finish, finish_all};
+use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
+use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC, by_ipc, finish, finish_all};
 
 on_both!(2: tagged_messages_arrive, active_messages_arrive, streams_arrive, puts_and_gets_arrive, lists_arrive);
 

@@ -5,10 +5,10 @@ use laneway::Access;
 use laneway_testing::finish;
 use laneway_testing::pair::{pattern, step_until, worker};
 
-use crate::cuda::{Buffer, Kind, calls, cu, set_variable, use_gpu};
-use crate::job::Rank;
-use crate::log;
-use crate::party::{Party, WITH_IPC, by_ipc, finish, finish_all};
+use laneway_cuda_rig::cuda::{Buffer, Kind, calls, set_variable, use_gpu};
+use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::log;
+use laneway_cuda_rig::party::{Party, WITH_IPC, by_ipc, finish, finish_all};
 
 on_both!(1: workers_of_one_process_copy_directly, a_worker_sends_to_itself);
 on_both!(2: either_side_finishes_alone, windows_of_every_size_arrive);

@@ -8,14 +8,14 @@ use cudarc::driver::sys::{self, CUcontext};
 use laneway::Raw;
 
 /// Calls the driver, which must succeed.
+#[macro_export]
 macro_rules! cu {
     ($function:ident($($argument:expr),*)) => {{
         // SAFETY: tests pass live handles, memory that they own, and room for each result.
-        let status = unsafe { cudarc::driver::sys::$function($($argument),*) };
+        let status = unsafe { $crate::sys::$function($($argument),*) };
         assert_eq!(status as u32, 0, stringify!($function));
     }};
 }
-pub(crate) use cu;
 
 /// Virtual memory is mapped in chunks of this size, a multiple of the driver's granularity.
 pub const CHUNK: usize = 6 << 20;

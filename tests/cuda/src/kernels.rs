@@ -1,0 +1,95 @@
+//! Imitations of the plugins' kernels. The PTX is not run.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::slice;
+
+use crate::arithmetic::combine;
+use crate::state::{Driver, INVALID_HANDLE, INVALID_VALUE, MISALIGNED_ADDRESS, NOT_FOUND, Result, require};
+use crate::streams::Work;
+
+const PIECES_PER_LAUNCH: u32 = 170;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Reduction {
+    operation: u32,
+    element: u16,
+    width: u16,
+    /// The left operands, the right ones, and the results.
+    arrays: [u64; 3],
+    count: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Function {
+    CopyPieces,
+    Reduce,
+}
+
+impl Function {
+    /// Each kernel's name, and the size of its parameter.
+    const ALL: [(Function, &str, usize); 2] = [
+        (Function::CopyPieces, "copy_pieces", PIECES_PER_LAUNCH as usize * 24),
+        (Function::Reduce, "reduce", size_of::<Reduction>()),
+    ];
+}
+
+impl Driver {
+    pub fn reduce(&self, work: &Reduction, ordinal: u32) -> Result {
+        let (width, length) = (usize::from(work.width), work.count * u64::from(work.width));
+        require(work.arrays.iter().all(|address| address.is_multiple_of(width as u64)), MISALIGNED_ADDRESS)?;
+        let [left, right] = [0, 1].map(|at| self.read(work.arrays[at], length, ordinal));
+        let (mut results, right) = (left?, right?);
+        let word = |bytes: &[u8]| bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+        for (left, right) in results.chunks_mut(width).zip(right.chunks(width)) {
+            let result = combine(work.operation, (work.element, work.width), word(left), word(right));
+            left.copy_from_slice(&result.to_le_bytes()[..width]);
+        }
+        self.check_reach(work.arrays[2], length, ordinal)?;
+        self.copy([results.as_ptr() as u64, work.arrays[2], length], None)
+    }
+
+    fn read(&self, address: u64, length: u64, ordinal: u32) -> Result<Vec<u8>> {
+        self.check_reach(address, length, ordinal)?;
+        let mut bytes = vec![0; length as usize];
+        self.copy([address, bytes.as_mut_ptr() as u64, length], None).map(|()| bytes)
+    }
+}
+
+functions! {
+    fn cuModuleLoadData(driver, module: &mut u64, text: *const c_char) {
+        let (context, _) = driver.current()?;
+        *module = driver.new_handle();
+        // SAFETY: PTX is a C string.
+        driver.modules.insert(*module, (context, unsafe { CStr::from_ptr(text) }.to_string_lossy().into()));
+    }
+
+    fn cuModuleGetFunction(driver, function: &mut u64, module: u64, name: *const c_char) {
+        // SAFETY: the name is a C string.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        let &(context, ref text) = driver.modules.get(&module).ok_or(INVALID_HANDLE)?;
+        let (found, _, size) = Function::ALL.into_iter().find(|it| it.1 == name).ok_or(NOT_FOUND)?;
+        require(text.contains(&format!("{name}_param_0[{size}]")), NOT_FOUND)?;
+        *function = driver.new_handle();
+        driver.functions.insert(*function, (context, found));
+    }
+
+    fn cuLaunchKernel(
+        driver, function: u64, columns: u32, rows: u32, _layers: u32, _width: u32, _height: u32, _depth: u32,
+        _shared: u32, stream: u64, parameter: &*const c_void, _extra: u64,
+    ) {
+        let &(context, function) = driver.functions.get(&function).ok_or(INVALID_HANDLE)?;
+        require(context == driver.current()?.0, INVALID_HANDLE)?;
+        require(columns > 0 && (1..1 << 16).contains(&rows), INVALID_VALUE)?;
+        let work = match function {
+            Function::CopyPieces => {
+                require(columns <= PIECES_PER_LAUNCH, INVALID_VALUE)?;
+                // SAFETY: the kernel's one parameter is a list with room for that many pieces.
+                Work::Gather(unsafe { slice::from_raw_parts(parameter.cast(), columns as usize) }.to_vec())
+            }
+            // SAFETY: the kernel's one parameter is a reduction.
+            Function::Reduce => driver.admit("launch reduce").map(|()| Work::Reduce(unsafe { *parameter.cast() }))?,
+        };
+        driver.issue(stream, work)?;
+    }
+}
