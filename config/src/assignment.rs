@@ -23,6 +23,12 @@ impl Assignment {
         Assignment { table: table.map(canonical), name: canonical(name), value, origin }
     }
 
+    /// From a name such as `transports` or `tcp.port_range`.
+    pub(crate) fn dotted(name: &str, value: Raw, origin: Origin) -> Assignment {
+        let (table, name) = name.split_once('.').map_or((None, name), |(table, name)| (Some(table), name));
+        Assignment::new(table, name, value, origin)
+    }
+
     /// Reads the value, with a list's items joined by commas. `parse` fails with the forms that it accepts.
     pub(crate) fn read<T>(&self, parse: impl FnOnce(&str) -> Result<T, &'static str>) -> Result<T, Error> {
         let text = match &self.value {

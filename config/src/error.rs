@@ -13,9 +13,15 @@ pub(crate) enum Origin {
     Line(PathBuf, usize),
     Variable(String),
     Code,
+    /// One of UCX's settings, which may name plugins and settings that are not here.
+    Ucx(Box<Origin>),
 }
 
 impl Origin {
+    pub(crate) fn is_ucx(&self) -> bool {
+        matches!(self, Origin::Ucx(_))
+    }
+
     pub(crate) fn error(&self, text: impl Into<String>) -> Error {
         Error { origin: self.clone(), text: text.into() }
     }
@@ -29,6 +35,7 @@ impl fmt::Display for Origin {
             Origin::Line(file, line) => write!(out, "{}:{line}", file.display()),
             Origin::Variable(name) => write!(out, "{}", name.escape_debug()),
             Origin::Code => out.write_str("set by the program"),
+            Origin::Ucx(origin) => origin.fmt(out),
         }
     }
 }

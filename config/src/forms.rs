@@ -65,6 +65,31 @@ pub(crate) fn ports(text: &str) -> Result<(u16, u16), &'static str> {
     }
 }
 
+pub(crate) fn show_switch(on: bool) -> &'static str {
+    if on { "on" } else { "off" }
+}
+
+pub(crate) fn show_size(bytes: u64) -> String {
+    show_quantity(bytes, &[("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("", 1)])
+}
+
+pub(crate) fn show_time(nanoseconds: u64) -> String {
+    show_quantity(nanoseconds, &[("s", 1_000_000_000), ("ms", 1_000_000), ("us", 1000), ("ns", 1)])
+}
+
+pub(crate) fn show_ports((first, last): (u16, u16)) -> String {
+    if first == last { first.to_string() } else { format!("{first}-{last}") }
+}
+
+/// A number in the first of `units` that states it exactly.
+fn show_quantity(number: u64, units: &[(&str, u64)]) -> String {
+    match units.iter().find(|(_, unit)| number.is_multiple_of(*unit)) {
+        _ if number == u64::MAX => "inf".into(),
+        Some((name, unit)) if number > 0 => format!("{}{name}", number / unit),
+        _ => number.to_string(),
+    }
+}
+
 /// A decimal number times its unit, rounded down. The smallest unit takes no fraction: `8.192` is not 8 bytes.
 fn quantity(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let text = text.to_lowercase().replace('_', "");

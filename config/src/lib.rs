@@ -24,6 +24,7 @@ mod route;
 mod settings;
 mod spelling;
 mod syntax;
+pub mod ucx;
 
 pub use error::Error;
 pub use names::NameList;

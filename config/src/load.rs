@@ -10,12 +10,23 @@ use crate::{Settings, file, syntax};
 
 const PREFIX: &str = "LANEWAY_";
 const FILE_VARIABLE: &str = "LANEWAY_CONFIG";
+pub(crate) const SYSTEM_FILE: &str = "/etc/laneway/laneway.toml";
+
+pub(crate) type Variables = BTreeMap<OsString, OsString>;
+
+/// The variables that have a value. A script's `NAME=$UNSET` asks for nothing.
+pub(crate) fn variables(
+    environment: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+) -> Variables {
+    let environment = environment.into_iter().map(|(name, value)| (name.into(), value.into()));
+    environment.filter(|(_, value)| !value.as_encoded_bytes().trim_ascii().is_empty()).collect()
+}
 
 impl Settings {
     /// Reads the defaults, `/etc/laneway/laneway.toml`, `laneway/laneway.toml` in the user's config folder, the file
     /// in `LANEWAY_CONFIG` and the `LANEWAY_*` variables. Each wins over those before it.
     pub fn load() -> Result<Settings, Error> {
-        Settings::load_from(Path::new("/etc/laneway/laneway.toml"), std::env::vars_os())
+        Settings::load_from(Path::new(SYSTEM_FILE), std::env::vars_os())
     }
 
     /// As [`Settings::load`], with another file for the whole system and another environment.
@@ -23,26 +34,25 @@ impl Settings {
         system_file: &Path,
         environment: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
     ) -> Result<Settings, Error> {
-        let environment = environment.into_iter().map(|(name, value)| (name.into(), value.into()));
-        // A script's `NAME=$UNSET` asks for nothing.
-        let variables: BTreeMap<OsString, OsString> =
-            environment.filter(|(_, value)| !value.as_encoded_bytes().trim_ascii().is_empty()).collect();
+        Settings::default().overlay(system_file, variables(environment))
+    }
 
-        let mut settings = Settings::default();
+    /// Lays the files and the variables over these settings.
+    pub(crate) fn overlay(mut self, system_file: &Path, variables: Variables) -> Result<Settings, Error> {
         for usual in [Some(system_file.to_owned()), user_file(&variables)].into_iter().flatten() {
             if usual.exists() {
-                settings.apply_file(&usual)?;
+                self.apply_file(&usual)?;
             }
         }
         if let Some(named) = variables.get(OsStr::new(FILE_VARIABLE)).map(Path::new) {
             let origin = Origin::Variable(FILE_VARIABLE.into());
             named.metadata().map_err(|cause| origin.error(format!("cannot read {named:?}: {cause}")))?;
-            settings.apply_file(named)?;
+            self.apply_file(named)?;
         }
         for (variable, value) in &variables {
-            settings.apply_variable(&variable.to_string_lossy(), value)?;
+            self.apply_variable(&variable.to_string_lossy(), value)?;
         }
-        Ok(settings)
+        Ok(self)
     }
 
     fn apply_file(&mut self, path: &Path) -> Result<(), Error> {
@@ -62,7 +72,7 @@ impl Settings {
 }
 
 /// The user's file. A relative folder would depend on the working directory, so it counts as unset.
-fn user_file(variables: &BTreeMap<OsString, OsString>) -> Option<PathBuf> {
+fn user_file(variables: &Variables) -> Option<PathBuf> {
     let folder = |name: &str| variables.get(OsStr::new(name)).map(PathBuf::from).filter(|path| path.is_absolute());
     let config = folder("XDG_CONFIG_HOME").or_else(|| Some(folder("HOME")?.join(".config")))?;
     Some(config.join("laneway/laneway.toml"))

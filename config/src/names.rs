@@ -71,7 +71,7 @@ impl NameList {
 }
 
 /// Cuts a list into names in lower case, each with whether a `^` came before it. Fails on a `^` with no name.
-fn items(text: &str) -> Option<Vec<(bool, String)>> {
+pub(crate) fn items(text: &str) -> Option<Vec<(bool, String)>> {
     let (mut items, mut name) = (Vec::new(), String::new());
     let (mut denied, mut in_brackets) = (false, false);
     for letter in text.chars().filter(|&letter| !is_quote(letter)).chain([' ']) {

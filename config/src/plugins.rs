@@ -74,8 +74,11 @@ impl Settings {
         for given in &self.for_plugins {
             let Some(name) = given.name_within(&plugin) else { continue };
             let found = declared.iter().zip(&mut values).find(|(setting, _)| canonical(setting.name) == name);
-            let (setting, value) = found.ok_or_else(|| undeclared(given, &plugin, name, declared))?;
-            *value = given.read(|text| setting.kind.parse(text))?;
+            match found {
+                Some((setting, value)) => *value = given.read(|text| setting.kind.parse(text))?,
+                None if given.origin.is_ucx() => {}
+                None => return Err(undeclared(given, &plugin, name, declared)),
+            }
         }
         Ok(values)
     }
@@ -87,11 +90,8 @@ impl Settings {
     pub fn check_plugins(&self, known: &[&str]) -> Result<Vec<String>, Error> {
         let known: Vec<String> = known.iter().map(|name| canonical(name)).collect();
         let known: Vec<&str> = known.iter().map(String::as_str).collect();
-        let no_plugin = |name: &str| format!("no plugin is named {}; {}", quoted(name), advice(name, &known));
 
-        if let Some(name) = self.transports().allowed().find(|name| !known.contains(name)) {
-            return Err(self.transports_origin.error(format!("in transports, {}", no_plugin(name))));
-        }
+        let mut warnings = self.check_transports(&known)?;
         let forced = self.route().and_then(|route| route.transport.as_deref());
         if let Some(name) = forced.filter(|name| !known.contains(name)) {
             let advice = advice(name, &[&known[..], &OPERATIONS, &["auto"]].concat());
@@ -99,15 +99,12 @@ impl Settings {
             return Err(self.route_origin.error(text));
         }
 
-        let denied = self.transports().denied().filter(|&name| name != "*" && !known.contains(&name));
-        let warn = |name| format!("{}: in transports, {}", self.transports_origin, no_plugin(name));
-        let mut warnings: Vec<String> = denied.map(warn).collect();
         let mut warned_of = HashSet::new();
         let unclaimed = |given: &&Assignment| known.iter().all(|plugin| given.name_within(plugin).is_none());
-        for given in self.for_plugins.iter().filter(unclaimed) {
+        for given in self.for_plugins.iter().filter(|given| !given.origin.is_ucx()).filter(unclaimed) {
             let origin = &given.origin;
             match given.table.as_deref() {
-                Some(table) if near_miss(table, &known).is_some() => return Err(origin.error(no_plugin(table))),
+                Some(table) if near_miss(table, &known).is_some() => return Err(origin.error(no_plugin(table, &known))),
                 Some(table) if NAMES.contains(&table) => {
                     return Err(origin.error(format!("{table} is a setting, not a table; write {table} = VALUE")));
                 }
@@ -123,6 +120,28 @@ impl Settings {
         }
         Ok(warnings)
     }
+
+    fn check_transports(&self, known: &[&str]) -> Result<Vec<String>, Error> {
+        let origin = &self.transports_origin;
+        let missing: Vec<_> = self.transports().allowed().filter(|name| !known.contains(name)).collect();
+        let problem = |name| origin.error(format!("in transports, {}", no_plugin(name, known)));
+        match missing.first() {
+            // UCX has many transports that have no plugin, and lists name them freely.
+            None if origin.is_ucx() => Ok(Vec::new()),
+            Some(_) if origin.is_ucx() => {
+                Ok(vec![format!("{origin}: no plugin here is named {}", missing.join(" or "))])
+            }
+            Some(name) => Err(problem(name)),
+            None => {
+                let denied = self.transports().denied().filter(|&name| name != "*" && !known.contains(&name));
+                Ok(denied.map(|name| problem(name).to_string()).collect())
+            }
+        }
+    }
+}
+
+fn no_plugin(name: &str, known: &[&str]) -> String {
+    format!("no plugin is named {}; {}", quoted(name), advice(name, known))
 }
 
 impl Assignment {

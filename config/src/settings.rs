@@ -71,8 +71,7 @@ impl Settings {
     ///
     /// A plugin's is checked once the plugin is loaded. After an error, nothing has changed.
     pub fn set(&mut self, name: &str, value: &str) -> Result<&mut Settings, Error> {
-        let (table, name) = name.split_once('.').map_or((None, name), |(table, name)| (Some(table), name));
-        let given = Assignment::new(table, name, Raw::One(value.into()), Origin::Code);
+        let given = Assignment::dotted(name, Raw::One(value.into()), Origin::Code);
         self.for_plugins
             .retain(|old| (&old.origin, &old.table, &old.name) != (&given.origin, &given.table, &given.name));
         self.apply(given)?;
