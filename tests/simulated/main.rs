@@ -9,6 +9,7 @@ mod transfer;
 mod devices;
 mod leaving;
 mod limits;
+mod local;
 mod order;
 mod rails;
 mod random;

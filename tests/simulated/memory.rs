@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use laneway::{Error, List, Pack, Packed, Raw, Request, Unpack, Unpacked};
+use laneway::{Buffer, Error, Pack, Raw, Request, Unpack};
 use laneway_sim::{DeviceBuffer, World};
 
 /// What lies round and between a buffer's parts, and in a buffer that is still to be filled.
@@ -69,14 +69,18 @@ impl Memory {
         memory
     }
 
-    pub fn holding(world: &World, place: Place, shape: Shape, mut bytes: &[u8]) -> Memory {
+    pub fn holding(world: &World, place: Place, shape: Shape, bytes: &[u8]) -> Memory {
         let mut memory = Memory::blank(world, place, shape, bytes.len());
-        let mut image = memory.image();
-        for part in &memory.parts {
+        memory.fill(bytes);
+        memory
+    }
+
+    pub fn fill(&mut self, mut bytes: &[u8]) {
+        let mut image = self.image();
+        for part in &self.parts {
             image[part.clone()].copy_from_slice(bytes.split_off(..part.len()).unwrap());
         }
-        memory.overwrite(&image);
-        memory
+        self.overwrite(&image);
     }
 
     fn base(&self) -> *mut u8 {
@@ -207,33 +211,27 @@ pub trait AnyRequest<'w> {
     fn end(self: Box<Self>) -> Ended;
 }
 
-macro_rules! any_request {
-    ($($buffer:ty),*) => {$(
-        impl<'w> AnyRequest<'w> for Request<'w, $buffer> {
-            fn is_done(&self) -> bool {
-                Request::is_done(self)
-            }
+impl<'w, B: Buffer + 'w> AnyRequest<'w> for Request<'w, B> {
+    fn is_done(&self) -> bool {
+        Request::is_done(self)
+    }
 
-            fn cancel(&self) {
-                Request::cancel(self)
-            }
+    fn cancel(&self) {
+        Request::cancel(self)
+    }
 
-            fn timeout(self: Box<Self>, limit: Duration) -> Pending<'w> {
-                Box::new(Request::timeout(*self, limit))
-            }
+    fn timeout(self: Box<Self>, limit: Duration) -> Pending<'w> {
+        Box::new(Request::timeout(*self, limit))
+    }
 
-            fn end(self: Box<Self>) -> Ended {
-                assert!(Request::is_done(&self));
-                match self.wait() {
-                    Ok(it) => Ended { error: None, length: it.length, value: it.value },
-                    Err(it) => Ended { error: Some(it.error), length: it.length, value: it.value },
-                }
-            }
+    fn end(self: Box<Self>) -> Ended {
+        assert!(Request::is_done(&self));
+        match self.wait() {
+            Ok(it) => Ended { error: None, length: it.length, value: it.value },
+            Err(it) => Ended { error: Some(it.error), length: it.length, value: it.value },
         }
-    )*};
+    }
 }
-
-any_request!((), &'static [u8], Raw, List<Raw>, Packed<Datatype>, Unpacked<Datatype>);
 
 /// Posts on a [`Memory`] in its own shape: `post!(from memory, |it| endpoint.send(1, it))`, or `into` for a sink.
 macro_rules! post {

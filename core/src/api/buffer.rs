@@ -8,6 +8,7 @@ use crate::{Error, Result};
 
 pub(super) mod sealed {
     use super::{Data, Result, Worker};
+    use crate::engine::Work;
 
     /// # Safety
     /// The described memory must stay valid, and in place, for as long as the buffer or what [`Buffer::outlast`]
@@ -25,6 +26,12 @@ pub(super) mod sealed {
             self.flat().ok_or_else(|| crate::Error::invalid("the buffer has no memory"))
         }
 
+        /// Describes it as an operation's whole buffer, with the work that must end before it is touched.
+        #[inline(always)]
+        fn describe_after(&mut self) -> Result<(Data, Option<Work>)> {
+            Ok((self.describe()?, None))
+        }
+
         /// What has to live on when the request is dropped before it is done.
         fn outlast(self) -> Box<dyn Send>;
 
@@ -36,13 +43,18 @@ pub(super) mod sealed {
     }
 }
 
+/// What a [`Request`](crate::Request) can hold: a [`Source`], a [`Sink`], or the several of a copy or a reduction.
+pub trait Buffer: sealed::Buffer {}
+
+impl<B: sealed::Buffer> Buffer for B {}
+
 /// A buffer that can be sent: `Vec<u8>`, `String`, `Arc<[u8]>`, `&'static [u8]`, `&'static str`, `()` for nothing,
-/// [`Raw`], [`List`], [`Packed`], [`Lent`](crate::Lent) or [`RegionSlice`](crate::RegionSlice).
-pub trait Source: sealed::Buffer {}
+/// [`Raw`], [`List`], [`Packed`], [`Lent`](crate::Lent), [`After`](crate::After) or [`RegionSlice`](crate::RegionSlice).
+pub trait Source: Buffer {}
 
 /// A buffer that can be received into: `Vec<u8>` up to its length, `()` for nothing, [`Raw`], [`List`],
-/// [`Unpacked`], [`LentMut`](crate::LentMut) or [`RegionSlice`](crate::RegionSlice).
-pub trait Sink: sealed::Buffer {}
+/// [`Unpacked`], [`LentMut`](crate::LentMut), [`After`](crate::After) or [`RegionSlice`](crate::RegionSlice).
+pub trait Sink: Buffer {}
 
 macro_rules! owned_bytes {
     ($($(const $size:ident:)? $owner:ty => $pointer:ident),*) => {$(

@@ -1,6 +1,7 @@
 //! The safe API. It owns the engine, and runs handlers, callbacks and wakers with no borrow of it held.
 
 mod buffer;
+mod device;
 mod endpoint;
 mod handle;
 mod handlers;
@@ -12,7 +13,8 @@ mod scope;
 mod upcalls;
 mod worker;
 
-pub use buffer::{List, Packed, Raw, Sink, Source, Unpacked};
+pub use buffer::{Buffer, List, Packed, Raw, Sink, Source, Unpacked};
+pub use device::{After, Element, Reduce};
 pub use endpoint::Endpoint;
 pub use handle::{Handle, Pending, Reply};
 pub use listener::{Incoming, Listener};

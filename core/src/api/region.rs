@@ -11,6 +11,7 @@ use super::buffer::sealed::Buffer;
 use super::{Sink, Source};
 use crate::engine::Remote;
 use crate::memory::{Backing, Data, Exposed, Key, Mapping, copy};
+use crate::planner::DeviceModel;
 use crate::wire::Bytes;
 use crate::{Access, AtomicOp, Context, Error, Result};
 
@@ -40,6 +41,26 @@ impl Context {
             }
         }
         self.expose(Backing::heap(length)?, Class::HOST, access, None, None)
+    }
+
+    /// Allocates a region on the device that holds memory of `class`. It is not zeroed, unless that is the host.
+    pub fn allocate_on(&self, class: Class, length: usize, access: Access) -> Result<Region> {
+        if class.is_host() || length == 0 {
+            return self.allocate(length, access);
+        }
+        let wanted = Class { flags: 0, ..class };
+        let mut allocated = Err(Error::invalid(format_args!("no memory engine allocates {wanted} memory")));
+        // An engine that stages on a kind of memory, and copies from this device of it, allocates there.
+        let allocates = |model: &DeviceModel| {
+            model.staging.iter().any(|it| it.kind == wanted.kind)
+                && model.capabilities.iter().any(|it| it.source.admits(&wanted))
+        };
+        for device in self.0.devices.iter().filter(|device| allocates(&device.model)) {
+            allocated = allocated.or_else(|_| Backing::allocate(&device.domain, &wanted, length));
+        }
+        let backing = allocated?;
+        let class = self.0.class_of(backing.span().address);
+        self.expose(backing, class, access, None, None)
     }
 
     /// Opens a vector's bytes to peers, until [`Region::into_vec`] takes them back. Any of this context's workers

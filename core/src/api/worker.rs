@@ -80,10 +80,10 @@ impl Worker {
         is_input: bool,
         post: impl FnOnce(&mut Engine, Data) -> Started,
     ) -> Request<'_, B> {
-        let is_ours = buffer.loan().is_none_or(|(worker, _)| std::ptr::eq(worker, self));
+        let is_ours = self.scope_of(&buffer).is_ok();
         let (started, length, buffer) = match buffer.flat().filter(|_| is_ours) {
             Some(data) => (post(&mut self.engine(), data), data.length, buffer),
-            None => self.start_any(buffer, is_ours, post),
+            None => self.start_any(buffer, post),
         };
         Request::new(self, started, length, is_input, buffer)
     }
@@ -92,15 +92,26 @@ impl Worker {
     fn start_any<B: Buffer>(
         &self,
         mut buffer: B,
-        is_ours: bool,
+
         post: impl FnOnce(&mut Engine, Data) -> Started,
     ) -> (Started, usize, B) {
-        let data =
-            if is_ours { buffer.describe() } else { Err(Error::invalid("the buffer was lent to another worker")) };
+        let described = self.scope_of(&buffer).and_then(|_| buffer.describe_after());
         let mut engine = self.engine();
-        match data.and_then(|data| engine.classify(data)) {
-            Ok(data) => (post(&mut engine, data), data.length, buffer),
+        match described.and_then(|(data, work)| Ok((engine.classify(data)?, work))) {
+            Ok((data, None)) => (post(&mut engine, data), data.length, buffer),
+            Ok((data, Some(work))) => (engine.post_after(work, data, post), data.length, buffer),
             Err(error) => (engine.refuse(error), 0, buffer),
+        }
+    }
+
+    /// The scope that lent a buffer, which must be one of this worker's.
+    #[inline(always)]
+    pub(super) fn scope_of(&self, buffer: &impl Buffer) -> Result<Option<u64>> {
+        match buffer.loan() {
+            Some((worker, _)) if !std::ptr::eq(worker, self) => {
+                Err(Error::invalid("the buffer was lent to another worker"))
+            }
+            loan => Ok(loan.map(|(_, scope)| scope)),
         }
     }
 

@@ -29,6 +29,8 @@ impl Engine {
             State::Fetching(fetch) => self.cancel_fetch(fetch, why),
             State::Streaming(connection) => self.cancel_stream_receive(connection, key, why),
             State::Asking(connection) => self.cancel_question(connection, key, why),
+            State::Working(job) => self.cancel_job(job, why),
+            State::Parked => self.cancel_parked(key, why),
         }
         self.settle();
     }

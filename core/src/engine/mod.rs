@@ -31,8 +31,9 @@ pub use connection::{Counters, EndpointId, LaneCounters};
 use link::Link;
 pub use matching::Selector;
 use matching::{Posted, Unexpected};
+pub use operations::Work;
 pub(crate) use operations::{Arrival, Remote};
-use operations::{Group, Mailroom};
+use operations::{Group, Jobs, Mailroom};
 use ports::Ports;
 use progress::Timer;
 use requests::Requests;
@@ -53,6 +54,7 @@ new_key_type! {
     pub(crate) struct LinkKey;
     struct CallKey;
     struct GroupKey;
+    struct JobKey;
     struct UnexpectedKey;
     struct SendKey;
     struct SendPieceKey;
@@ -108,6 +110,9 @@ pub(crate) struct Engine {
     /// Active messages for the layer above.
     active: Mailroom,
     transfers: Transfers,
+    jobs: Jobs,
+    /// Matched messages whose receive waits for the caller's work on a device.
+    parked: Map<RequestKey, Arrival>,
 
     classes: Classes,
     spares: Spares,
@@ -163,6 +168,8 @@ impl Engine {
             unexpected: Unexpected::default(),
             active: Mailroom::default(),
             transfers,
+            jobs: Jobs::default(),
+            parked: Map::default(),
             classes: Classes::default(),
             spares: Spares::default(),
             last_region: Weak::new(),

@@ -6,7 +6,7 @@ use laneway_plugin_api::abi::MAX_ADDRESS;
 use laneway_plugin_api::{Code, LinkId, Operation, Posted, Result, Token, host};
 use slotmap::SlotMap;
 
-use super::{CallKey, FetchPieceKey, LinkKey, SendPieceKey, id_of};
+use super::{CallKey, FetchPieceKey, JobKey, LinkKey, SendPieceKey, id_of};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
 use crate::context::OpenDevice;
 use crate::planner::DeviceModel;
@@ -44,6 +44,7 @@ pub(super) enum Purpose {
     Place,
     Send(SendPieceKey),
     Fetch(FetchPieceKey),
+    Job(JobKey),
 }
 
 pub(super) struct Call {

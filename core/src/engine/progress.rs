@@ -46,7 +46,7 @@ impl Engine {
     /// Retries what was held up, and returns how much of it moved.
     #[inline(never)]
     pub(super) fn catch_up(&mut self, thorough: bool) -> usize {
-        let mut moved = self.retry_stalled(thorough) + self.retry_blocked();
+        let mut moved = self.retry_stalled(thorough) + self.retry_blocked() + self.retry_jobs();
         self.settle();
         if !self.closing.is_empty() {
             moved += self.advance_closing();
@@ -132,6 +132,7 @@ impl Engine {
             Purpose::Place => self.on_placed(call.link, result),
             Purpose::Send(piece) => self.on_send_call(piece, result),
             Purpose::Fetch(piece) => self.on_fetch_call(piece, result),
+            Purpose::Job(job) => self.on_job_call(job, result),
         }
     }
 

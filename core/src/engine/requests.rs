@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::progress::Timer;
 use super::request_table::RequestTable;
-use super::{ConnectionKey, EndpointId, Engine, FetchKey, GroupKey, LinkKey, RequestKey, SendKey};
+use super::{ConnectionKey, EndpointId, Engine, FetchKey, GroupKey, JobKey, LinkKey, RequestKey, SendKey};
 use crate::clock::Time;
-use crate::memory::Served;
+use crate::memory::{Data, Served};
 use crate::{Error, Result};
 
 /// How a post went. Both variants hold one word, so that it travels in two registers.
@@ -55,6 +55,10 @@ pub(super) enum State {
     Streaming(ConnectionKey),
     /// A get or an atomic, until its answer.
     Asking(ConnectionKey),
+    /// A copy, a reduction or a wait.
+    Working(JobKey),
+    /// A receive that has its message, and waits for the caller's work on a device.
+    Parked,
 }
 
 impl State {
@@ -82,6 +86,8 @@ pub(super) struct Extra {
     scope: Option<u64>,
     /// A one-sided operation's place among its connection's flushes.
     pub epoch: Option<(ConnectionKey, u64)>,
+    /// Its buffer, once the work that it waited for has ended.
+    pub released: Option<Data>,
     /// Set if the engine made the request for itself.
     pub internal: Option<Internal>,
 }
@@ -132,6 +138,13 @@ impl Requests {
         let Some(request) = self.all.get_mut(key).filter(|request| request.extra.is_none()) else { return false };
         (request.state, request.status) = (State::Done, status);
         true
+    }
+
+    /// Says whether a request's buffer may be touched. One that waited for the caller's work is put in place first.
+    #[inline]
+    pub fn claim_buffer(&self, key: RequestKey, data: &mut Data) -> bool {
+        let released = || self.all.get(key)?.extra.as_ref()?.released;
+        !data.has_unknown_class() || released().map(|released| *data = released).is_some()
     }
 
     pub fn set_state(&mut self, key: RequestKey, state: State) {

@@ -9,6 +9,7 @@ impl Engine {
     pub fn has_work(&self) -> bool {
         self.connections.values().any(|connection| !connection.is_idle())
             || self.links.values().any(|link| link.has_output())
+            || self.jobs.hold_memory()
     }
 
     /// Gives up every request, and closes every link so that what was reported as sent still arrives.
@@ -38,7 +39,7 @@ impl Engine {
 
     /// Whether every link has ended, and every buffer is back.
     pub fn is_quiet(&self) -> bool {
-        self.links.is_empty() && self.transfers.is_empty()
+        self.links.is_empty() && self.transfers.is_empty() && !self.jobs.hold_memory()
     }
 
     pub fn is_leaving(&self) -> bool {

@@ -18,6 +18,8 @@ use crate::{Error, Map, Result};
 pub struct Access(pub(crate) u32);
 
 impl Access {
+    /// Nothing: the region only serves as a local buffer.
+    pub const NONE: Access = Access(0);
     /// Get from it.
     pub const READ: Access = Access(Registration::READ);
     /// Put to it.

@@ -248,7 +248,7 @@ pub struct Reduction {
     pub left: u64,
     /// The second operands.
     pub right: u64,
-    /// The results; may equal `left`.
+    /// The results; may equal `left` or `right`.
     pub destination: u64,
     /// How many elements there are.
     pub count: u64,

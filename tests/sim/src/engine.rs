@@ -23,6 +23,8 @@ struct EnginePort {
     site: Site,
     /// They finish in any order.
     copies: Vec<PendingCopy>,
+    /// With the stream that each waits for.
+    waits: Vec<(Token, u64)>,
 }
 
 struct PendingCopy {
@@ -37,7 +39,7 @@ impl Role for EnginePort {
     const IS_ENGINE: bool = true;
 
     fn open(state: Shared, site: Site) -> EnginePort {
-        EnginePort { state, site, copies: Vec::new() }
+        EnginePort { state, site, copies: Vec::new(), waits: Vec::new() }
     }
 }
 
@@ -47,6 +49,10 @@ impl Port for EnginePort {
         if state.devices[site.device].paused {
             return;
         }
+        self.waits.retain(|&(token, stream)| {
+            let outcome = state.work.get(&stream).map_or(Some(Ok(0)), |failure| failure.clone().map(Err));
+            outcome.filter(|_| events.room() > 0).map(|outcome| events.completion(token, outcome)).is_none()
+        });
         self.copies.retain_mut(|copy| {
             let due = copy.delay.is_over() && events.room() > 0;
             if due {
@@ -78,6 +84,14 @@ impl MemoryEngine for EnginePort {
         let doom = state.strike(site, Call::Copy)?;
         state.count(site, Call::Copy, (*source, *destination), total(&from) as u64);
         self.copies.push(PendingCopy { token, from, to, delay: state.delay(), doom });
+        Ok(Posted::Pending)
+    }
+
+    unsafe fn wait_for(&mut self, stream: u64, _: bool, token: Token) -> Result<Posted> {
+        if self.waits.len() >= lock(&self.state).spec.queue {
+            return Ok(Posted::Busy);
+        }
+        self.waits.push((token, stream));
         Ok(Posted::Pending)
     }
 }

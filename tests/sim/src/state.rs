@@ -69,6 +69,8 @@ pub(crate) struct State {
     pub(crate) violations: Vec<String>,
     /// Calls and bytes, by call, device, source and destination.
     pub(crate) tallies: BTreeMap<(Call, usize, Class, Class), (u64, u64)>,
+    /// The application's streams that are busy, with none, or have failed.
+    pub(crate) work: BTreeMap<u64, Option<Error>>,
     serial: u64,
 }
 
@@ -92,6 +94,7 @@ impl State {
             faults: Faults::default(),
             violations: Vec::new(),
             tallies: BTreeMap::new(),
+            work: BTreeMap::new(),
             serial: 0,
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use laneway_plugin_api::{Class, Span};
+use laneway_plugin_api::{Class, Code, Span};
 
 use crate::state::{Shared, State, lock};
 use crate::{Call, DEVICE_MEMORY, Fault, Spec, Tally};
@@ -109,6 +109,21 @@ impl World {
     pub fn resume(&self, device: &str) {
         let device = self.device(device);
         lock(&self.state).devices[device].paused = false;
+    }
+
+    /// Keeps one of the application's streams on the engine busy. All others are idle.
+    pub fn begin_work(&self, stream: u64) {
+        lock(&self.state).work.insert(stream, None);
+    }
+
+    /// Ends a stream's work.
+    pub fn end_work(&self, stream: u64, succeeds: bool) {
+        let work = &mut lock(&self.state).work;
+        if succeeds {
+            work.remove(&stream);
+        } else {
+            work.insert(stream, Some(Code::Failed.because("the stream's work failed")));
+        }
     }
 
     /// Adds a fault.

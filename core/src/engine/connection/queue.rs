@@ -153,9 +153,14 @@ impl Engine {
         &mut self,
         key: ConnectionKey,
         request: RequestKey,
-        operation: Operation,
+        mut operation: Operation,
         may_hold: bool,
     ) -> Option<Operation> {
+        if let Operation::Message(Message { data, .. }) | Operation::Ask(_, Some(Question::Get(data))) = &mut operation
+            && !self.requests.claim_buffer(request, data)
+        {
+            return Some(operation);
+        }
         match operation {
             Operation::Message(message) => match self.choose_way(key, &message) {
                 Some(way) => self.send_message(key, request, message, way, may_hold),

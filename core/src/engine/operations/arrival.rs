@@ -241,8 +241,11 @@ impl Engine {
         Goal::Receive(request, arrival.length)
     }
 
-    pub(super) fn receive_into(&mut self, request: RequestKey, arrival: Arrival, sink: Data) {
+    pub(super) fn receive_into(&mut self, request: RequestKey, arrival: Arrival, mut sink: Data) {
         let goal = self.aim(request, &arrival, &sink);
+        if !self.requests.claim_buffer(request, &mut sink) {
+            return self.park(request, arrival);
+        }
         self.deliver(arrival, sink, goal);
     }
 

@@ -43,10 +43,8 @@ impl Mapped {
     fn run(&self) -> Result<u64> {
         let remote = self.remote.data;
         match self.action {
-            Action::Put(local) if local.is_packed() => remote.fill(0, &local.to_vec(0, local.length)?)?,
-            Action::Get(local) if local.is_packed() => local.fill(0, &remote.to_vec(0, local.length)?)?,
-            Action::Put(local) => local.copy_to(&remote),
-            Action::Get(local) => remote.copy_to(&local),
+            Action::Put(local) => copy_on_host(&local, &remote)?,
+            Action::Get(local) => copy_on_host(&remote, &local)?,
             Action::Atomic(request) => {
                 // SAFETY: the word was checked against the mapping, which `remote` holds.
                 return remote.flat().and_then(|word| unsafe { request.apply(word) }).ok_or_else(misaligned);
@@ -54,6 +52,15 @@ impl Mapped {
         }
         Ok(0)
     }
+}
+
+/// Copies between two host buffers of one length, packed or not.
+pub(super) fn copy_on_host(from: &Data, to: &Data) -> Result<()> {
+    if from.is_packed() || to.is_packed() {
+        return to.fill(0, &from.to_vec(0, from.length)?);
+    }
+    from.copy_to(to);
+    Ok(())
 }
 
 fn misaligned() -> Error {

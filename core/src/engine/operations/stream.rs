@@ -186,6 +186,9 @@ impl Engine {
             let has_failed = connection.has_failed();
             let stream = &mut connection.stream;
             let Some(receive) = stream.receives.front_mut().filter(|_| stream.moving.is_none()) else { return };
+            if !self.requests.claim_buffer(receive.request, &mut receive.sink) {
+                return;
+            }
             let segment = stream.segments.front();
             let can_go_on_now = segment.is_some_and(|segment| !segment.is_announced());
             if receive.filled == receive.sink.length || (receive.filled > 0 && !receive.wants_all && !can_go_on_now) {
