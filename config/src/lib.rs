@@ -17,6 +17,7 @@ mod assignment;
 mod error;
 mod file;
 mod forms;
+mod groups;
 mod load;
 mod names;
 mod plugins;

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use crate::assignment::{Assignment, Raw, unquoted};
 use crate::error::{Error, Origin, quoted};
+use crate::groups::{self, Groups};
 use crate::{ForcedRoute, NameList, forms, spelling};
 
 /// The names of the core's settings.
-pub(crate) const NAMES: [&str; 12] = [
+pub(crate) const NAMES: [&str; 17] = [
     "transports",
     "devices",
     "plugin_path",
@@ -21,6 +22,11 @@ pub(crate) const NAMES: [&str; 12] = [
     "unexpected_limit",
     "handshake_timeout",
     "close_timeout",
+    "join_address",
+    "join_timeout",
+    "collective_algorithm",
+    "collective_radix",
+    "collective_piece",
 ];
 
 /// Every setting of a context. Start from [`Settings::load`], or from [`Settings::default`] to read nothing.
@@ -38,6 +44,7 @@ pub struct Settings {
     unexpected_limit: u64,
     handshake_timeout: Duration,
     close_timeout: Duration,
+    pub(crate) groups: Groups,
     pub(crate) transports_origin: Origin,
     pub(crate) route_origin: Origin,
     /// Whatever may belong to a plugin, weakest source first.
@@ -59,6 +66,7 @@ impl Default for Settings {
             unexpected_limit: 256 << 20,
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(30),
+            groups: Groups::default(),
             transports_origin: Origin::Default,
             route_origin: Origin::Default,
             for_plugins: Vec::new(),
@@ -160,6 +168,11 @@ impl Settings {
             "unexpected_limit" => self.unexpected_limit = given.read(forms::size)?,
             "handshake_timeout" => self.handshake_timeout = given.read(handshake_timeout)?,
             "close_timeout" => self.close_timeout = given.read(forms::duration)?,
+            "join_address" => self.groups.address = given.read(groups::address)?,
+            "join_timeout" => self.groups.timeout = given.read(handshake_timeout)?,
+            "collective_algorithm" => self.groups.algorithm = given.read(groups::algorithm)?,
+            "collective_radix" => self.groups.radix = given.read(groups::radix)?,
+            "collective_piece" => self.groups.piece = given.read(groups::piece)?,
             name => {
                 let advice = spelling::advice(name, &NAMES);
                 return Err(given.origin.error(format!("no setting is named {}; {advice}", quoted(name))));

@@ -149,3 +149,19 @@ fn a_bad_value_names_the_forms_and_changes_nothing() {
         assert_eq!(format!("{settings:?}"), format!("{:?}", Settings::default()));
     }
 }
+
+#[test]
+fn the_settings_of_groups_are_automatic_or_checked() {
+    let mut settings = Settings::default();
+    for (name, right, wrong) in [
+        ("join_address", "[::1]:7477", "node1"),
+        ("collective_algorithm", "Ring", "tree"),
+        ("collective_radix", "16", "1"),
+        ("collective_piece", "1k", "0"),
+    ] {
+        settings.set(name, "auto").unwrap().set(name, right).unwrap();
+        assert!(settings.set(name, wrong).unwrap_err().to_string().contains(wrong));
+    }
+    assert_eq!((settings.join_address(), settings.collective_algorithm()), (Some("[::1]:7477"), Some("ring")));
+    assert_eq!((settings.collective_radix(), settings.collective_piece()), (Some(16), Some(1024)));
+}
