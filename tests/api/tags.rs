@@ -212,3 +212,41 @@ fn any_cap_on_unexpected_messages_lets_them_through() {
         }
     }
 }
+
+#[test]
+fn libraries_tags_and_the_callers_never_meet() {
+    for pair in pairs(EVERY_WAY) {
+        for length in [8, LARGE] {
+            let anything = pair.receiver().receive(Selector::ANY, vec![0; length]);
+            let early = pair.back().receive_library(1, vec![0; length]);
+            pair.out().send_library(2, pattern(2, length)).detach();
+            pair.out().send_library(1, pattern(1, length)).detach();
+            assert_same(&bytes(end!(pair, early)), &pattern(1, length));
+            assert!(!anything.is_done() && pair.receiver().probe(Selector::ANY).is_none());
+
+            let unmatched = pair.receiver().receive_library(3, ());
+            pair.out().send(3, pattern(3, length)).detach();
+            assert_same(&bytes(end!(pair, anything)), &pattern(3, length));
+            let late = pair.receiver().receive_library(2, vec![0; length]);
+            assert_same(&bytes(end!(pair, late)), &pattern(2, length));
+            assert!(!unmatched.is_done());
+        }
+    }
+}
+
+#[test]
+fn a_request_with_a_callback_is_cancelled_by_its_id() {
+    for pair in pairs(EVERY_WAY) {
+        let (report, reports) = std::sync::mpsc::channel();
+        let receive = pair.back().receive_library(1, ());
+        let id = receive.id();
+        receive.then(move |_, outcome| report.send(error(outcome)).unwrap());
+        pair.receiver().cancel(id);
+        assert_eq!(pair.find(|| reports.try_recv().ok()), Error::Cancelled);
+
+        let next = pair.back().receive_library(1, ());
+        pair.receiver().cancel(id);
+        pair.out().send_library(1, ()).detach();
+        end!(pair, next).unwrap();
+    }
+}

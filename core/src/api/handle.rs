@@ -225,7 +225,7 @@ impl<B: Send + 'static> Pending<B> {
         let slot = self.reply.0.clone();
         self.handle.0.post(Box::new(move |worker| {
             let request = slot.lock().request.filter(|&(_, is_input)| condition(is_input));
-            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(*key));
+            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(super::RequestId(*key)));
         }));
     }
 }

@@ -72,6 +72,10 @@ impl<B> fmt::Display for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
+/// Names a request without holding it, so that [`Worker::cancel`] can end one that has a callback or is detached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RequestId(pub(super) RequestKey);
+
 /// Where a request stands. A whole word, since padding would make moving a request stall the CPU.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(usize)]
@@ -181,8 +185,14 @@ impl<'w, B: Buffer> Request<'w, B> {
     /// It may succeed all the same. It ends at once, unless a peer or a device is in the middle of copying its buffer.
     pub fn cancel(&self) {
         if let Some(key) = self.key() {
-            self.worker.cancel(key);
+            self.worker.cancel(RequestId(key));
         }
+    }
+
+    /// A name for it on its worker. One that succeeded as it was posted has the default, which names nothing.
+    #[inline]
+    pub fn id(&self) -> RequestId {
+        RequestId(self.key().unwrap_or_default())
     }
 
     /// Cancels it, with [`Error::TimedOut`], if it has not ended after `limit`.

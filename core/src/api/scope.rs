@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::buffer::sealed::Buffer;
-use super::{Sink, Source, Worker};
+use super::{RequestId, Sink, Source, Worker};
 use crate::clock;
 use crate::memory::Data;
 
@@ -27,7 +27,7 @@ impl Worker {
             fn drop(&mut self) {
                 let Exit(worker, scope) = *self;
                 let mut loans = worker.engine().loans(scope);
-                loans.iter().for_each(|&loan| worker.cancel(loan));
+                loans.iter().for_each(|&loan| worker.cancel(RequestId(loan)));
                 // A handler that panicked here would skip the wait, so none runs.
                 worker.progress_quietly_until(clock::NEVER, || {
                     loans.retain(|&loan| !worker.engine().is_done(loan));

@@ -4,8 +4,8 @@ use std::task::Waker;
 
 use slotmap::SecondaryMap;
 
-use super::Worker;
 use super::buffer::sealed::Buffer;
+use super::{RequestId, Worker};
 use crate::Error;
 use crate::engine::{RequestKey, Status};
 
@@ -37,8 +37,9 @@ impl Worker {
         self.disturb();
     }
 
-    pub(super) fn cancel(&self, key: RequestKey) {
-        self.engine().cancel(key, Error::Cancelled);
+    /// [Cancels](crate::Request::cancel) a request of this worker, unless it has ended.
+    pub fn cancel(&self, request: RequestId) {
+        self.engine().cancel(request.0, Error::Cancelled);
         self.disturb();
     }
 
@@ -49,7 +50,7 @@ impl Worker {
             return std::mem::forget(buffer);
         }
         if cancels && !self.engine().is_done(key) && self.is_own() {
-            self.cancel(key);
+            self.cancel(RequestId(key));
         }
         if self.engine().is_done(key) {
             self.engine().collect(key);

@@ -15,6 +15,10 @@ impl Engine {
                 self.posted.remove(key);
                 self.finish(key, Err(why));
             }
+            State::PostedByLibrary => {
+                self.library.0.remove(key);
+                self.finish(key, Err(why));
+            }
             State::Waiting(connection) => {
                 self.finish(key, Err(why));
                 self.forget_cancelled(connection);

@@ -107,6 +107,8 @@ pub(crate) struct Engine {
     groups: SlotMap<GroupKey, Group>,
     posted: Posted,
     unexpected: Unexpected,
+    /// The same two for libraries' tags, whose standing receives so stay off the caller's fast path.
+    library: (Posted, Unexpected),
     /// Active messages for the layer above.
     active: Mailroom,
     transfers: Transfers,
@@ -166,6 +168,7 @@ impl Engine {
             groups: SlotMap::default(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
+            library: Default::default(),
             active: Mailroom::default(),
             transfers,
             jobs: Jobs::default(),

@@ -43,6 +43,7 @@ pub(super) enum State {
     Detached,
     /// Among the posted receives.
     Posted,
+    PostedByLibrary,
     /// In a connection's queue, with nothing sent.
     Waiting(ConnectionKey),
     /// In a packet on its way out.

@@ -32,7 +32,7 @@ pub(crate) const MAX_PAYLOAD: u64 = u32::MAX as u64;
 /// The longest private data in a connection request or its answer.
 pub(crate) const MAX_PRIVATE_DATA: usize = 4096;
 
-/// What a packet is. The first five are messages, and may carry a flag.
+/// What a packet is. The first six are messages, and may carry a flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Kind(pub u8);
 
@@ -46,6 +46,8 @@ impl Kind {
     pub const PUT: Kind = Kind(4);
     /// The data of a get, whose id is the word.
     pub const REPLY: Kind = Kind(5);
+    /// The word is a library's tag.
+    pub const LIBRARY: Kind = Kind(6);
     /// The data of a wanted piece, whose id is the word.
     pub const PIECE: Kind = Kind(8);
     /// The prefix is a [`Control`].
@@ -75,13 +77,13 @@ impl Kind {
     }
 
     pub fn is_message(self) -> bool {
-        (Kind::TAGGED.0..=Kind::REPLY.0).contains(&self.base().0)
+        (Kind::TAGGED.0..=Kind::LIBRARY.0).contains(&self.base().0)
     }
 
     /// Whether the receiver may have to hold such a message until its user asks, so that an eager one costs credit.
     #[inline]
     pub fn needs_credit(self) -> bool {
-        matches!(self.base(), Kind::TAGGED | Kind::ACTIVE | Kind::STREAM)
+        matches!(self.base(), Kind::TAGGED | Kind::ACTIVE | Kind::STREAM | Kind::LIBRARY)
     }
 }
 

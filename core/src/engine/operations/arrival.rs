@@ -19,7 +19,7 @@ pub(crate) struct Arrival {
     /// The header, and then the payload if it is held.
     pub(in crate::engine) bytes: Bytes,
     header: u32,
-    kind: Kind,
+    pub(super) kind: Kind,
     pub(in crate::engine) body: Body,
     /// What it takes of the worker's cap.
     pub(in crate::engine) charge: u64,
@@ -98,6 +98,7 @@ pub(in crate::engine) struct Announced {
     /// Where it is, if it is in either place.
     pub fetch: FetchKey,
     pub unexpected: UnexpectedKey,
+    pub kind: Kind,
 }
 
 /// What a payload completes once it is in place.
@@ -146,8 +147,9 @@ impl Engine {
                 usize::try_from(length).ok().filter(|&length| length <= isize::MAX as usize && header.payload == 0);
             let length = length.ok_or(Violation("an announcement's lengths make no sense"))?;
             let (buffer, (fetch, unexpected)) = (buffer.unwrap_or(Buffer::HOST), Default::default());
+            let kind = arrival.kind;
             let announced =
-                Announced { length, buffer, offer, withdrawn: None, is_discarded: false, fetch, unexpected };
+                Announced { length, buffer, offer, withdrawn: None, is_discarded: false, fetch, unexpected, kind };
             if connection.announced.contains_key(&send) {
                 return Err(Violation("a send was announced twice"));
             }
@@ -193,8 +195,9 @@ impl Engine {
     fn find_place(&mut self, arrival: &Arrival) -> Result<Option<(Data, usize, Goal)>> {
         let suits = |sink: &Data| sink.is_plain() && sink.length >= arrival.length;
         let receive = match arrival.kind {
-            Kind::TAGGED => self
-                .posted
+            Kind::TAGGED | Kind::LIBRARY => self
+                .queues(arrival.kind)
+                .0
                 .take(arrival.word, arrival.source.origin, |it| suits(&it.sink))
                 .map(|it| (it.request, it.sink)),
             Kind::REPLY => self.take_get(arrival, suits).map(|sink| (key_of(arrival.word), sink)),
@@ -219,7 +222,7 @@ impl Engine {
     /// Hands a message that is held or announced to its operation.
     pub(in crate::engine) fn arrive(&mut self, arrival: Arrival) {
         match arrival.kind {
-            Kind::TAGGED => self.match_or_keep(arrival),
+            Kind::TAGGED | Kind::LIBRARY => self.match_or_keep(arrival),
             Kind::ACTIVE => self.active.push(|slot| *slot = arrival),
             Kind::STREAM => self.append_to_stream(arrival),
             Kind::PUT => match self.put_place(&arrival) {
@@ -340,9 +343,9 @@ impl Engine {
 
     pub(in crate::engine) fn on_withdraw(&mut self, key: ConnectionKey, send: u64, error: Error) {
         let Some(announced) = self.connections[key].announced.get_mut(&send) else { return };
-        let (fetch, unexpected) = (announced.fetch, announced.unexpected);
+        let (fetch, unexpected, kind) = (announced.fetch, announced.unexpected, announced.kind);
         announced.withdrawn = Some(error.clone());
-        match self.unexpected.remove(unexpected) {
+        match self.queues(kind).1.remove(unexpected) {
             Some(arrival) => self.decline(arrival, Some(&error)),
             None => self.abort_fetch(fetch, error),
         }

@@ -3,7 +3,7 @@
 use super::{Arrival, Body};
 use crate::Error;
 use crate::engine::connection::{Message, Operation};
-use crate::engine::matching::{Pattern, Receive};
+use crate::engine::matching::{Pattern, Posted, Receive, Unexpected};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Selector, Started, Status};
 use crate::memory::Data;
@@ -74,6 +74,33 @@ impl Engine {
         Some(self.receive_claimed(arrival, sink))
     }
 
+    #[inline(always)]
+    pub fn send_library(&mut self, id: EndpointId, tag: u64, data: Data) -> Started {
+        self.send_plain(id, Kind::LIBRARY, tag, data)
+    }
+
+    pub fn receive_library(&mut self, tag: u64, from: Option<EndpointId>, sink: Data) -> RequestKey {
+        let (pattern, unexpected) = (Pattern::of(tag.into(), from), &mut self.library.1);
+        if let Some(arrival) = unexpected.find(&pattern).and_then(|key| unexpected.remove(key)) {
+            return self.receive_claimed(arrival, sink);
+        }
+        if let Some(Err(error)) = from.map(|id| self.expect_from(id)) {
+            return self.ended(Status::default(), Err(error));
+        }
+        let request = self.requests.add(State::PostedByLibrary, Status::default());
+        self.library.0.push(Receive { pattern, request, sink });
+        request
+    }
+
+    /// Where messages of this kind are matched.
+    #[inline]
+    pub(super) fn queues(&mut self, kind: Kind) -> (&mut Posted, &mut Unexpected) {
+        match kind {
+            Kind::LIBRARY => (&mut self.library.0, &mut self.library.1),
+            _ => (&mut self.posted, &mut self.unexpected),
+        }
+    }
+
     #[inline]
     fn expect_from(&mut self, id: EndpointId) -> crate::Result<()> {
         let connection = self.connection(id)?;
@@ -84,7 +111,8 @@ impl Engine {
     pub(in crate::engine) fn fail_receives(&mut self, key: ConnectionKey, error: &Error) {
         let connection = &mut self.connections[key];
         if std::mem::take(&mut connection.was_named) {
-            for request in self.posted.take_from(connection.id.origin) {
+            let origin = connection.id.origin;
+            for request in [self.posted.take_from(origin), self.library.0.take_from(origin)].concat() {
                 self.finish(request, Err(error.clone()));
             }
         }
@@ -103,11 +131,12 @@ impl Engine {
     }
 
     pub(super) fn match_or_keep(&mut self, arrival: Arrival) {
-        if let Some(receive) = self.posted.take(arrival.word, arrival.source.origin, |_| true) {
+        let (posted, unexpected) = self.queues(arrival.kind);
+        if let Some(receive) = posted.take(arrival.word, arrival.source.origin, |_| true) {
             return self.receive_into(receive.request, arrival, receive.sink);
         }
         let (connection, body) = (arrival.source.connection, arrival.body);
-        let key = self.unexpected.push(arrival);
+        let key = unexpected.push(arrival);
         if let Body::Announced(send) = body
             && let Some(announced) = self.connections.get_mut(connection).and_then(|it| it.announced.get_mut(&send))
         {

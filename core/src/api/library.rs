@@ -1,0 +1,28 @@
+//! A second set of tags, for libraries that share a worker with their caller.
+
+use super::{Endpoint, Request, Sink, Source, Worker};
+use crate::engine::Started;
+
+impl<'w> Endpoint<'w> {
+    /// Like [`Endpoint::send`], with a library's tag.
+    ///
+    /// These tags are a set of their own, which no ordinary receive, probe or claim sees, whatever its mask. They are
+    /// only ever matched exactly, so libraries that draw theirs at random stay out of each other's way too.
+    #[inline]
+    pub fn send_library<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, false, |engine, data| engine.send_library(self.id, tag, data))
+    }
+
+    /// Like [`Endpoint::receive`], for what [`Endpoint::send_library`] sent.
+    #[inline]
+    pub fn receive_library<B: Sink>(self, tag: u64, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, true, |engine, sink| Started::from(engine.receive_library(tag, Some(self.id), sink)))
+    }
+}
+
+impl Worker {
+    /// Like [`Worker::receive`], for what [`Endpoint::send_library`] sent.
+    pub fn receive_library<B: Sink>(&self, tag: u64, buffer: B) -> Request<'_, B> {
+        self.start(buffer, true, |engine, sink| Started::from(engine.receive_library(tag, None, sink)))
+    }
+}
