@@ -1,12 +1,21 @@
 //! One name and value from any source, before the value is read.
 
+use std::fmt;
+
 use crate::error::{Error, Origin, quoted};
 
 /// A value as typed.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) enum Raw {
     One(String),
     List(Vec<String>),
+}
+
+/// It may be a secret under a misspelt name.
+impl fmt::Debug for Raw {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("..")
+    }
 }
 
 #[derive(Clone, Debug)]

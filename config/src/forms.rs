@@ -21,7 +21,7 @@ pub(crate) fn switch(text: &str) -> Result<bool, &'static str> {
 }
 
 /// Bytes. Every unit is a power of 1024, and `inf` is `u64::MAX`.
-pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
+pub fn size(text: &str) -> Result<u64, &'static str> {
     let unit = |name: &str| {
         if matches!(name, "" | "b" | "byte" | "bytes") {
             return Some(1);
@@ -48,7 +48,8 @@ pub(crate) fn nanoseconds(text: &str) -> Result<u64, &'static str> {
     quantity(text, unit).ok_or("a time such as 20 (seconds), 1.5s, 100ms, 5m or 1h, or inf")
 }
 
-pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
+/// A time. A bare number is in seconds.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
     nanoseconds(text).map(Duration::from_nanos)
 }
 
@@ -79,6 +80,16 @@ pub(crate) fn show_time(nanoseconds: u64) -> String {
 
 pub(crate) fn show_ports((first, last): (u16, u16)) -> String {
     if first == last { first.to_string() } else { format!("{first}-{last}") }
+}
+
+/// A TOML string that holds exactly this text, on one line.
+pub(crate) fn show_string(text: &str) -> String {
+    let escape = |letter: char| match letter {
+        '"' | '\\' => format!("\\{letter}"),
+        _ if letter.is_control() => format!("\\u{:04X}", u32::from(letter)),
+        _ => letter.into(),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }
 
 /// A number in the first of `units` that states it exactly.

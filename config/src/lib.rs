@@ -14,10 +14,13 @@
 #![forbid(unsafe_code)]
 
 mod assignment;
+mod costs;
+mod declared;
 mod error;
 mod file;
-mod forms;
+pub mod forms;
 mod groups;
+mod info;
 mod load;
 mod names;
 mod plugins;
@@ -26,8 +29,11 @@ mod settings;
 mod spelling;
 mod syntax;
 pub mod ucx;
+mod values;
 
+pub use costs::Cost;
 pub use error::Error;
+pub use info::SettingInfo;
 pub use names::NameList;
 pub use plugins::{Declared, Kind, Value};
 pub use route::ForcedRoute;

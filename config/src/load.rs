@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::assignment::{Assignment, Raw};
 use crate::error::{Error, Origin};
+use crate::syntax::Item;
 use crate::{Settings, file, syntax};
 
 const PREFIX: &str = "LANEWAY_";
@@ -55,10 +56,21 @@ impl Settings {
         Ok(self)
     }
 
+    /// Lays a file of settings over these. After an error, nothing has changed.
+    pub fn read_file(&mut self, path: impl AsRef<Path>) -> Result<&mut Settings, Error> {
+        let mut changed = self.clone();
+        changed.apply_file(path.as_ref())?;
+        *self = changed;
+        Ok(self)
+    }
+
     fn apply_file(&mut self, path: &Path) -> Result<(), Error> {
         let path = std::path::absolute(path).map_err(|cause| Origin::File(path.into()).error(cause.to_string()))?;
         let text = file::read(&path).map_err(|cause| Origin::File(path.clone()).error(cause))?;
-        syntax::assignments(&path, &text)?.into_iter().try_for_each(|given| self.apply(given))
+        syntax::items(&path, &text)?.into_iter().try_for_each(|item| match item {
+            Item::Setting(given) => self.apply(given),
+            Item::Cost(keys, origin) => self.apply_cost(&keys, origin),
+        })
     }
 
     fn apply_variable(&mut self, variable: &str, value: &OsStr) -> Result<(), Error> {

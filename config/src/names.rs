@@ -46,6 +46,12 @@ impl NameList {
             .ok_or("all, or names and patterns such as eth0,mlx5_[0-3]:1, with ^ before those to deny")
     }
 
+    /// Allows one device, whatever its name holds.
+    pub(crate) fn exactly(name: &str) -> NameList {
+        let allowed = Pattern::new(&Pattern::escape(&name.to_ascii_lowercase())).into_iter().collect();
+        NameList { all: false, allowed, denied: Vec::new() }
+    }
+
     pub(crate) fn allowed(&self) -> impl Iterator<Item = &str> {
         self.allowed.iter().map(Pattern::as_str)
     }

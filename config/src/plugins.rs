@@ -5,9 +5,8 @@ use std::collections::HashSet;
 use crate::assignment::{Assignment, Raw, canonical};
 use crate::error::{Error, Origin, quoted};
 use crate::route::OPERATIONS;
-use crate::settings::NAMES;
 use crate::spelling::{advice, near_miss};
-use crate::{Settings, forms};
+use crate::{SettingInfo, Settings, declared, forms};
 
 /// How a plugin's setting is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +59,18 @@ impl Kind {
         };
         Ok(Value { number, last, text: String::new() })
     }
+
+    /// Its name, and a value in its usual form.
+    fn show(self, value: &Value) -> (&'static str, String) {
+        match self {
+            Kind::Text => ("text", value.text.clone()),
+            Kind::Switch => ("switch", forms::show_switch(value.number != 0).into()),
+            Kind::Count => ("count", value.number.to_string()),
+            Kind::Size => ("size", forms::show_size(value.number)),
+            Kind::Duration => ("time", forms::show_time(value.number)),
+            Kind::Ports => ("ports", forms::show_ports((value.number as u16, value.last as u16))),
+        }
+    }
 }
 
 impl Settings {
@@ -83,6 +94,27 @@ impl Settings {
         Ok(values)
     }
 
+    /// Each setting that `plugin` declares, with no `help` yet.
+    pub fn describe_plugin(&self, plugin: &str, declared: &[Declared<'_>]) -> Result<Vec<SettingInfo>, Error> {
+        let (values, defaults) =
+            (self.plugin_values(plugin, declared)?, Settings::default().plugin_values(plugin, declared)?);
+        let plugin = canonical(plugin);
+        let info = |(setting, (value, default)): (&Declared, (Value, Value))| {
+            let name = canonical(setting.name);
+            let given = self.for_plugins.iter().rfind(|given| given.name_within(&plugin) == Some(&name));
+            let ((kind, value), (_, default)) = (setting.kind.show(&value), setting.kind.show(&default));
+            SettingInfo {
+                name,
+                kind,
+                value,
+                default,
+                origin: given.map(|it| it.origin.to_string()),
+                help: String::new(),
+            }
+        };
+        Ok(declared.iter().zip(values.into_iter().zip(defaults)).map(info).collect())
+    }
+
     /// Checks every use of a plugin's name against those that are `known`, and returns warnings.
     ///
     /// Asking for an unknown plugin is an error, and so is a table or a variable that is nearly a real one. Other
@@ -96,7 +128,7 @@ impl Settings {
         if let Some(name) = forced.filter(|name| !known.contains(name)) {
             let advice = advice(name, &[&known[..], &OPERATIONS, &["auto"]].concat());
             let text = format!("in route, no plugin or operation is named {}; {advice}", quoted(name));
-            return Err(self.route_origin.error(text));
+            return Err(self.origin("route").error(text));
         }
 
         let mut warned_of = HashSet::new();
@@ -105,7 +137,7 @@ impl Settings {
             let origin = &given.origin;
             match given.table.as_deref() {
                 Some(table) if near_miss(table, &known).is_some() => return Err(origin.error(no_plugin(table, &known))),
-                Some(table) if NAMES.contains(&table) => {
+                Some(table) if declared::names().contains(&table) => {
                     return Err(origin.error(format!("{table} is a setting, not a table; write {table} = VALUE")));
                 }
                 Some(table) if warned_of.insert(table) => {
@@ -118,11 +150,20 @@ impl Settings {
                 },
             }
         }
+        for cost in self.costs.iter().filter(|cost| !known.contains(&cost.plugin.as_str())) {
+            let problem = cost.origin.error(format!("in a cost, {}", no_plugin(&cost.plugin, &known)));
+            if near_miss(&cost.plugin, &known).is_some() {
+                return Err(problem);
+            }
+            warnings.extend(warned_of.insert(&cost.plugin).then(|| problem.to_string()));
+        }
+        let later = |origin| format!("{origin}: costs from a later Laneway are ignored; run `laneway tune` again");
+        warnings.extend(self.later_cost.iter().map(later));
         Ok(warnings)
     }
 
     fn check_transports(&self, known: &[&str]) -> Result<Vec<String>, Error> {
-        let origin = &self.transports_origin;
+        let origin = self.origin("transports");
         let missing: Vec<_> = self.transports().allowed().filter(|name| !known.contains(name)).collect();
         let problem = |name| origin.error(format!("in transports, {}", no_plugin(name, known)));
         match missing.first() {
@@ -155,7 +196,7 @@ impl Assignment {
 }
 
 fn undeclared(given: &Assignment, plugin: &str, name: &str, declared: &[Declared<'_>]) -> Error {
-    let remedy = if NAMES.contains(&name) && matches!(given.origin, Origin::Line(..)) {
+    let remedy = if declared::names().contains(&name) && matches!(given.origin, Origin::Line(..)) {
         "move it above the first table".into()
     } else {
         advice(name, &declared.iter().map(|setting| setting.name).collect::<Vec<_>>())
@@ -166,6 +207,6 @@ fn undeclared(given: &Assignment, plugin: &str, name: &str, declared: &[Declared
 /// The variable of which `name` is a slip: one of the core's, or the same with a known plugin at its start.
 fn variable_meant(name: &str, known: &[&str]) -> Option<String> {
     let with_plugin = |(at, _)| Some(format!("{}{}", near_miss(&name[..at], known)?, &name[at..]));
-    let of_the_core = near_miss(name, &[&NAMES[..], &["config"]].concat());
+    let of_the_core = near_miss(name, &[&declared::names()[..], &["config"]].concat());
     of_the_core.map(String::from).or_else(|| name.match_indices('_').find_map(with_plugin))
 }

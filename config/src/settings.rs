@@ -1,52 +1,40 @@
 //! The core's settings.
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::assignment::{Assignment, Raw, unquoted};
+use crate::assignment::{Assignment, Raw};
+use crate::declared::{self, CORE};
 use crate::error::{Error, Origin, quoted};
-use crate::groups::{self, Groups};
-use crate::{ForcedRoute, NameList, forms, spelling};
-
-/// The names of the core's settings.
-pub(crate) const NAMES: [&str; 17] = [
-    "transports",
-    "devices",
-    "plugin_path",
-    "log",
-    "route",
-    "rendezvous_threshold",
-    "staging_memory",
-    "staging_limit",
-    "max_rails",
-    "unexpected_limit",
-    "handshake_timeout",
-    "close_timeout",
-    "join_address",
-    "join_timeout",
-    "collective_algorithm",
-    "collective_radix",
-    "collective_piece",
-];
+use crate::groups::Groups;
+use crate::values::Secret;
+use crate::{Cost, ForcedRoute, NameList, spelling};
 
 /// Every setting of a context. Start from [`Settings::load`], or from [`Settings::default`] to read nothing.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    transports: NameList,
-    devices: NameList,
-    plugin_path: Vec<PathBuf>,
-    log: &'static str,
-    route: Option<ForcedRoute>,
-    rendezvous_threshold: Option<u64>,
-    staging_memory: Option<String>,
-    staging_limit: u64,
-    max_rails: usize,
-    unexpected_limit: u64,
-    handshake_timeout: Duration,
-    close_timeout: Duration,
+    pub(crate) transports: NameList,
+    pub(crate) devices: NameList,
+    pub(crate) plugin_path: Vec<PathBuf>,
+    pub(crate) log: &'static str,
+    pub(crate) route: Option<ForcedRoute>,
+    pub(crate) rendezvous_threshold: Option<u64>,
+    pub(crate) local_rendezvous_threshold: Option<Option<u64>>,
+    pub(crate) staging_memory: Option<String>,
+    pub(crate) staging_limit: u64,
+    pub(crate) max_rails: usize,
+    pub(crate) unexpected_limit: u64,
+    pub(crate) registration_cache: u64,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) close_timeout: Duration,
+    pub(crate) shared_key: Option<Secret>,
     pub(crate) groups: Groups,
-    pub(crate) transports_origin: Origin,
-    pub(crate) route_origin: Origin,
+    /// Where each of the above came from, unless it is the default.
+    pub(crate) origins: BTreeMap<&'static str, Origin>,
+    pub(crate) costs: Vec<Cost>,
+    /// The first cost that is of a later version than this one reads.
+    pub(crate) later_cost: Option<Origin>,
     /// Whatever may belong to a plugin, weakest source first.
     pub(crate) for_plugins: Vec<Assignment>,
 }
@@ -60,15 +48,19 @@ impl Default for Settings {
             log: "warn",
             route: None,
             rendezvous_threshold: None,
+            local_rendezvous_threshold: None,
             staging_memory: None,
             staging_limit: 32 << 20,
             max_rails: 4,
             unexpected_limit: 256 << 20,
+            registration_cache: 4 << 30,
             handshake_timeout: Duration::from_secs(10),
             close_timeout: Duration::from_secs(30),
+            shared_key: None,
             groups: Groups::default(),
-            transports_origin: Origin::Default,
-            route_origin: Origin::Default,
+            origins: BTreeMap::new(),
+            costs: Vec::new(),
+            later_cost: None,
             for_plugins: Vec::new(),
         }
     }
@@ -116,6 +108,11 @@ impl Settings {
         self.rendezvous_threshold
     }
 
+    /// The same for peers that share memory or a loopback device with the worker.
+    pub fn local_rendezvous_threshold(&self) -> Option<u64> {
+        self.local_rendezvous_threshold.unwrap_or(self.rendezvous_threshold)
+    }
+
     /// The kind of memory to stage through, or `None` for the cheapest.
     pub fn staging_memory(&self) -> Option<&str> {
         self.staging_memory.as_deref()
@@ -136,6 +133,11 @@ impl Settings {
         self.unexpected_limit
     }
 
+    /// The most bytes of memory that stay registered with adapters between transfers.
+    pub fn registration_cache(&self) -> u64 {
+        self.registration_cache
+    }
+
     /// How long a new connection may stay silent before it is dropped.
     pub fn handshake_timeout(&self) -> Duration {
         self.handshake_timeout
@@ -146,87 +148,30 @@ impl Settings {
         self.close_timeout
     }
 
+    /// The secret that listeners demand and dialling proves: at least 16 bytes.
+    pub fn shared_key(&self) -> Option<&[u8]> {
+        self.shared_key.as_ref().map(|key| key.0.as_bytes())
+    }
+
+    pub(crate) fn origin(&self, name: &str) -> &Origin {
+        self.origins.get(name).unwrap_or(&Origin::Default)
+    }
+
     /// Lays one value over those before it.
     pub(crate) fn apply(&mut self, given: Assignment) -> Result<(), Error> {
-        let is_variable = matches!(given.origin, Origin::Variable(_));
-        if given.table.is_some() || (is_variable && !NAMES.contains(&given.name.as_str())) {
-            self.for_plugins.push(given);
-            return Ok(());
-        }
-        match given.name.as_str() {
-            "transports" => {
-                (self.transports, self.transports_origin) = (given.read(NameList::of_transports)?, given.origin)
+        match CORE.iter().find(|setting| given.table.is_none() && setting.name == given.name) {
+            Some(setting) => {
+                (setting.read)(self, &given)?;
+                self.origins.insert(setting.name, given.origin);
             }
-            "devices" => self.devices = given.read(NameList::of_devices)?,
-            "plugin_path" => self.plugin_path = folders(&given)?,
-            "log" => self.log = given.read(log_level)?,
-            "route" => (self.route, self.route_origin) = (given.read(ForcedRoute::parse)?, given.origin),
-            "rendezvous_threshold" => self.rendezvous_threshold = given.read(threshold)?,
-            "staging_memory" => self.staging_memory = given.read(memory_kind)?,
-            "staging_limit" => self.staging_limit = given.read(staging_limit)?,
-            "max_rails" => self.max_rails = given.read(rails)?,
-            "unexpected_limit" => self.unexpected_limit = given.read(forms::size)?,
-            "handshake_timeout" => self.handshake_timeout = given.read(handshake_timeout)?,
-            "close_timeout" => self.close_timeout = given.read(forms::duration)?,
-            "join_address" => self.groups.address = given.read(groups::address)?,
-            "join_timeout" => self.groups.timeout = given.read(handshake_timeout)?,
-            "collective_algorithm" => self.groups.algorithm = given.read(groups::algorithm)?,
-            "collective_radix" => self.groups.radix = given.read(groups::radix)?,
-            "collective_piece" => self.groups.piece = given.read(groups::piece)?,
-            name => {
-                let advice = spelling::advice(name, &NAMES);
-                return Err(given.origin.error(format!("no setting is named {}; {advice}", quoted(name))));
+            None if given.table.is_some() || matches!(given.origin, Origin::Variable(_)) => {
+                self.for_plugins.push(given)
+            }
+            None => {
+                let advice = spelling::advice(&given.name, &declared::names());
+                return Err(given.origin.error(format!("no setting is named {}; {advice}", quoted(&given.name))));
             }
         }
         Ok(())
     }
-}
-
-/// Reads a search path. No entry is left for the working directory to complete.
-fn folders(given: &Assignment) -> Result<Vec<PathBuf>, Error> {
-    let entries: Vec<&str> = match &given.value {
-        Raw::One(text) => unquoted(text).split(':').collect(),
-        Raw::List(items) => items.iter().map(String::as_str).collect(),
-    };
-    let folder = |entry: &str| match &given.origin {
-        _ if Path::new(entry).is_absolute() => Ok(entry.into()),
-        _ if entry.starts_with(['~', '$']) => Err(given.refuse(entry, "an absolute path; ~ and $ are not expanded")),
-        Origin::Line(file, _) => Ok(file.parent().unwrap_or(file).join(entry)),
-        _ => Err(given.refuse(entry, "absolute paths with colons between them")),
-    };
-    entries.into_iter().map(unquoted).filter(|entry| !entry.is_empty()).map(folder).collect()
-}
-
-fn log_level(text: &str) -> Result<&'static str, &'static str> {
-    let text = if text.eq_ignore_ascii_case("warning") { "warn" } else { text };
-    let mut levels = ["off", "error", "warn", "info", "debug", "trace"].into_iter();
-    levels.find(|level| text.eq_ignore_ascii_case(level)).ok_or("off, error, warn, info, debug or trace")
-}
-
-fn threshold(text: &str) -> Result<Option<u64>, &'static str> {
-    let size = (!text.eq_ignore_ascii_case("auto")).then(|| forms::size(text));
-    size.transpose().or(Err("auto, inf, or a size such as 8192, 8k, 8KiB or 1.5M"))
-}
-
-fn memory_kind(text: &str) -> Result<Option<String>, &'static str> {
-    let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
-    if !plain || !(1..=16).contains(&text.len()) {
-        return Err("auto, or the name of one kind of memory, such as host or cuda");
-    }
-    Ok(Some(text.to_ascii_lowercase()).filter(|kind| kind != "auto"))
-}
-
-fn staging_limit(text: &str) -> Result<u64, &'static str> {
-    let size = forms::size(text).ok().filter(|size| (64 << 10..u64::MAX).contains(size));
-    size.ok_or("a size of at least 64KiB, such as 65536, 512k, 32MiB or 1.5G")
-}
-
-fn rails(text: &str) -> Result<usize, &'static str> {
-    let count = forms::count(text).ok().and_then(|count| count.try_into().ok());
-    count.filter(|&count| count > 0).ok_or("a whole number of at least 1")
-}
-
-fn handshake_timeout(text: &str) -> Result<Duration, &'static str> {
-    let time = forms::duration(text)?;
-    if time.is_zero() { Err("a time above zero, or inf for no limit") } else { Ok(time) }
 }

@@ -7,11 +7,20 @@ use std::path::Path;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use toml::Spanned;
 
-use crate::assignment::{Assignment, Raw};
+use crate::assignment::{Assignment, Raw, canonical};
 use crate::error::{Error, Origin, quoted};
 
-/// The file's assignments, in the order of its lines.
-pub(crate) fn assignments(path: &Path, text: &str) -> Result<Vec<Assignment>, Error> {
+const COST: &str = "cost";
+
+pub(crate) enum Item {
+    Setting(Assignment),
+    /// One `[[cost]]` table. A key that holds more than a value or a list is kept as an empty one, since a later
+    /// version may have such keys.
+    Cost(Vec<Assignment>, Origin),
+}
+
+/// The file's settings in the order of their lines, and then its costs likewise.
+pub(crate) fn items(path: &Path, text: &str) -> Result<Vec<Item>, Error> {
     let repaired;
     let (text, parsed) = match toml::from_str(text) {
         Ok(root) => (text, Ok(root)),
@@ -24,38 +33,72 @@ pub(crate) fn assignments(path: &Path, text: &str) -> Result<Vec<Assignment>, Er
     let line_of = |offset: usize| line_ends.partition_point(|&end| end < offset) + 1;
     let root = parsed.map_err(|error: toml::de::Error| {
         let line = line_of(error.span().map_or(0, |span| span.start).min(text.trim_end().len()));
-        let words = quoted(text.lines().nth(line - 1).unwrap_or_default().trim());
+        let words = text.lines().nth(line - 1).unwrap_or_default().trim();
+        let words = if may_hold_a_secret(text) { "this line".into() } else { quoted(words) };
         let cause = error.message();
         Origin::Line(path.into(), line)
             .error(format!("cannot read {words}: {cause}; lines are [plugin] or name = value"))
     })?;
 
-    let mut leaves = leaves(root);
-    leaves.sort_by_key(|(_, name, _)| name.span().start);
-    let mut seen = HashMap::new();
-    let assignment = |(table, name, node): Leaf| {
-        let line = line_of(name.span().start);
-        let origin = Origin::Line(path.into(), line);
-        let refuse = |problem: &str| origin.error(format!("{} {problem}", quoted(name.get_ref())));
-        let given = Assignment::new(table.as_deref(), name.get_ref(), node.into_raw().map_err(refuse)?, origin.clone());
-        match seen.insert((given.table.clone(), given.name.clone()), line) {
-            Some(first) => Err(refuse(&format!("is already set on line {first}; remove one of the two"))),
-            None => Ok(given),
+    let Node::Table(entries) = root else { return Ok(Vec::new()) };
+    let origin_of = |name: &Spanned<String>| Origin::Line(path.into(), line_of(name.span().start));
+    let (costs, settings): (Entries, Entries) =
+        entries.into_iter().partition(|(name, _)| canonical(name.get_ref()) == COST);
+    let settings = assignments(leaves(settings), origin_of)?.into_iter().map(Item::Setting);
+
+    let mut tables = Vec::new();
+    for (name, node) in costs {
+        let wrong =
+            || origin_of(&name).error("each cost is a table that starts with [[cost]], in two pairs of brackets");
+        let Node::List(nodes) = node else { return Err(wrong()) };
+        for node in nodes {
+            let Node::Table(keys) = node else { return Err(wrong()) };
+            let first = keys.iter().map(|(key, _)| key).min_by_key(|key| key.span().start).unwrap_or(&name).clone();
+            let flat =
+                |(key, node): (_, Node)| (None, key, if node.is_flat() { node } else { Node::Text(String::new()) });
+            tables.push((first, assignments(keys.into_iter().map(flat).collect(), origin_of)?));
         }
-    };
-    leaves.into_iter().map(assignment).collect()
+    }
+    tables.sort_by_key(|(first, _)| first.span().start);
+    Ok(settings.chain(tables.into_iter().map(|(first, keys)| Item::Cost(keys, origin_of(&first)))).collect())
 }
+
+/// Whether an error should not quote the file. A broken line may be any part of a key's assignment.
+fn may_hold_a_secret(text: &str) -> bool {
+    text.lines().any(|line| line.split('#').next().is_some_and(|line| line.to_ascii_lowercase().contains("key")))
+}
+
+type Entries = Vec<(Spanned<String>, Node)>;
 
 /// A table's name, a name within it, and its value.
 type Leaf = (Option<String>, Spanned<String>, Node);
 
-fn leaves(root: Node) -> Vec<Leaf> {
-    let Node::Table(entries) = root else { return Vec::new() };
+fn leaves(entries: Entries) -> Vec<Leaf> {
     let leaves_of = |(name, node): (Spanned<String>, Node)| match node {
         Node::Table(inner) => inner.into_iter().map(|(key, node)| (Some(name.get_ref().clone()), key, node)).collect(),
         _ => vec![(None, name, node)],
     };
     entries.into_iter().flat_map(leaves_of).collect()
+}
+
+fn assignments(
+    mut leaves: Vec<Leaf>,
+    origin_of: impl Fn(&Spanned<String>) -> Origin,
+) -> Result<Vec<Assignment>, Error> {
+    leaves.sort_by_key(|(_, name, _)| name.span().start);
+    let mut seen = HashMap::new();
+    let assignment = |(table, name, node): Leaf| {
+        let origin = origin_of(&name);
+        let refuse = |problem: &str| origin.error(format!("{} {problem}", quoted(name.get_ref())));
+        let given = Assignment::new(table.as_deref(), name.get_ref(), node.into_raw().map_err(refuse)?, origin.clone());
+        match seen.insert((given.table.clone(), given.name.clone()), origin.clone()) {
+            Some(Origin::Line(_, first)) => {
+                Err(refuse(&format!("is already set on line {first}; remove one of the two")))
+            }
+            _ => Ok(given),
+        }
+    };
+    leaves.into_iter().map(assignment).collect()
 }
 
 /// Puts quotes round each bare value, such as `8k` or `[mm, tcp]`. Every line keeps its number.
@@ -87,10 +130,17 @@ fn line_with_quotes(line: &str) -> Option<String> {
 enum Node {
     Text(String),
     List(Vec<Node>),
-    Table(Vec<(Spanned<String>, Node)>),
+    Table(Entries),
 }
 
 impl Node {
+    fn is_flat(&self) -> bool {
+        match self {
+            Node::List(items) => items.iter().all(|item| matches!(item, Node::Text(_))),
+            node => matches!(node, Node::Text(_)),
+        }
+    }
+
     fn into_raw(self) -> Result<Raw, &'static str> {
         let text = |node| match node {
             Node::Text(text) if text.contains(char::REPLACEMENT_CHARACTER) => {

@@ -89,6 +89,13 @@ fn values_are_read_as_people_type_them() {
     let sizes = ["8192", "8k", "8K", "8kb", "8KiB", "8 k", "intra:8k,inter:8kb"];
     assert_meanings("UCX_RNDV_THRESH", &sizes.map(|size| (size, "rendezvous_threshold=8KiB")));
     assert_meanings("UCX_RNDV_THRESH", &[("inf", "rendezvous_threshold=inf"), ("AUTO", "rendezvous_threshold=auto")]);
+    let by_distance = [
+        ("intra:16kb,inter:128kb", "rendezvous_threshold=128KiB local_rendezvous_threshold=16KiB"),
+        ("auto,intra:1k", "rendezvous_threshold=auto local_rendezvous_threshold=1KiB"),
+        ("intra:1024", "rendezvous_threshold=auto local_rendezvous_threshold=1KiB"),
+        ("inter:1.5M", "rendezvous_threshold=1536KiB local_rendezvous_threshold=auto"),
+    ];
+    assert_meanings("UCX_RNDV_THRESH", &by_distance);
     let times = [("20", "tcp.keepalive=20s"), ("1.5s", "tcp.keepalive=1500ms"), ("1h", "tcp.keepalive=3600s")];
     assert_meanings("UCX_KEEPALIVE_INTERVAL", &times);
     assert_meanings("UCX_KEEPALIVE_INTERVAL", &[("inf", ""), ("20000000.00us", "tcp.keepalive=20s")]);

@@ -125,7 +125,7 @@ fn threshold(text: &str) -> Outcome {
     let [intra, inter] = [intra, inter].map(|size| size.or(anywhere.clone()).unwrap_or("auto".into()));
     let mut meaning = Meaning::one("rendezvous_threshold", &inter);
     if intra != inter {
-        meaning.note = "one threshold serves every distance".into();
+        meaning.settings.push(("local_rendezvous_threshold".into(), intra));
     }
     Ok(meaning)
 }
