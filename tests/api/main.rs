@@ -11,6 +11,7 @@ mod misuse;
 mod remote;
 mod requests;
 mod rig;
+mod runtimes;
 mod sleep;
 mod streams;
 mod tags;

@@ -121,6 +121,11 @@ impl<'w> Endpoint<'w> {
         )
     }
 
+    /// How many bytes of the peer's oldest write are still to be read. None are while a read is waiting.
+    pub fn readable(self) -> usize {
+        self.worker.engine().readable(self.id)
+    }
+
     /// Writes to the peer's region. It completes when the buffer is free; a [flush](Endpoint::flush) says that the
     /// data is in place, or that the key was revoked.
     #[inline(always)]
@@ -205,6 +210,11 @@ impl<'w> Endpoint<'w> {
     /// Completes once the endpoint has its lanes, and fails if it cannot get them. Nothing needs to wait for this.
     pub fn connected(self) -> Request<'w, ()> {
         self.worker.start((), false, |engine, _| engine.connected(self.id))
+    }
+
+    /// Fails, with the endpoint's [error](Endpoint::error), once it has one. It never succeeds.
+    pub fn lost(self) -> Request<'w, ()> {
+        self.worker.start((), true, |engine, _| engine.await_loss(self.id))
     }
 
     /// Closes the endpoint, and completes once its operations have. Receives that name it fail at once.

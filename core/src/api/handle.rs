@@ -12,7 +12,7 @@ use crossbeam_queue::SegQueue;
 
 use super::buffer::sealed::Buffer;
 use super::request::outcome;
-use super::{Outcome, Request, Sink, Source, Worker};
+use super::{Outcome, Request, RequestId, Sink, Source, Worker};
 use crate::engine::{RequestKey, Sleeper, Status};
 use crate::{EndpointId, Error, Result, Selector};
 
@@ -122,6 +122,11 @@ impl Handle {
         Pending { reply: Reply(slot), handle: self.clone(), has_ended: false }
     }
 
+    /// Ends the worker's sleep, or else keeps it from the next one until it has made progress.
+    pub fn wake(&self) {
+        self.0.knock();
+    }
+
     /// See [`Endpoint::send`](crate::Endpoint::send).
     pub fn send<B: Source + Send + 'static>(&self, to: EndpointId, tag: u64, buffer: B) -> Pending<B> {
         self.post(buffer, move |worker, buffer| worker.endpoint(to).send(tag, buffer))
@@ -225,7 +230,7 @@ impl<B: Send + 'static> Pending<B> {
         let slot = self.reply.0.clone();
         self.handle.0.post(Box::new(move |worker| {
             let request = slot.lock().request.filter(|&(_, is_input)| condition(is_input));
-            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(super::RequestId(*key)));
+            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(RequestId(*key)));
         }));
     }
 }

@@ -126,6 +126,19 @@ impl<'w> Incoming<'w> {
         Ok(self.worker.endpoint(id))
     }
 
+    /// Accepts it on any worker, so that one listener can feed many. The listener's worker has no more part in it.
+    ///
+    /// On another worker, the endpoint fails unless the peer polls within the setting `handshake_timeout`.
+    pub fn accept_on(mut self, worker: &Worker) -> Result<Endpoint<'_>> {
+        if std::ptr::eq(worker, self.worker) {
+            return Ok(worker.endpoint(self.accept(&[])?.id()));
+        }
+        let knock = self.knock.take().ok_or(Error::Closed)?;
+        let id = self.worker.engine().refer(knock, &mut worker.engine())?;
+        worker.disturb();
+        Ok(worker.endpoint(id))
+    }
+
     /// Rejects it, with up to 4 KiB for the peer's [`Error::Rejected`].
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         self.knock.take().map_or(Ok(()), |knock| self.worker.engine().reject(&knock, private_data))

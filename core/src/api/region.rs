@@ -143,6 +143,11 @@ impl Region {
         self.exposed.backing.span().address
     }
 
+    /// The class of its memory.
+    pub fn class(&self) -> Class {
+        self.exposed.key.class
+    }
+
     fn locate(&self, offset: usize, length: usize) -> Result<*mut u8> {
         let end = offset.checked_add(length).filter(|&end| end <= self.length());
         let beyond = || {

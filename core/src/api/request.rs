@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::num::NonZeroU64;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -72,7 +73,7 @@ impl<B> fmt::Display for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
-/// Names a request without holding it, so that [`Worker::cancel`] can end one that has a callback or is detached.
+/// Names a request that is under way, also after it was given a callback or a token. Once that has ended, it names nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RequestId(pub(super) RequestKey);
 
@@ -189,12 +190,6 @@ impl<'w, B: Buffer> Request<'w, B> {
         }
     }
 
-    /// A name for it on its worker. One that succeeded as it was posted has the default, which names nothing.
-    #[inline]
-    pub fn id(&self) -> RequestId {
-        RequestId(self.key().unwrap_or_default())
-    }
-
     /// Cancels it, with [`Error::TimedOut`], if it has not ended after `limit`.
     pub fn timeout(self, limit: Duration) -> Self {
         if let Some(key) = self.key() {
@@ -209,6 +204,26 @@ impl<'w, B: Buffer> Request<'w, B> {
         if self.is_input() {
             self.stage = Stage::Output;
         }
+    }
+
+    /// Its name for [`Worker::cancel`] and [`Worker::retract`].
+    #[inline(always)]
+    pub fn id(&self) -> RequestId {
+        RequestId(self.key().unwrap_or_default())
+    }
+
+    /// Has [`Worker::next_report`] return `token` with the outcome. Unlike a callback, this allocates nothing.
+    ///
+    /// It is for buffers that own nothing: [`Raw`](crate::Raw), static slices and `()`.
+    #[inline(always)]
+    pub fn report(mut self, token: NonZeroU64)
+    where
+        B: Copy,
+    {
+        let Some((_, key)) = self.take() else { return };
+        let mut engine = self.worker.engine();
+        let key = key.unwrap_or_else(|| engine.ended(self.status_at_once(), Ok(())));
+        engine.report(key, token);
     }
 
     /// Has a later [`Worker::progress`] call `callback` with the outcome. It may use the worker freely.

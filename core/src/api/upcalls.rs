@@ -1,11 +1,13 @@
 //! Running user code: callbacks, wakers, handlers, and what other threads post.
 
+use std::num::NonZeroU64;
 use std::task::Waker;
 
 use slotmap::SecondaryMap;
 
 use super::buffer::sealed::Buffer;
-use super::{RequestId, Worker};
+use super::request::outcome;
+use super::{Message, Outcome, RequestId, Worker};
 use crate::Error;
 use crate::engine::{RequestKey, Status};
 
@@ -37,10 +39,31 @@ impl Worker {
         self.disturb();
     }
 
-    /// [Cancels](crate::Request::cancel) a request of this worker, unless it has ended.
+    /// [Cancels](crate::Request::cancel) a request of this worker's.
     pub fn cancel(&self, request: RequestId) {
         self.engine().cancel(request.0, Error::Cancelled);
         self.disturb();
+    }
+
+    /// Takes back a tagged receive that no message has matched, as MPI cancels, and says whether it was one.
+    ///
+    /// Its callback or token is dropped unused. Any other request goes on.
+    pub fn retract(&self, request: RequestId) -> bool {
+        let is_retracted = self.engine().retract(request.0);
+        let watcher = is_retracted.then(|| self.upcalls.borrow_mut().watchers.remove(request.0));
+        if let Some(Some(Watcher::Task(waker))) = watcher {
+            waker.wake();
+        }
+        is_retracted
+    }
+
+    /// The oldest token whose [request](crate::Request::report) has ended. Take them all after each step of progress:
+    /// the worker does not sleep while any is left.
+    #[inline(always)]
+    pub fn next_report(&self) -> Option<(NonZeroU64, Outcome<()>)> {
+        let mut engine = self.engine();
+        let (key, token) = engine.next_report()?;
+        Some((token, outcome((), engine.collect(key))))
     }
 
     /// A request was dropped. If it is not done, its buffer is kept until it is.
@@ -88,11 +111,30 @@ impl Worker {
     /// Runs what was due when it was called. What that causes waits for the next call, so that this one ends.
     #[inline(never)]
     pub(super) fn run_upcalls(&self) {
+        let mut active = self.run_callbacks();
+        while active > 0 {
+            let Some(id) = self.engine().next_active_id() else { break };
+            self.handle_active(id, &mut active);
+        }
+    }
+
+    /// The same, with one handler for every active message.
+    #[inline(never)]
+    pub(super) fn run_upcalls_with<'w>(&'w self, mut handler: impl FnMut(Message<'w>)) {
+        let (ended, active) = self.engine().upcall_counts();
+        for _ in 0..if ended > 0 || self.mailbox.has_mail() { self.run_callbacks() } else { active } {
+            let Some(arrival) = self.engine().next_of_any_id() else { break };
+            handler(Message::new(self, arrival));
+        }
+    }
+
+    /// Runs all but the handlers, and returns how many active messages were due.
+    fn run_callbacks(&self) -> usize {
         if self.mailbox.has_mail() {
             self.mailbox.deliver(Some(self));
             self.handle_backlogs();
         }
-        let (ended, mut active) = self.engine().upcall_counts();
+        let (ended, active) = self.engine().upcall_counts();
         for _ in 0..ended {
             let Some(key) = self.engine().next_ended() else { break };
             let watcher = self.upcalls.borrow_mut().watchers.remove(key);
@@ -106,9 +148,6 @@ impl Worker {
                 None => {}
             }
         }
-        while active > 0 {
-            let Some(id) = self.engine().next_active_id() else { break };
-            self.handle_active(id, &mut active);
-        }
+        active
     }
 }

@@ -195,12 +195,23 @@ impl Worker {
     /// Polls once, runs the handlers and callbacks that are due, and says whether anything happened.
     #[inline]
     pub fn progress(&self) -> bool {
+        self.step(|| self.run_upcalls())
+    }
+
+    /// The same for a runtime that dispatches by itself: every active message goes to `handler`, whatever its id.
+    #[inline]
+    pub fn progress_with<'w>(&'w self, handler: impl FnMut(Message<'w>)) -> bool {
+        self.step(|| self.run_upcalls_with(handler))
+    }
+
+    #[inline(always)]
+    fn step(&self, run_upcalls: impl FnOnce()) -> bool {
         let mut engine = self.engine();
-        let moved = engine.progress();
+        let moved = engine.progress() || engine.has_reports();
         let has_upcalls = engine.upcalls() > 0 || self.mailbox.has_mail();
         drop(engine);
         if has_upcalls {
-            self.run_upcalls();
+            run_upcalls();
         }
         self.disturb();
         if moved {
@@ -306,7 +317,7 @@ impl Worker {
     fn arm_now(&self) -> Result<bool> {
         self.shared_descriptor()?;
         let mut engine = self.engine();
-        Ok(engine.arm()? && engine.upcalls() == 0 && self.mailbox.arm())
+        Ok(engine.arm()? && engine.upcalls() == 0 && !engine.has_reports() && self.mailbox.arm())
     }
 
     /// Makes progress for the tasks that await this worker's requests, so that they and it can sleep.

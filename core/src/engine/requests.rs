@@ -1,6 +1,7 @@
 //! Requests: where each one is, and its one completion.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 
 use super::progress::Timer;
 use super::request_table::RequestTable;
@@ -73,6 +74,8 @@ impl State {
 pub(super) struct Request {
     pub state: State,
     pub status: Status,
+    /// What the user is to be told once it has ended.
+    token: Option<NonZeroU64>,
     extra: Option<Box<Extra>>,
 }
 
@@ -117,6 +120,8 @@ pub(super) struct Requests {
     pub all: RequestTable,
     /// Watched requests that have ended.
     ended: VecDeque<RequestKey>,
+    /// Requests with a token that have ended.
+    reports: VecDeque<(RequestKey, NonZeroU64)>,
     /// Unfinished requests whose buffer a scope lent.
     loans: usize,
 }
@@ -138,6 +143,9 @@ impl Requests {
     pub fn finish_plainly(&mut self, key: RequestKey, status: Status) -> bool {
         let Some(request) = self.all.get_mut(key).filter(|request| request.extra.is_none()) else { return false };
         (request.state, request.status) = (State::Done, status);
+        if let Some(token) = request.token.take() {
+            self.reports.push_back((key, token));
+        }
         true
     }
 
@@ -166,6 +174,7 @@ impl Engine {
             return;
         };
         request.state = State::Done;
+        self.requests.reports.extend(request.token.take().map(|token| (key, token)));
         if result.is_ok() && request.extra.is_none() {
             return;
         }
@@ -224,6 +233,35 @@ impl Engine {
 
     pub fn next_ended(&mut self) -> Option<RequestKey> {
         self.requests.ended.pop_front()
+    }
+
+    /// Has [`Engine::next_report`] return `token` once the request is done.
+    #[inline(always)]
+    pub fn report(&mut self, key: RequestKey, token: NonZeroU64) {
+        match self.requests.all.get_mut(key) {
+            Some(request) if !request.state.is_done() => request.token = Some(token),
+            _ => self.requests.reports.push_back((key, token)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn next_report(&mut self) -> Option<(RequestKey, NonZeroU64)> {
+        self.requests.reports.pop_front()
+    }
+
+    #[inline(always)]
+    pub fn has_reports(&self) -> bool {
+        !self.requests.reports.is_empty()
+    }
+
+    /// Forgets a receive if no message has matched it, and says whether that was so.
+    pub fn retract(&mut self, key: RequestKey) -> bool {
+        let Some(request) = self.requests.all.get_mut(key).filter(|it| it.state == State::Posted) else { return false };
+        request.token = None;
+        request.extra.iter_mut().for_each(|extra| extra.is_watched = false);
+        self.cancel(key, Error::Cancelled);
+        self.collect(key);
+        true
     }
 
     /// How many completions and active messages wait for the layer above.

@@ -78,4 +78,6 @@ pub(crate) enum Reject {
     Later,
     /// The listener's user said no, with private data.
     Refused(Vec<u8>),
+    /// The listener's user has accepted it on another worker, whose connection has this number.
+    Referred(Contact, u64),
 }

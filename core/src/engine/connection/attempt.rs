@@ -38,6 +38,8 @@ pub(in crate::engine) struct Attempt {
     /// The link that came through the listener. It is the control lane of last resort.
     pub dialed: LinkKey,
     pub private_data: Vec<u8>,
+    /// The number of the connection that waits at the worker to which a listener has referred this one.
+    pub referral: Option<u64>,
 }
 
 impl Attempt {

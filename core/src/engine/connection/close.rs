@@ -29,12 +29,14 @@ pub(super) struct Closure {
     peer_is_leaving: bool,
     /// It is among the engine's closing connections.
     is_listed: bool,
+    /// Requests that fail once nothing more can be sent.
+    watchers: Vec<RequestKey>,
 }
 
 impl Closure {
     pub fn reset(&mut self) {
-        *self =
-            Closure { is_held: self.is_held, request: self.request, is_listed: self.is_listed, ..Closure::default() };
+        let Closure { is_held, request, is_listed, watchers, .. } = std::mem::take(self);
+        *self = Closure { is_held, request, is_listed, watchers, ..Closure::default() };
     }
 }
 
@@ -90,8 +92,26 @@ impl Engine {
         let connection = self.connection(id)?;
         (connection.id.handle, connection.closure.is_held) = (handle, false);
         self.fail_receives(id.connection, &Error::Closed);
+        self.fail_watchers(id.connection, &Error::Closed);
         self.discard_stream(id.connection);
         Ok(id.connection)
+    }
+
+    pub fn await_loss(&mut self, id: EndpointId) -> Started {
+        if let Some(error) = self.endpoint_error(id) {
+            return self.refuse(error);
+        }
+        let request = self.requests.add(State::Detached, Status::default());
+        let watchers = &mut self.connections[id.connection].closure.watchers;
+        watchers.retain(|&watcher| self.requests.state(watcher) != State::Done);
+        watchers.push(request);
+        Started::from(request)
+    }
+
+    fn fail_watchers(&mut self, key: ConnectionKey, error: &Error) {
+        for watcher in std::mem::take(&mut self.connections[key].closure.watchers) {
+            self.finish(watcher, Err(error.clone()));
+        }
     }
 
     pub fn close(&mut self, id: EndpointId) -> Started {
@@ -195,6 +215,7 @@ impl Engine {
         if connection.is_private {
             self.fail_queue(key, &Error::PeerClosed);
             self.withdraw_sends(key, &Error::PeerClosed);
+            self.fail_watchers(key, &Error::PeerClosed);
         } else if connection.is_wanted() || !connection.is_idle() || !connection.order.is_settled() {
             self.tell(key, &Control::Stay);
         } else {
@@ -295,6 +316,7 @@ impl Engine {
         self.fail_barriers(key, &error);
         self.fail_receives(key, &error);
         self.pump_stream(key);
+        self.fail_watchers(key, &error);
         if let Some(request) = closer {
             self.finish(request, if was_clean { Ok(()) } else { Err(error) });
         }

@@ -50,7 +50,7 @@ impl Engine {
     pub(in crate::engine) fn say_hello(&mut self, link: LinkKey) {
         let it = &self.links[link];
         let Some(connection) = self.connections.get(it.connection) else { return };
-        let purpose = match connection.peer.number {
+        let purpose = match connection.peer.number.or(connection.referral()) {
             Some(number) if it.is_bulk => Purpose::Bulk { number, name: it.name },
             Some(number) => Purpose::Candidate { number },
             None => Purpose::Connect,
@@ -212,7 +212,8 @@ impl Engine {
             Ok((Reject::Never(reason), _)) => self.break_link(link, &printable(reason)),
             Ok((Reject::Later, _)) => self.try_later(key, link),
             Ok((Reject::Refused(data), _)) => self.fail(key, Error::Rejected(data.into())),
-            Err(_) => self.break_link(link, "the peer turned the link down"),
+            Ok((Reject::Referred(contact, number), _)) if contact.is_sane() => self.follow(link, contact, number),
+            _ => self.break_link(link, "the peer turned the link down"),
         }
     }
 
@@ -221,6 +222,9 @@ impl Engine {
         let Some(Phase::Connecting(attempt)) = self.connections.get_mut(key).map(|it| &mut it.phase) else {
             return self.break_link(link, "the peer no longer has this connection");
         };
+        if attempt.referral.is_some() {
+            return self.fail(key, Error::PeerLost("the worker that accepted the connection has given it up".into()));
+        }
         attempt.pause();
         self.detach(link);
         self.break_link(link, "the peer asked to try later");

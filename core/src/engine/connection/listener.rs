@@ -6,11 +6,12 @@ use std::net::SocketAddr;
 use slotmap::Key;
 
 use super::attempt::Attempt;
-use super::{EndpointId, Phase};
+use super::{Connection, EndpointId, Phase};
 use crate::address::Contact;
+use crate::engine::progress::Timer;
 use crate::engine::{ConnectionKey, Engine, LinkKey, RequestKey, Status, link};
 use crate::wire::{Introduction, MAX_PRIVATE_DATA, Reject};
-use crate::{Error, Map, Rejection, Result};
+use crate::{Error, Map, Rejection, Result, clock};
 
 /// The most connection requests that wait for one listener's user.
 const BACKLOG: usize = 4096;
@@ -48,6 +49,12 @@ fn check(private_data: &[u8]) -> Result<Vec<u8>> {
         length => Err(Error::invalid(format_args!(
             "{length} bytes of private data are more than the {MAX_PRIVATE_DATA} allowed"
         ))),
+    }
+}
+
+impl Connection {
+    pub(super) fn referral(&self) -> Option<u64> {
+        if let Phase::Connecting(attempt) = &self.phase { attempt.referral } else { None }
     }
 }
 
@@ -149,6 +156,42 @@ impl Engine {
         self.welcome(key, knock.link, knock.peer, private_data);
         self.settle();
         Ok(self.connections[key].id)
+    }
+
+    /// Makes this side of a connection that another worker's listener was asked for. Returns what to refer the peer to.
+    fn adopt(&mut self, peer: Introduction) -> Result<(EndpointId, Reject)> {
+        let key = self.add_connection(Contact::default(), true, Attempt::default())?;
+        self.hold_open(key);
+        self.meet(key, peer);
+        // With no link yet, nothing else would tell that the peer has died.
+        self.timers.insert((clock::after(self.context.settings().handshake_timeout()), Timer::Attempt(key)));
+        Ok((self.connections[key].id, Reject::Referred(self.contact.clone(), self.connections[key].number)))
+    }
+
+    /// Has another worker [adopt](Engine::adopt) a connection request.
+    pub fn refer(&mut self, knock: Knock, other: &mut Engine) -> Result<EndpointId> {
+        let (id, answer) = match other.adopt(knock.peer) {
+            Ok((id, referral)) => (Ok(id), referral),
+            Err(error) => (Err(error), Reject::Refused(Vec::new())),
+        };
+        self.turn_away(knock.link, &answer);
+        self.settle();
+        id
+    }
+
+    /// Goes on from the listener at the end of `link` to the worker that it names.
+    pub(super) fn follow(&mut self, link: LinkKey, contact: Contact, number: u64) {
+        let key = self.links[link].connection;
+        match self.connections.get_mut(key).map(|it| (&mut it.phase, &mut it.peer)) {
+            Some((Phase::Connecting(attempt), peer)) if attempt.dialed == link && peer.number.is_none() => {
+                (attempt.dialed, attempt.referral, peer.contact) = (LinkKey::null(), Some(number), contact);
+            }
+            _ => return self.break_link(link, "it was referred elsewhere, and not by a listener"),
+        }
+        self.detach(link);
+        self.break_link(link, "the listener has referred it to another worker");
+        self.survey(key);
+        self.advance_attempt(key);
     }
 
     /// Turns a request down, with no private data if that is too long.

@@ -82,6 +82,11 @@ impl Engine {
         self.active.queue.pop_front()
     }
 
+    #[inline(always)]
+    pub fn next_of_any_id(&mut self) -> Option<Box<Arrival>> {
+        self.next_active(self.next_active_id()?, true)
+    }
+
     pub fn hand_over_active(&mut self, arrival: &mut Arrival) {
         self.room.release(std::mem::take(&mut arrival.charge));
     }

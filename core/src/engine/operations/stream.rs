@@ -153,6 +153,11 @@ impl Engine {
         request.into()
     }
 
+    pub fn readable(&mut self, id: EndpointId) -> usize {
+        let stream = self.connection(id).ok().map(|it| &it.stream).filter(|stream| stream.receives.is_empty());
+        stream.and_then(|stream| Some(stream.segments.front()?.length - stream.consumed)).unwrap_or(0)
+    }
+
     pub(super) fn stream_place(&mut self, arrival: &Arrival) -> Option<(Data, usize, Goal)> {
         let stream = &mut self.connections[arrival.source.connection].stream;
         let place = stream.place_for(arrival.length).map(|it| (it.sink, it.filled, Goal::Stream(it.request)))?;
