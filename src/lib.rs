@@ -20,7 +20,8 @@ use laneway_plugin_api::abi::Entry;
 pub use laneway_plugin_api::{Capability, Class, Operation};
 
 /// The plugins that are linked in. A library of the same name on the plugin path takes the place of each.
-const BUNDLED: [Entry; 5] =
+#[doc(hidden)]
+pub const BUNDLED: [Entry; 5] =
     [laneway_self::entry, laneway_mm::entry, laneway_tcp::entry, laneway_cuda_copy::entry, laneway_cuda_ipc::entry];
 
 /// Opens a context with the settings from the config files and the environment.

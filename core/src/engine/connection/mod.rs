@@ -44,6 +44,21 @@ pub struct EndpointId {
     pub(crate) origin: u64,
 }
 
+/// Plain words, for a caller in another language to hold. Words that never were an id name a closed endpoint.
+impl From<[u64; 3]> for EndpointId {
+    #[inline]
+    fn from([connection, handle, origin]: [u64; 3]) -> EndpointId {
+        EndpointId { connection: super::key_of(connection), handle, origin }
+    }
+}
+
+impl From<EndpointId> for [u64; 3] {
+    #[inline]
+    fn from(id: EndpointId) -> [u64; 3] {
+        [super::id_of(id.connection), id.handle, id.origin]
+    }
+}
+
 /// What an endpoint has carried.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
