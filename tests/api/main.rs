@@ -17,4 +17,5 @@ mod streams;
 mod tags;
 mod tasks;
 mod threads;
+mod thresholds;
 mod visibility;

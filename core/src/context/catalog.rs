@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use laneway_config::{Declared, Kind, Settings};
+use laneway_config::{Declared, Kind, SettingInfo, Settings};
 use laneway_plugin_api::host::{Domain, Logger, Plugin};
-use laneway_plugin_api::{Capability, Device, DeviceFlags, Level, Operation, SettingKind, Value};
+use laneway_plugin_api::{Capability, Device, DeviceFlags, Level, Operation, Setting, SettingKind, Value};
 
+use super::costs;
 use super::loader::Found;
 use crate::address::Contact;
 use crate::planner::DeviceModel;
@@ -24,6 +25,8 @@ pub struct PluginInfo {
     pub problem: Option<String>,
     /// Its devices.
     pub devices: Vec<DeviceInfo>,
+    /// The settings that it declares, with their values.
+    pub settings: Vec<SettingInfo>,
 }
 
 /// A device of a plugin.
@@ -73,7 +76,9 @@ pub(super) fn open(settings: &Settings, found: Vec<Found>) -> Result<Catalog> {
     }
     let mut catalog = Catalog::default();
     for Found { name, file, plugin } in &found {
-        let mut info = PluginInfo { name: name.clone(), file: file.clone(), problem: None, devices: Vec::new() };
+        let (devices, described) = (Vec::new(), plugin.as_ref().map_or(Ok(Vec::new()), |it| describe(settings, it))?);
+        let mut info =
+            PluginInfo { name: name.clone(), file: file.clone(), problem: None, devices, settings: described };
         info.problem = match plugin {
             Ok(plugin) => catalog.add(settings, plugin, &mut info.devices)?,
             Err(problem) => {
@@ -105,7 +110,8 @@ impl Catalog {
             Ok(devices) => devices,
             Err(cause) => return Ok(Some(cause.to_string())),
         };
-        for device in devices {
+        for mut device in devices {
+            costs::apply(settings, plugin.name(), &device.name, &mut device.capabilities);
             let mut info =
                 DeviceInfo { name: device.name.clone(), problem: None, capabilities: device.capabilities.clone() };
             if device.flags.has(DeviceFlags::NETWORK) && !settings.devices().allows(&device.name) {
@@ -147,6 +153,18 @@ fn check(plugin: &Plugin, device: Device<Arc<Domain>>) -> Result<OpenDevice, Str
 }
 
 fn values(settings: &Settings, plugin: &Plugin) -> Result<Vec<Value>> {
+    let values = settings.plugin_values(plugin.name(), &declared(&plugin.settings()))?;
+    Ok(values.into_iter().map(|it| Value { number: it.number, last: it.last, text: it.text }).collect())
+}
+
+fn describe(settings: &Settings, plugin: &Plugin) -> Result<Vec<SettingInfo>> {
+    let own = plugin.settings();
+    let mut infos = settings.describe_plugin(plugin.name(), &declared(&own))?;
+    infos.iter_mut().zip(own.iter()).for_each(|(info, setting)| info.help = setting.help.to_string());
+    Ok(infos)
+}
+
+fn declared(settings: &[Setting]) -> Vec<Declared<'_>> {
     let kind = |kind| match kind {
         SettingKind::Switch => Kind::Switch,
         SettingKind::Count => Kind::Count,
@@ -155,9 +173,5 @@ fn values(settings: &Settings, plugin: &Plugin) -> Result<Vec<Value>> {
         SettingKind::Ports => Kind::Ports,
         _ => Kind::Text,
     };
-    let declared = plugin.settings();
-    let declared: Vec<_> =
-        declared.iter().map(|it| Declared { name: &it.name, kind: kind(it.kind), default: &it.default }).collect();
-    let values = settings.plugin_values(plugin.name(), &declared)?;
-    Ok(values.into_iter().map(|it| Value { number: it.number, last: it.last, text: it.text }).collect())
+    settings.iter().map(|it| Declared { name: &it.name, kind: kind(it.kind), default: &it.default }).collect()
 }

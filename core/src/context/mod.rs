@@ -1,6 +1,7 @@
 //! The context: the settings, the plugins and their devices, shared by workers.
 
 mod catalog;
+mod costs;
 mod loader;
 
 use std::collections::HashSet;
@@ -46,6 +47,7 @@ impl Context {
         let policy = Policy {
             route: settings.route().cloned(),
             rendezvous_threshold: settings.rendezvous_threshold(),
+            local_rendezvous_threshold: settings.local_rendezvous_threshold(),
             staging_memory: settings.staging_memory().map(String::from),
             max_rails: settings.max_rails(),
         };

@@ -15,13 +15,15 @@ pub struct Explanation {
     pub control_lane: String,
     /// The table, which covers every size.
     pub thresholds: Vec<Threshold>,
+    /// Every route that competed for the table, with the sizes that it can carry.
+    pub routes: Vec<Threshold>,
     /// What the table does not use.
     pub rejected: Vec<Rejection>,
     /// Where a setting could not be followed.
     pub notes: Vec<String>,
 }
 
-/// One row of a threshold table.
+/// A route and its cost for a range of sizes, such as one row of a threshold table.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Threshold {
@@ -97,7 +99,15 @@ impl Problem<'_> {
                 rejected.push(Rejection::new(name, reason));
             }
         }
-        Explanation { control_lane: self.lane_name(self.control), thresholds, rejected, notes }
+        let line = |route: &Route| Threshold {
+            first: route.first,
+            last: route.last,
+            route: Some(self.route_name(route)),
+            fixed_ns: route.cost.fixed,
+            bandwidth_gbs: route.cost.per_byte.recip(),
+        };
+        let routes = routes.iter().map(line).collect();
+        Explanation { control_lane: self.lane_name(self.control), thresholds, routes, rejected, notes }
     }
 
     /// The error for a size that no route carries.

@@ -155,6 +155,7 @@ pub(crate) enum Goal {
 pub(crate) struct Policy {
     pub route: Option<ForcedRoute>,
     pub rendezvous_threshold: Option<u64>,
+    pub local_rendezvous_threshold: Option<u64>,
     pub staging_memory: Option<String>,
     pub max_rails: usize,
 }
@@ -184,6 +185,12 @@ impl<'a> Problem<'a> {
 
     pub fn device(&self, end: End, index: u8) -> Option<&'a DeviceModel> {
         self.side(end).devices.get(usize::from(index))
+    }
+
+    /// The size from which the settings want rendezvous, for a peer at this distance.
+    pub fn rendezvous_threshold(&self) -> Option<u64> {
+        let is_local = self.device(End::Sender, self.control.sender).is_some_and(|it| it.has(DeviceFlags::SAME_HOST));
+        if is_local { self.policy.local_rendezvous_threshold } else { self.policy.rendezvous_threshold }
     }
 
     pub fn struck(&self, what: Struck) -> Option<&'a Strike> {

@@ -28,7 +28,7 @@ impl Table {
         // Between two neighbouring edges, the same routes compete.
         let mut edges: Vec<u64> =
             routes.iter().flat_map(|it| [Some(it.first), it.last.checked_add(1)]).flatten().collect();
-        edges.extend([0].into_iter().chain(problem.policy.rendezvous_threshold));
+        edges.extend([0].into_iter().chain(problem.rendezvous_threshold()));
         edges.sort_unstable();
         edges.dedup();
 
@@ -71,7 +71,7 @@ impl Problem<'_> {
     /// The settings that a route goes against at this size.
     pub(super) fn unmet_wishes(&self, route: &Route, size: u64) -> impl Iterator<Item = &'static str> + use<> {
         let policy = self.policy;
-        let threshold = policy.rendezvous_threshold.filter(|_| self.goal == Goal::Send);
+        let threshold = self.rendezvous_threshold().filter(|_| self.goal == Goal::Send);
         let forced = policy.route.as_ref().filter(|_| self.goal != Goal::Unload);
         let is_plugin = |name: &String| {
             route
