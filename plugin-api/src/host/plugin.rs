@@ -1,11 +1,13 @@
 //! Loading a plugin and checking that it speaks this ABI.
 
+mod elf;
+
 use std::path::Path;
 use std::sync::Arc;
 
 use abi_stable::abi_stability::check_layout_compatibility;
 use abi_stable::type_layout::TypeLayout;
-use libloading::Library;
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::{Domain, call};
 use crate::abi::{self, Array, Bytes, Entry, Host, RawDevice, Table};
@@ -22,6 +24,33 @@ pub trait Logger {
 pub struct Plugin {
     name: String,
     table: Table,
+}
+
+/// Whether the fields that are about to be followed hold what they should. In another layout, they hold their neighbours.
+fn is_plausible(table: &Table) -> bool {
+    const LONGEST_NAME: usize = 255;
+    const FIRST_PAGE_ENDS: usize = 4096;
+    let is_pointer = |address: usize| address >= FIRST_PAGE_ENDS;
+    let Table { size, name, layouts, .. } = *table;
+    let has_layouts = is_pointer(layouts.first.addr()) && layouts.stride == size_of::<usize>();
+    (size as usize).is_multiple_of(align_of::<Table>())
+        && is_pointer(name.data.addr())
+        && (1..=LONGEST_NAME).contains(&name.length)
+        && (layouts.count == 0 || (has_layouts && layouts.count <= usize::from(table.minor) + 1))
+}
+
+/// The functions that a table lacks, and that a plugin in its role cannot do without.
+fn lacking(table: &Table) -> Vec<&'static str> {
+    macro_rules! null {
+        ($($function:ident),*) => { [$(table.$function.is_none().then_some(stringify!($function))),*] };
+    }
+    let of_transport = null!(address, connect, close, reserve, commit);
+    let is_transport = of_transport.contains(&None);
+    null!(discover, open_port, poll)
+        .into_iter()
+        .chain(of_transport.into_iter().filter(|_| is_transport))
+        .flatten()
+        .collect()
 }
 
 impl Plugin {
@@ -42,9 +71,13 @@ impl Plugin {
     /// This runs the library's code, which must keep the ABI of the version that it states.
     pub unsafe fn load(file: &Path, name: &str) -> Result<Plugin> {
         let refused = |error: libloading::Error| Code::Invalid.because(error.to_string());
+        if let Some((has, needs)) = elf::shortfall(file) {
+            return Err(Code::Invalid.because(format!("it is cut short, at {has} of {needs} bytes; copy it again")));
+        }
         // SAFETY: the caller trusts the library, and the ABI fixes the symbol's type.
         unsafe {
-            let library = &*Box::leak(Box::new(Library::new(file).map_err(refused)?));
+            // Bound lazily, a symbol that the library lacks would end the process at its first use.
+            let library = &*Box::leak(Box::new(Library::open(Some(file), RTLD_NOW | RTLD_LOCAL).map_err(refused)?));
             let plugin = Plugin::link(*library.get(format!("laneway_plugin_{name}").as_bytes()).map_err(refused)?)?;
             if plugin.name != name {
                 return Err(Code::Invalid.because(format!("its table is named {:?}, not {name:?}", plugin.name)));
@@ -72,8 +105,14 @@ impl Plugin {
         }
         // SAFETY: the table has `size` bytes, laid out as this major version says.
         let table: Table = unsafe { abi::read_prefix(theirs, size as usize) };
-        if table.discover.is_none() || table.open_port.is_none() || table.poll.is_none() {
-            return refuse(format!("its table of {size} bytes lacks discover, open_port or poll"));
+        if !is_plausible(&table) {
+            return refuse(format!(
+                "its table of {size} bytes is laid out differently; rebuild it with Laneway's header"
+            ));
+        }
+        let lacking = lacking(&table).join(", ");
+        if !lacking.is_empty() {
+            return refuse(format!("its table of {size} bytes lacks {lacking}"));
         }
         // SAFETY: the layouts and the name are statics of a library that is never unloaded.
         unsafe {
