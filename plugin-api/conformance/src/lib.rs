@@ -1,7 +1,8 @@
 //! The test suite that every Laneway plugin must pass.
 //!
 //! It drives one device through the ABI, with both ends of each link in this process, and holds it to each capability
-//! that it claims. A transport is tried with ordinary host memory, and listens only on the loopback address.
+//! that it claims. Claims on device memory need [an engine](Subject::with_engine) that allocates it. A transport listens
+//! only on the loopback address. `laneway conform` runs the same cases, each in a process of its own.
 //!
 //! ```
 //! laneway_conformance::suite!(laneway_self::entry, "self");

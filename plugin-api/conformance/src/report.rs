@@ -11,6 +11,8 @@ pub enum Verdict {
     Passed,
     /// Nothing was tried, for this reason.
     NotApplicable(String),
+    /// Nothing failed, but a claim could not be put to the test here, for this reason.
+    Untried(String),
     /// The plugin broke the contract, in this way.
     Failed(String),
 }
@@ -44,7 +46,7 @@ pub(crate) fn applies_if(condition: bool, otherwise: &str) -> Check {
 pub struct Report(pub Vec<(&'static str, Verdict)>);
 
 impl Report {
-    /// Whether some case passed and none failed.
+    /// Whether some case passed and none failed. A claim may still be [untried](Verdict::Untried).
     pub fn conforms(&self) -> bool {
         let verdicts = || self.0.iter().map(|(_, verdict)| verdict);
         verdicts().any(|verdict| *verdict == Verdict::Passed)
@@ -57,6 +59,7 @@ impl fmt::Display for Report {
         self.0.iter().try_for_each(|(name, verdict)| match verdict {
             Verdict::Passed => writeln!(out, "passed  {name}"),
             Verdict::NotApplicable(why) => writeln!(out, "n/a     {name}: {why}"),
+            Verdict::Untried(why) => writeln!(out, "UNTRIED {name}: {why}"),
             Verdict::Failed(why) => writeln!(out, "FAILED  {name}: {why}"),
         })
     }

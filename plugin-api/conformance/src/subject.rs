@@ -6,7 +6,7 @@ use std::time::Duration;
 use laneway_config::{Declared, Kind, Settings};
 use laneway_plugin_api::abi::Entry;
 use laneway_plugin_api::host::{Domain, Logger, Plugin};
-use laneway_plugin_api::{Device, Level, Result, SettingKind, Value};
+use laneway_plugin_api::{Code, Device, Level, Result, SettingKind, Value};
 
 use crate::report::Check;
 use crate::{CASES, Report, Verdict};
@@ -16,14 +16,20 @@ use crate::{CASES, Report, Verdict};
 pub struct Subject {
     pub(crate) plugin: Plugin,
     pub(crate) patience: Duration,
+    /// Called at every step of a case.
+    pub(crate) pulse: fn(),
     device: String,
-    settings: Vec<(String, String)>,
+    settings: Settings,
+    changes: Vec<(String, String)>,
+    engines: Vec<Plugin>,
 }
 
 impl Subject {
     /// The named device of a plugin, with the defaults that the plugin declares.
     pub fn new(plugin: Plugin, device: &str) -> Subject {
-        Subject { plugin, patience: Duration::from_secs(10), device: device.into(), settings: Vec::new() }
+        let (settings, changes, engines) = Default::default();
+        let patience = Duration::from_secs(10);
+        Subject { plugin, patience, pulse: || (), device: device.into(), settings, changes, engines }
     }
 
     /// As [`Subject::new`], for a plugin that is already in this process.
@@ -37,8 +43,24 @@ impl Subject {
 
     /// Changes a setting, such as `tcp.port_range`.
     pub fn with(mut self, name: &str, value: &str) -> Subject {
-        self.settings.push((name.into(), value.into()));
+        self.changes.push((name.into(), value.into()));
         self
+    }
+
+    /// Starts from these settings in place of the defaults.
+    pub fn with_settings(self, settings: Settings) -> Subject {
+        Subject { settings, ..self }
+    }
+
+    /// Lets the cases allocate, fill and read device memory through this memory engine, which they trust.
+    pub fn with_engine(mut self, engine: Plugin) -> Subject {
+        self.engines.push(engine);
+        self
+    }
+
+    /// Has `pulse` called between polls, so that a watcher can tell a long case from a call that never returns.
+    pub fn with_pulse(self, pulse: fn()) -> Subject {
+        Subject { pulse, ..self }
     }
 
     /// Changes how long a case waits for any one thing, from 10 s.
@@ -51,18 +73,34 @@ impl Subject {
         Report(CASES.iter().map(|(name, case)| (*name, case(self))).collect())
     }
 
+    /// All devices of the plugin, under this subject's settings.
+    pub fn devices(&self) -> Result<Vec<Device<Arc<Domain>>>> {
+        let values = self.values().map_err(|error| Code::Invalid.because(error.to_string()))?;
+        self.plugin.discover::<Silent>(&values)
+    }
+
+    /// A subject for each usable device of the engines.
+    pub(crate) fn engines(&self) -> Vec<Subject> {
+        let mut subjects = Vec::new();
+        for engine in &self.engines {
+            let engine = Subject { plugin: engine.clone(), engines: Vec::new(), ..self.clone() };
+            let usable = engine.devices().into_iter().flatten().filter(|device| device.domain.is_ok());
+            subjects.extend(usable.map(|device| Subject { device: device.name, ..engine.clone() }));
+        }
+        subjects
+    }
+
     /// Discovers the device afresh, as another process would.
     pub(crate) fn discover(&self) -> Check<Device<Arc<Domain>>> {
-        let values = self.values().map_err(|error| Verdict::Failed(error.to_string()))?;
-        let devices = self.plugin.discover::<Silent>(&values)?;
+        let devices = self.devices()?;
         let names: Vec<_> = devices.iter().map(|device| device.name.clone()).collect();
         let device = devices.into_iter().find(|device| device.name == self.device);
         device.ok_or_else(|| Verdict::Failed(format!("no device is named {:?}; there are {names:?}", self.device)))
     }
 
     fn values(&self) -> std::result::Result<Vec<Value>, laneway_config::Error> {
-        let mut settings = Settings::default();
-        for (name, value) in &self.settings {
+        let mut settings = self.settings.clone();
+        for (name, value) in &self.changes {
             settings.set(name, value)?;
         }
         let own = self.plugin.settings();

@@ -11,7 +11,7 @@ use crate::rig::{End, Memory, Rig};
 const LARGE: u64 = 16 << 20;
 
 /// Waits for the last frame sent to `end`, and returns the bytes that it left unplaced.
-fn arrival(rig: &mut Rig, end: End) -> Check<Vec<u8>> {
+pub(super) fn arrival(rig: &mut Rig, end: End) -> Check<Vec<u8>> {
     rig.until("a bulk frame to arrive", |rig| Ok(rig[end].expected.is_empty()))?;
     Ok(std::mem::take(&mut rig[end].unplaced))
 }

@@ -1,6 +1,6 @@
 //! A memory engine's allocations and copies.
 
-use laneway_plugin_api::{Capability, Class, Operation, Registration, Span};
+use laneway_plugin_api::{Capability, Class, Operation, Registration};
 
 use super::sizes;
 use crate::report::{Check, applies_if, require};
@@ -91,7 +91,7 @@ fn memory(rig: &mut Rig, claim: &Capability, class: Class, length: usize) -> Che
         return rig.buffer(NEAR, claim, length);
     }
     let whole = rig.allocate(NEAR, class, length)?;
-    let memory = Memory { span: Span { length, ..whole.span }, ..whole };
+    let memory = whole.part(0, length);
     let registers = claim.flags & Capability::REGISTERED != 0;
     if registers { rig.register(NEAR, memory, Registration::READ | Registration::WRITE) } else { Ok(memory) }
 }

@@ -12,6 +12,11 @@ pub(super) fn claims_make_sense(rig: &mut Rig) -> Check {
     require!(!rig.device.capabilities.is_empty(), "the device claims nothing");
     for claim in &rig.device.capabilities {
         require!(claim.is_sane(), "the figures of {claim:?} make no sense");
+        let operation = claim.operation;
+        let is_local = [Operation::COPY, Operation::REDUCE].contains(&operation);
+        let needs_links = (Operation::FRAMES..=Operation::ATOMIC).contains(&operation);
+        require!(!(is_local && rig.is_transport), "a transport claims {operation:?}, which only a memory engine does");
+        require!(!needs_links || rig.is_transport, "it claims {operation:?}, but has no `connect`");
         let carries_small_frames = claim.min_size == 0 && claim.max_size >= MIN_FRAME as u64;
         require!(
             claim.operation != Operation::FRAMES || carries_small_frames,
@@ -19,6 +24,7 @@ pub(super) fn claims_make_sense(rig: &mut Rig) -> Check {
         );
     }
     if rig.is_transport {
+        require!(rig.claim(Operation::FRAMES).is_ok(), "a transport must claim frames on host memory");
         let address = rig.far_address()?;
         require!((1..=MAX_ADDRESS).contains(&address.len()), "an address has {} bytes", address.len());
         rig.connect()?;

@@ -3,8 +3,10 @@
 mod bulk;
 mod engine;
 mod frames;
+mod limits;
 mod links;
 mod offers;
+mod reductions;
 mod remote;
 mod sleep;
 
@@ -25,6 +27,7 @@ macro_rules! cases {
 /// Every case, for transports and memory engines alike.
 pub const CASES: &[Case] = cases![
     links::claims_make_sense,
+    limits::every_claim_has_a_case,
     links::a_damaged_address_is_refused,
     links::a_graceful_close_delivers_every_frame,
     links::a_forced_close_needs_no_help_from_the_peer,
@@ -64,6 +67,13 @@ pub const CASES: &[Case] = cases![
     remote::allocated_memory_is_mapped,
     engine::staging_memory_is_allocated_and_recognised,
     engine::copies_move_every_byte,
+    limits::frames_reach_their_limit,
+    limits::bulk_data_keeps_its_limits,
+    limits::offers_keep_their_limits,
+    limits::puts_keep_their_limits,
+    limits::gets_keep_their_limits,
+    limits::copies_keep_their_limits,
+    reductions::reductions_are_right_within_their_limits,
 ];
 
 /// A size within a capability's limits, as near to `wanted` as they allow.

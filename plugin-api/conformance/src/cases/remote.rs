@@ -52,8 +52,11 @@ pub(super) fn a_put_without_the_right_fails(rig: &mut Rig) -> Check {
 }
 
 pub(super) fn atomics_return_the_old_value(rig: &mut Rig) -> Check {
-    let (claim, (near, _)) = (rig.claim(Operation::ATOMIC)?, rig.connect()?);
-    for width in [4, 8].into_iter().filter(|&width| size_near(&claim, width.into()) == width as usize) {
+    let (claims, (near, _)) = (rig.claims(Operation::ATOMIC)?, rig.connect()?);
+    let mut words: Vec<_> = claims.into_iter().flat_map(|claim| [(claim, 4_u32), (claim, 8)]).collect();
+    words.retain(|(claim, width)| size_near(claim, (*width).into()) == *width as usize);
+    require!(!words.is_empty(), "it claims atomics, but on words of neither 4 nor 8 bytes");
+    for (claim, width) in words {
         let aligned = Capability { alignment: claim.alignment.max(width), ..claim };
         let word = region(rig, &aligned, width as usize, Registration::ATOMIC)?;
         word.write(&[0; 8]);

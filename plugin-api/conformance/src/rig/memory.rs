@@ -29,11 +29,19 @@ pub(crate) struct Memory {
     pub(crate) class: Class,
     /// Empty until it is registered.
     pub(crate) registration: Registration,
+    /// The most entries that it is [cut](Memory::cut) into.
+    pub(crate) entries: u32,
 }
 
 impl Memory {
     fn new(span: Span, class: Class) -> Memory {
-        Memory { span, class, registration: Registration { handle: 0, key: Key::EMPTY } }
+        Memory { span, class, registration: Registration { handle: 0, key: Key::EMPTY }, entries: 5 }
+    }
+
+    /// So many bytes of it, from `offset` on.
+    pub(crate) fn part(&self, offset: usize, length: usize) -> Memory {
+        assert!(offset + length <= self.span.length);
+        Memory { span: Span { address: self.span.address.wrapping_add(offset), length }, ..*self }
     }
 
     /// The bytes, or none if the CPU cannot touch them.
@@ -54,11 +62,13 @@ impl Memory {
         self.read() == vec![UNTOUCHED; self.span.length]
     }
 
-    /// Cuts the memory into a list as long as `claim` allows, up to five entries, each aligned.
+    /// Cuts the memory into a list as long as it and `claim` allow, with each entry aligned.
     pub(crate) fn cut(&self, claim: &Capability) -> Vec<Span> {
         let Span { address, length } = self.span;
-        let step =
-            length.div_ceil(claim.max_list.clamp(1, 5) as usize).max(1).next_multiple_of(claim.alignment as usize);
+        let step = length
+            .div_ceil(claim.max_list.clamp(1, self.entries) as usize)
+            .max(1)
+            .next_multiple_of(claim.alignment as usize);
         let entry = |at| Span { address: address.wrapping_add(at), length: step.min(length - at) };
         (0..length.max(1)).step_by(step).map(entry).collect()
     }
@@ -122,9 +132,13 @@ impl Rig {
     }
 
     pub(crate) fn register(&mut self, side: usize, memory: Memory, access: u32) -> Check<Memory> {
+        self.register_as(side, memory, &Pointer::of(memory.class, memory.span), access)
+    }
+
+    pub(super) fn register_as(&mut self, side: usize, memory: Memory, about: &Pointer, access: u32) -> Check<Memory> {
         let domain = self.sides[side].domain.clone();
-        // SAFETY: the arena ends registrations before it frees memory.
-        let registration = unsafe { domain.register(memory.span, &Pointer::of(memory.class, memory.span), access) }?;
+        // SAFETY: the arena ends registrations before it or an engine's frees memory.
+        let registration = unsafe { domain.register(memory.span, about, access) }.map_err(|error| self.judge(error))?;
         self.arena.registrations.push((domain, registration.handle));
         Ok(Memory { registration, ..memory })
     }
@@ -144,10 +158,12 @@ impl Rig {
         Ok(Memory::new(span, Class::HOST))
     }
 
-    /// Ends every registration and frees every allocation, which the case then leaves alone. Mappings stay.
+    /// Ends every registration and frees all memory, which the case then leaves alone. Mappings stay.
     pub(crate) fn release_memory(&mut self) -> Check {
         require!(self.pending.is_empty(), "operations are still pending");
+        self.arena.check_margins()?;
         self.arena.release();
-        Ok(())
+        self.arena.buffers.clear();
+        self.engines.iter_mut().flatten().try_for_each(Rig::release_memory)
     }
 }

@@ -1,5 +1,6 @@
 //! The host that cases drive. It remembers what was posted, and checks every event against that.
 
+mod devices;
 mod events;
 mod frames;
 mod links;
@@ -8,11 +9,11 @@ mod operations;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::host::{Domain, Port};
-use laneway_plugin_api::{Armed, Capability, Class, Device, LinkId, Operation, Result, Token};
+use laneway_plugin_api::{Armed, Capability, Class, Code, Device, Error, LinkId, Operation, Result, Token};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub(crate) use links::{End, Link};
@@ -43,18 +44,22 @@ pub(crate) struct Rig {
     pub(crate) sides: Vec<Side>,
     /// Dropped after the ports, so that no failed case leaves an operation with freed memory.
     arena: memory::Arena,
+    /// The memory engines that help, once they are needed. Their memory outlasts its registrations in the arena.
+    engines: Option<Vec<Rig>>,
     pub(crate) device: Device<Arc<Domain>>,
     pub(crate) is_transport: bool,
     pub(crate) listens: bool,
     /// Whether a side is polled only when its arm step, its descriptor or its deadline says so.
     pub(crate) sleeps: bool,
+    /// Whether a refusal leaves a claim untried, and is no failure: two devices need not reach each other.
+    pub(crate) may_refuse: bool,
     links: Vec<Link>,
     /// The side and link of each pending operation.
     pending: HashMap<Token, (usize, Option<End>)>,
     outcomes: HashMap<Token, Result<u64>>,
     /// Makes tokens, heads and data differ.
     serial: u64,
-    patience: Duration,
+    subject: Subject,
 }
 
 impl Side {
@@ -120,15 +125,17 @@ impl Rig {
         Ok(Rig {
             sides,
             arena: memory::Arena::default(),
+            engines: None,
             device,
             is_transport: subject.plugin.is_transport(),
             listens: subject.plugin.listens(),
             sleeps: false,
+            may_refuse: false,
             links: Vec::new(),
             pending: HashMap::new(),
             outcomes: HashMap::new(),
             serial: 0,
-            patience: subject.patience,
+            subject: subject.clone(),
         })
     }
 
@@ -160,11 +167,11 @@ impl Rig {
 
     /// Polls until something holds. No side is polled twice without a look in between.
     pub(crate) fn until(&mut self, what: &str, mut holds: impl FnMut(&mut Rig) -> Check<bool>) -> Check {
-        let start = Instant::now();
+        let (start, patience) = (Instant::now(), self.subject.patience);
         while !holds(self)? {
             let broken = || self.links.iter().find_map(|link| link.down.as_ref());
             let hint = || broken().map(|why| format!("; a link is down: {why}")).unwrap_or_default();
-            require!(start.elapsed() < self.patience, "waited {:?} in vain for {what}{}", self.patience, hint());
+            require!(start.elapsed() < patience, "waited {patience:?} in vain for {what}{}", hint());
             self.step()?;
         }
         Ok(())
@@ -189,6 +196,7 @@ impl Rig {
     }
 
     pub(crate) fn step(&mut self) -> Check {
+        (self.subject.pulse)();
         for at in 0..self.sides.len() {
             let side = &mut self.sides[at];
             if side.port.is_some() && !side.stalled && (!self.sleeps || side.is_roused()?) {
@@ -198,7 +206,13 @@ impl Rig {
         Ok(())
     }
 
-    fn next_serial(&mut self) -> u64 {
+    /// The verdict on a call or an operation that failed.
+    fn judge(&self, error: Error) -> Verdict {
+        let is_refusal = matches!(error.code(), Code::RefusedBuffer | Code::RefusedClasses);
+        if is_refusal && self.may_refuse { Verdict::Untried(format!("it was refused: {error}")) } else { error.into() }
+    }
+
+    pub(crate) fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
     }

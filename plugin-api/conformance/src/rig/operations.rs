@@ -1,7 +1,9 @@
 //! Posting operations that end with a completion.
 
 use laneway_plugin_api::host::Port;
-use laneway_plugin_api::{Atomic, Capability, Key, LinkId, Operation, Piece, Posted, Result, Span, Token};
+use laneway_plugin_api::{
+    Atomic, Capability, Class, Key, LinkId, Operation, Piece, Posted, Reduction, Result, Span, Token,
+};
 
 use super::frames::Frame;
 use super::{End, Memory, NEAR, Rig};
@@ -17,7 +19,7 @@ impl Rig {
 
     /// Waits for an operation to succeed.
     pub(crate) fn succeed(&mut self, token: Token) -> Check<u64> {
-        Ok(self.outcome(token)??)
+        self.outcome(token)?.map_err(|error| self.judge(error))
     }
 
     pub(crate) fn is_pending(&self, token: Token) -> bool {
@@ -25,11 +27,26 @@ impl Rig {
     }
 
     pub(crate) fn send_bulk(&mut self, end: End, claim: &Capability, prefix: usize, body: &Memory) -> Check<Token> {
+        self.send_holding(end, claim, prefix, body, &body.read())
+    }
+
+    /// As [`Rig::send_bulk`], for a body that the CPU may not be able to read.
+    pub(crate) fn send_holding(
+        &mut self,
+        end: End,
+        claim: &Capability,
+        prefix: usize,
+        body: &Memory,
+        bytes: &[u8],
+    ) -> Check<Token> {
         let ((head, data), list) = (self.next_frame(prefix), body.cut(claim));
         // SAFETY: the rig keeps its memory until the ports are closed.
         let token =
             self.post(Some(end), |port, link, token| unsafe { port.send_bulk(link, head, &data, &list, token) })?;
-        self.expect(end, Frame { head, data: [data, body.read()].concat(), prefix });
+        if !self.is_pending(token) {
+            self.succeed(token)?;
+        }
+        self.expect(end, Frame { head, data: [&data, bytes].concat(), prefix });
         Ok(token)
     }
 
@@ -102,6 +119,11 @@ impl Rig {
         let pieces = pieces(claim, from, to, host.registration.handle);
         // SAFETY: the rig keeps its memory until the ports are closed.
         self.post(None, |port, _, token| unsafe { port.copy(&pieces, &from.class, &to.class, token) })
+    }
+
+    pub(crate) fn reduce(&mut self, work: &[Reduction], class: &Class) -> Check<Token> {
+        // SAFETY: the rig keeps its memory until the ports are closed.
+        self.post(None, |port, _, token| unsafe { port.reduce(work, class, token) })
     }
 
     /// Posts on a link, or on a memory engine, waiting while it is busy. An error becomes the operation's outcome.
