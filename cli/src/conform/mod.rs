@@ -1,0 +1,176 @@
+//! `laneway conform`. The plugin's code runs only in child processes, so that a crash or a hang is a verdict too.
+
+mod child;
+mod watch;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use laneway_conformance::CASES;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use self::watch::{End, ask};
+use crate::output::{self, Usage, printable};
+use crate::{setup, size};
+
+/// A plugin that loses events costs a whole wait in each case, and the first failures say it all.
+const MOST_FAILURES: usize = 3;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A plugin's name, or the path of its liblaneway_NAME.so
+    plugin: OsString,
+    /// Try this device alone, in place of all that the settings allow
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// Run only the cases whose names contain this
+    #[arg(long, value_name = "TEXT")]
+    case: Option<String>,
+    /// How long to wait for any one event or call
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = size::parse_time)]
+    patience: Duration,
+    /// Go on after a device's third failure
+    #[arg(long)]
+    keep_going: bool,
+    /// Run the cases in this process, for a debugger or valgrind
+    #[arg(long)]
+    in_process: bool,
+    /// Print a JSON object for each case, and one for the verdict
+    #[arg(long)]
+    json: bool,
+    /// Answer one question of a parent, on standard input
+    #[arg(long, hide = true)]
+    question: Option<String>,
+}
+
+/// What a child is asked.
+#[derive(Serialize, Deserialize)]
+enum Question {
+    Survey,
+    Case { device: String, case: usize },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    /// The plugin cannot be tested, for this reason.
+    Refused(String),
+    Survey {
+        name: String,
+        source: String,
+        devices: Vec<Found>,
+    },
+    Case(Mark, String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Found {
+    name: String,
+    problem: Option<String>,
+    claims: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Mark {
+    Passed,
+    NotApplicable,
+    Untried,
+    Failed,
+    Crashed,
+    Hung,
+}
+
+impl Mark {
+    fn is_failure(self) -> bool {
+        matches!(self, Mark::Failed | Mark::Crashed | Mark::Hung)
+    }
+
+    fn word(self) -> &'static str {
+        ["passed", "n/a", "UNTRIED", "FAILED", "CRASHED", "HUNG"][self as usize]
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let settings = setup::settings()?;
+    if let Some(question) = &options.question {
+        return child::serve(options, &settings, &serde_json::from_str(question)?);
+    }
+    let wanted = |&at: &usize| options.case.as_ref().is_none_or(|text| CASES[at].0.contains(text));
+    let cases: Vec<_> = (0..CASES.len()).filter(wanted).collect();
+    if cases.is_empty() {
+        bail!(Usage("--case: no case has that in its name; run them all to see their names".into()));
+    }
+    let ask = |question: Question| match options.in_process {
+        true => Ok(End::Answered(child::answer(options, &settings, &question))),
+        false => ask(options, &question),
+    };
+    let (name, source, devices) = match ask(Question::Survey)? {
+        End::Answered(Answer::Survey { name, source, devices }) => (name, source, devices),
+        End::Answered(Answer::Refused(why)) => bail!("{why}"),
+        end => bail!(
+            "{} does not conform: as it loaded and listed its devices, {}",
+            options.plugin.display(),
+            end.mark().1
+        ),
+    };
+    options.say(format!("{name}   {source}"))?;
+    let mut marks = Vec::new();
+    for Found { name: device, problem, claims } in &devices {
+        if let Some(problem) = problem {
+            options.say(format!("device {device} is not tried: {problem}"))?;
+            continue;
+        }
+        options.say(format!("device {device} claims {}", claims.join(", ")))?;
+        let mut failures = 0;
+        for &case in &cases {
+            if failures == MOST_FAILURES && !options.keep_going {
+                options.say("  the other cases are left out; --keep-going runs them".into())?;
+                break;
+            }
+            output::progress(CASES[case].0);
+            let (mark, why) = ask(Question::Case { device: device.clone(), case })?.mark();
+            options.show(device, CASES[case].0, mark, &why)?;
+            failures += usize::from(mark.is_failure());
+            marks.push((mark, device, CASES[case].0));
+        }
+    }
+    conclude(options, &name, &marks)
+}
+
+fn conclude(options: &Options, name: &str, marks: &[(Mark, &String, &str)]) -> Result<()> {
+    let count = |wanted: fn(Mark) -> bool| marks.iter().filter(|(mark, ..)| wanted(*mark)).count();
+    let [passed, untried, failed] =
+        [|mark| mark == Mark::Passed, |mark| mark == Mark::Untried, Mark::is_failure].map(count);
+    if options.json {
+        let conforms = failed == 0 && passed > 0;
+        output::line(
+            json!({ "plugin": name, "conforms": conforms, "passed": passed, "untried": untried, "failed": failed }),
+        )?;
+    }
+    if let Some((_, device, case)) = marks.iter().find(|(mark, ..)| mark.is_failure()) {
+        let again = format!("--device {device} --case {case} --in-process");
+        bail!("{name} does not conform: {failed} failed, {passed} passed. To debug the first, add {again}");
+    }
+    match (passed, untried) {
+        (0, _) => bail!("{name} was not put to any test here"),
+        (_, 0) if options.case.is_some() => options.say(format!("{name} passes the chosen cases: {passed} passed")),
+        (_, 0) => options.say(format!("{name} conforms: {passed} passed, {} do not apply", marks.len() - passed)),
+        _ => options.say(format!("{name} conforms as far as it can be tried here: {passed} passed, {untried} untried")),
+    }
+}
+
+impl Options {
+    fn say(&self, text: String) -> Result<()> {
+        if self.json { Ok(()) } else { output::line(printable(text)) }
+    }
+
+    fn show(&self, device: &str, case: &str, mark: Mark, why: &str) -> Result<()> {
+        if self.json {
+            let reason = (mark != Mark::Passed).then_some(why);
+            return output::line(json!({ "device": device, "case": case, "verdict": mark, "reason": reason }));
+        }
+        self.say(format!("  {:8}{case}{}{why}", mark.word(), if why.is_empty() { "" } else { ": " }))
+    }
+}
