@@ -1,5 +1,6 @@
 //! The `laneway` command: what is installed, which route a message takes, and how fast it goes.
 
+mod conform;
 mod explain;
 mod info;
 mod output;
@@ -23,6 +24,8 @@ enum Command {
     Explain(explain::Options),
     /// Measure latency, bandwidth and message rate between two processes
     Perf(Box<perf::Options>),
+    /// Hold a plugin to the contract of each capability that it claims
+    Conform(conform::Options),
 }
 
 fn main() -> ExitCode {
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
         Command::Info(options) => info::run(&options),
         Command::Explain(options) => explain::run(&options),
         Command::Perf(options) => perf::run(&options),
+        Command::Conform(options) => conform::run(&options),
     };
     outcome.map_or_else(|error| output::report(&error).into(), |()| ExitCode::SUCCESS)
 }
