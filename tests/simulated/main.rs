@@ -6,6 +6,8 @@ mod log;
 mod rig;
 mod transfer;
 
+mod adapters;
+mod cache;
 mod devices;
 mod leaving;
 mod limits;

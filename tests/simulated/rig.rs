@@ -48,7 +48,8 @@ pub fn with_unlike_rig(spec: Spec, changes: [Changes; 2], test: impl FnOnce(&Rig
 /// A worker with a context of its own.
 pub fn worker(world: &World, changes: Changes) -> Worker {
     let id = world.id().to_string();
-    let ours = [("devices", "all"), ("sim.world", &id), ("simdev.world", &id)];
+    // What the cache keeps depends on the allocator, which no seed decides.
+    let ours = [("devices", "all"), ("registration_cache", "0"), ("sim.world", &id), ("simdev.world", &id)];
     let plugins: [Entry; 2] = [laneway_sim::transport_entry, laneway_sim::engine_entry];
     // SAFETY: the plugins are built with this very ABI.
     let context = unsafe { Context::with_plugins(settings(&[&ours, changes].concat()), &plugins) };

@@ -26,7 +26,9 @@ fn exercise(spec: Spec, changes: Changes, route: &str, call: Call) {
             }
             rig.world.clear_tallies();
             rig.carry(by, HOST, HOST, LONG);
-            let bytes = rig.world.bytes(call) as usize;
+            // Unless the route is forced, an adapter takes a put straight to its target.
+            let is_direct = by == By::Put && call == Call::Get && changes.iter().all(|&(name, _)| name != "route");
+            let bytes = rig.world.bytes(if is_direct { Call::Put } else { call }) as usize;
             assert!((LONG..LONG + 1000).contains(&bytes), "{by:?} made {:?}", rig.world.tallies());
         }
         assert_eq!(endpoint.route(LONG as u64).unwrap(), route);

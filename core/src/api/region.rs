@@ -10,7 +10,7 @@ use laneway_plugin_api::{Class, Operation, Span};
 use super::buffer::sealed::Buffer;
 use super::{Sink, Source};
 use crate::engine::Remote;
-use crate::memory::{Backing, Data, Exposed, Key, Mapping, copy};
+use crate::memory::{Adapters, Backing, Data, Exposed, Key, Mapping, copy};
 use crate::planner::DeviceModel;
 use crate::wire::Bytes;
 use crate::{Access, AtomicOp, Context, Error, Result};
@@ -96,8 +96,12 @@ impl Context {
     ) -> Result<Region> {
         let Span { address, length } = backing.span();
         let (id, secret, misalignment) = (crate::secret()?, crate::secret()?, (address.addr() % 8) as u8);
-        let key = Key { id, secret, length: length as u64, access: access.0, class, misalignment, mappable };
-        let exposed = Arc::new(Exposed { key, backing, buffer: Mutex::new(buffer), revoked: AtomicBool::new(false) });
+        // SAFETY: the region holds the memory for longer than the registrations.
+        let (adapters, registrations) = unsafe { Adapters::open(&self.0, backing.span(), class, access) }?;
+        let (adapters, access) = ((!adapters.is_empty()).then(|| Arc::new(adapters)), access.0 & Access::ALL.0);
+        let key = Key { id, secret, length: length as u64, access, class, misalignment, mappable, adapters };
+        let (registrations, buffer) = (Mutex::new(registrations), Mutex::new(buffer));
+        let exposed = Arc::new(Exposed { key, registrations, backing, buffer, revoked: AtomicBool::new(false) });
         self.0.regions.insert(&exposed);
         Ok(Region { context: self.clone(), exposed })
     }
@@ -186,6 +190,9 @@ impl Region {
 
     /// Applies an atomic, atomically with peers', and returns the word's old value.
     pub fn atomic<W: Word>(&self, offset: usize, operation: AtomicOp<W>) -> Result<u64> {
+        if self.exposed.key.atomic_adapters().is_some() {
+            return Err(Error::invalid("this region's atomics go through its adapter; apply them by an endpoint"));
+        }
         let word = self.locate_on_host(offset, size_of::<W>())?;
         // SAFETY: the word was checked, and the region is held.
         unsafe { operation.at(0).apply(word) }
@@ -199,7 +206,8 @@ impl Region {
     }
 
     /// Makes its key useless. Accesses that had begun still finish. A peer that has mapped an allocated region can go
-    /// on changing those pages, which harms nothing once the region is dropped.
+    /// on changing those pages, which harms nothing once the region is dropped. One that uses the key through an RDMA
+    /// adapter may lose its endpoint.
     pub fn revoke(&self) {
         self.context.0.regions.revoke(&self.exposed);
     }

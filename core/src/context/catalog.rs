@@ -48,6 +48,8 @@ pub(crate) struct OpenDevice {
     pub domain: Arc<Domain>,
     pub poll_ns: u32,
     pub listens: bool,
+    /// The settings leave it out, but relayed links need it to carry their set-up.
+    pub only_sets_up: bool,
 }
 
 #[derive(Default)]
@@ -55,6 +57,8 @@ pub(super) struct Catalog {
     pub plugins: Vec<PluginInfo>,
     pub devices: Vec<OpenDevice>,
     pub standby: Vec<Plugin>,
+    /// Devices that the setting `devices` leaves out.
+    left_out: Vec<OpenDevice>,
 }
 
 struct Tracing;
@@ -94,10 +98,27 @@ pub(super) fn open(settings: &Settings, found: Vec<Found>) -> Result<Catalog> {
         };
         catalog.plugins.push(info);
     }
+    catalog.add_setup_devices(settings);
     Ok(catalog)
 }
 
 impl Catalog {
+    /// Opens devices to carry set-up, if links need that and no network that connects by address is allowed.
+    fn add_setup_devices(&mut self, settings: &Settings) {
+        let is_relayed = |device: &OpenDevice| device.model.has(DeviceFlags::RELAYED);
+        let connects = |device: &OpenDevice| device.model.has(DeviceFlags::NETWORK) && !is_relayed(device);
+        if !self.devices.iter().any(is_relayed) || self.devices.iter().any(connects) {
+            return;
+        }
+        let standby = self.standby.iter().flat_map(|plugin| usable_devices(settings, plugin));
+        let mut spare: Vec<_> = self.left_out.drain(..).chain(standby).filter(connects).collect();
+        let is_named = |device: &OpenDevice| settings.devices().allows(&device.model.name);
+        if spare.iter().any(is_named) {
+            spare.retain(is_named);
+        }
+        let room = Contact::MAX_PORTS - self.devices.len();
+        self.devices.extend(spare.into_iter().take(room).map(|device| OpenDevice { only_sets_up: true, ..device }));
+    }
     /// Opens a plugin's devices, and returns why it is of no use, if it is not.
     fn add(&mut self, settings: &Settings, plugin: &Plugin, infos: &mut Vec<DeviceInfo>) -> Result<Option<String>> {
         let values = values(settings, plugin)?;
@@ -116,6 +137,7 @@ impl Catalog {
                 DeviceInfo { name: device.name.clone(), problem: None, capabilities: device.capabilities.clone() };
             if device.flags.has(DeviceFlags::NETWORK) && !settings.devices().allows(&device.name) {
                 info.problem = Some(format!("the setting `devices` ({}) leaves it out", settings.devices()));
+                self.left_out.extend(check(plugin, device));
             } else if device.flags.has(DeviceFlags::OPT_IN) && !settings.transports().names(plugin.name()) {
                 info.problem = Some(format!("it is used only if the setting `transports` names {}", plugin.name()));
             } else if self.devices.len() == Contact::MAX_PORTS {
@@ -130,12 +152,10 @@ impl Catalog {
     }
 }
 
-/// The first device of a plugin that works, whatever the settings allow.
-pub(super) fn any_device(settings: &Settings, plugin: &Plugin) -> Option<OpenDevice> {
-    let mut devices = plugin.discover::<Tracing>(&values(settings, plugin).ok()?).ok()?;
-    // Its port's own address is never given out, so let that be one that only this host can reach.
-    devices.sort_by_key(|device| !device.flags.has(DeviceFlags::SAME_HOST));
-    devices.into_iter().find_map(|device| check(plugin, device).ok())
+/// The devices of a plugin that work, whatever the settings allow.
+pub(super) fn usable_devices(settings: &Settings, plugin: &Plugin) -> Vec<OpenDevice> {
+    let devices = values(settings, plugin).ok().and_then(|values| plugin.discover::<Tracing>(&values).ok());
+    devices.into_iter().flatten().filter_map(|device| check(plugin, device).ok()).collect()
 }
 
 fn check(plugin: &Plugin, device: Device<Arc<Domain>>) -> Result<OpenDevice, String> {
@@ -149,7 +169,7 @@ fn check(plugin: &Plugin, device: Device<Arc<Domain>>) -> Result<OpenDevice, Str
     if is_transport && model.on_host(Operation::FRAMES).is_none() {
         return Err("it claims no frames, which every transport needs for its handshake".into());
     }
-    Ok(OpenDevice { model, domain, poll_ns, listens: plugin.listens() })
+    Ok(OpenDevice { model, domain, poll_ns, listens: plugin.listens(), only_sets_up: false })
 }
 
 fn values(settings: &Settings, plugin: &Plugin) -> Result<Vec<Value>> {

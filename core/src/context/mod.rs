@@ -3,19 +3,22 @@
 mod catalog;
 mod costs;
 mod loader;
+mod registration;
 
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 pub(crate) use catalog::OpenDevice;
 pub use catalog::{DeviceInfo, PluginInfo};
 use laneway_config::Settings;
-use laneway_plugin_api::Class;
 use laneway_plugin_api::abi::Entry;
-use laneway_plugin_api::host::Plugin;
+use laneway_plugin_api::host::{Domain, Plugin};
+use laneway_plugin_api::{Class, DeviceFlags, Pointer};
 
-use crate::memory::Regions;
+use crate::clock::{MILLISECOND, Time};
+use crate::memory::{Cache, Regions};
 use crate::planner::Policy;
 use crate::{Rejection, Result, Worker};
 
@@ -28,6 +31,9 @@ pub(crate) struct Shared {
     pub policy: Policy,
     pub devices: Vec<OpenDevice>,
     pub regions: Regions,
+    /// The most bytes that the registration cache may hold; zero if no device registers.
+    pub cache_limit: usize,
+    next_sweep: AtomicU64,
     plugins: Vec<PluginInfo>,
     /// Transports that may not carry data, but can set up a connection through a listener.
     standby: Vec<Plugin>,
@@ -43,7 +49,8 @@ impl Context {
     pub unsafe fn with_plugins(settings: Settings, built_in: &[Entry]) -> Result<Context> {
         // SAFETY: the caller vouches for the built-in plugins, and the operator for those on the path.
         let found = unsafe { loader::find(settings.plugin_path(), built_in) };
-        let catalog::Catalog { plugins, devices, standby } = catalog::open(&settings, found)?;
+        let catalog::Catalog { plugins, mut devices, standby, .. } = catalog::open(&settings, found)?;
+        let cache_limit = registration::price(&mut devices, settings.registration_cache());
         let policy = Policy {
             route: settings.route().cloned(),
             rendezvous_threshold: settings.rendezvous_threshold(),
@@ -51,8 +58,19 @@ impl Context {
             staging_memory: settings.staging_memory().map(String::from),
             max_rails: settings.max_rails(),
         };
-        let (regions, standby_device, warned) = Default::default();
-        Ok(Context(Arc::new(Shared { settings, policy, devices, regions, plugins, standby, standby_device, warned })))
+        let (regions, next_sweep, standby_device, warned) = Default::default();
+        Ok(Context(Arc::new(Shared {
+            settings,
+            policy,
+            devices,
+            regions,
+            cache_limit,
+            next_sweep,
+            plugins,
+            standby,
+            standby_device,
+            warned,
+        })))
     }
 
     /// Makes a worker, with a port on every usable device.
@@ -95,17 +113,40 @@ impl Shared {
         }
     }
 
-    /// The class of the memory at `address`, by asking each memory engine.
-    pub fn class_of(&self, address: *const u8) -> Class {
+    /// The first memory engine that knows `address`, and what it says.
+    pub fn query(&self, address: *const u8, dmabuf: bool) -> Option<(&Arc<Domain>, Pointer)> {
         let mut engines = self.devices.iter().filter(|device| !device.model.is_transport);
-        let found = engines.find_map(|engine| engine.domain.query(address.addr() as u64, false));
-        found.map(|pointer| pointer.class).filter(|class| !class.is_host()).unwrap_or(Class::HOST)
+        engines.find_map(|engine| Some((&engine.domain, engine.domain.query(address.addr() as u64, dmabuf)?)))
+    }
+
+    pub fn class_of(&self, address: *const u8) -> Class {
+        self.query(address, false)
+            .map(|(_, pointer)| pointer.class)
+            .filter(|class| !class.is_host())
+            .unwrap_or(Class::HOST)
+    }
+
+    /// Every so often, has the calling worker drop the registrations that have gone stale.
+    pub fn sweep_cache(&self, now: Time) {
+        const BETWEEN_SWEEPS: Time = 100 * MILLISECOND;
+        if self.cache_limit > 0 && now >= self.next_sweep.load(Ordering::Relaxed) {
+            self.next_sweep.store(now + BETWEEN_SWEEPS, Ordering::Relaxed);
+            Cache::sweep();
+        }
     }
 
     /// A device to listen and dial on when no transport that may carry data can.
     pub fn standby_device(&self) -> Option<&OpenDevice> {
-        let open = || self.standby.iter().find_map(|plugin| catalog::any_device(&self.settings, plugin));
+        // Its port's own address is never given out, so let that be one that only this host can reach.
+        let devices = self.standby.iter().flat_map(|plugin| catalog::usable_devices(&self.settings, plugin));
+        let open = || devices.min_by_key(|device| !device.model.has(DeviceFlags::SAME_HOST));
         self.standby_device.get_or_init(open).as_ref()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.devices.iter().filter(|_| self.cache_limit > 0).for_each(|device| Cache::forget(&device.domain));
     }
 }
 

@@ -9,7 +9,7 @@ impl Engine {
     /// Cancels a request with the error `why`, or with [`Error::Abandoned`] if it may still take effect.
     pub fn cancel(&mut self, key: RequestKey, why: Error) {
         match self.requests.state(key) {
-            State::Done => {}
+            State::Done | State::Accessing => {}
             State::Detached => self.finish(key, Err(why)),
             State::Posted => {
                 self.posted.remove(key);

@@ -32,8 +32,8 @@ use link::Link;
 pub use matching::Selector;
 use matching::{Posted, Unexpected};
 pub use operations::Work;
+use operations::{Accesses, Group, Jobs, Mailroom};
 pub(crate) use operations::{Arrival, Remote};
-use operations::{Group, Jobs, Mailroom};
 use ports::Ports;
 use progress::Timer;
 use requests::Requests;
@@ -45,13 +45,14 @@ use transfer::Transfers;
 use crate::address::{Contact, PortAddress};
 use crate::clock::Time;
 use crate::memory::{Classes, Data, Exposed, Spares};
-use crate::planner::Side;
+use crate::planner::{DeviceModel, Side};
 use crate::{Context, Error, Map, Rejection, Result};
 
 new_key_type! {
     pub(crate) struct RequestKey;
     pub(crate) struct ConnectionKey;
     pub(crate) struct LinkKey;
+    struct AccessKey;
     struct CallKey;
     struct GroupKey;
     struct JobKey;
@@ -112,6 +113,7 @@ pub(crate) struct Engine {
     /// Active messages for the layer above.
     active: Mailroom,
     transfers: Transfers,
+    accesses: Accesses,
     jobs: Jobs,
     /// Matched messages whose receive waits for the caller's work on a device.
     parked: Map<RequestKey, Arrival>,
@@ -131,12 +133,14 @@ impl Engine {
         let (mut ports, mut unopened) = (Ports::default(), Vec::new());
         for device in &context.0.devices {
             let (plugin, name) = (device.model.plugin.as_str(), device.model.name.as_str());
-            match ports.open(device) {
+            match ports.open(&context, device) {
                 Ok(index) => {
                     let bytes = ports[index].plugin.address().into();
                     let address = PortAddress { index: index as u8, plugin: plugin.into(), device: name.into(), bytes };
                     contact.ports.extend(device.model.is_transport.then_some(address));
-                    side.devices.push(device.model.clone());
+                    // With no capabilities it is on no route, and is never the control lane.
+                    let capabilities = if device.only_sets_up { Vec::new() } else { device.model.capabilities.clone() };
+                    side.devices.push(DeviceModel { capabilities, ..device.model.clone() });
                 }
                 Err(cause) => {
                     log!(warn, "going on without {plugin}/{name}: {cause}");
@@ -171,6 +175,7 @@ impl Engine {
             library: Default::default(),
             active: Mailroom::default(),
             transfers,
+            accesses: Accesses::default(),
             jobs: Jobs::default(),
             parked: Map::default(),
             classes: Classes::default(),

@@ -1,14 +1,16 @@
 //! The worker's ports, the calls pending on them, and how often each is polled.
 
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use laneway_plugin_api::abi::MAX_ADDRESS;
-use laneway_plugin_api::{Code, LinkId, Operation, Posted, Result, Token, host};
+use laneway_plugin_api::{Class, Code, DeviceFlags, LinkId, Operation, Posted, Result, Span, Token, host};
 use slotmap::SlotMap;
 
-use super::{CallKey, FetchPieceKey, JobKey, LinkKey, SendPieceKey, id_of};
+use super::{AccessKey, CallKey, FetchPieceKey, JobKey, LinkKey, SendPieceKey, id_of};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
-use crate::context::OpenDevice;
+use crate::context::{Context, OpenDevice};
+use crate::memory::{Cache, Registered};
 use crate::planner::DeviceModel;
 
 /// The least time between two patrols, in which every port is polled thoroughly and timers fire.
@@ -30,11 +32,23 @@ pub(super) struct Port {
     pub lanes: usize,
     /// Its poll failed, so it is never called on again.
     pub is_broken: bool,
+    context: Context,
     poll_ns: u32,
     pending: usize,
     /// It was posted to, or reported something, since the last patrol. Then it is among the hot.
     is_used: bool,
     last_used: Time,
+}
+
+impl Port {
+    /// # Safety
+    /// The memory must stay valid as long as the result is held.
+    pub unsafe fn register(&self, span: Span, class: Class, access: u32) -> Result<Arc<Registered>> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            Cache::register(&self.context.0, (self.plugin.domain(), DeviceFlags(self.model.flags)), span, class, access)
+        }
+    }
 }
 
 /// What a pending call on a plugin is for.
@@ -44,6 +58,7 @@ pub(super) enum Purpose {
     Place,
     Send(SendPieceKey),
     Fetch(FetchPieceKey),
+    Access(AccessKey),
     Job(JobKey),
 }
 
@@ -86,7 +101,7 @@ pub(super) struct Ports {
 }
 
 impl Ports {
-    pub fn open(&mut self, device: &OpenDevice) -> Result<usize> {
+    pub fn open(&mut self, context: &Context, device: &OpenDevice) -> Result<usize> {
         let plugin = device.domain.open_port()?;
         if plugin.address().len() > MAX_ADDRESS {
             return Err(Code::Invalid.because("its address is too long"));
@@ -103,6 +118,7 @@ impl Ports {
             links: Vec::new(),
             lanes: 0,
             is_broken: false,
+            context: context.clone(),
             poll_ns: device.poll_ns,
             pending: 0,
             is_used: false,

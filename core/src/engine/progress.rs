@@ -35,7 +35,7 @@ impl Engine {
             events += self.poll(port, false);
             at += 1;
         }
-        if self.unsent.len() | self.blocked.len() | self.transfers.stalled() != 0
+        if self.unsent.len() | self.blocked.len() | self.transfers.stalled() | self.accesses.stalled() != 0
             || (events > 0 && !self.closing.is_empty())
         {
             events += self.catch_up(false);
@@ -46,7 +46,7 @@ impl Engine {
     /// Retries what was held up, and returns how much of it moved.
     #[inline(never)]
     pub(super) fn catch_up(&mut self, thorough: bool) -> usize {
-        let mut moved = self.retry_stalled(thorough) + self.retry_blocked() + self.retry_jobs();
+        let mut moved = self.retry_stalled(thorough) + self.retry_blocked() + self.retry_jobs() + self.retry_accesses();
         self.settle();
         if !self.closing.is_empty() {
             moved += self.advance_closing();
@@ -71,6 +71,7 @@ impl Engine {
                 Timer::Link(link) => self.link_is_silent(link),
             }
         }
+        self.context.0.sweep_cache(now);
         self.narrow_windows();
         self.feed_the_starved();
         self.ports.replan(now);
@@ -115,7 +116,11 @@ impl Engine {
         match event.kind {
             Event::SENT => self.on_sent(link, event.value),
             Event::COMPLETION => {
-                self.on_completion(port, key_of(event.head.0), if event.status == 0 { Ok(()) } else { Err(error()) });
+                self.on_completion(
+                    port,
+                    key_of(event.head.0),
+                    if event.status == 0 { Ok(event.value) } else { Err(error()) },
+                );
             }
             Event::LINK_UP => self.on_link_up(link),
             Event::ACCEPTED => self.on_accepted(port, event.link, event.head.0, data),
@@ -125,9 +130,11 @@ impl Engine {
         }
     }
 
-    pub(super) fn on_completion(&mut self, port: usize, key: CallKey, result: plugin::Result<()>) {
+    pub(super) fn on_completion(&mut self, port: usize, key: CallKey, result: plugin::Result<u64>) {
         let Some(call) = self.ports.end_call(port, key) else { return };
+        let (value, result) = (*result.as_ref().unwrap_or(&0), result.map(drop));
         match call.purpose {
+            Purpose::Access(access) => self.on_access_call(access, result.map(|()| value)),
             Purpose::Bulk => self.on_bulk_sent(call.link, key, result),
             Purpose::Place => self.on_placed(call.link, result),
             Purpose::Send(piece) => self.on_send_call(piece, result),

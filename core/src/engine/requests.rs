@@ -57,6 +57,8 @@ pub(super) enum State {
     Streaming(ConnectionKey),
     /// A get or an atomic, until its answer.
     Asking(ConnectionKey),
+    /// An adapter has it, and ends it within its own time limit.
+    Accessing,
     /// A copy, a reduction or a wait.
     Working(JobKey),
     /// A receive that has its message, and waits for the caller's work on a device.
@@ -97,6 +99,8 @@ pub(super) struct Extra {
 }
 
 pub(super) enum Internal {
+    /// Only its end matters.
+    Plain,
     /// The reply to a get, which holds its region.
     Reply(#[expect(dead_code, reason = "it is held, never read")] Served),
     /// One endpoint's part of a worker's flush.

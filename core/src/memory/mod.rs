@@ -1,12 +1,18 @@
 //! Memory as the engine sees it: users' buffers, regions that peers access, and pools.
 
+mod adapters;
 mod atomic;
+mod bounce;
+mod cache;
 mod data;
 mod region;
 mod spares;
 mod staging;
 
+pub(crate) use adapters::Adapters;
 pub use atomic::AtomicOp;
+pub(crate) use bounce::{Bounce, Slot};
+pub(crate) use cache::{Cache, Registered};
 pub(crate) use data::{Classes, Codec, Data, List, Spans, copy};
 pub use data::{Pack, Unpack};
 pub use region::Access;

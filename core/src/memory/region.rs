@@ -3,13 +3,13 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ops::BitOr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, PoisonError, RwLock, Weak};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
 use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{Class, Registration, Span};
 use serde::{Deserialize, Serialize};
 
-use super::{Data, List};
+use super::{Adapters, Cache, Data, List, Registered};
 use crate::wire::{Bytes, Seal};
 use crate::{Error, Map, Result};
 
@@ -26,8 +26,15 @@ impl Access {
     pub const WRITE: Access = Access(Registration::WRITE);
     /// Apply atomics to it.
     pub const ATOMIC: Access = Access(Registration::ATOMIC);
-    /// All three.
+    /// Those three.
     pub const ALL: Access = Access(Registration::READ | Registration::WRITE | Registration::ATOMIC);
+    /// Apply atomics through one RDMA adapter, for which the owner need not poll. They are not atomic with the CPU's, so
+    /// everyone must then reach that adapter, the owner too by an endpoint to itself.
+    pub const ADAPTER_ATOMIC: Access = Access(Registration::ATOMIC | 1 << 8);
+
+    pub(crate) fn has(self, rights: Access) -> bool {
+        self.0 & rights.0 == rights.0
+    }
 }
 
 impl BitOr for Access {
@@ -66,6 +73,9 @@ impl Backing {
 
     pub fn allocate(domain: &Arc<Domain>, class: &Class, length: usize) -> Result<Backing> {
         let whole = domain.allocate(class, length).map_err(Error::failed)?;
+        if class.is_host() {
+            Cache::own(whole);
+        }
         Ok(Backing { span: Span { length, ..whole }, owner: Owner::Plugin(domain.clone(), whole, None) })
     }
 
@@ -76,7 +86,7 @@ impl Backing {
         if let Owner::Plugin(_, whole, registration) = &mut backing.owner {
             let about = laneway_plugin_api::Pointer::of(Class::HOST, *whole);
             // SAFETY: the memory is freed only after the registration has ended.
-            let made = unsafe { domain.register(*whole, &about, access.0) }.map_err(Error::failed)?;
+            let made = unsafe { domain.register(*whole, &about, access.0 & Access::ALL.0) }.map_err(Error::failed)?;
             (*registration, key) = (Some(made.handle), made.key.as_bytes().into());
         }
         Ok((backing, key))
@@ -101,6 +111,7 @@ impl Drop for Backing {
             match &self.owner {
                 Owner::Heap(layout) => dealloc(self.span.address, *layout),
                 Owner::Plugin(domain, whole, registration) => {
+                    Cache::disown(*whole);
                     registration.inspect(|&registration| domain.deregister(registration));
                     domain.free(*whole);
                 }
@@ -124,6 +135,7 @@ pub(crate) struct Key {
     pub misalignment: u8,
     /// The plugin that can map the region, and its key.
     pub mappable: Option<(String, Bytes)>,
+    pub adapters: Option<Arc<Adapters>>,
 }
 
 impl Key {
@@ -135,6 +147,12 @@ impl Key {
         self.access & needed.0 != 0 && offset.checked_add(length).is_some_and(|end| end <= self.length)
     }
 
+    /// The adapters, if one of them has to do every atomic.
+    #[inline]
+    pub fn atomic_adapters(&self) -> Option<&Arc<Adapters>> {
+        self.adapters.as_ref().filter(|adapters| adapters.atomics.is_some())
+    }
+
     pub fn check(&self, needed: Access, offset: u64, length: u64) -> Result<()> {
         if self.allows(needed, offset, length) { Ok(()) } else { Err(self.denial(needed, offset, length)) }
     }
@@ -142,7 +160,7 @@ impl Key {
     #[inline]
     pub fn check_word(&self, offset: u64, width: u8) -> Result<()> {
         self.check(Access::ATOMIC, offset, width.into())?;
-        if !self.class.is_host() {
+        if !self.class.is_host() && self.atomic_adapters().is_none() {
             return Err(Error::Denied(format!("atomics need host memory, and the region is {}", self.class).into()));
         }
         if !offset.wrapping_add(self.misalignment.into()).is_multiple_of(width.into()) {
@@ -168,9 +186,11 @@ impl Key {
 /// A region at its owner. Each access under way holds it, so its memory outlives them all.
 pub(crate) struct Exposed {
     pub key: Key,
+    /// They end with revoking, and so before the memory is freed.
+    pub registrations: Mutex<Vec<Registered>>,
     pub backing: Backing,
     /// The user's vector behind a borrowed backing.
-    pub buffer: std::sync::Mutex<Option<Vec<u8>>>,
+    pub buffer: Mutex<Option<Vec<u8>>>,
     pub revoked: AtomicBool,
 }
 
@@ -185,6 +205,7 @@ impl Regions {
 
     pub fn revoke(&self, region: &Exposed) {
         region.revoked.store(true, Ordering::SeqCst);
+        region.registrations.lock().unwrap_or_else(PoisonError::into_inner).clear();
         self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&region.key.id);
     }
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::Error;
 use crate::error::printable;
-use crate::planner::{Buffer, Hop, Stage};
+use crate::planner::{Buffer, Hop, Lane, Stage};
 
 /// A message whose payload waits at the sender.
 #[derive(Serialize, Deserialize)]
@@ -109,19 +109,31 @@ pub(crate) struct AtomicRequest {
     pub expected: u64,
 }
 
+/// A step in setting up the link `name`, on a lane from the sender's port to the receiver's.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Setup {
+    pub name: u32,
+    pub lane: Lane,
+    /// Tells the two ends apart when one worker has both.
+    pub from_opener: bool,
+    pub step: SetupStep,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum SetupStep {
+    /// The plugin's own messages, of which the first makes the link.
+    First(Vec<u8>),
+    Next(Vec<u8>),
+    /// The sender's end is gone, for this reason.
+    Failed(String),
+}
+
 /// Everything but messages and data. All travel on the control lane, except `Setup`, which may precede it.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Control {
     /// This link is the control lane.
     Start,
-    /// A plugin's own message for the link `name`, between the sender's port and the receiver's.
-    Setup {
-        name: u32,
-        sender: u8,
-        receiver: u8,
-        first: bool,
-        message: Vec<u8>,
-    },
+    Setup(Setup),
 
     /// The sender's user has closed the endpoint. Answered by `Stay` or `Bye`, or crossed by another `Close`.
     Close,

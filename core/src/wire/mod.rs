@@ -8,7 +8,9 @@ mod control;
 mod handshake;
 mod seal;
 
-pub(crate) use control::{Announcement, AtomicRequest, Control, Fault, Locator, RemoteAccess, Scope, Want};
+pub(crate) use control::{
+    Announcement, AtomicRequest, Control, Fault, Locator, RemoteAccess, Scope, Setup, SetupStep, Want,
+};
 pub(crate) use handshake::{Hello, Introduction, Purpose, Reject, Welcome, check_version, version_word};
 use laneway_plugin_api::Head;
 pub(crate) use seal::Seal;

@@ -152,6 +152,9 @@ impl Engine {
         let mut answered = None;
 
         for lane in self.candidates(key) {
+            if has_answer && !self.carries_data(key, lane) {
+                continue;
+            }
             let connection = &self.connections[key];
             let model = &self.ports[lane.sender.into()].model;
             // In a loop, the accepted ends are only the far side of this side's own candidates.
@@ -175,12 +178,18 @@ impl Engine {
                 Some((_, link::Phase::Greeting)) if model.has(DeviceFlags::SAME_HOST) && !is_pending => {
                     return Verdict::Wait(None);
                 }
+                // So will one that is being set up, or else its plugin will give up.
+                Some(_) if model.has(DeviceFlags::RELAYED) && !is_pending => return Verdict::Wait(None),
                 Some(_) if is_pending => {}
                 Some(_) => verdict = Verdict::Wait(None),
                 None if model.has(DeviceFlags::RELAYED) && !has_answer => {}
                 None if is_pending && now < next_start => verdict = Verdict::Wait(Some(next_start)),
                 None => {
+                    let is_relayed = model.has(DeviceFlags::RELAYED);
                     if self.open_link(key, lane, false).is_some() {
+                        if is_relayed && !is_pending {
+                            return Verdict::Wait(None);
+                        }
                         next_start = now + HEAD_START;
                         verdict = Verdict::Wait(None);
                     }
@@ -191,7 +200,8 @@ impl Engine {
             attempt.next_start = next_start;
         }
 
-        let last_resort = self.links.get(dialed).filter(|link| link.lane().is_some_and(|lane| self.is_lane(key, lane)));
+        let last_resort =
+            self.links.get(dialed).filter(|link| link.lane().is_some_and(|lane| self.carries_data(key, lane)));
         match (answered.or(last_resort.map(|_| dialed)), verdict, patience_ends) {
             (Some(_), Verdict::Wait(until), Some(ends)) if now < ends => {
                 Verdict::Wait(Some(until.map_or(ends, |it| it.min(ends))))

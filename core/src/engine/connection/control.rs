@@ -2,7 +2,7 @@
 
 use crate::engine::link::Packet;
 use crate::engine::{ConnectionKey, Engine, LinkKey, key_of};
-use crate::planner::Lane;
+
 use crate::wire::{self, Control, Kind, Violation};
 
 impl Engine {
@@ -24,9 +24,7 @@ impl Engine {
         }
         match control {
             Control::Start => self.on_start(key, link)?,
-            Control::Setup { name, sender, receiver, first, message } => {
-                self.on_setup(key, name, Lane { sender, receiver }.reversed(), first, &message)?;
-            }
+            Control::Setup(setup) => self.on_setup(key, setup)?,
             _ if !is_inbound => return Err(Violation("a control packet is not on the control lane")),
 
             Control::Close => self.on_close(key),

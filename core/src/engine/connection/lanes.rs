@@ -1,14 +1,16 @@
 //! A connection's lanes, and the links that serve them.
 
-use laneway_plugin_api::DeviceFlags;
+use laneway_plugin_api::{self as plugin, Class, DeviceFlags, Operation};
 use slotmap::Key;
 
 use super::attempt::PATIENCE;
 use super::{Connection, Phase};
 use crate::engine::link::{self, Link};
 use crate::engine::{ConnectionKey, Engine, LinkKey};
-use crate::planner::{End, Lane};
-use crate::wire::{Control, Violation};
+use crate::error::printable;
+use crate::memory::Adapters;
+use crate::planner::{End, Lane, Side};
+use crate::wire::Violation;
 use crate::{Error, Rejection, clock};
 
 /// The most links that one connection has at once.
@@ -35,6 +37,15 @@ impl Engine {
         ours.zip(theirs).is_some_and(|(ours, theirs)| ours.plugin == theirs.plugin)
     }
 
+    /// Whether the settings on both sides let a lane do more than set others up.
+    pub(super) fn carries_data(&self, key: ConnectionKey, lane: Lane) -> bool {
+        let carries =
+            |side: &Side, port: u8| side.devices.get(usize::from(port)).is_some_and(|it| !it.capabilities.is_empty());
+        self.is_lane(key, lane)
+            && carries(&self.side, lane.sender)
+            && self.connections[key].peer.side.as_ref().is_none_or(|side| carries(side, lane.receiver))
+    }
+
     pub(super) fn lane_name(&self, connection: &Connection, lane: Lane) -> String {
         let ours = &self.ports[lane.sender.into()].model;
         Lane::name(
@@ -50,7 +61,7 @@ impl Engine {
             let connection = &self.connections[key];
             let Some(theirs) = connection.peer.contact.port(lane.receiver) else { continue };
             let port = &mut self.ports[lane.sender.into()];
-            if connection.is_loop && (lane.sender != lane.receiver || port.model.has(DeviceFlags::RELAYED)) {
+            if connection.is_loop && lane.sender != lane.receiver {
                 self.strike_lane(key, lane, "a worker reaches itself by simpler lanes", false);
             } else if let Err(cause) = port.plugin.reaches(&theirs.bytes) {
                 self.strike_lane(key, lane, cause.text(), false);
@@ -71,7 +82,9 @@ impl Engine {
             let name = format!("{}/{}", ours.plugin, ours.device);
             if theirs.iter().all(|port| port.plugin != ours.plugin) {
                 reasons.push(Rejection::new(name, "the peer does not use this transport"));
-            } else if connection.lane.is_none() && self.ports[ours.index.into()].model.has(DeviceFlags::RELAYED) {
+            } else if !self.lanes(key).iter().any(|&lane| lane.sender == ours.index && self.carries_data(key, lane)) {
+                reasons.push(Rejection::new(name, "the settings on one side let it only set other links up"));
+            } else if connection.peer.side.is_none() && self.ports[ours.index.into()].model.has(DeviceFlags::RELAYED) {
                 reasons.push(Rejection::new(name, "it needs another transport to set its links up"));
             }
         }
@@ -151,7 +164,7 @@ impl Engine {
 
     pub(super) fn on_start(&mut self, key: ConnectionKey, link: LinkKey) -> Result<(), Violation> {
         let connection = &self.connections[key];
-        let is_lane = self.links[link].lane().is_some_and(|lane| self.is_lane(key, lane));
+        let is_lane = self.links[link].lane().is_some_and(|lane| self.carries_data(key, lane));
         match connection.phase {
             Phase::Connecting(_) if !connection.leads && is_lane => self.open(key, link),
             Phase::Open | Phase::Closing if connection.is_loop && connection.inbound.is_null() => {
@@ -210,6 +223,7 @@ impl Engine {
             self.plan_fast_path(key);
         }
         self.reschedule_fetches(key);
+        self.wake_link(self.connections[key].control);
     }
 
     /// A bulk link is slow to come up. Transfers go on without it, and its lane is pardoned if it does.
@@ -232,6 +246,10 @@ impl Engine {
         let key = link.connection;
         let Some(connection) = self.connections.get_mut(key) else { return };
         connection.links.retain(|other| *other != lost);
+        if was != link::Phase::Ready {
+            self.relay_loss(link, reason);
+        }
+        let connection = &self.connections[key];
         match connection.phase {
             Phase::Connecting(_) => self.on_candidate_lost(key, lost, link, was, reason),
             Phase::Failed(_) => {}
@@ -242,60 +260,55 @@ impl Engine {
                 if let Some(lane) = link.lane().filter(|&lane| link.is_bulk && connection.lane != Some(lane)) {
                     self.strike_lane(key, lane, reason, is_news);
                 }
+                self.wake_link(self.connections[key].control);
             }
         }
     }
 
-    /// Sends a plugin's set-up message to the other end of its link, over one that is up.
-    pub(in crate::engine) fn relay_setup(&mut self, key: LinkKey, message: &[u8]) {
-        let Some(link) = self.links.get_mut(key) else { return };
-        let (Some(connection), Some(lane)) = (self.connections.get(link.connection), link.lane()) else { return };
-        let first = !std::mem::replace(&mut link.was_relayed, true);
-        let setup = Control::Setup {
-            name: link.name,
-            sender: lane.sender,
-            receiver: lane.receiver,
-            first,
-            message: message.into(),
-        };
-        let mut carriers = [connection.control].into_iter().chain(connection.links.iter().copied());
-        match carriers.find(|&link| self.links.get(link).is_some_and(|link| link.phase == link::Phase::Ready)) {
-            Some(carrier) => self.tell_on(carrier, &setup),
-            None => self.break_link(key, "no link is left to set it up"),
-        }
+    /// The key by which this lane's adapter at the peer reaches a region.
+    pub(in crate::engine) fn adapter_key(
+        &self,
+        key: ConnectionKey,
+        lane: Lane,
+        adapters: &Adapters,
+    ) -> Option<plugin::Key> {
+        let theirs = self.connections[key].peer.contact.port(lane.receiver)?;
+        adapters.key_on(&theirs.plugin, &theirs.device)
     }
 
-    /// Hands a relayed message to the plugin. `lane` has this side as the sender.
-    pub(super) fn on_setup(
+    /// A link to the adapter that does a region's atomics, and the key there. `None` means that one is coming up.
+    pub(in crate::engine) fn link_for_atomics(
         &mut self,
         key: ConnectionKey,
-        name: u32,
-        lane: Lane,
-        first: bool,
-        message: &[u8],
-    ) -> Result<(), Violation> {
-        let port = lane.sender.into();
-        if !self.is_lane(key, lane) || !self.ports[port].model.has(DeviceFlags::RELAYED) {
-            return Err(Violation("a set-up message is for no relayed lane"));
-        }
-        let is_it = |&link: &LinkKey| self.links[link].name == name && self.links[link].lane() == Some(lane);
-        match self.connections[key].links.iter().copied().find(is_it).filter(|_| !first) {
-            Some(link) => {
-                if let Err(cause) = self.ports.used(port).setup(Some(self.links[link].id), message) {
-                    self.link_failed(link, &cause);
-                }
+        adapters: &Adapters,
+        width: u8,
+    ) -> crate::Result<Option<(LinkKey, plugin::Key)>> {
+        let mut lanes = self.lanes(key);
+        lanes.sort_by_key(|&lane| self.connections[key].lane != Some(lane));
+        for lane in lanes {
+            let connection = &self.connections[key];
+            let theirs = connection.peer.contact.port(lane.receiver);
+            let mut able = self.ports[lane.sender.into()].model.serving(Operation::ATOMIC, Class::HOST, adapters.class);
+            let suits = theirs.is_some_and(|port| Some(&*port.device) == adapters.atomics.as_deref())
+                && able.any(|it| (it.min_size..=it.max_size).contains(&width.into()));
+            drop(able);
+            let Some(remote_key) = self.adapter_key(key, lane, adapters).filter(|_| suits) else { continue };
+            // A lane is also struck out while its link is only slow to come up.
+            let is_alive = |engine: &Engine| {
+                let connection = &engine.connections[key];
+                !connection.plans.is_struck(lane)
+                    || connection.links.iter().any(|&link| engine.links[link].lane() == Some(lane))
+            };
+            match is_alive(self).then(|| self.link_on(key, lane, End::Sender)) {
+                Some(Some((link, _))) => return Ok(Some((link, remote_key))),
+                Some(None) if is_alive(self) => return Ok(None),
+                _ => {}
             }
-            None if first => match self.ports.make_link(port, |plugin| plugin.setup(None, message)) {
-                Ok(id) => {
-                    let link = self.add_link(port, id, false);
-                    (self.links[link].name, self.links[link].was_relayed) = (name, true);
-                    self.set_link_timer(link, Some(clock::after(self.context.settings().handshake_timeout())));
-                    self.attach(key, link, Some(lane.receiver));
-                }
-                Err(cause) => self.strike_lane(key, lane, cause.text(), true),
-            },
-            None => {}
         }
-        Ok(())
+        let (adapter, lanes) =
+            (printable(adapters.atomics.as_deref().unwrap_or("")), Rejection::list(&self.unusable_lanes(key)));
+        Err(Error::NoRoute(
+            format!("a {width}-byte atomic to the adapter {adapter}, which does all on this region:{lanes}").into(),
+        ))
     }
 }

@@ -70,7 +70,7 @@ impl Engine {
             None => {
                 let none = || format!("no transport here takes socket addresses:{}", Rejection::list(&self.unused()));
                 let device = self.context.0.standby_device().ok_or_else(|| Error::Unreachable(none().into()))?;
-                let port = self.ports.open(device).map_err(Error::failed)?;
+                let port = self.ports.open(&self.context, device).map_err(Error::failed)?;
                 self.sleeper.as_ref().map_or(Ok(()), |sleeper| sleeper.watch(&self.ports[port].plugin))?;
                 port
             }

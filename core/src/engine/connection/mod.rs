@@ -11,6 +11,7 @@ mod lanes;
 mod listener;
 mod planning;
 mod queue;
+mod relay;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -63,7 +64,7 @@ impl From<EndpointId> for [u64; 3] {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    /// Messages, puts, gets and atomics sent. Accesses to mapped regions are plain stores and loads, and not counted.
+    /// Messages, puts, gets and atomics sent. Accesses that need no help from the target are not counted.
     pub sent_messages: u64,
     /// Their payloads.
     pub sent_bytes: u64,
@@ -190,6 +191,10 @@ impl Connection {
             Phase::Failed(error) => Some(error.clone()),
             _ => self.closure.peer_has_closed.then_some(Error::PeerClosed),
         }
+    }
+
+    pub fn count_direct(&mut self, is_received: bool, bytes: usize) {
+        self.lane.inspect(|&lane| self.count_piece(lane, is_received, bytes));
     }
 
     pub fn count_piece(&mut self, lane: Lane, is_received: bool, bytes: usize) {

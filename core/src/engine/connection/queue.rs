@@ -5,7 +5,7 @@ use laneway_plugin_api::{Class, Operation as Hop, Posted};
 use super::{EndpointId, Phase, cost_of};
 use crate::Error;
 use crate::engine::link::{Owner, Packet};
-use crate::engine::operations::{Mapped, Question};
+use crate::engine::operations::{Direct, Mapped, Question};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, RequestKey, Started, Status};
 use crate::memory::Data;
@@ -34,10 +34,25 @@ pub(in crate::engine) enum Operation {
     Ask(Box<Control>, Option<Question>),
     /// An access to a mapped region that has to wait for a fence.
     Mapped(Box<Mapped>),
+    Direct(Box<Direct>),
     Fence,
     Flush,
     /// Ends once the connection is open.
     Connected,
+}
+
+impl Operation {
+    /// The user's buffer, unless the CPU copies it through a mapping.
+    pub fn buffer(&mut self) -> Option<&mut Data> {
+        match self {
+            Operation::Message(Message { data, .. }) | Operation::Ask(_, Some(Question::Get(data))) => Some(data),
+            Operation::Direct(direct) => match &mut **direct {
+                Direct::Transfer(.., served) => served.buffer(),
+                Direct::Atomic(..) => None,
+            },
+            _ => None,
+        }
+    }
 }
 
 /// How a message travels.
@@ -149,16 +164,14 @@ impl Engine {
     }
 
     /// Starts an operation, or hands it back if it has to wait.
-    fn start(
+    pub(in crate::engine) fn start(
         &mut self,
         key: ConnectionKey,
         request: RequestKey,
         mut operation: Operation,
         may_hold: bool,
     ) -> Option<Operation> {
-        if let Operation::Message(Message { data, .. }) | Operation::Ask(_, Some(Question::Get(data))) = &mut operation
-            && !self.requests.claim_buffer(request, data)
-        {
+        if operation.buffer().is_some_and(|data| !self.requests.claim_buffer(request, data)) {
             return Some(operation);
         }
         match operation {
@@ -167,7 +180,8 @@ impl Engine {
                 None => return Some(Operation::Message(message)),
             },
             Operation::Ask(control, question) => self.ask(key, request, *control, question, may_hold),
-            Operation::Mapped(_) if !self.may_access_mapped(key) => return Some(operation),
+            Operation::Mapped(_) | Operation::Direct(_) if !self.may_bypass_target(key) => return Some(operation),
+            Operation::Direct(direct) => return self.run_direct(key, request, direct, may_hold),
             Operation::Mapped(mapped) => self.run_mapped(request, &mapped),
             Operation::Fence if !self.pass_fence(key) => return Some(operation),
             Operation::Fence => {}

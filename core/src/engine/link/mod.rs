@@ -137,7 +137,10 @@ impl Engine {
             self.say_hello(key);
         } else {
             link.phase = Phase::Stranger;
-            self.set_link_timer(key, Some(clock::after(self.context.settings().handshake_timeout())));
+            // A relayed link belongs to a known peer, which may take as long as it likes to poll.
+            if !link.was_relayed {
+                self.set_link_timer(key, Some(clock::after(self.context.settings().handshake_timeout())));
+            }
         }
     }
 
@@ -214,6 +217,7 @@ impl Engine {
         for owner in owners.collect::<Vec<_>>() {
             self.release(owner, Err(error.clone()));
         }
+        self.accesses_lose_link(key, port, &error);
         self.transfers_lose_link(key, connection);
     }
 

@@ -77,6 +77,8 @@ pub(in crate::engine) struct Order {
     /// The last one, and the last that a later one could overtake.
     issued: u64,
     unordered: u64,
+    /// An adapter has taken puts since the last flush, which no probe vouches for.
+    pub has_unflushed_puts: bool,
     /// How many messages had been sent at the last probe.
     probed: u64,
     barriers: Epochs<Barrier>,
@@ -134,8 +136,10 @@ impl Engine {
         if !is_ordered {
             order.unordered = order.issued;
         }
-        self.requests
-            .update(request.unwrap_or_default(), |request| request.extra().epoch = Some((key, order.barriers.enter())));
+        // One that an adapter has refused keeps the epoch that it had.
+        self.requests.update(request.unwrap_or_default(), |request| {
+            request.extra().epoch.get_or_insert_with(|| (key, order.barriers.enter()));
+        });
     }
 
     fn epoch(&mut self, (key, number): (ConnectionKey, u64)) -> Option<&mut Epoch> {
@@ -161,7 +165,7 @@ impl Engine {
         let connection = &self.connections[key];
         let order = &connection.order;
         let has_sent = order.probed != connection.sent.messages && !connection.is_closed_here();
-        connection.has_queue() || !order.is_idle() || has_sent || order.fault.is_some()
+        connection.has_queue() || !order.is_idle() || has_sent || order.has_unflushed_puts || order.fault.is_some()
     }
 
     pub fn flush(&mut self, id: EndpointId) -> Started {
@@ -236,7 +240,8 @@ impl Engine {
         passes
     }
 
-    pub(in crate::engine) fn may_access_mapped(&mut self, key: ConnectionKey) -> bool {
+    /// Says whether an access that the target's worker takes no part in would keep the fences before it.
+    pub(in crate::engine) fn may_bypass_target(&mut self, key: ConnectionKey) -> bool {
         self.settle_up_to(key, self.connections[key].order.fenced)
     }
 
@@ -252,6 +257,9 @@ impl Engine {
     pub(in crate::engine) fn start_barrier(&mut self, key: ConnectionKey, request: Option<RequestKey>) {
         fence(Ordering::SeqCst);
         request.inspect(|&request| self.requests.set_state(request, State::Detached));
+        if std::mem::take(&mut self.connections[key].order.has_unflushed_puts) {
+            self.flush_direct(key);
+        }
         let connection = &mut self.connections[key];
         let order = &mut connection.order;
         let is_answered = std::mem::replace(&mut order.probed, connection.sent.messages) == connection.sent.messages;

@@ -1,15 +1,16 @@
-//! Put, get and atomics, at the initiator. A mapped region is accessed directly; any other through its target.
+//! Put, get and atomics, at the initiator: on a mapping, by an adapter, or else through the target's worker.
 
 use std::sync::Arc;
 
 use laneway_plugin_api::Span;
+use smallvec::SmallVec;
 
 use super::Arrival;
 use crate::engine::connection::{Message, Operation};
 use crate::engine::link::{Owner, Packet};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started, Status, id_of, key_of};
-use crate::memory::{Access, Data, Key, Mapping, Served, copy};
+use crate::memory::{Access, Adapters, Data, Key, Mapping, Served, copy};
 use crate::wire::{self, AtomicRequest, Bytes, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
 use crate::{Error, Result};
 
@@ -30,6 +31,22 @@ pub(in crate::engine) enum Question {
 pub(in crate::engine) struct Mapped {
     remote: Served,
     action: Action,
+}
+
+/// An access that an adapter may be able to carry out.
+pub(in crate::engine) enum Direct {
+    /// A put or a get of these pieces, and how the target would serve it.
+    Transfer(Arc<Adapters>, SmallVec<[(u64, u64); 1]>, Operation),
+    Atomic(Arc<Adapters>, AtomicRequest),
+}
+
+impl Remote {
+    fn direct_or(&self, pieces: &[(u64, u64)], served: Operation) -> Operation {
+        match &self.key.adapters {
+            Some(adapters) => Operation::Direct(Box::new(Direct::Transfer(adapters.clone(), pieces.into(), served))),
+            None => served,
+        }
+    }
 }
 
 enum Action {
@@ -158,7 +175,9 @@ impl Engine {
         let header = wire::encode(&RemoteAccess { secret: remote.key.secret, pieces: pieces.into(), notify });
         let message =
             Message { destination: Some(remote.key.class), ..Message::new(Kind::PUT, remote.key.id, header, data) };
-        self.post(id, data.length, Operation::Message(message))
+        let served = Operation::Message(message);
+        // Only the target's worker can deliver a notification, so it may as well serve the data.
+        self.post(id, data.length, if notify.is_some() { served } else { remote.direct_or(pieces, served) })
     }
 
     #[inline(never)]
@@ -175,14 +194,15 @@ impl Engine {
         }
         let access = RemoteAccess { secret: remote.key.secret, pieces: pieces.into(), notify: None };
         let get = Control::Get { id: 0, region: remote.key.id, access };
-        self.post(id, sink.length, Operation::Ask(Box::new(get), Some(Question::Get(sink))))
+        self.post(id, sink.length, remote.direct_or(pieces, Operation::Ask(Box::new(get), Some(Question::Get(sink)))))
     }
 
     #[inline(always)]
     pub fn atomic(&mut self, id: EndpointId, remote: &Remote, request: AtomicRequest, fetches: bool) -> Started {
         let mapping = self
             .open_mapping(id, remote)
-            .filter(|_| remote.key.allows(Access::ATOMIC, request.offset, request.width.into()));
+            .filter(|_| remote.key.allows(Access::ATOMIC, request.offset, request.width.into()))
+            .filter(|_| remote.key.atomic_adapters().is_none());
         // SAFETY: the word was checked against the key, and the mapping is as long as that says.
         match mapping.and_then(|mapping| unsafe { request.apply(mapping.address) }) {
             Some(old) => Started::Done(if fetches { old } else { 0 }),
@@ -195,6 +215,9 @@ impl Engine {
         let Remote { key, mapping } = remote;
         if let Err(error) = key.check_word(request.offset, request.width) {
             return self.refuse(error);
+        }
+        if let Some(adapters) = key.atomic_adapters() {
+            return self.post(id, 0, Operation::Direct(Box::new(Direct::Atomic(adapters.clone(), request))));
         }
         if let Some(mapping) = mapping {
             let word = Served::mapping(mapping, key, Access::ATOMIC, &[(request.offset, request.width.into())]);
@@ -219,6 +242,25 @@ impl Engine {
     pub(in crate::engine) fn run_mapped(&mut self, request: RequestKey, mapped: &Mapped) {
         let result = mapped.run().map(|old| self.requests.update(request, |it| it.status.word = old));
         self.finish(request, result);
+    }
+
+    /// Starts an access whose turn has come, or hands it back if it has to wait.
+    pub(in crate::engine) fn run_direct(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestKey,
+        direct: Box<Direct>,
+        may_hold: bool,
+    ) -> Option<Operation> {
+        match *direct {
+            Direct::Transfer(adapters, pieces, served) => {
+                let served = self.start_direct(key, request, (&adapters, &pieces), served)?;
+                self.start(key, request, served, may_hold)
+            }
+            Direct::Atomic(ref adapters, ref atomic) => {
+                (!self.start_adapter_atomic(key, request, adapters, atomic)).then_some(Operation::Direct(direct))
+            }
+        }
     }
 
     /// Sends a get or an atomic to its target.

@@ -72,6 +72,9 @@ impl Engine {
     ) {
         let result = self.context.0.regions.find(region, secret, &mut self.last_region).and_then(|region| {
             region.key.check_word(request.offset, request.width)?;
+            if region.key.atomic_adapters().is_some() {
+                return Err(Error::Denied("the region's atomics go through its adapter".into()));
+            }
             // SAFETY: the word was checked against the region, which is held.
             unsafe { request.apply(region.backing.span().address) }
                 .ok_or_else(|| Error::failed("the atomic is of no known kind"))

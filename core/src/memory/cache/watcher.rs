@@ -1,0 +1,153 @@
+//! Hearing from the kernel, by userfaultfd, when the pages behind an address are replaced.
+//!
+//! A range is registered in write-protect mode and never protected, so no fault comes here. A thread that unmaps a
+//! watched range blocks until the event is read, maybe inside the allocator. So the reading thread never allocates or
+//! frees, and nobody does while holding the lock that it needs.
+
+use std::io::{self, BufRead, BufReader};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+
+const API: u64 = 0xaa;
+/// Lets an ordinary user open one.
+const USER_MODE_ONLY: libc::c_int = 1;
+const FEATURES: u64 = 1 << 2 | 1 << 3 | 1 << 6;
+const WRITE_PROTECT_MODE: u64 = 1 << 1;
+const REMAP_EVENT: u8 = 0x14;
+
+const HANDSHAKE: u32 = 0x3f;
+const REGISTER: u32 = 0;
+const WRITE_PROTECT: u32 = 6;
+
+/// Ranges whose pages have changed. Past as many as fit, everything counts as changed.
+#[derive(Clone, Copy)]
+pub(super) struct Changes {
+    ranges: [(usize, usize); 64],
+    count: usize,
+}
+
+impl Changes {
+    const NONE: Changes = Changes { ranges: [(0, 0); 64], count: 0 };
+
+    fn add(&mut self, start: u64, end: u64) {
+        if let Some(range) = self.ranges.get_mut(self.count) {
+            *range = (start as usize, end as usize);
+        }
+        self.count = self.count.saturating_add(1);
+    }
+
+    pub fn touch(&self, range: &Range<usize>) -> bool {
+        let overlaps = |&(start, end): &(usize, usize)| start < range.end && range.start < end;
+        self.ranges.get(..self.count).is_none_or(|ranges| ranges.iter().any(overlaps))
+    }
+}
+
+pub(super) struct Watcher {
+    descriptor: OwnedFd,
+    changes: Mutex<Changes>,
+}
+
+impl Watcher {
+    /// One that has no thread yet, which shows that the kernel allows it.
+    pub fn open() -> io::Result<Watcher> {
+        // SAFETY: the call takes only flags.
+        let raw = unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY) };
+        if raw < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and has no other owner.
+        let descriptor = unsafe { OwnedFd::from_raw_fd(raw as _) };
+        let watcher = Watcher { descriptor, changes: Mutex::new(Changes::NONE) };
+        watcher.control(HANDSHAKE, [API, FEATURES, 0])?;
+        Ok(watcher)
+    }
+
+    /// Starts the thread. It never ends: a forked child may keep the descriptor open, and unmapping would then block.
+    pub fn start(self) -> io::Result<Arc<Watcher>> {
+        let watcher = Arc::new(self);
+        let reader = watcher.clone();
+        let thread = std::thread::Builder::new().name("laneway-watcher".into());
+        // SAFETY: zeros are a valid set, and both calls change only this thread's mask, which ends as it began.
+        let spawned = unsafe {
+            let (mut all, mut before) = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+            let spawned = thread.spawn(move || reader.read_events());
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+            spawned
+        };
+        spawned.map(|_| watcher)
+    }
+
+    /// Each of the calls used here takes a few words.
+    fn control<const WORDS: usize>(&self, number: u32, mut words: [u64; WORDS]) -> io::Result<()> {
+        let request = libc::_IOWR::<[u64; WORDS]>(API as u32, number);
+        // SAFETY: the request states the array's size, and none of these calls changes the memory that it names.
+        match unsafe { libc::ioctl(self.descriptor.as_raw_fd(), request, words.as_mut_ptr()) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn read_events(&self) {
+        loop {
+            let _ = poll(&mut [PollFd::new(&self.descriptor, PollFlags::IN)], None);
+            // Reading lets the unmapping thread go on, so lookups must be kept out from before then.
+            let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut event = [0; 32];
+            match rustix::io::read(&self.descriptor, &mut event) {
+                Ok(32) => {
+                    let word = |at: usize| u64::from_ne_bytes(event.as_chunks().0[at]);
+                    changes
+                        .add(word(1), if event[0] == REMAP_EVENT { word(1).saturating_add(word(3)) } else { word(2) });
+                }
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                // The program has closed the descriptor. From now on nothing is settled.
+                _ => return changes.count = usize::MAX,
+            }
+        }
+    }
+
+    /// Whether every change so far has been read. The kernel unmaps before it tells, and meanwhile another thread can
+    /// map the same addresses and send from them. For that long it answers this empty call with "again".
+    pub fn is_settled(&self) -> bool {
+        self.control(WRITE_PROTECT, [0; 3]).is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+    }
+
+    pub fn take_changes(&self) -> Option<Changes> {
+        let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
+        (changes.count > 0).then(|| std::mem::replace(&mut *changes, Changes::NONE))
+    }
+
+    pub fn watch(&self, mappings: &Range<usize>) -> io::Result<()> {
+        self.control(REGISTER, [mappings.start as u64, mappings.len() as u64, WRITE_PROTECT_MODE, 0])
+    }
+}
+
+/// The whole mappings that hold `range`, and whether all are private and anonymous.
+///
+/// Watching only a part would split a mapping, which the program could then no longer remap. The pages of a file or of
+/// shared memory can be replaced with no event, by truncating.
+pub(super) fn mappings_of(range: &Range<usize>) -> io::Result<(Range<usize>, bool)> {
+    let (mut whole, mut is_private) = (range.clone(), true);
+    for line in BufReader::new(std::fs::File::open("/proc/self/maps")?).split(b'\n') {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        let mut fields = line.split([' ', '-']);
+        let mut address = || fields.next().and_then(|digits| usize::from_str_radix(digits, 16).ok());
+        let (start, end) = address().zip(address()).ok_or(io::ErrorKind::InvalidData)?;
+        if start >= range.end {
+            break;
+        }
+        if end > range.start {
+            let mut fields = line.split(' ').skip(1);
+            is_private &= fields.next().is_some_and(|rights| rights.ends_with('p')) && fields.nth(2) == Some("0");
+            whole = whole.start.min(start)..whole.end.max(end);
+        }
+    }
+    Ok((whole, is_private))
+}
