@@ -85,10 +85,11 @@ macro_rules! c_library {
             pub fn get() -> ::std::result::Result<&'static $table, &'static str> {
                 static TABLE: ::std::sync::OnceLock<::std::result::Result<$table, String>> =
                     ::std::sync::OnceLock::new();
+                let file: &str = $file;
                 // SAFETY: the library is the system's own, each symbol has the type that its header declares, and
                 // the library stays open for ever.
                 let open = || unsafe {
-                    let library = ::std::mem::ManuallyDrop::new(::libloading::Library::new($file)?);
+                    let library = ::std::mem::ManuallyDrop::new(::libloading::Library::new(file)?);
                     Ok::<_, ::libloading::Error>($table {
                         $($name: *library.get(stringify!($name).as_bytes())?,)*
                         $($newer: library.get(stringify!($newer).as_bytes()).ok().map(|symbol| *symbol),)*

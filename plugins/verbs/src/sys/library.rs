@@ -48,7 +48,7 @@ crate::c_library! {
 ///
 /// # Safety
 /// `context` is open, and `F` is the type of the field at `offset` of [`verbs_context`].
-unsafe fn extension<F: Copy>(context: *mut ibv_context, offset: usize) -> Option<F> {
+pub unsafe fn extension<F: Copy>(context: *mut ibv_context, offset: usize) -> Option<F> {
     let behind = |offset| context.wrapping_byte_sub(offset_of!(verbs_context, context) - offset);
     // SAFETY: an extended context is preceded by its table's size, which says how much more precedes it.
     unsafe {
@@ -73,6 +73,19 @@ impl Library {
             }
         };
         if status == 0 { Ok(found) } else { Err(status) }
+    }
+
+    /// The header's `ibv_advise_mr`, as a hint whose failure does not matter.
+    ///
+    /// # Safety
+    /// `protection` is live.
+    pub unsafe fn advise(&self, protection: *mut ibv_pd, advice: u32, mut memory: ibv_sge) {
+        // SAFETY: the domain's context is open, and the list has one entry.
+        unsafe {
+            if let Some(advise) = extension::<Advise>((*protection).context, offset_of!(verbs_context, advise_mr)) {
+                advise(protection, advice, 0, &mut memory, 1);
+            }
+        }
     }
 
     /// The header's `ibv_query_port`. The error is an `errno`.

@@ -6,6 +6,10 @@ use std::mem::offset_of;
 use super::Fact;
 
 pub type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> i32;
+pub type Advise = unsafe extern "C" fn(*mut ibv_pd, u32, u32, *mut ibv_sge, u32) -> i32;
+pub type AllocParentDomain = unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd;
+pub type AllocTd = unsafe extern "C" fn(*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td;
+pub type DeallocTd = unsafe extern "C" fn(*mut ibv_td) -> i32;
 pub type QueryDevice = unsafe extern "C" fn(*mut ibv_context, *const c_void, *mut ibv_device_attr_ex, usize) -> i32;
 
 /// A GID, aligned as the C union is.
@@ -33,7 +37,9 @@ crate::c_structures! {
         mutex: libc::pthread_mutex_t, abi_compat: *mut c_void,
     }
     struct verbs_context {
-        query_port: Option<QueryPort>, _between: [usize; 26], query_device_ex: Option<QueryDevice>,
+        query_port: Option<QueryPort>, advise_mr: Option<Advise>, _before_domains: [usize; 12],
+        alloc_parent_domain: Option<AllocParentDomain>, dealloc_td: Option<DeallocTd>, alloc_td: Option<AllocTd>,
+        _between: [usize; 10], query_device_ex: Option<QueryDevice>,
         _after: [usize; 11], sz: usize, context: ibv_context,
     }
 
@@ -58,6 +64,9 @@ crate::c_structures! {
     struct ibv_async_event { element: *mut c_void, event_type: u32 }
 
     struct ibv_pd { context: *mut ibv_context, handle: u32 }
+    struct ibv_td { context: *mut ibv_context }
+    struct ibv_td_init_attr { comp_mask: u32 }
+    struct ibv_parent_domain_init_attr { pd: *mut ibv_pd, td: *mut ibv_td, comp_mask: u32, _allocator: [usize; 3] }
     struct ibv_mr {
         context: *mut ibv_context, pd: *mut ibv_pd, addr: *mut c_void, length: usize, handle: u32, lkey: u32, rkey: u32,
     }

@@ -1,0 +1,101 @@
+//! Every figure that the planner is told. They are estimates for typical adapters, and none was measured on one.
+
+use laneway_plugin_api::{Capability, Class, Operation};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use super::Site;
+use super::topology::Seat;
+use crate::memory::Registrar;
+use crate::port::MAX_FRAME;
+use crate::wire::Network;
+use crate::{MAX_CHAIN, Profile};
+
+/// An empty poll: a look at two completion queues.
+pub(crate) const POLL_NS: u32 = 30;
+
+const INFINIBAND_LATENCY_NS: f64 = 900.0;
+const ETHERNET_LATENCY_NS: f64 = 1_300.0;
+const SWITCH_LATENCY_NS: f64 = 150.0;
+/// What crossing to another NUMA node adds, and what it leaves of the bandwidth.
+const FAR_LATENCY_NS: f64 = 300.0;
+const FAR_SHARE: f64 = 0.7;
+/// What packet headers leave of the wire.
+const PAYLOAD_SHARE: f64 = 0.96;
+/// What a core copies into or out of registered buffers, and the part of the wire's bandwidth that frames reach.
+const COPY_GBS: f64 = 8.0;
+const COPIED_SHARE: f64 = 0.9;
+/// Registering and deregistering: two commands to the firmware, and the pinning of each page.
+const REGISTRATION_NS: f64 = 20_000.0;
+const REGISTRATION_NS_PER_BYTE: f64 = 0.06;
+
+const PIECE_SIZE: u64 = 1 << 20;
+/// The kinds of device memory whose drivers can open it to an adapter.
+const GPU: Class = Class::named("cuda").on(Class::ANY_DEVICE);
+
+pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar) -> Vec<Capability> {
+    let allowed = sched_getaffinity(None).ok();
+    let runs_on = |cpu| allowed.is_none_or(|allowed| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu));
+    let wire_gbs = wire_gbs(site.attributes.active_width, site.attributes.active_speed);
+    let (latency_ns, gbs) = reach(site.address.network, wire_gbs, Seat::of(&site.adapter.folder, runs_on));
+    let price = |operation, crossings: f64, gbs| Capability {
+        per_peer_ns: profile.per_peer_ns,
+        ..Capability::new(operation, crossings * latency_ns + profile.extra_latency_ns, profile.overhead_ns, gbs)
+    };
+    let registered = |operation, crossings| Capability {
+        flags: Capability::REGISTERED,
+        registration_ns: REGISTRATION_NS,
+        registration_ns_per_byte: REGISTRATION_NS_PER_BYTE,
+        ..price(operation, crossings, gbs)
+    };
+
+    let frames = price(Operation::FRAMES, 1.0, (gbs * COPIED_SHARE).min(COPY_GBS));
+    let mut all = vec![Capability { max_size: MAX_FRAME as u64, ..frames }];
+    let classes: &[Class] = if registrar.reaches_gpus() { &[Class::HOST, GPU] } else { &[Class::HOST] };
+    for (&source, &destination) in classes.iter().flat_map(|source| classes.iter().map(move |to| (source, to))) {
+        all.extend([(Operation::GET, 2.0), (Operation::PUT, 1.0)].map(|(operation, crossings)| Capability {
+            source,
+            destination,
+            max_size: site.attributes.max_msg_sz.clamp(1, 1 << 30).into(),
+            piece_size: PIECE_SIZE,
+            max_list: MAX_CHAIN as u32,
+            ..registered(operation, crossings)
+        }));
+    }
+    let atomic = Capability { min_size: 8, max_size: 8, alignment: 8, ..registered(Operation::ATOMIC, 2.0) };
+    all.extend(site.adapter.has_atomics().then_some(atomic));
+    all
+}
+
+/// The latency and bandwidth between this process's memory and a peer's.
+fn reach(network: Network, wire_gbs: f64, seat: Seat) -> (f64, f64) {
+    let base_ns = if network == Network::InfiniBand { INFINIBAND_LATENCY_NS } else { ETHERNET_LATENCY_NS };
+    let (far_ns, share) = if seat.is_far { (FAR_LATENCY_NS, FAR_SHARE) } else { (0.0, 1.0) };
+    let gbs = (wire_gbs * PAYLOAD_SHARE).min(seat.bus_gbs.unwrap_or(f64::MAX));
+    (base_ns + seat.switches as f64 * SWITCH_LATENCY_NS + far_ns, gbs * share)
+}
+
+/// What a port's `active_width` and `active_speed` stand for. Ethernet ports give the nearest such pair.
+fn wire_gbs(width: u8, speed: u8) -> f64 {
+    const LANES: [f64; 5] = [1.0, 4.0, 8.0, 12.0, 2.0];
+    /// From SDR to NDR, after line coding.
+    const GIGABITS: [f64; 8] = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0];
+    let by_bit = |table: &[f64], bits: u8| table.get(bits.trailing_zeros() as usize).copied();
+    by_bit(&LANES, width).unwrap_or(4.0) * by_bit(&GIGABITS, speed).unwrap_or(25.0) / 8.0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn distance_and_a_narrow_bus_make_a_rail_dearer() {
+        let hdr = wire_gbs(2, 64);
+        assert_eq!(hdr, 25.0);
+        let at = |seat| reach(Network::InfiniBand, hdr, seat);
+        let (latency, gbs) = at(Seat::default());
+        let (far_latency, far_gbs) = at(Seat { is_far: true, ..Seat::default() });
+        assert!(far_latency > latency && far_gbs < gbs);
+        assert!(at(Seat { switches: 1, ..Seat::default() }).0 > latency);
+        assert_eq!(at(Seat { bus_gbs: Some(7.0), ..Seat::default() }), (latency, 7.0));
+    }
+}

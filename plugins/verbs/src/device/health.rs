@@ -1,0 +1,58 @@
+//! An adapter's events. Whichever worker reads one must tell the others, so each becomes a count that all can see.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use super::Adapter;
+use crate::sys::*;
+
+pub(crate) struct Health {
+    /// How often each port has gone down.
+    outages: [AtomicU32; 256],
+    faults: AtomicU32,
+    doubts: AtomicU32,
+}
+
+/// What has happened so far to one port of an adapter. Only a change means anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Condition {
+    /// The port went down.
+    pub outages: u32,
+    /// The adapter, or a queue that many links share, failed.
+    pub faults: u32,
+    /// Some queue pair failed, perhaps with no completion to show it.
+    pub doubts: u32,
+}
+
+impl Health {
+    pub(super) fn new() -> Health {
+        Health { outages: [const { AtomicU32::new(0) }; 256], faults: AtomicU32::new(0), doubts: AtomicU32::new(0) }
+    }
+
+    pub fn of(&self, port: u8) -> Condition {
+        let outages = self.outages[usize::from(port)].load(Relaxed);
+        Condition { outages, faults: self.faults.load(Relaxed), doubts: self.doubts.load(Relaxed) }
+    }
+}
+
+impl Adapter {
+    /// Counts the events that are waiting.
+    pub(crate) fn read_events(&self) {
+        let mut event = ibv_async_event::default();
+        // SAFETY: the context is open, and its descriptor does not block.
+        while unsafe { (self.library.ibv_get_async_event)(self.context.as_ptr(), &mut event) } == 0 {
+            let count = match event.event_type {
+                IBV_EVENT_PORT_ERR => {
+                    // SAFETY: the element is a union, which for this event starts with the port's number.
+                    let port = unsafe { (&raw const event.element).cast::<u32>().read() };
+                    self.health.outages.get(port as usize)
+                }
+                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => Some(&self.health.faults),
+                IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => Some(&self.health.doubts),
+                _ => None,
+            };
+            count.map(|count| count.fetch_add(1, Relaxed));
+            // SAFETY: the event was just taken. Until it is acknowledged, its object cannot be destroyed.
+            unsafe { (self.library.ibv_ack_async_event)(&mut event) };
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Adapters, their ports, and what using them costs.
+
+mod adapter;
+mod costs;
+mod health;
+mod site;
+mod topology;
+
+pub use adapter::Adapter;
+pub(crate) use costs::{POLL_NS, capabilities};
+pub(crate) use health::Condition;
+pub use site::{Path, Site};

@@ -1,0 +1,185 @@
+//! Registering memory. Nothing is cached here: the host does that.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use laneway_plugin_api::{Code, Error, Pointer, Registration, Result, Span};
+use rustix::process::{Resource, getrlimit};
+
+use crate::sys::*;
+use crate::wire::Window;
+use crate::{Adapter, Owned, Profile, Remote, Site};
+
+/// Files that exist while a driver lets adapters pin GPU memory by its address.
+const PEER_MEMORY: [&str; 3] =
+    ["/sys/module/nvidia_peermem", "/sys/module/nv_peer_mem", "/sys/kernel/mm/memory_peers/nv_mem"];
+
+/// A registration, which ends when this is dropped.
+pub(crate) struct Registered {
+    region: Owned<ibv_mr>,
+    pub local_key: u32,
+    pub remote_key: u32,
+}
+
+impl Registered {
+    /// # Safety
+    /// `memory` outlives the registration.
+    pub unsafe fn new(adapter: &Adapter, memory: Span, access: u32) -> io::Result<Registered> {
+        let (protection, Span { address, length }) = (adapter.protection.as_ptr(), memory);
+        // SAFETY: the caller vouches for the memory. Only the newer call takes optional rights.
+        unsafe {
+            let region = match adapter.library.ibv_reg_mr_iova2 {
+                Some(register) => register(protection, address.cast(), length, address.addr() as u64, access),
+                None => {
+                    let access = access & !IBV_ACCESS_RELAXED_ORDERING;
+                    (adapter.library.ibv_reg_mr)(protection, address.cast(), length, access)
+                }
+            };
+            Registered::adopt(adapter, region)
+        }
+    }
+
+    /// # Safety
+    /// `region` is null, or was just made.
+    unsafe fn adopt(adapter: &Adapter, region: *mut ibv_mr) -> io::Result<Registered> {
+        // SAFETY: the caller vouches for the region, which is read only once it is known not to be null.
+        unsafe {
+            let owned = Owned::new(region, adapter.library.ibv_dereg_mr)?;
+            Ok(Registered { region: owned, local_key: (*region).lkey, remote_key: (*region).rkey })
+        }
+    }
+
+    /// The local key of a [`Registration::handle`].
+    ///
+    /// # Safety
+    /// The handle is zero, or that of a live registration.
+    pub unsafe fn local_key_of(handle: u64) -> Result<u32> {
+        // SAFETY: the caller vouches for the handle.
+        let registered = unsafe { ptr::with_exposed_provenance::<Registered>(handle as usize).as_ref() };
+        registered.map(|it| it.local_key).ok_or_else(|| Code::Invalid.because("the local memory is not registered"))
+    }
+}
+
+/// The error for something that the kernel would not lock in memory, or refused for another reason.
+pub fn not_locked(code: Code, doing: &str, cause: io::Error) -> Error {
+    let may_be_limit = matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN));
+    match getrlimit(Resource::Memlock).current.filter(|_| may_be_limit) {
+        Some(limit) => code.because(format!(
+            "RDMA needs more locked memory than the limit of {} KiB; raise it with `ulimit -l unlimited`, \
+             or with memlock in /etc/security/limits.conf",
+            limit / 1024
+        )),
+        None => code.while_doing(doing, cause),
+    }
+}
+
+/// Registers users' memory in the best way that the adapter and the drivers offer.
+pub(crate) struct Registrar {
+    site: Arc<Site>,
+    pub pages_on_demand: bool,
+    has_dmabuf: bool,
+    has_peer_memory: bool,
+}
+
+impl Registrar {
+    pub fn new(site: &Arc<Site>, profile: &Profile) -> Registrar {
+        let gpu_direct = site.settings.gpu_direct;
+        Registrar {
+            site: site.clone(),
+            pages_on_demand: profile.pages_on_demand && site.settings.on_demand_paging,
+            has_dmabuf: gpu_direct && takes_dmabuf(&site.adapter),
+            has_peer_memory: gpu_direct && PEER_MEMORY.iter().any(|file| Path::new(file).exists()),
+        }
+    }
+
+    pub fn reaches_gpus(&self) -> bool {
+        self.has_dmabuf || self.has_peer_memory
+    }
+
+    /// # Safety
+    /// `memory` stays valid until it is deregistered.
+    pub unsafe fn register(&self, memory: Span, about: &Pointer, access: u32) -> Result<Registration> {
+        let (adapter, rights) = (&self.site.adapter, self.rights(access));
+        // SAFETY: the caller vouches for the memory.
+        let registered = unsafe {
+            match about.class.is_host() {
+                true if self.pages_on_demand => Registered::new(adapter, memory, rights | IBV_ACCESS_ON_DEMAND)
+                    .inspect(|registered| prefetch(adapter, registered, memory, rights)),
+                true => Registered::new(adapter, memory, rights),
+                false => Ok(self.register_gpu(memory, about, rights)?),
+            }
+        };
+        let registered = registered.map_err(|cause| not_locked(Code::RefusedBuffer, "register memory", cause))?;
+        let start = Remote { address: memory.address.addr() as u64, key: registered.remote_key };
+        let key = Window { start, length: memory.length as u64, access: access as u8 }.to_key();
+        Ok(Registration { handle: Box::into_raw(Box::new(registered)).expose_provenance() as u64, key })
+    }
+
+    /// # Safety
+    /// `handle` is that of a live registration, and is not used again.
+    pub unsafe fn deregister(handle: u64) {
+        // SAFETY: the caller vouches that it came from the box in `register`.
+        drop(unsafe { Box::from_raw(ptr::with_exposed_provenance_mut::<Registered>(handle as usize)) });
+    }
+
+    /// Memory that nobody writes gets no right to write, so that it may be read-only.
+    fn rights(&self, access: u32) -> u32 {
+        let granted = [
+            (Registration::READ, IBV_ACCESS_REMOTE_READ),
+            (Registration::WRITE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE),
+            (Registration::ATOMIC, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC),
+        ];
+        let rights = granted.iter().filter(|(asked, _)| access & asked != 0).fold(0, |all, (_, rights)| all | rights);
+        let relaxed = if self.site.settings.relaxed_ordering { IBV_ACCESS_RELAXED_ORDERING } else { 0 };
+        rights & (self.site.adapter.remote_access() | IBV_ACCESS_LOCAL_WRITE) | relaxed
+    }
+
+    /// # Safety
+    /// As for [`Registrar::register`].
+    unsafe fn register_gpu(&self, memory: Span, about: &Pointer, rights: u32) -> Result<Registered> {
+        let (adapter, address) = (&self.site.adapter, memory.address.addr() as u64);
+        let by_dmabuf = adapter.library.ibv_reg_dmabuf_mr.filter(|_| self.has_dmabuf && about.dmabuf >= 0);
+        let offset = about.dmabuf_offset + address.saturating_sub(about.allocation.address.addr() as u64);
+        // SAFETY: the caller vouches for the memory, and for the descriptor during the call.
+        let registered = unsafe {
+            let first = by_dmabuf.map(|register| {
+                let region =
+                    register(adapter.protection.as_ptr(), offset, memory.length, address, about.dmabuf, rights);
+                Registered::adopt(adapter, region)
+            });
+            match first {
+                Some(Err(_)) | None if self.has_peer_memory => Registered::new(adapter, memory, rights),
+                Some(outcome) => outcome,
+                None => Err(io::Error::other("its driver gives no dma-buf for it, and nvidia-peermem is not loaded")),
+            }
+        };
+        registered.map_err(|cause| Code::RefusedBuffer.while_doing("register GPU memory", cause))
+    }
+}
+
+/// An adapter that takes dma-bufs gets as far as finding that this descriptor is bad.
+fn takes_dmabuf(adapter: &Adapter) -> bool {
+    adapter.library.ibv_reg_dmabuf_mr.is_some_and(|register| {
+        // SAFETY: the protection domain is live, and no memory is named.
+        let outcome = unsafe { Registered::adopt(adapter, register(adapter.protection.as_ptr(), 0, 4096, 0, -1, 0)) };
+        outcome.is_err_and(|cause| cause.raw_os_error() == Some(libc::EBADF))
+    })
+}
+
+/// Has the kernel map the first pages in the background, since a fault in the adapter takes far longer.
+fn prefetch(adapter: &Adapter, registered: &Registered, memory: Span, rights: u32) {
+    /// A huge region may be sparse on purpose.
+    const MOST: usize = 64 << 20;
+    let advice = if rights & IBV_ACCESS_LOCAL_WRITE == 0 {
+        IBV_ADVISE_MR_ADVICE_PREFETCH
+    } else {
+        IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE
+    };
+    let (addr, length) = (memory.address.addr() as u64, memory.length.min(MOST) as u32);
+    // SAFETY: the region is live, and so is its protection domain.
+    unsafe {
+        let protection = (*registered.region.as_ptr()).pd;
+        adapter.library.advise(protection, advice, ibv_sge { addr, length, lkey: registered.local_key });
+    }
+}

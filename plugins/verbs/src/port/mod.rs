@@ -1,0 +1,141 @@
+//! One worker's state on one port of an adapter.
+//!
+//! `lifecycle` opens and ends links, `frames` and `remote` post to them, `completions` hears back from the adapter,
+//! and `upkeep` does what is due without a call: notices, probes and deadlines.
+
+mod completions;
+mod frames;
+mod lifecycle;
+mod link;
+mod remote;
+mod stock;
+mod transport;
+mod upkeep;
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use laneway_plugin_api::{self as plugin, Armed, Code, Events, Head, LinkId, Result};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+use crate::device::Condition;
+use crate::pool::Pool;
+use crate::{DataPath, Queues};
+use completions::Tally;
+use lifecycle::Presence;
+use link::Links;
+use stock::Stock;
+
+const HEAD: usize = size_of::<Head>();
+/// A buffer takes 8 KiB and the headers that go with them. An odd number of cache lines spreads buffers over the cache.
+const BUFFER: usize = 8192 + 64;
+/// The most data in a frame.
+pub(crate) const MAX_FRAME: usize = BUFFER - HEAD;
+
+/// How many frames a link may send before the receiver grants more, and how many that grants at a time.
+const WINDOW: u32 = 192;
+const GRANT: u32 = 64;
+/// The most receive completions that a poll takes, and the fewest buffers that are worth giving back.
+const RECEIVE_BATCH: usize = 32;
+const REFILL: usize = 16;
+/// The receive buffers that each link adds, up to the queue's depth: its window, those that the port holds, and
+/// some for notices. With more senders than that, the adapters' "not ready" answers are the flow control.
+const RECEIVES_PER_LINK: usize = WINDOW as usize + RECEIVE_BATCH + REFILL + 16;
+
+/// What the descriptors in a port's epoll set are called.
+const COMPLETIONS: u64 = 0;
+const ADAPTER_EVENTS: u64 = 1;
+
+/// A transport's port, over any [`DataPath`].
+pub struct Port<P: DataPath> {
+    // Fields drop in this order, so the adapter has let go of the buffers before they are freed.
+    links: Links<P::Queue>,
+    path: P,
+    queues: Arc<Queues>,
+    /// Those that are free are the ones that the adapter does not have.
+    receives: Pool,
+    stock: Stock,
+    presence: Presence,
+
+    /// The send buffer that `reserve` lends.
+    reserved: Option<u32>,
+    news: VecDeque<(LinkId, News)>,
+    tally: Tally,
+    /// The last poll left the send completions for this one.
+    sends_go_first: bool,
+    condition: Condition,
+    next_probe: Instant,
+    next_look_at_events: Instant,
+    address: Vec<u8>,
+    epoll: OwnedFd,
+}
+
+/// An event that arose outside a poll.
+enum News {
+    Setup(Vec<u8>),
+    Up,
+}
+
+impl<P: DataPath> Port<P> {
+    pub(crate) fn open(site: &Arc<crate::Site>, options: &P::Options) -> Result<Port<P>> {
+        let adapter = &site.adapter;
+        let receives = Pool::new(adapter, BUFFER, RECEIVES_PER_LINK, Queues::RECEIVE_DEPTH)?;
+        let (stock, presence) = (Stock::new(adapter)?, Presence::new(adapter)?);
+        let queues = Arc::new(Queues::open(site)?);
+        let watch = || -> rustix::io::Result<OwnedFd> {
+            let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+            epoll::add(&epoll, queues.channel(), EventData::new_u64(COMPLETIONS), EventFlags::IN)?;
+            epoll::add(&epoll, adapter.events(), EventData::new_u64(ADAPTER_EVENTS), EventFlags::IN)?;
+            Ok(epoll)
+        };
+        let mut port = Port {
+            epoll: watch().map_err(|cause| Code::Exhausted.while_doing("make a descriptor to sleep on", cause))?,
+            links: Links::new(),
+            path: P::open(&queues, options)?,
+            queues,
+            receives,
+            stock,
+            presence,
+            reserved: None,
+            news: VecDeque::new(),
+            tally: Tally::default(),
+            sends_go_first: false,
+            condition: adapter.health.of(site.port),
+            next_probe: Instant::now(),
+            next_look_at_events: Instant::now(),
+            address: site.address.to_bytes(),
+        };
+        port.refill().map(|()| port)
+    }
+}
+
+impl<P: DataPath> plugin::Port for Port<P> {
+    #[inline]
+    fn poll(&mut self, events: &mut Events<'_>, thorough: bool) {
+        if self.links.needs_care || self.receives.free.len() >= REFILL {
+            self.catch_up(events);
+        }
+        self.take_completions(events);
+        if thorough && !self.links.is_empty() {
+            self.keep_time(events);
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+
+    fn arm(&mut self) -> Armed {
+        self.prepare_to_sleep()
+    }
+}
+
+impl<P: DataPath> Drop for Port<P> {
+    fn drop(&mut self) {
+        if self.queues.sent.is_ours() {
+            self.leave();
+        }
+    }
+}

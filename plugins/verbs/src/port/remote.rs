@@ -1,0 +1,134 @@
+//! One-sided access: puts, gets, atomics and flushes.
+
+use laneway_plugin_api::{Atomic, Code, Key, LinkId, Piece, Posted, Registration, Result, Token};
+
+use super::Port;
+use super::stock::{Awaited, Hold, Then};
+use crate::memory::Registered;
+use crate::sys::ibv_sge;
+use crate::wire::Window;
+use crate::{Action, DataPath, MAX_CHAIN, Remote, Request};
+
+/// An atomic that verbs lacks, as a loop of compare-and-swaps. A link's other one-sided operations wait for it.
+pub(super) struct Swap {
+    word: Remote,
+    combine: fn(u64, u64) -> u64,
+    operand: u64,
+    /// What the word is thought to hold.
+    guess: u64,
+    pub token: Token,
+    pub is_posted: bool,
+}
+
+impl Swap {
+    pub fn attempt(&mut self) -> Action {
+        self.is_posted = true;
+        Action::CompareSwap { word: self.word, expected: self.guess, new: (self.combine)(self.guess, self.operand) }
+    }
+
+    /// Takes what an attempt found, and says whether that settles it: the swap took, or would change nothing.
+    pub fn is_settled_by(&mut self, found: u64) -> bool {
+        self.is_posted = false;
+        std::mem::replace(&mut self.guess, found) == found || (self.combine)(found, self.operand) == found
+    }
+}
+
+impl<P: DataPath> Port<P> {
+    fn admits_access(&mut self, id: LinkId, requests: usize) -> Result<bool> {
+        Ok(self.links.open(id)?.is_some_and(|link| {
+            link.swap.is_none() && self.stock.admits(link, requests) && self.path.has_room(&mut link.queue, requests)
+        }))
+    }
+
+    /// Posts a put if `right` is [`Registration::WRITE`], and otherwise a get.
+    ///
+    /// # Safety
+    /// The pieces' local memory stays valid and registered until the operation ends.
+    #[inline]
+    pub(super) unsafe fn transfer(
+        &mut self,
+        id: LinkId,
+        right: u32,
+        pieces: &[Piece],
+        key: &Key,
+        token: Token,
+    ) -> Result<Posted> {
+        let (window, is_put) = (Window::parse(key)?, right == Registration::WRITE);
+        let too_much = || Code::Invalid.because("the list, or a piece of it, is longer than the capability allows");
+        let mut chain = [Request { action: Action::Read(window.start), local: ibv_sge::default() }; MAX_CHAIN];
+        let mut count = 0;
+        // To some adapters, a length of zero means 2 GiB.
+        for piece in pieces.iter().filter(|piece| piece.length > 0) {
+            let (addr, there) =
+                if is_put { (piece.source, piece.destination) } else { (piece.destination, piece.source) };
+            let there = window.open(there, piece.length, right)?;
+            let length = i32::try_from(piece.length).map_err(|_| too_much())? as u32;
+            // SAFETY: the caller vouches for the registration.
+            let local = ibv_sge { addr, length, lkey: unsafe { Registered::local_key_of(piece.registration) }? };
+            let action = if is_put { Action::Write(there) } else { Action::Read(there) };
+            *chain.get_mut(count).ok_or_else(too_much)? = Request { action, local };
+            count += 1;
+        }
+        if count == 0 {
+            return self.links.open(id).map(|_| Posted::Done);
+        }
+        if !self.admits_access(id, count)? {
+            return Ok(Posted::Busy);
+        }
+        self.links.get(id).into_iter().for_each(|link| link.is_unflushed |= is_put);
+        // A chain that is refused may be partly under way, so it ends only with its link, which the refusal stops.
+        // SAFETY: the caller vouches for the memory.
+        let _ = unsafe { self.post(id, &chain[..count], Hold::Nothing, Then::Complete(token)) };
+        Ok(Posted::Pending)
+    }
+
+    pub(super) fn apply(&mut self, id: LinkId, atomic: &Atomic, key: &Key, token: Token) -> Result<Posted> {
+        let Atomic { operation, width, address, operand, expected } = *atomic;
+        if width != 8 || !address.is_multiple_of(8) || !self.queues.site.adapter.has_atomics() {
+            return Err(Code::Unsupported.because("this adapter has no atomics for such a word"));
+        }
+        let word = Window::parse(key)?.open(address, 8, Registration::ATOMIC)?;
+        let looping = |combine| {
+            let mut swap = Box::new(Swap { word, combine, operand, guess: 0, token, is_posted: false });
+            (swap.attempt(), Some(swap))
+        };
+        let (action, swap) = match operation {
+            Atomic::ADD => (Action::Add(word, operand), None),
+            Atomic::COMPARE_SWAP => (Action::CompareSwap { word, expected, new: operand }, None),
+            Atomic::AND => looping(|old, operand| old & operand),
+            Atomic::OR => looping(|old, operand| old | operand),
+            Atomic::XOR => looping(|old, operand| old ^ operand),
+            Atomic::SWAP => looping(|_, operand| operand),
+            _ => return Err(Code::Unsupported.because(format!("atomic operation {operation} is unknown"))),
+        };
+        let (true, Some(link)) = (self.admits_access(id, 1)?, self.links.get(id)) else { return Ok(Posted::Busy) };
+        let then = if swap.is_some() { Then::CheckSwap } else { Then::Complete(token) };
+        (link.swap, link.is_unflushed) = (swap, true);
+        self.post_cell(id, action, [0; 8], then).map(|()| Posted::Pending)
+    }
+
+    /// A write is complete once the peer's adapter has it. Only a read behind it shows that it has reached memory.
+    pub(super) fn flush_link(&mut self, id: LinkId, token: Token) -> Result<Posted> {
+        let is_settled = |awaited: &Awaited| !matches!(awaited.then, Then::CheckPresence(Some(_)));
+        if self.links.open(id)?.is_none_or(|link| !link.is_unflushed && link.awaited.iter().all(is_settled)) {
+            return Ok(Posted::Done);
+        }
+        let (true, Some(link)) = (self.admits_access(id, 1)?, self.links.get(id)) else { return Ok(Posted::Busy) };
+        link.is_unflushed = false;
+        let read = Action::Read(link.presence);
+        self.post_cell(id, read, [0; 8], Then::CheckPresence(Some(token))).map(|()| Posted::Pending)
+    }
+
+    /// Posts an admitted request whose memory is a cell that starts as `bytes`.
+    pub(super) fn post_cell(&mut self, id: LinkId, action: Action, bytes: [u8; 8], then: Then) -> Result<()> {
+        // There are as many cells as requests that can be admitted.
+        let cell = self.stock.cells.take().ok_or_else(|| Code::Failed.because("the port has run out of cells"))?;
+        let length = if matches!(action, Action::Read(_)) { size_of::<u16>() } else { bytes.len() } as u32;
+        let local = ibv_sge { length, ..self.stock.cells.entry(cell) };
+        // SAFETY: the cell was free, and the link holds it until the request has ended.
+        unsafe {
+            self.stock.cells.bytes(cell).copy_from_slice(&bytes);
+            self.post(id, &[Request { action, local }], Hold::Cell(cell), then)
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! What a port does of its own accord: notices, probes, deadlines, and going to sleep.
+
+use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
+
+use laneway_plugin_api::{Armed, Code, Events, LinkId};
+use rustix::event::{Timespec, epoll};
+
+use super::link::{Link, Links, State};
+use super::stock::Then;
+use super::{ADAPTER_EVENTS, GRANT, News, Port, REFILL};
+use crate::wire::Notice;
+use crate::{Action, DataPath};
+
+/// How often a port that is awake makes the system call that asks for its adapter's events.
+const EVENTS_INTERVAL: Duration = Duration::from_millis(10);
+
+/// A request that a link owes.
+#[derive(Clone, Copy)]
+enum Chore {
+    Goodbye,
+    Credit,
+    Swap,
+    Probe,
+}
+
+impl<Q> Link<Q> {
+    fn next_chore(&self) -> Option<Chore> {
+        match self.state {
+            State::Parting { has_said_so: false } => Some(Chore::Goodbye),
+            State::Open if self.owes_ready || self.owed >= GRANT => Some(Chore::Credit),
+            State::Open if self.swap.as_ref().is_some_and(|swap| !swap.is_posted) => Some(Chore::Swap),
+            State::Open if self.owes_probe => Some(Chore::Probe),
+            _ => None,
+        }
+    }
+
+    /// Counts a chore as done, and says what to post for it.
+    fn take_chore(&mut self, chore: Chore) -> Option<(Action, [u8; 8], Then)> {
+        Some(match chore {
+            Chore::Goodbye => {
+                self.state = State::Parting { has_said_so: true };
+                (Action::Send(self.to), Notice::Goodbye.to_bytes(), Then::Part)
+            }
+            Chore::Credit => {
+                self.owes_ready = false;
+                (Action::Send(self.to), Notice::Credit(std::mem::take(&mut self.owed)).to_bytes(), Then::Nothing)
+            }
+            Chore::Swap => (self.swap.as_mut()?.attempt(), [0; 8], Then::CheckSwap),
+            Chore::Probe => {
+                self.owes_probe = false;
+                self.recall_allowance();
+                (Action::Read(self.presence), [0; 8], Then::CheckPresence(None))
+            }
+        })
+    }
+}
+
+impl<Q> Links<Q> {
+    /// Has each link that awaits nothing ask the peer's adapter, which answers even if its process never polls.
+    /// The other links will hear from their own requests.
+    pub(super) fn probe_idle(&mut self) {
+        for id in self.numbers() {
+            if let Some(link) = self.get(id).filter(|link| link.state == State::Open && link.awaited.is_empty()) {
+                link.owes_probe = true;
+                self.schedule(id);
+            }
+        }
+    }
+}
+
+impl<P: DataPath> Port<P> {
+    /// Starts a poll that has more to do than to take completions. News that does not fit leaves no room for frames.
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self, events: &mut Events<'_>) {
+        if self.receives.free.len() >= REFILL
+            && let Err(why) = self.refill()
+        {
+            self.links.stop_all(&why);
+        }
+        if !self.links.needs_care {
+            return;
+        }
+        self.links.reuse_numbers();
+        for (id, news) in self.news.drain(..events.room().min(self.news.len())) {
+            match news {
+                News::Setup(message) => events.setup(id, &message),
+                News::Up => events.link_up(id),
+            }
+        }
+        self.do_chores();
+        self.links.needs_care = !self.news.is_empty() || self.links.scheduled() > 0;
+    }
+
+    pub(super) fn do_chores(&mut self) {
+        for _ in 0..self.links.scheduled() {
+            self.links.next_scheduled().into_iter().for_each(|id| self.do_chores_of(id));
+        }
+    }
+
+    /// Posts what a link owes. What finds no room waits, and the completion that makes room wakes a sleeper.
+    pub(super) fn do_chores_of(&mut self, id: LinkId) {
+        while let Some(link) = self.links.get(id) {
+            if link.state == State::Stopping {
+                return self.abort(id);
+            }
+            let Some(chore) = link.next_chore() else { return };
+            if !self.stock.admits_chore(link) || !self.path.has_room(&mut link.queue, 1) {
+                return self.links.schedule(id);
+            }
+            let Some((action, bytes, then)) = link.take_chore(chore) else { return };
+            if let Err(why) = self.post_cell(id, action, bytes, then) {
+                self.links.stop(id, why);
+            }
+        }
+    }
+
+    /// The thorough part of a poll.
+    #[inline(never)]
+    pub(super) fn keep_time(&mut self, events: &mut Events<'_>) {
+        let now = Instant::now();
+        if now >= self.next_look_at_events {
+            self.next_look_at_events = now + EVENTS_INTERVAL;
+            self.queues.site.adapter.read_events();
+        }
+        self.heed_adapter();
+        if now >= self.next_probe {
+            self.next_probe = now + self.queues.site.settings.probe_interval();
+            self.links.probe_idle();
+        }
+        if !self.links.timed.is_empty() {
+            let mut timed = std::mem::take(&mut self.links.timed);
+            timed.retain(|&id| !self.advance_ending(id, now, events));
+            self.links.timed.append(&mut timed);
+        }
+        self.do_chores();
+    }
+
+    /// Acts on the adapter's events, whichever worker has read them.
+    pub(super) fn heed_adapter(&mut self) {
+        let site = &self.queues.site;
+        let now = site.adapter.health.of(site.port);
+        let before = std::mem::replace(&mut self.condition, now);
+        if now.faults != before.faults {
+            self.links.stop_all(&Code::LinkDown.because("the adapter has failed; see the kernel's log"));
+        } else if now.outages != before.outages {
+            self.links.stop_all(&Code::LinkDown.because("the port went down; check its cable"));
+        } else if now.doubts != before.doubts {
+            self.links.probe_idle();
+        }
+    }
+
+    /// The descriptors are silenced here and not on waking, so that a message waits for no system call.
+    pub(super) fn prepare_to_sleep(&mut self) -> Armed {
+        let mut ready = [MaybeUninit::uninit(); 2];
+        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default())) else {
+            return Armed::Busy;
+        };
+        for event in ready {
+            if event.data.u64() == ADAPTER_EVENTS {
+                self.queues.site.adapter.read_events();
+            } else {
+                std::iter::from_fn(|| self.queues.take_event()).for_each(|queue| self.path.woken(queue));
+            }
+        }
+        self.heed_adapter();
+        self.do_chores();
+        if !self.news.is_empty() || !self.path.arm() {
+            return Armed::Busy;
+        }
+        if self.links.is_empty() {
+            return Armed::Asleep(None);
+        }
+        let deadlines = (0..self.links.timed.len()).filter_map(|at| self.links.get(self.links.timed[at])?.deadline);
+        match deadlines.fold(self.next_probe, Instant::min).checked_duration_since(Instant::now()) {
+            Some(wait) => Armed::Asleep(Some(wait)),
+            None => Armed::Busy,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! A reliable connected queue pair, from its making to its end.
+
+use std::sync::Arc;
+
+use laneway_plugin_api::{Code, Result};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::memory::not_locked;
+use crate::owned::checked;
+use crate::sys::*;
+use crate::{Introduction, Owned, Path, Queues, SEND_DEPTH, Settings, Site};
+
+/// Queue pair numbers and packet sequence numbers have 24 bits.
+const NUMBER_MASK: u32 = 0xff_ffff;
+
+/// A link's queue pair, which receives through its port's shared queue.
+pub struct QueuePair {
+    object: Owned<ibv_qp>,
+    queues: Arc<Queues>,
+    inline_limit: usize,
+    /// Random, so that packets meant for an earlier queue pair of this number are not taken for this one's.
+    first_sequence: u32,
+}
+
+impl QueuePair {
+    /// Makes a queue pair whose requests have up to `list` entries, or `inline` bytes if the adapter allows as many.
+    pub fn new(queues: &Arc<Queues>, list: u32, inline: u32) -> Result<QueuePair> {
+        let adapter = &queues.site.adapter;
+        let (srq, send_cq, recv_cq) = (queues.receives.as_ptr(), queues.sent.as_ptr(), queues.received.as_ptr());
+        let make = |max_inline_data| {
+            let cap = ibv_qp_cap {
+                max_send_wr: SEND_DEPTH as u32,
+                max_send_sge: list,
+                max_inline_data,
+                ..Default::default()
+            };
+            let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type: IBV_QPT_RC, ..Default::default() };
+            // SAFETY: the queue pair keeps all that it is made from.
+            let object = unsafe {
+                let made = (adapter.library.ibv_create_qp)(adapter.protection.as_ptr(), &mut wanted);
+                Owned::new(made, adapter.library.ibv_destroy_qp)
+            };
+            object.map(|object| (object, wanted.cap.max_inline_data as usize))
+        };
+        // No call tells how much an adapter takes inline.
+        let (object, inline_limit) = make(inline)
+            .or_else(|_| make(inline / 4))
+            .or_else(|_| make(0))
+            .map_err(|cause| not_locked(Code::Exhausted, "make a queue pair", cause))?;
+        QueuePair::adopt(queues, object, inline_limit)
+    }
+
+    /// Takes a queue pair that was just made on these queues, in a vendor's own way.
+    pub fn adopt(queues: &Arc<Queues>, object: Owned<ibv_qp>, inline_limit: usize) -> Result<QueuePair> {
+        let (site, first_sequence) = (&queues.site, random()? as u32 & NUMBER_MASK);
+        let pair = QueuePair { object, queues: queues.clone(), inline_limit, first_sequence };
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            pkey_index: site.pkey_index,
+            port_num: site.port,
+            qp_access_flags: site.adapter.remote_access(),
+            ..Default::default()
+        };
+        pair.modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS).map(|()| pair)
+    }
+
+    /// The library's object.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut ibv_qp {
+        self.object.as_ptr()
+    }
+
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        // SAFETY: the object is live.
+        unsafe { (*self.as_ptr()).qp_num }
+    }
+
+    /// The most bytes that one request takes inline.
+    #[inline]
+    pub fn inline_limit(&self) -> usize {
+        self.inline_limit
+    }
+
+    /// What the peer's queue pair needs to connect to this one.
+    pub fn introduction(&self) -> Introduction {
+        (u128::from(self.first_sequence) << 32 | u128::from(self.number())).to_le_bytes()
+    }
+
+    /// Makes it ready to receive and to send.
+    pub fn connect(&self, path: &Path, peer: &Introduction) -> Result<()> {
+        let peer = u128::from_le_bytes(*peer);
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_RTR,
+            ah_attr: path.vector,
+            path_mtu: path.mtu,
+            dest_qp_num: peer as u32 & NUMBER_MASK,
+            rq_psn: (peer >> 32) as u32 & NUMBER_MASK,
+            max_dest_rd_atomic: path.reads,
+            min_rnr_timer: Settings::NOT_READY_TIMER,
+            sq_psn: self.first_sequence,
+            max_rd_atomic: path.reads,
+            timeout: self.queues.site.settings.timeout(),
+            retry_cnt: Settings::RETRIES,
+            rnr_retry: Settings::NOT_READY_RETRIES,
+            ..Default::default()
+        };
+        let whence = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+        self.modify(attributes, whence | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)?;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.modify(
+            ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attributes },
+            retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
+        )
+    }
+
+    /// Stops it, and has its outstanding requests flushed.
+    pub fn abort(&self) {
+        // This fails only once the device has gone, which has stopped it too.
+        let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, 0);
+    }
+
+    fn modify(&self, attributes: ibv_qp_attr, mask: u32) -> Result<()> {
+        // SAFETY: the object is live.
+        unsafe { modify(&self.queues.site, self.as_ptr(), attributes, mask) }
+    }
+}
+
+/// Moves any kind of queue pair to the state in `attributes`, and sets those that `mask` names.
+///
+/// # Safety
+/// `pair` is a live queue pair of the site's adapter.
+pub unsafe fn modify(site: &Site, pair: *mut ibv_qp, mut attributes: ibv_qp_attr, mask: u32) -> Result<()> {
+    // SAFETY: the caller vouches for the queue pair.
+    let status = unsafe { (site.adapter.library.ibv_modify_qp)(pair, &mut attributes, mask | IBV_QP_STATE) };
+    checked(status).map_err(|cause| match attributes.qp_state {
+        IBV_QPS_RTR => Code::Unreachable.while_doing("find a path to the peer's port", cause),
+        _ => Code::Failed.while_doing("set up a queue pair", cause),
+    })
+}
+
+/// Bits that nobody can guess.
+pub fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty())
+        .map_err(|cause| Code::Failed.while_doing("get random bytes", cause))?;
+    Ok(u64::from_ne_bytes(bytes))
+}

@@ -1,0 +1,75 @@
+//! The queues that all of a port's links share.
+
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::Arc;
+
+use laneway_plugin_api::{Code, Result};
+use rustix::fs::{OFlags, fcntl_setfl};
+
+use crate::memory::not_locked;
+use crate::sys::*;
+use crate::{Owned, Site};
+
+/// A port's shared receive queue and its two completion queues.
+pub struct Queues {
+    /// The shared receive queue, whose entries have one buffer each.
+    pub receives: Owned<ibv_srq>,
+    /// The completion queue for sends.
+    pub sent: Owned<ibv_cq>,
+    /// The completion queue for receives.
+    pub received: Owned<ibv_cq>,
+    channel: Owned<ibv_comp_channel>,
+    /// The port of an adapter that they are on.
+    pub site: Arc<Site>,
+}
+
+impl Queues {
+    /// The most buffers in the shared receive queue. Drivers add one entry and round up to a power of two.
+    pub const RECEIVE_DEPTH: usize = 2047;
+    /// The most requests that all links together have outstanding: a failure gives each a completion.
+    pub const SEND_DEPTH: usize = 4095;
+
+    pub(crate) fn open(site: &Arc<Site>) -> Result<Queues> {
+        let adapter = &site.adapter;
+        let (library, context) = (adapter.library, adapter.context.as_ptr());
+        let attr = ibv_srq_attr { max_wr: Queues::RECEIVE_DEPTH as u32, max_sge: 1, srq_limit: 0 };
+        let mut wanted = ibv_srq_init_attr { attr, ..Default::default() };
+        // SAFETY: each object is made from live ones, and dropped before them.
+        let queues = unsafe {
+            let channel = Owned::new((library.ibv_create_comp_channel)(context), library.ibv_destroy_comp_channel)
+                .map_err(|cause| Code::Exhausted.while_doing("make a completion channel", cause))?;
+            let completions = |depth: usize| {
+                let queue = (library.ibv_create_cq)(context, depth as i32, ptr::null_mut(), channel.as_ptr(), 0);
+                Owned::new(queue, library.ibv_destroy_cq)
+                    .map_err(|cause| not_locked(Code::Exhausted, "make a completion queue", cause))
+            };
+            let (sent, received) = (completions(Queues::SEND_DEPTH)?, completions(Queues::RECEIVE_DEPTH)?);
+            let receives =
+                Owned::new((library.ibv_create_srq)(adapter.protection.as_ptr(), &mut wanted), library.ibv_destroy_srq)
+                    .map_err(|cause| not_locked(Code::Exhausted, "make a shared receive queue", cause))?;
+            Queues { receives, sent, received, channel, site: site.clone() }
+        };
+        fcntl_setfl(queues.channel(), OFlags::NONBLOCK)
+            .map_err(|cause| Code::Failed.while_doing("watch a completion channel", cause))?;
+        Ok(queues)
+    }
+
+    /// Readable while an armed completion queue has an event.
+    pub(crate) fn channel(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps the descriptor open.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
+    }
+
+    /// Takes one event from the channel, and returns its completion queue.
+    pub(crate) fn take_event(&self) -> Option<*mut ibv_cq> {
+        let (library, mut queue, mut context) = (self.site.adapter.library, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live and does not block, and it names one of the queues here.
+        unsafe {
+            ((library.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut context) == 0).then(|| {
+                (library.ibv_ack_cq_events)(queue, 1);
+                queue
+            })
+        }
+    }
+}

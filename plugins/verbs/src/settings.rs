@@ -1,0 +1,90 @@
+//! What an operator can set.
+
+use std::time::Duration;
+
+use laneway_plugin_api::{Code, Result, Values};
+
+/// Declares the settings of every RDMA transport, followed by any that are given.
+#[macro_export]
+macro_rules! settings {
+    ($($own:expr),* $(,)?) => {{
+        use ::laneway_plugin_api::Setting;
+        use ::laneway_plugin_api::SettingKind::{Count, Duration, Switch, Text};
+        &[
+            Setting::new("gid_index", Text, "auto", "The port's GID to send from; auto prefers RoCE v2, then IPv4."),
+            Setting::new("pkey", Count, "0", "The partition to join; 0 means the first of which the port is a full member."),
+            Setting::new("service_level", Count, "0", "The service level of all traffic, up to 15."),
+            Setting::new("traffic_class", Count, "0", "The traffic class, up to 255; on RoCE v2, four times the DSCP."),
+            Setting::new("keepalive", Duration, "10s", "The time within which a dead peer or a cut link is noticed."),
+            Setting::new("on_demand_paging", Switch, "on", "Registers memory without pinning it, if the adapter can."),
+            Setting::new("gpu_direct", Switch, "on", "Lets the adapter reach GPU memory, if the drivers offer that."),
+            Setting::new("relaxed_ordering", Switch, "off", "Lets PCIe reorder the adapter's writes to user memory."),
+            $($own,)*
+        ]
+    }};
+}
+
+/// How often a request is sent again before its link is given up: the most that adapters allow.
+const RETRIES: u8 = 7;
+
+/// The settings that every RDMA transport has.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub(crate) gid_index: Option<u8>,
+    pub(crate) pkey: Option<u16>,
+    pub(crate) service_level: u8,
+    pub(crate) traffic_class: u8,
+    pub(crate) keepalive: Duration,
+    pub(crate) on_demand_paging: bool,
+    pub(crate) gpu_direct: bool,
+    pub(crate) relaxed_ordering: bool,
+}
+
+impl Settings {
+    /// A queue pair's `retry_cnt`.
+    pub const RETRIES: u8 = RETRIES;
+    /// A queue pair's `rnr_retry`: for ever, since a peer that says "not ready" is alive.
+    pub const NOT_READY_RETRIES: u8 = 7;
+    /// A queue pair's `min_rnr_timer`: 0.64 ms.
+    pub const NOT_READY_TIMER: u8 = 12;
+
+    pub(crate) fn read(values: &Values) -> Result<Settings> {
+        let refuse = |name: &str, value: &dyn std::fmt::Debug, expected: &str| {
+            Code::Invalid.because(format!("the setting {name} cannot be {value:?}; expected {expected}"))
+        };
+        let up_to = |name, most: u64| match values.number(name) {
+            number if number <= most => Ok(number),
+            number => Err(refuse(name, &number, &format!("at most {most}"))),
+        };
+        let gid_index = match values.text("gid_index").trim() {
+            text if text.eq_ignore_ascii_case("auto") => None,
+            text => Some(text.parse().map_err(|_| refuse("gid_index", &text, "auto or a number up to 255"))?),
+        };
+        let keepalive = values.duration("keepalive");
+        if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&keepalive) {
+            return Err(refuse("keepalive", &keepalive, "a time from 100ms to 1h"));
+        }
+        Ok(Settings {
+            gid_index,
+            pkey: Some(up_to("pkey", u16::MAX.into())? as u16).filter(|&pkey| pkey != 0),
+            service_level: up_to("service_level", 15)? as u8,
+            traffic_class: up_to("traffic_class", u8::MAX.into())? as u8,
+            keepalive,
+            on_demand_paging: values.switch("on_demand_paging"),
+            gpu_direct: values.switch("gpu_direct"),
+            relaxed_ordering: values.switch("relaxed_ordering"),
+        })
+    }
+
+    /// A queue pair's `timeout`, which stands for 4.096 µs times two to its power. All tries take at most 0.6 of the
+    /// keepalive.
+    pub fn timeout(&self) -> u8 {
+        let one_try = self.keepalive.mul_f64(0.6) / (u32::from(RETRIES) + 1);
+        (one_try.as_nanos() / 4096).ilog2() as u8
+    }
+
+    /// How often idle links are probed.
+    pub(crate) fn probe_interval(&self) -> Duration {
+        self.keepalive / 3
+    }
+}
