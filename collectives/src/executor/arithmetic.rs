@@ -1,0 +1,137 @@
+//! Combining host memory, by the same rules as a memory engine's reduction.
+
+use std::ops::{Add, Mul};
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use laneway::{Element, Reduce};
+
+/// `count` elements at each of three addresses. `into` is the same as an operand, or apart from it.
+#[derive(Clone, Copy)]
+pub(super) struct Operands {
+    pub left: *const u8,
+    pub right: *const u8,
+    pub into: *mut u8,
+    pub count: usize,
+}
+
+/// Returns false, having done nothing, for a reduction that it does not know.
+///
+/// # Safety
+/// The operands must be aligned and readable, and the result writable.
+pub(super) unsafe fn combine(reduce: Reduce, element: Element, operands: Operands) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        unsafe fn with_avx2(reduce: Reduce, element: Element, operands: Operands) -> bool {
+            // SAFETY: the caller vouches for the memory.
+            unsafe { any(reduce, element, operands) }
+        }
+        // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
+        return unsafe { with_avx2(reduce, element, operands) };
+    }
+    // SAFETY: the caller vouches for the memory.
+    unsafe { any(reduce, element, operands) }
+}
+
+#[inline(always)]
+unsafe fn any(reduce: Reduce, element: Element, operands: Operands) -> bool {
+    macro_rules! by {
+        ($number:ty, $each:ident, $sum:expr, $product:expr, $is_less:expr) => {
+            // SAFETY: the type is the element's, and the caller vouches for the memory.
+            unsafe {
+                match reduce {
+                    Reduce::Sum => $each(operands, $sum),
+                    Reduce::Product => $each(operands, $product),
+                    Reduce::Minimum => {
+                        each(operands, |left: $number, right| if $is_less(right, left) { right } else { left })
+                    }
+                    Reduce::Maximum => {
+                        each(operands, |left: $number, right| if $is_less(left, right) { right } else { left })
+                    }
+                    _ => return false,
+                }
+            }
+        };
+    }
+    macro_rules! integer {
+        ($number:ty) => {
+            by!($number, each, <$number>::wrapping_add, <$number>::wrapping_mul, is_less)
+        };
+    }
+    match element {
+        Element::U8 => integer!(u8),
+        Element::U16 => integer!(u16),
+        Element::U32 => integer!(u32),
+        Element::U64 => integer!(u64),
+        Element::I8 => integer!(i8),
+        Element::I16 => integer!(i16),
+        Element::I32 => integer!(i32),
+        Element::I64 => integer!(i64),
+        Element::F16 => by!(i16, each_f16, f32::add, f32::mul, is_less_as_float::<0x7c00>),
+        Element::Bf16 => by!(i16, each_bf16, f32::add, f32::mul, is_less_as_float::<0x7f80>),
+        Element::F32 => by!(f32, each, f32::add, f32::mul, is_less),
+        Element::F64 => by!(f64, each, f64::add, f64::mul, is_less),
+        _ => return false,
+    }
+    true
+}
+
+#[inline(always)]
+fn is_less<T: PartialOrd>(left: T, right: T) -> bool {
+    left < right
+}
+
+/// Compares the bits of two 16-bit floats. Converting them instead would change a signalling NaN that is kept.
+#[inline(always)]
+fn is_less_as_float<const INFINITY: i16>(left: i16, right: i16) -> bool {
+    let signed = |bits: i16| if bits < 0 { -(bits & i16::MAX) } else { bits };
+    (left & i16::MAX <= INFINITY) & (right & i16::MAX <= INFINITY) & (signed(left) < signed(right))
+}
+
+/// A block is read whole before it is written, so the compiler can use vectors though the result may be an operand.
+/// One loop serves in place and not, so that ranks agree even on which NaN survives.
+#[inline(always)]
+unsafe fn each<T: Copy>(Operands { left, right, into, count }: Operands, operation: impl Fn(T, T) -> T) {
+    const BLOCK: usize = 32;
+    let (left, right, into) = (left.cast::<T>(), right.cast::<T>(), into.cast::<T>());
+    // SAFETY: every index is below the count, and the caller vouches for the memory.
+    unsafe {
+        for at in (0..count / BLOCK).map(|block| block * BLOCK) {
+            let (mut block, right) =
+                (left.add(at).cast::<[T; BLOCK]>().read(), right.add(at).cast::<[T; BLOCK]>().read());
+            for lane in 0..BLOCK {
+                block[lane] = operation(block[lane], right[lane]);
+            }
+            into.add(at).cast::<[T; BLOCK]>().write(block);
+        }
+        for at in count / BLOCK * BLOCK..count {
+            into.add(at).write(operation(left.add(at).read(), right.add(at).read()));
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn each_bf16(operands: Operands, operation: impl Fn(f32, f32) -> f32) {
+    let widen = |number: bf16| f32::from_bits(u32::from(number.to_bits()) << 16);
+    // SAFETY: the caller vouches for the memory.
+    unsafe { each(operands, |left, right| bf16::from_f32(operation(widen(left), widen(right)))) }
+}
+
+/// The CPU's own conversions are reached only a slice at a time.
+#[inline(always)]
+unsafe fn each_f16(Operands { left, right, into, count }: Operands, operation: impl Fn(f32, f32) -> f32) {
+    const BLOCK: usize = 256;
+    let mut wide = [[0.0; BLOCK]; 2];
+    for at in (0..count).step_by(BLOCK) {
+        let length = BLOCK.min(count - at);
+        let [results, rights] = wide.each_mut().map(|wide| &mut wide[..length]);
+        // SAFETY: the block is within the count, and each slice is gone before the next is made.
+        unsafe {
+            std::slice::from_raw_parts(left.cast::<f16>().add(at), length).convert_to_f32_slice(results);
+            std::slice::from_raw_parts(right.cast::<f16>().add(at), length).convert_to_f32_slice(rights);
+            results.iter_mut().zip(rights).for_each(|(left, right)| *left = operation(*left, *right));
+            std::slice::from_raw_parts_mut(into.cast::<f16>().add(at), length).convert_from_f32_slice(results);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Schedules on a model of the executor, whose steps end in any order and whose sends wait to be received.
+
+use std::collections::{HashMap, VecDeque};
+
+use laneway::{Element, Reduce};
+
+use super::*;
+
+/// One rank. Its memory is bytes, which add up with wrapping.
+struct Player {
+    schedule: Schedule,
+    areas: [Vec<u8>; 3],
+    next: usize,
+    busy: u64,
+    /// The ranks whose start is known to have come before what this one has done.
+    heard: u128,
+}
+
+impl Player {
+    fn bytes(&mut self, span: Span) -> &mut [u8] {
+        &mut self.areas[span.area as usize][span.start..span.end()]
+    }
+}
+
+/// A step under way: its rank, its index, and whom that rank had heard from as it started.
+type Posted = (usize, usize, u128);
+
+fn play(players: &mut [Player], random: &mut fastrand::Rng) {
+    let mut channels: HashMap<(usize, usize), [VecDeque<Posted>; 2]> = HashMap::new();
+    let (mut ready, mut woken) = (Vec::new(), Vec::from_iter(0..players.len()));
+    loop {
+        for rank in woken.drain(..) {
+            let player = &mut players[rank];
+            while let Some(step) = player.schedule.steps.get(player.next).filter(|it| it.after & player.busy == 0) {
+                let posted = (rank, player.next, player.heard);
+                player.busy |= 1 << (player.next % WINDOW);
+                player.next += 1;
+                let (pair, side) = match step.action {
+                    Action::Send { to, .. } => ((rank, to), 0),
+                    Action::Receive { from, .. } => ((from, rank), 1),
+                    _ => {
+                        ready.push([posted; 2]);
+                        continue;
+                    }
+                };
+                let queues = channels.entry(pair).or_default();
+                queues[side].push_back(posted);
+                if queues.iter().all(|queue| !queue.is_empty()) {
+                    ready.push(queues.each_mut().map(|queue| queue.pop_front().unwrap()));
+                }
+            }
+        }
+        if ready.is_empty() {
+            break;
+        }
+        let both = ready.swap_remove(random.usize(..ready.len()));
+        let [(source, _, heard), (sink, ..)] = both;
+        let (bytes, into) = match both.map(|(rank, step, _)| players[rank].schedule.steps[step].action) {
+            [
+                Action::Send { from, .. } | Action::Copy { from, .. },
+                Action::Receive { into, .. } | Action::Copy { into, .. },
+            ] => (players[source].bytes(from).to_vec(), into),
+            [Action::Combine { left, right, into }, _] => {
+                assert!(
+                    [left, right].iter().all(|&it| it == into || !it.overlaps(into)) && left.length == right.length
+                );
+                let left = players[sink].bytes(left).to_vec();
+                (
+                    left.iter()
+                        .zip(players[sink].bytes(right))
+                        .map(|(left, right)| left.wrapping_add(*right))
+                        .collect(),
+                    into,
+                )
+            }
+            _ => unreachable!(),
+        };
+        assert_ne!(into.area, Area::Input);
+        players[sink].bytes(into).copy_from_slice(&bytes);
+        players[sink].heard |= heard;
+        for (rank, step, _) in both {
+            players[rank].busy &= !(1 << (step % WINDOW));
+            woken.push(rank);
+        }
+    }
+}
+
+/// Each rank's call and input, and what its output must be. In place, what is not output must stay.
+fn case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)> {
+    let (which, root, reduce, most) =
+        (random.u8(..9), random.usize(..size), Reduce::Sum, [0, 1, 3, 20][random.usize(..4)]);
+    let (is_varying, even) = (which >= 6, random.usize(..=most));
+    let mut count = || if is_varying { random.usize(..=most) } else { even };
+    let matrix: Vec<Vec<_>> = (0..size).map(|_| (0..size).map(|_| count()).collect()).collect();
+    let mut bytes = |count: usize| (0..count).map(|_| random.u8(..)).collect::<Vec<_>>();
+    let blocks: Vec<Vec<_>> = matrix
+        .iter()
+        .map(|row| {
+            (0..size).map(|at| bytes(if which % 3 == 2 && which > 2 { row[at] } else { matrix[0][at] })).collect()
+        })
+        .collect();
+    let add =
+        |sum: Vec<u8>, next: Vec<u8>| sum.iter().zip(next).map(|(left, right)| left.wrapping_add(right)).collect();
+    let sum = |at: usize| blocks.iter().map(|row| row[at].clone()).reduce(add).unwrap();
+    let counts = || is_varying.then(|| matrix[0].clone().into());
+    let of_rank = |rank: usize| match which {
+        0 => (Kind::Broadcast { root }, blocks[rank][0].clone(), blocks[root][0].clone()),
+        1 => (Kind::Reduce { reduce, root }, blocks[rank][0].clone(), if rank == root { sum(0) } else { Vec::new() }),
+        2 => (Kind::Allreduce { reduce }, blocks[rank][0].clone(), sum(0)),
+        3 | 6 => (Kind::ReduceScatter { reduce, counts: counts() }, blocks[rank].concat(), sum(rank)),
+        4 | 7 => (Kind::Allgather { counts: counts() }, blocks[0][rank].clone(), blocks[0].concat()),
+        _ => {
+            let counts =
+                is_varying.then(|| Box::new([matrix[rank].clone(), matrix.iter().map(|row| row[rank]).collect()]));
+            (
+                Kind::AllToAll { counts },
+                blocks[rank].concat(),
+                blocks.iter().flat_map(|row| row[rank].clone()).collect(),
+            )
+        }
+    };
+    (0..size).map(of_rank).collect()
+}
+
+#[test]
+fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started() {
+    for seed in 0..1500 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let size = if seed % 50 == 0 { random.usize(20..=70) } else { random.usize(1..=13) };
+        let policy = Policy {
+            costs: Costs::default(),
+            algorithm: random.choice([Algorithm::Knomial, Algorithm::Scatter, Algorithm::Ring]),
+            radix: Some(random.usize(2..=if seed % 3 == 0 { 16 } else { 4 })),
+            piece: random.choice([1, 3, 7, 1000]).map(|piece| if size > 13 { piece * 4 } else { piece }),
+        };
+        let (ranks, is_on_device) = (case(&mut random, size), random.u8(..4) == 0);
+        let player = |(rank, (kind, input, output)): (usize, &(Kind, Vec<u8>, Vec<u8>))| {
+            let suits =
+                matches!(kind, Kind::Broadcast { .. } | Kind::Allreduce { .. } | Kind::AllToAll { counts: None });
+            let (is_in_place, lengths) = (suits && random.bool(), [input.len(), output.len()]);
+            let call = Call { kind: kind.clone(), element: Element::U8, lengths, is_in_place, is_on_device };
+            let schedule = Schedule::new(call, rank, size, &policy).unwrap();
+            let output = if is_in_place { input.clone() } else { vec![0xaa; output.len()] };
+            let areas = [input.clone(), output, vec![0x55; schedule.scratch]];
+            Player { schedule, areas, next: 0, busy: 0, heard: 1 << rank }
+        };
+        let mut players: Vec<_> = ranks.iter().enumerate().map(player).collect();
+        play(&mut players, &mut random);
+        for (player, (_, _, expected)) in players.iter().zip(&ranks) {
+            let about = format!("seed {seed}: {} on {size} ranks", player.schedule.title);
+            assert_eq!(player.schedule.title, players[0].schedule.title, "{about}");
+            assert_eq!((player.next, player.busy), (player.schedule.steps.len(), 0), "{about}");
+            assert_eq!(&player.areas[Area::Output as usize], expected, "{about}");
+            assert_eq!(player.heard.count_ones() as usize, size, "{about}");
+        }
+    }
+}
+
+fn allreduce_of(bytes: usize, size: usize, costs: [f64; 4]) -> Schedule {
+    let kind = Kind::Allreduce { reduce: Reduce::Sum };
+    let call = Call { kind, element: Element::U8, lengths: [bytes; 2], is_in_place: true, is_on_device: false };
+    Schedule::new(call, 0, size, &Policy { costs: Costs(costs), ..Policy::default() }).unwrap()
+}
+
+#[test]
+fn the_slower_a_lane_answers_the_longer_whole_buffers_are_exchanged() {
+    let is_whole = |bytes, latency| allreduce_of(bytes, 16, [latency, 0.1, latency, 0.1]).title.contains("knomial");
+    assert!(is_whole(8, 100.0) && !is_whole(16 << 10, 100.0));
+    assert!(is_whole(16 << 10, 25_000.0) && !is_whole(16 << 20, 25_000.0));
+}
+
+#[test]
+fn a_huge_collective_has_bounded_steps_and_little_scratch_memory() {
+    for size in [2, 6, 1000] {
+        let schedule = allreduce_of(64 << 30, size, Costs::default().0);
+        assert!(schedule.steps.len() < 100_000 && schedule.scratch < 256 << 20, "{}", schedule.title);
+    }
+}
