@@ -1,0 +1,126 @@
+//! What a test can do to the fabric, and learn from it.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::adapter::Kind;
+use crate::devices::{DEVICES, Device};
+use crate::fabric::Fabric;
+use crate::kernel::event;
+
+/// A request that is about to be executed.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet {
+    /// The device that sends it.
+    pub from: Device,
+    /// The number of its queue pair or initiator.
+    pub sender: u32,
+    /// The number of the queue pair or target that it is for.
+    pub receiver: u32,
+    /// Its `MLX5_OPCODE_`.
+    pub opcode: u8,
+    /// The bytes that it moves.
+    pub length: usize,
+}
+
+/// What exists on one device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    /// Reliably connected queue pairs.
+    pub connected: usize,
+    /// DC initiators.
+    pub initiators: usize,
+    /// DC targets.
+    pub targets: usize,
+    /// The bytes of all rings and regions, which a kernel would pin.
+    pub pinned: usize,
+}
+
+type Watcher = Box<dyn FnMut(&Packet) -> Option<u8> + Send>;
+
+#[derive(Default)]
+pub struct Interference {
+    pub is_held: bool,
+    pub is_unplugged: [bool; DEVICES.len()],
+    pub lacks_doorbell_pages: bool,
+    pub lacks_dc: bool,
+    pub watcher: Option<Watcher>,
+}
+
+/// The sole right to interfere with the fabric. Dropping it ends all interference.
+pub struct Control {
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Control {
+    /// Waits for any other holder to finish. Every test of a program in which one interferes starts with this.
+    pub fn take() -> Control {
+        static TURN: Mutex<()> = Mutex::new(());
+        Control { _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) }
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Fabric) -> T) -> T {
+        Fabric::enter(work).expect("a watcher may not use the control")
+    }
+
+    /// Stops the adapters from working by themselves, or lets them again.
+    pub fn hold(&self, is_held: bool) {
+        self.with(|fabric| fabric.interference.is_held = is_held);
+    }
+
+    /// Executes all that can be executed now, even if the adapters are held.
+    pub fn run(&self) {
+        self.with(Fabric::run);
+    }
+
+    /// Shows `watcher` each request, once, before it is executed. One for which it gives a
+    /// [syndrome](crate::syndrome) fails with that.
+    pub fn watch(&self, watcher: impl FnMut(&Packet) -> Option<u8> + Send + 'static) {
+        self.with(|fabric| fabric.interference.watcher = Some(Box::new(watcher)));
+    }
+
+    /// Pulls a device's cable, or puts it back.
+    pub fn unplug(&self, device: Device, is_unplugged: bool) {
+        self.with(|fabric| {
+            fabric.interference.is_unplugged[usize::from(device.0)] = is_unplugged;
+            let kind = if is_unplugged { event::PORT_ERROR } else { event::PORT_ACTIVE };
+            for context in fabric.contexts.values().filter(|context| context.device == device) {
+                fabric.event_files.entry(context.events).and_modify(|file| file.raise(1, kind));
+            }
+        });
+    }
+
+    /// Refuses the doorbell pages that thread domains need, as an adapter does that has run out.
+    pub fn exhaust_doorbell_pages(&self) {
+        self.with(|fabric| fabric.interference.lacks_doorbell_pages = true);
+    }
+
+    /// Refuses DC initiators and targets, as some firmware does.
+    pub fn withhold_dc(&self) {
+        self.with(|fabric| fabric.interference.lacks_dc = true);
+    }
+
+    /// Counts what exists on a device.
+    pub fn census(&self, device: Device) -> Census {
+        self.with(|fabric| {
+            let is_here = |context| fabric.contexts[context].device == device;
+            let pairs = || fabric.queue_pairs.values().filter(|pair| is_here(&pair.context));
+            let count = |is_kind: fn(&Kind) -> bool| pairs().filter(|pair| is_kind(&pair.kind)).count();
+            let pinned = (pairs().map(|pair| (&pair.context, pair.ring.length)))
+                .chain(fabric.regions.values().map(|region| (&region.context, region.length)))
+                .chain(fabric.completion_queues.values().map(|queue| (&queue.context, queue.ring.length)))
+                .chain(fabric.receive_queues.values().map(|queue| (&queue.context, queue.ring.length)));
+            Census {
+                connected: count(|kind| matches!(kind, Kind::Connected)),
+                initiators: count(|kind| matches!(kind, Kind::Initiator)),
+                targets: count(|kind| matches!(kind, Kind::Target { .. })),
+                pinned: pinned.filter(|(context, _)| is_here(context)).map(|(_, bytes)| bytes).sum(),
+            }
+        })
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.with(|fabric| fabric.interference = Interference::default());
+    }
+}
