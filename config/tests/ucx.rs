@@ -96,9 +96,10 @@ fn values_are_read_as_people_type_them() {
         ("inter:1.5M", "rendezvous_threshold=1536KiB local_rendezvous_threshold=auto"),
     ];
     assert_meanings("UCX_RNDV_THRESH", &by_distance);
-    let times = [("20", "tcp.keepalive=20s"), ("1.5s", "tcp.keepalive=1500ms"), ("1h", "tcp.keepalive=3600s")];
-    assert_meanings("UCX_KEEPALIVE_INTERVAL", &times);
-    assert_meanings("UCX_KEEPALIVE_INTERVAL", &[("inf", ""), ("20000000.00us", "tcp.keepalive=20s")]);
+    for (typed, time) in [("20", "20s"), ("1.5s", "1500ms"), ("1h", "3600s"), ("20000000.00us", "20s")] {
+        let meant = ["tcp", "rc_verbs", "rc_mlx5", "dc_mlx5"].map(|plugin| format!("{plugin}.keepalive={time}"));
+        assert_meanings("UCX_KEEPALIVE_INTERVAL", &[(typed, &meant.join(" ")), ("inf", "")]);
+    }
     assert_meanings("UCX_LOG_LEVEL", &[("DIAG", "log=info"), ("req", "log=trace")]);
     assert_meanings("UCX_MAX_RNDV_LANES", &[("2", "max_rails=2")]);
     assert_meanings("UCX_RNDV_FRAG_MEM_TYPE", &[("cuda", "staging_memory=cuda"), ("host,cuda", "staging_memory=auto")]);

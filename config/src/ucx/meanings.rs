@@ -24,6 +24,12 @@ impl Meaning {
     pub fn one(name: &str, value: impl ToString) -> Meaning {
         Meaning { settings: vec![(name.into(), value.to_string())], note: String::new() }
     }
+
+    /// The same setting of several plugins.
+    fn of_each(plugins: &[&str], name: &str, value: &str) -> Meaning {
+        let settings = plugins.iter().map(|plugin| (format!("{plugin}.{name}"), value.into())).collect();
+        Meaning { settings, note: String::new() }
+    }
 }
 
 /// The name that UCX's manual gives to a setting with several.
@@ -163,7 +169,7 @@ fn staging_memory(text: &str) -> Outcome {
 fn keepalive(text: &str) -> Outcome {
     match if is_auto(text) { 0 } else { forms::nanoseconds(text)? } {
         0 | u64::MAX => Ok(Meaning::none("no effect: a dead peer is always noticed")),
-        time => Ok(Meaning::one("tcp.keepalive", forms::show_time(time))),
+        time => Ok(Meaning::of_each(&[&["tcp"], &RDMA[..]].concat(), "keepalive", &forms::show_time(time))),
     }
 }
 
@@ -179,9 +185,5 @@ fn switch(text: &str) -> Result<Option<String>, &'static str> {
 }
 
 fn rdma(name: &str, value: Option<String>) -> Outcome {
-    let Some(value) = value else { return Ok(Meaning::none("as by default")) };
-    Ok(Meaning {
-        settings: RDMA.map(|plugin| (format!("{plugin}.{name}"), value.clone())).into(),
-        ..Meaning::default()
-    })
+    Ok(value.map_or(Meaning::none("as by default"), |value| Meaning::of_each(&RDMA, name, &value)))
 }

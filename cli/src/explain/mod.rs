@@ -1,0 +1,104 @@
+//! `laneway explain`.
+
+mod plot;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use laneway::{Class, Context, Explanation, Threshold};
+use serde_json::{Value, json};
+
+use crate::output::{self, printable};
+use crate::{setup, size};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The plugins that may be used, such as mm, tcp or ^mm
+    #[arg(long, value_name = "LIST", alias = "transports")]
+    transport: Option<String>,
+    /// Also draw each route's cost by size in this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut settings = setup::with_transports(&setup::settings()?, options.transport.as_deref())?;
+    if settings.devices().to_string() == "all" {
+        settings.set("devices", "lo")?;
+    }
+    let explanation = explain(&laneway::open_with(settings)?)?;
+    let title = "From host memory to host memory, between two workers on this host";
+    if let Some(file) = &options.svg {
+        std::fs::write(file, plot::draw(&explanation, title)).with_context(|| format!("cannot write {file:?}"))?;
+    }
+    if options.json { output::line(object(&explanation)) } else { print(&explanation, title) }
+}
+
+/// Connects two workers, since only trying shows which lanes come up.
+fn explain(context: &Context) -> Result<Explanation> {
+    let (ours, theirs) = (context.worker()?, context.worker()?);
+    let endpoint = ours.connect(&theirs.address())?;
+    let (connected, start) = (endpoint.connected(), Instant::now());
+    while !connected.is_done() {
+        ensure!(
+            start.elapsed() < CONNECT_LIMIT,
+            "two workers of this process did not connect within {CONNECT_LIMIT:?}"
+        );
+        theirs.progress();
+        ours.wait(Some(Duration::ZERO));
+    }
+    connected.wait().map_err(laneway::Error::from)?;
+    let explanation = endpoint.explain(Class::HOST, Class::HOST)?;
+    endpoint.abort();
+    Ok(explanation)
+}
+
+fn print(explanation: &Explanation, title: &str) -> Result<()> {
+    output::line(title)?;
+    output::line(format_args!("Control lane: {}\n", printable(&explanation.control_lane)))?;
+    let head = ["sizes", "route", "fixed cost", "bandwidth"].map(String::from);
+    let rows: Vec<_> = [head].into_iter().chain(explanation.thresholds.iter().map(row)).collect();
+    output::table(2, "<<>>", &rows)?;
+    if !explanation.rejected.is_empty() {
+        output::line("\nRejected")?;
+        let rows: Vec<_> = explanation.rejected.iter().map(|it| [it.candidate.clone(), it.reason.clone()]).collect();
+        output::table(2, "<<", &rows)?;
+    }
+    explanation.notes.iter().try_for_each(|note| output::line(format_args!("\nNote: {}", printable(note))))
+}
+
+fn row(it: &Threshold) -> [String; 4] {
+    let sizes = size::display_range(it.first, it.last);
+    match &it.route {
+        Some(route) => {
+            [sizes, route.clone(), format!("{:.0} ns", it.fixed_ns), format!("{:.1} GB/s", it.bandwidth_gbs)]
+        }
+        None => [sizes, "none".into(), String::new(), String::new()],
+    }
+}
+
+fn object(explanation: &Explanation) -> Value {
+    let row = |it: &Threshold| {
+        json!({
+            "first": it.first,
+            "last": size::bound(it.last),
+            "route": it.route,
+            "fixed_ns": it.fixed_ns,
+            "bandwidth_gbs": it.bandwidth_gbs,
+        })
+    };
+    let rejected = explanation.rejected.iter().map(|it| json!({ "candidate": it.candidate, "reason": it.reason }));
+    json!({
+        "control_lane": explanation.control_lane,
+        "thresholds": explanation.thresholds.iter().map(row).collect::<Vec<_>>(),
+        "routes": explanation.routes.iter().map(row).collect::<Vec<_>>(),
+        "rejected": rejected.collect::<Vec<_>>(),
+        "notes": explanation.notes,
+    })
+}
