@@ -1,6 +1,8 @@
 //! The `laneway` command: what is installed, which route a message takes, and how fast it goes.
 
+mod config;
 mod conform;
+mod doctor;
 mod explain;
 mod info;
 mod output;
@@ -20,6 +22,10 @@ use clap::Parser;
 enum Command {
     /// List the plugins, their devices and what they can do
     Info(info::Options),
+    /// Print every setting and where it came from, or check a file
+    Config(config::Options),
+    /// Try what usually goes wrong, here or between two hosts, and give the remedies
+    Doctor(doctor::Options),
     /// Show the route for each size of message, and what was rejected and why
     Explain(explain::Options),
     /// Measure latency, bandwidth and message rate between two processes
@@ -31,6 +37,8 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Info(options) => info::run(&options),
+        Command::Config(options) => config::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
         Command::Explain(options) => explain::run(&options),
         Command::Perf(options) => perf::run(&options),
         Command::Conform(options) => conform::run(&options),

@@ -1,26 +1,52 @@
 //! The settings with which the command opens the library.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use laneway::Settings;
+use laneway::{Context, Settings};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::output::Usage;
 
 /// Loads the operator's settings, adds the command's own plugin folders, and starts logging.
 pub fn settings() -> Result<Settings> {
-    let mut settings = Settings::load().map_err(laneway::Error::from)?;
+    with_own_plugins(&operators_settings()?)
+}
+
+/// Loads the operator's settings as they are, and starts logging.
+pub fn operators_settings() -> Result<Settings> {
+    let settings = Settings::load().map_err(laneway::Error::from)?;
+    start_logging(&settings);
+    Ok(settings)
+}
+
+pub fn start_logging(settings: &Settings) {
     let level = settings.log().parse().unwrap_or(LevelFilter::WARN);
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).log_internal_errors(false).init();
+}
 
-    // The setting is text with colons, so a folder whose name does not fit in it cannot be added.
-    let as_text = |folder: &PathBuf| folder.to_str().filter(|text| !text.contains(':')).map(String::from);
-    if let Some(mut path) = settings.plugin_path().iter().map(as_text).collect::<Option<Vec<_>>>() {
-        path.extend(own_folders().iter().filter_map(as_text));
+/// Opens a context with settings that lack the command's own plugin folders.
+pub fn open(settings: &Settings) -> Result<Context> {
+    Ok(laneway::open_with(with_own_plugins(settings)?)?)
+}
+
+fn with_own_plugins(settings: &Settings) -> Result<Settings> {
+    let own = own_folders().into_iter().filter(|folder| as_text(folder).is_some());
+    with_plugin_path(settings, &settings.plugin_path().iter().cloned().chain(own).collect::<Vec<_>>())
+}
+
+/// The settings with this plugin path, unless a folder's name does not fit in text with colons.
+pub fn with_plugin_path(settings: &Settings, folders: &[PathBuf]) -> Result<Settings> {
+    let mut settings = settings.clone();
+    let distinct = folders.iter().enumerate().filter(|&(at, folder)| !folders[..at].contains(folder));
+    if let Some(path) = distinct.map(|(_, folder)| as_text(folder)).collect::<Option<Vec<_>>>() {
         settings.set("plugin_path", &path.join(":"))?;
     }
     Ok(settings)
+}
+
+fn as_text(folder: &Path) -> Option<&str> {
+    folder.to_str().filter(|text| !text.contains(':'))
 }
 
 /// Cargo builds a plugin into `deps/`, and only some builds copy it up beside the command. So `deps/` comes first:

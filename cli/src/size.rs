@@ -2,28 +2,16 @@
 
 use std::time::Duration;
 
+use laneway_config::forms;
+
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
-/// Splits `1.5 MiB` into its number and its unit in lower case.
-fn quantity(text: &str) -> Option<(f64, String)> {
-    let text = text.trim();
-    let (number, unit) = text.split_at(text.find(|it: char| !it.is_ascii_digit() && it != '.').unwrap_or(text.len()));
-    Some((number.parse().ok()?, unit.trim().to_ascii_lowercase()))
-}
-
-/// Reads one size. Every unit is a power of 1024, as in the settings.
+/// Reads one size, in the forms of the settings.
 fn parse(text: &str) -> Result<usize, String> {
-    let bytes = quantity(text).and_then(|(number, unit)| {
-        let power = UNITS.iter().position(|name| {
-            let name = name.to_ascii_lowercase();
-            unit.is_empty() || unit == name || unit == name[..1] || unit == name.replace('i', "")
-        })?;
-        Some(number * 1024f64.powi(power as i32)).filter(|bytes| power > 0 || bytes.fract() == 0.0)
-    });
-    match bytes {
-        Some(bytes) if bytes <= (1u64 << 48) as f64 => Ok(bytes as usize),
-        Some(_) => Err(format!("{text:?} is more than any machine's memory")),
-        None => Err(format!("{text:?} is not a size; expected one such as 8, 64k or 1MiB, or a range such as 8..1M")),
+    match forms::size(text.trim()) {
+        Ok(bytes) if bytes <= 1 << 48 => Ok(bytes as usize),
+        Ok(_) => Err(format!("{text:?} is more than any machine's memory")),
+        Err(_) => Err(format!("{text:?} is not a size; expected one such as 8, 64k or 1MiB, or a range such as 8..1M")),
     }
 }
 
@@ -45,12 +33,8 @@ pub fn parse_list(text: &str) -> Result<Vec<usize>, String> {
 
 /// Reads a time above zero. A bare number is in seconds.
 pub fn parse_time(text: &str) -> Result<Duration, String> {
-    let units = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("", 1.0), ("m", 60.0), ("h", 3600.0)];
-    quantity(text)
-        .and_then(|(number, unit)| Some(number * units.iter().find(|(name, _)| *name == unit)?.1))
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .filter(|time| !time.is_zero())
-        .ok_or_else(|| "expected a time above zero, such as 0.5, 100ms or 2m".into())
+    let time = forms::duration(text.trim()).ok().filter(|time| (1..u64::MAX.into()).contains(&time.as_nanos()));
+    time.ok_or_else(|| "expected a time above zero, such as 0.5, 100ms or 2m".into())
 }
 
 /// A size in the largest unit that states it exactly.

@@ -114,3 +114,21 @@ impl Ended {
         assert!(!self.stderr.contains("panicked"), "{self:?}");
     }
 }
+
+/// A folder in which the stand-in CUDA driver has the real one's names.
+pub struct StandIn(tempfile::TempDir);
+
+impl StandIn {
+    pub fn new() -> StandIn {
+        let library = std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["libcuda.so", "libcuda.so.1"] {
+            std::os::unix::fs::symlink(&library, folder.path().join(name)).unwrap();
+        }
+        StandIn(folder)
+    }
+
+    pub fn add_to<'c>(&self, command: &'c mut Command) -> &'c mut Command {
+        command.env("LD_LIBRARY_PATH", self.0.path())
+    }
+}

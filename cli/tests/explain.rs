@@ -1,0 +1,53 @@
+//! `laneway explain --svg` and `--memory`.
+
+mod common;
+
+use std::process::Command;
+
+use common::{laneway, run};
+use serde_json::Value;
+
+/// The explanation, and its picture.
+fn drawn(command: &mut Command) -> (Value, String) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let explanation = run(command.args(["--json", "--svg"]).arg(file.path())).object();
+    (explanation, std::fs::read_to_string(file).unwrap())
+}
+
+/// The name and the points of each curve of a class.
+fn curves(svg: &str, class: &str) -> Vec<(String, Vec<(f64, f64)>)> {
+    let picture = roxmltree::Document::parse(svg).unwrap();
+    let point = |text: &str| text.split_once(',').map(|(x, y)| (x.parse().unwrap(), y.parse().unwrap())).unwrap();
+    let curve = |it: roxmltree::Node| {
+        let points = it.attribute("points").unwrap().split(' ').map(point).collect();
+        (it.first_element_child().unwrap().text().unwrap().into(), points)
+    };
+    picture.descendants().filter(|it| it.attribute("class") == Some(class)).map(curve).collect()
+}
+
+fn names(rows: &Value) -> Vec<String> {
+    rows.as_array().unwrap().iter().map(|row| row["route"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn the_picture_has_every_route_and_an_envelope_that_none_undercuts() {
+    let (explanation, svg) = drawn(&mut laneway("explain --transport mm,tcp"));
+    let (envelope, routes) = (curves(&svg, "envelope"), curves(&svg, "route"));
+    assert_eq!(envelope.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>(), names(&explanation["thresholds"]));
+    assert!(names(&explanation["routes"]).iter().all(|name| routes.iter().any(|(drawn, _)| drawn == name)));
+    assert!(svg.contains(&format!(">{} B</text>", explanation["thresholds"][1]["first"])), "{svg}");
+
+    // Time rises with size, and the picture's y runs downwards.
+    let envelope: Vec<_> = envelope.into_iter().flat_map(|(_, points)| points).collect();
+    for (name, points) in routes {
+        for (x, y) in points {
+            let before = envelope.iter().rfind(|point| point.0 <= x).unwrap();
+            assert!(y <= before.1 + 0.5 && y > 0.0, "{name} at {x}");
+        }
+    }
+}
+
+#[test]
+fn a_picture_that_cannot_be_written_is_an_error() {
+    run(&mut laneway("explain --svg /no/such/routes.svg")).assert_fails(1, "cannot write \"/no/such/routes.svg\"");
+}
