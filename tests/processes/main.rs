@@ -13,4 +13,5 @@ mod rig;
 mod rights;
 mod stops;
 mod strangers;
+mod trust;
 mod warnings;

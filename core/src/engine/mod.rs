@@ -26,7 +26,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 
 pub(crate) use connection::Knock;
-use connection::{Connection, Listeners, Planning, Room};
+use connection::{Connection, Listeners, Planning, Room, Strangers};
 pub use connection::{Counters, EndpointId, LaneCounters};
 use link::Link;
 pub use matching::Selector;
@@ -101,6 +101,7 @@ pub(crate) struct Engine {
     /// Connections with a step of closing to take once they are idle.
     closing: Vec<ConnectionKey>,
     listeners: Listeners,
+    strangers: Strangers,
     planning: Planning,
     room: Room,
 
@@ -166,6 +167,7 @@ impl Engine {
             bygones: VecDeque::with_capacity(connection::BYGONES),
             closing: Vec::new(),
             listeners: Listeners::default(),
+            strangers: Strangers::default(),
             planning: Planning::default(),
             room,
             requests: Requests::default(),

@@ -51,7 +51,13 @@ pub(crate) struct Hello {
     pub secret: u64,
     pub purpose: Purpose,
     pub from: Introduction,
+    pub proof: Option<Proof>,
 }
+
+/// Random bytes from a listener that has a shared key.
+pub(crate) type Challenge = [u8; 16];
+/// HMAC-SHA-256, under that key, of `laneway dial 1` and the challenge.
+pub(crate) type Proof = [u8; 32];
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Purpose {
@@ -80,4 +86,6 @@ pub(crate) enum Reject {
     Refused(Vec<u8>),
     /// The listener's user has accepted it on another worker, whose connection has this number.
     Referred(Contact, u64),
+    /// Not yet: the link stays, for another hello with a proof.
+    Prove(Challenge),
 }

@@ -11,7 +11,9 @@ mod seal;
 pub(crate) use control::{
     Announcement, AtomicRequest, Control, Fault, Locator, RemoteAccess, Scope, Setup, SetupStep, Want,
 };
-pub(crate) use handshake::{Hello, Introduction, Purpose, Reject, Welcome, check_version, version_word};
+pub(crate) use handshake::{
+    Challenge, Hello, Introduction, Proof, Purpose, Reject, Welcome, check_version, version_word,
+};
 use laneway_plugin_api::Head;
 pub(crate) use seal::Seal;
 use serde::Serialize;

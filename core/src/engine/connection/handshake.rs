@@ -60,7 +60,8 @@ impl Engine {
             _ => Vec::new(),
         };
         let (worker, secret) = (connection.peer.contact.worker, connection.peer.contact.secret);
-        let hello = Hello { worker, secret, purpose, from: self.introduce(it.connection, link, private_data) };
+        let (from, proof) = (self.introduce(it.connection, link, private_data), self.proof(link));
+        let hello = Hello { worker, secret, purpose, from, proof };
         self.push(link, Packet::new(Kind::HELLO, wire::version_word(), wire::encode(&hello)));
     }
 
@@ -73,6 +74,9 @@ impl Engine {
     }
 
     fn admit(&mut self, link: LinkKey, hello: Hello) -> Result<(), Reject> {
+        if self.links[link].knock.is_some() && !self.check_key(link, hello.proof)? {
+            return Ok(());
+        }
         if let Some(knock) = self.links[link].knock.take() {
             return self.on_knock(link, knock.0, knock.1, hello.from);
         }
@@ -150,7 +154,7 @@ impl Engine {
     }
 
     fn make_ready(&mut self, key: ConnectionKey, link: LinkKey, from: Introduction) {
-        self.links[link].phase = link::Phase::Ready;
+        (self.links[link].phase, self.links[link].is_known) = (link::Phase::Ready, true);
         self.set_link_timer(link, None);
         self.attach(key, link, Some(from.port));
         self.meet(key, from);
@@ -211,6 +215,7 @@ impl Engine {
         match wire::decode(prefix) {
             Ok((Reject::Never(reason), _)) => self.break_link(link, &printable(reason)),
             Ok((Reject::Later, _)) => self.try_later(key, link),
+            Ok((Reject::Prove(challenge), _)) => self.on_challenge(link, challenge),
             Ok((Reject::Refused(data), _)) => self.fail(key, Error::Rejected(data.into())),
             Ok((Reject::Referred(contact, number), _)) if contact.is_sane() => self.follow(link, contact, number),
             _ => self.break_link(link, "the peer turned the link down"),

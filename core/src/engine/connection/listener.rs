@@ -115,7 +115,7 @@ impl Engine {
         if listener.knocks.len() >= BACKLOG {
             return Err(Reject::Later);
         }
-        self.links[link].phase = link::Phase::Knocking;
+        (self.links[link].phase, self.links[link].is_known) = (link::Phase::Knocking, true);
         listener.knocks.push_back(Knock { link, from, peer });
         for watcher in std::mem::take(&mut listener.watchers) {
             self.finish(watcher, Ok(()));

@@ -2,6 +2,7 @@
 //!
 //! Two workers have at most one connection by address, and one more for each that goes through a listener.
 
+mod admission;
 mod attempt;
 mod close;
 mod control;
@@ -16,6 +17,7 @@ mod relay;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+pub(super) use admission::Strangers;
 use attempt::Attempt;
 pub(super) use close::BYGONES;
 use credit::{Allowance, Credit};

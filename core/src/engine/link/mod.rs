@@ -18,6 +18,7 @@ use super::{ConnectionKey, Engine, LinkKey};
 use crate::Error;
 use crate::clock::{self, Time};
 use crate::error::printable;
+use crate::wire::Challenge;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -55,6 +56,10 @@ pub(super) struct Link {
     pub was_relayed: bool,
     /// The listener that accepted it, and from where.
     pub knock: Option<Box<(u64, String)>>,
+    /// Its hello was admitted.
+    pub is_known: bool,
+    /// What its listener has asked for the proof of.
+    pub challenge: Option<Box<Challenge>>,
     /// Why this side ended it.
     reason: Option<Box<str>>,
     /// The error of the connection that it was parted from.
@@ -102,6 +107,8 @@ impl Engine {
             is_bulk: false,
             was_relayed: false,
             knock: None,
+            is_known: false,
+            challenge: None,
             reason: None,
             parting: None,
             timer: None,
@@ -127,6 +134,9 @@ impl Engine {
             return self.break_link(key, "the worker was closed");
         }
         self.links[key].knock = (listener != 0).then(|| Box::new((listener, printable(from))));
+        if listener != 0 || self.ports[port].model.has(plugin::DeviceFlags::NETWORK) {
+            self.note_stranger(key);
+        }
         self.on_link_up(key);
     }
 
@@ -139,9 +149,13 @@ impl Engine {
             link.phase = Phase::Stranger;
             // A relayed link belongs to a known peer, which may take as long as it likes to poll.
             if !link.was_relayed {
-                self.set_link_timer(key, Some(clock::after(self.context.settings().handshake_timeout())));
+                self.await_hello(key);
             }
         }
+    }
+
+    pub(super) fn await_hello(&mut self, key: LinkKey) {
+        self.set_link_timer(key, Some(clock::after(self.context.settings().handshake_timeout())));
     }
 
     pub(super) fn set_link_timer(&mut self, key: LinkKey, time: Option<Time>) {
