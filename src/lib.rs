@@ -21,8 +21,14 @@ pub use laneway_plugin_api::{Capability, Class, Operation};
 
 /// The plugins that are linked in. A library of the same name on the plugin path takes the place of each.
 #[doc(hidden)]
-pub const BUNDLED: [Entry; 5] =
-    [laneway_self::entry, laneway_mm::entry, laneway_tcp::entry, laneway_cuda_copy::entry, laneway_cuda_ipc::entry];
+pub const BUNDLED: [Entry; 6] = [
+    laneway_self::entry,
+    laneway_mm::entry,
+    laneway_tcp::entry,
+    laneway_rc_verbs::entry,
+    laneway_cuda_copy::entry,
+    laneway_cuda_ipc::entry,
+];
 
 /// Opens a context with the settings from the config files and the environment.
 pub fn open() -> Result<Context> {

@@ -8,6 +8,7 @@ mod layouts;
 mod listeners;
 mod matrix;
 mod misuse;
+mod operations;
 mod remote;
 mod requests;
 mod rig;

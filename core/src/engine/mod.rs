@@ -143,11 +143,13 @@ impl Engine {
                     let capabilities = if device.only_sets_up { Vec::new() } else { device.model.capabilities.clone() };
                     side.devices.push(DeviceModel { capabilities, ..device.model.clone() });
                 }
-                Err(cause) => {
-                    log!(warn, "going on without {plugin}/{name}: {cause}");
-                    unopened.push(Rejection::new(format!("{plugin}/{name}"), cause.text()));
-                }
+                Err(cause) => unopened.push(Rejection::new(format!("{plugin}/{name}"), cause.text())),
             }
+        }
+        // One limit of the system often stops many devices, in every worker.
+        for alike in unopened.chunk_by(|one, other| one.reason == other.reason) {
+            let names: Vec<_> = alike.iter().map(|it| it.candidate.as_str()).collect();
+            context.0.warn_once(&format!("going on without {}", names.join(", ")), &alike[0].reason);
         }
         Ok(Engine {
             context,
