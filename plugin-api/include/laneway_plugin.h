@@ -191,7 +191,7 @@ typedef struct lwp_bytes {
     size_t length;
 } lwp_bytes;
 
-/* A borrowed array whose entries may be longer or shorter than this version's `T`. */
+/* A borrowed array whose entries may be longer or shorter than this version's. */
 typedef struct lwp_array {
     /* The first entry; may be null when there are none. */
     const void *first;
@@ -299,7 +299,7 @@ typedef struct lwp_reduction {
     uint64_t left;
     /* The second operands. */
     uint64_t right;
-    /* The results; may equal `left`. */
+    /* The results; may equal `left` or `right`. */
     uint64_t destination;
     /* How many elements there are. */
     uint64_t count;
@@ -335,21 +335,21 @@ typedef struct lwp_event {
 /*
  * A frame has arrived. Frames of a link arrive once each, in order.
  *
- * For a frame from `send_bulk`, `data` is the whole prefix and any leading part of the body, and `unplaced` counts
- * the rest. If that is not zero, the link reports no further frame until the rest has been placed or dropped.
+ * For a frame from `send_bulk`, `data` is the whole prefix and any leading part of the body, and `value` counts the
+ * rest. If that is not zero, the link reports no further frame until the rest has been placed or dropped.
  *
  * `data` must stay readable, and unchanged by this process, until the next poll, whatever else is called.
  */
 #define LWP_EVENT_FRAME 1
-/* The oldest `frames` of those that were answered "pending" on this link have left. */
+/* The oldest `value` frames of those that were answered "pending" on this link have left. */
 #define LWP_EVENT_SENT 2
 /* A pending operation has ended and will not touch its memory again. The value is an atomic's result, else 0. */
 #define LWP_EVENT_COMPLETION 3
 /* A link from `connect`, `dial` or `setup` can carry frames. */
 #define LWP_EVENT_LINK_UP 4
 /*
- * A peer has opened a link, which can carry frames. `listener` is zero if it came by the port's own address. `peer`
- * says where it came from: for a listener, as a socket address in text.
+ * A peer has opened a link, which can carry frames. The head's first word is its listener, or zero if it came by the
+ * port's own address. `data` says where it came from: for a listener, as a socket address in text.
  */
 #define LWP_EVENT_ACCEPTED 5
 /*
@@ -359,7 +359,7 @@ typedef struct lwp_event {
  * again. They end with it, and need no completions.
  */
 #define LWP_EVENT_LINK_DOWN 6
-/* Asks the host to relay `message` to the peer's `setup` for this link. */
+/* Asks the host to relay `data` to the peer's `setup` for this link. */
 #define LWP_EVENT_SETUP 7
 
 /* How much a log line matters. */

@@ -1,1 +1,22 @@
-//! Laneway's C interface.
+//! liblaneway: the C interface, on the `laneway` crate's public API alone.
+//!
+//! `include/laneway.h` and the Fortran module are generated from these modules, comments included, so the comments
+//! speak to C programmers. The header's preface states what a caller promises: pointers that are not null are valid,
+//! a worker is used by one thread at a time, and a buffer stays valid until its request ends. Every `unsafe` block
+//! here rests on that.
+
+#![expect(clippy::missing_safety_doc, reason = "the header's preface states one contract for all functions")]
+
+mod arguments;
+mod buffer;
+mod context;
+mod endpoint;
+mod listener;
+mod logging;
+mod messages;
+mod options;
+mod region;
+mod remote;
+mod request;
+mod status;
+mod worker;

@@ -20,9 +20,9 @@ pub fn header(interface: &Interface, template: &str) -> String {
 fn declaration(interface: &Interface, item: &Item) -> String {
     let (name, docs) = (interface.name_of(item), comment("", &interface.docs_of(item)));
     match &item.shape {
-        Shape::Constant(value) if *value < 0 => format!("{docs}#define {name} ({value})\n"),
-        Shape::Constant(value) if *value > i32::MAX.into() => format!("{docs}#define {name} {value:#x}u\n"),
-        Shape::Constant(value) => format!("{docs}#define {name} {value}\n"),
+        Shape::Constant(value, _) if *value < 0 => format!("{docs}#define {name} ({value})\n"),
+        Shape::Constant(value, _) if *value > i32::MAX.into() => format!("{docs}#define {name} {value:#x}u\n"),
+        Shape::Constant(value, _) => format!("{docs}#define {name} {value}\n"),
         Shape::Alias(of) => format!("\n{docs}{}", statement("", &format!("typedef {}", declare(interface, of, &name)))),
         Shape::Opaque => format!("\n{docs}typedef struct {name} {name};\n"),
         Shape::Namespace => format!("\n{docs}\n"),

@@ -4,6 +4,7 @@
 //! knows only the few forms that the two interfaces use, and panics at any other.
 
 mod c;
+mod fortran;
 mod model;
 mod prose;
 mod read;
@@ -19,8 +20,31 @@ pub fn generate() -> Vec<(PathBuf, String)> {
         modules.iter().map(|module| root.join(folder).join(module).with_extension("rs")).collect()
     };
 
-    let modules = ["abi/mod", "error", "settings", "device", "abi/capability", "abi/data", "abi/table", "traits", "events"];
+    let modules =
+        ["abi/mod", "error", "settings", "device", "abi/capability", "abi/data", "abi/table", "traits", "events"];
     let plugin = Interface::read("lwp", &in_folder("plugin-api/src", &modules));
 
-    vec![(root.join("plugin-api/include/laneway_plugin.h"), c::header(&plugin, include_str!("../templates/plugin.h")))]
+    let modules = [
+        "status",
+        "logging",
+        "context",
+        "arguments",
+        "worker",
+        "request",
+        "options",
+        "buffer",
+        "endpoint",
+        "listener",
+        "messages",
+        "region",
+        "remote",
+    ];
+    let library = Interface::read("laneway", &in_folder("bindings/c/src", &modules));
+
+    let files = [
+        ("plugin-api/include/laneway_plugin.h", c::header(&plugin, include_str!("../templates/plugin.h"))),
+        ("bindings/c/include/laneway.h", c::header(&library, include_str!("../templates/laneway.h"))),
+        ("bindings/c/include/laneway.f90", fortran::module(&library, include_str!("../templates/laneway.f90"))),
+    ];
+    files.map(|(file, text)| (root.join(file), text)).into()
 }

@@ -9,7 +9,10 @@ pub enum Type {
     Named(String),
     /// A structure with a type parameter, which C has one of for all.
     Generic(String, Box<Type>),
-    Pointer { to: Box<Type>, is_const: bool },
+    Pointer {
+        to: Box<Type>,
+        is_const: bool,
+    },
     Array(Box<Type>, usize),
     Function(Signature),
 }
@@ -27,7 +30,7 @@ pub struct Field {
 }
 
 pub enum Shape {
-    Constant(i128),
+    Constant(i128, Type),
     Alias(Type),
     Structure(Vec<Field>),
     /// A type that C holds only by pointer.
@@ -80,7 +83,7 @@ impl Interface {
 
     pub fn name_of(&self, item: &Item) -> String {
         match item.shape {
-            Shape::Constant(_) => {
+            Shape::Constant(..) => {
                 let words = [Some(self.prefix), item.owner.as_deref(), Some(&item.name)].into_iter().flatten();
                 words.map(str::to_shouty_snake_case).collect::<Vec<_>>().join("_")
             }
@@ -103,10 +106,12 @@ impl Interface {
             (Some((_, size)), _) => (size, size),
             (_, Some(Shape::Alias(of))) => self.measure(of),
             (_, Some(Shape::Structure(fields))) => {
-                let (end, widest) = fields.iter().map(|field| self.measure(&field.of)).fold(
-                    (0_usize, 1),
-                    |(end, widest), (size, alignment)| (end.next_multiple_of(alignment) + size, alignment.max(widest)),
-                );
+                let (end, widest) = fields
+                    .iter()
+                    .map(|field| self.measure(&field.of))
+                    .fold((0_usize, 1), |(end, widest), (size, alignment)| {
+                        (end.next_multiple_of(alignment) + size, alignment.max(widest))
+                    });
                 (end.next_multiple_of(widest), widest)
             }
             _ => panic!("{name} has no layout in C"),

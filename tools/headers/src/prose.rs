@@ -4,7 +4,10 @@ use crate::model::{Interface, Item, Shape};
 
 /// How the traits' answers cross the table. Earlier entries are replaced first.
 const PHRASES: &[(&str, &str)] = &[
-    ("returns the ticket to fetch it with, or `None` for busy. Always pending.", "sets the ticket to fetch it with. Answers pending or busy."),
+    (
+        "returns the ticket to fetch it with, or `None` for busy. Always pending.",
+        "sets the ticket to fetch it with. Answers pending or busy.",
+    ),
     ("answers `None` for busy", "answers busy"),
     ("`Some` means", "Done means"),
     ("`None` means", "Pending means"),
@@ -16,6 +19,14 @@ const PHRASES: &[(&str, &str)] = &[
     ("The C form of a [`Value`](crate::Value)", "One parsed setting"),
     ("The C form of a [`Device`](crate::Device)", "One device"),
     ("[`Events::sent`]", "[`Event::SENT`]"),
+    ("`unplaced` counts", "`value` counts"),
+    ("The oldest `frames` of those", "The oldest `value` frames of those"),
+    (
+        "`listener` is zero if it came by the port's own address.\n`peer`",
+        "The head's first word is its listener, or zero if it came by the port's own address. `data`",
+    ),
+    ("relay `message`", "relay `data`"),
+    ("this version's `T`", "this version's"),
     ("# Safety\n", ""),
 ];
 
@@ -63,6 +74,7 @@ impl Interface {
         match self.items.iter().find(|item| item.name == name && item.owner.as_deref() == owner) {
             Some(Item { shape: Shape::Namespace, .. }) => format!("{}_*", self.type_name(name).to_uppercase()),
             Some(item) => self.name_of(item),
+            None if owner.is_none() && name == name.to_uppercase() => format!("{}_{name}", self.prefix.to_uppercase()),
             None => format!("`{name}`"),
         }
     }

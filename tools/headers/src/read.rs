@@ -26,24 +26,34 @@ impl Interface {
         self.items.push(Item { name: name.to_string(), owner: owner.map(String::from), docs: docs(attributes), shape });
     }
 
-    fn add_constant(&mut self, owner: Option<&str>, name: &syn::Ident, attributes: &[Attribute], value: &Expr) {
+    fn add_constant(
+        &mut self,
+        owner: Option<&str>,
+        name: &syn::Ident,
+        attributes: &[Attribute],
+        value: &Expr,
+        of: Option<&syn::Type>,
+    ) {
         if let Some(value) = number(value) {
-            self.add(owner, name, attributes, Shape::Constant(value));
+            self.add(owner, name, attributes, Shape::Constant(value, of.map_or(Type::Named("i32".into()), type_of)));
         }
     }
 
     fn take(&mut self, item: &syn::Item) {
         match item {
-            syn::Item::Const(it) if is_public(&it.vis) => self.add_constant(None, &it.ident, &it.attrs, &it.expr),
+            syn::Item::Const(it) if is_public(&it.vis) => {
+                self.add_constant(None, &it.ident, &it.attrs, &it.expr, Some(&it.ty))
+            }
             syn::Item::Type(it) if is_public(&it.vis) && it.generics.params.is_empty() => {
                 self.add(None, &it.ident, &it.attrs, Shape::Alias(type_of(&it.ty)));
             }
             syn::Item::Struct(it) if is_public(&it.vis) => self.add(None, &it.ident, &it.attrs, structure(it)),
-            syn::Item::Enum(it) if is_public(&it.vis) && !["Posted"].contains(&&*it.ident.to_string()) => {
+            // The values of `Posted` cross as statuses.
+            syn::Item::Enum(it) if is_public(&it.vis) && it.ident != "Posted" => {
                 self.add(None, &it.ident, &it.attrs, Shape::Namespace);
                 for variant in &it.variants {
                     if let Some((_, value)) = &variant.discriminant {
-                        self.add_constant(Some(&it.ident.to_string()), &variant.ident, &variant.attrs, value);
+                        self.add_constant(Some(&it.ident.to_string()), &variant.ident, &variant.attrs, value, None);
                     }
                 }
             }
@@ -68,9 +78,11 @@ impl Interface {
         for member in &block.items {
             match member {
                 syn::ImplItem::Const(it) if is_public(&it.vis) => {
-                    self.add_constant(Some(&owner), &it.ident, &it.attrs, &it.expr);
+                    self.add_constant(Some(&owner), &it.ident, &it.attrs, &it.expr, Some(&it.ty));
                 }
-                syn::ImplItem::Fn(it) => _ = self.contracts.insert(format!("{owner}::{}", it.sig.ident), docs(&it.attrs)),
+                syn::ImplItem::Fn(it) => {
+                    _ = self.contracts.insert(format!("{owner}::{}", it.sig.ident), docs(&it.attrs))
+                }
                 _ => {}
             }
         }
@@ -88,7 +100,11 @@ fn last(path: &syn::Path) -> &syn::PathSegment {
 fn docs(attributes: &[Attribute]) -> String {
     let lines = attributes.iter().filter_map(|attribute| match &attribute.meta {
         Meta::NameValue(syn::MetaNameValue { path, value: Expr::Lit(text), .. }) if path.is_ident("doc") => {
-            if let Lit::Str(line) = &text.lit { Some(line.value().trim().to_string()) } else { None }
+            if let Lit::Str(line) = &text.lit {
+                Some(line.value().trim().to_string())
+            } else {
+                None
+            }
         }
         _ => None,
     });
@@ -111,18 +127,20 @@ fn number(value: &Expr) -> Option<i128> {
 }
 
 fn structure(it: &syn::ItemStruct) -> Shape {
-    let repr = it.attrs.iter().filter(|it| it.path().is_ident("repr")).find_map(|it| it.parse_args::<syn::Ident>().ok());
+    let repr =
+        it.attrs.iter().filter(|it| it.path().is_ident("repr")).find_map(|it| it.parse_args::<syn::Ident>().ok());
     let field = |(at, field): (usize, &syn::Field)| Field {
         name: field.ident.as_ref().map_or_else(|| format!("word{at}"), syn::Ident::to_string),
         docs: docs(&field.attrs),
         of: type_of(&field.ty),
     };
     let mut fields = it.fields.iter().enumerate().map(field);
+    // Without a C layout, a type that derives nothing is an object, and any other a value that only Rust holds.
+    let is_object = it.generics.params.is_empty() && !it.attrs.iter().any(|it| it.path().is_ident("derive"));
     match repr {
         Some(repr) if repr == "C" => Shape::Structure(fields.collect()),
         Some(_) => Shape::Alias(fields.next().expect("a transparent type has a field").of),
-        None if it.attrs.iter().any(|it| it.path().is_ident("derive")) => Shape::Namespace,
-        None if it.generics.params.is_empty() => Shape::Opaque,
+        None if is_object => Shape::Opaque,
         None => Shape::Namespace,
     }
 }
@@ -152,7 +170,10 @@ fn type_of(it: &syn::Type) -> Type {
             let parameter = |it: &syn::BareFnArg| {
                 (it.name.as_ref().expect("a parameter has a name").0.to_string(), type_of(&it.ty))
             };
-            Type::Function(Signature { parameters: it.inputs.iter().map(parameter).collect(), answer: answer(&it.output) })
+            Type::Function(Signature {
+                parameters: it.inputs.iter().map(parameter).collect(),
+                answer: answer(&it.output),
+            })
         }
         syn::Type::Path(it) => {
             let syn::PathSegment { ident, arguments } = last(&it.path);
