@@ -1,1 +1,30 @@
-//! A libucp.so.0 that runs UCX's clients on Laneway.
+//! `libucp.so.0`: UCX's C interface, versions 1.13 to 1.22, on Laneway's public API.
+//!
+//! Only C calls the exported functions, and UCX's headers are their contract. The types of their parameters, from
+//! `abi`, stand for what that contract promises of each pointer, so most of the functions need no `unsafe`.
+//!
+//! No borrow is held while a client's code runs: any callback may call any function.
+
+mod abi;
+mod active;
+mod call;
+mod config;
+mod context;
+mod datatype;
+mod deprecated;
+mod endpoint;
+mod envelope;
+mod listener;
+mod log;
+mod memory;
+mod parcel;
+mod print;
+mod remote;
+mod request;
+mod socket;
+mod status;
+mod stream;
+mod tagged;
+mod unsupported;
+mod wakeup;
+mod worker;

@@ -1,0 +1,198 @@
+//! The way of every operation: from its parameters to a buffer, and from Laneway's request to an answer.
+
+use laneway::{Buffer, List, Raw, RequestId};
+
+use crate::abi::*;
+use crate::datatype::{self, Layout};
+use crate::request::{Ending, Kind, Request};
+use crate::status::{Answer, Result, unsupported};
+use crate::worker::Worker;
+
+pub type Started<B> = laneway::Request<'static, B>;
+
+/// One call, in a worker that has been entered.
+#[derive(Clone, Copy)]
+pub struct Call {
+    worker: &'static Worker,
+    params: Masked<Params>,
+    kind: Kind,
+    /// Where a stream's receive tells its length, if it ends within the call.
+    length: Place<usize>,
+}
+
+/// The memory that a call names, and which way its bytes go.
+#[derive(Clone, Copy)]
+pub struct Data {
+    pub memory: Memory,
+    pub count: usize,
+    pub is_sink: bool,
+}
+
+impl Data {
+    #[inline(always)]
+    pub fn source(memory: Memory, count: usize) -> Data {
+        Data { memory, count, is_sink: false }
+    }
+
+    #[inline(always)]
+    pub fn sink(memory: Memory, count: usize) -> Data {
+        Data { memory, count, is_sink: true }
+    }
+}
+
+/// Starts `$start` on a call's data, as `$buffer`, and returns the answer. A closure could take only one type of buffer.
+macro_rules! post {
+    ($call:expr, $data:expr, |$buffer:ident| $start:expr) => {{
+        let (call, data): ($crate::call::Call, $crate::call::Data) = ($call, $data);
+        match call.flat(data) {
+            Some($buffer) => Ok(call.conclude($start)),
+            None => call.post_any(data, move |$buffer| $start),
+        }
+    }};
+}
+pub(crate) use post;
+
+impl Call {
+    #[inline(always)]
+    pub fn new(worker: &'static Worker, params: Masked<Params>, kind: Kind) -> Call {
+        Call { worker, params, kind, length: Place::NOWHERE }
+    }
+
+    #[inline(always)]
+    pub fn telling(self, length: Place<usize>) -> Call {
+        Call { length, ..self }
+    }
+
+    #[inline(always)]
+    pub fn datatype(self) -> u64 {
+        self.params.datatype().get().unwrap_or(datatype::BYTES)
+    }
+
+    #[inline(always)]
+    fn may_be_on_device(self) -> bool {
+        self.worker.knows_devices && self.params.memory_type().get() != Some(UCS_MEMORY_TYPE_HOST)
+    }
+
+    #[inline(always)]
+    fn raw(self, memory: Memory, length: usize) -> Raw {
+        // SAFETY: the client leaves an operation's memory alone until that has ended.
+        unsafe { if self.may_be_on_device() { Raw::new(memory.0, length) } else { Raw::host(memory.0, length) } }
+    }
+
+    /// The buffer, if it is contiguous and the call asks for nothing rare.
+    #[inline(always)]
+    pub fn flat(self, data: Data) -> Option<Raw> {
+        let length = datatype::contiguous(self.datatype(), data.count)?;
+        (self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL == 0).then(|| self.raw(data.memory, length))
+    }
+
+    #[inline(always)]
+    fn is_receive(self) -> bool {
+        matches!(self.kind, Kind::Tagged | Kind::Counted)
+    }
+
+    #[inline(always)]
+    fn wants_request(self) -> bool {
+        self.params.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0
+    }
+
+    /// Only a receive may call back before its call returns: clients fill a send's request afterwards.
+    #[inline(always)]
+    fn ends_now(self, started: &Started<impl Buffer>) -> bool {
+        started.is_done() && (self.is_receive() || !self.wants_request())
+    }
+
+    #[inline(always)]
+    fn begin(self, id: RequestId) -> Request {
+        self.worker.wakeup.stir();
+        Request::begin(self.worker, self.params, self.kind, id)
+    }
+
+    /// Answers for an operation whose buffer owns nothing. This is the fast path.
+    #[inline(always)]
+    pub fn conclude(self, started: Started<impl Buffer + Copy>) -> Answer {
+        if self.ends_now(&started) {
+            return self.end(Ending::of(started.wait()));
+        }
+        let request = self.begin(started.id());
+        started.report(request.token());
+        request.answer()
+    }
+
+    /// Answers for an operation that had nothing to do.
+    #[cold]
+    pub fn succeed(self) -> Answer {
+        // Copying nothing gives a request that has ended, and can still call back later.
+        let nothing = self.worker.inner.copy((), ());
+        self.conclude(nothing)
+    }
+
+    /// Starts an operation on data of any type.
+    #[inline(never)]
+    pub fn post_any<B: Buffer + Send + 'static>(
+        self,
+        data: Data,
+        start: impl FnOnce(List<Raw>) -> Started<B>,
+    ) -> Result<Answer> {
+        self.post_part(data, Ok, start)
+    }
+
+    /// The same, on as many of its first bytes as `limit` says, given their number.
+    pub fn post_part<B: Buffer + Send + 'static>(
+        self,
+        data: Data,
+        limit: impl FnOnce(usize) -> Result<usize>,
+        start: impl FnOnce(List<Raw>) -> Started<B>,
+    ) -> Result<Answer> {
+        if self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0 {
+            return Err(unsupported("UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
+        }
+        let Layout { pieces, length, staged } = Layout::of(self.datatype(), data)?;
+        let pieces = pieces.iter().scan(limit(length)?, |left, piece| {
+            let taken = piece.length.min(*left);
+            *left -= taken;
+            Some(self.raw(piece.buffer, taken))
+        });
+        let started = start(List::new(pieces));
+        if self.ends_now(&started) {
+            return Ok(self.end(staged.finish(Ending::of(started.wait()))));
+        }
+        let request = self.begin(started.id());
+        let later = self.worker.later(move |_, outcome| request.complete(staged.finish(Ending::of(outcome))));
+        started.then(later);
+        Ok(request.answer())
+    }
+
+    /// Answers for an operation that has ended within its call.
+    #[inline(always)]
+    pub fn end(self, ending: Ending) -> Answer {
+        if self.is_receive() {
+            return self.end_receive(ending);
+        }
+        // SAFETY: a fetching atomic has checked that it has a reply buffer.
+        unsafe { ending.reply(self.kind, self.params.reply_buffer().get().unwrap_or_default()) };
+        Answer::of(ending.status)
+    }
+
+    #[inline(always)]
+    fn end_receive(self, ending: Ending) -> Answer {
+        if self.wants_request() {
+            let request = self.begin(RequestId::default());
+            request.complete(ending);
+            return request.answer();
+        }
+        // Open MPI ignores the answer, and asks the request that it brought.
+        if self.params.request().get().is_some_and(|area| !area.is_null()) {
+            self.begin(RequestId::default()).record(ending);
+        }
+        self.length.set(ending.length);
+        let told = self.params.recv_info().get().unwrap_or_default();
+        match self.kind {
+            // SAFETY: the operation decides what the client points to there.
+            Kind::Tagged => unsafe { Place::new(told) }.set(ending.info()),
+            // SAFETY: as above.
+            _ => unsafe { Place::new(told) }.set(ending.length),
+        }
+        Answer::of(ending.status)
+    }
+}

@@ -1,0 +1,98 @@
+//! Tagged messages.
+
+use laneway::{Message, Selector};
+
+use crate::abi::*;
+use crate::call::{Call, Data, post};
+use crate::endpoint::Endpoint;
+use crate::request::Kind;
+use crate::status::{Answer, answer, given};
+use crate::worker::Worker;
+
+/// What a probe returns for a message that it has left in place.
+const SEEN: *mut Message<'static> = std::ptr::dangling_mut();
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_tag_send_nbx(
+    endpoint: Option<&Endpoint>,
+    memory: Memory,
+    count: usize,
+    tag: u64,
+    params: Masked<Params>,
+) -> Answer {
+    answer(|| {
+        let endpoint = given(endpoint, "endpoint")?;
+        let _entered = endpoint.worker.enter();
+        post!(endpoint.call(params, Kind::Plain), Data::source(memory, count), |data| endpoint.inner.send(tag, data))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: Option<&Endpoint>,
+    memory: Memory,
+    count: usize,
+    tag: u64,
+    params: Masked<Params>,
+) -> Answer {
+    answer(|| {
+        let endpoint = given(endpoint, "endpoint")?;
+        let _entered = endpoint.worker.enter();
+        let call = endpoint.call(params, Kind::Plain);
+        post!(call, Data::source(memory, count), |data| endpoint.inner.send_synchronous(tag, data))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_tag_recv_nbx(
+    worker: Option<&'static Worker>,
+    memory: Memory,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    params: Masked<Params>,
+) -> Answer {
+    answer(|| {
+        let worker = given(worker, "worker")?;
+        let _entered = worker.enter();
+        let call = Call::new(worker, params, Kind::Tagged);
+        post!(call, Data::sink(memory, count), |data| worker.inner.receive(Selector::masked(tag, mask), data))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_probe_nb(
+    worker: Option<&'static Worker>,
+    tag: u64,
+    mask: u64,
+    removes: std::ffi::c_int,
+    info: Place<TagInfo>,
+) -> Option<std::ptr::NonNull<Message<'static>>> {
+    let (worker, tags) = (worker?, Selector::masked(tag, mask));
+    let _entered = worker.enter();
+    let (sender_tag, length, handle) = if removes == 0 {
+        worker.inner.probe(tags).map(|probe| (probe.tag, probe.length, SEEN))?
+    } else {
+        worker.inner.claim(tags).map(|message| (message.tag(), message.length(), Box::into_raw(Box::new(message))))?
+    };
+    info.set(TagInfo { sender_tag, length });
+    std::ptr::NonNull::new(handle)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: Option<&'static Worker>,
+    memory: Memory,
+    count: usize,
+    message: *mut Message<'static>,
+    params: Masked<Params>,
+) -> Answer {
+    answer(|| {
+        let worker = given(worker, "worker")?;
+        let _entered = worker.enter();
+        let is_claimed = !message.is_null() && message != SEEN;
+        // SAFETY: a probe that removes a message returns a box, which the client receives once.
+        let message = given(is_claimed.then(|| unsafe { Box::from_raw(message) }), "message that a probe has removed")?;
+        post!(Call::new(worker, params, Kind::Tagged), Data::sink(memory, count), |data| message.receive(data))
+    })
+}

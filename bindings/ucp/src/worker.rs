@@ -1,0 +1,196 @@
+//! The worker: its lock, its progress and its address.
+
+use std::cell::Cell;
+use std::hash::{DefaultHasher, Hasher};
+use std::mem::{ManuallyDrop, forget};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+
+use crate::abi::*;
+use crate::active::Active;
+use crate::context::{self, Context};
+use crate::endpoint::Endpoints;
+use crate::envelope::{self, ADDRESS};
+use crate::listener::Listeners;
+use crate::request::{Ending, Pool, Request};
+use crate::status::{Result, given, invalid, status};
+use crate::wakeup::Wakeup;
+
+/// The longest header of an active message that clients are told of. MPICH takes it for its eager limit.
+const MAX_HEADER: usize = 8192;
+
+/// One thread is in it at a time: by the client's word, or else by its lock.
+pub struct Worker {
+    pub inner: ManuallyDrop<laneway::Worker>,
+    /// Held over callbacks, which may call in again.
+    lock: ReentrantMutex<()>,
+    is_shared: AtomicBool,
+    is_closing: Cell<bool>,
+    /// Whether a buffer may be other than host memory.
+    pub knows_devices: bool,
+    pub pool: Pool,
+    pub wakeup: Wakeup,
+    pub active: Active,
+    pub endpoints: Endpoints,
+    pub listeners: Listeners,
+    pub context: Context,
+    pub client_id: u64,
+    pub name: Name,
+    thread_mode: u32,
+}
+
+/// Carries something through the worker's callbacks, which must be able to move with it.
+struct Entrusted<T>(T);
+
+// SAFETY: it is touched only by the thread that has entered the worker.
+unsafe impl<T> Send for Entrusted<T> {}
+
+impl<T> Entrusted<T> {
+    fn into_inner(self) -> T {
+        self.0
+    }
+}
+
+impl Worker {
+    /// Keeps other threads out until the result is dropped, if the client does not.
+    #[inline(always)]
+    pub fn enter(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
+        self.is_shared.load(Ordering::Relaxed).then(|| self.lock())
+    }
+
+    #[inline(never)]
+    fn lock(&self) -> ReentrantMutexGuard<'_, ()> {
+        self.lock.lock()
+    }
+
+    /// Has every later call take the lock.
+    pub fn share(&self) {
+        self.is_shared.store(true, Ordering::Relaxed);
+    }
+
+    /// Makes a callback for one of Laneway's requests. Once the worker is being destroyed, nothing of it runs.
+    pub fn later<T>(
+        &'static self,
+        callback: impl FnOnce(&'static Worker, T) + 'static,
+    ) -> impl FnOnce(&laneway::Worker, T) + Send + 'static {
+        let entrusted = Entrusted((self, callback));
+        move |_, outcome| match entrusted.into_inner() {
+            // Even dropping it could call the client, which may have taken its datatypes down.
+            (worker, callback) if worker.is_closing.get() => forget(callback),
+            (worker, callback) => callback(worker, outcome),
+        }
+    }
+
+    #[inline(always)]
+    pub fn progress(&'static self) -> bool {
+        let _entered = self.enter();
+        self.wakeup.stir();
+        let moved = self.inner.progress_with(|message| self.on_active_message(message));
+        if moved {
+            self.complete_requests();
+        }
+        moved
+    }
+
+    #[inline(never)]
+    pub fn complete_requests(&self) {
+        while let Some((token, outcome)) = self.inner.next_report() {
+            // SAFETY: every token is a request's, and is reported once.
+            unsafe { Request::from_token(token) }.complete(Ending::of(outcome));
+        }
+    }
+
+    pub fn lend_address(&self, address: Place<Opaque>, length: Place<usize>) -> Result<()> {
+        let _entered = self.enter();
+        ADDRESS.wrap(&self.inner.address().to_bytes(), address, length)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_create(
+    context: Option<&Context>,
+    params: Masked<WorkerParams>,
+    worker: Place<*mut Worker>,
+) -> Status {
+    status(|| {
+        let context = given(context, "context")?;
+        let thread_mode = params.thread_mode().get().unwrap_or(UCS_THREAD_MODE_SINGLE);
+        if thread_mode > UCS_THREAD_MODE_MULTI {
+            return Err(invalid(format_args!("there is no thread mode {thread_mode}")));
+        }
+        let (active, inner) = (Active::new(params)?, context.inner.worker()?);
+        worker.set(Box::into_raw(Box::new(Worker {
+            wakeup: Wakeup::new(&inner, params)?,
+            inner: ManuallyDrop::new(inner),
+            lock: ReentrantMutex::new(()),
+            is_shared: AtomicBool::new(thread_mode == UCS_THREAD_MODE_MULTI),
+            is_closing: Cell::new(false),
+            knows_devices: context.device_classes().next().is_some(),
+            pool: Pool::new(context.area),
+            active,
+            endpoints: Endpoints::default(),
+            listeners: Listeners::default(),
+            context: context.clone(),
+            client_id: params.client_id().get().unwrap_or(0),
+            name: context::name(params.name(), &format!("laneway:{}", std::process::id())),
+            thread_mode,
+        })));
+        Ok(())
+    })
+}
+
+/// Unfinished requests are given up, and no callback runs.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_destroy(pointer: *mut Worker) {
+    // SAFETY: a client uses a worker only until it destroys it.
+    let Some(worker) = (unsafe { pointer.as_ref() }) else { return };
+    worker.is_closing.set(true);
+    worker.listeners.clear();
+    worker.active.clear();
+    worker.endpoints.clear();
+    // SAFETY: it came from a box. Nothing borrows the inner worker any more, and its last callbacks look only at
+    // `is_closing`. The pool goes last, since requests point into it.
+    unsafe {
+        ManuallyDrop::drop(&mut (*pointer).inner);
+        drop(Box::from_raw(pointer));
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_progress(worker: Option<&'static Worker>) -> u32 {
+    worker.map_or(0, |worker| worker.progress().into())
+}
+
+/// The address is the same whatever its flags: one that also has the lanes within a host serves other hosts as well.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_query(worker: Option<&'static Worker>, attributes: Masked<WorkerAttributes>) -> Status {
+    status(|| {
+        let worker = given(worker, "worker")?;
+        attributes.thread_mode().set(worker.thread_mode);
+        attributes.max_am_header().set(MAX_HEADER);
+        attributes.name().set(worker.name);
+        attributes.max_debug_string().set(1);
+        if attributes.address().exists() {
+            worker.lend_address(attributes.address(), attributes.address_length())?;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_release_address(_: Opaque, address: Opaque) {
+    // SAFETY: a client gives back only what it was lent, and once.
+    unsafe { envelope::release(address) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_address_query(address: Opaque, attributes: Masked<AddressAttributes>) -> Status {
+    status(|| {
+        let mut hasher = DefaultHasher::new();
+        // SAFETY: the client passes a whole address.
+        hasher.write(unsafe { ADDRESS.open(address) }?);
+        attributes.worker_uid().set(hasher.finish());
+        Ok(())
+    })
+}
