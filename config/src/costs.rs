@@ -12,8 +12,8 @@ use crate::route::OPERATIONS;
 use crate::{NameList, Settings, forms, spelling};
 
 const VERSION: u64 = 1;
-const KEYS: [&str; 9] =
-    ["version", "plugin", "device", "operation", "source", "destination", "latency_ns", "overhead_ns", "bandwidth_gbs"];
+const KEYS: &str =
+    "version plugin device operation source destination latency_ns overhead_ns bandwidth_gbs eager_limit";
 const OTHER_OPERATIONS: [&str; 4] = ["atomic", "map", "copy", "reduce"];
 /// Keeps opening a context quick.
 const MAX_COSTS: usize = 1024;
@@ -38,6 +38,8 @@ pub struct Cost {
     pub overhead_ns: Option<f64>,
     /// In 10^9 bytes a second.
     pub bandwidth_gbs: Option<f64>,
+    /// The longest message that it carries eagerly, unless a rendezvous threshold is set.
+    pub eager_limit: Option<u64>,
     pub(crate) origin: Origin,
 }
 
@@ -53,8 +55,14 @@ impl Cost {
             latency_ns: None,
             overhead_ns: None,
             bandwidth_gbs: None,
+            eager_limit: None,
             origin: Origin::Code,
         }
+    }
+
+    /// Whether it is about this operation of this device.
+    pub fn is_for(&self, plugin: &str, device: &str, operation: &str) -> bool {
+        self.plugin.eq_ignore_ascii_case(plugin) && self.operation == operation && self.device.allows(device)
     }
 
     /// The file and line that it came from.
@@ -67,7 +75,7 @@ impl Cost {
         for given in keys {
             match given.name.as_str() {
                 "version" => {}
-                "plugin" => cost.plugin = given.read(|text| Ok(canonical(text)))?,
+                "plugin" => cost.plugin = given.read(plugin)?,
                 "device" => cost.device = given.read(NameList::of_devices)?,
                 "operation" => cost.operation = given.read(operation)?,
                 "source" => cost.source = given.read(class)?,
@@ -75,8 +83,9 @@ impl Cost {
                 "latency_ns" => cost.latency_ns = Some(given.read(nanoseconds)?),
                 "overhead_ns" => cost.overhead_ns = Some(given.read(nanoseconds)?),
                 "bandwidth_gbs" => cost.bandwidth_gbs = Some(given.read(bandwidth)?),
+                "eager_limit" => cost.eager_limit = Some(given.read(forms::size)?),
                 key => {
-                    let advice = spelling::advice(key, &KEYS);
+                    let advice = spelling::advice(key, &KEYS.split(' ').collect::<Vec<_>>());
                     let text = format!("a cost has no key named {}; {advice}", quoted(key));
                     let is_setting = crate::declared::names().contains(&key);
                     let misplaced = format!("{key} is not part of a cost; move it above the first table");
@@ -106,7 +115,8 @@ impl fmt::Display for Cost {
         }
         let figures =
             [("latency_ns", self.latency_ns), ("overhead_ns", self.overhead_ns), ("bandwidth_gbs", self.bandwidth_gbs)];
-        figures.into_iter().try_for_each(|(key, figure)| figure.map_or(Ok(()), |it| writeln!(out, "{key} = {it}")))
+        figures.into_iter().try_for_each(|(key, figure)| figure.map_or(Ok(()), |it| writeln!(out, "{key} = {it}")))?;
+        self.eager_limit.map_or(Ok(()), |it| writeln!(out, "eager_limit = \"{}\"", forms::show_size(it)))
     }
 }
 
@@ -137,6 +147,12 @@ impl Settings {
 
 fn version(text: &str) -> Result<u64, &'static str> {
     forms::count(text).ok().filter(|&version| version > 0).ok_or("1")
+}
+
+fn plugin(text: &str) -> Result<String, &'static str> {
+    let name =
+        Some(canonical(text)).filter(|name| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'));
+    name.ok_or("one plugin's name, such as mm")
 }
 
 fn operation(text: &str) -> Result<String, &'static str> {

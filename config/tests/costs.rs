@@ -12,6 +12,7 @@ operation = "frames"
 latency_ns = 92.5
 overhead_ns = 21
 bandwidth_gbs = 14.8
+eager_limit = "192KiB"
 
 [[cost]]
 version = 1
@@ -38,6 +39,7 @@ fn version_1_is_read_and_written_as_it_always_was() {
     let settings = from_file(VERSION_1).unwrap();
     let [frames, copy] = settings.costs() else { panic!("{settings:?}") };
     assert_eq!((frames.latency_ns, frames.overhead_ns, frames.bandwidth_gbs), (Some(92.5), Some(21.0), Some(14.8)));
+    assert_eq!((frames.eager_limit, copy.eager_limit), (Some(192 << 10), None));
     assert!(frames.device.allows("memory") && !frames.device.allows("lo") && frames.source == "host");
     assert_eq!((copy.source.as_str(), copy.latency_ns, copy.device.allows("gpus")), ("cuda", None, true));
     assert_eq!(written(&settings), VERSION_1);
@@ -69,6 +71,7 @@ fn a_mistake_in_a_cost_names_its_line() {
         ("latency_ns = 92.5", "log = \"info\"", ":7: log is not part of a cost; move it above"),
         ("14.8", "0", ":9: bandwidth_gbs cannot be"),
         ("\"frames\"", "\"frame\"", ":6: operation cannot be"),
+        ("\"mm\"", "\"mm, tcp\"", ":4: plugin cannot be"),
         ("plugin = \"mm\"", "", ":3: a cost needs a plugin"),
     ];
     for (right, wrong, words) in cases {

@@ -103,6 +103,7 @@ pub fn cost_object(cost: &Cost) -> Value {
         "latency_ns": cost.latency_ns,
         "overhead_ns": cost.overhead_ns,
         "bandwidth_gbs": cost.bandwidth_gbs,
+        "eager_limit": cost.eager_limit,
         "origin": cost.origin(),
     })
 }
