@@ -12,12 +12,20 @@ pub(crate) const MILLISECOND: Time = 1_000_000;
 pub(crate) const NEVER: Time = Time::MAX;
 
 pub(crate) fn now() -> Time {
+    #[cfg(feature = "simulation")]
+    if let Some(time) = crate::simulation::now() {
+        return time;
+    }
     read(ClockId::Monotonic)
 }
 
 /// The time of the kernel's last tick, up to 10 ms ago. Reading it costs a few nanoseconds, so every poll can.
 #[inline]
 pub(crate) fn coarse() -> Time {
+    #[cfg(feature = "simulation")]
+    if let Some(time) = crate::simulation::coarse() {
+        return time;
+    }
     read(ClockId::MonotonicCoarse)
 }
 

@@ -19,6 +19,9 @@ mod engine;
 mod error;
 mod memory;
 mod planner;
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation;
 mod wire;
 
 pub use address::Address;
@@ -29,10 +32,17 @@ pub use error::{Error, Result};
 pub use memory::{Access, AtomicOp, Pack, Unpack};
 pub use planner::{Explanation, Rejection, Threshold};
 
+#[cfg(not(feature = "simulation"))]
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+#[cfg(feature = "simulation")]
+type Map<K, V> = std::collections::HashMap<K, V, simulation::RandomState>;
 
 /// A random number that a peer cannot guess, and that is never zero.
 fn secret() -> Result<u64> {
+    #[cfg(feature = "simulation")]
+    if let Some(seeded) = simulation::secret() {
+        return Ok(seeded);
+    }
     let mut bytes = [0; 8];
     // The kernel never cuts short a request this small.
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
