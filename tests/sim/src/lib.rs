@@ -19,6 +19,7 @@
 mod domain;
 mod engine;
 mod faults;
+mod heap;
 mod limits;
 mod memory;
 mod spec;
@@ -28,6 +29,7 @@ mod world;
 
 pub use engine::entry as engine_entry;
 pub use faults::{Call, Fault};
+pub use heap::Heap;
 pub use spec::{DEVICE_MEMORY, DeviceSpec, PINNED_HOST, Spec};
 pub use state::Tally;
 pub use transport::entry as transport_entry;

@@ -35,10 +35,16 @@ struct Allocation {
     freed: bool,
 }
 
-impl Drop for Allocation {
+/// Inaccessible addresses, from which allocations are cut and to which they never return.
+struct Arena {
+    whole: Span,
+    used: usize,
+}
+
+impl Drop for Arena {
     fn drop(&mut self) {
-        // SAFETY: the range is this allocation's own mapping, and its world has no user left.
-        let _ = unsafe { mm::munmap(self.span.address.cast(), self.span.length.max(1)) };
+        // SAFETY: the range is this arena's own mapping, and its world has no user left.
+        let _ = unsafe { mm::munmap(self.whole.address.cast(), self.whole.length) };
     }
 }
 
@@ -53,6 +59,7 @@ pub(crate) struct Registered {
 
 #[derive(Default)]
 pub(crate) struct Memory {
+    arenas: Vec<Arena>,
     /// By address.
     allocations: BTreeMap<usize, Allocation>,
     /// By handle, which is also the key.
@@ -60,6 +67,23 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
+    /// New addresses, with an inaccessible page behind them.
+    fn reserve(&mut self, length: usize) -> rustix::io::Result<Span> {
+        const ARENA: usize = 256 << 20;
+        let page = rustix::param::page_size();
+        let taken = length.checked_next_multiple_of(page).and_then(|pages| pages.checked_add(page));
+        let taken = taken.ok_or(rustix::io::Errno::NOMEM)?;
+        if self.arenas.last().is_none_or(|arena| arena.whole.length - arena.used < taken) {
+            let (length, flags) = (taken.max(ARENA), MapFlags::PRIVATE | MapFlags::NORESERVE);
+            // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+            let address = unsafe { mm::mmap_anonymous(ptr::null_mut(), length, ProtFlags::empty(), flags) }?;
+            self.arenas.push(Arena { whole: Span { address: address.cast(), length }, used: 0 });
+        }
+        let arena = self.arenas.last_mut().expect("one was just added");
+        arena.used += taken;
+        Ok(Span { address: arena.whole.address.wrapping_add(arena.used - taken), length })
+    }
+
     fn allocation_at(&self, address: usize) -> Option<&Allocation> {
         let (start, found) = self.allocations.range(..=address).next_back()?;
         (address - start < found.span.length.max(1)).then_some(found)
@@ -86,10 +110,12 @@ impl Memory {
         let found = self.allocations.get_mut(&span.address.addr());
         let found = found.filter(|found| !found.freed && (found.owner, found.span) == (owner, span))?;
         (found.freed, found.contents) = (true, Vec::new());
-        // SAFETY: the range is this allocation's own mapping, which its owner has given up.
-        unsafe {
-            let _ = mm::madvise(span.address.cast(), span.length, Advice::LinuxDontNeed);
-            let _ = mm::mprotect(span.address.cast(), span.length, MprotectFlags::empty());
+        if found.class.is_host() {
+            // SAFETY: the pages are this allocation's own, which its owner has given up.
+            unsafe {
+                let _ = mm::madvise(span.address.cast(), span.length, Advice::LinuxDontNeed);
+                let _ = mm::mprotect(span.address.cast(), span.length, MprotectFlags::empty());
+            }
         }
         Some(())
     }
@@ -105,11 +131,14 @@ impl Memory {
 
 impl State {
     pub(crate) fn add_allocation(&mut self, owner: Option<Site>, class: Class, length: usize) -> Result<Span> {
-        let rights = if class.is_host() { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::empty() };
-        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let address = unsafe { mm::mmap_anonymous(ptr::null_mut(), length.max(1), rights, MapFlags::PRIVATE) }
-            .map_err(|cause| Code::Exhausted.while_doing("map memory", cause))?;
-        let (span, serial) = (Span { address: address.cast(), length }, self.next_serial());
+        let exhausted = |cause| Code::Exhausted.while_doing("map memory", cause);
+        let (span, serial) = (self.memory.reserve(length).map_err(exhausted)?, self.next_serial());
+        let address = span.address;
+        if class.is_host() {
+            // SAFETY: the pages are new, and nothing else has them.
+            unsafe { mm::mprotect(address.cast(), length, MprotectFlags::READ | MprotectFlags::WRITE) }
+                .map_err(exhausted)?;
+        }
         let contents = vec![0; if class.is_host() { 0 } else { length }];
         self.memory
             .allocations
