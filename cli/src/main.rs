@@ -7,6 +7,7 @@ mod explain;
 mod info;
 mod output;
 mod perf;
+mod run;
 mod setup;
 mod size;
 
@@ -30,6 +31,8 @@ enum Command {
     Explain(explain::Options),
     /// Measure latency, bandwidth and message rate between two processes
     Perf(Box<perf::Options>),
+    /// Run a program that was built for UCX, such as mpirun, on Laneway
+    Run(run::Options),
     /// Hold a plugin to the contract of each capability that it claims
     Conform(conform::Options),
 }
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
         Command::Doctor(options) => doctor::run(&options),
         Command::Explain(options) => explain::run(&options),
         Command::Perf(options) => perf::run(&options),
+        Command::Run(options) => return run::run(&options),
         Command::Conform(options) => conform::run(&options),
     };
     outcome.map_or_else(|error| output::report(&error).into(), |()| ExitCode::SUCCESS)
