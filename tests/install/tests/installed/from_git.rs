@@ -1,0 +1,74 @@
+//! Cargo's ways: from a git URL, and as packages.
+
+use std::sync::LazyLock;
+
+use laneway_install_tests::{Folder, assert_says, checkout, quoted};
+
+/// What cargo keeps between these tests, and between runs.
+const KEPT: &str = env!("CARGO_TARGET_TMPDIR");
+
+/// A repository with one commit, which is the working tree. The same tree gives the same commit, and so no new build.
+pub static URL: LazyLock<String> = LazyLock::new(|| {
+    let (tree, repository) = (checkout(""), format!("{KEPT}/laneway.git"));
+    Folder::default().run(&format!(
+        "rm -rf {repository:?}; git init -q --bare --initial-branch=main {repository:?}
+        export GIT_DIR={repository:?} GIT_WORK_TREE={tree:?} GIT_CONFIG_GLOBAL=/dev/null
+        export GIT_{{AUTHOR,COMMITTER}}_{{NAME=test,EMAIL=test@example.org,DATE=2000-01-01T00:00:00Z}}
+        git add --all; git commit -q -m Snapshot"
+    ));
+    format!("file://{repository}")
+});
+
+/// A folder whose builds are quick: unoptimised, and sharing what they have in common.
+pub fn building() -> Folder {
+    Folder::default().with(&format!(
+        "export CARGO_BUILD_BUILD_DIR={KEPT:?}/build CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+        export CARGO_INSTALL_ROOT=$PWD PATH=$PWD/bin:$PATH
+        cargo() {{ if [[ $1 == install ]]; then command cargo \"$@\" --debug; else command cargo \"$@\"; fi; }}"
+    ))
+}
+
+/// The commands under a heading, for this repository.
+pub fn steps(page: &str, heading: &str) -> String {
+    quoted(page, heading, "sh").replace("URL", &format!("{:?}", *URL))
+}
+
+#[test]
+#[ignore = "needs git and the registry, and builds for a minute"]
+fn cargo_install_gives_a_working_command() {
+    let folder = building();
+    assert_says(&folder.run(&steps("docs/install.md", "The command alone")), &["mm/memory", "tcp/lo"]);
+    assert_says(&folder.run("bin/laneway conform tcp --case frames"), &["tcp   built in", "passes"]);
+}
+
+#[test]
+#[ignore = "needs git and the registry, and builds for a minute"]
+fn a_new_crate_runs_the_example_of_the_readme_with_nothing_of_the_command() {
+    let folder = building();
+    folder.run(&steps("docs/install.md", "In a Rust program"));
+    folder.write("hello/src/main.rs", &quoted("README.md", "Laneway", "rust"));
+    // Alone in its folder, it has no plugin's file to find.
+    folder.run("cd hello; cargo build; cp target/debug/hello ../alone; ../alone");
+    let tree = folder.run("cd hello; cargo tree --quiet --prefix none");
+    let crates: Vec<_> = tree.lines().filter_map(|line| line.split(' ').next()).collect();
+    assert!(crates.contains(&"laneway-core"), "{tree}");
+    for only_the_commands in ["laneway-cli", "laneway-conformance", "anyhow", "clap", "tracing-subscriber"] {
+        assert!(!crates.contains(&only_the_commands), "{only_the_commands} is among:\n{tree}");
+    }
+}
+
+#[test]
+#[ignore = "needs git and the registry, and builds for a minute"]
+fn every_published_crate_builds_from_its_package() {
+    let folder = building();
+    folder.run(&format!("git clone -q {:?} laneway", *URL));
+    let manifests = folder.run("cd laneway; git ls-files '*Cargo.toml' | xargs grep -L '^publish = false'");
+    let name = |manifest| {
+        let text = std::fs::read_to_string(folder.path("laneway").join(manifest)).unwrap();
+        text.lines().find_map(|line| line.strip_prefix("name = ")).unwrap().trim_matches('"').to_string()
+    };
+    let names: Vec<_> = manifests.lines().map(name).collect();
+    assert!(["laneway", "laneway-c", "laneway-cli"].iter().all(|name| names.iter().any(|it| it == name)), "{names:?}");
+    let output = folder.run(&format!("cd laneway; cargo package --locked --package {}", names.join(" --package ")));
+    names.iter().for_each(|name| assert_says(&output, &[&format!("Verifying {name} v")]));
+}

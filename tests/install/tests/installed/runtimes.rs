@@ -1,0 +1,114 @@
+//! Programs in C, C++ and Fortran.
+
+use laneway_install_tests::{Folder, assert_says, quoted, read};
+
+use crate::installed;
+
+const STRICT: &str = "-g -Wall -Wextra -Werror";
+
+/// Builds `./program` from C that may include the rig.
+fn program(source: &str) -> Folder {
+    let folder = installed();
+    folder.write("rig.h", include_str!("../../c/rig.h"));
+    folder.write("program.c", source);
+    folder.run(&format!("cc {STRICT} program.c $(pkg-config --cflags --libs laneway) -pthread -o program"));
+    folder
+}
+
+/// The name and the parameters of each function in the header.
+fn functions() -> Vec<(String, Vec<String>)> {
+    let header = read("bindings/c/include/laneway.h").replace(",\n    ", ", ");
+    let lines = header.lines().filter(|line| line.starts_with(char::is_lowercase) && !line.starts_with("typedef"));
+    let function = |(start, parameters): (&str, &str)| {
+        (start.rsplit([' ', '*']).next().unwrap().into(), parameters.split(", ").map(String::from).collect())
+    };
+    lines.filter_map(|line| line.strip_suffix(");")?.split_once('(')).map(function).collect()
+}
+
+#[test]
+#[ignore = "needs a release build and pkg-config"]
+fn the_first_program_runs_with_either_library() {
+    let folder = installed();
+    folder.write("hello.c", &quoted("docs/c.md", "A first program", "c"));
+    assert_eq!(folder.run(&quoted("docs/c.md", "A first program", "sh")), "hello\nhello\n");
+    assert_eq!(folder.run("rm -r \"$prefix\"; ./hello"), "hello\n", "the static build needs no file of the archive");
+}
+
+#[test]
+#[ignore = "needs a release build, pkg-config, CMake, C++ and Fortran"]
+fn the_examples_build_by_cmake_and_as_cxx_and_fortran() {
+    let (folder, holds) = (installed(), "the region holds \"hello\"");
+    assert_says(&folder.run(&quoted("docs/c.md", "CMake", "sh")), &["by eager mm/", holds]);
+    assert_says(&folder.run("LANEWAY_TRANSPORTS=tcp build/pair_static; build/hello"), &["tcp/lo", holds, "tag 7"]);
+    assert_eq!(folder.run(&quoted("docs/c.md", "Fortran", "sh")), "tag 7: 1.5 2.5 3.5\n");
+    let as_cxx = format!(
+        "c++ {STRICT} -Wpedantic -std=c++11 -include laneway_plugin.h -x c++ \"$prefix/share/laneway/examples/c/pair.c\" \
+        $(pkg-config --cflags --libs laneway) -o pair; ./pair"
+    );
+    assert_says(&folder.run(&as_cxx), &[holds]);
+}
+
+#[test]
+#[ignore = "needs a release build, pkg-config and valgrind"]
+fn every_function_works_over_each_transport_and_leaks_nothing() {
+    let source = include_str!("../../c/api.c");
+    let tests = [source, include_str!("../../c/rig.h"), include_str!("../../c/logger.c")].concat();
+    for (name, _) in functions() {
+        assert!(tests.contains(&format!("{name}(")), "nothing calls {name}");
+        assert_says(&read("docs/c.md"), &[&format!("`{}`", name.trim_start_matches("laneway_"))]);
+    }
+    let folder = program(source);
+    // Dropped beside the bundled plugins, it is found with no setting.
+    folder.run(
+        "cc -shared -fPIC $(pkg-config --cflags laneway) \"$prefix/share/laneway/examples/plugins/unix/unix.c\" \
+        -o \"$(pkg-config --variable=plugindir laneway)/liblaneway_unix.so\"",
+    );
+    let valgrind =
+        "valgrind -q --error-exitcode=9 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
+    for (transport, tool) in [("mm", ""), ("tcp", ""), ("unix", valgrind)] {
+        let output = folder.run(&format!("LANEWAY_TRANSPORTS={transport} {tool} ./program"));
+        assert_says(&output, &[env!("CARGO_PKG_VERSION"), &format!(" {transport}/")]);
+    }
+}
+
+#[test]
+#[ignore = "needs a release build and pkg-config"]
+fn each_null_argument_is_an_error_that_names_it() {
+    let name_of = |parameter: &str| parameter.rsplit([' ', '*']).next().unwrap().to_string();
+    let sound = |parameter: &String| match parameter.as_str() {
+        "laneway_worker *worker" => "near.worker",
+        "laneway_context *context" => "near.context",
+        "laneway_endpoint endpoint" => "near.peer",
+        "laneway_region *region" => "region",
+        "const laneway_remote *remote" => "remote",
+        "const laneway_options *options" => "NULL",
+        "const char *address" => "\"127.0.0.1:0\"",
+        _ if parameter.contains(['*']) || parameter.ends_with("logger") || parameter.ends_with("handler") => {
+            "(void *)zeros"
+        }
+        _ => "1",
+    };
+    let mut calls = Vec::new();
+    for (function, parameters) in functions() {
+        for (at, name) in parameters.iter().map(|parameter| name_of(parameter)).enumerate() {
+            let mut arguments: Vec<_> = parameters.iter().map(sound).collect();
+            let is_pointer = parameters[at].contains('*') || name == "logger" || name == "handler";
+            if is_pointer && !["options", "outcome", "user"].contains(&name.as_str()) {
+                arguments[at] = "NULL";
+                calls.push(format!("INVALID({function}({}), \"`{name}` is null\");\n", arguments.join(", ")));
+            }
+        }
+    }
+    assert!(calls.len() > 100, "{calls:?}");
+    program(&include_str!("../../c/nulls.c").replace("/* The calls */", &calls.concat())).run("./program");
+}
+
+#[test]
+#[ignore = "needs a release build and pkg-config"]
+fn the_logger_hears_the_log_and_a_panic_stays_inside() {
+    let output = program(include_str!("../../c/logger.c")).run(
+        "mkdir bad; touch bad/liblaneway_empty.so
+        LANEWAY_PLUGIN_PATH=$PWD/bad ./program",
+    );
+    assert_says(&output, &["2 skipping the plugin empty", "4 connected by mm/"]);
+}
