@@ -25,6 +25,9 @@ pub trait DataPath: Sized + Send + 'static {
     /// What [`DataPath::assess`] learns for [`DataPath::open`].
     type Options: Send + Sync;
 
+    /// Whether a peer's requests still succeed once this end's queue has stopped.
+    const IS_CONNECTIONLESS: bool = false;
+
     /// The plugin's settings: [`settings!`](crate::settings), with any of its own.
     const SETTINGS: &'static [Setting];
 

@@ -24,9 +24,6 @@ macro_rules! settings {
     }};
 }
 
-/// How often a request is sent again before its link is given up: the most that adapters allow.
-const RETRIES: u8 = 7;
-
 /// The settings that every RDMA transport has.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -41,8 +38,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// A queue pair's `retry_cnt`.
-    pub const RETRIES: u8 = RETRIES;
+    /// A queue pair's `retry_cnt`. Adapters allow 7, but soft-RoCE takes that to mean for ever.
+    pub const RETRIES: u8 = 6;
     /// A queue pair's `rnr_retry`: for ever, since a peer that says "not ready" is alive.
     pub const NOT_READY_RETRIES: u8 = 7;
     /// A queue pair's `min_rnr_timer`: 0.64 ms.
@@ -79,7 +76,7 @@ impl Settings {
     /// A queue pair's `timeout`, which stands for 4.096 µs times two to its power. All tries take at most 0.6 of the
     /// keepalive.
     pub fn timeout(&self) -> u8 {
-        let one_try = self.keepalive.mul_f64(0.6) / (u32::from(RETRIES) + 1);
+        let one_try = self.keepalive.mul_f64(0.6) / (u32::from(Settings::RETRIES) + 1);
         (one_try.as_nanos() / 4096).ilog2() as u8
     }
 

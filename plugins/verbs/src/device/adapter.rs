@@ -10,6 +10,7 @@ use std::{env, io, slice};
 use laneway_plugin_api::{Code, Result};
 use rustix::fs::{OFlags, fcntl_setfl};
 
+use super::fork::Uninherited;
 use super::health::Health;
 use crate::Owned;
 use crate::sys::*;
@@ -24,6 +25,7 @@ pub struct Adapter {
     pub attributes: ibv_device_attr_ex,
     /// Its protection domain.
     pub protection: Owned<ibv_pd>,
+    _descriptor: Uninherited,
     /// Its context.
     pub context: Owned<ibv_context>,
     /// Its folder in sysfs.
@@ -93,7 +95,8 @@ impl Adapter {
             let protection = Owned::new((library.ibv_alloc_pd)(context.as_ptr()), library.ibv_dealloc_pd)
                 .map_err(|cause| Code::Exhausted.while_doing("make a protection domain", cause))?;
             let (name, folder) = (name_of(device), text(&(*device).ibdev_path).into());
-            let adapter = Adapter { name, library, attributes, protection, context, folder, health: Health::new() };
+            let (_descriptor, health) = (Uninherited::new((*context.as_ptr()).cmd_fd), Health::new());
+            let adapter = Adapter { name, library, attributes, protection, _descriptor, context, folder, health };
             fcntl_setfl(adapter.events(), OFlags::NONBLOCK)
                 .map_err(|cause| Code::Failed.while_doing("watch its events", cause))?;
             Ok(adapter)

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod costs;
+mod fork;
 mod health;
 mod site;
 mod topology;

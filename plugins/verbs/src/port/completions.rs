@@ -115,7 +115,7 @@ pub(super) fn on_sent<Q>(links: &mut Links<Q>, stock: &mut Stock, sent: Sent) ->
         return on_failed_request(links, id, sent.status);
     }
     match stock.retire(link)? {
-        (Then::Nothing, _) => None,
+        (Then::Nothing | Then::AwaitProof(_), _) => None,
         (Then::Complete(token), value) => Some((token, Ok(value))),
         (then, value) => follow_up(links, id, then, value).map(|(token, value)| (token, Ok(value))),
     }
@@ -144,7 +144,7 @@ fn on_failed_request<Q>(links: &mut Links<Q>, id: LinkId, status: u32) -> Option
     let link = links.get(id)?;
     link.is_broken = true;
     let token = match link.awaited.front().map(|awaited| awaited.then) {
-        Some(Then::Complete(token)) => Some(token),
+        Some(Then::Complete(token) | Then::AwaitProof(token)) => Some(token),
         Some(Then::CheckSwap) => link.swap.as_ref().map(|swap| swap.token),
         _ => None,
     };

@@ -156,7 +156,7 @@ impl<Q> Links<Q> {
         match self.get(id) {
             Some(link) if link.state == State::Open => Ok(Some(link)),
             Some(Link { state: State::Calling | State::Answering, .. }) => Ok(None),
-            _ => Err(Code::LinkDown.because("the link has ended")),
+            link => Err(ended(link.and_then(|link| link.why.as_deref()))),
         }
     }
 
@@ -225,4 +225,10 @@ impl<Q> Links<Q> {
     pub fn stop_all(&mut self, why: &Error) {
         self.numbers().for_each(|id| self.stop(id, why.clone()));
     }
+}
+
+/// The error of a call on a link that has ended.
+#[cold]
+fn ended(why: Option<&Error>) -> Error {
+    Code::LinkDown.because(why.map_or("the link has ended", Error::text).to_owned())
 }

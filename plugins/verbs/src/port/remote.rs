@@ -72,13 +72,21 @@ impl<P: DataPath> Port<P> {
         if count == 0 {
             return self.links.open(id).map(|_| Posted::Done);
         }
-        if !self.admits_access(id, count)? {
+        // A peer whose end has gone has its buffer back, so what was read counts only if that end was there after it.
+        let needs_proof = P::IS_CONNECTIONLESS && !is_put;
+        if !self.admits_access(id, count + usize::from(needs_proof))? {
             return Ok(Posted::Busy);
         }
         self.links.get(id).into_iter().for_each(|link| link.is_unflushed |= is_put);
         // A chain that is refused may be partly under way, so it ends only with its link, which the refusal stops.
+        let then = if needs_proof { Then::AwaitProof(token) } else { Then::Complete(token) };
         // SAFETY: the caller vouches for the memory.
-        let _ = unsafe { self.post(id, &chain[..count], Hold::Nothing, Then::Complete(token)) };
+        let posted = unsafe { self.post(id, &chain[..count], Hold::Nothing, then) };
+        if let Some(link) = self.links.get(id).filter(|_| needs_proof && posted.is_ok()) {
+            let read = Action::Read(link.presence);
+            self.post_cell(id, read, [0; 8], Then::CheckPresence(Some(token)))
+                .unwrap_or_else(|why| self.links.stop(id, why));
+        }
         Ok(Posted::Pending)
     }
 

@@ -42,7 +42,9 @@ pub(super) enum Then {
     Nothing,
     /// The operation is complete, with the cell's value if there is one.
     Complete(Token),
-    /// The cell says whether the peer still has the link. If so, a flush is complete.
+    /// A get has its data, and the next request will complete it.
+    AwaitProof(Token),
+    /// The cell says whether the peer still has the link. If so, a flush or a get is complete.
     CheckPresence(Option<Token>),
     /// The cell says whether the link's swap has taken.
     CheckSwap,
