@@ -234,7 +234,8 @@ impl Engine {
             links_named: 0,
             plans: Plans::default(),
             closure: close::Closure::default(),
-            waiting: VecDeque::new(),
+            // A queue's first growth is to four, which most of many peers never need.
+            waiting: VecDeque::with_capacity(1),
             cancelled: 0,
             transfers: 0,
             early_offers: 0,

@@ -113,7 +113,7 @@ impl Engine {
             parting: None,
             timer: None,
             inflow: Inflow::Idle,
-            queue: VecDeque::new(),
+            queue: VecDeque::with_capacity(1),
             leaving: VecDeque::new(),
             is_unsent: false,
             is_blocked: false,
