@@ -100,6 +100,9 @@ typedef int32_t lwp_status;
 /* It is used only where the setting `transports` names its plugin. */
 #define LWP_DEVICE_FLAGS_OPT_IN 16
 
+/* A peer's put may land after this end of its link is down, so hosts take no messages by puts. */
+#define LWP_DEVICE_FLAGS_CONNECTIONLESS 32
+
 /* A class of memory: a kind that a plugin names, the device that holds it, and flags. */
 typedef struct lwp_class {
     /* The kind's name in ASCII, padded with zeros. The CPU touches only the kind `host`. */

@@ -19,6 +19,8 @@ impl DeviceFlags {
     pub const ON_DEMAND: DeviceFlags = DeviceFlags(8);
     /// It is used only where the setting `transports` names its plugin.
     pub const OPT_IN: DeviceFlags = DeviceFlags(16);
+    /// A peer's put may land after this end of its link is down, so hosts take no messages by puts.
+    pub const CONNECTIONLESS: DeviceFlags = DeviceFlags(32);
 
     /// Whether all of `flags` are set.
     pub fn has(self, flags: DeviceFlags) -> bool {

@@ -58,7 +58,7 @@ fn route_is_followed(pair: &Pair, expected: &str, payload: &[u8]) {
     }
     let carried = || -> u64 {
         let lanes = pair.back().counters().unwrap().lanes;
-        lanes.iter().filter(|it| route.contains(&it.lane)).map(|it| it.received_bytes).sum()
+        lanes.iter().filter(|it| route.contains(&turned_round(&it.lane))).map(|it| it.received_bytes).sum()
     };
     let before = carried();
     let send = pair.out().send(TAG, payload.to_vec());
@@ -67,6 +67,12 @@ fn route_is_followed(pair: &Pair, expected: &str, payload: &[u8]) {
     assert_same(&end!(pair, message.receive(vec![0; payload.len()])).unwrap().buffer, payload);
     end!(pair, send).unwrap();
     assert_eq!(carried() - before, payload.len() as u64);
+}
+
+/// What the peer calls a lane, whose name has this side's device first if the two differ.
+fn turned_round(lane: &str) -> String {
+    let (plugin, devices) = lane.split_once('/').unwrap();
+    format!("{plugin}/{}", devices.rsplit("->").collect::<Vec<_>>().join("->"))
 }
 
 /// One payload, from a buffer of one layout to a buffer of another.

@@ -24,6 +24,9 @@ const SPIN: Time = 200 * MICROSECOND;
 /// How long arming looks for an answer just after traffic: about what it takes to wake a peer.
 const LINGER: Time = 40 * MICROSECOND;
 
+/// The least time that links get to end by force, since a worker whose links have not must be leaked.
+const ABORT: Duration = Duration::from_secs(1);
+
 /// One thread's way to its peers. Nothing happens, no message arrives and no callback runs, except in a call on it.
 ///
 /// A worker can move to another thread but not be shared; other threads post through a [`Handle`]. Dropping it gives
@@ -391,7 +394,7 @@ impl Worker {
         if !has_delivered {
             log!(warn, "a worker closed before its peers had taken all that it sent; `close_timeout` sets the wait");
             self.engine().abort_links();
-            self.progress_until(clock::after(self.context.settings().close_timeout()), is_quiet);
+            self.progress_until(clock::after(self.context.settings().close_timeout().max(ABORT)), is_quiet);
         }
         // A callback that posts again, whatever its outcome, must not keep the worker alive.
         self.run_upcalls();

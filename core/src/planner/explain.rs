@@ -134,6 +134,7 @@ impl Problem<'_> {
                 Why::Struck(reason) => reason.into(),
                 Why::Classes(end) => format!("{} cannot do this between these kinds of memory", who(end)),
                 Why::Scattered => "it cannot take a packed or finely scattered buffer".into(),
+                Why::Unstoppable => "a put could still land after its link has ended".into(),
                 Why::Limits => "no size is within the limits of all its hops".into(),
             };
             rejected.push(Rejection::new(self.name(what), reason));

@@ -25,6 +25,8 @@ pub(super) enum Why<'a> {
     /// This end has the operation, but not between these classes.
     Classes(End),
     Scattered,
+    /// The receiver could never tell that its buffer is safe from a put.
+    Unstoppable,
     Limits,
 }
 
@@ -161,6 +163,8 @@ impl<'a> Problem<'a> {
                 reject(hop, Why::Classes(End::Receiver));
             } else if !by_cpu && (exit.scattered || entry.scattered) {
                 reject(hop, Why::Scattered);
+            } else if operation == Operation::PUT && theirs.has(DeviceFlags::CONNECTIONLESS) {
+                reject(hop, Why::Unstoppable);
             } else {
                 for ours in ours.serving(operation, from, to) {
                     let pairs = theirs.serving(operation, from, to).map(|theirs| {
@@ -186,8 +190,14 @@ impl<'a> Problem<'a> {
         edges.sort_by(|(_, a), (_, b)| {
             a.cost.per_byte.total_cmp(&b.cost.per_byte).then(a.cost.fixed.total_cmp(&b.cost.fixed))
         });
+        // Several plugins may drive one device, which they call by one name.
+        let differ = |end, one, other| {
+            self.device(end, one).map(|device| &device.name) != self.device(end, other).map(|device| &device.name)
+        };
         for (lane, leg) in edges {
-            let apart = |&(other, _): &(Lane, Leg)| other.sender != lane.sender && other.receiver != lane.receiver;
+            let apart = |&(other, _): &(Lane, Leg)| {
+                differ(End::Sender, other.sender, lane.sender) && differ(End::Receiver, other.receiver, lane.receiver)
+            };
             if path.lanes.len() < self.policy.max_rails && !on_one_host(lane) && path.lanes.iter().all(apart) {
                 path.lanes.push((lane, leg));
                 if path.lanes.len() > 1 {
