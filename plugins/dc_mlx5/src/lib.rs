@@ -26,7 +26,7 @@ const MAX_INITIATORS: u64 = 64;
 /// Estimates. A request is a block longer than on a connected queue pair, and may have to connect first; but the
 /// adapter keeps nothing for each peer.
 const PROFILE: Profile = Profile {
-    flags: DeviceFlags::OPT_IN,
+    flags: DeviceFlags(DeviceFlags::OPT_IN.0 | DeviceFlags::CONNECTIONLESS.0),
     overhead_ns: 50.0,
     extra_latency_ns: 100.0,
     per_peer_ns: 0.0,
@@ -86,6 +86,8 @@ impl DataPath for Dynamic {
     type Queue = Queue;
     /// How many initiators.
     type Options = usize;
+
+    const IS_CONNECTIONLESS: bool = true;
 
     const SETTINGS: &'static [Setting] = laneway_verbs::settings![Setting::new(
         "initiators",

@@ -12,6 +12,8 @@ use crate::kernel::event;
 pub struct Packet {
     /// The device that sends it.
     pub from: Device,
+    /// The device that it is for, which is the sender's if its address leads nowhere.
+    pub to: Device,
     /// The number of its queue pair or initiator.
     pub sender: u32,
     /// The number of the queue pair or target that it is for.

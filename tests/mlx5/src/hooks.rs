@@ -142,11 +142,11 @@ unsafe extern "C" fn mmap(at: usize, length: usize, rights: c_int, flags: c_int,
         .unwrap_or_else(|| pass!(mmap(at, length, rights, flags, file, offset)))
 }
 
-/// The adapter works whenever a thread reads the clock, as every waiting loop with a deadline does. So it keeps up
+/// The adapter works whenever a thread reads the fine clock, as every waiting loop with a deadline does. So it keeps up
 /// with its clients however the machine is loaded, which a thread of its own would not.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clock_gettime(clock: libc::clockid_t, time: *mut libc::timespec) -> c_int {
-    if HAS_OPENED.is_completed() {
+    if clock == libc::CLOCK_MONOTONIC && HAS_OPENED.is_completed() {
         Fabric::enter(Fabric::run_unless_held);
     }
     pass!(clock_gettime(clock, time))

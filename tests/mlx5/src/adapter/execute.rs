@@ -57,7 +57,8 @@ impl Fabric {
         }
         if let Some(watcher) = self.interference.watcher.as_mut().filter(|_| pair.progress.since.is_none()) {
             let (opcode, length) = (request.opcode, request.remote.length);
-            let packet = Packet { from: pair.device, sender: handle, receiver: request.to, opcode, length };
+            let (from, to) = (pair.device, request.to_device.unwrap_or(pair.device));
+            let packet = Packet { from, to, sender: handle, receiver: request.to, opcode, length };
             watcher(&packet).map_or(Ok(()), |syndrome| Err(Setback::Syndrome(syndrome)))?;
         }
         let right = match request.action {

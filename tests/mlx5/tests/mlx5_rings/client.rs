@@ -193,7 +193,7 @@ impl Node {
             ..Default::default()
         };
         if dc_type != dv::MLX5DV_DCTYPE_DCT {
-            wanted.cap = ibv_qp_cap { max_send_wr: 16, max_send_sge: 1, max_inline_data: 400, ..Default::default() };
+            wanted.cap = ibv_qp_cap { max_send_wr: 32, max_send_sge: 1, max_inline_data: 400, ..Default::default() };
             (wanted.comp_mask, wanted.send_ops_flags) = (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, 0x7d);
         }
         let mut own = mlx5dv_qp_init_attr {

@@ -1,0 +1,42 @@
+//! The suite that every plugin must pass.
+
+use laneway_conformance::Subject;
+use laneway_plugin_api::abi::Entry;
+use mlx5_stand_in::{Control, Device, INFINIBAND, ROCE};
+
+fn check(entry: Entry, device: Device, changes: &[(&str, &str)]) {
+    // SAFETY: the plugin is built with this very ABI.
+    let subject = unsafe { Subject::link(entry, &format!("{}:1", device.name())) }.unwrap();
+    let report = changes.iter().fold(subject, |subject, (name, value)| subject.with(name, value)).run();
+    println!("{report}");
+    assert!(report.conforms());
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn rc_mlx5_conforms() {
+    let _control = Control::take();
+    check(laneway_rc_mlx5::entry, INFINIBAND[0], &[]);
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn rc_mlx5_conforms_on_roce_with_shared_doorbells() {
+    let control = Control::take();
+    control.exhaust_doorbell_pages();
+    check(laneway_rc_mlx5::entry, ROCE[0], &[]);
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn dc_mlx5_conforms() {
+    let _control = Control::take();
+    check(laneway_dc_mlx5::entry, INFINIBAND[0], &[]);
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn dc_mlx5_conforms_on_roce_with_one_initiator() {
+    let _control = Control::take();
+    check(laneway_dc_mlx5::entry, ROCE[0], &[("dc_mlx5.initiators", "1")]);
+}

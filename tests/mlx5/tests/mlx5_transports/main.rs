@@ -1,0 +1,16 @@
+//! `rc_mlx5` and `dc_mlx5`, as they are shipped, on the software adapter.
+
+mod choosing;
+mod conformance;
+mod dynamic;
+mod failures;
+mod matrix;
+mod setup;
+
+#[path = "../../../api/layouts.rs"]
+mod layouts;
+#[path = "../../../api/operations.rs"]
+mod operations;
+#[allow(dead_code, unused_imports, unused_macros, reason = "it serves more tests than these")]
+#[path = "../../../api/rig.rs"]
+mod rig;

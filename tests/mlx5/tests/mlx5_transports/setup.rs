@@ -1,0 +1,50 @@
+//! Workers on the stand-in's devices.
+
+use laneway::{Endpoint, Worker};
+use laneway_testing::finish;
+use laneway_testing::pair::worker;
+use mlx5_stand_in::{Device, INFINIBAND};
+
+use crate::rig::Pair;
+
+pub const RC: &str = "rc_mlx5";
+pub const DC: &str = "dc_mlx5";
+pub const NEAR: Device = INFINIBAND[0];
+pub const FAR: Device = INFINIBAND[1];
+
+pub type Changes<'a> = &'a [(&'a str, &'a str)];
+
+/// A worker that uses these transports on one device. Its set-up messages go by tcp on loopback.
+pub fn worker_on(device: Device, transports: &str, changes: Changes) -> Worker {
+    let devices = format!("lo,{}", device.name());
+    worker(&[&[("transports", transports), ("devices", &devices)], changes].concat())
+}
+
+pub fn pair_on(devices: [Device; 2], transport: &str, changes: Changes) -> Pair {
+    println!("with {transport} on {devices:?} and {changes:?}");
+    let [sender, receiver] = devices.map(|device| worker_on(device, transport, changes));
+    Pair::join(sender, Some(receiver))
+}
+
+/// Workers of one context on the far device.
+pub fn crowd(count: usize, transports: &str) -> Vec<Worker> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls take one structure. Each worker has a few descriptors.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
+    }
+    let first = worker_on(FAR, transports, &[]);
+    let mut crowd: Vec<_> = (1..count).map(|_| first.context().worker().unwrap()).collect();
+    crowd.push(first);
+    crowd
+}
+
+/// An endpoint whose link is up at both ends.
+pub fn meet<'w>(ours: &'w Worker, peer: &Worker) -> Endpoint<'w> {
+    const GREETING: u64 = u64::MAX;
+    let endpoint = ours.connect(&peer.address()).unwrap();
+    endpoint.send(GREETING, ()).detach();
+    finish!([ours, peer], peer.receive(GREETING, ())).unwrap();
+    endpoint
+}
