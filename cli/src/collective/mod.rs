@@ -1,0 +1,209 @@
+//! `laneway perf allreduce`, and the other collectives. This process is rank 0, and starts the rest as copies of itself.
+
+mod data;
+mod ranks;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use clap::value_parser;
+use laneway_collectives::{Buffers, Collective, Group, Reduce};
+use serde_json::json;
+
+use self::data::Data;
+use self::ranks::Children;
+use crate::output::{self, Usage};
+use crate::perf::cpus::{self, Placement};
+use crate::perf::kinds::Kinds;
+use crate::perf::report::figure;
+use crate::{setup, size};
+
+const MAX_RANKS: u32 = 1024;
+
+/// An alias, so that clap reads the whole list from one argument.
+type Sizes = Vec<usize>;
+
+#[derive(clap::Subcommand)]
+#[command(rename_all = "snake_case")]
+pub enum Command {
+    /// Every rank waits for all
+    Barrier(Options),
+    /// Rank 0 sends a buffer to all
+    Broadcast(Options),
+    /// Rank 0 gets the sum of all ranks' buffers
+    Reduce(Options),
+    /// Every rank gets the sum of all ranks' buffers
+    Allreduce(Options),
+    /// Each rank gets one block of that sum
+    ReduceScatter(Options),
+    /// Every rank gets a block from each
+    Allgather(Options),
+    /// Every rank sends a different block to each
+    #[command(alias = "alltoall")]
+    AllToAll(Options),
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many processes to run on this host
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u32).range(1..=MAX_RANKS as i64))]
+    ranks: u32,
+    /// Be one of the ranks that srun, mpiexec or torchrun started, on any hosts
+    #[arg(long, conflicts_with_all = ["ranks", "cpus"])]
+    launched: bool,
+    /// The bytes of f32 in the buffer, or in each of its blocks, such as 8, 64k or 8..1M
+    #[arg(long, value_name = "N|A..B", default_value = "8,1k,64k,1M,16M", value_parser = size::parse_list)]
+    size: Sizes,
+    /// The buffers' memory, such as cuda; or that of even and then of odd ranks, as in cuda:0,cuda:1
+    #[arg(long, value_name = "KIND[,KIND]", default_value = "host")]
+    memory: Kinds,
+    /// Use one buffer as both input and output
+    #[arg(long)]
+    in_place: bool,
+    /// The plugins that may be used, such as mm, tcp or ^mm
+    #[arg(long, value_name = "LIST", alias = "transports")]
+    transport: Option<String>,
+    /// How long to measure each size
+    #[arg(long, value_name = "TIME", default_value = "150ms", value_parser = size::parse_time)]
+    time: Duration,
+    /// Measure this many iterations of each size, after a tenth as many to warm up
+    #[arg(long, short = 'n', value_name = "N", conflicts_with = "time", value_parser = value_parser!(u64).range(1..1 << 48))]
+    iterations: Option<u64>,
+    /// The CPUs to pin the ranks to, in turn [default: the first free cores]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    cpus: Vec<usize>,
+    /// Print a JSON object for each size, one a line
+    #[arg(long)]
+    json: bool,
+}
+
+impl Command {
+    fn parts(&self) -> (&'static str, &Options) {
+        match self {
+            Command::Barrier(options) => ("barrier", options),
+            Command::Broadcast(options) => ("broadcast", options),
+            Command::Reduce(options) => ("reduce", options),
+            Command::Allreduce(options) => ("allreduce", options),
+            Command::ReduceScatter(options) => ("reduce_scatter", options),
+            Command::Allgather(options) => ("allgather", options),
+            Command::AllToAll(options) => ("all_to_all", options),
+        }
+    }
+
+    /// Runs it once, and returns its algorithm if that is wanted.
+    #[inline(always)]
+    fn play(&self, group: &Group, buffers: impl Buffers, explains: bool) -> Result<Option<String>> {
+        #[inline(always)]
+        fn finish<B: Send>(collective: Collective<B>, explains: bool) -> Result<Option<String>> {
+            let algorithm = if explains { collective.algorithm() } else { None };
+            collective.wait().map(|_| algorithm).map_err(|failed| failed.error.into())
+        }
+        let collective = match self {
+            Command::Barrier(_) => return finish(group.barrier(), explains),
+            Command::Broadcast(_) => group.broadcast(0, buffers),
+            Command::Reduce(_) => group.reduce(0, Reduce::Sum, buffers),
+            Command::Allreduce(_) => group.allreduce(Reduce::Sum, buffers),
+            Command::ReduceScatter(_) => group.reduce_scatter(Reduce::Sum, buffers),
+            Command::Allgather(_) => group.allgather(buffers),
+            Command::AllToAll(_) => group.all_to_all(buffers),
+        };
+        finish(collective, explains)
+    }
+}
+
+pub fn run(command: &Command) -> Result<()> {
+    let (_, options) = command.parts();
+    if let Some(size) = options.size.iter().find(|size| !size.is_multiple_of(size_of::<f32>())) {
+        bail!(Usage(format!("--size: {size} bytes are not a whole number of f32")));
+    }
+    let mut settings = setup::with_transports(&setup::settings()?, options.transport.as_deref())?;
+    if !options.launched {
+        settings.set("devices", "lo")?;
+    }
+    let worker = laneway::open_with(settings)?.worker()?;
+    if options.launched {
+        return measure_all(command, &Group::from_env(&worker)?);
+    }
+    let (placement, size) = (Placement::new(&options.cpus, true)?, options.ranks as usize);
+    if let Some((address, rank)) = ranks::own_place() {
+        cpus::pin(placement.of_rank(rank))?;
+        return measure_all(command, &Group::join(&worker, &address, rank, size)?);
+    }
+    let listener = worker.listen("127.0.0.1:0")?;
+    let children = Children::start(listener.address(), size)?;
+    cpus::pin(placement.of_rank(0))?;
+    measure_all(command, &Group::host(&worker, listener, size)?)?;
+    worker.close()?;
+    children.finish()
+}
+
+fn measure_all(command: &Command, group: &Group) -> Result<()> {
+    let ((name, options), is_first) = (command.parts(), group.rank() == 0);
+    let is_table = is_first && !options.json;
+    let columns = |[size, time, bandwidth]: [&str; 3], algorithm: &str| {
+        output::line(format!("{size:>10} {time:>11} {bandwidth:>11}    {algorithm}").trim_end())
+    };
+    if is_first && cfg!(debug_assertions) {
+        output::note("note: this is a debug build; for true figures, build with --release");
+    }
+    if is_table {
+        output::line(format_args!("{name} among {} ranks, on {} memory\n", group.size(), options.memory.0[0]))?;
+        columns(["size", "each", "bandwidth"], "algorithm")?;
+        columns(["", "µs", "GB/s"], "")?;
+    }
+    for &size in if matches!(command, Command::Barrier(_)) { &[0][..] } else { &options.size } {
+        let (iterations, seconds, algorithm) = measure(command, group, size).inspect_err(|error| group.abort(error))?;
+        let each = seconds / iterations as f64;
+        let (latency_us, bandwidth_gbs) = (each * 1e6, size as f64 / each / 1e9);
+        if is_table {
+            columns([&size::display(size as u64), &figure(latency_us), &figure(bandwidth_gbs)], &algorithm)?;
+        } else if is_first {
+            output::line(json!({
+                "test": name,
+                "size": size,
+                "ranks": group.size(),
+                "memory": options.memory.0[0].to_string(),
+                "algorithm": algorithm,
+                "latency_us": latency_us,
+                "bandwidth_gbs": bandwidth_gbs,
+                "iterations": iterations,
+                "seconds": seconds,
+            }))?;
+        }
+    }
+    if is_table { output::line("\nData checked: every element on every rank, once for each size.") } else { Ok(()) }
+}
+
+/// The iterations, the seconds that the slowest rank took for them, and the algorithm.
+fn measure(command: &Command, group: &Group, size: usize) -> Result<(u64, f64, String)> {
+    let (_, options) = command.parts();
+    let data = Data::new(command, group, size / size_of::<f32>())?;
+    let play = |explains| match data.buffers() {
+        (_, whole) if options.in_place => command.play(group, whole, explains),
+        pair => command.play(group, pair, explains),
+    };
+    let time = |iterations: u64| -> Result<f64> {
+        group.barrier().wait()?;
+        let start = Instant::now();
+        (0..iterations).try_for_each(|_| play(false).map(drop))?;
+        Ok(group.allreduce(Reduce::Maximum, vec![start.elapsed().as_secs_f64()]).wait()?[0])
+    };
+    data.fill()?;
+    let (wanted, mut warm_up) = (options.time.as_secs_f64(), options.iterations.unwrap_or(1).div_ceil(10));
+    // The first pays for connections and page faults.
+    time(1)?;
+    let iterations = loop {
+        match (time(warm_up)?, options.iterations) {
+            (_, Some(iterations)) => break iterations,
+            (seconds, None) if seconds >= wanted / 10.0 => break (warm_up as f64 * wanted / seconds).ceil() as u64,
+            _ => warm_up *= 2,
+        }
+    };
+    let seconds = time(iterations)?;
+    data.fill()?;
+    let algorithm = play(true)?.unwrap_or_default();
+    data.check()?;
+    // A rank that found wrong data aborts instead, so no figure is printed for it.
+    group.barrier().wait()?;
+    Ok((iterations, seconds, algorithm))
+}
