@@ -71,10 +71,11 @@ impl Contenders {
 
     fn run_laneway(&self, row: &Row, count: u64) -> Result<Figures> {
         let mut command = self.command(&self.laneway);
-        command.args(["perf", row.test, "--json", "--transport", row.transport]);
+        command.args(["perf", row.test, "--json", "--transport", &row.with_staging(row.transport)]);
         command.args(["--size", &row.size.to_string(), "--iterations", &count.to_string()]);
         command.args(["--threads", &row.threads().to_string(), "--cpus", &self.cpu_lists(row).join(",")]);
         command.args((row.variant == Variant::Sleep).then_some("--sleep"));
+        command.args((row.variant == Variant::Cuda).then_some("--memory=cuda"));
         let object: Value = serde_json::from_str(&process::output(&mut command, RUN_LIMIT)?)?;
         let figure = |key| object[key].as_f64().with_context(|| format!("laneway perf printed no {key}"));
         Ok(Figures { latency_us: figure("latency_us")?, rate: figure("rate_mps")? * 1e6 })
@@ -87,8 +88,8 @@ impl Contenders {
             let mut command = self.command(&self.ucx);
             command.env("UCX_NET_DEVICES", "lo").args(["-p", &port.to_string(), "-c", cpus]);
             match row.transport {
-                "mm" => command.env("UCX_TLS", "sm"),
-                "tcp" => command.env("UCX_TLS", "tcp"),
+                "mm" => command.env("UCX_TLS", row.with_staging("sm")),
+                "tcp" => command.env("UCX_TLS", row.with_staging("tcp")),
                 _ => &mut command,
             };
             // Without the prefix, these names are the tests of UCX's lower layer.
@@ -101,6 +102,7 @@ impl Contenders {
                 Variant::Copy => command.arg("-y"),
                 Variant::Threads => command.args(["-T", &row.threads().to_string()]),
                 Variant::Sleep => command.args(["-I", "-E", "sleep"]),
+                Variant::Cuda => command.args(["-m", "cuda"]),
             };
             command
         };

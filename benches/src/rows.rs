@@ -17,6 +17,8 @@ pub enum Set {
     Sweep,
     /// The other tests from 8 B to 16 MiB
     SweepOperations,
+    /// Tagged messages from device to device, with both processes on one GPU
+    Gpu,
     /// Instructions to match a message in a long queue against a short one. It needs valgrind, and not UCX
     Matching,
 }
@@ -32,6 +34,8 @@ pub enum Variant {
     /// Two threads a side.
     Threads,
     Sleep,
+    /// Both buffers are on GPU 0. With `mm` or `tcp`, they are staged through the host.
+    Cuda,
 }
 
 #[derive(Clone, Copy)]
@@ -63,12 +67,22 @@ impl Row {
             Variant::Copy => " ucx-copies",
             Variant::Threads => " threads",
             Variant::Sleep => " sleep",
+            Variant::Cuda => " cuda",
         };
         format!("{} {} {}{unit}{variant}", self.transport, self.test, self.size / scale)
     }
 
     pub fn is_latency(&self) -> bool {
         self.test.ends_with("_lat")
+    }
+
+    /// A list of transports, with what both libraries call their plugin for staging if the row needs that.
+    pub fn with_staging(&self, transport: &str) -> String {
+        if self.variant == Variant::Cuda && transport != "all" {
+            format!("{transport},cuda_copy")
+        } else {
+            transport.into()
+        }
     }
 
     pub fn threads(&self) -> usize {
@@ -89,6 +103,7 @@ impl Set {
             Set::Operations => operations(),
             Set::Sweep => level(&["tag_lat", "tag_bw"], sizes),
             Set::SweepOperations => level(&OTHER_TESTS, sizes),
+            Set::Gpu => gpu(),
             Set::Matching => Vec::new(),
         }
     }
@@ -108,6 +123,19 @@ fn headline() -> Vec<Row> {
         Row::new("all", "tag_lat", 8, 0.9),
         Row::new("all", "tag_bw", 8, 2.5),
     ]
+}
+
+fn gpu() -> Vec<Row> {
+    let rows = [
+        Row::new("all", "tag_lat", 8, 0.1),
+        Row::new("all", "tag_lat", MIB, 0.1),
+        Row::new("all", "tag_bw", 8, 5.0),
+        Row::new("all", "tag_bw", 64 * KIB, 10.0),
+        Row::new("all", "tag_bw", 64 * MIB, 1.0),
+        Row::new("mm", "tag_bw", 64 * MIB, 1.0),
+        Row::new("tcp", "tag_bw", MIB, 1.0),
+    ];
+    rows.map(|row| row.with(Variant::Cuda)).into()
 }
 
 fn operations() -> Vec<Row> {

@@ -3,7 +3,10 @@
 use std::fmt;
 
 use clap::ValueEnum;
+use laneway::Class;
 use serde::{Deserialize, Serialize};
+
+use super::kinds::Kinds;
 
 pub const MAX_WINDOW: usize = 1 << 16;
 pub const MAX_PIECES: usize = 1 << 16;
@@ -62,9 +65,10 @@ impl Test {
         }
     }
 
-    /// Says why the test cannot run at this size, if that is so.
-    pub fn accepts(self, size: usize) -> Result<(), String> {
+    /// Says why the test cannot run at this size and on this memory, if that is so.
+    pub fn accepts(self, size: usize, memory: Kinds) -> Result<(), String> {
         match self {
+            Test::Fadd if !memory.are_host() => Err("fadd works on host memory only; leave out --memory".into()),
             Test::Fadd if size != 4 && size != 8 => Err("fadd works on a word: --size must be 4 or 8".into()),
             Test::TagLat | Test::TagBw | Test::AmLat | Test::AmBw => Ok(()),
             _ if size == 0 => Err(format!("{self} needs a --size of at least 1")),
@@ -87,20 +91,32 @@ pub struct Job {
     pub window: usize,
     pub pieces: usize,
     pub check: bool,
+    pub memory: Kinds,
 }
 
 impl Job {
     /// Whether a job from the other side is within the limits of the command line.
     pub fn is_sane(&self) -> bool {
-        self.test.accepts(self.size).is_ok()
+        self.test.accepts(self.size, self.memory).is_ok()
             && (1..=MAX_WINDOW).contains(&self.window)
             && (1..=MAX_PIECES).contains(&self.pieces)
     }
 
-    /// How many messages have a buffer of their own: a full window or more when checking, unless that is huge.
+    /// How many messages have a buffer of their own, unless that is huge: a full window or more when checking, and a
+    /// window on a device, which would otherwise merge copies that it makes at once. It is then a power of two.
     pub fn slots(&self) -> usize {
         let fit = |bytes: usize| bytes / self.size.max(1);
-        if self.check { fit(4 << 20).min(4096).max(self.window).min(fit(256 << 20)).max(1) } else { 1 }
+        if self.check {
+            fit(4 << 20).min(4096).max(self.window).min(fit(256 << 20)).max(1)
+        } else if self.memory.are_host() || self.test == Test::SglBw {
+            1
+        } else {
+            self.window.min(fit(64 << 20)).next_power_of_two()
+        }
+    }
+
+    pub fn memory_of(&self, side: Side) -> Class {
+        self.memory.0[usize::from(side == Side::Follower)]
     }
 }
 

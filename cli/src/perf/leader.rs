@@ -29,12 +29,15 @@ impl<'a> Plan<'a> {
     pub fn new(options: &'a Options, settings: &'a Settings) -> Result<Plan<'a>> {
         let tests = options.test.map_or(vec![Test::TagLat, Test::TagBw], |test| vec![test]);
         let sizes = options.size.clone().unwrap_or_else(|| tests[0].default_sizes());
-        sizes.iter().try_for_each(|&size| tests[0].accepts(size)).map_err(Usage)?;
+        sizes.iter().try_for_each(|&size| tests[0].accepts(size, options.memory)).map_err(Usage)?;
         if let Some(test) = options.test.filter(|test| test.is_ping_pong() && options.window.is_some_and(|it| it > 1)) {
             bail!(Usage(format!("{test} has one message under way at a time; --window is for the one-way tests")));
         }
         setup::with_transports(settings, options.transport.as_deref())?;
-        let tours = options.test.is_none() && options.transport.is_none() && options.connect.is_none();
+        let tours = options.test.is_none()
+            && options.transport.is_none()
+            && options.connect.is_none()
+            && options.memory.are_host();
         let each = ["mm", "tcp"].into_iter().filter(|name| tours && settings.transports().allows(name));
         let mut transports: Vec<_> = each.map(|name| Some(name.into())).collect();
         if transports.is_empty() {
@@ -78,9 +81,9 @@ impl<'a> Plan<'a> {
     }
 
     fn measure(&self, channel: &Channel, session: &mut Session, test: Test, size: usize) -> Result<Figures> {
-        let Options { window, pieces, check, iterations, time, .. } = *self.options;
+        let Options { window, pieces, check, iterations, time, memory, .. } = *self.options;
         let window = window.filter(|_| !test.is_ping_pong()).map_or(test.default_window(), |it| it as usize);
-        let job = Job { test, size, window, pieces: pieces as usize, check };
+        let job = Job { test, size, window, pieces: pieces as usize, check, memory };
         channel.say(&Order::Prepare(job))?;
         session.prepare(job)?;
         let mut play = |count| channel.say(&Order::Play(count)).and_then(|()| session.play(count));

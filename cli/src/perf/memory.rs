@@ -6,11 +6,13 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Context as _, Result, bail};
-use laneway::{Access, Context, Raw, Region};
+use laneway::{Access, Class, Context, Raw, Region};
+
+use super::loops::Driver;
 
 const PAGE: usize = 4096;
 
-/// Memory for messages, a slot each. With only one slot, every message uses it.
+/// Memory for messages, a slot each. More messages than slots take them in turn, which needs a power of two.
 ///
 /// Its owner keeps two rules, on which all `unsafe` here rests: it is filled, read and dropped only between rounds,
 /// when no request uses it; and a round that fails ends the process.
@@ -22,6 +24,8 @@ pub struct Buffer {
 enum Owner {
     Heap(Layout),
     Region(Region),
+    /// With a copy that the CPU can fill and verify.
+    Device(Region, Vec<u8>),
 }
 
 /// Where a buffer's slots are. It is small, so that a timed loop holds it in registers.
@@ -29,7 +33,9 @@ enum Owner {
 pub struct Slots {
     base: NonNull<u8>,
     pub size: usize,
-    stride: usize,
+    /// Turns a message into its slot.
+    mask: u64,
+    is_on_device: bool,
 }
 
 // SAFETY: it points to plain memory, which belongs to no thread.
@@ -54,7 +60,41 @@ impl Buffer {
             NonNull::new(base).with_context(|| format!("cannot allocate {length} bytes; use a smaller --size"))?;
         // SAFETY: this many bytes were just allocated.
         unsafe { base.write_bytes(0, length) };
-        Ok(Buffer { slots: Slots { base, size, stride: if count > 1 { size } else { 0 } }, owner })
+        Ok(Buffer { slots: Slots::new(base, size, count), owner })
+    }
+
+    pub fn on_device(size: usize, count: usize, context: &Context, class: Class) -> Result<Buffer> {
+        let length = size.checked_mul(count).context("the buffer is too large")?.max(1);
+        let advice = "`laneway info` shows whether its plugin has a device, and --transport must not leave that out";
+        let region = context.allocate_on(class, length, Access::ALL);
+        let region = region.with_context(|| format!("cannot allocate {length} bytes of {class} ({advice})"))?;
+        let base = NonNull::new(region.as_ptr()).context("the device gave no memory")?;
+        let slots = Slots { is_on_device: true, ..Slots::new(base, size, count) };
+        Ok(Buffer { slots, owner: Owner::Device(region, vec![0; length]) })
+    }
+
+    pub fn class(&self, context: &Context) -> Class {
+        if self.slots.is_on_device { context.class_of(self.slots.base.as_ptr()) } else { Class::HOST }
+    }
+
+    /// Makes the device hold what [`Buffer::bytes`] shows.
+    pub fn upload(&mut self, driver: Driver) -> Result<()> {
+        self.copies().map_or(Ok(()), |(host, device)| {
+            Ok(driver.worker.copy(host, device).wait().map(drop).map_err(|it| it.error)?)
+        })
+    }
+
+    /// Makes [`Buffer::bytes`] show what the device holds.
+    pub fn download(&mut self, driver: Driver) -> Result<()> {
+        self.copies().map_or(Ok(()), |(host, device)| {
+            Ok(driver.worker.copy(device, host).wait().map(drop).map_err(|it| it.error)?)
+        })
+    }
+
+    fn copies(&mut self) -> Option<(Raw, Raw)> {
+        let Owner::Device(region, copy) = &mut self.owner else { return None };
+        // SAFETY: both are that long, and the callers wait for their one request, between rounds.
+        Some(unsafe { (Raw::host(copy.as_mut_ptr(), copy.len()), Raw::new(region.as_ptr(), copy.len())) })
     }
 
     pub fn slots(&self) -> Slots {
@@ -63,11 +103,14 @@ impl Buffer {
 
     /// The region's key, or nothing for heap memory.
     pub fn key(&self) -> Vec<u8> {
-        if let Owner::Region(region) = &self.owner { region.key() } else { Vec::new() }
+        if let Owner::Region(region) | Owner::Device(region, _) = &self.owner { region.key() } else { Vec::new() }
     }
 
     /// The slot of a message in the current round.
     pub fn bytes(&mut self, message: u64) -> &mut [u8] {
+        if let Owner::Device(_, copy) = &mut self.owner {
+            return &mut copy[self.slots.offset(message) as usize..][..self.slots.size];
+        }
         // SAFETY: the slot is initialised and within the buffer, and no request uses it between rounds.
         unsafe { std::slice::from_raw_parts_mut(self.slots.address(message), self.slots.size) }
     }
@@ -82,11 +125,15 @@ impl Drop for Buffer {
     }
 }
 
-/// A round has no more messages than its buffer has slots, unless they all share one. So each slot here is in bounds.
+/// A round has no more messages than its buffer has slots, unless the mask fits those. So each slot here is in bounds.
 impl Slots {
+    fn new(base: NonNull<u8>, size: usize, count: usize) -> Slots {
+        Slots { base, size, mask: count.next_power_of_two() as u64 - 1, is_on_device: false }
+    }
+
     #[inline(always)]
     pub fn offset(self, message: u64) -> u64 {
-        message * self.stride as u64
+        (message & self.mask) * self.size as u64
     }
 
     #[inline(always)]
@@ -101,9 +148,10 @@ impl Slots {
 
     #[inline(always)]
     pub fn part(self, message: u64, part: Range<usize>) -> Raw {
+        let (address, length) = (self.address(message).wrapping_add(part.start), part.end - part.start);
         // SAFETY: the buffer outlives the round, whose requests all complete within it. Receives that share a slot
         // write the same bytes, and nothing reads them until the round is over.
-        unsafe { Raw::host(self.address(message).wrapping_add(part.start), part.end - part.start) }
+        unsafe { if self.is_on_device { Raw::new(address, length) } else { Raw::host(address, length) } }
     }
 
     /// Stores a word, cut to the slot's size of 4 or 8 bytes.
@@ -121,7 +169,7 @@ impl Slots {
 
     #[inline(always)]
     pub fn load_last_byte(self, message: u64) -> u8 {
-        // SAFETY: tests that use this have slots of at least one byte.
+        // SAFETY: tests that use this have slots of host memory, of at least one byte.
         unsafe { AtomicU8::from_ptr(self.address(message).add(self.size - 1)) }.load(Ordering::Acquire)
     }
 

@@ -5,6 +5,7 @@ mod channel;
 mod cpus;
 mod follower;
 mod job;
+pub mod kinds;
 mod leader;
 mod loops;
 mod memory;
@@ -24,6 +25,7 @@ use clap::value_parser;
 use self::channel::Channel;
 use self::cpus::Placement;
 use self::job::{MAX_PIECES, MAX_THREADS, MAX_WINDOW, Test};
+use self::kinds::Kinds;
 use crate::{setup, size};
 
 /// An alias, so that clap reads the whole list from one argument.
@@ -36,6 +38,9 @@ pub struct Options {
     /// The plugins that may be used, such as mm, tcp or ^mm
     #[arg(long, value_name = "LIST", alias = "transports")]
     transport: Option<String>,
+    /// The buffers' memory, such as cuda or cuda:1; or this side's and then the other's, as in host,cuda
+    #[arg(long, value_name = "KIND[,KIND]", default_value = "host")]
+    memory: Kinds,
     /// Sizes such as 8, 64k or 1MiB, with commas between them; a range such as 8..1M doubles
     #[arg(long, value_name = "N|A..B", value_parser = size::parse_list)]
     size: Option<Sizes>,

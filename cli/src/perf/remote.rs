@@ -41,7 +41,7 @@ impl<'w> Exchange<'w> for Watched<'w> {
     }
 }
 
-/// Puts with a notification, for a target that sleeps: a store to mapped memory would not wake it.
+/// Puts with a notification, for a target that cannot watch its slot: it sleeps, or the slot is on a device.
 pub struct Notified<'w>(pub Ends<'w>, pub &'w RemoteRegion);
 
 impl<'w> Exchange<'w> for Notified<'w> {

@@ -69,6 +69,9 @@ impl<'a> Report<'a> {
             Some(address) => format!(" from CPU {ours} to {}", printable(address)),
             None => format!(" between two processes, on CPU {ours} and CPU {theirs}"),
         };
+        if !options.memory.are_host() {
+            text += &format!(", with {} and {} memory", options.memory.0[0], options.memory.0[1]);
+        }
         if threads > 1 {
             text += &format!(", {threads} threads each");
         }
@@ -113,6 +116,7 @@ impl<'a> Report<'a> {
         output::line(json!({
             "test": figures.job.test.to_string(),
             "size": figures.job.size,
+            "memory": figures.job.memory.0.map(|class| class.to_string()),
             "route": figures.route,
             "latency_us": figures.latency_us,
             "p99_us": figures.p99_us,

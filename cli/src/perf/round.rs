@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use laneway::{Context, RemoteRegion};
+use laneway::{Class, Context, RemoteRegion};
 
 use super::job::{Job, Side, Test};
 use super::loops::{self, Burst, Driver, Exchange, Idle};
@@ -27,12 +27,17 @@ pub struct Timing {
     pub samples: Vec<f64>,
 }
 
+/// What one side tells the other of its buffers.
+pub type Card = (Class, Vec<u8>);
+
 pub struct Player {
     job: Job,
     side: Side,
     outgoing: Buffer,
     incoming: Buffer,
     region: Option<RemoteRegion>,
+    /// The classes of the two sides' buffers, this one's first.
+    classes: [Class; 2],
     watch: Stopwatch,
     /// Moves on alike at both sides, so that no two messages have the same pattern.
     seed: u64,
@@ -42,11 +47,15 @@ impl Player {
     pub fn new(context: &Context, job: Job, side: Side, thread: usize) -> Result<Player> {
         let (sends, receives) = Player::directions(job.test, side);
         let buffer = |is_used| match is_used {
+            true if !job.memory_of(side).is_host() => {
+                Buffer::on_device(job.size, job.slots(), context, job.memory_of(side))
+            }
             true => Buffer::new(job.size, job.slots(), job.test.is_one_sided().then_some(context)),
             false => Buffer::new(0, 1, None),
         };
         let (outgoing, incoming, seed) = (buffer(sends)?, buffer(receives)?, ((thread as u64) << 56) + 1);
-        Ok(Player { job, side, outgoing, incoming, region: None, watch: Stopwatch::new(), seed })
+        let classes = [if sends { &outgoing } else { &incoming }.class(context), Class::HOST];
+        Ok(Player { job, side, outgoing, incoming, region: None, classes, watch: Stopwatch::new(), seed })
     }
 
     /// Whether data leaves a side, and whether data reaches it.
@@ -60,22 +69,29 @@ impl Player {
         }
     }
 
-    /// The key of the memory that the other side accesses, or nothing.
-    pub fn key(&self) -> Vec<u8> {
-        if self.job.test == Test::Get { self.outgoing.key() } else { self.incoming.key() }
+    /// The class of this side's buffers, and the key of the one that the other side accesses, or nothing.
+    pub fn card(&self) -> Card {
+        let accessed = if self.job.test == Test::Get { &self.outgoing } else { &self.incoming };
+        (self.classes[0], if self.job.test.is_one_sided() { accessed.key() } else { Vec::new() })
     }
 
-    pub fn accept_key(&mut self, context: &Context, key: &[u8]) -> Result<()> {
-        self.region = (!key.is_empty()).then(|| context.unpack(key)).transpose()?;
+    pub fn accept_card(&mut self, context: &Context, (class, key): &Card) -> Result<()> {
+        (self.classes[1], self.region) = (*class, (!key.is_empty()).then(|| context.unpack(key)).transpose()?);
         Ok(())
     }
 
     /// The way that the job's data goes.
     pub fn route(&self, driver: Driver) -> Result<String> {
+        let ([ours, theirs], size) = (self.classes, self.job.size as u64);
+        if !self.job.memory.are_host() {
+            let (from, to) = if self.job.test == Test::Get { (theirs, ours) } else { (ours, theirs) };
+            let row = driver.peer.explain(from, to)?.thresholds.into_iter().find(|row| size <= row.last);
+            return row.and_then(|row| row.route).context("no route is left for this size");
+        }
         if self.region.as_ref().is_some_and(|region| region.mapped().is_some()) {
             return Ok("mapped memory".into());
         }
-        Ok(driver.peer.route(self.job.size as u64)?)
+        Ok(driver.peer.route(size)?)
     }
 
     /// Runs `count` iterations, after a warm-up unless checking. `align` returns once all of this side's threads have called it.
@@ -85,41 +101,51 @@ impl Player {
             let slots = self.job.slots() as u64;
             for first in (0..count).step_by(slots as usize) {
                 let count = slots.min(count - first);
-                self.fill(count);
+                self.fill(driver, count)?;
                 self.run(driver, count, &align, &mut timing)?;
-                self.verify(count)?;
+                self.verify(driver, count)?;
             }
         } else {
-            self.fill(count);
+            self.fill(driver, count)?;
             if count >= 10 {
                 self.run(driver, count / 10, &align, &mut Timing::default())?;
                 // Or what the warm-up left would pass for the data of the timed run.
-                self.incoming.bytes(0).iter_mut().step_by(SPOILED_EVERY).for_each(|byte| *byte = !*byte);
+                self.spoil(driver, count)?;
             }
             self.run(driver, count, &align, &mut timing)?;
-            self.verify(count)?;
+            self.verify(driver, count)?;
         }
         Ok(timing)
     }
 
     /// The messages of a round that have a slot of their own.
     fn distinct(&self, count: u64) -> std::ops::Range<u64> {
-        0..if self.job.check { count } else { 1 }
+        0..count.min(self.job.slots() as u64)
     }
 
     fn seed(&self, sender: Side, message: u64) -> u64 {
         2 * (self.seed + message) + u64::from(sender == Side::Leader)
     }
 
-    fn fill(&mut self, count: u64) {
+    fn fill(&mut self, driver: Driver, count: u64) -> Result<()> {
         self.seed += self.job.slots() as u64;
         for message in self.distinct(count) {
             let seed = self.seed(self.side, message);
             memory::fill(self.outgoing.bytes(message), seed);
         }
+        self.outgoing.upload(driver)
     }
 
-    fn verify(&mut self, count: u64) -> Result<()> {
+    fn spoil(&mut self, driver: Driver, count: u64) -> Result<()> {
+        self.incoming.download(driver)?;
+        for message in self.distinct(count) {
+            self.incoming.bytes(message).iter_mut().step_by(SPOILED_EVERY).for_each(|byte| *byte = !*byte);
+        }
+        self.incoming.upload(driver)
+    }
+
+    fn verify(&mut self, driver: Driver, count: u64) -> Result<()> {
+        self.incoming.download(driver)?;
         let Job { test, size, .. } = self.job;
         if test == Test::Fadd {
             return self.verify_sums(count);
@@ -129,7 +155,7 @@ impl Player {
             let seed = self.seed(sender, message);
             let bytes = self.incoming.bytes(message);
             // The last byte of a watched put has been seen to be right already.
-            let length = bytes.len() - usize::from(test == Test::PutLat);
+            let length = bytes.len() - usize::from(test == Test::PutLat && self.job.memory.are_host());
             if let Some(offset) = memory::first_wrong(&bytes[..length], seed) {
                 bail!("wrong data: byte {offset} of a message of {size} bytes is not what was sent");
             }
@@ -152,10 +178,10 @@ impl Player {
 
     /// One timed loop. The clock runs until the other side says that it has everything.
     fn run(&mut self, driver: Driver, count: u64, align: &impl Fn(), timing: &mut Timing) -> Result<()> {
-        let Job { test, window, check, .. } = self.job;
+        let Job { test, window, check, memory, .. } = self.job;
         for message in self.distinct(count) {
             match test {
-                Test::PutLat => self.incoming.slots().store_last_byte(message, 0),
+                Test::PutLat if memory.are_host() => self.incoming.slots().store_last_byte(message, 0),
                 Test::Fadd => self.incoming.bytes(message).fill(0),
                 _ => {}
             }
@@ -163,7 +189,7 @@ impl Player {
         let ends = Ends { driver, outgoing: self.outgoing.slots(), incoming: self.incoming.slots() };
         let burst = Burst::new(count, window);
         let active = matches!(test, Test::AmLat | Test::AmBw)
-            .then(|| Active::new(ends, window, if check { 0 } else { count - 1 }));
+            .then(|| Active::new(ends, window, if check || !memory.are_host() { 0 } else { count - 1 }));
         align();
         barrier(driver)?;
         self.watch.start();
@@ -194,7 +220,7 @@ impl Player {
     }
 
     fn access(&mut self, ends: Ends, burst: Burst) -> Result<()> {
-        let (Job { test, size, pieces, .. }, driver) = (self.job, ends.driver);
+        let (Job { test, size, pieces, memory, .. }, driver) = (self.job, ends.driver);
         if self.side == Side::Follower && test != Test::PutLat {
             // The target only makes progress, which it does in the closing barrier.
             return Ok(());
@@ -202,7 +228,9 @@ impl Player {
         let region = self.region.take().context("the other side sent no key")?;
         let initiator = Initiator { ends, region: &region, burst, watch: &mut self.watch };
         match test {
-            Test::PutLat if driver.idle == Idle::Sleep => self.exchange(driver, Notified(ends, &region), burst),
+            Test::PutLat if driver.idle == Idle::Sleep || !memory.are_host() => {
+                self.exchange(driver, Notified(ends, &region), burst)
+            }
             Test::PutLat => self.exchange(driver, Watched(ends, &region), burst),
             Test::Get => initiator.get(),
             Test::Fadd if size == 4 => initiator.fetch_add::<u32>(),

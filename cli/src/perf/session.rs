@@ -12,7 +12,7 @@ use super::cpus::{self, Placement};
 use super::job::{Job, MAX_THREADS, Side};
 use super::loops::{Driver, Idle};
 use super::memory;
-use super::round::{self, Player, Timing};
+use super::round::{self, Card, Player, Timing};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 
@@ -80,12 +80,12 @@ impl<'c> Session<'c> {
         Ok(session)
     }
 
-    /// Makes a job's buffers, and tells the other side their keys.
+    /// Makes a job's buffers, and tells the other side of them.
     pub fn prepare(&mut self, job: Job) -> Result<()> {
         ensure!(job.is_sane(), "the other side asked for a test beyond the limits");
         self.seats.iter_mut().for_each(|seat| seat.player = None);
         // The leader goes first, so that on one host the follower sees what memory is left.
-        let their_keys = (self.side == Side::Follower).then(|| self.channel.hear()).transpose()?;
+        let their_cards = (self.side == Side::Follower).then(|| self.channel.hear()).transpose()?;
         let (sends, receives) = Player::directions(job.test, self.side);
         let buffers = self.seats.len() * job.slots() * (usize::from(sends) + usize::from(receives));
         memory::ensure_available(job.size.saturating_mul(buffers))?;
@@ -95,10 +95,10 @@ impl<'c> Session<'c> {
             cpus::pin(seat.cpu)?;
             players.push(Player::new(&self.context, job, self.side, thread)?);
         }
-        self.channel.say(&players.iter().map(Player::key).collect::<Vec<_>>())?;
-        let their_keys: Vec<Vec<u8>> = their_keys.map_or_else(|| self.channel.hear(), Ok)?;
-        for ((seat, mut player), key) in self.seats.iter_mut().zip(players).zip(their_keys) {
-            player.accept_key(&self.context, &key)?;
+        self.channel.say(&players.iter().map(Player::card).collect::<Vec<_>>())?;
+        let their_cards: Vec<Card> = their_cards.map_or_else(|| self.channel.hear(), Ok)?;
+        for ((seat, mut player), card) in self.seats.iter_mut().zip(players).zip(their_cards) {
+            player.accept_card(&self.context, &card)?;
             seat.player = Some(player);
         }
         Ok(())
