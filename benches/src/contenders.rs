@@ -34,6 +34,19 @@ pub struct Contenders {
     pub variables: Vec<(String, String)>,
 }
 
+/// A program with no settings but `variables`.
+pub fn command(program: &Path, variables: &[(String, String)]) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        if ["UCX_", "UCC_", "OMPI_", "LANEWAY_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            command.env_remove(name);
+        }
+    }
+    // Each library reads a file of settings from the home folder.
+    command.env_remove("HOME").env_remove("XDG_CONFIG_HOME").envs(variables.iter().cloned());
+    command
+}
+
 impl Contenders {
     /// Measures `count` iterations, after a tenth as many to warm up.
     pub fn run(&self, contender: Contender, row: &Row, count: u64) -> Result<Figures> {
@@ -57,20 +70,8 @@ impl Contenders {
         })
     }
 
-    fn command(&self, program: &Path) -> Command {
-        let mut command = Command::new(program);
-        for (name, _) in std::env::vars_os() {
-            if ["UCX_", "LANEWAY_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
-                command.env_remove(name);
-            }
-        }
-        // Each library reads a file of settings from the home folder.
-        command.env_remove("HOME").env_remove("XDG_CONFIG_HOME").envs(self.variables.iter().cloned());
-        command
-    }
-
     fn run_laneway(&self, row: &Row, count: u64) -> Result<Figures> {
-        let mut command = self.command(&self.laneway);
+        let mut command = command(&self.laneway, &self.variables);
         command.args(["perf", row.test, "--json", "--transport", &row.with_staging(row.transport)]);
         command.args(["--size", &row.size.to_string(), "--iterations", &count.to_string()]);
         command.args(["--threads", &row.threads().to_string(), "--cpus", &self.cpu_lists(row).join(",")]);
@@ -85,7 +86,7 @@ impl Contenders {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let [sender, receiver] = self.cpu_lists(row);
         let side = |cpus: &str| {
-            let mut command = self.command(&self.ucx);
+            let mut command = command(&self.ucx, &self.variables);
             command.env("UCX_NET_DEVICES", "lo").args(["-p", &port.to_string(), "-c", cpus]);
             match row.transport {
                 "mm" => command.env("UCX_TLS", row.with_staging("sm")),

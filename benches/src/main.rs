@@ -1,5 +1,6 @@
 //! Runs Laneway and `ucx_perftest` in turn on the same cores, and prints how they compare.
 
+mod allreduce;
 mod contenders;
 mod line;
 mod matching;
@@ -43,6 +44,12 @@ struct Options {
     /// Where UCX 1.22 is installed [default: $UCX_PREFIX, or else it is installed in target/ucx]
     #[arg(long, value_name = "PREFIX")]
     ucx: Option<PathBuf>,
+    /// Where Open MPI 5 is installed, with UCC, for allreduce [default: it is installed in target/openmpi]
+    #[arg(long, value_name = "PREFIX")]
+    mpi: Option<PathBuf>,
+    /// The ranks in allreduce, each on a CPU of its own
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..))]
+    ranks: u16,
     /// The command to measure [default: a fresh release build]
     #[arg(long, value_name = "FILE")]
     laneway: Option<PathBuf>,
@@ -75,6 +82,10 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
+    if options.sets.contains(&Set::Allreduce) {
+        ensure!(options.sets.len() == 1 && !options.list, "allreduce runs by itself, with a row for each of --sizes");
+        return allreduce::run(options);
+    }
     let is_wanted = |name: &str| rows::passes(name, &options.filter);
     let rows = options.sets.iter().flat_map(|set| set.rows(&options.sizes));
     let rows: Vec<_> = rows.filter(|row| is_wanted(&row.name())).collect();

@@ -9,9 +9,9 @@ use crate::line;
 use crate::rows::Row;
 
 /// The slowest line time round a pair over the fastest, above which the cores are taken to have moved.
-const MOST_DRIFT: f64 = 1.3;
+pub const MOST_DRIFT: f64 = 1.3;
 /// How many pairs may be run for each that is wanted.
-const TRIES: usize = 3;
+pub const TRIES: usize = 3;
 const FEWEST_ITERATIONS: u64 = 4;
 
 pub struct Pair {

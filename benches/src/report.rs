@@ -82,7 +82,7 @@ pub fn object(row: &Row, outcome: &Result<Comparison>) -> Result<()> {
 }
 
 /// Three significant digits or more.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize } else { 0 };
     format!("{value:.decimals$}")
 }

@@ -21,6 +21,8 @@ pub enum Set {
     Gpu,
     /// Instructions to match a message in a long queue against a short one. It needs valgrind, and not UCX
     Matching,
+    /// Allreduce beside Open MPI 5's own and UCC's
+    Allreduce,
 }
 
 /// How a row departs from both sides' defaults.
@@ -104,7 +106,7 @@ impl Set {
             Set::Sweep => level(&["tag_lat", "tag_bw"], sizes),
             Set::SweepOperations => level(&OTHER_TESTS, sizes),
             Set::Gpu => gpu(),
-            Set::Matching => Vec::new(),
+            Set::Matching | Set::Allreduce => Vec::new(),
         }
     }
 }

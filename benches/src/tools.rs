@@ -45,16 +45,18 @@ pub fn ucx(given: Option<&Path>) -> Result<PathBuf> {
 }
 
 fn install_ucx() -> Result<PathBuf> {
-    let prefix = workspace().canonicalize()?.join("target/ucx");
+    install("ucx", &[&format!("ucx={UCX_VERSION}.0")]).context("give UCX's prefix with --ucx")
+}
+
+/// Installs packages from conda-forge in a folder of `target`, unless that has been done, and returns it.
+pub fn install(folder: &str, packages: &[&str]) -> Result<PathBuf> {
+    let prefix = workspace().canonicalize()?.join("target").join(folder);
+    // Every peer is UCX, or depends on it.
     if !prefix.join("bin/ucx_perftest").exists() {
-        eprintln!("installing UCX {UCX_VERSION} from conda-forge in {}", prefix.display());
+        eprintln!("installing {} from conda-forge in {}", packages.join(" "), prefix.display());
         let mut micromamba = Command::new("micromamba");
-        micromamba.args(["create", "-y", "-p"]).arg(&prefix).args([
-            "-c",
-            "conda-forge",
-            &format!("ucx={UCX_VERSION}.0"),
-        ]);
-        process::output(&mut micromamba, BUILD_LIMIT).context("cannot install UCX; give its prefix with --ucx")?;
+        micromamba.args(["create", "-y", "-p"]).arg(&prefix).args(["-c", "conda-forge"]).args(packages);
+        process::output(&mut micromamba, BUILD_LIMIT).with_context(|| format!("cannot install {folder}"))?;
     }
     Ok(prefix)
 }
