@@ -10,7 +10,7 @@ use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
 use crate::memory::Shared;
 use crate::offer::{Transfers, Workshop};
 use crate::peer::Peer;
-use crate::ring::{Corrupt, Reader, Writer};
+use crate::ring::{Baton, Corrupt, Reader, Writer};
 use crate::segment::{Notices, Segment};
 
 enum Phase {
@@ -27,6 +27,7 @@ enum Phase {
 pub struct Link {
     pub writer: Writer,
     reader: Reader,
+    pub baton: Baton,
     /// A poll has more than frames to consider.
     eventful: bool,
     /// The port polls it directly.
@@ -53,6 +54,7 @@ impl Link {
         Link {
             writer: Writer::new(segment),
             reader: Reader::new(segment),
+            baton: Baton::new(segment, accepted),
             eventful: true,
             watched: false,
             active: true,
@@ -72,6 +74,7 @@ impl Link {
     pub fn connect(&mut self, peer: Peer, bell: BorrowedFd<'_>) {
         let gone = peer.was_gone();
         (self.peer, self.phase) = (Some(peer), Phase::Open);
+        self.baton.set_open(true);
         self.share(bell);
         if gone {
             self.lose_peer();
@@ -132,14 +135,14 @@ impl Link {
     /// Whether [`Link::poll`] may have something to do.
     #[inline(always)]
     pub fn is_worth_polling(&self) -> bool {
-        self.eventful || self.reader.is_due()
+        self.eventful || self.reader.is_due(&self.baton)
     }
 
     /// Whether [`Link::poll`] has something to do.
     pub fn is_due(&self) -> bool {
         match self.phase {
             Phase::Dialling | Phase::Down => false,
-            Phase::Open => !self.announced || self.reader.is_due() || self.transfers.is_due(),
+            Phase::Open => !self.announced || self.reader.is_due(&self.baton) || self.transfers.is_due(),
             Phase::Ending { .. } => self.transfers.is_due() || self.is_quiet(),
         }
     }
@@ -161,7 +164,7 @@ impl Link {
     #[inline(always)]
     fn read(&mut self, id: LinkId, events: &mut Events<'_>) {
         self.active = true;
-        if let Err(Corrupt) = self.reader.read(id, events, || self.peer.iter().for_each(Peer::wake)) {
+        if let Err(Corrupt) = self.reader.read(&mut self.baton, id, events, || self.peer.iter().for_each(Peer::wake)) {
             self.close(Code::Invalid.because("the peer has corrupted the link's shared memory"));
         }
     }
@@ -181,14 +184,14 @@ impl Link {
             self.transfers.advance(peer, workshop, events);
             self.with_transfers(|_| ());
         }
-        if wants_frames && self.reader.is_due() {
+        if wants_frames && self.reader.is_due(&self.baton) {
             self.read(id, events);
         }
         let Phase::Ending { why, wants_frames } = &self.phase else {
             self.eventful = !self.transfers.is_empty();
             return false;
         };
-        let unread = *wants_frames && self.reader.is_due();
+        let unread = *wants_frames && self.reader.is_due(&self.baton);
         if unread || events.room() == 0 || !self.is_quiet() || self.transfers.is_due() {
             return false;
         }
@@ -252,6 +255,7 @@ impl Link {
 
     fn end(&mut self, why: Error, wants_frames: bool) {
         self.writer.halt();
+        self.baton.set_open(false);
         self.eventful = true;
         self.phase = Phase::Ending { why, wants_frames };
     }

@@ -1,4 +1,4 @@
-//! The layout of the memory that the two sides of a link share. Only its first three pages are always in use.
+//! The layout of the memory that the two sides of a link share. Only its first two pages are always in use.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use crate::system::random;
 
 /// What is given back separately starts at a multiple of the largest page size.
 const STRIDE: usize = 64 << 10;
-const SMALL_RINGS: usize = 4096;
+/// A side's notices and its small ring.
+const LEAD: usize = size_of::<Notices>() + SMALL.size;
 const SLOTS: usize = STRIDE;
 const LARGE_RINGS: usize = SLOTS + 2 * STRIDE;
 const SIZE: usize = LARGE_RINGS + 2 * LARGE.size;
@@ -30,6 +31,8 @@ pub struct Notices {
     pub consumed: Apart<[AtomicU64; 2]>,
     /// Rises when this side has changed an offer's slot.
     pub changes: Apart<AtomicU64>,
+    /// The accepting side's is the link's [`Baton`](crate::ring::Baton).
+    pub baton: Apart<[AtomicU64; 8]>,
     /// This side's number for the link, which picks the bit in its bell.
     pub link: AtomicU64,
     /// Set once this side has the other's bell.
@@ -51,15 +54,16 @@ pub struct Half {
 
 impl Half {
     pub fn notices(&self) -> Shared<Notices> {
-        Shared::at(&self.mapping, self.index * size_of::<Notices>())
+        Shared::at(&self.mapping, self.index * LEAD)
     }
 
     pub fn small_ring(&self) -> Pages {
-        self.pages(SMALL_RINGS, SMALL.size)
+        Pages::at(&self.mapping, self.index * LEAD + size_of::<Notices>()..(self.index + 1) * LEAD)
     }
 
     pub fn large_ring(&self) -> Pages {
-        self.pages(LARGE_RINGS, LARGE.size)
+        let start = LARGE_RINGS + self.index * LARGE.size;
+        Pages::at(&self.mapping, start..start + LARGE.size)
     }
 
     pub fn slots(&self) -> Shared<Slots> {
@@ -69,11 +73,6 @@ impl Half {
     pub fn slot_pages(&self) -> Pages {
         let start = SLOTS + self.index * STRIDE;
         Pages::at(&self.mapping, start..start + size_of::<Slots>())
-    }
-
-    fn pages(&self, first: usize, size: usize) -> Pages {
-        let start = first + self.index * size;
-        Pages::at(&self.mapping, start..start + size)
     }
 }
 
@@ -96,7 +95,7 @@ impl Segment {
 
     fn map(file: impl AsFd, index: usize, link: LinkId) -> Result<Segment> {
         let mapping = Arc::new(Mapping::new(file, SIZE)?);
-        Pages::at(&mapping, 0..SMALL_RINGS + 2 * SMALL.size).populate()?;
+        Pages::at(&mapping, 0..2 * LEAD).populate()?;
         let (ours, theirs) = (Half { mapping: mapping.clone(), index }, Half { mapping, index: 1 - index });
         let notices = ours.notices();
         notices.link.store(link.into(), Relaxed);

@@ -74,7 +74,7 @@ impl Transport for MemoryPort {
     #[inline(always)]
     fn send(&mut self, id: LinkId, head: Head, data: &[u8], _may_hold: bool) -> Result<Posted> {
         if let Some(link) = self.links.find(id)
-            && link.writer.send_quickly(head, data)
+            && (link.writer.send_in(&mut link.baton, head, data) || link.writer.send_quickly(head, data))
         {
             self.burst += 1;
             if self.burst > LONG_BURST {

@@ -7,15 +7,19 @@
 //! Each direction has a small ring and a large one. The writer moves between them by sending a marker, for which it
 //! always keeps one line free.
 
+mod baton;
 mod reader;
 mod writer;
 
 use std::sync::atomic::AtomicU64;
 
+pub use baton::Baton;
 pub use reader::{Corrupt, Reader};
+use writer::copy_short;
 pub use writer::{Allowance, Writer};
 
 use crate::memory::Pages;
+use crate::segment::Notices;
 
 const LINE: usize = 64;
 /// The flag and the head.
@@ -38,7 +42,8 @@ pub struct Shape {
     counter: usize,
 }
 
-pub const SMALL: Shape = Shape { size: 4096, max_frame: 1024, counter: 0 };
+/// It shares a page with its writer's notices.
+pub const SMALL: Shape = Shape { size: 4096 - size_of::<Notices>(), max_frame: 1024, counter: 0 };
 pub const LARGE: Shape = Shape { size: 256 << 10, max_frame: MAX_FRAME, counter: 1 };
 
 /// The bytes that a frame takes up.

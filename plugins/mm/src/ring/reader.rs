@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{Events, Head, LinkId};
 
-use super::{Cursor, HEADER, LARGE, SMALL, SWITCH, footprint};
+use super::{Baton, Cursor, HEADER, LARGE, SMALL, SWITCH, footprint};
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 
@@ -33,7 +33,12 @@ impl Reader {
 
     /// Whether [`Reader::read`] has something to do.
     #[inline(always)]
-    pub fn is_due(&self) -> bool {
+    pub fn is_due(&self, baton: &Baton) -> bool {
+        baton.arrival().is_some() || self.ring_is_due()
+    }
+
+    #[inline(always)]
+    fn ring_is_due(&self) -> bool {
         let ring = &self.ring;
         // SAFETY: the flag is read only when its offset is below `pause_at`.
         ring.at >= self.pause_at || (unsafe { ring.flag(ring.at) }.load(Relaxed) ^ ring.tag) >> 32 == 0
@@ -42,7 +47,13 @@ impl Reader {
     /// Reports frames, and takes back those of earlier calls, so a poll may call it only once. It calls `wake` if the
     /// writer sleeps for lack of the room that this made.
     #[inline(always)]
-    pub fn read(&mut self, link: LinkId, events: &mut Events<'_>, wake: impl Fn()) -> Result<(), Corrupt> {
+    pub fn read(
+        &mut self,
+        baton: &mut Baton,
+        link: LinkId,
+        events: &mut Events<'_>,
+        wake: impl Fn(),
+    ) -> Result<(), Corrupt> {
         if self.ring.at >= self.pause_at && self.give_back() {
             wake();
         }
@@ -52,6 +63,15 @@ impl Reader {
         while at < pause_at && events.room() > 0 {
             // SAFETY: the offset is below `pause_at`. This acquires what the writer released with the flag.
             let length = unsafe { self.ring.flag(at) }.load(Acquire) ^ tag;
+            // The baton is looked at second, so that a frame in the ring cannot overtake one that was sent before it.
+            if let Some(arrival) = baton.arrival() {
+                if baton.take(arrival, self.ring.place(at), link, events) {
+                    continue;
+                }
+                if at == first && !self.ring_is_due() {
+                    return Err(Corrupt);
+                }
+            }
             if length > max_frame as u64 {
                 // Anything odd waits until no frame is on loan.
                 if length >> 32 == 0 && at == first {

@@ -7,7 +7,7 @@ use std::{mem, ptr, slice};
 
 use laneway_plugin_api::Head;
 
-use super::{Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
+use super::{Baton, Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 
@@ -67,6 +67,17 @@ impl Writer {
             ours: ours.notices(),
             theirs: theirs.notices(),
         }
+    }
+
+    /// Sends a frame in the baton, if this side holds that and the frame fits.
+    #[inline(always)]
+    pub fn send_in(&self, baton: &mut Baton, head: Head, data: &[u8]) -> bool {
+        let can_carry = baton.can_carry(data);
+        if can_carry {
+            // SAFETY: that was just checked.
+            unsafe { baton.pass(self.ring.cursor.place(self.ring.cursor.at), head, data) };
+        }
+        can_carry
     }
 
     /// Sends a frame if it fits in one line and nothing else needs doing.
@@ -274,7 +285,7 @@ unsafe fn publish(cursor: &Cursor, head: Head, length: u64) {
 /// # Safety
 /// `data` must be at most 48 bytes, and `to` must have room for it.
 #[inline(always)]
-unsafe fn copy_short(data: &[u8], to: *mut u8) {
+pub(super) unsafe fn copy_short(data: &[u8], to: *mut u8) {
     let (from, length) = (data.as_ptr(), data.len());
     // SAFETY: each arm moves only bytes below `length`.
     let copy =

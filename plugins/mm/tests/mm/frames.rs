@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Armed, Code, Head};
+use laneway_plugin_api::{Armed, Code, Head, Posted};
 
 use crate::rig::{PATIENCE, Side, isolated, link_mappings, linked, new_mappings, pattern, span};
 
@@ -59,7 +59,7 @@ fn a_corrupt_ring_ends_the_link() {
     isolated(|| {
         let ((mut near, mut far), mappings) = new_mappings(Side::pair);
         // SAFETY: this is the flag of the first frame from `near`, in a live mapping.
-        unsafe { ((mappings[0] + 4096) as *mut u64).write_volatile(0xa5c3 << 48 | 1 << 20) };
+        unsafe { ((mappings[0] + 768) as *mut u64).write_volatile(0xa5c3 << 48 | 1 << 20) };
         far.port.send(0, Head(0, 0), &[], false);
         far.until(|side| !side.down.is_empty());
         assert_eq!((far.down[&0].code(), far.frames.len()), (Code::Invalid, 0));
@@ -134,4 +134,35 @@ fn a_blocked_sender_is_woken_by_room() {
     while far.poll(false) + far.poll(false) > 0 {}
     assert!(near.wakes_within(PATIENCE));
     assert!(near.try_send(0, Head(0, 0), &[0; 100]).is_some());
+}
+
+#[test]
+fn frames_in_the_baton_and_in_either_ring_keep_one_order() {
+    let (near, far) = Side::pair();
+    let (mut sides, mut random) = ([near, far], fastrand::Rng::with_seed(3));
+    let mut sent = [Vec::new(), Vec::new()];
+    for index in 0..20_000 {
+        let side = random.usize(..2);
+        let data = vec![index as u8; random.choice([0, 8, 40, 41, 2000]).unwrap().min(index as usize / 4)];
+        if sides[side].port.send(0, Head(index, 1), &data, false) == Posted::Done {
+            sent[side].push((0, Head(index, 1), data));
+        }
+        (0..random.usize(..2)).for_each(|_| _ = sides[random.usize(..2)].poll(false));
+    }
+    for (side, sent) in sides.iter_mut().rev().zip(sent) {
+        side.until(|side| side.frames.len() >= sent.len());
+        assert!(sent.len() > 5000 && side.frames.iter().eq(&sent));
+    }
+}
+
+#[test]
+fn a_baton_that_names_no_place_ends_the_link() {
+    isolated(|| {
+        let ((mut near, _far), mappings) = new_mappings(Side::pair);
+        // SAFETY: this is the baton's flag, in a live mapping.
+        unsafe { ((mappings[0] + 4096 + 512) as *mut u64).write_volatile(1 << 62 | 1 << 30) };
+        near.port.send(0, Head(0, 0), &[], false);
+        near.until(|side| !side.down.is_empty());
+        assert_eq!((near.down[&0].code(), near.frames.len()), (Code::Invalid, 0));
+    });
 }
