@@ -14,6 +14,5 @@ mod limits;
 mod local;
 mod order;
 mod rails;
-mod random;
 mod refusals;
 mod routes;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use laneway::{Buffer, Error, Pack, Raw, Request, Unpack};
+use laneway_core::{Buffer, Error, Pack, Raw, Request, Unpack};
 use laneway_sim::{DeviceBuffer, World};
 
 /// What lies round and between a buffer's parts, and in a buffer that is still to be filled.
@@ -13,7 +13,11 @@ const MARGIN: usize = 256;
 
 /// Up to 4 MiB of bytes that depend on their place and on `seed`.
 pub fn noise(seed: usize, length: usize) -> &'static [u8] {
-    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| laneway_testing::pair::pattern(1, (4 << 20) + 65_521));
+    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let mut period = vec![0; 65_521];
+        fastrand::Rng::with_seed(1).fill(&mut period);
+        period.repeat((4 << 20) / period.len() + 2)
+    });
     &NOISE[seed * 257 % 65_521..][..length]
 }
 
@@ -76,11 +80,15 @@ impl Memory {
     }
 
     pub fn fill(&mut self, mut bytes: &[u8]) {
-        let mut image = self.image();
-        for part in &self.parts {
-            image[part.clone()].copy_from_slice(bytes.split_off(..part.len()).unwrap());
+        let mut fill = |image: &mut [u8]| {
+            self.parts
+                .iter()
+                .for_each(|part| image[part.clone()].copy_from_slice(bytes.split_off(..part.len()).unwrap()))
+        };
+        match &mut self.backing {
+            Backing::Host(image) => fill(image),
+            Backing::Device(buffer) => buffer.with(fill),
         }
-        self.overwrite(&image);
     }
 
     fn base(&self) -> *mut u8 {
@@ -90,17 +98,10 @@ impl Memory {
         }
     }
 
-    fn image(&self) -> Vec<u8> {
+    fn view<T>(&self, visit: impl FnOnce(&[u8]) -> T) -> T {
         match &self.backing {
-            Backing::Host(bytes) => bytes.clone(),
-            Backing::Device(buffer) => buffer.read(),
-        }
-    }
-
-    fn overwrite(&mut self, image: &[u8]) {
-        match &mut self.backing {
-            Backing::Host(bytes) => bytes.copy_from_slice(image),
-            Backing::Device(buffer) => buffer.write(image),
+            Backing::Host(image) => visit(image),
+            Backing::Device(buffer) => buffer.with(|image| visit(image)),
         }
     }
 
@@ -118,20 +119,29 @@ impl Memory {
     /// Its bytes, once its margins are found whole.
     #[track_caller]
     pub fn read(&self) -> Vec<u8> {
-        let (mut image, mut bytes) = (self.image(), Vec::new());
-        for part in &self.parts {
-            bytes.extend_from_slice(&image[part.clone()]);
-            image[part.clone()].copy_from_slice(&vec![BLANK; part.len()]);
-        }
-        assert!(is_blank(&image), "bytes outside a buffer were written");
+        let (bytes, is_whole) = self.view(|image| {
+            let (mut bytes, mut is_whole, mut end) = (Vec::with_capacity(self.length), true, 0);
+            for part in &self.parts {
+                bytes.extend_from_slice(&image[part.clone()]);
+                is_whole &= is_blank(&image[std::mem::replace(&mut end, part.end)..part.start]);
+            }
+            (bytes, is_whole && is_blank(&image[end..]))
+        });
+        assert!(is_whole, "bytes outside a buffer were written");
         bytes
+    }
+
+    /// Some bytes of a flat buffer.
+    #[allow(dead_code, reason = "only the simulator, which shares this file, calls it")]
+    pub fn peek(&self, range: Range<usize>) -> Vec<u8> {
+        self.view(|image| image[self.parts[0].clone()][range].to_vec())
     }
 
     /// Makes any later use show. The world notices it in device memory; host memory is blanked, and handed back to be
     /// looked at again.
     pub fn retire(mut self) -> Option<Memory> {
-        let Backing::Host(bytes) = &self.backing else { return None };
-        self.overwrite(&vec![BLANK; bytes.len()]);
+        let Backing::Host(image) = &mut self.backing else { return None };
+        image.fill(BLANK);
         Some(self)
     }
 
@@ -146,7 +156,7 @@ impl Memory {
 }
 
 pub fn is_blank(bytes: &[u8]) -> bool {
-    bytes == vec![BLANK; bytes.len()]
+    bytes.chunks(4096).all(|chunk| chunk == &[BLANK; 4096][..chunk.len()])
 }
 
 /// Compares without printing megabytes.

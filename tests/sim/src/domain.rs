@@ -3,7 +3,8 @@
 use std::marker::PhantomData;
 
 use laneway_plugin_api::{
-    Class, Code, Device, Domain, Key, Pointer, Port, Registration, Result, Setting, SettingKind, Span, Values,
+    Class, Code, Device, Domain, Key, Operation, Pointer, Port, Registration, Result, Setting, SettingKind, Span,
+    Values,
 };
 
 use crate::memory::Registered;
@@ -58,7 +59,9 @@ impl<P: Role> Domain for SimDomain<P> {
 
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {
         let mut state = lock(&self.state);
-        if !state.devices[self.site.device].spec.staging.contains(class) {
+        let spec = &state.devices[self.site.device].spec;
+        let maps = class.is_host() && spec.capabilities.iter().any(|claim| claim.operation == Operation::MAP);
+        if !maps && !spec.staging.contains(class) {
             return Err(state.violation(self.site, format!("{class} is not among its staging classes")));
         }
         state.strike(self.site, Call::Allocate)?;
@@ -84,6 +87,11 @@ impl<P: Role> Domain for SimDomain<P> {
             .registrations
             .insert(handle, Registered { site: self.site, span: memory, access, pins: P::IS_ENGINE });
         Ok(Registration { handle, key: key_of(handle) })
+    }
+
+    fn map(&self, key: &Key) -> Result<Span> {
+        let known = lock(&self.state).memory.registrations.get(&serial_in(key)).copied();
+        known.map(|known| known.span).ok_or_else(|| Code::Denied.because("the key is revoked"))
     }
 
     fn deregister(&self, registration: u64) {

@@ -45,10 +45,14 @@ impl Role for EnginePort {
 
 impl Port for EnginePort {
     fn poll(&mut self, events: &mut Events<'_>, _thorough: bool) {
+        if self.copies.is_empty() && self.waits.is_empty() {
+            return;
+        }
         let (mut state, site) = (lock(&self.state), self.site);
         if state.devices[site.device].paused {
             return;
         }
+        state.jobs -= self.copies.len();
         self.waits.retain(|&(token, stream)| {
             let outcome = state.work.get(&stream).map_or(Some(Ok(0)), |failure| failure.clone().map(Err));
             outcome.filter(|_| events.room() > 0).map(|outcome| events.completion(token, outcome)).is_none()
@@ -61,6 +65,7 @@ impl Port for EnginePort {
             }
             !due
         });
+        state.jobs += self.copies.len();
     }
 
     fn arm(&mut self) -> Armed {
@@ -83,7 +88,8 @@ impl MemoryEngine for EnginePort {
         }
         let doom = state.strike(site, Call::Copy)?;
         state.count(site, Call::Copy, (*source, *destination), total(&from) as u64);
-        self.copies.push(PendingCopy { token, from, to, delay: state.delay(), doom });
+        state.jobs += 1;
+        self.copies.push(PendingCopy { token, from, to, delay: state.delay(site), doom });
         Ok(Posted::Pending)
     }
 

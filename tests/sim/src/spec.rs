@@ -18,6 +18,23 @@ pub struct DeviceSpec {
     pub capabilities: Vec<Capability>,
     /// The classes that it allocates.
     pub staging: Vec<Class>,
+    /// Its delays may be this many polls longer than [`Spec::max_delay`].
+    pub lag: u32,
+    /// What comes of connecting by it.
+    pub reach: Reach,
+}
+
+/// What comes of connecting by a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// A link.
+    Works,
+    /// The plugin knows beforehand that it cannot work.
+    RuledOut,
+    /// The link goes down before it is up.
+    Refused,
+    /// The link goes down after a hundred polls in which nothing seems to be on its way.
+    Silent,
 }
 
 impl DeviceSpec {
@@ -25,7 +42,14 @@ impl DeviceSpec {
     pub fn network(name: &str, others: impl IntoIterator<Item = Capability>) -> DeviceSpec {
         let frames = Capability { max_size: 8192, ..Capability::new(Operation::FRAMES, 1000.0, 100.0, 2.0) };
         let capabilities = [frames].into_iter().chain(others).collect();
-        DeviceSpec { name: name.into(), flags: DeviceFlags::NETWORK, capabilities, staging: Vec::new() }
+        DeviceSpec {
+            name: name.into(),
+            flags: DeviceFlags::NETWORK,
+            capabilities,
+            staging: Vec::new(),
+            lag: 0,
+            reach: Reach::Works,
+        }
     }
 
     /// The engine's device `simdevN`. It copies within its memory, to and from pinned host memory, and slowly to and
@@ -50,6 +74,8 @@ impl DeviceSpec {
             flags: DeviceFlags::default(),
             capabilities: paths.map(copy).into(),
             staging: vec![PINNED_HOST, own],
+            lag: 0,
+            reach: Reach::Works,
         }
     }
 

@@ -47,7 +47,7 @@ pub(crate) struct SimDevice {
 
 /// How many more polls something waits.
 #[derive(Clone, Copy)]
-pub(crate) struct Delay(u32);
+pub(crate) struct Delay(pub(crate) u32);
 
 impl Delay {
     /// Counts one poll, and tells whether the wait was over before it.
@@ -71,6 +71,8 @@ pub(crate) struct State {
     pub(crate) tallies: BTreeMap<(Call, usize, Class, Class), (u64, u64)>,
     /// The application's streams that are busy, with none, or have failed.
     pub(crate) work: BTreeMap<u64, Option<Error>>,
+    /// How many copies the engine has under way.
+    pub(crate) jobs: usize,
     serial: u64,
 }
 
@@ -95,6 +97,7 @@ impl State {
             violations: Vec::new(),
             tallies: BTreeMap::new(),
             work: BTreeMap::new(),
+            jobs: 0,
             serial: 0,
         }
     }
@@ -105,8 +108,8 @@ impl State {
         self.serial
     }
 
-    pub(crate) fn delay(&mut self) -> Delay {
-        Delay(self.random.u32(..=self.spec.max_delay))
+    pub(crate) fn delay(&mut self, site: Site) -> Delay {
+        Delay(self.random.u32(..=self.spec.max_delay + self.devices[site.device].spec.lag))
     }
 
     pub(crate) fn name(&self, site: Site) -> &str {

@@ -1,6 +1,7 @@
 //! A test's handle on its world.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -98,6 +99,23 @@ impl World {
         lock(&self.state).network.cut(device);
     }
 
+    /// Runs `open`, and returns its result with the process that the ports which it opened belong to.
+    pub fn spawn<T>(&self, open: impl FnOnce() -> T) -> (T, Process) {
+        let first = lock(&self.state).next_serial();
+        let opened = open();
+        (opened, Process(first..lock(&self.state).next_serial()))
+    }
+
+    /// Ends a process as its peers see it: what has reached them stays, its links go down, and no new one comes up.
+    pub fn kill(&self, process: &Process) {
+        lock(&self.state).network.kill(process.0.clone());
+    }
+
+    /// Whether nothing is on its way: no frame, event, access or copy.
+    pub fn is_still(&self) -> bool {
+        lock(&self.state).is_still()
+    }
+
     /// Stops a device of either plugin: it takes calls until it is busy, and delivers nothing. A recall, a forced
     /// close and a cut still work.
     pub fn pause(&self, device: &str) {
@@ -148,6 +166,9 @@ impl Drop for World {
     }
 }
 
+/// The ports of one worker, from [`World::spawn`].
+pub struct Process(Range<u64>);
+
 /// Pretend device memory. Once it is dropped, a plugin's use of it is a violation.
 pub struct DeviceBuffer {
     state: Shared,
@@ -174,6 +195,11 @@ impl DeviceBuffer {
     /// A copy of its bytes.
     pub fn read(&self) -> Vec<u8> {
         lock(&self.state).memory.contents(self.span).to_vec()
+    }
+
+    /// Lends its bytes to `visit`, which must not call on the world.
+    pub fn with<T>(&self, visit: impl FnOnce(&mut [u8]) -> T) -> T {
+        visit(lock(&self.state).memory.contents(self.span))
     }
 
     /// Overwrites its first bytes.

@@ -73,7 +73,8 @@ impl State {
     ) -> Result<Posted> {
         let (at, peer) = self.usable(port, link)?;
         self.count(self.site(port), Call::Frame, (Class::HOST, Class::HOST), data.len() as u64);
-        let frame = Frame { head, data: data.into(), unplaced: Vec::new(), delay: self.delay(), body: None };
+        let frame =
+            Frame { head, data: data.into(), unplaced: Vec::new(), delay: self.delay(self.site(port)), body: None };
         let held = may_hold && self.random.bool();
         if !may_hold {
             self.move_frames(at);
@@ -105,9 +106,11 @@ impl State {
         if self.network.links[at].frames.outbox.len() >= self.spec.queue {
             return Ok(Posted::Busy);
         }
-        let body = Transfer { token, spans: body.into(), doom: self.strike(site, Call::Bulk)?, delay: self.delay() };
+        let body =
+            Transfer { token, spans: body.into(), doom: self.strike(site, Call::Bulk)?, delay: self.delay(site) };
         self.count(site, Call::Bulk, classes(from, Side::default()), total(from.spans) as u64);
-        let frame = Frame { head, data: prefix.into(), unplaced: Vec::new(), delay: self.delay(), body: Some(body) };
+        let frame =
+            Frame { head, data: prefix.into(), unplaced: Vec::new(), delay: self.delay(site), body: Some(body) };
         self.network.links[at].frames.outbox.push_back(frame);
         self.network.links[at].tokens.insert(token);
         Ok(Posted::Pending)
@@ -135,7 +138,8 @@ impl State {
             });
         }
         let bytes = total(into).min(end.frames.unplaced.len());
-        let into = Transfer { token, spans: into.into(), doom: self.strike(site, Call::Place)?, delay: self.delay() };
+        let into =
+            Transfer { token, spans: into.into(), doom: self.strike(site, Call::Place)?, delay: self.delay(site) };
         self.count(site, Call::Place, classes(Side::default(), to), bytes as u64);
         self.network.links[at].frames.placement = Some(Placement { into, written: 0 });
         self.network.links[at].tokens.insert(token);

@@ -6,8 +6,8 @@ use laneway_plugin_api::{Class, Code, DeviceFlags, LinkId, Result, Token};
 use slab::Slab;
 
 use super::{At, Link, News, Opening, PortState};
-use crate::Call;
-use crate::state::{Site, State};
+use crate::state::{Delay, Site, State};
+use crate::{Call, Reach};
 
 /// The port numbers that a listener on port 0 gets, and that dialled links seem to come from.
 const FIRST_FREE_PORT: u16 = 40000;
@@ -33,7 +33,7 @@ impl State {
     /// Returns the new port's serial number and its address.
     pub(super) fn open_port(&mut self, site: Site) -> (u64, Vec<u8>) {
         let port = self.next_serial();
-        self.network.ports.insert(port, PortState { site, links: Slab::new(), polls: 0 });
+        self.network.ports.insert(port, PortState { site, links: Slab::new(), polls: 0, is_dead: false });
         (port, encode([self.id, site.device as u64, port]))
     }
 
@@ -52,6 +52,9 @@ impl State {
     /// The port that an address names.
     pub(super) fn resolve(&self, port: u64, address: &[u8]) -> Result<u64> {
         match decode(address) {
+            Some(_) if self.reach(port) == Reach::RuledOut => {
+                Err(Code::Unreachable.because("the device leads nowhere"))
+            }
             Some([world, device, target]) if (world, device) == (self.id, self.site(port).device as u64) => Ok(target),
             Some(_) => Err(Code::Unreachable.because("the address is of another device")),
             None => Err(Code::Invalid.because("the address is damaged")),
@@ -87,6 +90,9 @@ impl State {
         let Some([near, serial, target]) = decode(message) else {
             return Err(self.violation(site, "a set-up message is damaged"));
         };
+        if self.network.ports[&port].is_dead {
+            return Err(Code::LinkDown.because("the process was killed"));
+        }
         let near = near as At;
         let known = self.network.links.get(near).filter(|near| near.awaits == Some(Awaited { serial, target }));
         let joined = known.ok_or_else(|| Code::LinkDown.because("the link ended during its set-up"))?.peer.is_some();
@@ -145,6 +151,10 @@ impl State {
         Ok(())
     }
 
+    fn reach(&self, port: u64) -> Reach {
+        self.devices[self.site(port).device].spec.reach
+    }
+
     fn is_relayed(&self, port: u64) -> bool {
         self.devices[self.site(port).device].spec.flags.has(DeviceFlags::RELAYED)
     }
@@ -159,8 +169,12 @@ impl State {
         let doom = self.strike(site, Call::Connect)?;
         self.count(site, Call::Connect, (Class::HOST, Class::HOST), 0);
         let near = self.add_link(port);
-        match (doom, target.filter(|(target, _)| self.network.ports.contains_key(target))) {
+        let is_alive = |port| self.network.ports.get(&port).is_some_and(|port| !port.is_dead);
+        let target =
+            target.filter(|&(target, _)| is_alive(port) && is_alive(target) && self.reach(port) == Reach::Works);
+        match (doom, target) {
             (Some(why), _) => self.network.sever(near, &why),
+            (None, None) if self.reach(port) == Reach::Silent => self.network.links[near].patience = Some(Delay(100)),
             (None, None) => self.network.sever(near, &Code::Unreachable.because("nothing is at that address")),
             (None, Some((target, _))) if self.is_relayed(port) => {
                 let serial = self.next_serial();
@@ -188,6 +202,7 @@ impl State {
             peer: None,
             awaits: None,
             opening: None,
+            patience: None,
             up: false,
             closed: false,
             ending: None,
@@ -206,6 +221,6 @@ impl State {
     }
 
     fn open_soon(&mut self, at: At, opening: Opening) {
-        self.network.links[at].opening = Some((self.delay(), opening));
+        self.network.links[at].opening = Some((self.delay(self.network.links[at].site), opening));
     }
 }

@@ -9,6 +9,7 @@ mod remote;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use laneway_plugin_api::{Code, Error, LinkId, Result, Token, export_plugin};
 use slab::Slab;
@@ -35,6 +36,8 @@ struct PortState {
     /// By link number.
     links: Slab<At>,
     polls: usize,
+    /// Its process was killed, so no link leads to it or from it.
+    is_dead: bool,
 }
 
 /// One end of a link.
@@ -47,6 +50,8 @@ struct Link {
     awaits: Option<links::Awaited>,
     /// Its first event, until that is reported.
     opening: Option<(Delay, Opening)>,
+    /// How long a link that gets no answer goes on trying.
+    patience: Option<Delay>,
     up: bool,
     /// Whether the host has closed it.
     closed: bool,
@@ -87,6 +92,16 @@ impl Network {
             self.sever(at, &Code::LinkDown.because("the test cut the link"));
             self.links[at].frames = frames::Queues::default();
         }
+    }
+
+    pub(crate) fn kill(&mut self, ports: Range<u64>) {
+        self.listeners.retain(|_, (owner, _)| !ports.contains(owner));
+        let mut ends = Vec::new();
+        for (_, port) in self.ports.range_mut(ports) {
+            port.is_dead = true;
+            ends.extend(port.links.iter().map(|(_, &at)| at));
+        }
+        ends.into_iter().for_each(|at| self.sever(at, &Code::LinkDown.because("the process was killed")));
     }
 
     /// Parts a link's ends and abandons their operations. What has reached either end stays there.

@@ -80,7 +80,7 @@ impl State {
         let doom =
             self.strike(site, Call::Fetch).inspect_err(|refusal| self.end_offer(peer, ticket, Err(refusal.clone())))?;
         self.count(site, Call::Fetch, classes(from, to), offered as u64);
-        let fetch = Fetch { token, into: into.into(), delay: self.delay() };
+        let fetch = Fetch { token, into: into.into(), delay: self.delay(site) };
         self.network.links[peer].offers.entry(ticket).and_modify(|offer| {
             (offer.fetch, offer.doom) = (Some(fetch), offer.doom.take().or(doom));
         });

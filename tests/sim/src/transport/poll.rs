@@ -5,12 +5,15 @@ use laneway_plugin_api::{Code, Events};
 
 use super::remote::pop_if;
 use super::{At, Link, News, Opening};
-use crate::state::State;
+use crate::state::{Delay, State};
 
 impl State {
     /// The data of the frames reported goes into `lent`, which the port keeps until its next poll.
     pub(super) fn poll(&mut self, port: u64, events: &mut Events<'_>, lent: &mut Vec<Vec<u8>>) {
         let Some(own) = self.network.ports.get_mut(&port) else { return };
+        if own.links.is_empty() {
+            return;
+        }
         let links = &mut self.network.links;
         own.links.retain(|_, &mut at| !links[at].down || links.try_remove(at).is_none());
         own.polls += 1;
@@ -39,6 +42,11 @@ impl State {
         ends.iter().any(|&at| !self.network.links[at].news.is_empty()) || running.iter().any(|&at| self.has_work(at))
     }
 
+    /// Whether no poll of any port would advance or report anything.
+    pub(crate) fn is_still(&self) -> bool {
+        self.jobs == 0 && self.network.links.iter().all(|(at, link)| link.news.is_empty() && !self.has_work(at))
+    }
+
     fn is_running(&self, at: At) -> bool {
         let link = &self.network.links[at];
         link.ending.is_some() || !self.devices[link.site.device].paused
@@ -55,6 +63,9 @@ impl State {
     }
 
     fn advance(&mut self, at: At) {
+        if self.network.links[at].patience.take_if(Delay::is_over).is_some() {
+            self.network.sever(at, &Code::Unreachable.because("nothing has answered"));
+        }
         self.move_frames(at);
         while self.move_bulk(at).is_some() {
             self.move_frames(at);

@@ -156,7 +156,7 @@ impl State {
         if queues.posted.len() + queues.landing.len() >= self.spec.queue {
             return Ok(Posted::Busy);
         }
-        let access = Access { token, work, doom: self.strike(site, call)?, delay: self.delay() };
+        let access = Access { token, work, doom: self.strike(site, call)?, delay: self.delay(site) };
         self.count(site, call, classes, bytes as u64);
         self.network.links[at].remote.posted.push_back(access);
         self.network.links[at].tokens.insert(token);
@@ -180,7 +180,7 @@ impl State {
         }
         match work {
             Work::Put(local, target) => {
-                let put = (self.delay(), target, self.read(site, &local.spans)?);
+                let put = (self.delay(site), target, self.read(site, &local.spans)?);
                 self.network.links[at].remote.landing.push_back(put);
             }
             Work::Get(local, target) => {

@@ -1,0 +1,76 @@
+//! The simulator: the real core on simulated plugins and a virtual clock.
+//!
+//! One seed draws a world, settings, a workload and faults. Then the faults stop, and everything has to finish.
+//! `LANEWAY_TEST_SEEDS` is a count of seeds, or a range such as `17..18`; a single seed prints its story.
+
+#[path = "../../../simulated/log.rs"]
+mod log;
+#[allow(dead_code, unused_macros, reason = "the other tests on simulated plugins use the rest")]
+#[path = "../../../simulated/memory.rs"]
+mod memory;
+
+#[macro_use]
+mod requests;
+
+mod checks;
+mod crowd;
+mod faults;
+mod run;
+mod setup;
+mod sides;
+mod workload;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::process::Command;
+
+use laneway_sim::Heap;
+
+#[global_allocator]
+static HEAP: Heap = Heap;
+
+const SEEDS: &str = "LANEWAY_TEST_SEEDS";
+
+fn check(seed: u64, is_told: bool) {
+    let leaks = |is_told| {
+        let before = Heap::live();
+        run::run(seed, is_told);
+        Heap::live() - before
+    };
+    // A first run may have filled a static.
+    if leaks(is_told) != 0 {
+        assert_eq!(leaks(false), 0, "bytes of the heap were leaked");
+    }
+}
+
+#[test]
+fn every_request_ends_rightly_whatever_goes_wrong() {
+    // SAFETY: it only keeps the allocator from returning memory to the kernel between runs.
+    _ = unsafe {
+        [libc::M_TRIM_THRESHOLD, libc::M_MMAP_THRESHOLD, libc::M_TOP_PAD].map(|it| libc::mallopt(it, 32 << 20))
+    };
+    let seeds = std::env::var(SEEDS).unwrap_or("200".into());
+    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
+    let seeds: Range<u64> = first.parse().unwrap()..end.parse().unwrap();
+    let is_told = seeds.end - seeds.start == 1;
+    let fails = |&seed: &u64| {
+        catch_unwind(|| check(seed, is_told)).inspect_err(|_| eprintln!("{SEEDS}={seed}..{}", seed + 1)).is_err()
+    };
+    assert_eq!(seeds.filter(fails).take(40).collect::<Vec<_>>(), [0; 0], "these seeds fail");
+}
+
+/// Each process has other addresses, other hash seeds and another pace.
+#[test]
+fn a_seed_tells_the_same_story_in_every_process() {
+    let story = |seed: u64| {
+        let mut test = Command::new(std::env::current_exe().unwrap());
+        test.args(["every_request_ends_rightly", "--nocapture"]).env(SEEDS, format!("{seed}..{}", seed + 1));
+        let told = String::from_utf8(test.output().unwrap().stdout).unwrap();
+        told.split_once("test result").expect("the test ends").0.to_owned()
+    };
+    let stories: Vec<_> = (0..20).map(story).collect();
+    for (seed, first) in (0..).zip(&stories) {
+        assert!(first.contains("has ended") && stories.iter().filter(|&other| other == first).count() == 1);
+        assert!(story(seed) == *first, "seed {seed} went another way");
+    }
+}
