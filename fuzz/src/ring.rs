@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{append, assert_printable, domain, records};
 
-/// Where the notices, and each side's small ring, slots and large ring begin.
-const AREAS: [usize; 7] = [0, 4 << 10, 8 << 10, 64 << 10, 128 << 10, 192 << 10, 448 << 10];
+/// Where each side's notices, small ring, slots and large ring begin.
+const AREAS: [usize; 8] = [0, 768, 4096, 4096 + 768, 64 << 10, 128 << 10, 192 << 10, 448 << 10];
 const OFFERED: usize = 20_000;
 const MARGIN: usize = 64;
 
@@ -42,7 +42,7 @@ enum Step {
 pub fn seeds() -> Vec<Vec<u8>> {
     use Step::*;
     let stories: [&[Step]; 4] = [
-        &[Send(true, 8, 3), Poll(false), Send(true, 500, 9), Arm, Poll(true)],
+        &[Send(false, 8, 1), Drain, Send(true, 8, 3), Poll(false), Send(true, 500, 9), Arm, Poll(true)],
         &[Send(true, 9000, 30), Poll(false), Poll(false), Send(true, 30_000, 5), Poll(true)],
         &[Send(false, 8, 80), Arm, Drain, Send(false, 20_000, 15), Arm, Drain, Send(false, 100, 3)],
         &[Offer(false), Fetch, Poll(true), Offer(true), Fetch, Recall, Poll(true)],
@@ -73,6 +73,8 @@ impl Side {
         for event in &events[..count] {
             assert!(!self.is_down, "an event came after the link's end");
             match event.kind {
+                // One that came in the baton is a copy.
+                Event::FRAME if event.data.length <= 40 => {}
                 Event::FRAME => assert_within(views, event.data.data.addr(), event.data.length),
                 Event::COMPLETION => assert!(std::mem::take(&mut self.is_fetching), "a fetch ended twice"),
                 Event::LINK_DOWN => (self.is_down, self.is_fetching) = (true, false),
