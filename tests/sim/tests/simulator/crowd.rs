@@ -1,4 +1,4 @@
-//! Many peers and one worker.
+//! Many peers and one worker. `LANEWAY_TEST_PEERS` says how many.
 
 use std::time::{Duration, Instant};
 
@@ -35,7 +35,9 @@ impl Crowd<'_> {
 }
 
 /// All connect and send at once, get an answer, and then half close and half are killed with a send under way.
-fn serve(count: usize) {
+#[test]
+fn a_worker_serves_a_crowd() {
+    let count = std::env::var("LANEWAY_TEST_PEERS").map_or(300, |count| count.parse().unwrap());
     let (clock, world) = (Simulation::start(1), World::new(Spec { max_delay: 0, ..Spec::frames() }));
     let context = context(&world, &[("rendezvous_threshold", "1000".into())]);
     let hub = context.worker().unwrap();
@@ -79,15 +81,4 @@ fn serve(count: usize) {
 
     drop((peers, hub, context));
     assert_eq!((world.violations(), world.leaks()), Default::default());
-}
-
-#[test]
-fn a_worker_serves_a_crowd() {
-    serve(300);
-}
-
-#[test]
-#[ignore = "needs an optimised build"]
-fn a_worker_serves_ten_thousand_peers() {
-    serve(10_000);
 }
