@@ -2,6 +2,7 @@
 
 mod elf;
 
+use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -77,7 +78,7 @@ impl Plugin {
         // SAFETY: the caller trusts the library, and the ABI fixes the symbol's type.
         unsafe {
             // Bound lazily, a symbol that the library lacks would end the process at its first use.
-            let library = &*Box::leak(Box::new(Library::open(Some(file), RTLD_NOW | RTLD_LOCAL).map_err(refused)?));
+            let library = ManuallyDrop::new(Library::open(Some(file), RTLD_NOW | RTLD_LOCAL).map_err(refused)?);
             let plugin = Plugin::link(*library.get(format!("laneway_plugin_{name}").as_bytes()).map_err(refused)?)?;
             if plugin.name != name {
                 return Err(Code::Invalid.because(format!("its table is named {:?}, not {name:?}", plugin.name)));
