@@ -1,7 +1,9 @@
 //! The public API between real processes, on loopback and in namespaces that the tests make.
 
+mod confinement;
 mod exits;
 mod footprint;
+mod guests;
 mod handshakes;
 mod huge;
 mod kills;
@@ -11,6 +13,7 @@ mod plugins;
 mod regions;
 mod rig;
 mod rights;
+mod shortages;
 mod stops;
 mod strangers;
 mod trust;

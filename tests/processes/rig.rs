@@ -126,3 +126,20 @@ pub fn assert_says(text: impl ToString, words: &[&str]) {
     let text = text.to_string();
     assert!(words.iter().all(|word| text.contains(word)), "{text:?} lacks some of {words:?}");
 }
+
+pub fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count() - 1
+}
+
+/// Runs `body` with another soft limit on a resource.
+pub fn with_limit<T>(resource: libc::__rlimit_resource_t, limit: u64, body: impl FnOnce() -> T) -> T {
+    let mut before = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the structure is valid during the call.
+    let set = |limits| assert_eq!(unsafe { libc::setrlimit(resource, &limits) }, 0, "cannot set the limit");
+    // SAFETY: as above.
+    assert_eq!(unsafe { libc::getrlimit(resource, &mut before) }, 0);
+    set(libc::rlimit { rlim_cur: limit, ..before });
+    let outcome = body();
+    set(before);
+    outcome
+}

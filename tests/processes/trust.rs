@@ -90,21 +90,20 @@ fn a_flood_of_strangers_takes_few_descriptors_and_keeps_no_peer_out() {
             line.say(b"flooded");
             line.hear();
         });
-        let limit = libc::rlimit { rlim_cur: DESCRIPTORS, rlim_max: DESCRIPTORS };
-        // SAFETY: the structure is valid during the call.
-        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
-        let (client, server) =
-            (holder(KEY), worker(&[("transports", "tcp"), ("shared_key", KEY), ("handshake_timeout", "1h")]));
-        let listener = server.listen("127.0.0.1:0").unwrap();
-        let open = || std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
-        let before = open();
-        flooder.line.say(listener.address().to_string().as_bytes());
-        serve_and_hear(&server, &mut flooder.line);
+        with_limit(libc::RLIMIT_NOFILE, DESCRIPTORS, || {
+            let (client, server) =
+                (holder(KEY), worker(&[("transports", "tcp"), ("shared_key", KEY), ("handshake_timeout", "1h")]));
+            let listener = server.listen("127.0.0.1:0").unwrap();
+            let before = open_descriptors();
+            flooder.line.say(listener.address().to_string().as_bytes());
+            serve_and_hear(&server, &mut flooder.line);
 
-        let endpoint = client.dial(&listener.address().to_string(), &[]).unwrap();
-        finish!([&client, &server], listener.ready()).unwrap();
-        listener.try_next().unwrap().accept(&[]).unwrap();
-        finish!([&client, &server], endpoint.connected()).unwrap();
-        assert!(open() - before <= DESCRIPTORS / 4 + 4, "{} descriptors are taken", open() - before);
+            let endpoint = client.dial(&listener.address().to_string(), &[]).unwrap();
+            finish!([&client, &server], listener.ready()).unwrap();
+            listener.try_next().unwrap().accept(&[]).unwrap();
+            finish!([&client, &server], endpoint.connected()).unwrap();
+            let taken = (open_descriptors() - before) as u64;
+            assert!(taken <= DESCRIPTORS / 4 + 4, "{taken} descriptors are taken");
+        });
     });
 }
