@@ -136,13 +136,21 @@ fn greet(workers: [&Worker; 2], out: Endpoint) {
     finish!(workers, workers[1].receive(1, ())).unwrap();
 }
 
+fn connect_and_close(workers: [&Worker; 2], _: &laneway::Listener) {
+    let out = workers[0].connect(&workers[1].address()).unwrap();
+    greet(workers, out);
+    finish!(workers, out.close()).unwrap();
+}
+
 #[test]
 fn connecting_and_closing_leaves_nothing_behind() {
-    assert_stays_flat(1000, |workers, _| {
-        let out = workers[0].connect(&workers[1].address()).unwrap();
-        greet(workers, out);
-        finish!(workers, out.close()).unwrap();
-    });
+    assert_stays_flat(1000, connect_and_close);
+}
+
+#[test]
+#[ignore = "needs a minute"]
+fn a_hundred_thousand_connections_leave_nothing_behind() {
+    assert_stays_flat(50_000, connect_and_close);
 }
 
 #[test]
