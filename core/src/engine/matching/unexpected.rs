@@ -1,5 +1,7 @@
 //! Messages that wait for a receive.
 
+use std::collections::VecDeque;
+
 use slotmap::{Key, SlotMap};
 
 use super::chains::{Chains, Pair, Threads};
@@ -8,6 +10,8 @@ use crate::engine::{Arrival, UnexpectedKey};
 
 #[derive(Default)]
 pub(in crate::engine) struct Unexpected {
+    /// The newest messages, for as long as nothing needs a key for them. All the others are older.
+    recent: VecDeque<Arrival>,
     /// Each with whether it is in the index.
     messages: SlotMap<UnexpectedKey, (Arrival, bool)>,
     /// The order of arrival.
@@ -23,10 +27,39 @@ pub(in crate::engine) struct Unexpected {
 impl Unexpected {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.messages.is_empty()
+        self.recent.len() | self.messages.len() == 0
+    }
+
+    /// Adds an eager message, and returns it to be filled in place.
+    #[inline(always)]
+    pub fn push_eager(&mut self, arrival: Arrival) -> Option<&mut Arrival> {
+        self.recent.push_back(arrival);
+        self.recent.back_mut()
+    }
+
+    /// The oldest message, if it matches and has no key.
+    #[inline(always)]
+    pub fn first_if_matching(&mut self, pattern: &Pattern) -> Option<&mut Arrival> {
+        self.recent.front_mut().filter(|it| self.messages.is_empty() && pattern.matches(it.word, it.source.origin))
+    }
+
+    #[inline(always)]
+    pub fn drop_first(&mut self) {
+        self.recent.pop_front();
+    }
+
+    fn give_keys(&mut self) {
+        while let Some(arrival) = self.recent.pop_front() {
+            self.insert(arrival);
+        }
     }
 
     pub fn push(&mut self, arrival: Arrival) -> UnexpectedKey {
+        self.give_keys();
+        self.insert(arrival)
+    }
+
+    fn insert(&mut self, arrival: Arrival) -> UnexpectedKey {
         let key = self.messages.insert((arrival, false));
         self.order.push(&mut self.ends, key);
         if self.first_unindexed.is_null() {
@@ -37,6 +70,7 @@ impl Unexpected {
 
     /// The oldest message that matches. With a mask, this looks at every older one.
     pub fn find(&mut self, pattern: &Pattern) -> Option<UnexpectedKey> {
+        self.give_keys();
         let is_exact = pattern.selector.mask == u64::MAX;
         let reach = if is_exact { NEAR } else { usize::MAX };
         let matches =

@@ -62,11 +62,9 @@ unsafe fn keep_unexpected(
     tag: u64,
     data: Span,
 ) -> bool {
-    let mut arrival = Arrival::eager(peer, Kind::TAGGED, tag, data.length, Bytes::new());
+    let arrival = unexpected.push_eager(Arrival::eager(peer, Kind::TAGGED, tag, data.length, Bytes::new()));
     // SAFETY: the caller vouches for the data.
-    unsafe { hold(&mut arrival, spares, room, data) };
-    unexpected.push(arrival);
-    true
+    arrival.map(|arrival| unsafe { hold(arrival, spares, room, data) }).is_some()
 }
 
 /// Gives a message to a receive that is not the first, if a copy is all that it takes.

@@ -6,7 +6,7 @@ use crate::engine::connection::{Message, Operation};
 use crate::engine::matching::{Pattern, Posted, Receive, Unexpected};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Selector, Started, Status};
-use crate::memory::Data;
+use crate::memory::{Data, copy};
 use crate::wire::{Bytes, Kind};
 
 impl Pattern {
@@ -69,6 +69,24 @@ impl Engine {
 
     #[inline(never)]
     fn receive_unexpected(&mut self, pattern: Pattern, sink: Data) -> Option<RequestKey> {
+        if let Some(arrival) = self.unexpected.first_if_matching(&pattern)
+            && let Some(into) = sink.flat().filter(|_| sink.length >= arrival.length)
+        {
+            // SAFETY: a message with no key is held whole, with no header, and the buffer is long enough.
+            unsafe { copy(arrival.bytes.as_ptr(), into, arrival.length) };
+            let request = self.requests.add(State::Done, arrival.status());
+            self.room.release(arrival.charge);
+            if arrival.is_on_heap() {
+                self.spares.give(std::mem::take(&mut arrival.bytes));
+            }
+            self.unexpected.drop_first();
+            return Some(request);
+        }
+        self.receive_any_unexpected(pattern, sink)
+    }
+
+    #[inline(never)]
+    fn receive_any_unexpected(&mut self, pattern: Pattern, sink: Data) -> Option<RequestKey> {
         let key = self.unexpected.find(&pattern)?;
         let arrival = self.unexpected.remove(key)?;
         Some(self.receive_claimed(arrival, sink))
