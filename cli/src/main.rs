@@ -1,5 +1,6 @@
 //! The `laneway` command: what is installed, which route a message takes, and how fast it goes.
 
+mod collective;
 mod config;
 mod conform;
 mod doctor;

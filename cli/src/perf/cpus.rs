@@ -35,6 +35,11 @@ impl Placement {
         half.iter().copied().cycle().take(threads).collect()
     }
 
+    /// The CPU for a rank of a collective.
+    pub fn of_rank(&self, rank: usize) -> usize {
+        self.cpus[rank % self.cpus.len()]
+    }
+
     /// Whether threads share a CPU, so that spinning would hold up the very thread that it waits for.
     pub fn is_crowded(&self, side: Side, threads: usize) -> bool {
         let sides = [Side::Leader, Side::Follower].into_iter().filter(|&it| self.is_local || it == side);

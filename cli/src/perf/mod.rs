@@ -2,17 +2,17 @@
 //! command on another host. Each holds a `session`, and both play their halves of the same `round`.
 
 mod channel;
-mod cpus;
+pub mod cpus;
 mod follower;
 mod job;
 pub mod kinds;
 mod leader;
 mod loops;
-mod memory;
+pub mod memory;
 mod messages;
 mod network;
 mod remote;
-mod report;
+pub mod report;
 mod round;
 mod session;
 mod stopwatch;
@@ -32,7 +32,11 @@ use crate::{setup, size};
 type Sizes = Vec<usize>;
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+#[command(subcommand_value_name = "COLLECTIVE", subcommand_help_heading = "Collectives")]
 pub struct Options {
+    #[command(subcommand)]
+    collective: Option<crate::collective::Command>,
     /// The test [default: tag_lat and tag_bw, over mm and then tcp]
     test: Option<Test>,
     /// The plugins that may be used, such as mm, tcp or ^mm
@@ -83,6 +87,9 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    if let Some(collective) = &options.collective {
+        return crate::collective::run(collective);
+    }
     let mut settings = setup::settings()?;
     let is_local = options.listen.is_none() && options.connect.is_none();
     if is_local {

@@ -148,7 +148,7 @@ fn columns([size, latency, p99, bandwidth, rate]: [&str; 5], route: &str) -> Res
 }
 
 /// Three significant digits or more.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 8.0) as usize } else { 0 };
     format!("{value:.decimals$}")
 }
