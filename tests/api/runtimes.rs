@@ -66,6 +66,12 @@ fn one_handler_takes_the_active_messages_of_every_id_in_order() {
 fn a_stream_says_how_much_of_a_write_is_left() {
     for pair in pairs(TRANSPORTS) {
         assert_eq!(pair.back().readable(), 0);
+        (0..3).for_each(|_| pair.out().write("alike").detach());
+        pair.settle();
+        for _ in 0..3 {
+            assert_eq!(pair.back().readable(), 5);
+            end!(pair, pair.back().read_exact(vec![0; 5])).unwrap();
+        }
         pair.out().write(pattern(1, LARGE)).detach();
         pair.until(|| pair.back().readable() == LARGE);
         end!(pair, pair.back().read_exact(vec![0; 100])).unwrap();

@@ -122,6 +122,7 @@ impl<'w> Endpoint<'w> {
     }
 
     /// How many bytes of the peer's oldest write are still to be read. None are while a read is waiting.
+    /// Short writes of different lengths may count as one.
     pub fn readable(self) -> usize {
         self.worker.engine().readable(self.id)
     }

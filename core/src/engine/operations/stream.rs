@@ -52,6 +52,7 @@ impl Stream {
     }
 
     /// Holds a payload that no receive waits for. Short ones share a segment, so that each costs little more than a copy.
+    /// While they have one length, that is the segment's word.
     ///
     /// # Safety
     /// `data` must be readable.
@@ -72,6 +73,8 @@ impl Stream {
             self.add_segment(spares, peer, data.length);
         }
         let Some(last) = self.segments.back_mut() else { return false };
+        let is_alike = last.length == 0 || last.word == data.length as u64;
+        last.word = if is_alike { data.length as u64 } else { 0 };
         // SAFETY: the caller vouches for the data.
         unsafe { append(&mut last.bytes, data) };
         (last.length, last.charge) = (last.length + data.length, last.charge + cost_of(data.length));
@@ -155,7 +158,9 @@ impl Engine {
 
     pub fn readable(&mut self, id: EndpointId) -> usize {
         let stream = self.connection(id).ok().map(|it| &it.stream).filter(|stream| stream.receives.is_empty());
-        stream.and_then(|stream| Some(stream.segments.front()?.length - stream.consumed)).unwrap_or(0)
+        let Some((first, consumed)) = stream.and_then(|it| Some((it.segments.front()?, it.consumed))) else { return 0 };
+        let write = Some(first.word as usize).filter(|&write| write > 0).unwrap_or(first.length);
+        (write - consumed % write).min(first.length - consumed)
     }
 
     pub(super) fn stream_place(&mut self, arrival: &Arrival) -> Option<(Data, usize, Goal)> {
@@ -165,8 +170,9 @@ impl Engine {
         Some(place)
     }
 
-    pub(super) fn append_to_stream(&mut self, arrival: Arrival) {
+    pub(super) fn append_to_stream(&mut self, mut arrival: Arrival) {
         let key = arrival.source.connection;
+        arrival.word = arrival.length as u64;
         match self.connections.get_mut(key) {
             Some(connection) if arrival.length > 0 => connection.stream.segments.push_back(arrival),
             _ => return self.decline(arrival, None),
