@@ -5,7 +5,7 @@ use laneway::{Buffer, List, Raw, RequestId};
 use crate::abi::*;
 use crate::datatype::{self, Layout};
 use crate::request::{Ending, Kind, Request};
-use crate::status::{Answer, Result, unsupported};
+use crate::status::{Answer, Result, answer, unsupported};
 use crate::worker::Worker;
 
 pub type Started<B> = laneway::Request<'static, B>;
@@ -44,10 +44,13 @@ impl Data {
 macro_rules! post {
     ($call:expr, $data:expr, |$buffer:ident| $start:expr) => {{
         let (call, data): ($crate::call::Call, $crate::call::Data) = ($call, $data);
-        match call.flat(data) {
-            Some($buffer) => Ok(call.conclude($start)),
-            None => call.post_any(data, move |$buffer| $start),
-        }
+        Ok(match call.on_host(data) {
+            Some($buffer) => call.conclude($start),
+            None => call.aside(data, move |call, data| match call.flat(data) {
+                Some($buffer) => Ok(call.conclude($start)),
+                None => call.post_part(data, Ok, move |$buffer| $start),
+            }),
+        })
     }};
 }
 pub(crate) use post;
@@ -55,7 +58,7 @@ pub(crate) use post;
 impl Call {
     #[inline(always)]
     pub fn new(worker: &'static Worker, params: Masked<Params>, kind: Kind) -> Call {
-        Call { worker, params, kind, length: Place::NOWHERE }
+        Call { worker, params: params.or_blank(), kind, length: Place::NOWHERE }
     }
 
     #[inline(always)]
@@ -79,11 +82,36 @@ impl Call {
         unsafe { if self.may_be_on_device() { Raw::new(memory.0, length) } else { Raw::host(memory.0, length) } }
     }
 
-    /// The buffer, if it is contiguous and the call asks for nothing rare.
+    /// The length of the buffer, if that is contiguous and the call asks for nothing rare.
+    #[inline(always)]
+    fn flat_length(self, data: Data) -> Option<usize> {
+        let is_usual = self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL == 0;
+        datatype::contiguous(self.datatype(), data.count).filter(|_| is_usual)
+    }
+
     #[inline(always)]
     pub fn flat(self, data: Data) -> Option<Raw> {
-        let length = datatype::contiguous(self.datatype(), data.count)?;
-        (self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL == 0).then(|| self.raw(data.memory, length))
+        self.flat_length(data).map(|length| self.raw(data.memory, length))
+    }
+
+    /// The buffer, if it is also plainly host memory. Checking it here spares the fast path Laneway's own checks.
+    #[inline(always)]
+    pub fn on_host(self, data: Data) -> Option<Raw> {
+        let length = self.flat_length(data).filter(|&length| length <= isize::MAX as usize)?;
+        // SAFETY: the client leaves an operation's memory alone until that has ended.
+        (!data.memory.0.is_null() && !self.may_be_on_device()).then(|| unsafe { Raw::host(data.memory.0, length) })
+    }
+
+    /// Goes on out of line. The copies are made field by field, so that the fast path keeps its own in registers.
+    #[inline(always)]
+    pub fn aside(self, data: Data, rest: impl FnOnce(Call, Data) -> Result<Answer>) -> Answer {
+        #[cold]
+        #[inline(never)]
+        fn run(call: Call, data: Data, rest: impl FnOnce(Call, Data) -> Result<Answer>) -> Answer {
+            answer(|| rest(call, data))
+        }
+        let (Call { worker, params, kind, length }, Data { memory, count, is_sink }) = (self, data);
+        run(Call { worker, params, kind, length }, Data { memory, count, is_sink }, rest)
     }
 
     #[inline(always)]
@@ -122,22 +150,10 @@ impl Call {
     /// Answers for an operation that had nothing to do.
     #[cold]
     pub fn succeed(self) -> Answer {
-        // Copying nothing gives a request that has ended, and can still call back later.
-        let nothing = self.worker.inner.copy((), ());
-        self.conclude(nothing)
+        self.conclude(self.worker.nothing())
     }
 
-    /// Starts an operation on data of any type.
-    #[inline(never)]
-    pub fn post_any<B: Buffer + Send + 'static>(
-        self,
-        data: Data,
-        start: impl FnOnce(List<Raw>) -> Started<B>,
-    ) -> Result<Answer> {
-        self.post_part(data, Ok, start)
-    }
-
-    /// The same, on as many of its first bytes as `limit` says, given their number.
+    /// Starts an operation on data of any type: on as many of its first bytes as `limit` says, given their number.
     pub fn post_part<B: Buffer + Send + 'static>(
         self,
         data: Data,

@@ -38,20 +38,25 @@ impl Mapped {
         if address.is_null() || !address.addr().is_multiple_of(rustix::param::page_size()) {
             return Err(invalid(format_args!("the fixed address {address:p} is not that of a page")));
         }
-        let region = context.allocate(length, access)?;
-        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-        // SAFETY: with an old length of zero this maps shared pages a second time, and refuses any others.
-        if unsafe { libc::mremap(region.as_ptr().cast(), 0, length, flags, address) } != libc::MAP_FAILED {
-            return Ok(Mapped { region, address, _placed: Some(Placed(address, length)) });
-        }
+        // This comes first, so that the range cannot be given to anything else.
         let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
-        // SAFETY: the client has given the range up.
-        unsafe { mmap_anonymous(address.cast(), length, rights, flags) }.map_err(|cause| {
+        let refused = |cause: std::io::Error| {
             Failure::new(UCS_ERR_NO_MEMORY, format_args!("cannot map {length} bytes at {address:p}: {cause}"))
-        })?;
-        let placed = Placed(address, length);
-        // SAFETY: the pages stay until the region is revoked, and a client unmaps only what peers have done with.
-        Ok(Mapped { region: unsafe { context.register_raw(address, length, access) }?, address, _placed: Some(placed) })
+        };
+        // SAFETY: the client has given the range up.
+        unsafe { mmap_anonymous(address.cast(), length, rights, flags) }.map_err(|cause| refused(cause.into()))?;
+        let (placed, mut region) = (Placed(address, length), context.allocate(length, access)?);
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+        if context.unpack(&region.key())?.mapped().is_some() {
+            // SAFETY: with an old length of zero this maps shared pages a second time, in the range that is ours.
+            if unsafe { libc::mremap(region.as_ptr().cast(), 0, length, flags, address) } == libc::MAP_FAILED {
+                return Err(refused(std::io::Error::last_os_error()));
+            }
+        } else {
+            // SAFETY: the pages stay until the region is revoked, and a client unmaps only what peers have done with.
+            region = unsafe { context.register_raw(address, length, access) }?;
+        }
+        Ok(Mapped { region, address, _placed: Some(placed) })
     }
 
     pub fn lend_key(&self, buffer: Place<Opaque>, length: Place<usize>) -> Result<()> {

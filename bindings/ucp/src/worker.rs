@@ -69,6 +69,11 @@ impl Worker {
         self.is_shared.store(true, Ordering::Relaxed);
     }
 
+    /// A request that has ended already, and can still call back in the next step of progress.
+    pub fn nothing(&'static self) -> laneway::Request<'static, ((), ())> {
+        self.inner.copy((), ())
+    }
+
     /// Makes a callback for one of Laneway's requests. Once the worker is being destroyed, nothing of it runs.
     pub fn later<T>(
         &'static self,

@@ -56,6 +56,13 @@ impl<T> Masked<T> {
         Masked(structure.cast_mut())
     }
 
+    /// One that names no field, in place of null. Its accessors then need not check for that.
+    #[inline(always)]
+    pub fn or_blank(self) -> Masked<T> {
+        static NO_FIELDS: u64 = 0;
+        if self.0.is_null() { Masked((&raw const NO_FIELDS).cast_mut().cast()) } else { self }
+    }
+
     #[inline(always)]
     pub(super) fn field<F>(self, offset: usize, is_named: bool) -> Place<F> {
         if is_named && !self.0.is_null() {

@@ -2,81 +2,21 @@
 //!
 //! A request comes from the worker's pool, or is memory that the client has brought for one operation.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
-use std::cell::{Cell, RefCell};
+mod ending;
+mod pool;
+
+use std::cell::Cell;
 use std::num::NonZeroU64;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
-use laneway::{Error, Outcome, RequestId};
+pub use ending::{Ending, Kind};
+use laneway::RequestId;
+pub use pool::{ClientArea, Pool};
 
 use crate::abi::*;
-use crate::status::{Answer, Failure, Result, given, invalid, status};
+use crate::status::{Answer, given, status};
 use crate::worker::Worker;
-
-/// What an operation tells its client as it ends.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u8)]
-pub enum Kind {
-    /// A status.
-    Plain,
-    /// A tag and a length too.
-    Tagged,
-    /// A length too.
-    Counted,
-    /// An atomic's old value, in the reply buffer.
-    Fetched32,
-    Fetched64,
-}
-
-/// How an operation ended.
-#[derive(Clone, Copy)]
-pub struct Ending {
-    pub status: Status,
-    /// A tag, or an atomic's old value.
-    pub word: u64,
-    pub length: usize,
-}
-
-impl Ending {
-    pub fn bare(status: Status) -> Ending {
-        Ending { status, word: 0, length: 0 }
-    }
-
-    #[inline(always)]
-    pub fn of<B>(outcome: Outcome<B>) -> Ending {
-        match outcome {
-            Ok(done) => Ending { status: UCS_OK, word: done.value, length: done.length },
-            Err(failed) => Ending::failed(failed.error, failed.value, failed.length),
-        }
-    }
-
-    #[cold]
-    fn failed(error: Error, word: u64, held: usize) -> Ending {
-        let length = if let Error::Truncated { length, .. } = error { length } else { held };
-        Ending { status: Failure::from(error).0, word, length }
-    }
-
-    #[inline(always)]
-    pub fn info(self) -> TagInfo {
-        TagInfo { sender_tag: self.word, length: self.length }
-    }
-
-    /// Stores an atomic's old value.
-    ///
-    /// # Safety
-    /// If `kind` fetches, `reply` must be writable for its word.
-    #[inline(always)]
-    pub unsafe fn reply(self, kind: Kind, reply: Opaque) {
-        match kind {
-            // SAFETY: the caller vouches for the word.
-            Kind::Fetched32 if self.status == UCS_OK => unsafe { Place::new(reply) }.set(self.word as u32),
-            // SAFETY: as above.
-            Kind::Fetched64 if self.status == UCS_OK => unsafe { Place::new(reply) }.set(self.word),
-            _ => {}
-        }
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
@@ -238,102 +178,6 @@ impl Request {
             tell(self.header().info.get());
         }
         status
-    }
-}
-
-/// The client's part of each request in a pool.
-#[derive(Clone, Copy)]
-pub struct ClientArea {
-    size: usize,
-    init: Option<RequestHook>,
-    cleanup: Option<RequestHook>,
-}
-
-impl ClientArea {
-    pub fn new(params: Masked<ContextParams>) -> Result<ClientArea> {
-        const MOST: usize = 1 << 20;
-        let (init, cleanup) = (params.request_init().get().flatten(), params.request_cleanup().get().flatten());
-        match params.request_size().get().unwrap_or(0) {
-            size @ ..=MOST => Ok(ClientArea { size, init, cleanup }),
-            size => Err(invalid(format_args!("a request of {size} bytes is larger than the {MOST} allowed"))),
-        }
-    }
-}
-
-/// As many requests as the client has ever held at once. Their areas are set up once, and survive reuse untouched.
-pub struct Pool {
-    first_free: Cell<Option<Request>>,
-    chunks: RefCell<Vec<NonNull<u8>>>,
-    area: ClientArea,
-}
-
-impl Pool {
-    const PER_CHUNK: usize = 64;
-    const CACHE_LINE: usize = 64;
-
-    pub fn new(area: ClientArea) -> Pool {
-        Pool { first_free: Cell::new(None), chunks: RefCell::default(), area }
-    }
-
-    #[inline(always)]
-    fn take(&self) -> Request {
-        let request = self.first_free.get().unwrap_or_else(|| self.grow());
-        // SAFETY: the link of a request in the pool is set, whether or not the rest of its header is.
-        let next = unsafe { (*request.header_address()).link.get() };
-        self.first_free.set(NonNull::new(next.cast()).map(Request));
-        request
-    }
-
-    #[inline(always)]
-    fn give(&self, request: Request) {
-        let next = self.first_free.replace(Some(request)).map_or(ptr::null_mut(), |next| next.answer().0);
-        // SAFETY: it is the pool's own memory. A second release finds that nobody owns it, and does nothing.
-        unsafe {
-            (*request.header_address()).link.set(next);
-            (*request.header_address()).owner.set(Owner::Nobody);
-        }
-    }
-
-    fn layout(&self) -> Layout {
-        let slot = (Request::OWN_SIZE + self.area.size).next_multiple_of(Pool::CACHE_LINE);
-        // SAFETY: the alignment is a power of two, and the client's area is bounded.
-        unsafe { Layout::from_size_align_unchecked(slot * Pool::PER_CHUNK, Pool::CACHE_LINE) }
-    }
-
-    fn slots(&self, chunk: NonNull<u8>) -> impl Iterator<Item = Request> {
-        let starts = (0..self.layout().size()).step_by(self.layout().size() / Pool::PER_CHUNK);
-        // SAFETY: each area begins within its chunk, or at the end if it is empty.
-        starts.map(move |start| Request(unsafe { chunk.add(start + Request::OWN_SIZE) }))
-    }
-
-    /// Adds a chunk, and returns the first free request.
-    #[cold]
-    fn grow(&self) -> Request {
-        loop {
-            if let Some(request) = self.first_free.get() {
-                return request;
-            }
-            // SAFETY: the layout is not empty.
-            let chunk = NonNull::new(unsafe { alloc_zeroed(self.layout()) });
-            let chunk = chunk.unwrap_or_else(|| handle_alloc_error(self.layout()));
-            self.chunks.borrow_mut().push(chunk);
-            for request in self.slots(chunk) {
-                self.area.init.inspect(|init| init(request.answer().0));
-                self.give(request);
-            }
-        }
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        for chunk in self.chunks.take() {
-            if let Some(cleanup) = self.area.cleanup {
-                self.slots(chunk).for_each(|request| cleanup(request.answer().0));
-            }
-            // SAFETY: it was allocated with this layout.
-            unsafe { dealloc(chunk.as_ptr(), self.layout()) };
-        }
     }
 }
 
