@@ -1,0 +1,47 @@
+//! The library against UCX's headers, and against UCX itself.
+
+use std::collections::BTreeSet;
+
+use laneway_ucp_tests::{TRANSPORTS, on_laneway, shell};
+
+use crate::abi::{CONSTANTS, LAYOUTS, Status};
+
+#[test]
+#[ignore = "needs UCX's headers"]
+fn every_size_offset_and_constant_is_that_of_the_headers() {
+    let status = [("sizeof(ucs_status_t)", size_of::<Status>() as i128)];
+    let facts = CONSTANTS.iter().chain(LAYOUTS).chain(&status);
+    let claims: String = facts.map(|(fact, value)| format!("_Static_assert(({fact}) == {value}, \"\");\n")).collect();
+    let script = r#"echo "$CLAIMS" | build "$OMPI" -include ucp/api/ucp.h -fsyntax-only -x c -"#;
+    shell(60, &[("CLAIMS", &claims)], script);
+}
+
+#[test]
+#[ignore = "needs UCX's headers"]
+fn the_library_has_ucxs_name_and_exports_its_public_functions_and_nothing_else() {
+    let names = |script| shell(60, &[], script).lines().map(String::from).collect::<BTreeSet<_>>();
+    let declared = names(
+        r#"echo '#include <ucp/api/device/ucp_host.h>' >host.c
+        build "$OMPI" -include ucp/api/ucp.h -fsyntax-only -aux-info declared host.c
+        grep '/ucp/api/.* extern ' declared | grep -o 'ucp_[a-z0-9_]* (' | tr -d ' ('"#,
+    );
+    assert!(declared.contains("ucp_tag_send_nbx"));
+    assert_eq!(names(r#"nm --dynamic --defined-only --format=just-symbols "$BUILD/libucp.so""#), declared);
+
+    let linking = shell(60, &[], r#"readelf --dynamic "$BUILD/libucp.so""#);
+    assert!(linking.contains("soname: [libucp.so.0]") && !linking.contains("library: [libuc"), "{linking}");
+}
+
+const BUILD: &str = r#"build "$OMPI" -Wall -Wextra -Werror "$PROGRAMS"/contract/*.c -lucp -o contract"#;
+
+#[test]
+#[ignore = "needs UCX"]
+fn what_clients_expect_holds_on_ucx_and_on_laneway() {
+    let mut shared = 0;
+    for (list, _) in TRANSPORTS {
+        shared = shell(120, &[("UCX_TLS", list)], &format!("{BUILD}; ./contract")).matches("passed: ").count();
+    }
+    let cases = shell(60, &[], r#"cat "$PROGRAMS"/contract/*.c | grep -cE '^(LANEWAY_)?CASE'"#).trim().parse().unwrap();
+    assert!((cases / 2..cases).contains(&shared));
+    on_laneway(120, cases, &format!("{BUILD}; laneway run -- ./contract laneway"));
+}

@@ -1,0 +1,122 @@
+//! MPI libraries, OpenSHMEM and UCC.
+
+use laneway_ucp_tests::{on_laneway, shell};
+
+/// Runs mpi4py's tests on two ranks, but for those that are only slow, or that fail on UCX too.
+fn mpi4py(launcher: &str, left_out: &str, passing_on_ucx: usize) {
+    let script = format!(
+        r#"laneway run -- {launcher} -n 2 python "$CLIENTS/mpi4py/test/main.py" -q -e test_spawn -e test_util_dtlib {left_out}"#
+    );
+    for text in on_laneway(400, 2, &script) {
+        let numbers = |mark| {
+            let after = text.split(mark).skip(1);
+            after.filter_map(|rest| rest.split([' ', ')']).next()?.parse().ok()).collect::<Vec<usize>>()
+        };
+        let (ran, skipped) = (numbers("Ran "), numbers("OK (skipped="));
+        assert!(ran.len() == 2 && skipped.len() == 2, "{text}");
+        assert!(ran[0] - skipped[0].min(skipped[1]) >= passing_on_ucx, "ran {ran:?}, skipped {skipped:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and mpi4py"]
+fn mpi4py_passes_on_open_mpi() {
+    let launcher = r#"env PATH="$OMPI/bin:$PATH" mpiexec --mca osc ucx"#;
+    mpi4py(launcher, "-e test_ulfm -e test_util_sync -x TestIntercommCreateFromGroups", 1865);
+}
+
+#[test]
+#[ignore = "needs MPICH and mpi4py"]
+fn mpi4py_passes_on_mpich() {
+    mpi4py(r#"env PATH="$MPICH/bin:$PATH" mpiexec"#, "-x testDistgraphcomm", 1976);
+}
+
+/// Builds a program, and runs it on `ranks`, each of which says that it is right.
+fn every_rank_is_right(build: &str, ranks: usize, launch: &str) {
+    for text in on_laneway(60, ranks, &format!("{build} -Wall -Wextra -Werror -o program; laneway run -- {launch}")) {
+        assert_eq!(text.matches("is right").count(), ranks, "{text}");
+    }
+}
+
+const FOR_OPEN_MPI: &str = r#"build "$OMPI" "$PROGRAMS/collectives.c" -lmpi"#;
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn four_ranks_of_open_mpi_reduce() {
+    every_rank_is_right(FOR_OPEN_MPI, 4, r#""$OMPI/bin/mpiexec" -n 4 --mca osc ucx ./program"#);
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn four_ranks_of_mpich_reduce() {
+    let build = r#"build "$MPICH" "$PROGRAMS/collectives.c" -lmpi"#;
+    every_rank_is_right(build, 4, r#""$MPICH/bin/mpiexec" -n 4 ./program"#);
+}
+
+#[test]
+#[ignore = "needs Debian's MPI libraries"]
+fn debians_open_mpi_and_mpich_reduce() {
+    let build = |mpi| format!(r#"mpicc.{mpi} "$PROGRAMS/collectives.c""#);
+    every_rank_is_right(&build("openmpi"), 4, "mpiexec.openmpi -n 4 --mca osc ucx ./program");
+    every_rank_is_right(&build("mpich"), 2, "mpiexec.mpich -n 2 ./program");
+}
+
+/// Open MPI's own messages go another way here, so whatever Laneway carries is UCC's.
+#[test]
+#[ignore = "needs Open MPI and UCC"]
+fn four_ranks_reduce_through_ucc() {
+    let launch = r#""$OMPI/bin/mpiexec" -n 4 --mca pml ob1 --mca osc sm --mca coll_ucc_enable 1 \
+        --mca coll_ucc_priority 100 -x UCC_TLS=ucp -x UCC_COLL_TRACE=info ./program collectives-only | tee trace
+        grep -q 'Allreduce.*TL_UCP' trace
+        grep -q 'Reduce_scatter.*TL_UCP' trace"#;
+    every_rank_is_right(&format!("set -o pipefail; {FOR_OPEN_MPI}"), 4, launch);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn an_openshmem_program_runs() {
+    let build = r#"build "$OMPI" "$PROGRAMS/shmem.c" -loshmem -lmpi"#;
+    every_rank_is_right(build, 2, r#""$OMPI/bin/oshrun" -n 2 ./program"#);
+}
+
+#[test]
+#[ignore = "needs MPICH and the OSU benchmarks"]
+fn the_osu_benchmarks_validate() {
+    let tests = [
+        "pt2pt/osu_latency",
+        "pt2pt/osu_bw",
+        "pt2pt/osu_bibw",
+        "pt2pt/persistent/osu_bw_persistent",
+        "collective/osu_allreduce",
+        "collective/osu_alltoall",
+        "collective/osu_ibcast",
+        "one-sided/osu_acc_latency",
+    ];
+    let run = |test| {
+        let program = format!("$MPICH/libexec/osu-micro-benchmarks/mpi/{test}");
+        format!("laneway run -- \"$MPICH/bin/mpiexec\" -n 2 \"{program}\" --validation -m 1048576 -i 2 -x 1\n")
+    };
+    for text in on_laneway(120, 2 * tests.len(), &tests.map(run).concat()) {
+        let largest = text.lines().filter(|line| line.starts_with("1048576 "));
+        assert_eq!(largest.filter(|line| line.to_lowercase().contains("pass")).count(), tests.len(), "{text}");
+        assert!(!text.to_lowercase().contains("fail"), "{text}");
+    }
+}
+
+/// The other host is this one, behind an `ssh` that drops the environment as a real one does.
+#[test]
+#[ignore = "needs both versions of Open MPI"]
+fn open_mpi_passes_the_library_to_ranks_on_another_host() {
+    let script = r#"ip link add near type veth peer name far
+        ip address add 192.0.2.1/24 dev near
+        ip link set near up && ip link set far up
+        printf '%s\n' '#!/bin/sh' 'while [ "$1" != elsewhere ]; do shift; done; shift' \
+            'exec env -i PATH="$PATH" HOME="$HOME" TMPDIR="$TMPDIR" sh -c "$*"' >ssh
+        chmod +x ssh
+        for launcher in mpiexec.openmpi "$OMPI/bin/mpiexec"; do
+            PATH=$PWD:$PATH laneway run -- "$launcher" -x HOME -H localhost,elsewhere -n 2 \
+                sh -c 'grep -m 1 libucp /proc/$$/maps && echo "chose $OMPI_MCA_pml"'
+        done"#;
+    let text = shell(60, &[], script);
+    assert_eq!((text.matches("release/libucp.so").count(), text.matches("chose ucx").count()), (4, 4), "{text}");
+}
