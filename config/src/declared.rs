@@ -47,8 +47,8 @@ pub(crate) const CORE: &[Core] = &[
         "`off`, `error`, `warn`, `info`, `debug` or `trace`: what the `laneway` command prints. \
          The Rust library only emits `tracing` events."),
     setting!("route", "word", route, ForcedRoute::parse, auto,
-        "Forces a transport (`tcp`), an operation (`frames`, `bulk`, `offer`, `get` or `put`) or both (`mm/frames`), \
-         wherever that is possible."),
+        "Forces a transport (`tcp`), an operation (`frames`, `bulk`, `offer`, `get`, `put` or `map`) or both \
+         (`mm/frames`), wherever that is possible."),
     setting!("rendezvous_threshold", "size", rendezvous_threshold, values::threshold, auto_size,
         "The size from which messages go by rendezvous; `inf` for never."),
     setting!("local_rendezvous_threshold", "size", local_rendezvous_threshold, values::local_threshold,
@@ -57,7 +57,8 @@ pub(crate) const CORE: &[Core] = &[
     setting!("staging_memory", "word", staging_memory, values::memory_kind, auto,
         "The kind of memory to stage through, such as `host`."),
     setting!("staging_limit", "size", staging_limit, values::staging_limit, show_size,
-        "The most staging memory that a worker holds of each class. At least `64KiB`, and not `inf`."),
+        "The staging memory that a worker holds of each class, half for each direction, allocated on first use. \
+         Memory that is lent to peers on the host is a class of its own. At least `64KiB`, and not `inf`."),
     setting!("max_rails", "count", max_rails, values::rails, text,
         "The most devices that one transfer is striped over. At least 1."),
     setting!("unexpected_limit", "size", unexpected_limit, forms::size, show_size,

@@ -4,14 +4,14 @@ use std::fmt;
 
 use crate::assignment::canonical;
 
-pub(crate) const OPERATIONS: [&str; 5] = ["frames", "bulk", "offer", "get", "put"];
+pub(crate) const OPERATIONS: [&str; 6] = ["frames", "bulk", "offer", "get", "put", "map"];
 
 /// What a route must use: a transport (`tcp`), an operation (`offer`) or both (`mm/frames`).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ForcedRoute {
     /// The plugin's name, in lower case.
     pub transport: Option<String>,
-    /// One of `frames`, `bulk`, `offer`, `get` and `put`.
+    /// One of `frames`, `bulk`, `offer`, `get`, `put` and `map`.
     pub operation: Option<String>,
 }
 
@@ -27,7 +27,9 @@ impl ForcedRoute {
         let is_name =
             !transport.is_empty() && transport.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         if !is_name || !(operation == "auto" || OPERATIONS.contains(&operation)) {
-            return Err("auto, a transport, an operation (frames, bulk, offer, get or put), or both, as in mm/frames");
+            return Err(
+                "auto, a transport, an operation (frames, bulk, offer, get, put or map), or both, as in mm/frames",
+            );
         }
         let [transport, operation] = [transport, operation].map(|part| (part != "auto").then(|| part.to_owned()));
         Ok((transport.is_some() || operation.is_some()).then_some(ForcedRoute { transport, operation }))
