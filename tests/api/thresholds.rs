@@ -16,18 +16,20 @@ const COSTS: &str = r#"cost = [
     { plugin = "mm", operation = "offer", source = "cuda", latency_ns = 1 },
     { plugin = "tcp", operation = "frames", device = "l*", latency_ns = 1000, overhead_ns = 0, bandwidth_gbs = 1 },
     { plugin = "tcp", operation = "bulk", latency_ns = 1250, overhead_ns = 0, bandwidth_gbs = 2 },
+    { plugin = "tcp", operation = "frames", eager_limit = "20k" },
+    { plugin = "tcp", operation = "bulk", eager_limit = "20k" },
 ]"#;
 
-fn tuned(transport: &str) -> Worker {
+fn tuned(transport: &str, threshold: &str) -> Worker {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, COSTS).unwrap();
-    let mut settings = settings(&[("transports", transport)]);
+    let mut settings = settings(&[("transports", transport), ("rendezvous_threshold", threshold)]);
     settings.read_file(&file).unwrap();
     laneway::open_with(settings).unwrap().worker().unwrap()
 }
 
-fn tuned_pair(transport: &str) -> Pair {
-    Pair::join(tuned(transport), Some(tuned(transport)))
+fn tuned_pair(transport: &str, threshold: &str) -> Pair {
+    Pair::join(tuned(transport, threshold), Some(tuned(transport, threshold)))
 }
 
 fn table(pair: &Pair) -> Vec<Threshold> {
@@ -37,9 +39,23 @@ fn table(pair: &Pair) -> Vec<Threshold> {
 #[test]
 fn measured_costs_move_the_thresholds() {
     for (transport, first, route) in [("mm", 4001, "rendezvous mm/memory offer"), ("tcp", 501, "eager tcp/lo bulk")] {
-        let row = &table(&tuned_pair(transport))[1];
+        let row = &table(&tuned_pair(transport, "auto"))[1];
         assert_eq!((row.first, row.route.as_deref()), (first, Some(route)));
     }
+}
+
+#[test]
+fn a_measured_eager_limit_holds_unless_a_threshold_is_set() {
+    let row = &table(&tuned_pair("tcp", "auto"))[2];
+    assert_eq!((row.first, row.route.as_deref()), (20 * 1024 + 1, Some("rendezvous tcp/lo bulk")));
+    assert_eq!(tuned_pair("tcp", "100k").out().route(99 << 10).unwrap(), "eager tcp/lo bulk");
+}
+
+#[test]
+fn within_a_host_long_messages_go_by_rendezvous() {
+    let pair = Pair::new(&[("transports", "tcp")]);
+    let routes = [256 << 10, (256 << 10) + 1].map(|size| pair.out().route(size).unwrap());
+    assert_eq!(routes, ["eager tcp/lo bulk", "rendezvous tcp/lo bulk"]);
 }
 
 #[test]
@@ -54,7 +70,7 @@ fn peers_on_one_host_can_have_a_threshold_of_their_own() {
 #[test]
 fn every_route_carries_the_sizes_round_each_automatic_threshold() {
     for (transport, operations) in [("mm", ["frames", "offer"]), ("tcp", ["frames", "bulk"])] {
-        let mut pairs = vec![Pair::new(&[("transports", transport)]), tuned_pair(transport)];
+        let mut pairs = vec![Pair::new(&[("transports", transport)]), tuned_pair(transport, "auto")];
         let firsts = pairs.iter().flat_map(table).map(|row| row.first as usize).filter(|&first| first > 0);
         let sizes: BTreeSet<_> = firsts.flat_map(|first| first - 1..=first + 1).collect();
         for (route, threshold) in operations.into_iter().flat_map(|route| [(route, "0"), (route, "inf")]) {

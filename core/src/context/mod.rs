@@ -55,6 +55,7 @@ impl Context {
             route: settings.route().cloned(),
             rendezvous_threshold: settings.rendezvous_threshold(),
             local_rendezvous_threshold: settings.local_rendezvous_threshold(),
+            costs: settings.costs().to_vec(),
             staging_memory: settings.staging_memory().map(String::from),
             max_rails: settings.max_rails(),
         };

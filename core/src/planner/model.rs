@@ -2,11 +2,15 @@
 
 use std::sync::Arc;
 
-use laneway_config::ForcedRoute;
+use laneway_config::{Cost, ForcedRoute};
 use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::address::{Contact, is_name};
+
+/// Within a host, round trips cost little beside a payload this long, and one that overflows the queue between the two
+/// processes took twice as long eagerly as by rendezvous.
+const LOCAL_EAGER_LIMIT: u64 = 256 << 10;
 
 /// What one worker can do. It travels in the handshake.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -156,6 +160,8 @@ pub(crate) struct Policy {
     pub route: Option<ForcedRoute>,
     pub rendezvous_threshold: Option<u64>,
     pub local_rendezvous_threshold: Option<u64>,
+    /// Their figures are in the capabilities already; only their limits are read here.
+    pub costs: Vec<Cost>,
     pub staging_memory: Option<String>,
     pub max_rails: usize,
 }
@@ -191,6 +197,15 @@ impl<'a> Problem<'a> {
     pub fn rendezvous_threshold(&self) -> Option<u64> {
         let is_local = self.device(End::Sender, self.control.sender).is_some_and(|it| it.has(DeviceFlags::SAME_HOST));
         if is_local { self.policy.local_rendezvous_threshold } else { self.policy.rendezvous_threshold }
+    }
+
+    /// The longest payload that goes eagerly by `operation`. A threshold in the settings overrules what was measured.
+    pub fn eager_limit(&self, operation: Operation) -> u64 {
+        let device = self.device(End::Sender, self.control.sender).filter(|_| self.rendezvous_threshold().is_none());
+        let applies = |cost: &&Cost| device.is_some_and(|it| cost.is_for(&it.plugin, &it.name, operation.name()));
+        let measured = self.policy.costs.iter().rev().filter(applies).find_map(|cost| cost.eager_limit);
+        let usual = device.filter(|it| it.has(DeviceFlags::SAME_HOST)).map(|_| LOCAL_EAGER_LIMIT);
+        measured.or(usual).unwrap_or(u64::MAX).min(self.receiver.eager_limit)
     }
 
     pub fn struck(&self, what: Struck) -> Option<&'a Strike> {

@@ -234,7 +234,7 @@ impl<'a> Problem<'a> {
     fn eager_routes(&self) -> impl Iterator<Item = Route> {
         [Operation::FRAMES, Operation::BULK].into_iter().flat_map(move |operation| {
             self.control_legs(operation).filter_map(move |leg| {
-                let lanes = smallvec![(self.control, leg.at_most(self.receiver.eager_limit))];
+                let lanes = smallvec![(self.control, leg.at_most(self.eager_limit(operation)))];
                 Path { stage_out: None, operation, lanes, stage_in: None }.whole(true)
             })
         })

@@ -86,6 +86,7 @@ fn policy(changes: &[(&str, &str)]) -> Policy {
     Policy {
         route: settings.route().cloned(),
         rendezvous_threshold: settings.rendezvous_threshold(),
+        costs: Vec::new(),
         local_rendezvous_threshold: settings.local_rendezvous_threshold(),
         staging_memory: settings.staging_memory().map(String::from),
         max_rails: settings.max_rails(),
