@@ -11,6 +11,7 @@ mod perf;
 mod run;
 mod setup;
 mod size;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,8 @@ enum Command {
     Perf(Box<perf::Options>),
     /// Run a program that was built for UCX, such as mpirun, on Laneway
     Run(run::Options),
+    /// Measure the real costs of this machine's lanes, and print them as settings
+    Tune(tune::Options),
     /// Hold a plugin to the contract of each capability that it claims
     Conform(conform::Options),
 }
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Explain(options) => explain::run(&options),
         Command::Perf(options) => perf::run(&options),
         Command::Run(options) => return run::run(&options),
+        Command::Tune(options) => tune::run(&options),
         Command::Conform(options) => conform::run(&options),
     };
     outcome.map_or_else(|error| output::report(&error).into(), |()| ExitCode::SUCCESS)

@@ -1,9 +1,9 @@
-//! The settings with which the command opens the library.
+//! The settings with which the command opens the library, and which plugins then serve.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use laneway::{Context, Settings};
+use laneway::{Context, Operation, PluginInfo, Settings};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::output::Usage;
@@ -66,4 +66,15 @@ pub fn with_transports(settings: &Settings, list: Option<&str>) -> Result<Settin
         settings.set("transports", list).map_err(|error| Usage(format!("--transport: {error}")))?;
     }
     Ok(settings)
+}
+
+/// Whether a device of the plugin is in use and has this operation.
+pub fn can(plugin: &PluginInfo, operation: Operation) -> bool {
+    let usable = plugin.devices.iter().filter(|device| device.problem.is_none());
+    usable.flat_map(|device| &device.capabilities).any(|it| it.operation == operation)
+}
+
+/// Whether a plugin is in use and carries host memory between processes. `cuda_ipc` does so only to set links up.
+pub fn joins_processes(plugin: &PluginInfo) -> bool {
+    !matches!(plugin.name.as_str(), "self" | "cuda_ipc") && can(plugin, Operation::FRAMES)
 }

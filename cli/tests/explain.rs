@@ -4,7 +4,7 @@ mod common;
 
 use std::process::Command;
 
-use common::{laneway, run};
+use common::{StandIn, laneway, run};
 use serde_json::Value;
 
 /// The explanation, and its picture.
@@ -50,4 +50,26 @@ fn the_picture_has_every_route_and_an_envelope_that_none_undercuts() {
 #[test]
 fn a_picture_that_cannot_be_written_is_an_error() {
     run(&mut laneway("explain --svg /no/such/routes.svg")).assert_fails(1, "cannot write \"/no/such/routes.svg\"");
+}
+
+#[test]
+fn device_memory_gets_the_routes_that_its_messages_take() {
+    let driver = StandIn::new();
+    let last_route = |flags: &str| {
+        let (explanation, svg) = drawn(driver.add_to(&mut laneway(&format!("explain {flags}"))));
+        let route = names(&explanation["thresholds"]).pop().unwrap();
+        assert!(curves(&svg, "envelope").iter().any(|(name, _)| *name == route), "{svg}");
+        route
+    };
+    assert_eq!(last_route("--memory cuda:0,cuda:1"), "rendezvous cuda_ipc/gpus offer");
+    let staged = last_route("--memory host,cuda --transport tcp,cuda_copy");
+    assert!(staged.starts_with("rendezvous tcp/lo") && staged.ends_with("cuda_copy from host+pinned"), "{staged}");
+    let text = run(driver.add_to(&mut laneway("explain --memory cuda,host"))).text();
+    assert!(text.starts_with("From cuda:0+exportable memory to host memory"), "{text}");
+}
+
+#[test]
+fn memory_that_is_not_here_is_an_error() {
+    run(&mut laneway("explain --memory abacus")).assert_fails(1, "there is no abacus:0 memory here");
+    run(&mut laneway("explain --memory a,b,c")).assert_fails(2, "expected a kind of memory");
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use laneway::{Context, DeviceInfo, Operation, PluginInfo};
+use laneway::{Context, DeviceInfo};
 use rustix::process::{Resource, getrlimit};
 
 use super::finding::{Finding, Report};
@@ -23,12 +23,6 @@ pub fn examine(report: &mut Report, context: &Context) -> Result<()> {
 /// A small file's text, or nothing.
 pub fn fact(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap_or_default().trim().into()
-}
-
-/// Whether a device of the plugin is in use and has this operation.
-pub fn can(plugin: &PluginInfo, operation: Operation) -> bool {
-    let usable = plugin.devices.iter().filter(|device| device.problem.is_none());
-    usable.flat_map(|device| &device.capabilities).any(|it| it.operation == operation)
 }
 
 fn entries(folder: &Path) -> Vec<String> {

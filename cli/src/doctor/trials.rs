@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use laneway::{Class, Context, Operation, PluginInfo, Settings};
+use laneway::{Class, Context, Operation, Settings};
 
 use super::echo::{LARGE, Peer, SIZES};
 use super::finding::{Finding, Report};
-use super::host::{self, fact};
+use super::host::fact;
 use super::second;
-use crate::output;
+use crate::{output, setup};
 
 pub fn examine(report: &mut Report, context: &Context, settings: &Settings, limit: Duration) -> Result<()> {
-    for name in context.plugins().iter().filter(|it| carries_host_memory(it)).map(|it| it.name.as_str()) {
+    for name in context.plugins().iter().filter(|it| setup::joins_processes(it)).map(|it| it.name.as_str()) {
         output::progress(format_args!("trying {name}"));
         // Within a host, the kernel's TCP goes by loopback whichever interface is named.
         let devices = if name == "tcp" { "lo".into() } else { settings.devices().to_string() };
@@ -35,11 +35,6 @@ pub fn examine(report: &mut Report, context: &Context, settings: &Settings, limi
     Ok(())
 }
 
-/// `self` reaches no other process, and `cuda_ipc` has a trial of its own.
-fn carries_host_memory(plugin: &PluginInfo) -> bool {
-    !matches!(plugin.name.as_str(), "self" | "cuda_ipc") && host::can(plugin, Operation::FRAMES)
-}
-
 fn remedy(plugin: &str) -> &'static str {
     match plugin {
         "mm" => {
@@ -56,7 +51,7 @@ fn remedy(plugin: &str) -> &'static str {
 
 fn cross_memory(context: &Context, settings: &Settings, limit: Duration) -> Finding {
     const CHECK: &str = "cross-memory copy";
-    if !context.plugins().iter().any(|plugin| plugin.name == "mm" && host::can(plugin, Operation::OFFER)) {
+    if !context.plugins().iter().any(|plugin| plugin.name == "mm" && setup::can(plugin, Operation::OFFER)) {
         return Finding::absent(CHECK, "the setting mm.cross_memory turns it off");
     }
     match second::with(settings, &[("transports", "mm"), ("route", "offer")], limit, |_, peer| refusal(peer)) {

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use laneway::{Class, Context, Explanation, Threshold};
+use laneway::{Access, Class, Context, Explanation, Settings, Threshold};
 use serde_json::{Value, json};
 
 use crate::output::{self, printable};
+use crate::perf::kinds::Kinds;
 use crate::{setup, size};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
@@ -19,6 +20,9 @@ pub struct Options {
     /// The plugins that may be used, such as mm, tcp or ^mm
     #[arg(long, value_name = "LIST", alias = "transports")]
     transport: Option<String>,
+    /// The buffers' memory, such as cuda or cuda:1; or the sender's and then the receiver's, as in host,cuda
+    #[arg(long, value_name = "KIND[,KIND]", default_value = "host")]
+    memory: Kinds,
     /// Also draw each route's cost by size in this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -32,16 +36,34 @@ pub fn run(options: &Options) -> Result<()> {
     if settings.devices().to_string() == "all" {
         settings.set("devices", "lo")?;
     }
-    let explanation = explain(&laneway::open_with(settings)?)?;
-    let title = "From host memory to host memory, between two workers on this host";
+    let context = laneway::open_with(settings)?;
+    let [source, destination] = options.memory.0.map(|kind| class_of(&context, kind));
+    let (source, destination) = (source?, destination?);
+    let explanation = explain(&context, source, destination)?;
+    let title = &format!("From {source} memory to {destination} memory, between two workers on this host");
     if let Some(file) = &options.svg {
         std::fs::write(file, plot::draw(&explanation, title)).with_context(|| format!("cannot write {file:?}"))?;
     }
     if options.json { output::line(object(&explanation)) } else { print(&explanation, title) }
 }
 
+/// Routes depend on what the driver says of an allocation, such as whether it can be exported.
+fn class_of(context: &Context, kind: Class) -> Result<Class> {
+    if kind.is_host() {
+        return Ok(kind);
+    }
+    let region = context.allocate_on(kind, 1, Access::ALL);
+    let advice = || format!("--memory: there is no {kind} memory here; `laneway info` lists the memory engines");
+    Ok(context.class_of(region.with_context(advice)?.as_ptr()))
+}
+
+/// The table for host memory with these settings.
+pub fn between_workers(settings: &Settings) -> Result<Explanation> {
+    explain(&laneway::open_with(settings.clone())?, Class::HOST, Class::HOST)
+}
+
 /// Connects two workers, since only trying shows which lanes come up.
-fn explain(context: &Context) -> Result<Explanation> {
+fn explain(context: &Context, source: Class, destination: Class) -> Result<Explanation> {
     let (ours, theirs) = (context.worker()?, context.worker()?);
     let endpoint = ours.connect(&theirs.address())?;
     let (connected, start) = (endpoint.connected(), Instant::now());
@@ -54,7 +76,7 @@ fn explain(context: &Context) -> Result<Explanation> {
         ours.wait(Some(Duration::ZERO));
     }
     connected.wait().map_err(laneway::Error::from)?;
-    let explanation = endpoint.explain(Class::HOST, Class::HOST)?;
+    let explanation = endpoint.explain(source, destination)?;
     endpoint.abort();
     Ok(explanation)
 }

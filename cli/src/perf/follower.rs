@@ -18,6 +18,7 @@ pub fn follow(channel: &Channel, settings: &Settings, transports: Option<&str>, 
             _ => bail!("the other side is out of step"),
         };
         let settings = setup::with_transports(settings, transports.or(setup.transports.as_deref()))?;
+        let settings = setup.forced.as_ref().map_or(Ok(settings.clone()), |forced| forced.applied_to(&settings))?;
         let mut session = Session::open(channel, Side::Follower, laneway::open_with(settings)?, &setup, placement)?;
         channel.or_fail(serve(channel, &mut session));
         session.close()?;

@@ -51,8 +51,12 @@ impl<'a> Plan<'a> {
         let report = Report::new(options, &self.tests);
         let mut step = 0;
         for (index, transports) in self.transports.iter().enumerate() {
-            let setup =
-                Setup { transports: transports.clone(), threads: options.threads as usize, sleep: options.sleep };
+            let setup = Setup {
+                transports: transports.clone(),
+                threads: options.threads as usize,
+                sleep: options.sleep,
+                forced: None,
+            };
             // A mistake in the settings is then this side's error, and not the follower's.
             let settings = setup::with_transports(self.settings, transports.as_deref())?;
             let context = laneway::open_with(settings)?;
@@ -96,7 +100,7 @@ impl<'a> Plan<'a> {
 }
 
 /// Plays ever more iterations, until they show how many fill `time` or have all but filled it.
-fn play_for(
+pub fn play_for(
     time: Duration,
     check: bool,
     mut play: impl FnMut(u64) -> Result<Vec<Timing>>,

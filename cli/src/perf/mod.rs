@@ -10,6 +10,7 @@ mod leader;
 mod loops;
 pub mod memory;
 mod messages;
+pub mod meter;
 mod network;
 mod remote;
 pub mod report;

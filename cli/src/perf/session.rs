@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use laneway::{Context, EndpointId, Worker};
+use laneway::{Class, Context, EndpointId, Explanation, Worker};
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
@@ -12,6 +12,7 @@ use super::cpus::{self, Placement};
 use super::job::{Job, MAX_THREADS, Side};
 use super::loops::{Driver, Idle};
 use super::memory;
+use super::meter::Forced;
 use super::round::{self, Card, Player, Timing};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
@@ -31,6 +32,7 @@ pub struct Setup {
     pub transports: Option<String>,
     pub threads: usize,
     pub sleep: bool,
+    pub forced: Option<Forced>,
 }
 
 struct Seat {
@@ -123,6 +125,12 @@ impl<'c> Session<'c> {
             peer: worker.endpoint(*peer),
             idle: self.idle,
         })
+    }
+
+    /// The threshold table for host memory.
+    pub fn explain(&self) -> Result<Explanation> {
+        let Seat { worker, peer, .. } = &self.seats[0];
+        Ok(worker.endpoint(*peer).explain(Class::HOST, Class::HOST)?)
     }
 
     pub fn close(self) -> Result<()> {

@@ -1,0 +1,112 @@
+//! One lane, the ways to send on it, and timing them in turns.
+
+use anyhow::{Context, Result};
+use laneway::{Explanation, Settings, Threshold};
+
+use crate::output;
+use crate::perf::meter::{Forced, Meter, Test};
+
+/// An operation, used eagerly or by rendezvous.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Way {
+    pub is_eager: bool,
+    pub operation: String,
+}
+
+impl Way {
+    /// The way of a route that uses this lane alone.
+    pub fn of(route: &Threshold, lane: &str) -> Option<Way> {
+        let (protocol, rest) = route.route.as_ref()?.split_once(' ')?;
+        let operation = rest.strip_prefix(lane)?.strip_prefix(' ').filter(|rest| !rest.contains(' '))?;
+        Some(Way { is_eager: protocol == "eager", operation: operation.into() })
+    }
+}
+
+/// One figure to take.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Probe {
+    pub test: Test,
+    pub size: u64,
+}
+
+/// The nanoseconds that one message took in each round.
+pub struct Series {
+    /// `None` is the planner's own choice.
+    pub way: Option<Way>,
+    pub probe: Probe,
+    pub route: String,
+    pub rounds: Vec<f64>,
+}
+
+pub struct Lane<'m> {
+    meter: &'m Meter,
+    /// Such as `mm/memory`, or `tcp/eth0->eth1`.
+    pub name: String,
+    pub plugin: String,
+    pub device: String,
+    /// The operator's settings, narrowed to this lane and with no route forced.
+    pub settings: Settings,
+    /// The table with the costs in force.
+    pub automatic: Explanation,
+    /// Every route, with eager ones as long as the peer takes them.
+    routes: Vec<Threshold>,
+}
+
+impl<'m> Lane<'m> {
+    /// The control lane that these transports give.
+    pub fn find(meter: &'m Meter, settings: &Settings, transports: &str) -> Result<Lane<'m>> {
+        let mut settings = Forced::default().applied_to(settings)?;
+        settings.set("transports", transports)?;
+        let name = meter.session(&settings, Forced::default(), |session| session.explain())?.control_lane;
+        let (plugin, devices) = name.split_once('/').with_context(|| format!("the lane {name} names no device"))?;
+        let (plugin, device) = (plugin.to_owned(), devices.split("->").next().unwrap_or(devices).to_owned());
+        settings.set("transports", &plugin)?.set("devices", &device)?;
+        let automatic = meter.session(&settings, Forced::default(), |session| session.explain())?;
+        let eagerly = Forced { operation: None, is_eager: Some(true) };
+        let routes = meter.session(&settings, eagerly, |session| session.explain())?.routes;
+        Ok(Lane { meter, name, plugin, device, settings, automatic, routes })
+    }
+
+    /// Eager frames, which every lane has, come first.
+    pub fn ways(&self) -> Vec<Way> {
+        let mut ways: Vec<_> = self.routes.iter().filter_map(|route| Way::of(route, &self.name)).collect();
+        ways.sort_by_key(|way| (way.operation != "frames", way.operation.clone(), !way.is_eager));
+        ways.dedup();
+        ways
+    }
+
+    /// Takes each figure by each way that carries its size. The ways take turns, so that a machine whose speed drifts
+    /// favours none. A way that the system turns down, so that another route serves, yields nothing.
+    pub fn time(&self, ways: &[Option<Way>], probes: &[Probe], rounds: u32) -> Result<Vec<Series>> {
+        let mut all: Vec<Series> = Vec::new();
+        for round in 0..rounds as usize {
+            output::progress(format_args!("{}: round {} of {rounds}", output::printable(&self.name), round + 1));
+            for way in ways.iter().cycle().skip(round % ways.len().max(1)).take(ways.len()) {
+                for (probe, nanoseconds, route) in self.time_once(way.as_ref(), probes)? {
+                    match all.iter_mut().find(|it| (&it.way, it.probe) == (way, probe)) {
+                        Some(series) => series.rounds.push(nanoseconds),
+                        None => all.push(Series { way: way.clone(), probe, route, rounds: vec![nanoseconds] }),
+                    }
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    fn time_once(&self, way: Option<&Way>, probes: &[Probe]) -> Result<Vec<(Probe, f64, String)>> {
+        let forced = Forced { operation: way.map(|it| it.operation.clone()), is_eager: way.map(|it| it.is_eager) };
+        let carries = |rows: &[Threshold], size| {
+            let mut rows = rows.iter().filter(|row| (row.first..=row.last).contains(&size));
+            way.is_none() || rows.any(|row| Way::of(row, &self.name).as_ref() == way)
+        };
+        self.meter.session(&self.settings, forced, |session| {
+            let mut figures = Vec::new();
+            for &probe in probes.iter().filter(|probe| carries(&self.routes, probe.size)) {
+                figures.push((probe, session.time(probe.test, probe.size)?, session.route()?));
+            }
+            let table = session.explain()?.thresholds;
+            figures.retain(|(probe, ..)| carries(&table, probe.size));
+            Ok(figures)
+        })
+    }
+}
