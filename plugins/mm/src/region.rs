@@ -52,9 +52,11 @@ impl Regions {
         }
         let (name, size) = (random()?, length.max(1));
         let file = sealed_file(&file_name(name), size)?;
+        // Mapping is quick, so a lack of address space shows before the memory is taken.
+        let mapping = Mapping::new(&file, size)?;
         retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, size as u64))
             .map_err(|errno| failed(&format!("reserve {length} bytes of shared memory"), errno))?;
-        let mapping = Mapping::new(&file, size)?;
+
         let address = mapping.base();
         self.tables().allocations.insert(address.addr(), Allocation { _mapping: mapping, file, name, length });
         Ok(Span { address, length })
