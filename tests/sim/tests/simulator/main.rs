@@ -32,10 +32,12 @@ static HEAP: Heap = Heap;
 const SEEDS: &str = "LANEWAY_TEST_SEEDS";
 
 fn check(seed: u64, is_told: bool) {
-    let leaks = |is_told| {
-        let before = Heap::live();
-        run::run(seed, is_told);
-        Heap::live() - before
+    let leaks = |tells| {
+        // This has the log printed, and empties what is kept of it.
+        let live = || (is_told.then(log::take_warnings).map(drop), Heap::live()).1;
+        let before = live();
+        run::run(seed, tells);
+        live() - before
     };
     // A first run may have filled a static.
     if leaks(is_told) != 0 {

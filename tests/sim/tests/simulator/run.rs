@@ -137,7 +137,6 @@ pub fn run(seed: u64, is_told: bool) {
     let (clock, mut rng) = (Simulation::start(seed), Rng::with_seed(seed));
     let setup = Setup::draw(&mut rng);
     if is_told {
-        crate::log::take_warnings();
         println!("{setup:?}");
     }
     let world = World::new(setup.spec.clone());
@@ -170,7 +169,4 @@ pub fn run(seed: u64, is_told: bool) {
     assert!(ends.lock().unwrap().is_empty(), "a request has ended twice");
     assert_eq!(world.violations(), [""; 0], "violations");
     assert_eq!(world.leaks(), [""; 0], "leaks");
-    if is_told {
-        crate::log::take_warnings();
-    }
 }

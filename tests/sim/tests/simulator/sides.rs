@@ -191,6 +191,8 @@ impl Run<'_> {
     /// Drops a side's worker, which may first be killed, and gives it a new one.
     pub fn replace(&mut self, side: usize, is_killed: bool) {
         tell!(self, "side {side} {}", if is_killed { "is killed" } else { "leaves" });
+        // A worker whose device never finishes a copy is leaked on purpose, with its buffers.
+        self.setup.spec.engine.iter().for_each(|device| self.world.resume(&device.name));
         let it = &mut self.sides[side];
         if is_killed {
             self.world.kill(&it.process);
