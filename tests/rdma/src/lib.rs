@@ -1,1 +1,0 @@
-//! Tests of the RDMA transports on soft-RoCE, in an emulated guest.

@@ -1,0 +1,36 @@
+//! `laneway perf`, between two processes.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use crate::guest::Guest;
+
+/// The command that was built beside this test, on one device.
+fn laneway(device: &str) -> Command {
+    let program = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("laneway");
+    let mut command = Command::new("timeout");
+    command.arg("60").arg(program).args(["perf", "--transport", "rc_verbs"]).env("LANEWAY_DEVICES", device);
+    command
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn perf_checks_every_byte_from_rxe0_to_rxe1() {
+    let _guest = Guest::enter();
+    for test in ["tag_bw", "put_bw"] {
+        let mut listener = laneway("rxe1,lo").args(["--listen", "127.0.0.1:0"]).stderr(Stdio::piped()).spawn().unwrap();
+        let mut said = BufReader::new(listener.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let address = said.find_map(|line| line.split(' ').find(|word| word.starts_with("127.")).map(String::from));
+        let flags = ["--check", "--json", "--size", "8,4k,64k", "-n", "10", "--connect", &address.unwrap()];
+        let output = laneway("rxe0,lo").arg(test).args(flags).output().unwrap();
+        assert!(
+            listener.wait().unwrap().success() && output.status.success(),
+            "{output:?} {:?}",
+            said.collect::<Vec<_>>()
+        );
+
+        let rows = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+        let routes: Vec<_> = rows.map(|row| row.unwrap()["route"].to_string()).collect();
+        assert!(routes.len() == 3 && routes.iter().all(|it| it.contains("rxe0") && it.contains("rxe1")), "{routes:?}");
+    }
+}
