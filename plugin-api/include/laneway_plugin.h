@@ -133,7 +133,7 @@ typedef uint32_t lwp_operation;
 #define LWP_OPERATION_OFFER 5
 /* An atomic on registered memory of the peer. The sizes are the word's. */
 #define LWP_OPERATION_ATOMIC 6
-/* Memory that this domain allocates can be mapped by a peer on the same host. */
+/* Memory that this domain allocates can be mapped by a peer on the same host. An engine can pin such memory. */
 #define LWP_OPERATION_MAP 7
 /* A memory engine's local copy. */
 #define LWP_OPERATION_COPY 8

@@ -114,7 +114,8 @@ fn the_flush_after_a_failed_put_reports_it_though_an_earlier_flush_was_waiting()
 fn a_flush_waits_for_an_offered_put_that_its_target_stages() {
     let mut spec = Spec::offer().with_engine(1);
     let offer = *spec.transport[0].capability(Operation::OFFER);
-    spec.transport[0].capabilities.push(Capability { source: DEVICE_MEMORY, destination: DEVICE_MEMORY, ..offer });
+    let takes_no_lists = Capability { source: DEVICE_MEMORY, destination: DEVICE_MEMORY, max_list: 1, ..offer };
+    spec.transport[0].capabilities.push(takes_no_lists);
     with_rig(spec, &[], |rig| {
         let source = Memory::holding(&rig.world, Place::Device(0), Shape::Flat(0), noise(1, 1000));
         let target = Memory::blank(&rig.world, Place::Device(0), Shape::List(4), 1000);

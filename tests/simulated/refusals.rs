@@ -123,7 +123,8 @@ fn a_refused_copy_or_allocation_stages_through_other_memory() {
     for (call, code) in
         [(Call::Copy, Code::RefusedBuffer), (Call::Copy, Code::Failed), (Call::Allocate, Code::Exhausted)]
     {
-        for fault in (0..6).flat_map(|spared| {
+        // Each side allocates its pool whole.
+        for fault in (0..if call == Call::Allocate { 2 } else { 6 }).flat_map(|spared| {
             [Fault::next(call, code).after(spared), Fault::next(call, code).after(spared).by_completion()]
         }) {
             with_rig(Spec::bulk().with_engine(1), &[("staging_limit", "1M")], |rig| {

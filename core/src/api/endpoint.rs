@@ -259,11 +259,12 @@ impl<'w> Endpoint<'w> {
 }
 
 fn pieces(ranges: &[Range<u64>]) -> Result<SmallVec<[(u64, u64); 4]>> {
-    let backwards = |range| Error::invalid(format_args!("the range {range:?} ends before it starts"));
-    ranges
-        .iter()
-        .map(|range| Ok((range.start, range.end.checked_sub(range.start).ok_or_else(|| backwards(range))?)))
-        .collect()
+    if let Some(range) = ranges.iter().find(|range| range.end < range.start) {
+        return Err(Error::invalid(format_args!("the range {range:?} ends before it starts")));
+    }
+    let pieces = ranges.iter().map(|range| (range.start, range.end - range.start));
+    // A vector fills several times faster.
+    Ok(if ranges.len() <= 4 { pieces.collect() } else { pieces.collect::<Vec<_>>().into() })
 }
 
 impl fmt::Debug for Endpoint<'_> {

@@ -46,7 +46,7 @@ use crate::address::{Contact, PortAddress};
 use crate::clock::Time;
 use crate::memory::{Classes, Data, Exposed, Spares};
 use crate::planner::{DeviceModel, Side};
-use crate::{Context, Error, Map, Rejection, Result};
+use crate::{Context, Map, Rejection, Result};
 
 new_key_type! {
     pub(crate) struct RequestKey;
@@ -204,13 +204,7 @@ impl Engine {
     }
 
     fn ask_engines(&mut self, data: Data) -> Result<Data> {
-        let spans = data.spans(0, data.length);
-        let mut classes = spans.iter().filter(|span| span.length > 0).map(|span| self.context.0.class_of(span.address));
-        let class = classes.next().unwrap_or(laneway_plugin_api::Class::HOST);
-        match classes.find(|&other| other != class) {
-            Some(other) => Err(Error::invalid(format_args!("a list mixes {class} and {other} memory"))),
-            None => self.classes.assign(data, class),
-        }
+        self.classes.detect(data, |address| self.context.0.query(address, false).map(|(_, found)| found))
     }
 
     /// The plugins and devices that this worker does not use, and why.

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
-use laneway_plugin_api::{Class, Span};
+use laneway_plugin_api::{Class, Pointer, Span};
 use smallvec::{SmallVec, smallvec};
 
 use crate::planner::Buffer;
@@ -50,15 +50,19 @@ pub(crate) struct List {
 
 impl List {
     pub fn new(spans: impl IntoIterator<Item = Span>) -> Result<List> {
-        let spans: Vec<_> = spans.into_iter().filter(|span| span.length > 0).collect();
+        let mut spans: Vec<_> = spans.into_iter().collect();
+        if spans.iter().any(|span| span.length == 0) {
+            spans.retain(|span| span.length > 0);
+        }
         let mut total = 0_usize;
-        let ends = spans.iter().map(|span| {
-            total = total.checked_add(span.length).filter(|&total| total <= isize::MAX as usize)?;
-            Some(total)
-        });
-        let ends = ends
-            .collect::<Option<_>>()
-            .ok_or_else(|| Error::invalid("the lengths in a list overflow when added up"))?;
+        let end = |span: &Span| {
+            total = total.saturating_add(span.length);
+            total
+        };
+        let ends = spans.iter().map(end).collect();
+        if total > isize::MAX as usize {
+            return Err(Error::invalid("the lengths in a list overflow when added up"));
+        }
         Ok(List { spans, ends, class: HOST })
     }
 
@@ -208,6 +212,9 @@ impl Data {
     }
 
     pub(crate) fn first_spans(&self, offset: usize, length: usize, count: usize) -> Spans {
+        if let Some(list) = self.as_list().filter(|list| length == self.length && list.spans.len() <= count) {
+            return Spans::from_slice(&list.spans);
+        }
         let mut spans = smallvec![];
         self.first_each_span(offset, length, count, |span, _| spans.push(span));
         spans
@@ -327,6 +334,28 @@ impl Classes {
             self.0.push(class);
         }
         Ok(Data { class: index as u32, ..data })
+    }
+
+    /// `data`, of the class that `ask` finds. A list's run in the same allocation as the one before needs no question.
+    pub fn detect(&mut self, data: Data, ask: impl Fn(*const u8) -> Option<Pointer>) -> Result<Data> {
+        let class_of =
+            |found: &Option<Pointer>| found.map(|it| it.class).filter(|it| !it.is_host()).unwrap_or(Class::HOST);
+        let Some([first, rest @ ..]) = data.as_list().map(|list| &list.spans[..]) else {
+            return self.assign(data, if data.length == 0 { Class::HOST } else { class_of(&ask(data.address)) });
+        };
+        let mut found = ask(first.address);
+        let class = class_of(&found);
+        for span in rest {
+            let holds =
+                |it: &Pointer| span.address.addr().wrapping_sub(it.allocation.address.addr()) < it.allocation.length;
+            if !found.as_ref().is_some_and(holds) {
+                found = ask(span.address);
+                if class_of(&found) != class {
+                    return Err(Error::invalid(format_args!("a list mixes {class} and {} memory", class_of(&found))));
+                }
+            }
+        }
+        self.assign(data, class)
     }
 
     pub fn buffer(&self, data: &Data) -> Buffer {

@@ -8,11 +8,17 @@ use smallvec::smallvec;
 use super::route::{Leg, Path};
 use super::{Buffer, DeviceModel, End, Goal, Hop, Lane, Problem, Route, Stage, Struck};
 
-const CROSSINGS: [Operation; 5] =
-    [Operation::FRAMES, Operation::BULK, Operation::OFFER, Operation::GET, Operation::PUT];
+const CROSSINGS: [Operation; 6] =
+    [Operation::FRAMES, Operation::BULK, Operation::OFFER, Operation::GET, Operation::PUT, Operation::MAP];
+
+/// A mapping moves no bytes. Rails share a transfer by their bandwidths, so this one's is only as good as endless.
+const MAPPED_NS_PER_BYTE: f64 = 1e-6;
 
 /// What another lane costs over an equal control lane, whose link is open already.
 const TIE_BREAK_NS: f64 = 1.0;
+
+/// How long the runs of a scattered buffer are taken to be, in pricing the calls that copy them.
+const CRUMB: f64 = 256.0;
 
 /// The search stops here, so that no peer's description can make it slow.
 const MAX_ROUTES: usize = 4096;
@@ -38,6 +44,8 @@ pub(super) type Reject<'a, 'b> = &'b mut dyn FnMut(Struck, Why<'a>);
 struct Node {
     buffer: Buffer,
     copy: Option<(Stage, Leg)>,
+    /// It is staging memory whose engine can pin what a transport maps, so both sides can use the same.
+    is_shareable: bool,
 }
 
 impl<'a> Problem<'a> {
@@ -61,7 +69,8 @@ impl<'a> Problem<'a> {
         let (lanes, mut edges_tried) = (self.lanes(reject), 0);
         for exit in self.nodes(End::Sender, reject) {
             for entry in &entries {
-                for operation in CROSSINGS {
+                let can_share = exit.is_shareable && entry.is_shareable;
+                for operation in CROSSINGS.into_iter().filter(|&operation| operation != Operation::MAP || can_share) {
                     edges_tried += lanes.len().max(1);
                     if routes.len() >= MAX_ROUTES || edges_tried > MAX_EDGES {
                         return routes;
@@ -104,7 +113,7 @@ impl<'a> Problem<'a> {
 
     fn nodes(&self, end: End, reject: Reject<'a, '_>) -> Vec<Node> {
         let buffer = if end == End::Sender { self.source } else { self.destination };
-        let mut nodes = vec![Node { buffer, copy: None }];
+        let mut nodes = vec![Node { buffer, copy: None, is_shareable: false }];
         if buffer.class.is_host() {
             return nodes;
         }
@@ -117,9 +126,13 @@ impl<'a> Problem<'a> {
                     continue;
                 }
                 let before = nodes.len();
+                let is_shareable = class.is_host() && engine.serving(Operation::MAP, class, class).next().is_some();
                 nodes.extend(engine.serving(Operation::COPY, from, to).map(|capability| {
-                    let leg = Leg::of(capability, 0).at_most(self.side(end).staging_piece);
-                    Node { buffer: Buffer::of(class), copy: Some((Stage { device, class }, leg)) }
+                    let mut leg = Leg::of(capability, 0).at_most(self.side(end).staging_piece);
+                    if buffer.scattered {
+                        leg.cost.per_byte += capability.overhead_ns / (f64::from(capability.max_list) * CRUMB);
+                    }
+                    Node { buffer: Buffer::of(class), copy: Some((Stage { device, class }, leg)), is_shareable }
                 }));
                 if nodes.len() == before {
                     reject(hop, Why::Classes(end));
@@ -155,13 +168,22 @@ impl<'a> Problem<'a> {
             let serves = |device: &DeviceModel, class: Class| {
                 device.serving(operation, from, to).next().is_some() && (class.is_host() || !by_cpu)
             };
+            // A device gathers its own crumbs well, if it is offered them as a list.
+            let takes_lists = |device: &DeviceModel| device.serving(operation, from, to).any(|it| it.max_list > 1);
+            let takes_shape = |buffer: Buffer| {
+                !buffer.scattered
+                    || (operation == Operation::OFFER
+                        && !buffer.class.is_host()
+                        && takes_lists(ours)
+                        && takes_lists(theirs))
+            };
             if let Some(strike) = self.struck(hop) {
                 reject(hop, Why::Struck(&strike.reason));
             } else if !serves(ours, from) {
                 reject(hop, Why::Classes(End::Sender));
             } else if !serves(theirs, to) {
                 reject(hop, Why::Classes(End::Receiver));
-            } else if !by_cpu && (exit.scattered || entry.scattered) {
+            } else if !by_cpu && ![exit, entry].into_iter().all(takes_shape) {
                 reject(hop, Why::Scattered);
             } else if operation == Operation::PUT && theirs.has(DeviceFlags::CONNECTIONLESS) {
                 reject(hop, Why::Unstoppable);
@@ -170,6 +192,9 @@ impl<'a> Problem<'a> {
                     let pairs = theirs.serving(operation, from, to).map(|theirs| {
                         let mut leg = Leg::of(ours, self.peers).meet(Leg::of(theirs, self.peers));
                         leg.cost.fixed += if lane == self.control { 0.0 } else { TIE_BREAK_NS };
+                        if operation == Operation::MAP {
+                            leg.cost.per_byte = MAPPED_NS_PER_BYTE;
+                        }
                         (lane, leg)
                     });
                     edges.extend(pairs.take(MAX_ROUTES.saturating_sub(edges.len())));

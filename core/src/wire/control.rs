@@ -94,7 +94,8 @@ pub(crate) struct RemoteAccess {
     #[serde(with = "postcard::fixint::le")]
     pub secret: u64,
     /// Offsets and lengths.
-    pub pieces: SmallVec<[(u64, u64); 1]>,
+    #[serde(with = "super::pieces")]
+    pub pieces: super::pieces::Pieces,
     /// The tag of an empty message that the target gives itself once a put's data is in place.
     pub notify: Option<u64>,
 }
@@ -192,6 +193,8 @@ pub(crate) enum Control {
         send: u64,
         fault: Option<Fault>,
     },
+    /// The same, for several that have succeeded.
+    Finished(SmallVec<[u64; 16]>),
     /// The sender has given up this send.
     Withdraw {
         send: u64,

@@ -6,6 +6,7 @@
 
 mod control;
 mod handshake;
+mod pieces;
 mod seal;
 
 pub(crate) use control::{
@@ -116,7 +117,33 @@ impl Header {
 
 pub(crate) fn encode(value: &impl Serialize) -> Bytes {
     // Writing to memory fails only for sequences of unknown length, and no wire type has one.
-    postcard::to_extend(value, Bytes::new()).unwrap_or_default()
+    postcard::serialize_with_flavor(value, Output(Bytes::new())).unwrap_or_default()
+}
+
+/// Postcard's own way to fill a collection extends it through an iterator, which costs 50 instructions a field.
+struct Output(Bytes);
+
+impl postcard::ser_flavors::Flavor for Output {
+    type Output = Bytes;
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        match *bytes {
+            [byte] => self.0.push(byte),
+            _ => self.0.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<Bytes> {
+        Ok(self.0)
+    }
 }
 
 /// Reads a value, and returns it with the bytes that follow.

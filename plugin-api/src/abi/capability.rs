@@ -101,7 +101,7 @@ impl Operation {
     pub const OFFER: Operation = Operation(5);
     /// An atomic on registered memory of the peer. The sizes are the word's.
     pub const ATOMIC: Operation = Operation(6);
-    /// Memory that this domain allocates can be mapped by a peer on the same host.
+    /// Memory that this domain allocates can be mapped by a peer on the same host. An engine can pin such memory.
     pub const MAP: Operation = Operation(7);
     /// A memory engine's local copy.
     pub const COPY: Operation = Operation(8);

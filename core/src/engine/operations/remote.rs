@@ -91,9 +91,14 @@ fn check(key: &Key, needed: Access, pieces: &[(u64, u64)], local: usize) -> Resu
             pieces.len()
         )));
     }
-    let total = pieces.iter().try_fold(0_u64, |total, &(_, length)| total.checked_add(length));
-    let total = total.ok_or_else(|| Error::invalid("the lengths in a list overflow when added up"))?;
-    pieces.iter().try_for_each(|&(offset, length)| key.check(needed, offset, length))?;
+    let add = |(total, end): (u128, u64), &(offset, length): &(u64, u64)| {
+        (total + u128::from(length), end.max(offset.saturating_add(length)))
+    };
+    let (total, end) = pieces.iter().fold((0, 0), add);
+    let total = u64::try_from(total).map_err(|_| Error::invalid("the lengths in a list overflow when added up"))?;
+    if end == u64::MAX || !key.allows(needed, 0, end) {
+        pieces.iter().try_for_each(|&(offset, length)| key.check(needed, offset, length))?;
+    }
     if total == local as u64 {
         Ok(())
     } else {
@@ -172,7 +177,8 @@ impl Engine {
                 Operation::Message(Message::new(Kind::TAGGED, tag, Bytes::new(), Data::EMPTY)),
             );
         }
-        let header = wire::encode(&RemoteAccess { secret: remote.key.secret, pieces: pieces.into(), notify });
+        let header =
+            wire::encode(&RemoteAccess { secret: remote.key.secret, pieces: SmallVec::from_slice(pieces), notify });
         let message =
             Message { destination: Some(remote.key.class), ..Message::new(Kind::PUT, remote.key.id, header, data) };
         let served = Operation::Message(message);
@@ -192,7 +198,7 @@ impl Engine {
                 Action::Get(sink),
             );
         }
-        let access = RemoteAccess { secret: remote.key.secret, pieces: pieces.into(), notify: None };
+        let access = RemoteAccess { secret: remote.key.secret, pieces: SmallVec::from_slice(pieces), notify: None };
         let get = Control::Get { id: 0, region: remote.key.id, access };
         self.post(id, sink.length, remote.direct_or(pieces, Operation::Ask(Box::new(get), Some(Question::Get(sink)))))
     }

@@ -1,6 +1,7 @@
 //! A payload on its way into the receiver's buffer: routing it, and cutting it into pieces.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use laneway_plugin_api::Operation;
 use slotmap::Key;
@@ -13,7 +14,7 @@ use crate::engine::operations::Goal;
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, FetchKey, FetchPieceKey, LinkKey, id_of};
 use crate::memory::Data;
-use crate::planner::{self, Buffer, End, Hop, Lane, Route, Strike, Struck};
+use crate::planner::{self, Buffer, End, Hop, Lane, Problem, Route, Strike, Struck, Table};
 use crate::wire::{Bytes, Control, Fault};
 use crate::{Error, Result};
 
@@ -25,6 +26,16 @@ pub(in crate::engine) enum Source {
     Peer(u64),
     /// An eager payload, for a buffer that the CPU cannot write.
     Held(Vec<u8>),
+}
+
+/// When the sender is told of success.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Receipt {
+    AtOnce,
+    /// It learns from its early offer, unless it loses that link first.
+    WithOthers,
+    /// It learns from its early offer on the control lane.
+    Never,
 }
 
 pub(super) struct Fetch {
@@ -41,12 +52,11 @@ pub(super) struct Fetch {
     goal: Goal,
     /// The early offer, if it covers exactly the wanted bytes.
     offer: Option<(u32, Bytes)>,
-    /// The sender learns of success from that offer.
-    pub took_offer: bool,
+    pub receipt: Receipt,
 
-    /// Ranges that no piece covers, and the route of the first with the length that it was chosen for.
+    /// Ranges that no piece covers, and the table and length that give the route of the first.
     missing: SmallVec<[Range<usize>; 1]>,
-    route: Option<(Route, usize)>,
+    route: Option<(Arc<Table>, usize)>,
     revision: u32,
     /// Hops that have refused this transfer.
     strikes: Vec<Strike>,
@@ -61,6 +71,11 @@ impl Fetch {
         self.missing.sort_unstable_by_key(|range| range.start);
         self.missing.dedup_by(|next, range| (range.end == next.start).then(|| range.end = next.end).is_some());
         self.route = None;
+    }
+
+    fn query(&self) -> (planner::Goal, Buffer, Buffer) {
+        let goal = if matches!(self.source, Source::Peer(_)) { planner::Goal::Fetch } else { planner::Goal::Unload };
+        (goal, self.buffers.0, self.buffers.1)
     }
 
     pub fn strike(&mut self, hop: Hop, reason: &str) {
@@ -109,7 +124,7 @@ impl Engine {
                 is_last,
                 goal,
                 offer,
-                took_offer: false,
+                receipt: Receipt::AtOnce,
                 missing: if length > 0 { smallvec![0..length] } else { smallvec![] },
                 route: None,
                 revision: 0,
@@ -160,23 +175,19 @@ impl Engine {
         }
     }
 
-    /// The route of the first missing range.
-    fn current_route(&mut self, key: FetchKey) -> Result<(Route, usize)> {
-        let fetch = &self.transfers.fetches[key];
-        let revision = self.plan_revision(fetch.connection);
-        if let Some(known) = fetch.route.clone().filter(|_| fetch.revision == revision) {
-            return Ok(known);
-        }
-        let goal = if matches!(fetch.source, Source::Peer(_)) { planner::Goal::Fetch } else { planner::Goal::Unload };
-        let (connection, query, strikes, length) =
-            (fetch.connection, (goal, fetch.buffers.0, fetch.buffers.1), fetch.strikes.clone(), fetch.missing[0].len());
-        let table = self.table(connection, query, &strikes);
-        let route = table
-            .route(length as u64)
-            .ok_or_else(|| self.pose(connection, query, &strikes, |problem, _| problem.no_route(length as u64)))?;
+    /// The table for the first missing range, and the length to look up.
+    fn current_table(&mut self, key: FetchKey) -> (Arc<Table>, usize) {
+        let revision = self.plan_revision(self.transfers.fetches[key].connection);
         let fetch = &mut self.transfers.fetches[key];
-        (fetch.route, fetch.revision) = (Some((route.clone(), length)), revision);
-        Ok((route.clone(), length))
+        if let Some(known) = fetch.route.clone().filter(|_| fetch.revision == revision) {
+            return known;
+        }
+        let (connection, query, strikes) = (fetch.connection, fetch.query(), std::mem::take(&mut fetch.strikes));
+        let table = self.table(connection, query, &strikes);
+        let fetch = &mut self.transfers.fetches[key];
+        let length = fetch.missing[0].len();
+        (fetch.route, fetch.revision, fetch.strikes) = (Some((table.clone(), length)), revision, strikes);
+        (table, length)
     }
 
     /// The rail with a link that will be done soonest with what it has under way, if that one has room for more.
@@ -202,17 +213,25 @@ impl Engine {
 
     /// Says whether anything changed, so that it is worth calling again.
     fn start_next_piece(&mut self, key: FetchKey) -> Result<bool> {
-        let (route, routed) = self.current_route(key)?;
-        let rail = self.free_rail(key, &route);
+        let (table, routed) = self.current_table(key);
+        let Some(route) = table.route(routed as u64) else {
+            let fetch = &self.transfers.fetches[key];
+            let no_route = |problem: &Problem, _: &_| problem.no_route(routed as u64);
+            return Err(self.pose(fetch.connection, fetch.query(), &fetch.strikes, no_route));
+        };
+        let rail = self.free_rail(key, route);
         let revision = self.plan_revision(self.transfers.fetches[key].connection);
         let fetch = &mut self.transfers.fetches[key];
         // Looking for a link may have struck its lane out.
         let Some((lane, link, name, share)) = rail else { return Ok(revision != fetch.revision) };
         let missing = fetch.missing[0].clone();
-        let length = route.cut(missing.len() as u64, (routed as f64 * share).ceil() as u64 + route.alignment) as usize;
+        let length = match route.rails.len() {
+            ..=1 if missing.len() as u64 <= route.max_piece => missing.len(),
+            _ => route.cut(missing.len() as u64, (routed as f64 * share).ceil() as u64 + route.alignment) as usize,
+        };
 
         let mut staged = None;
-        if let Some(stage) = route.stage_in {
+        if let Some(stage) = route.stage_in.filter(|_| route.operation != Operation::MAP) {
             let domain = self.ports[stage.device.into()].plugin.domain();
             match self.transfers.staging.take(domain, stage, End::Receiver, id_of(fetch.connection), length) {
                 Ok(Some(block)) => staged = Some(Staged::new(block, stage)),
@@ -243,7 +262,7 @@ impl Engine {
         let piece = self.transfers.fetch_pieces.insert(FetchPiece::new(
             key,
             missing.start..missing.start + length,
-            &route,
+            route,
             lane,
             link,
             staged,
@@ -285,8 +304,10 @@ impl Engine {
             {
                 connection.announced.remove(&send);
                 let fault = if goes_on { Some(Fault::Closed) } else { result.as_ref().err().map(Fault::from) };
-                if fault.is_some() || !fetch.took_offer {
-                    self.tell(fetch.connection, &Control::Finish { send, fault });
+                match fetch.receipt {
+                    Receipt::Never if fault.is_none() => {}
+                    Receipt::WithOthers if fault.is_none() => self.transfers.receipts.push((fetch.connection, send)),
+                    _ => self.tell(fetch.connection, &Control::Finish { send, fault }),
                 }
             }
         }

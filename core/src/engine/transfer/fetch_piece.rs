@@ -5,7 +5,7 @@ use std::ops::Range;
 use laneway_plugin_api::{self as plugin, Class, Operation};
 
 use super::Stalled;
-use super::fetch::Source;
+use super::fetch::{Receipt, Source};
 use super::hops::{Exposure, Refusal, Staged, plugin_key};
 use crate::engine::link::Target;
 use crate::engine::ports::{Called, Purpose};
@@ -127,7 +127,7 @@ impl Engine {
         };
         let (connection, offset) = (fetch.connection, (fetch.from + range.start) as u64);
         let (operation, stage) = (piece.operation, piece.stage_out);
-        if !piece.is_by_cpu() {
+        if !piece.is_by_cpu() && operation != Operation::MAP {
             let port = self.links[piece.link].port;
             let (data, offset) = self.landing_place(key);
             // SAFETY: the spans are the fetch's buffer or the piece's block, which both outlive the exposure.
@@ -194,7 +194,7 @@ impl Engine {
     ) {
         match self
             .wanted_piece(connection, key)
-            .filter(|piece| matches!(piece.operation, Operation::GET | Operation::OFFER))
+            .filter(|piece| matches!(piece.operation, Operation::GET | Operation::OFFER | Operation::MAP))
         {
             Some(piece) => {
                 (piece.remote, piece.step) = (Some(locator.clone()), Step::Pull);
@@ -236,6 +236,7 @@ impl Engine {
     fn run_fetch_piece(&mut self, key: FetchPieceKey) {
         while let Some(piece) = self.transfers.fetch_pieces.get(key) {
             let went_on = match piece.step {
+                Step::Pull if piece.operation == Operation::MAP => self.borrow(key),
                 Step::Pull => self.pull(key),
                 Step::Unstage => self.unstage(key),
                 _ => return,
@@ -268,6 +269,19 @@ impl Engine {
         Ok(true)
     }
 
+    /// Makes the block that the sender has lent the piece's staging memory. The sender hears when the piece ends.
+    fn borrow(&mut self, key: FetchPieceKey) -> Result<bool, Refusal> {
+        let piece = &mut self.transfers.fetch_pieces[key];
+        let (Some(stage), Some(loan)) = (piece.stage_in, &piece.remote) else { return Ok(false) };
+        let [engine, lender] =
+            [stage.device.into(), self.links[piece.link].port].map(|it| self.ports[it].plugin.domain());
+        let user = id_of(self.transfers.fetches[piece.fetch].connection);
+        let block = self.transfers.staging.borrow(engine, lender, user, loan, piece.range.len());
+        (piece.staged, piece.step) = (Some(Staged::new(block.map_err(Refusal::of_sharing)?, stage)), Step::Unstage);
+        self.count_received(key);
+        Ok(true)
+    }
+
     fn mark_crossed(&mut self, key: FetchPieceKey) {
         // An offer's sender learns of its end from the plugin.
         if self.transfers.fetch_pieces[key].operation == Operation::GET {
@@ -275,10 +289,22 @@ impl Engine {
         }
         let piece = &mut self.transfers.fetch_pieces[key];
         let fetch = &mut self.transfers.fetches[piece.fetch];
+        let is_by_completion = matches!(piece.step, Step::Pulling(_));
         (piece.step, piece.remote, piece.exposure) = (Step::Unstage, None, None);
-        // On another lane, the sender may lose the link before it learns of success there.
-        fetch.took_offer |= piece.is_early && self.links.get(piece.link).is_some_and(|link| link.is_inbound);
-        if let Some((connection, lane)) = self.connections.get_mut(fetch.connection).zip(piece.lane) {
+        if piece.is_early {
+            fetch.receipt = match self.links.get(piece.link) {
+                Some(link) if link.is_inbound => Receipt::Never,
+                _ if is_by_completion => Receipt::WithOthers,
+                _ => Receipt::AtOnce,
+            };
+        }
+        self.count_received(key);
+    }
+
+    fn count_received(&mut self, key: FetchPieceKey) {
+        let piece = &self.transfers.fetch_pieces[key];
+        let connection = self.connections.get_mut(self.transfers.fetches[piece.fetch].connection);
+        if let Some((connection, lane)) = connection.zip(piece.lane) {
             connection.count_piece(lane.reversed(), true, piece.range.len());
         }
     }
@@ -308,6 +334,12 @@ impl Engine {
             match staged.copy(&mut self.ports, Purpose::Fetch(key), End::Receiver, sink, offset, piece.range.len())? {
                 Called::Busy => return Ok(false),
                 Called::Pending(_) => piece.step = Step::Copying,
+                Called::Done if staged.block.is_revoked() => {
+                    return Err(Refusal {
+                        is_recall: true,
+                        ..Refusal::of_buffer(false, "the sender took a piece back")
+                    });
+                }
                 Called::Done => self.end_fetch_piece(key, true),
             }
             return Ok(true);

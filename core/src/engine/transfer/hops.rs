@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use laneway_plugin_api::host::Domain;
-use laneway_plugin_api::{self as plugin, Capability, Class, Code, Key, Operation, Piece, Pointer, Registration, Span};
+use laneway_plugin_api::{self as plugin, Capability, Class, Code, Key, Operation, Piece, Registration, Span};
 use slotmap::Key as _;
 use smallvec::SmallVec;
 
 use crate::engine::LinkKey;
 use crate::engine::ports::{Called, Ports, Purpose};
-use crate::memory::{Block, Data};
+use crate::memory::{Block, Data, Registered};
 use crate::planner::{End, Stage};
 use crate::wire::{Locator, Scope};
 
@@ -28,6 +27,11 @@ pub(super) struct Refusal {
 impl Refusal {
     pub fn of_buffer(staging: bool, reason: impl ToString) -> Refusal {
         Refusal { staging, scope: Scope::Buffer, reason: reason.to_string(), link_is_down: false, is_recall: false }
+    }
+
+    /// Staging memory that cannot be shared now will hardly be later, and each try costs a copy.
+    pub fn of_sharing(cause: crate::Error) -> Refusal {
+        Refusal { scope: Scope::Classes, ..Refusal::of_buffer(false, cause) }
     }
 
     pub fn by_lane(cause: plugin::Error) -> Refusal {
@@ -55,23 +59,10 @@ impl Refusal {
     }
 }
 
-/// Memory that is registered until this is dropped.
-pub(super) struct Registered {
-    domain: Arc<Domain>,
-    made: Registration,
-}
-
-impl Drop for Registered {
-    fn drop(&mut self) {
-        // SAFETY: the registration is live, and its piece holds it until no call uses it.
-        unsafe { self.domain.deregister(self.made.handle) }
-    }
-}
-
 /// The memory at this end of a piece's lane, checked against the lane's limits.
 pub(super) struct Exposure {
     pub spans: crate::memory::Spans,
-    registered: Option<Registered>,
+    registered: Option<Arc<Registered>>,
 }
 
 impl Exposure {
@@ -98,16 +89,9 @@ impl Exposure {
         }
         let (class, access) =
             if end == End::Sender { (classes.0, Registration::READ) } else { (classes.1, Registration::WRITE) };
-        let engines = ports.iter().filter(|port| !port.model.is_transport && !class.is_host());
-        let about =
-            engines.into_iter().find_map(|engine| engine.plugin.domain().query(spans[0].address.addr() as u64, false));
-        let domain = port.plugin.domain().clone();
-        // SAFETY: the caller keeps the spans valid as long as the registration.
-        let made = unsafe { domain.register(spans[0], &about.unwrap_or(Pointer::of(class, spans[0])), access) };
-        Ok(Exposure {
-            spans,
-            registered: Some(Registered { domain, made: made.map_err(|cause| Refusal::by_memory(false, cause))? }),
-        })
+        // SAFETY: the caller keeps the spans valid as long as the registration is held.
+        let registered = unsafe { port.register(spans[0], class, access) };
+        Ok(Exposure { spans, registered: Some(registered.map_err(|cause| Refusal::by_memory(false, cause))?) })
     }
 
     /// How the peer's put or get finds this memory.

@@ -3,6 +3,8 @@
 //! The receiver drives. It looks the route up, cuts the payload into pieces, finds each a place to land, and asks for
 //! it (`fetch`, `fetch_piece`). The sender serves each request (`send`, `send_piece`). A hop that refuses is struck
 //! out for as far as the refusal reaches, and the receiver routes again what is missing.
+//!
+//! On a route that crosses by `map`, the sender lends the receiver its staging block, and nothing is copied between them.
 
 mod fetch;
 mod fetch_piece;
@@ -19,9 +21,10 @@ use send::Send;
 use send_piece::SendPiece;
 use slotmap::SlotMap;
 
-use super::{ConnectionKey, Engine, FetchKey, FetchPieceKey, LinkKey, SendKey, SendPieceKey};
+use super::{ConnectionKey, Engine, FetchKey, FetchPieceKey, LinkKey, SendKey, SendPieceKey, id_of};
 use crate::Error;
 use crate::memory::Staging;
+use crate::wire::Control;
 
 /// A step of progress gives up retrying after this many are still stalled, so that a long queue costs it little.
 const RETRIES_PER_STEP: usize = 8;
@@ -40,13 +43,15 @@ pub(super) struct Transfers {
     fetches: SlotMap<FetchKey, Fetch>,
     fetch_pieces: SlotMap<FetchPieceKey, FetchPiece>,
     stalled: VecDeque<Stalled>,
+    /// Sends whose offers were fetched in this step of progress. Their senders are told together, at its end.
+    receipts: Vec<(ConnectionKey, u64)>,
     staging: Staging,
 }
 
 impl Transfers {
     pub fn new(staging_limit: u64) -> Transfers {
-        let (sends, send_pieces, fetches, fetch_pieces, stalled) = Default::default();
-        Transfers { sends, send_pieces, fetches, fetch_pieces, stalled, staging: Staging::new(staging_limit) }
+        let (sends, send_pieces, fetches, fetch_pieces, stalled, receipts) = Default::default();
+        Transfers { sends, send_pieces, fetches, fetch_pieces, stalled, receipts, staging: Staging::new(staging_limit) }
     }
 
     pub fn staging_piece(&self) -> u64 {
@@ -55,7 +60,7 @@ impl Transfers {
 
     #[inline]
     pub fn stalled(&self) -> usize {
-        self.stalled.len()
+        self.stalled.len() + self.receipts.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -66,6 +71,7 @@ impl Transfers {
 impl Engine {
     /// Tries stalled work again, all of it if `thorough`, and returns how much went on.
     pub(super) fn retry_stalled(&mut self, thorough: bool) -> usize {
+        self.send_receipts();
         let (mut moved, mut still_stalled) = (0, 0);
         for _ in 0..self.transfers.stalled.len() {
             let Some(stalled) = self.transfers.stalled.pop_front() else { break };
@@ -83,6 +89,15 @@ impl Engine {
         moved
     }
 
+    fn send_receipts(&mut self) {
+        let mut receipts = std::mem::take(&mut self.transfers.receipts);
+        for run in receipts.chunk_by(|a, b| a.0 == b.0) {
+            self.tell(run[0].0, &Control::Finished(run.iter().map(|&(_, send)| send).collect()));
+        }
+        receipts.clear();
+        self.transfers.receipts = receipts;
+    }
+
     /// A link has ended and is quiet, so its pieces can be let go, and asked for again.
     pub(super) fn transfers_lose_link(&mut self, link: LinkKey, connection: ConnectionKey) {
         self.send_pieces_lose_link(link);
@@ -97,5 +112,6 @@ impl Engine {
             self.abort_fetch(fetch, error.clone());
         }
         self.connections[key].announced.clear();
+        self.transfers.staging.forget(id_of(key));
     }
 }

@@ -122,10 +122,12 @@ impl Engine {
                 want.length <= MAX_PAYLOAD && want.stage.map_or(send.class, |stage| stage.class).is_host()
             } else {
                 !send.data.is_packed()
-                    && matches!(
-                        (want.operation, &want.locator),
-                        (Operation::OFFER | Operation::GET, _) | (Operation::PUT, Some(_))
-                    )
+                    && match want.operation {
+                        Operation::OFFER | Operation::GET => true,
+                        Operation::PUT => want.locator.is_some(),
+                        Operation::MAP => want.stage.is_some_and(|stage| stage.class.is_host()),
+                        _ => false,
+                    }
             };
         if !is_sound {
             return Err(Violation("a wanted piece makes no sense"));

@@ -22,6 +22,7 @@ enum Step {
     InPacket,
     Offered(CallKey),
     Readable,
+    Lent,
     Putting,
     Flushing,
 }
@@ -86,7 +87,7 @@ impl Engine {
         match ticket {
             Ok(Some(ticket)) => {
                 self.connections[connection].early_offers += 1;
-                return Some(ticket.as_bytes().into());
+                return Some(Bytes::from_slice(ticket.as_bytes()));
             }
             Ok(None) => self.end_send_piece(key),
             Err(refusal) => self.refuse_piece(key, refusal),
@@ -148,10 +149,15 @@ impl Engine {
         let piece = &mut self.transfers.send_pieces[key];
         let (send, length) = (&self.transfers.sends[piece.send], want.length as usize);
         if let (None, Some(stage)) = (&piece.staged, want.stage) {
-            let domain = self.ports[stage.device.into()].plugin.domain();
-            let block = self.transfers.staging.take(domain, stage, End::Sender, id_of(send.connection), length);
-            piece.staged =
-                block.map_err(|error| Refusal::of_buffer(true, error))?.map(|block| Staged::new(block, stage));
+            let (engine, user) = (self.ports[stage.device.into()].plugin.domain(), id_of(send.connection));
+            let (staging, port) = (&mut self.transfers.staging, self.links[piece.link].port);
+            let block = if want.operation == Operation::MAP {
+                let lender = (port, self.ports[port].plugin.domain());
+                staging.take_to_lend(engine, lender, stage, user, length).map_err(Refusal::of_sharing)?
+            } else {
+                staging.take(engine, stage, End::Sender, user, length).map_err(|it| Refusal::of_buffer(true, it))?
+            };
+            piece.staged = block.map(|block| Staged::new(block, stage));
         }
         let Some(staged) = &mut piece.staged else { return Ok(false) };
         let called = staged.copy(
@@ -184,6 +190,12 @@ impl Engine {
                 }
                 Err(error) => self.withdraw(send_key, error),
             }
+            return Ok(true);
+        }
+        if let Some(loan) = piece.staged.as_ref().and_then(|staged| staged.block.locator()) {
+            piece.step = Step::Lent;
+            self.count_sent(key, length);
+            self.tell(connection, &ready(loan));
             return Ok(true);
         }
         self.expose(key, want.operation, classes, data.spans(offset, length))?;
@@ -325,6 +337,8 @@ impl Engine {
             Step::InPacket => self.take_back(link, Owner::Piece(key)),
             Step::Offered(call) => self.links.get(link).is_some_and(|link| self.ports.recall(call, link.id).is_some()),
             Step::Readable => self.transfers.sends[piece.send].is_released,
+            // The receiver finds out for itself if it was too late.
+            Step::Lent => true,
             Step::Copying | Step::Putting | Step::Flush | Step::Flushing => false,
         };
         if is_quiet {
