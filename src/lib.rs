@@ -21,7 +21,7 @@ pub use laneway_plugin_api::{Capability, Class, Operation};
 
 /// The plugins that are linked in. A library of the same name on the plugin path takes the place of each.
 #[doc(hidden)]
-pub const BUNDLED: [Entry; 8] = [
+pub const BUNDLED: [Entry; 9] = [
     laneway_self::entry,
     laneway_mm::entry,
     laneway_tcp::entry,
@@ -30,6 +30,7 @@ pub const BUNDLED: [Entry; 8] = [
     laneway_dc_mlx5::entry,
     laneway_cuda_copy::entry,
     laneway_cuda_ipc::entry,
+    laneway_gdr_copy::entry,
 ];
 
 /// Opens a context with the settings from the config files and the environment.

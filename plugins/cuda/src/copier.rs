@@ -5,18 +5,11 @@ use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUstream, CUstream_flags};
-use laneway_plugin_api::{Piece, Result};
+use laneway_plugin_api::{Piece, Result, Span};
 
 use crate::driver::{call, is_finished};
-use crate::kernel::Kernel;
+use crate::gather::{Gatherer, LONGEST};
 use crate::{Event, Gpu};
-
-/// The kernel's one parameter: the source, destination and length of each piece.
-type List = [[u64; 3]; PIECES_PER_LAUNCH];
-const PIECES_PER_LAUNCH: usize = 170;
-/// A longer piece is worth a call of its own.
-const LONGEST_GATHERED: u64 = 1 << 20;
-const BYTES_PER_BLOCK: u64 = 16 << 10;
 
 /// How long to sleep before looking again at work that began at `since`: a quarter of its age, within limits.
 ///
@@ -25,18 +18,20 @@ pub fn nap(since: Instant) -> Duration {
     (since.elapsed() / 4).clamp(Duration::from_micros(20), Duration::from_millis(1))
 }
 
-/// A stream of the current context that does not wait for the default one.
+/// A stream of the current context that does not wait for the default one. It has the highest priority, so that its
+/// kernels pass the caller's blocks that have yet to start.
 pub(crate) fn new_stream() -> Result<CUstream> {
-    let mut stream = ptr::null_mut();
-    // SAFETY: the call writes only the handle.
-    unsafe { call!(cuStreamCreate(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }.map(|()| stream)
+    let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+    // SAFETY: the call writes only the handle. The driver clamps the priority to its range.
+    unsafe { call!(cuStreamCreateWithPriority(&mut stream, flags, -100)) }.map(|()| stream)
 }
 
 /// Copies in order on one GPU. Dropping it waits for them.
 #[derive(Debug)]
 pub struct Copier {
     gpu: &'static Gpu,
-    stream: CUstream,
+    pub(crate) stream: CUstream,
+    gatherer: Gatherer,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -45,7 +40,7 @@ unsafe impl Send for Copier {}
 impl Copier {
     /// Opens a stream on `gpu`.
     pub fn new(gpu: &'static Gpu) -> Result<Copier> {
-        gpu.enter(new_stream).map(|stream| Copier { gpu, stream })
+        gpu.enter(new_stream).map(|stream| Copier { gpu, stream, gatherer: Gatherer::new(gpu) })
     }
 
     /// Its GPU.
@@ -57,22 +52,26 @@ impl Copier {
     ///
     /// # Safety
     /// The memory stays valid until the copies end. If `may_gather`, this GPU's kernels can reach all of it.
-    pub unsafe fn copy(&self, pieces: &[Piece], may_gather: bool) -> Result<Event> {
+    pub unsafe fn copy(&mut self, pieces: &[Piece], may_gather: bool) -> Result<Event> {
         // SAFETY: the caller vouches for the memory, and the stream's context is current.
-        self.submit(|stream| unsafe { self.start(pieces, may_gather).and_then(|()| Event::record(self.gpu, stream)) })
+        self.submit(|it| unsafe { it.start(pieces, may_gather).and_then(|()| it.record()) })
     }
 
     /// Starts copies, at whose end the GPU stores `value` in `flag`. After an error, none is under way.
     ///
     /// # Safety
     /// As for [`Copier::copy`], and the flag lasts as long too.
-    pub unsafe fn copy_and_signal(&self, pieces: &[Piece], may_gather: bool, flag: &Flag, value: u32) -> Result<()> {
-        let mut address = 0;
+    pub unsafe fn copy_and_signal(
+        &mut self,
+        pieces: &[Piece],
+        may_gather: bool,
+        flag: &Flag,
+        value: u32,
+    ) -> Result<()> {
         // SAFETY: the caller vouches for the memory and the flag, and the stream's context is current.
-        self.submit(|stream| unsafe {
-            call!(cuMemHostGetDevicePointer_v2(&mut address, flag.word.cast(), 0))?;
-            self.start(pieces, may_gather)?;
-            call!(cuStreamWriteValue32_v2(stream, address, value, 0))
+        self.submit(|it| unsafe {
+            it.start(pieces, may_gather)?;
+            call!(cuStreamWriteValue32_v2(it.stream, flag.word as u64, value, 0))
         })
     }
 
@@ -82,38 +81,41 @@ impl Copier {
         is_finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.stream) }).map(drop)
     }
 
-    /// Runs `work` on the stream with its context current. If it fails, what it has started is waited for.
-    pub(crate) fn submit<T>(&self, work: impl FnOnce(CUstream) -> Result<T>) -> Result<T> {
+    /// Runs `work` with the stream's context current. If it fails, what it has started is waited for.
+    pub(crate) fn submit<T>(&mut self, work: impl FnOnce(&mut Copier) -> Result<T>) -> Result<T> {
+        let (gpu, stream) = (self.gpu, self.stream);
         // SAFETY: the stream is live. If the wait fails too, the context is dead and runs nothing.
-        self.gpu.enter(|| work(self.stream).inspect_err(|_| drop(unsafe { call!(cuStreamSynchronize(self.stream)) })))
+        gpu.enter(|| work(self).inspect_err(|_| drop(unsafe { call!(cuStreamSynchronize(stream)) })))
+    }
+
+    /// The event of the end of the work so far.
+    ///
+    /// # Safety
+    /// The context is current.
+    pub(crate) unsafe fn record(&self) -> Result<Event> {
+        // SAFETY: the stream is live, and the caller vouches for its context.
+        unsafe { Event::record(self.gpu, self.stream) }
     }
 
     /// # Safety
     /// As for [`Copier::copy`], with the context current.
-    unsafe fn start(&self, pieces: &[Piece], may_gather: bool) -> Result<()> {
-        let (mut short, mut singles): (Vec<&Piece>, Vec<&Piece>) =
-            pieces.iter().partition(|piece| may_gather && piece.length <= LONGEST_GATHERED);
-        match (short.len() > 1).then(|| self.gpu.copy_kernel()).flatten() {
-            // SAFETY: the caller vouches for the memory.
-            Some(kernel) => short.chunks(PIECES_PER_LAUNCH).try_for_each(|it| unsafe { self.launch(kernel, it) })?,
-            None => singles.append(&mut short),
+    unsafe fn start(&mut self, pieces: &[Piece], may_gather: bool) -> Result<()> {
+        let is_short = |piece: &Piece| piece.length <= LONGEST;
+        let kernels =
+            (may_gather && pieces.iter().filter(|it| is_short(it)).nth(1).is_some()).then(|| self.gpu.copy_kernels());
+        // SAFETY: the caller vouches for the memory and the context.
+        unsafe {
+            let alone = |it: &Piece| call!(cuMemcpyAsync(it.destination, it.source, it.length as usize, self.stream));
+            match kernels.flatten() {
+                None => pieces.iter().try_for_each(alone),
+                Some(kernels) if pieces.iter().all(is_short) => self.gatherer.start(kernels, self.stream, pieces),
+                Some(kernels) => {
+                    let (short, long): (Vec<_>, Vec<_>) = pieces.iter().copied().partition(is_short);
+                    long.iter().try_for_each(alone)?;
+                    self.gatherer.start(kernels, self.stream, &short)
+                }
+            }
         }
-        // SAFETY: as above.
-        singles.iter().try_for_each(|piece| unsafe {
-            call!(cuMemcpyAsync(piece.destination, piece.source, piece.length as usize, self.stream))
-        })
-    }
-
-    /// # Safety
-    /// As for [`Copier::start`].
-    unsafe fn launch(&self, kernel: Kernel, pieces: &[&Piece]) -> Result<()> {
-        let mut list: List = [[0; 3]; PIECES_PER_LAUNCH];
-        for (entry, piece) in list.iter_mut().zip(pieces) {
-            *entry = [piece.source, piece.destination, piece.length];
-        }
-        let longest = pieces.iter().map(|piece| piece.length).fold(1, u64::max);
-        // SAFETY: the list is the kernel's parameter, and the caller vouches for the memory.
-        unsafe { kernel.launch((pieces.len() as u32, longest.div_ceil(BYTES_PER_BLOCK) as u32), self.stream, &list) }
     }
 }
 
@@ -141,16 +143,16 @@ impl Flag {
     /// # Safety
     /// The word outlives the flag, and nothing else in its page is pinned.
     pub unsafe fn new(gpu: &'static Gpu, word: &AtomicU32) -> Result<Flag> {
-        let (word, flags) = (word.as_ptr(), sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP);
+        let word = word.as_ptr();
         // SAFETY: the caller vouches for the word.
-        gpu.enter(|| unsafe { call!(cuMemHostRegister_v2(word.cast(), size_of::<u32>(), flags)) })?;
+        unsafe { gpu.pin(Span { address: word.cast(), length: size_of::<u32>() }) }?;
         Ok(Flag { gpu, word })
     }
 }
 
 impl Drop for Flag {
     fn drop(&mut self) {
-        // SAFETY: `new` registered the word.
-        self.gpu.release(|| unsafe { call!(cuMemHostUnregister(self.word.cast())) });
+        // SAFETY: `new` pinned the word.
+        unsafe { self.gpu.unpin(self.word.cast()) };
     }
 }

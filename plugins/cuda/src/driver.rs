@@ -12,11 +12,11 @@ const FUNCTIONS: &str = "\
     cuCtxGetCurrent cuCtxGetDevice cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDeviceGetUuid_v2 \
     cuDevicePrimaryCtxRetain cuEventCreate cuEventDestroy_v2 cuEventQuery cuEventRecord cuGetErrorName cuInit \
     cuIpcCloseMemHandle cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuLaunchKernel cuMemAddressFree cuMemAddressReserve \
-    cuMemAlloc_v2 cuMemExportToShareableHandle cuMemFreeHost cuMemFree_v2 cuMemHostAlloc \
+    cuMemAlloc_v2 cuMemExportToShareableHandle cuMemFree_v2 cuMemGetHandleForAddressRange \
     cuMemHostGetDevicePointer_v2 cuMemHostRegister_v2 cuMemHostUnregister cuMemImportFromShareableHandle cuMemMap \
     cuMemRelease cuMemRetainAllocationHandle cuMemSetAccess cuMemUnmap cuMemcpyAsync cuModuleGetFunction \
-    cuModuleLoadData cuPointerGetAttributes cuStreamCreate cuStreamDestroy_v2 cuStreamGetCtx cuStreamQuery \
-    cuStreamSynchronize cuStreamWaitEvent cuStreamWriteValue32_v2";
+    cuModuleLoadData cuPointerGetAttributes cuPointerSetAttribute cuStreamCreateWithPriority cuStreamDestroy_v2 \
+    cuStreamGetCtx cuStreamQuery cuStreamSynchronize cuStreamWaitEvent cuStreamWriteValue32_v2";
 
 /// Proof that the driver's library is loaded, and has every function that is needed.
 #[derive(Clone, Copy, Debug)]

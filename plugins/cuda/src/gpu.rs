@@ -8,7 +8,7 @@ use laneway_plugin_api::{Code, Level, Result, log};
 
 use crate::Driver;
 use crate::driver::call;
-use crate::kernel::{self, Kernel};
+use crate::kernel::{self, CopyKernels, Kernel};
 
 const MAX_GPUS: usize = 64;
 
@@ -18,7 +18,7 @@ pub struct Gpu {
     ordinal: u32,
     uuid: u128,
     context: CUcontext,
-    copy_kernel: OnceLock<Option<Kernel>>,
+    copy_kernels: OnceLock<Option<CopyKernels>>,
     reduce_kernel: OnceLock<Kernel>,
     process: u32,
 }
@@ -61,8 +61,8 @@ impl Gpu {
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             mem::transmute::<CUuuid, u128>(uuid)
         };
-        let (copy_kernel, reduce_kernel) = Default::default();
-        Ok(Gpu { ordinal, uuid, context, copy_kernel, reduce_kernel, process: process::id() })
+        let (copy_kernels, reduce_kernel) = Default::default();
+        Ok(Gpu { ordinal, uuid, context, copy_kernels, reduce_kernel, process: process::id() })
     }
 
     /// Its number in this process.
@@ -92,15 +92,15 @@ impl Gpu {
         }
     }
 
-    /// The kernel that copies a list, if it loads.
-    pub(crate) fn copy_kernel(&self) -> Option<Kernel> {
+    /// The kernels that copy many pieces, if they load.
+    pub(crate) fn copy_kernels(&self) -> Option<CopyKernels> {
         let warn = |cause: &_| log(Level::WARN, &format!("GPU {} copies pieces one by one: {cause}", self.ordinal));
-        *self.copy_kernel.get_or_init(|| self.enter(|| Kernel::load(&kernel::COPY)).inspect_err(warn).ok())
+        *self.copy_kernels.get_or_init(|| self.enter(kernel::load_copy).inspect_err(warn).ok())
     }
 
     /// Nothing else can reduce, so a failure to load is not remembered.
     pub(crate) fn reduce_kernel(&self) -> Result<Kernel> {
-        let load = || self.enter(|| Kernel::load(&kernel::REDUCE)).map(|it| *self.reduce_kernel.get_or_init(|| it));
+        let load = || self.enter(kernel::load_reduce).map(|it| *self.reduce_kernel.get_or_init(|| it));
         self.reduce_kernel.get().copied().map_or_else(load, Ok)
     }
 }

@@ -10,28 +10,43 @@ use crate::driver::call;
 
 pub(crate) const THREADS_PER_BLOCK: u32 = 256;
 
-/// A kernel's name, and its PTX with a zero at the end.
-pub(crate) struct Source(&'static CStr, &'static str);
+const COPY: &str = concat!(include_str!("../kernels/copy.ptx"), "\0");
+const REDUCE: &str = concat!(include_str!("../kernels/reduce.ptx"), "\0");
 
-pub(crate) const COPY: Source = Source(c"copy_pieces", concat!(include_str!("../kernels/copy.ptx"), "\0"));
-pub(crate) const REDUCE: Source = Source(c"reduce", concat!(include_str!("../kernels/reduce.ptx"), "\0"));
+/// The kernels that copy the pieces in a short parameter, in a long one, and in a table.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CopyKernels {
+    pub few: Kernel,
+    pub list: Kernel,
+    pub table: Kernel,
+}
+
+pub(crate) fn load_copy() -> Result<CopyKernels> {
+    load(COPY, [c"copy_few", c"copy_list", c"copy_table"]).map(|[few, list, table]| CopyKernels { few, list, table })
+}
+
+pub(crate) fn load_reduce() -> Result<Kernel> {
+    load(REDUCE, [c"reduce"]).map(|[kernel]| kernel)
+}
+
+/// Loads PTX that ends with a zero into the current context, for good.
+fn load<const N: usize>(text: &str, names: [&CStr; N]) -> Result<[Kernel; N]> {
+    let (mut module, mut kernels) = (ptr::null_mut(), [Kernel(ptr::null_mut()); N]);
+    // SAFETY: all the texts end with a zero.
+    unsafe {
+        call!(cuModuleLoadData(&mut module, text.as_ptr().cast()))?;
+        for (kernel, name) in kernels.iter_mut().zip(names) {
+            call!(cuModuleGetFunction(&mut kernel.0, module, name.as_ptr()))?;
+        }
+    }
+    Ok(kernels)
+}
 
 /// A kernel of one parameter.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Kernel(CUfunction);
 
 impl Kernel {
-    /// Loads a kernel into the current context, for good.
-    pub fn load(Source(name, text): &Source) -> Result<Kernel> {
-        let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: both texts end with a zero.
-        unsafe {
-            call!(cuModuleLoadData(&mut module, text.as_ptr().cast()))?;
-            call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
-        }
-        Ok(Kernel(function))
-    }
-
     /// Starts a grid of so many columns and rows of blocks.
     ///
     /// # Safety

@@ -6,6 +6,7 @@
 mod copier;
 mod driver;
 mod event;
+mod gather;
 mod gpu;
 mod kernel;
 mod memory;
@@ -16,6 +17,7 @@ mod share;
 pub use copier::{Copier, Flag, nap};
 pub use driver::Driver;
 pub use event::Event;
+pub use gather::TABLE;
 pub use gpu::Gpu;
 pub use pointer::{Allocation, CUDA, Sharing};
 pub use reduce::check_reduction;

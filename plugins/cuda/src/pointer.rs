@@ -1,5 +1,7 @@
 //! What the driver knows about an address.
 
+use std::sync::Mutex;
+
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
 use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUmemorytype, CUresult};
 use laneway_plugin_api::Class;
@@ -8,6 +10,9 @@ use crate::Driver;
 
 /// Memory of the first GPU. The device of such a class is the GPU's ordinal in the process that holds the memory.
 pub const CUDA: Class = Class::named("cuda");
+
+/// How many allocations the process remembers by their ids.
+const REMEMBERED: usize = 512;
 
 /// How another process can map an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +56,17 @@ impl Allocation {
 impl Driver {
     /// The device memory that holds `address`. There is none while the process has not initialised CUDA.
     pub fn find(self, address: u64) -> Option<Allocation> {
-        // Host memory is asked about most, and the driver's time grows with the number of attributes.
+        static DESCRIBED: [Mutex<Option<Allocation>>; REMEMBERED] = [const { Mutex::new(None) }; REMEMBERED];
+        // The driver's time grows with the number of attributes. This one tells ordinary memory, and what is known.
+        let [id] = self.attributes(address, [CU_POINTER_ATTRIBUTE_BUFFER_ID]).filter(|&[id]| id != 0)?;
+        // Another thread's use of the entry is no reason to wait.
+        let Ok(mut entry) = DESCRIBED[id as usize % REMEMBERED].try_lock() else { return self.describe(address) };
+        entry
+            .filter(|known| known.id == id && known.holds(address, 1))
+            .or_else(|| self.describe(address).inspect(|&found| *entry = Some(found)))
+    }
+
+    fn describe(self, address: u64) -> Option<Allocation> {
         let [kind] = self.attributes(address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE])?;
         if kind != CUmemorytype::CU_MEMORYTYPE_DEVICE as u64 {
             return None;

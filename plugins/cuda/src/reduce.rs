@@ -26,16 +26,16 @@ impl Copier {
     ///
     /// # Safety
     /// Each has passed [`check_reduction`]. Their memory is this GPU's, and stays valid until they end.
-    pub unsafe fn reduce(&self, work: &[Reduction]) -> Result<Event> {
+    pub unsafe fn reduce(&mut self, work: &[Reduction]) -> Result<Event> {
         let kernel = self.gpu().reduce_kernel()?;
-        self.submit(|stream| {
+        self.submit(|copier| {
             for reduction in work.iter().filter(|it| it.count > 0) {
                 let blocks = reduction.count.div_ceil(THREADS_PER_BLOCK.into()).min(MAX_BLOCKS);
                 // SAFETY: a reduction is the kernel's parameter, and the caller vouches for its memory.
-                unsafe { kernel.launch((blocks as u32, 1), stream, reduction) }?;
+                unsafe { kernel.launch((blocks as u32, 1), copier.stream, reduction) }?;
             }
             // SAFETY: the stream's context is current.
-            unsafe { Event::record(self.gpu(), stream) }
+            unsafe { copier.record() }
         })
     }
 }

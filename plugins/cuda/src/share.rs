@@ -1,8 +1,10 @@
-//! Mapping one process's device memory into another.
+//! Mapping one process's device memory into another, and opening it to adapters.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::{mem, ptr};
 
+use cudarc::driver::sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD as DMA_BUF;
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
 use cudarc::driver::sys::{
     CUipcMem_flags, CUipcMemHandle, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemLocationType,
 };
@@ -23,6 +25,27 @@ pub enum Handle {
 }
 
 impl Gpu {
+    /// Readies a live allocation on this GPU for an adapter. Gives a dma-buf of its pages and its offset in that,
+    /// unless the driver or the GPU has none.
+    pub fn expose(&self, allocation: &Allocation) -> Result<(OwnedFd, u64)> {
+        // SAFETY: the call has no conditions.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+        let offset = allocation.base % page;
+        let (first, length) = (allocation.base - offset, (offset + allocation.length).next_multiple_of(page) as usize);
+        let (is_on, mut descriptor) = (1_u32, -1);
+        // SAFETY: the calls read the switch and write the descriptor, which is new.
+        self.enter(|| unsafe {
+            // Or the caller's `cudaMemcpy` could return before an adapter sees its bytes. Virtual memory has no such switch.
+            let _ = call!(cuPointerSetAttribute(
+                (&raw const is_on).cast(),
+                CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                allocation.base
+            ));
+            call!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), first, length, DMA_BUF, 0))?;
+            Ok((OwnedFd::from_raw_fd(descriptor), offset))
+        })
+    }
+
     /// Makes a handle for a live allocation on this GPU.
     pub fn export(&self, allocation: &Allocation) -> Result<Handle> {
         self.enter(|| match allocation.sharing {

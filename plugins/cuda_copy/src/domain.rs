@@ -1,5 +1,6 @@
 //! The plugin's one device: its capabilities, pointers and allocations.
 
+use std::os::fd::IntoRawFd;
 use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,7 +8,7 @@ use std::sync::{Arc, Once};
 
 use laneway_cuda::{CUDA, Driver, Gpu, Sharing};
 use laneway_plugin_api::{
-    Capability, Class, Code, Device, Domain, Level, Operation, Pointer, Result, Span, Values, log,
+    Capability, Class, Code, Device, Domain, Key, Level, Operation, Pointer, Registration, Result, Span, Values, log,
 };
 
 use crate::port::CopyPort;
@@ -30,6 +31,9 @@ const WITH_PAGEABLE: Capability = Capability { overhead_ns: 20_000.0, bandwidth_
 const WITHIN_GPUS: Capability =
     Capability { source: ANY_GPU, destination: ANY_GPU, piece_size: 0, bandwidth_gbs: 1000.0, ..WITH_PINNED };
 const REDUCING: Capability = Capability { operation: Operation::REDUCE, bandwidth_gbs: 500.0, ..WITHIN_GPUS };
+/// It pins memory that is shared with a peer, at a cost that is paid once.
+const SHARING: Capability =
+    Capability { operation: Operation::MAP, source: PINNED, destination: PINNED, ..WITH_PINNED };
 
 /// The GPUs of this process.
 #[derive(Clone)]
@@ -58,7 +62,7 @@ impl Domain for Engine {
             [(host, ANY_GPU), (ANY_GPU, host)].map(|(source, destination)| Capability { source, destination, ..cost })
         };
         let capabilities = [(PINNED, WITH_PINNED), (Class::HOST, WITH_PAGEABLE)].into_iter().flat_map(both_ways);
-        let mut device = Device::usable("gpus", engine, capabilities.chain([WITHIN_GPUS, REDUCING]).collect());
+        let mut device = Device::usable("gpus", engine, capabilities.chain([WITHIN_GPUS, REDUCING, SHARING]).collect());
         device.staging = vec![PINNED, CUDA];
         device.poll_ns = POLL_NS;
         Ok(vec![device])
@@ -68,7 +72,7 @@ impl Domain for Engine {
         Ok(CopyPort::new(self.clone()))
     }
 
-    fn query(&self, address: u64, _: bool) -> Option<Pointer> {
+    fn query(&self, address: u64, dmabuf: bool) -> Option<Pointer> {
         static PRIVATE_MEMORY: Once = Once::new();
         let found = self.driver.find(address)?;
         if self.recent.load(Relaxed) != found.gpu {
@@ -80,7 +84,11 @@ impl Domain for Engine {
             PRIVATE_MEMORY.call_once(|| log(Level::INFO, advice));
         }
         let whole = Span { address: ptr::without_provenance_mut(found.base as usize), length: found.length as usize };
-        Some(Pointer { buffer_id: found.id, ..Pointer::of(found.class(), whole) })
+        let mut pointer = Pointer { buffer_id: found.id, ..Pointer::of(found.class(), whole) };
+        if dmabuf && let Ok((file, offset)) = self.driver.gpu(found.gpu).and_then(|gpu| gpu.expose(&found)) {
+            (pointer.dmabuf, pointer.dmabuf_offset) = (file.into_raw_fd(), offset);
+        }
+        Some(pointer)
     }
 
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {
@@ -93,6 +101,20 @@ impl Domain for Engine {
         } else {
             Err(Code::Unsupported.because(format!("cuda_copy cannot allocate memory of the class {class}")))
         }
+    }
+
+    unsafe fn register(&self, memory: Span, about: &Pointer, _: u32) -> Result<Registration> {
+        if !about.class.is_host() {
+            return Err(Code::Unsupported.because(format!("cuda_copy pins host memory, not {}", about.class)));
+        }
+        // SAFETY: the caller keeps the memory valid until it is deregistered.
+        unsafe { self.any_gpu()?.pin(memory) }?;
+        Ok(Registration { handle: memory.address.expose_provenance() as u64, key: Key::EMPTY })
+    }
+
+    fn deregister(&self, registration: u64) {
+        // SAFETY: a registration's handle is its address, and the host ends it only once no copy uses it.
+        let _ = self.any_gpu().map(|gpu| unsafe { gpu.unpin(ptr::with_exposed_provenance_mut(registration as usize)) });
     }
 
     unsafe fn free(&self, memory: Span) {

@@ -3,15 +3,15 @@
 //! The importer's cache mirrors the exporter's list, so the exporter alone bounds it and keeps it current. Both go by
 //! buffer id, since the driver gives the address of freed memory out again.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use laneway_cuda::{Allocation, Driver, Gpu, Handle, Import, Sharing};
-use laneway_plugin_api::{Code, Result};
+use laneway_plugin_api::{Code, Error, Result};
 
 use crate::mail::{Message, Outbox};
-use crate::slot::Place;
+use crate::slot::Layout;
 
 const MAX_SHARED: usize = 256;
 /// Each of these costs the peer a descriptor.
@@ -25,56 +25,63 @@ pub type Lease = Arc<Allocation>;
 /// What this side has shared.
 pub struct Exports {
     driver: Driver,
-    /// The least recently used comes first.
-    shared: Vec<Lease>,
+    /// By first address, each with the number of its last use.
+    shared: BTreeMap<u64, (Lease, u64)>,
+    uses: u64,
+    /// How many times the peer has been told how to map something.
+    pub shares: u64,
     checked: Instant,
 }
 
 impl Exports {
     pub fn new(driver: Driver) -> Exports {
-        Exports { driver, shared: Vec::new(), checked: Instant::now() }
+        Exports { driver, shared: BTreeMap::new(), uses: 0, shares: 0, checked: Instant::now() }
     }
 
     pub fn is_empty(&self) -> bool {
         self.shared.is_empty()
     }
 
-    /// The allocation that holds `address`. Checking a known one takes the driver less time than describing it.
-    pub fn find(&self, address: u64) -> Option<Allocation> {
-        let known = self.shared.iter().find(|known| known.holds(address, 1)).filter(|known| self.driver.is_live(known));
-        known.map(|known| **known).or_else(|| self.driver.find(address))
+    /// The allocation that holds `address`, if a transfer is using it. Then it cannot have been freed, and the driver
+    /// need not be asked.
+    pub fn in_use(&self, address: u64) -> Option<Allocation> {
+        let (_, (lease, _)) = self.shared.range(..=address).next_back()?;
+        (Arc::strong_count(lease) > 1 && lease.holds(address, 1)).then(|| **lease)
     }
 
     /// Tells the peer how to map an allocation, unless it knows.
     pub fn share(&mut self, allocation: Allocation, outbox: &mut Outbox) -> Result<Lease> {
-        let lease = match self.shared.iter().position(|known| **known == allocation) {
-            Some(at) => self.shared.remove(at),
-            None => {
-                // The driver cannot map a new allocation while a freed one at its address is still mapped.
-                self.withdraw_freed(outbox);
-                self.make_room(allocation.sharing, outbox)?;
-                let (Allocation { id, base, length, .. }, gpu) = (allocation, self.driver.gpu(allocation.gpu)?);
-                outbox.push_back(Message::Share { id, base, length, handle: Some(gpu.export(&allocation)?) });
-                Arc::new(allocation)
-            }
-        };
-        self.shared.push(lease.clone());
-        Ok(lease)
+        self.uses += 1;
+        if let Some((lease, last_use)) = self.shared.get_mut(&allocation.base).filter(|it| *it.0 == allocation) {
+            *last_use = self.uses;
+            return Ok(lease.clone());
+        }
+        // The driver cannot map a new allocation while a freed one at its address is still mapped.
+        self.withdraw_freed(outbox);
+        if self.shared.values().any(|(other, _)| other.id == allocation.id || other.base == allocation.base) {
+            return Err(Code::RefusedBuffer.because("another mapping of this memory is shared already"));
+        }
+        self.make_room(allocation.sharing, outbox)?;
+        let (Allocation { id, base, length, .. }, gpu) = (allocation, self.driver.gpu(allocation.gpu)?);
+        outbox.push_back(Message::Share { id, base, length, handle: Some(gpu.export(&allocation)?) });
+        self.shares += 1;
+        Ok(self.shared.entry(base).or_insert((Arc::new(allocation), self.uses)).0.clone())
     }
 
     fn make_room(&mut self, sharing: Sharing, outbox: &mut Outbox) -> Result<()> {
         if outbox.len() >= MAX_SHARED {
             return Err(Code::RefusedBuffer.because("the peer has yet to read about many other allocations"));
         }
-        let is_virtual = |lease: &&Lease| lease.sharing == Sharing::Virtual;
+        let is_virtual = |(lease, _): &&(Lease, u64)| lease.sharing == Sharing::Virtual;
         let lacks_descriptor =
-            sharing == Sharing::Virtual && self.shared.iter().filter(is_virtual).count() >= MAX_VIRTUAL;
+            sharing == Sharing::Virtual && self.shared.values().filter(is_virtual).count() >= MAX_VIRTUAL;
         if lacks_descriptor || self.shared.len() >= MAX_SHARED {
-            let can_go = |lease: &Lease| Arc::strong_count(lease) == 1 && (!lacks_descriptor || is_virtual(&lease));
-            let oldest = self.shared.iter().position(can_go);
-            let oldest =
+            let can_go = |it: &&(Lease, u64)| Arc::strong_count(&it.0) == 1 && (!lacks_descriptor || is_virtual(it));
+            let oldest = self.shared.values().filter(can_go).min_by_key(|(_, last_use)| last_use).map(|it| *it.0);
+            let Allocation { id, base, .. } =
                 oldest.ok_or_else(|| Code::RefusedBuffer.because("too many allocations are in use at once"))?;
-            outbox.push_back(Message::Withdraw { id: self.shared.remove(oldest).id });
+            self.shared.remove(&base);
+            outbox.push_back(Message::Withdraw { id });
         }
         Ok(())
     }
@@ -87,8 +94,11 @@ impl Exports {
     }
 
     fn withdraw_freed(&mut self, outbox: &mut Outbox) {
-        let freed = self.shared.extract_if(.., |lease| !self.driver.is_live(lease));
-        outbox.extend(freed.map(|lease| Message::Withdraw { id: lease.id }));
+        self.shared.retain(|_, (lease, _)| {
+            let is_live = self.driver.is_live(lease);
+            outbox.extend((!is_live).then_some(Message::Withdraw { id: lease.id }));
+            is_live
+        });
         self.checked = Instant::now();
     }
 }
@@ -140,33 +150,76 @@ impl Known {
 
 /// What the peer has shared. It is mapped on first use.
 #[derive(Default)]
-pub struct Imports(HashMap<u64, Arc<Known>>);
+pub struct Imports {
+    known: BTreeMap<u64, Arc<Known>>,
+    /// How many have ever been added.
+    shares: u64,
+}
+
+/// An allocation of the peer's, as one GPU reaches it.
+#[derive(Clone, Copy)]
+pub struct Reach {
+    /// Its first address at the peer, and here.
+    theirs: u64,
+    ours: u64,
+    length: u64,
+}
+
+/// Keeps an allocation of the peer's mapped.
+pub struct Held {
+    id: u64,
+    reach: Reach,
+    mapping: Arc<Import>,
+}
+
+pub fn outside() -> Error {
+    Code::Invalid.because("the peer's buffer lies outside what it has shared")
+}
+
+impl Reach {
+    pub const NOTHING: Reach = Reach { theirs: 0, ours: 0, length: 0 };
+    /// For a peer in this process.
+    pub const EVERYTHING: Reach = Reach { length: u64::MAX, ..Reach::NOTHING };
+
+    /// Where `length` bytes at an address of the peer's are in this process.
+    pub fn locate(self, address: u64, length: u64) -> Option<u64> {
+        let offset = address.wrapping_sub(self.theirs);
+        (offset.checked_add(length)? <= self.length).then_some(self.ours.wrapping_add(offset))
+    }
+}
 
 impl Imports {
     pub fn add(&mut self, id: u64, base: u64, length: u64, handle: Option<Handle>) -> Result<()> {
-        if self.0.len() >= MAX_SHARED {
+        if self.known.len() >= MAX_SHARED {
             return Err(Code::Invalid.because("the peer has shared too many allocations"));
         }
-        self.0.insert(id, Arc::new(Known { base, length, handle, mappings: Mutex::default() }));
+        self.known.insert(id, Arc::new(Known { base, length, handle, mappings: Mutex::default() }));
+        self.shares += 1;
         Ok(())
     }
 
     pub fn remove(&mut self, id: u64) {
-        self.0.remove(&id);
+        self.known.remove(&id);
     }
 
-    pub fn knows(&self, place: &Place) -> bool {
-        self.0.contains_key(&place.id)
+    /// Whether the mail has come that says how to map a buffer.
+    pub fn knows(&self, layout: Layout) -> bool {
+        match layout {
+            Layout::Run { id, .. } => self.known.contains_key(&id),
+            Layout::List { shares, .. } => self.shares >= shares,
+        }
     }
 
-    /// The address at which `gpu` finds `length` bytes of the peer's, and the mapping to hold meanwhile.
-    pub fn map(&self, place: &Place, length: u64, gpu: &'static Gpu) -> Result<(u64, Arc<Import>)> {
-        let outside = || Code::Invalid.because("the peer's buffer lies outside what it has shared");
-        let known = self.0.get(&place.id).ok_or_else(outside)?;
-        let fits = |offset: &u64| offset.checked_add(length).is_some_and(|end| end <= known.length);
-        let offset = place.address.checked_sub(known.base).filter(fits).ok_or_else(outside)?;
+    /// Maps an allocation for `gpu`, unless it is the last that is `held`.
+    pub fn map(&self, id: u64, gpu: &'static Gpu, held: &mut Vec<Held>) -> Result<Reach> {
+        if let Some(last) = held.last().filter(|last| last.id == id && last.mapping.gpu().ordinal() == gpu.ordinal()) {
+            return Ok(last.reach);
+        }
+        let known = self.known.get(&id).ok_or_else(outside)?;
         let cached = lock(&known.mappings).iter().find(|mapping| mapping.gpu().ordinal() == gpu.ordinal()).cloned();
         let mapping = cached.map_or_else(|| known.open(gpu), Ok)?;
-        Ok((mapping.address().checked_add(offset).ok_or_else(outside)?, mapping))
+        let reach = Reach { theirs: known.base, ours: mapping.address(), length: known.length };
+        held.push(Held { id, reach, mapping });
+        Ok(reach)
     }
 }

@@ -9,6 +9,7 @@ mod link;
 mod lobby;
 mod mail;
 mod port;
+mod sheets;
 mod slot;
 mod socket;
 mod transfers;
@@ -25,6 +26,7 @@ const EXPORTABLE: Class = CUDA.on(Class::ANY_DEVICE).with(Class::EXPORTABLE);
 const OFFER: Capability = Capability {
     source: EXPORTABLE,
     destination: EXPORTABLE,
+    max_list: sheets::MAX_LIST as u32,
     ..Capability::new(Operation::OFFER, 8000.0, 1000.0, 300.0)
 };
 /// These are for the handshake. Their cost is overstated so that any other transport is preferred as the control lane.

@@ -50,24 +50,35 @@ impl Link {
         let peer = peer_of(&socket)?;
         // Going by pid elects the same side on every link between two processes.
         let acceptor_is_elected = peer.is_some_and(|peer| peer.as_raw_nonzero() < getpid().as_raw_nonzero());
-        let hello = Message::Hello { secret: address.secret, board: file, acceptor_is_elected };
+        let copy =
+            file.try_clone().map_err(|cause| Code::Exhausted.while_doing("share memory with the peer", cause))?;
+        let hello = Message::Hello { secret: address.secret, board: copy, acceptor_is_elected };
         hello.send(&socket).map_err(failed("greet the peer"))?;
-        Ok(Link::new(driver, socket, board, peer, !acceptor_is_elected))
+        Ok(Link::new(driver, socket, (board, file), peer, !acceptor_is_elected))
     }
 
     pub fn accept(driver: Driver, guest: Guest) -> Result<Link> {
         let (peer, board) = (peer_of(&guest.socket)?, Board::join(&guest.board)?);
-        Ok(Link { is_announced: true, ..Link::new(driver, guest.socket, board, peer, guest.elects_this_side) })
+        Ok(Link {
+            is_announced: true,
+            ..Link::new(driver, guest.socket, (board, guest.board), peer, guest.elects_this_side)
+        })
     }
 
-    fn new(driver: Driver, socket: OwnedFd, board: Board, peer: Option<Pid>, this_side_is_elected: bool) -> Link {
+    fn new(
+        driver: Driver,
+        socket: OwnedFd,
+        shared: (Board, OwnedFd),
+        peer: Option<Pid>,
+        this_side_is_elected: bool,
+    ) -> Link {
         let (relation, process) = if peer == Some(getpid()) {
             (Relation::SameProcess, None)
         } else {
             let process = peer.and_then(|peer| pidfd_open(peer, PidfdFlags::empty()).ok());
             (Relation::OtherProcess { this_side_is_elected }, process)
         };
-        let transfers = Transfers::new(driver, board, relation);
+        let transfers = Transfers::new(driver, shared, relation);
         let (outbox, frames_sent, mail_seen, is_announced, is_closed, ending, hung_up) = Default::default();
         Link { socket, process, transfers, outbox, frames_sent, mail_seen, is_announced, is_closed, ending, hung_up }
     }

@@ -3,12 +3,14 @@
 //! Every step is one compare-and-swap of one word, so both sides see one history and one outcome:
 //!
 //! ```text
-//! Offered -> Fetched -> Copying -> Done
+//! Offered -> Fetched -> Copying
 //!    |          |          |
 //!  Vacant     Failed     Failed
 //! ```
+//!
+//! Being done needs no step: an offer that is being copied is done once its batch has ended.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// A side's part in a transfer.
@@ -77,21 +79,49 @@ impl Phase {
 /// Where one side's buffer is.
 #[derive(Clone, Copy)]
 pub struct Place {
-    /// The buffer id of its allocation.
-    pub id: u64,
-    /// Its address in its own process.
-    pub address: u64,
+    pub layout: Layout,
     /// Its GPU's UUID, folded into a word.
-    pub gpu: u64,
+    pub gpu: u32,
 }
 
+#[derive(Clone, Copy)]
+pub enum Layout {
+    /// The buffer id of its allocation, and its address in its own process.
+    Run { id: u64, address: u64 },
+    /// So many entries on a sheet. All its allocations are among the first `shares` that its side has shared.
+    List { shares: u64, sheet: u16, entries: u32 },
+}
+
+impl Layout {
+    /// No address has this bit.
+    const IS_LIST: u64 = 1 << 63;
+
+    fn encode(self) -> [u64; 2] {
+        match self {
+            Layout::Run { id, address } => [id, address],
+            Layout::List { shares, sheet, entries } => {
+                [shares, Layout::IS_LIST | u64::from(sheet) << 32 | u64::from(entries)]
+            }
+        }
+    }
+
+    fn decode([first, second]: [u64; 2]) -> Layout {
+        match second & Layout::IS_LIST {
+            0 => Layout::Run { id: first, address: second },
+            _ => Layout::List { shares: first, sheet: (second >> 32) as u16, entries: second as u32 },
+        }
+    }
+}
+
+/// One cache line.
 #[repr(C, align(64))]
 pub struct Slot {
     /// The offer's serial number in the high half, and its phase in the low.
     state: AtomicU64,
     length: AtomicU64,
-    /// The place of each role.
-    places: [[AtomicU64; 3]; 2],
+    /// The two parts of each role's place.
+    layouts: [[AtomicU64; 2]; 2],
+    gpus: [AtomicU32; 2],
     /// The serial number of the last offer whose outcome the receiver has seen.
     seen: AtomicU32,
 }
@@ -111,6 +141,10 @@ impl Slot {
         if word >> 32 == serial.into() { Phase::decode(word as u32) } else { Phase::Vacant }
     }
 
+    pub fn is(&self, serial: u32, phase: Phase) -> bool {
+        self.state.load(SeqCst) == state(serial, phase)
+    }
+
     /// Takes a step, unless the phase is no longer `from`.
     pub fn change(&self, serial: u32, from: Phase, to: Phase) -> bool {
         self.state.compare_exchange(state(serial, from), state(serial, to), SeqCst, SeqCst).is_ok()
@@ -119,11 +153,11 @@ impl Slot {
     /// Whether the receiver has no more use for it.
     pub fn is_released(&self) -> bool {
         let serial = self.serial();
-        self.phase(serial) == Phase::Vacant || self.seen.load(SeqCst) == serial
+        self.seen.load(SeqCst) == serial || self.is(serial, Phase::Vacant)
     }
 
     pub fn release(&self, serial: u32) {
-        self.seen.store(serial, SeqCst);
+        self.seen.store(serial, Release);
     }
 
     /// Puts a new offer in a released slot, and returns its serial number.
@@ -132,7 +166,7 @@ impl Slot {
         self.seen.store(serial.wrapping_sub(1), Relaxed);
         self.length.store(length, Relaxed);
         self.set_place(Role::Sender, from);
-        self.state.store(state(serial, Phase::Offered), SeqCst);
+        self.state.store(state(serial, Phase::Offered), Release);
         serial
     }
 
@@ -154,11 +188,12 @@ impl Slot {
     }
 
     pub fn place(&self, role: Role) -> Place {
-        let [id, address, gpu] = self.places[role as usize].each_ref().map(|word| word.load(Relaxed));
-        Place { id, address, gpu }
+        let layout = Layout::decode(self.layouts[role as usize].each_ref().map(|word| word.load(Relaxed)));
+        Place { layout, gpu: self.gpus[role as usize].load(Relaxed) }
     }
 
-    fn set_place(&self, role: Role, Place { id, address, gpu }: Place) {
-        self.places[role as usize].iter().zip([id, address, gpu]).for_each(|(word, value)| word.store(value, Relaxed));
+    fn set_place(&self, role: Role, Place { layout, gpu }: Place) {
+        self.layouts[role as usize].iter().zip(layout.encode()).for_each(|(word, value)| word.store(value, Relaxed));
+        self.gpus[role as usize].store(gpu, Relaxed);
     }
 }

@@ -27,6 +27,7 @@ fn measure(rank: &Rank) {
     drop(party);
     for (transports, length, rounds) in [(STAGED_MM, 64 << 20, 1), (STAGED_TCP, 1_000_000, 30)] {
         let party = Party::join(rank, transports);
+        first_stream(&party, transports, length);
         latency(&party, transports, 8);
         for kind in [Kind::Plain, Kind::Host] {
             stream(&party, transports, kind, length, 8, rounds);
@@ -41,10 +42,15 @@ fn spin<B: Source>(party: &Party, request: Request<'_, B>) {
     laneway_cuda_rig::party::finish(request);
 }
 
+/// Waits for the other process, serving it at full speed meanwhile.
+fn meet(party: &Party) {
+    [party.peer().send(2, ()), party.peer().receive(2, ())].into_iter().for_each(|request| spin(party, request));
+}
+
 /// Microseconds for one round: the median of five runs, after one to warm up.
 fn time(party: &Party, rounds: u32, mut round: impl FnMut()) -> f64 {
     let mut run = || {
-        party.rank.gather(&[], || _ = party.worker.progress());
+        meet(party);
         let start = Instant::now();
         (0..rounds).for_each(|_| round());
         start.elapsed().as_secs_f64() * 1e6 / f64::from(rounds)
@@ -88,6 +94,24 @@ fn stream(party: &Party, label: &str, kind: Kind, length: usize, window: usize, 
     report(party, format!("{label}: {kind:?}, windows of {window} x {length} B: {rate:.2} M/s, {bandwidth:.2} GB/s"));
 }
 
+/// One stream on a new endpoint with nothing to warm it up, so that connecting and pinning count.
+fn first_stream(party: &Party, label: &str, length: usize) {
+    const MESSAGES: usize = 100;
+    let (peer, buffer) = (party.peer(), Buffer::new(Kind::Plain, length));
+    meet(party);
+    let (start, mut first) = (Instant::now(), None);
+    let post = |_| if party.is_first() { peer.send(0, buffer.whole()) } else { peer.receive(0, buffer.whole()) };
+    for request in (0..MESSAGES).map(post).collect::<Vec<_>>() {
+        spin(party, request);
+        first.get_or_insert_with(|| start.elapsed());
+    }
+    let bandwidth = (MESSAGES * length) as f64 / start.elapsed().as_secs_f64() / 1e9;
+    report(
+        party,
+        format!("{label}: the first {MESSAGES} x {length} B: {bandwidth:.2} GB/s, the first after {first:.1?}"),
+    );
+}
+
 fn detection(party: &Party, label: &str) {
     let buffer = Buffer::new(Kind::Host, 64 * 8);
     let unknown: Vec<_> = (0..64).map(|at| buffer.part(at * 8..at * 8 + 8)).collect();
@@ -103,13 +127,15 @@ fn list_put(party: &Party) {
     let region = unsafe { context.register_raw(buffer.address as *mut u8, buffer.length, Access::ALL) }.unwrap();
     let remote = context.unpack(&party.meet(&region.key())[1]).unwrap();
     let ranges: Vec<_> = (0..4096).map(|at| at * 4096..at * 4096 + 2048).collect();
-    let each = time(party, 10, || {
-        if party.is_first() {
-            let list = List::new(ranges.iter().map(|range| buffer.part(range.start as usize..range.end as usize)));
-            spin(party, party.peer().put_list(&remote, &ranges, list));
-            spin(party, party.peer().flush());
+    let mut list = Some(List::new(ranges.iter().map(|range| buffer.part(range.start as usize..range.end as usize))));
+    let each = time(party, 100, || {
+        if let Some(pieces) = list.take().filter(|_| party.is_first()) {
+            let (put, flush) = (party.peer().put_list(&remote, &ranges, pieces), party.peer().flush());
+            spin(party, flush);
+            list = put.wait().ok().map(|done| done.buffer);
+            assert!(list.is_some());
         }
     });
-    party.rank.gather(&[], || _ = party.worker.progress());
+    meet(party);
     report(party, format!("list put and flush, 4096 x 2 KiB: {each:.0} us"));
 }

@@ -7,8 +7,6 @@ use crate::arithmetic::combine;
 use crate::state::{Driver, INVALID_HANDLE, INVALID_VALUE, MISALIGNED_ADDRESS, NOT_FOUND, Result, require};
 use crate::streams::Work;
 
-const PIECES_PER_LAUNCH: u32 = 170;
-
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Reduction {
@@ -22,14 +20,18 @@ pub struct Reduction {
 
 #[derive(Clone, Copy)]
 pub enum Function {
-    CopyPieces,
+    /// With room for so many pieces.
+    CopyList(u32),
+    CopyTable,
     Reduce,
 }
 
 impl Function {
     /// Each kernel's name, and the size of its parameter.
-    const ALL: [(Function, &str, usize); 2] = [
-        (Function::CopyPieces, "copy_pieces", PIECES_PER_LAUNCH as usize * 24),
+    const ALL: [(Function, &str, usize); 4] = [
+        (Function::CopyList(32), "copy_few", 32 * 24),
+        (Function::CopyList(170), "copy_list", 170 * 24),
+        (Function::CopyTable, "copy_table", 8),
         (Function::Reduce, "reduce", size_of::<Reduction>()),
     ];
 }
@@ -47,6 +49,13 @@ impl Driver {
         }
         self.check_reach(work.arrays[2], length, ordinal)?;
         self.copy([results.as_ptr() as u64, work.arrays[2], length], None)
+    }
+
+    /// A table is read only when its kernel runs, so one that has been overwritten by then shows.
+    pub fn gather_table(&self, address: u64, count: u32, ordinal: u32) -> Result {
+        let bytes = self.read(address, u64::from(count) * 24, ordinal)?;
+        let pieces = bytes.as_chunks::<8>().0.as_chunks::<3>().0;
+        pieces.iter().try_for_each(|piece| self.copy(piece.map(u64::from_le_bytes), Some(ordinal)))
     }
 
     fn read(&self, address: u64, length: u64, ordinal: u32) -> Result<Vec<u8>> {
@@ -69,7 +78,8 @@ functions! {
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let &(context, ref text) = driver.modules.get(&module).ok_or(INVALID_HANDLE)?;
         let (found, _, size) = Function::ALL.into_iter().find(|it| it.1 == name).ok_or(NOT_FOUND)?;
-        require(text.contains(&format!("{name}_param_0[{size}]")), NOT_FOUND)?;
+        let parameter = if size == 8 { format!(".u64 {name}_param_0\n") } else { format!("{name}_param_0[{size}]") };
+        require(text.contains(&parameter), NOT_FOUND)?;
         *function = driver.new_handle();
         driver.functions.insert(*function, (context, found));
     }
@@ -81,14 +91,16 @@ functions! {
         let &(context, function) = driver.functions.get(&function).ok_or(INVALID_HANDLE)?;
         require(context == driver.current()?.0, INVALID_HANDLE)?;
         require(columns > 0 && (1..1 << 16).contains(&rows), INVALID_VALUE)?;
-        let work = match function {
-            Function::CopyPieces => {
-                require(columns <= PIECES_PER_LAUNCH, INVALID_VALUE)?;
-                // SAFETY: the kernel's one parameter is a list with room for that many pieces.
-                Work::Gather(unsafe { slice::from_raw_parts(parameter.cast(), columns as usize) }.to_vec())
+        // SAFETY: each kernel's one parameter is what it is read as here.
+        let work = unsafe {
+            match function {
+                Function::CopyList(room) => {
+                    require(columns <= room, INVALID_VALUE)?;
+                    Work::Gather(slice::from_raw_parts(parameter.cast(), columns as usize).to_vec())
+                }
+                Function::CopyTable => Work::GatherTable(*parameter.cast(), columns),
+                Function::Reduce => driver.admit("launch reduce").map(|()| Work::Reduce(*parameter.cast()))?,
             }
-            // SAFETY: the kernel's one parameter is a reduction.
-            Function::Reduce => driver.admit("launch reduce").map(|()| Work::Reduce(unsafe { *parameter.cast() }))?,
         };
         driver.issue(stream, work)?;
     }

@@ -1,4 +1,4 @@
-//! A stand-in for `libcuda.so.1`, so that the CUDA plugins are tested where there is no GPU.
+//! A stand-in for `libcuda.so.1` and `libgdrapi.so.2`, so that the CUDA plugins are tested where there is no GPU.
 //!
 //! It is stricter than the driver where that finds bugs. The CPU faults if it touches a device address. A stream's
 //! work runs late, on a thread of its own. A kernel that touches unpinned host memory or another GPU's memory kills
@@ -25,6 +25,7 @@ macro_rules! functions {
 pub mod arithmetic;
 mod contexts;
 pub mod control;
+mod gdr;
 mod kernels;
 mod machine;
 mod memory;

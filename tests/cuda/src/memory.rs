@@ -9,6 +9,7 @@ use std::sync::Arc;
 use crate::state::{Driver, ILLEGAL_ADDRESS, INVALID_VALUE, Result, require};
 
 const CAPACITY: usize = 16 << 30;
+pub const GPU_PAGE: usize = 64 << 10;
 
 fn map(length: usize, rights: i32, flags: i32, file: i32) -> u64 {
     // SAFETY: the kernel chooses a free address.
@@ -17,9 +18,14 @@ fn map(length: usize, rights: i32, flags: i32, file: i32) -> u64 {
     address as u64
 }
 
-/// Addresses at which the CPU faults.
+/// Addresses at which the CPU faults, from the start of a GPU's page.
 pub fn reserve(length: usize) -> u64 {
-    map(length, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+    let length = length.next_multiple_of(4096);
+    let first = map(length + GPU_PAGE, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1);
+    let spare = first.next_multiple_of(GPU_PAGE as u64) - first;
+    unmap(first, spare as usize);
+    unmap(first + spare + length as u64, GPU_PAGE - spare as usize);
+    first + spare
 }
 
 pub fn unmap(address: u64, length: usize) {
@@ -34,7 +40,7 @@ pub struct Physical {
     pub length: usize,
     pub has_descriptor: bool,
     /// Where the stand-in itself reaches the bytes.
-    shadow: u64,
+    pub shadow: u64,
 }
 
 impl Physical {
@@ -156,16 +162,6 @@ functions! {
         driver.current()?;
         let is_allocated = |kind| matches!(kind, Kind::Plain | Kind::Managed | Kind::Pooled);
         unmap(address, driver.remove_range(address, is_allocated)?);
-    }
-
-    fn cuMemHostAlloc(driver, address: &mut u64, length: usize, _flags: u32) {
-        driver.current()?;
-        let base = map(length, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1);
-        *address = driver.add_range(base, length, Kind::Pinned, None);
-    }
-
-    fn cuMemFreeHost(driver, address: u64) {
-        unmap(address, driver.remove_range(address, |kind| kind == Kind::Pinned)?);
     }
 
     fn cuMemHostRegister_v2(driver, address: u64, length: usize, _flags: u32) {

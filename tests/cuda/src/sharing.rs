@@ -80,6 +80,18 @@ functions! {
         unmap(address, driver.remove_range(address, |kind| matches!(kind, Kind::Opened(..)))?);
     }
 
+    // The descriptor is the memory's own file, so an imitated adapter can map it.
+    fn cuMemGetHandleForAddressRange(driver, descriptor: &mut i32, address: u64, length: usize, _type: u32, _flags: u64) {
+        driver.current()?;
+        let memory = driver.memory_at(address, Kind::Plain).or_else(|_| driver.memory_at(address, Kind::Virtual))?;
+        require(length == memory.length.next_multiple_of(4096), INVALID_VALUE)?;
+        *descriptor = memory.file.try_clone().unwrap().into_raw_fd();
+    }
+
+    fn cuPointerSetAttribute(driver, _value: u64, _name: u32, address: u64) {
+        driver.memory_at(address, Kind::Plain)?;
+    }
+
     fn cuMemCreate(driver, handle: &mut u64, length: usize, properties: &Properties, _flags: u64) {
         *handle = driver.hold(Physical::new(driver.gpu(properties.location[1])?, length, properties.handle_types == 1));
     }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use crate::contexts::Context;
+use crate::gdr::Pin;
 use crate::kernels::Function;
 use crate::machine::Machine;
 use crate::memory::{Physical, Range};
@@ -39,6 +40,7 @@ pub struct Driver {
     pub ranges: BTreeMap<u64, Range>,
     /// The handles of `cuMemCreate` and its kin.
     pub physical: HashMap<u64, Arc<Physical>>,
+    pub pins: HashMap<u64, Pin>,
     pub calls: HashMap<String, u64>,
     /// The status with which each function fails, and how many more times.
     pub failures: HashMap<String, (u32, u64)>,

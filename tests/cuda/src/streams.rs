@@ -18,6 +18,8 @@ pub enum Work {
     /// A source, a destination and a length.
     Copy([u64; 3]),
     Gather(Vec<[u64; 3]>),
+    /// The address of a table of pieces, and how many it has.
+    GatherTable(u64, u32),
     Reduce(Reduction),
     Store(u64, u32),
     AwaitValue(u64, u32),
@@ -76,6 +78,7 @@ impl Driver {
             Work::Gather(ref pieces) => {
                 pieces.iter().try_for_each(|&it| self.copy(it, Some(self.contexts[&context].ordinal)))
             }
+            Work::GatherTable(address, count) => self.gather_table(address, count, self.contexts[&context].ordinal),
             Work::Reduce(ref work) => self.reduce(work, self.contexts[&context].ordinal),
             Work::Store(address, value) => word(address).map(|word| word.store(value, SeqCst)),
             Work::AwaitValue(address, value) => require(word(address)?.load(SeqCst) >= value, NOT_READY),
@@ -112,7 +115,7 @@ impl Driver {
 }
 
 functions! {
-    fn cuStreamCreate(driver, stream: &mut u64, _flags: u32) {
+    fn cuStreamCreateWithPriority(driver, stream: &mut u64, _flags: u32, _priority: i32) {
         let (context, _) = driver.current()?;
         *stream = driver.new_handle();
         driver.streams.insert(*stream, Stream { context, queue: VecDeque::new(), finished: 0 });

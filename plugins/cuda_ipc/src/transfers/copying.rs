@@ -2,16 +2,17 @@
 //!
 //! A side has one batch under way on a link at a time. Whatever gets ready meanwhile goes into the next, in one launch.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use laneway_cuda::{Copier, Flag, Gpu, Import};
+use laneway_cuda::{Copier, Flag, Gpu, TABLE};
 use laneway_plugin_api::{Code, Error, Piece, Result};
 
 use super::{Relation, Transfer, Transfers};
 use crate::board::Board;
-use crate::slot::{Failure, Phase, Place, Role};
+use crate::exports::Held;
+use crate::slot::{Failure, Layout, Phase, Place, Role};
 
 /// How long a transfer waits for the side whose turn it is. That may only be posting a burst, and stepping in costs a
 /// shared GPU two switches between processes, of 150 µs each.
@@ -23,14 +24,16 @@ pub(super) struct Crew {
     copiers: Vec<Copier>,
     batch: Option<Batch>,
     flag: Option<Flag>,
-    /// The number of the last batch that was started. Only that one can be under way, so numbers may wrap.
+    /// Empty between launches, and kept for its room.
+    claims: Claims,
+    /// The number of the last batch that was started. Only that one can be under way.
     number: u16,
 }
 
 struct Batch {
     copier: usize,
     started: Instant,
-    _mappings: Vec<Arc<Import>>,
+    _mappings: Vec<Held>,
 }
 
 /// Transfers that have been claimed for one launch.
@@ -39,7 +42,7 @@ struct Claims {
     /// The GPU that copies, and whether its kernels reach the other side's memory.
     launch: Option<(&'static Gpu, bool)>,
     pieces: Vec<Piece>,
-    mappings: Vec<Arc<Import>>,
+    mappings: Vec<Held>,
 }
 
 impl Crew {
@@ -51,8 +54,18 @@ impl Crew {
         self.batch.as_ref().map(|batch| batch.started)
     }
 
-    fn launch(&mut self, claims: Claims, board: &Board, number: u16) -> Result<()> {
-        let Some((gpu, may_gather)) = claims.launch else { return Ok(()) };
+    fn launch(&mut self, board: &Board, number: u16) -> Result<()> {
+        let mappings = std::mem::take(&mut self.claims.mappings);
+        let Some((gpu, may_gather)) = self.claims.launch.take() else { return Ok(()) };
+        let copier = self.copy(gpu, may_gather, board, number);
+        self.claims.pieces.clear();
+        (self.batch, self.number) =
+            (Some(Batch { copier: copier?, started: Instant::now(), _mappings: mappings }), number);
+        Ok(())
+    }
+
+    /// Starts the claimed pieces, and says on which copier.
+    fn copy(&mut self, gpu: &'static Gpu, may_gather: bool, board: &Board, number: u16) -> Result<usize> {
         let known = self.copiers.iter().position(|copier| copier.gpu().ordinal() == gpu.ordinal());
         let copier = known.unwrap_or(self.copiers.len());
         if known.is_none() {
@@ -64,31 +77,31 @@ impl Crew {
             none => none.insert(unsafe { Flag::new(gpu, &board.ours().finished) }?),
         };
         // SAFETY: neither side takes back a buffer that is being copied, and the batch holds the mappings.
-        unsafe { self.copiers[copier].copy_and_signal(&claims.pieces, may_gather, flag, number.into()) }?;
-        self.batch = Some(Batch { copier, started: Instant::now(), _mappings: claims.mappings });
-        self.number = number;
-        Ok(())
+        unsafe { self.copiers[copier].copy_and_signal(&self.claims.pieces, may_gather, flag, number.into()) }?;
+        Ok(copier)
     }
 }
 
 impl Transfer {
-    /// On one GPU, copies by two processes make it switch between them, so one side issues all. Otherwise the
-    /// receiver copies. The other side steps in if that one is not polling.
-    fn falls_to_this_side(&mut self, remote: &Place, relation: Relation, peer_is_copying: bool) -> bool {
-        let has_turn = match relation {
-            Relation::OtherProcess { this_side_is_elected } if remote.gpu == self.place.gpu => this_side_is_elected,
-            _ => self.role == Role::Receiver,
-        };
-        if peer_is_copying {
-            self.waiting_since = None;
-        }
-        has_turn || (!peer_is_copying && self.waiting_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE)
+    fn is_fetched(&self, board: &Board) -> bool {
+        self.slot(board).is(self.serial, Phase::Fetched)
     }
 
-    fn piece(&self, remote: u64) -> Piece {
-        let local = self.place.address;
-        let (source, destination) = if self.role == Role::Sender { (local, remote) } else { (remote, local) };
-        Piece { source, destination, length: self.length, registration: 0 }
+    /// On one GPU, copies by two processes make it switch between them, so one side issues all. Otherwise the
+    /// receiver copies.
+    fn has_turn(&self, remote: &Place, relation: Relation) -> bool {
+        match relation {
+            Relation::OtherProcess { this_side_is_elected } if remote.gpu == self.buffer.place.gpu => {
+                this_side_is_elected
+            }
+            _ => self.role == Role::Receiver,
+        }
+    }
+
+    /// Whether the peer, whose turn it is, has left it waiting for too long. `idle_at` is now, if the peer is idle.
+    fn is_overdue(&mut self, idle_at: Option<Instant>) -> bool {
+        self.waiting_since = idle_at.map(|now| self.waiting_since.unwrap_or(now));
+        idle_at.zip(self.waiting_since).is_some_and(|(now, since)| now - since >= PATIENCE)
     }
 
     /// Fails it if this side has claimed it for the batch `number`, which is not under way.
@@ -104,11 +117,11 @@ impl Transfers {
     /// Lets this side's batch go if it has ended, or if a `thorough` look finds that its GPU has faulted.
     pub fn end_batch(&mut self, thorough: bool) {
         let Some(batch) = &self.crew.batch else { return };
+        let fault = thorough.then(|| self.crew.copiers[batch.copier].check().err()).flatten();
+        // A GPU that has faulted writes no more, so both sides see the same number.
         if self.board.ours().finished.load(SeqCst) == self.crew.number.into() {
-            // Its transfers must be marked done before the next batch changes the number.
-            self.pending.iter().for_each(|transfer| _ = transfer.phase(&self.board));
             self.crew.batch = None;
-        } else if thorough && let Err(fault) = self.crew.copiers[batch.copier].check() {
+        } else if let Some(fault) = fault {
             self.fail_batch(self.crew.number, &fault);
             self.crew.batch = None;
         }
@@ -122,36 +135,55 @@ impl Transfers {
         if self.crew.is_busy() {
             return;
         }
-        let (number, mut claims) = (self.crew.number.wrapping_add(1), Claims::default());
-        let (board, is_mapped) = (&self.board, self.relation != Relation::SameProcess);
-        let peer_is_copying = self.is_copying();
-        for transfer in self.pending.iter_mut().filter(|transfer| transfer.phase(board) == Phase::Fetched) {
-            let slot = transfer.slot(board);
-            let remote = slot.place(transfer.role.other());
+        let (number, claims) = (self.crew.number.wrapping_add(1), &mut self.crew.claims);
+        let (board, imports) = (&self.board, (self.relation != Relation::SameProcess).then_some(&self.imports));
+        let mut idle_at = None;
+        for at in 0..self.pending.len() {
+            if claims.pieces.len() > TABLE / 2 || !self.pending[at].is_fetched(board) {
+                continue;
+            }
+            let remote = self.pending[at].slot(board).place(self.pending[at].role.other());
+            if !self.pending[at].has_turn(&remote, self.relation) {
+                let is_the_peers = |it: &Transfer| matches!(it.phase(board), Phase::Copying(by, _) if by != it.role);
+                let now = *idle_at.get_or_insert_with(|| (!self.pending.iter().any(is_the_peers)).then(Instant::now));
+                if !self.pending[at].is_overdue(now) {
+                    continue;
+                }
+            }
+            let transfer = &mut self.pending[at];
+            let (buffer, role) = (&transfer.buffer, transfer.role);
             // Mapping gives a GPU's kernels access to another's memory. Within a process, only the caller may.
-            let may_gather = is_mapped || remote.gpu == transfer.place.gpu;
-            let is_claimed = transfer.falls_to_this_side(&remote, self.relation, peer_is_copying)
-                && claims.launch.is_none_or(|it| it.0.ordinal() == transfer.gpu.ordinal() && it.1 == may_gather)
-                && (!is_mapped || self.imports.knows(&remote))
-                && slot.change(transfer.serial, Phase::Fetched, Phase::Copying(transfer.role, number));
+            let may_gather = imports.is_some() || remote.gpu == buffer.place.gpu;
+            let is_claimed =
+                claims.launch.is_none_or(|it| it.0.ordinal() == buffer.gpu.ordinal() && it.1 == may_gather)
+                    && imports.is_none_or(|imports| imports.knows(remote.layout))
+                    && transfer.slot(board).change(transfer.serial, Phase::Fetched, Phase::Copying(role, number));
             if !is_claimed {
                 continue;
             }
-            let address = match is_mapped.then(|| self.imports.map(&remote, transfer.length, transfer.gpu)) {
-                None => remote.address,
-                Some(Ok((address, mapping))) => {
-                    claims.mappings.push(mapping);
-                    address
-                }
-                Some(Err(cause)) => {
-                    transfer.fail(board, number, &cause);
-                    continue;
-                }
+            let (before, into) = (claims.pieces.len(), (&mut claims.pieces, &mut claims.mappings));
+            let paired = match remote.layout {
+                Layout::Run { .. } if buffer.length == 0 => Ok(()),
+                Layout::Run { id, address } => buffer.pair(
+                    role,
+                    &[[id, 0], [address, buffer.length]].map(|it| it.map(AtomicU64::new)),
+                    imports,
+                    into,
+                ),
+                Layout::List { sheet, entries, .. } => self
+                    .sheets
+                    .read(sheet, entries as usize)
+                    .and_then(|theirs| buffer.pair(role, theirs, imports, into)),
             };
-            claims.pieces.push(transfer.piece(address));
-            claims.launch = Some((transfer.gpu, may_gather));
+            match paired {
+                Ok(()) => claims.launch = Some((buffer.gpu, may_gather)),
+                Err(cause) => {
+                    claims.pieces.truncate(before);
+                    transfer.fail(board, number, &cause);
+                }
+            }
         }
-        if let Err(cause) = self.crew.launch(claims, board, number) {
+        if let Err(cause) = self.crew.launch(board, number) {
             self.fail_batch(number, &cause);
         }
     }

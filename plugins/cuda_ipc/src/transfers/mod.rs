@@ -1,19 +1,22 @@
 //! A link's offers and fetches, from posting to completion.
 
+mod buffers;
 mod copying;
 
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
-use laneway_cuda::{Driver, Gpu, nap};
+use laneway_cuda::{Driver, nap};
 use laneway_plugin_api::{Armed, Code, Error, Events, Key, Result, Span, Token};
 
+use self::buffers::Buffer;
 use self::copying::Crew;
-use crate::board::Board;
-use crate::exports::{Exports, Imports, Lease};
+use crate::board::{Board, SLOTS};
+use crate::exports::{Exports, Imports};
 use crate::mail::{Message, Outbox};
-use crate::slot::{Failure, Phase, Place, Role, Slot};
-use crate::socket::words;
+use crate::sheets::Sheets;
+use crate::slot::{Failure, Phase, Role, Slot};
 
 /// What the peer is to this side.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,10 +33,7 @@ struct Transfer {
     role: Role,
     slot: u8,
     serial: u32,
-    gpu: &'static Gpu,
-    place: Place,
-    length: u64,
-    _lease: Option<Lease>,
+    buffer: Buffer,
     /// Since when it has been ready for a peer that is not copying.
     waiting_since: Option<Instant>,
     /// Why this side has failed it.
@@ -41,21 +41,40 @@ struct Transfer {
 }
 
 impl Transfer {
+    fn new(token: Token, role: Role, (slot, serial): (u8, u32), buffer: Buffer) -> Transfer {
+        Transfer { token, role, slot, serial, buffer, waiting_since: None, cause: None }
+    }
+
     fn slot<'b>(&self, board: &'b Board) -> &'b Slot {
         let half = if self.role == Role::Sender { board.ours() } else { board.theirs() };
         &half.slots[usize::from(self.slot)]
     }
 
-    /// Its phase. Whichever side first sees that its batch has ended makes it done.
+    /// Tells the sender where its offer goes.
+    fn accept(&self, board: &Board) -> Result<()> {
+        let (slot, wanted) = (self.slot(board), self.buffer.length);
+        // The length is read between two looks at the phase, so it is this offer's.
+        let (before, offered, after) = (slot.phase(self.serial), slot.length(), slot.phase(self.serial));
+        let is_on_offer = [before, after] == [Phase::Offered; 2];
+        if is_on_offer && offered != wanted {
+            return Err(Code::Invalid.because(format!("an offer of {offered} bytes cannot be fetched into {wanted}")));
+        }
+        if !is_on_offer || !slot.fetch(self.serial, self.buffer.place) {
+            return Err(Code::Recalled.because("the offer was recalled, or has ended"));
+        }
+        Ok(())
+    }
+
+    /// Its phase, which is done once its batch has ended.
     fn phase(&self, board: &Board) -> Phase {
         let slot = self.slot(board);
         let phase = slot.phase(self.serial);
         let Phase::Copying(by, batch) = phase else { return phase };
         let copier = if by == self.role { board.ours() } else { board.theirs() };
-        if copier.finished.load(SeqCst) == batch.into() {
-            slot.change(self.serial, phase, Phase::Done);
-        }
-        slot.phase(self.serial)
+        // Every batch holds a slot until this side has seen its end, so the numbers cannot wrap in between.
+        let has_ended = (copier.finished.load(SeqCst) as u16).wrapping_sub(batch) < 1 << 15;
+        // A batch that has failed leaves its number to the next, but marks its transfers first.
+        if has_ended && slot.is(self.serial, phase) { Phase::Done } else { phase }
     }
 
     fn outcome(&self, board: &Board) -> Option<Result<u64>> {
@@ -79,40 +98,25 @@ pub struct Transfers {
     /// Dropped first: that waits for its copies, which write to the board.
     crew: Crew,
     pub board: Board,
+    sheets: Sheets,
     pub exports: Exports,
     pub imports: Imports,
     driver: Driver,
     relation: Relation,
     pending: Vec<Transfer>,
     /// Which of this side's slots are among the pending, and the one that was taken last.
-    is_taken: [bool; 256],
+    is_taken: [bool; SLOTS],
     last_taken: u8,
     /// Since when offers have found no slot.
     full_since: Option<Instant>,
 }
 
 impl Transfers {
-    pub fn new(driver: Driver, board: Board, relation: Relation) -> Transfers {
+    pub fn new(driver: Driver, (board, file): (Board, OwnedFd), relation: Relation) -> Transfers {
         let (crew, imports, pending, last_taken, full_since) = Default::default();
-        let (exports, is_taken) = (Exports::new(driver), [false; 256]);
-        Transfers { crew, board, exports, imports, driver, relation, pending, is_taken, last_taken, full_since }
-    }
-
-    /// Checks a buffer and shares its allocation. The transfer has no slot yet.
-    fn prepare(&mut self, role: Role, spans: &[Span], token: Token, outbox: &mut Outbox) -> Result<Transfer> {
-        let refuse = |cause: Error| Code::RefusedBuffer.because(cause.text().to_owned());
-        let &[span] = spans else { return Err(Code::RefusedBuffer.because("the buffer is not contiguous")) };
-        let (address, length) = (span.address.addr() as u64, span.length as u64);
-        let allocation = self.exports.find(address).filter(|allocation| allocation.holds(address, length));
-        let allocation =
-            allocation.ok_or_else(|| Code::RefusedBuffer.because("the buffer is not within one device allocation"))?;
-        let gpu = self.driver.gpu(allocation.gpu).map_err(refuse)?;
-        let _lease = match self.relation {
-            Relation::SameProcess => None,
-            Relation::OtherProcess { .. } => Some(self.exports.share(allocation, outbox).map_err(refuse)?),
-        };
-        let place = Place { id: allocation.id, address, gpu: (gpu.uuid() ^ gpu.uuid() >> 64) as u64 };
-        Ok(Transfer { token, role, slot: 0, serial: 0, gpu, place, length, _lease, waiting_since: None, cause: None })
+        let (exports, is_taken) = (Exports::new(driver), [false; SLOTS]);
+        let sheets = Sheets::new(file, board.has_connected);
+        Transfers { crew, board, sheets, exports, imports, driver, relation, pending, is_taken, last_taken, full_since }
     }
 
     /// Gives a ticket, or `None` if every slot is taken.
@@ -123,29 +127,21 @@ impl Transfers {
             self.full_since.get_or_insert_with(Instant::now);
             return Ok(None);
         };
-        let mut transfer = Transfer { slot, ..self.prepare(Role::Sender, from, token, outbox)? };
-        transfer.serial = transfer.slot(&self.board).offer(transfer.place, transfer.length);
+        let buffer = self.describe(from, outbox)?;
+        let serial = self.board.ours().slots[usize::from(slot)].offer(buffer.place, buffer.length);
         (self.is_taken[usize::from(slot)], self.last_taken, self.full_since) = (true, slot, None);
-        let ticket = [slot.into(), transfer.serial.into()].map(u64::to_le_bytes);
-        self.pending.push(transfer);
-        Ok(Key::new(ticket.as_flattened()))
+        self.pending.push(Transfer::new(token, Role::Sender, (slot, serial), buffer));
+        let [a, b, c, d] = serial.to_le_bytes();
+        Ok(Key::new(&[slot, a, b, c, d]))
     }
 
     pub fn fetch(&mut self, ticket: &Key, into: &[Span], token: Token, outbox: &mut Outbox) -> Result<()> {
-        let read = |([slot, serial], _): ([u64; 2], _)| u8::try_from(slot).ok().zip(u32::try_from(serial).ok());
-        let (slot, serial) =
-            words(ticket.as_bytes()).and_then(read).ok_or_else(|| Code::Invalid.because("the ticket is damaged"))?;
-        let transfer = Transfer { slot, serial, ..self.prepare(Role::Receiver, into, token, outbox)? };
-        let (slot, wanted) = (transfer.slot(&self.board), transfer.length);
-        // The length is read between two looks at the phase, so it is this offer's.
-        let (before, offered, after) = (slot.phase(serial), slot.length(), slot.phase(serial));
-        let is_on_offer = [before, after] == [Phase::Offered; 2];
-        if is_on_offer && offered != wanted {
-            return Err(Code::Invalid.because(format!("an offer of {offered} bytes cannot be fetched into {wanted}")));
-        }
-        if !is_on_offer || !slot.fetch(serial, transfer.place) {
-            return Err(Code::Recalled.because("the offer was recalled, or has ended"));
-        }
+        let Ok([slot, serial @ ..]) = <[u8; 5]>::try_from(ticket.as_bytes()) else {
+            return Err(Code::Invalid.because("the ticket is damaged"));
+        };
+        let serial = u32::from_le_bytes(serial);
+        let transfer = Transfer::new(token, Role::Receiver, (slot, serial), self.describe(into, outbox)?);
+        transfer.accept(&self.board).inspect_err(|_| transfer.buffer.release(&mut self.sheets))?;
         self.pending.push(transfer);
         let is_asleep = &self.board.theirs().is_asleep;
         if is_asleep.load(SeqCst) != 0 && is_asleep.swap(0, SeqCst) != 0 && outbox.is_empty() {
@@ -184,8 +180,11 @@ impl Transfers {
         self.end_batch(thorough);
         self.start_batch();
         self.pending.retain(|transfer| {
-            let Some(outcome) = transfer.outcome(&self.board).filter(|_| events.room() > 0) else { return true };
+            let Some(outcome) = (events.room() > 0).then(|| transfer.outcome(&self.board)).flatten() else {
+                return true;
+            };
             events.completion(transfer.token, outcome);
+            transfer.buffer.release(&mut self.sheets);
             match transfer.role {
                 Role::Sender => self.is_taken[usize::from(transfer.slot)] = false,
                 Role::Receiver => transfer.slot(&self.board).release(transfer.serial),

@@ -3,8 +3,10 @@
 use std::ffi::{CStr, c_char};
 use std::ops::Range;
 use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 
-use cudarc::driver::sys::{self, CUcontext};
+use cudarc::driver::sys::{self, CUcontext, CUstream};
 use laneway::Raw;
 
 /// Calls the driver, which must succeed.
@@ -57,6 +59,28 @@ pub fn fail(function: &CStr, status: sys::CUresult, times: u64) {
     // SAFETY: this is the control's signature.
     let control = unsafe { sys::culib().get::<extern "C" fn(*const c_char, u32, u64)>("stand_in_fail") };
     control.unwrap()(function.as_ptr(), status as u32, times);
+}
+
+/// Holds up a stream, as a long kernel would, until it is opened.
+pub struct Gate(&'static AtomicU32);
+
+impl Gate {
+    pub fn on(stream: CUstream) -> Gate {
+        #[repr(align(4096))]
+        struct Page(AtomicU32);
+        let word = &Box::leak(Box::new(Page(AtomicU32::new(0)))).0;
+        cu!(cuMemHostRegister_v2(word.as_ptr().cast(), 4, 3));
+        cu!(cuStreamWaitValue32_v2(stream, word.as_ptr() as u64, 1, 0));
+        Gate(word)
+    }
+
+    pub fn open(self) {}
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.0.store(1, SeqCst);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -43,6 +43,14 @@ impl Rank {
         self.gather(bytes, || thread::sleep(Duration::from_micros(200)))
     }
 
+    /// Makes the stand-in `libgdrapi.so.2` as well, for the contexts that any rank opens from now on.
+    pub fn install_gdrcopy(&self) {
+        if self.index == 0 {
+            symlink("libcuda.so.1", self.folder.join("libgdrapi.so.2")).unwrap();
+        }
+        self.meet(&[]);
+    }
+
     /// Ends this process as a crash would, which the job does not count as a failure.
     pub fn die(&self) {
         fs::write(self.folder.join(format!("done-{}", self.index)), "").unwrap();

@@ -11,7 +11,8 @@ use crate::log;
 
 pub const STAGED_MM: &str = "mm,cuda_copy";
 pub const STAGED_TCP: &str = "tcp,cuda_copy";
-pub const WITH_IPC: &str = "all";
+/// GDRCopy, where it is installed, would carry the short messages.
+pub const WITH_IPC: &str = "^gdr_copy";
 
 pub struct Party<'r> {
     pub rank: &'r Rank,

@@ -1,8 +1,9 @@
 //! cuda_copy, through the plugin ABI.
 
+use std::fs::File;
+use std::os::fd::FromRawFd;
+use std::os::unix::fs::FileExt;
 use std::ptr;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use laneway_conformance::{Subject, Verdict};
@@ -11,11 +12,16 @@ use laneway_plugin_api::host::{Logger, Plugin, Port};
 use laneway_plugin_api::{Armed, Class, Code, Level, Piece, Posted, Token};
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use laneway_cuda_rig::cuda::{Buffer, Kind, calls, use_gpu};
+use laneway_cuda_rig::cuda::{Buffer, Gate, Kind, calls, use_gpu};
 use laneway_cuda_rig::job::Rank;
 
-on_both!(1: both_plugins_conform, gathered_pieces_keep_their_bounds, a_wait_ends_after_the_callers_work);
-on_stand_in!(1: ready_pieces_share_a_launch, copies_cross_between_gpus);
+on_both!(1:
+    both_plugins_conform,
+    gathered_pieces_keep_their_bounds,
+    a_wait_ends_after_the_callers_work,
+    asking_for_a_dmabuf_does_no_harm,
+);
+on_stand_in!(1: ready_pieces_share_a_launch, copies_cross_between_gpus, a_dmabuf_holds_the_allocation);
 
 const PINNED: Class = Class::HOST.with(Class::PINNED);
 pub const GPU: Class = Class::named("cuda").with(Class::EXPORTABLE);
@@ -51,13 +57,16 @@ pub fn completions(port: &mut Port, count: usize) -> Vec<(Token, Option<Code>)> 
 }
 
 fn both_plugins_conform(_: &Rank) {
-    let entries: [(Entry, _); 2] =
-        [(laneway_cuda_copy::entry, "copies_wake_a_sleeper"), (laneway_cuda_ipc::entry, "room_wakes_a_busy_sender")];
-    for (entry, telling_case) in entries {
-        // SAFETY: the plugin is built with this ABI.
-        let report = unsafe { Subject::link(entry, "gpus") }.unwrap().run();
-        assert!(report.conforms() && report.0.contains(&(telling_case, Verdict::Passed)), "{report}");
-    }
+    assert_conforms(laneway_cuda_copy::entry, "copies_wake_a_sleeper");
+    assert_conforms(laneway_cuda_ipc::entry, "room_wakes_a_busy_sender");
+}
+
+/// Runs the conformance suite, with cuda_copy to provide device memory.
+pub fn assert_conforms(entry: Entry, telling_case: &'static str) {
+    // SAFETY: the plugins are built with this ABI.
+    let (subject, engine) = unsafe { (Subject::link(entry, "gpus"), Plugin::link(laneway_cuda_copy::entry)) };
+    let report = subject.unwrap().with_engine(engine.unwrap()).run();
+    assert!(report.conforms() && report.0.contains(&(telling_case, Verdict::Passed)), "{report}");
 }
 
 /// Posts a copy to the device for each source offset, destination offset and length, and checks every byte.
@@ -107,17 +116,40 @@ fn copies_cross_between_gpus(_: &Rank) {
     }
 }
 
+/// The dma-buf of an allocation that holds a pattern, and its offset there.
+fn dmabuf_of(kind: Kind) -> Option<(File, u64)> {
+    let (port, buffer) = (open(laneway_cuda_copy::entry), Buffer::holding(kind, &pattern(1, 5000)));
+    assert_eq!(port.domain().query(buffer.address + 77, false).unwrap().dmabuf, -1);
+    let found = port.domain().query(buffer.address + 77, true).unwrap();
+    assert!(found.allocation.address as u64 == buffer.address && buffer.read() == pattern(1, 5000));
+    // SAFETY: the descriptor is the caller's.
+    (found.dmabuf != -1).then(|| (unsafe { File::from_raw_fd(found.dmabuf) }, found.dmabuf_offset))
+}
+
+fn asking_for_a_dmabuf_does_no_harm(_: &Rank) {
+    use_gpu(0);
+    for kind in [Kind::Plain, Kind::Virtual { is_exportable: true }, Kind::Managed] {
+        let about = dmabuf_of(kind).map(|(file, offset)| (file.metadata().unwrap().len(), offset));
+        println!("{kind:?}: {about:?}");
+        assert!(about.is_none_or(|(length, offset)| length >= offset + 5000));
+    }
+}
+
+fn a_dmabuf_holds_the_allocation(_: &Rank) {
+    use_gpu(0);
+    let ((file, offset), mut bytes) = (dmabuf_of(Kind::Plain).unwrap(), vec![0; 5000]);
+    file.read_exact_at(&mut bytes, offset).unwrap();
+    assert!(bytes == pattern(1, 5000) && calls(c"cuPointerSetAttribute") == 1);
+    assert!(dmabuf_of(Kind::Managed).is_none());
+}
+
 fn a_wait_ends_after_the_callers_work(_: &Rank) {
     use_gpu(0);
     let (mut port, mut stream, mut event) = (open(laneway_cuda_copy::entry), ptr::null_mut(), ptr::null_mut());
-    let gate = port.domain().allocate(&PINNED, 4).unwrap().address;
-    // SAFETY: the memory is aligned, and never freed.
-    let (gate, address) = (unsafe { AtomicU32::from_ptr(gate.cast()) }, gate as u64);
-    gate.store(0, SeqCst);
-    cu!(cuStreamCreate(&mut stream, 1));
+    cu!(cuStreamCreateWithPriority(&mut stream, 1, 0));
     cu!(cuEventCreate(&mut event, 2));
-    for (turn, stream) in (1..).zip([stream, ptr::null_mut()]) {
-        cu!(cuStreamWaitValue32_v2(stream, address, turn, 0));
+    for stream in [stream, ptr::null_mut()] {
+        let gate = Gate::on(stream);
         cu!(cuEventRecord(event, stream));
         for (token, object, is_event) in [(1, stream as u64, false), (2, event as u64, true)] {
             // SAFETY: both are live.
@@ -128,7 +160,7 @@ fn a_wait_ends_after_the_callers_work(_: &Rank) {
             std::thread::sleep(nap);
             assert!(poll(&mut port).is_empty(), "a wait has ended early");
         }
-        gate.store(turn, SeqCst);
+        gate.open();
         let ended = completions(&mut port, 2);
         assert!(ended.contains(&(1, None)) && ended.contains(&(2, None)));
         assert_eq!(port.arm(), Ok(Armed::Asleep(None)));

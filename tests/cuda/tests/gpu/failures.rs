@@ -27,8 +27,9 @@ const WINDOW: [usize; 6] = [8, 8, 5000, 5000, 5000, 3 << 20];
 
 fn a_failed_call_costs_only_speed(rank: &Rank) {
     use_gpu(0);
-    let staging = [c"cuStreamCreate", c"cuEventCreate", c"cuEventRecord", c"cuMemHostAlloc"];
-    let ipc = [c"cuStreamCreate", c"cuIpcGetMemHandle", c"cuMemHostRegister_v2", c"cuStreamWriteValue32_v2"];
+    let staging = [c"cuStreamCreateWithPriority", c"cuEventCreate", c"cuEventRecord", c"cuMemHostRegister_v2"];
+    let ipc =
+        [c"cuStreamCreateWithPriority", c"cuIpcGetMemHandle", c"cuMemHostRegister_v2", c"cuStreamWriteValue32_v2"];
     let cases = staging.map(|function| (STAGED_MM, function)).into_iter().chain(ipc.map(|it| (WITH_IPC, it)));
     for (transports, function) in cases {
         let (party, before) = (Party::join(rank, transports), calls(function));
@@ -55,7 +56,7 @@ fn handles_that_do_not_open_are_staged_round(rank: &Rank) {
 }
 
 fn memory_that_cannot_be_pinned_is_staged_round(rank: &Rank) {
-    without(c"cuMemHostAlloc", rank, STAGED_MM);
+    without(c"cuMemHostRegister_v2", rank, STAGED_MM);
 }
 
 fn a_kernel_that_does_not_load_is_copied_round(rank: &Rank) {

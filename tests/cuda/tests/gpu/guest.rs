@@ -6,12 +6,12 @@ use cudarc::driver::sys::{self, CUresult};
 use laneway::Context;
 use laneway_testing::pair::{pattern, settings, worker};
 
-use laneway_cuda_rig::cuda::{Buffer, Kind, current_context, use_gpu};
+use laneway_cuda_rig::cuda::{Buffer, Kind, calls, current_context, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
 
 on_both!(2: host_memory_initialises_nothing, a_thread_keeps_the_context_that_it_has);
-on_stand_in!(2: no_other_gpu_gets_a_context);
+on_stand_in!(2: no_other_gpu_gets_a_context, host_memory_opens_no_gdrcopy);
 
 fn problems(context: &Context) -> Vec<Option<String>> {
     context.plugins().iter().filter(|it| it.name.starts_with("cuda")).map(|it| it.problem.clone()).collect()
@@ -33,6 +33,14 @@ fn host_memory_initialises_nothing(rank: &Rank) {
     drop(party);
     // SAFETY: there is room for the device.
     assert_eq!(unsafe { sys::cuDeviceGet(&mut 0, 0) }, CUresult::CUDA_ERROR_NOT_INITIALIZED);
+}
+
+fn host_memory_opens_no_gdrcopy(rank: &Rank) {
+    rank.install_gdrcopy();
+    let party = Party::join(rank, "all");
+    assert!(party.worker.context().plugins().iter().any(|it| it.name == "gdr_copy" && it.problem.is_none()));
+    party.pass((0, 1), Kind::Host, 1, &[8, 4 << 20]);
+    assert_eq!([c"gdr_open", c"cuInit"].map(calls), [0; 2]);
 }
 
 fn a_thread_keeps_the_context_that_it_has(rank: &Rank) {

@@ -8,9 +8,13 @@ extern crate laneway_cuda_rig;
 
 mod engine;
 mod failures;
+mod gdr;
 mod guest;
+mod lists;
 mod memory;
 mod offers;
 mod operations;
+mod ordering;
 mod reductions;
 mod routes;
+mod staging;

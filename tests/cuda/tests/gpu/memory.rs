@@ -109,7 +109,7 @@ fn what_can_be_exported_goes_directly(rank: &Rank) {
     for (kind, length, is_direct) in [
         (Kind::Plain, 3 * CHUNK, true),
         (exportable, CHUNK, true),
-        (exportable, 3 * CHUNK, false),
+        (exportable, 3 * CHUNK, true),
         (private, CHUNK, false),
         (private, 3 * CHUNK, false),
         (Kind::Pooled, 100_000, false),

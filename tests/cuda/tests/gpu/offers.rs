@@ -1,4 +1,4 @@
-//! cuda_ipc's offers, through the plugin ABI. The conformance suite tries offers only with host memory.
+//! cuda_ipc's offers, through the plugin ABI.
 
 use std::os::fd::AsRawFd;
 use std::time::Instant;

@@ -44,9 +44,8 @@ fn peer_access_goes_by_pairs_of_gpus(rank: &Rank) {
     }
 }
 
-fn windows(rank: &Rank, gpus: [i32; 2]) -> (usize, usize) {
-    use_gpu(gpus[rank.index]);
-    let party = Party::join(rank, "mm,cuda_copy,cuda_ipc");
+/// Says how many bytes were sent, and how many of them by cuda_ipc.
+fn windows(party: &Party) -> (usize, usize) {
     let lengths = (0..=22).map(|power| 1 << power);
     let window = |length: usize| {
         let (bytes, parts) = (pattern(length as u64, 64 * length), (0..64).map(|at| at * length..(at + 1) * length));
@@ -64,12 +63,16 @@ fn windows(rank: &Rank, gpus: [i32; 2]) -> (usize, usize) {
 }
 
 fn windows_of_every_size_arrive(rank: &Rank) {
-    let (total, direct) = windows(rank, [0, 0]);
+    use_gpu(0);
+    let (total, direct) = windows(&Party::join(rank, "mm,cuda_copy,cuda_ipc"));
     assert_eq!(direct, total);
 }
 
 fn windows_arrive_with_no_peer_access(rank: &Rank) {
-    assert_eq!(windows(rank, [0, 5]).1, 0);
+    rank.install_gdrcopy();
+    use_gpu([0, 5][rank.index]);
+    assert_eq!(windows(&Party::join(rank, "mm,cuda_copy,cuda_ipc,gdr_copy")).1, 0);
+    assert!(calls([c"gdr_copy_from_mapping", c"gdr_copy_to_mapping"][rank.index]) > 64);
 }
 
 fn gpus_are_known_however_they_were_chosen(rank: &Rank) {
@@ -108,7 +111,11 @@ fn workers_of_one_process_copy_directly(_: &Rank) {
 fn workers_of_one_process_open_no_handle(_: &Rank) {
     put_and_get_within_the_process([0, 0]);
     put_and_get_within_the_process([0, 5]);
-    assert_eq!([c"cuIpcGetMemHandle", c"cuIpcOpenMemHandle_v2", c"cuMemHostAlloc"].map(calls), [0; 3]);
+    assert_eq!(
+        [c"cuIpcGetMemHandle", c"cuIpcOpenMemHandle_v2", c"cuEventRecord"].map(calls),
+        [0; 3],
+        "staging records events"
+    );
 }
 
 fn put_and_get_within_the_process(gpus: [i32; 2]) {

@@ -1,0 +1,168 @@
+//! `libgdrapi`, which is opened at run time.
+
+use std::ffi::{CStr, c_int, c_ulong, c_void};
+use std::sync::{Arc, OnceLock};
+use std::{io, mem, process, ptr};
+
+use laneway_plugin_api::{Code, Result};
+
+/// The GPU's page, which is what can be pinned.
+pub const PAGE: u64 = 64 << 10;
+
+/// `gdr_t`.
+type Gdr = *mut c_void;
+
+/// `gdr_mh_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Handle(c_ulong);
+
+type Mover = unsafe extern "C" fn(Handle, *mut c_void, *const c_void, usize) -> c_int;
+
+/// Its functions. Those that answer a number answer zero or an `errno`.
+pub struct Library {
+    open: unsafe extern "C" fn() -> Gdr,
+    close: unsafe extern "C" fn(Gdr) -> c_int,
+    pin: unsafe extern "C" fn(Gdr, c_ulong, usize, u64, u32, *mut Handle) -> c_int,
+    unpin: unsafe extern "C" fn(Gdr, Handle) -> c_int,
+    map: unsafe extern "C" fn(Gdr, Handle, *mut *mut c_void, usize) -> c_int,
+    unmap: unsafe extern "C" fn(Gdr, Handle, *mut c_void, usize) -> c_int,
+    write: Mover,
+    read: Mover,
+}
+
+impl Library {
+    /// Loads it, once for the process and for good.
+    pub fn load() -> Result<&'static Library> {
+        static LOADED: OnceLock<Result<Library>> = OnceLock::new();
+        LOADED.get_or_init(Library::open).as_ref().map_err(Clone::clone)
+    }
+
+    fn open() -> Result<Library> {
+        // SAFETY: loading it runs nothing that affects the process.
+        let library = unsafe { libc::dlopen(c"libgdrapi.so.2".as_ptr(), libc::RTLD_LAZY) };
+        if library.is_null() {
+            return Err(Code::Unsupported.because("it has no device here: libgdrapi.so.2 cannot be loaded"));
+        }
+        // SAFETY: these are the signatures of version 2.
+        unsafe {
+            Ok(Library {
+                open: function(library, c"gdr_open")?,
+                close: function(library, c"gdr_close")?,
+                pin: function(library, c"gdr_pin_buffer")?,
+                unpin: function(library, c"gdr_unpin_buffer")?,
+                map: function(library, c"gdr_map")?,
+                unmap: function(library, c"gdr_unmap")?,
+                write: function(library, c"gdr_copy_to_mapping")?,
+                read: function(library, c"gdr_copy_from_mapping")?,
+            })
+        }
+    }
+}
+
+/// # Safety
+/// The library is loaded, and `F` is a pointer to a function with the signature of the one called `name`.
+unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Result<F> {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        let found = libc::dlsym(library, name.as_ptr());
+        let lacks =
+            || Code::Unsupported.because(format!("libgdrapi.so.2 lacks {name:?}; install GDRCopy 2.0 or later"));
+        (!found.is_null()).then(|| mem::transmute_copy(&found)).ok_or_else(lacks)
+    }
+}
+
+fn check(doing: &str, status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(Code::RefusedBuffer.while_doing(doing, io::Error::from_raw_os_error(status))) }
+}
+
+/// A connection to the kernel module, for one port.
+pub struct Session {
+    library: &'static Library,
+    gdr: Gdr,
+    /// A forked child shares the connection, and must leave it be.
+    owner: u32,
+}
+
+// SAFETY: it belongs to no thread, and only its port and that port's pages, which move together, use it.
+unsafe impl Send for Session {}
+// SAFETY: as above.
+unsafe impl Sync for Session {}
+
+impl Session {
+    pub fn open(library: &'static Library) -> Result<Arc<Session>> {
+        // SAFETY: the call has no conditions.
+        let gdr = unsafe { (library.open)() };
+        if gdr.is_null() {
+            let text = "GDRCopy cannot open /dev/gdrdrv; load its kernel module, or leave gdr_copy out of `transports`";
+            return Err(Code::RefusedClasses.because(text));
+        }
+        Ok(Arc::new(Session { library, gdr, owner: process::id() }))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if process::id() == self.owner {
+            // SAFETY: it is open, and every page has held it.
+            unsafe { (self.library.close)(self.gdr) };
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    ToDevice,
+    ToHost,
+}
+
+/// A page of device memory that the CPU can reach.
+pub struct Page {
+    session: Arc<Session>,
+    handle: Handle,
+    mapping: Option<*mut c_void>,
+}
+
+// SAFETY: a mapping belongs to no thread.
+unsafe impl Send for Page {}
+
+impl Page {
+    /// Pins and maps the page at `address`, which is a multiple of [`PAGE`].
+    pub fn open(session: Arc<Session>, address: u64) -> Result<Page> {
+        let (library, gdr, mut handle, mut mapping) = (session.library, session.gdr, Handle(0), ptr::null_mut());
+        // SAFETY: the session is open, the module checks the address, and each call writes only its result.
+        unsafe {
+            check("pin device memory", (library.pin)(gdr, address as c_ulong, PAGE as usize, 0, 0, &mut handle))?;
+            let mut page = Page { session, handle, mapping: None };
+            check("map device memory", (library.map)(gdr, handle, &mut mapping, PAGE as usize))?;
+            page.mapping = Some(mapping);
+            Ok(page)
+        }
+    }
+
+    /// # Safety
+    /// The bytes at `offset` lie within the page, its memory has not been freed, and `host` is valid for as many.
+    pub unsafe fn copy(&self, direction: Direction, host: u64, offset: u64, length: u64) -> Result<()> {
+        let device = self.mapping.unwrap_or_default().wrapping_byte_add(offset as usize);
+        let (host, library) = (ptr::with_exposed_provenance_mut(host as usize), self.session.library);
+        let (mover, to, from) = match direction {
+            Direction::ToDevice => (library.write, device, host),
+            Direction::ToHost => (library.read, host, device),
+        };
+        // SAFETY: the caller vouches for both.
+        check("copy through a mapping", unsafe { mover(self.handle, to, from, length as usize) })
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        let Session { library, gdr, owner } = *self.session;
+        if process::id() == owner {
+            // SAFETY: the mapping and the pin are this page's own.
+            unsafe {
+                self.mapping.inspect(|&mapping| _ = (library.unmap)(gdr, self.handle, mapping, PAGE as usize));
+                (library.unpin)(gdr, self.handle);
+            }
+        }
+    }
+}
