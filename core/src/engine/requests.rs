@@ -78,6 +78,8 @@ pub(super) struct Request {
     pub status: Status,
     /// What the user is to be told once it has ended.
     token: Option<NonZeroU64>,
+    /// The layer above wants to hear when it ends.
+    is_watched: bool,
     extra: Option<Box<Extra>>,
 }
 
@@ -85,8 +87,6 @@ pub(super) struct Request {
 #[derive(Default)]
 pub(super) struct Extra {
     error: Option<Box<Error>>,
-    /// The layer above wants to hear when it ends.
-    is_watched: bool,
     deadline: Option<Time>,
     /// The scope that lent its buffer.
     scope: Option<u64>,
@@ -150,6 +150,10 @@ impl Requests {
         if let Some(token) = request.token.take() {
             self.reports.push_back((key, token));
         }
+        if request.is_watched {
+            request.is_watched = false;
+            self.ended.push_back(key);
+        }
         true
     }
 
@@ -179,12 +183,12 @@ impl Engine {
         };
         request.state = State::Done;
         self.requests.reports.extend(request.token.take().map(|token| (key, token)));
+        self.requests.ended.extend(std::mem::take(&mut request.is_watched).then_some(key));
         if result.is_ok() && request.extra.is_none() {
             return;
         }
-        let Extra { is_watched, deadline, scope, epoch, internal, .. } = std::mem::take(request.extra());
+        let Extra { deadline, scope, epoch, internal, .. } = std::mem::take(request.extra());
         request.extra().error = result.clone().err().map(Box::new);
-        self.requests.ended.extend(is_watched.then_some(key));
         self.requests.loans -= usize::from(scope.is_some());
         if let Some(deadline) = deadline {
             self.timers.remove(&(deadline, Timer::Deadline(key)));
@@ -231,7 +235,7 @@ impl Engine {
         if request.state.is_done() {
             self.requests.ended.push_back(key);
         } else {
-            request.extra().is_watched = true;
+            request.is_watched = true;
         }
     }
 
@@ -261,8 +265,7 @@ impl Engine {
     /// Forgets a receive if no message has matched it, and says whether that was so.
     pub fn retract(&mut self, key: RequestKey) -> bool {
         let Some(request) = self.requests.all.get_mut(key).filter(|it| it.state == State::Posted) else { return false };
-        request.token = None;
-        request.extra.iter_mut().for_each(|extra| extra.is_watched = false);
+        (request.token, request.is_watched) = (None, false);
         self.cancel(key, Error::Cancelled);
         self.collect(key);
         true

@@ -55,7 +55,7 @@ impl Posted {
 
     /// Takes the oldest receive that matches, if it `suits`.
     pub fn take(&mut self, tag: u64, origin: u64, suits: impl FnOnce(&Receive) -> bool) -> Option<Receive> {
-        let mut found = self.look_up(tag, origin);
+        let mut found = if self.forms.is_empty() { None } else { self.look_up(tag, origin) };
         if found.is_none() {
             if let Some(at) = self.recent.iter().take(NEAR).position(|it| it.pattern.matches(tag, origin)) {
                 return if suits(&self.recent[at]) { self.recent.remove(at) } else { None };
@@ -66,6 +66,14 @@ impl Posted {
             }
         }
         self.unindex(found.filter(suits)?.request)
+    }
+
+    /// Whether a glance shows that no receive matches.
+    #[inline]
+    pub fn lacks(&self, tag: u64, origin: u64) -> bool {
+        self.forms.is_empty()
+            && self.recent.len() <= NEAR
+            && !self.recent.iter().any(|it| it.pattern.matches(tag, origin))
     }
 
     fn look_up(&self, tag: u64, origin: u64) -> Option<Receive> {

@@ -58,11 +58,11 @@ unsafe fn keep_unexpected(
     unexpected: &mut Unexpected,
     spares: &mut Spares,
     room: &mut Room,
-    peer: EndpointId,
+    (peer, kind): (EndpointId, Kind),
     tag: u64,
     data: Span,
 ) -> bool {
-    let arrival = unexpected.push_eager(Arrival::eager(peer, Kind::TAGGED, tag, data.length, Bytes::new()));
+    let arrival = unexpected.push_eager(Arrival::eager(peer, kind, tag, data.length, Bytes::new()));
     // SAFETY: the caller vouches for the data.
     arrival.map(|arrival| unsafe { hold(arrival, spares, room, data) }).is_some()
 }
@@ -103,7 +103,7 @@ impl Engine {
         kind: Kind,
         events: &[Event],
     ) -> usize {
-        let Engine { connections, posted, unexpected, requests, active, spares, room, .. } = self;
+        let Engine { connections, posted, unexpected, library, requests, active, spares, room, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         let (peer, credit) = (connection.id, connection.allowance.left());
         let (count, bytes) = match kind {
@@ -118,7 +118,7 @@ impl Engine {
                         // SAFETY: the caller vouches for the data.
                         return unsafe {
                             if posted.is_empty() {
-                                keep_unexpected(unexpected, spares, room, peer, tag, data)
+                                keep_unexpected(unexpected, spares, room, (peer, kind), tag, data)
                             } else {
                                 match_out_of_turn(posted, requests, peer, tag, data)
                             }
@@ -136,6 +136,14 @@ impl Engine {
                     true
                 },
             ),
+            Kind::LIBRARY => take_run(events, link, Kind::LIBRARY, credit, |tag, data| {
+                // SAFETY: the caller vouches for the data.
+                unsafe {
+                    match_out_of_turn(&mut library.0, requests, peer, tag, data)
+                        || library.0.lacks(tag, peer.origin)
+                            && keep_unexpected(&mut library.1, spares, room, (peer, kind), tag, data)
+                }
+            }),
             Kind::STREAM => take_run(
                 events,
                 link,

@@ -97,9 +97,12 @@ impl Engine {
         self.send_plain(id, Kind::LIBRARY, tag, data)
     }
 
+    #[inline]
     pub fn receive_library(&mut self, tag: u64, from: Option<EndpointId>, sink: Data) -> RequestKey {
         let (pattern, unexpected) = (Pattern::of(tag.into(), from), &mut self.library.1);
-        if let Some(arrival) = unexpected.find(&pattern).and_then(|key| unexpected.remove(key)) {
+        if !unexpected.is_empty()
+            && let Some(arrival) = unexpected.find(&pattern).and_then(|key| unexpected.remove(key))
+        {
             return self.receive_claimed(arrival, sink);
         }
         if let Some(Err(error)) = from.map(|id| self.expect_from(id)) {
