@@ -153,8 +153,9 @@ pub unsafe extern "C" fn laneway_worker_open(context: *mut Context, worker: *mut
 /// until what was sent no longer depends on this process.
 ///
 /// Receives are cancelled, and sends go on for at most the setting `close_timeout`; past that this answers
-/// [`ERROR_TIMED_OUT`], and the worker is gone all the same. Callbacks still run, but their calls on the worker fail
-/// with [`ERROR_CLOSED`]. A callback or a handler cannot close its worker.
+/// [`ERROR_TIMED_OUT`], and the worker is gone all the same. A peer that was stopped in mid-copy may then still touch
+/// a request's buffer. Callbacks still run, but their calls on the worker fail with [`ERROR_CLOSED`]. A callback or a
+/// handler cannot close its worker.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_worker_close(worker: *mut Worker) -> Status {
     guard(|| {

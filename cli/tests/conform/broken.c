@@ -24,6 +24,7 @@ enum fault {
     FALSE_CLAIM,
     UNKNOWN_MEMORY,
     LOST_COMPLETION,
+    WRONG_REDUCTION,
     CRASH,
     CRASH_IN_DISCOVERY,
     EXIT,
@@ -69,6 +70,13 @@ static lwp_status send_bulk(lwp_handle port, lwp_link_id link, lwp_head head, lw
     return sound.send_bulk(port, link, head, prefix, body, fault == FALSE_LIST_LIMIT && count > 8 ? 8 : count, token);
 }
 
+static lwp_status reduce(lwp_handle port, lwp_array work, const lwp_class *class_, lwp_token token) {
+    lwp_reduction first = *(const lwp_reduction *)work.first;
+    if (fault != WRONG_REDUCTION || first.operation != 4) return sound.reduce(port, work, class_, token);
+    first.operation = 3;
+    return sound.reduce(port, (lwp_array){&first, 1, sizeof first}, class_, token);
+}
+
 static void close_link(lwp_handle port, lwp_link_id link, uint32_t graceful) {
     if (fault == CRASH) raise(SIGSEGV), raise(SIGSEGV); /* Rust's handler lets the first pass. */
     if (fault == EXIT) exit(0);
@@ -84,7 +92,8 @@ const lwp_table *laneway_plugin_broken(void) {
     table.discover = discover;
     table.poll = poll_port;
     table.send_bulk = sound.send_bulk ? send_bulk : NULL;
-    table.close = close_link;
+    table.close = sound.close ? close_link : NULL;
+    table.reduce = sound.reduce ? reduce : NULL;
     if (fault == NEWER_MAJOR) table.major++;
     if (fault == MISSING_FUNCTION) table.commit = NULL;
     tables[0] = table;

@@ -6,7 +6,7 @@ mod common;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use common::{COMMAND, Ended, laneway, run};
+use common::{COMMAND, Ended, StandIn, laneway, run};
 use tempfile::TempDir;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
@@ -33,8 +33,9 @@ fn example(folder: &Path) -> PathBuf {
     compile(folder, "unix", "examples/plugins/unix/unix.c", &[])
 }
 
+/// Runs the command, with a stand-in for the GPU's driver.
 fn conform(plugin: impl AsRef<Path>, options: &str) -> Ended {
-    run(laneway(&format!("conform {options}")).arg(plugin.as_ref()))
+    run(StandIn::new().add_to(laneway(&format!("conform {options}")).arg(plugin.as_ref())))
 }
 
 /// Runs the command on the example or a bundled plugin, with a fault added.
@@ -113,6 +114,14 @@ fn a_claim_with_no_function_behind_it_is_condemned() {
 fn a_claim_that_cannot_be_tried_is_not_passed() {
     let text = with_fault("unix", "UNKNOWN_MEMORY", "--case limit").text();
     assert!(text.contains("UNTRIED offers_keep_their_limits") && text.contains("1 untried"), "{text}");
+}
+
+#[test]
+fn claims_on_device_memory_are_tried_by_way_of_an_engine() {
+    let text = conform("cuda_ipc", "--case offers_keep").text();
+    assert!(text.contains("passed  offers_keep_their_limits"), "{text}");
+    let ended = with_fault("cuda_copy", "WRONG_REDUCTION", "--case reductions");
+    assert_condemned(ended, &["FAILED", "claims reduce", "the maximum of"]);
 }
 
 #[test]

@@ -50,6 +50,7 @@ fn the_archive_works_for_an_ordinary_user_after_a_move() {
     assert_says(&folder.run("\"$moved/bin/laneway\" perf"), &["mm/memory", "tcp/lo"]);
 
     folder.write("client.c", include_str!("../../c/ucx_client.c"));
-    let client = folder.run("cc client.c -ldl -o client; \"$moved/bin/laneway\" run ./client");
-    assert_says(&client, &["with space é/lib/laneway/libucp.so.0", "read its configuration"]);
+    assert_says(&folder.run("./linked run true || echo refused"), &["cannot be preloaded; move it", "refused"]);
+    let client = folder.run("mv \"$moved\" again; cc client.c -ldl -o client; again/bin/laneway run ./client");
+    assert_says(&client, &["again/lib/laneway/libucp.so.0", "read its configuration"]);
 }

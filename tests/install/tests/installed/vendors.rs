@@ -83,7 +83,7 @@ fn assert_staged(plugins: &Path) {
         let endpoint = near.connect(&far.address()).unwrap();
         finish!([&near, &far], endpoint.connected()).unwrap();
         let routes = format!("{:?}", endpoint.explain(Class::named("toy"), Class::named("toy")).unwrap().thresholds);
-        assert_says(&routes, &["toy/toy0", &format!("{transport}/")]);
+        assert_says(&routes, &["toy to host", "toy from host", &format!("{transport}/")]);
     }
 }
 
