@@ -99,7 +99,6 @@ typedef int32_t lwp_status;
 #define LWP_DEVICE_FLAGS_ON_DEMAND 8
 /* It is used only where the setting `transports` names its plugin. */
 #define LWP_DEVICE_FLAGS_OPT_IN 16
-
 /* A peer's put may land after this end of its link is down, so hosts take no messages by puts. */
 #define LWP_DEVICE_FLAGS_CONNECTIONLESS 32
 

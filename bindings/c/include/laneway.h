@@ -127,8 +127,9 @@ laneway_status laneway_worker_open(laneway_context *context, laneway_worker **wo
  * until what was sent no longer depends on this process.
  *
  * Receives are cancelled, and sends go on for at most the setting `close_timeout`; past that this answers
- * LANEWAY_ERROR_TIMED_OUT, and the worker is gone all the same. Callbacks still run, but their calls on the worker
- * fail with LANEWAY_ERROR_CLOSED. A callback or a handler cannot close its worker.
+ * LANEWAY_ERROR_TIMED_OUT, and the worker is gone all the same. A peer that was stopped in mid-copy may then still
+ * touch a request's buffer. Callbacks still run, but their calls on the worker fail with LANEWAY_ERROR_CLOSED. A
+ * callback or a handler cannot close its worker.
  */
 laneway_status laneway_worker_close(laneway_worker *worker);
 

@@ -99,6 +99,8 @@ typedef int32_t lwp_status;
 #define LWP_DEVICE_FLAGS_ON_DEMAND 8
 /* It is used only where the setting `transports` names its plugin. */
 #define LWP_DEVICE_FLAGS_OPT_IN 16
+/* A peer's put may land after this end of its link is down, so hosts take no messages by puts. */
+#define LWP_DEVICE_FLAGS_CONNECTIONLESS 32
 
 /* A class of memory: a kind that a plugin names, the device that holds it, and flags. */
 typedef struct lwp_class {
@@ -130,7 +132,7 @@ typedef uint32_t lwp_operation;
 #define LWP_OPERATION_OFFER 5
 /* An atomic on registered memory of the peer. The sizes are the word's. */
 #define LWP_OPERATION_ATOMIC 6
-/* Memory that this domain allocates can be mapped by a peer on the same host. */
+/* Memory that this domain allocates can be mapped by a peer on the same host. An engine can pin such memory. */
 #define LWP_OPERATION_MAP 7
 /* A memory engine's local copy. */
 #define LWP_OPERATION_COPY 8
