@@ -115,7 +115,7 @@ impl Run<'_> {
         self.stop_faults();
         let waits = |op: &Op| matches!(op.kind, Kind::Receive { .. } | Kind::ReceiveLibrary { .. } | Kind::Read);
         let has_drained = |run: &mut Self| !run.take_leftovers() && run.pending().all(|(_, op)| waits(op));
-        self.settle(has_drained);
+        self.settle(|run| has_drained(run) && run.sides.iter().all(Side::is_connected));
 
         // Whatever went before, the two can still reach each other.
         let adds = [0, 1].map(|side| {

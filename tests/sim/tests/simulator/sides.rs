@@ -117,6 +117,10 @@ impl Side {
         Side { door, worker, process, generation, endpoint, life, nap, windows, counter, last_active }
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.endpoint.is_some_and(|(id, _)| self.worker.endpoint(id).route(0).is_ok())
+    }
+
     /// Drops its workers, and returns its memory.
     pub fn end(mut self) -> Vec<Window> {
         self.windows.push(self.counter);
