@@ -3,11 +3,11 @@
 use std::iter;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use laneway_plugin_api::Result;
 
+use crate::atomic::AtomicU64;
 use crate::memory::{Apart, Atomics, Mapping, Pages, Shared, sealed_file};
 
 /// Links whose numbers differ by a multiple of this share a bit.

@@ -7,6 +7,8 @@ mod bell;
 mod domain;
 mod link;
 mod memory;
+#[cfg(all(test, feature = "loom"))]
+mod model;
 mod offer;
 mod peer;
 mod port;
@@ -15,5 +17,11 @@ mod ring;
 mod segment;
 mod setup;
 mod system;
+
+#[cfg(not(all(test, feature = "loom")))]
+use std::sync::atomic;
+
+#[cfg(all(test, feature = "loom"))]
+use model::atomic;
 
 laneway_plugin_api::export_plugin!(transport "mm": domain::Memory);

@@ -4,7 +4,6 @@ use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use laneway_plugin_api::{Code, Result};
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -12,6 +11,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
+use crate::atomic::AtomicU64;
 use crate::system::failed;
 
 /// Makes a file of `length` zeros, which takes no memory yet and can never change its size.

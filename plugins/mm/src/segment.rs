@@ -2,11 +2,11 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use laneway_plugin_api::{LinkId, Result};
 
+use crate::atomic::AtomicU64;
 use crate::memory::{Apart, Atomics, Mapping, Pages, Shared, sealed_file};
 use crate::offer::Slots;
 use crate::ring::{LARGE, SMALL};

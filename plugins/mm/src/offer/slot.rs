@@ -5,9 +5,9 @@
 //! that finds another offer in its slot therefore knows that it has succeeded.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+use crate::atomic::AtomicU64;
 use crate::memory::Atomics;
 
 /// The offers of one direction.

@@ -6,13 +6,13 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::abi::MAX_LINKS;
 use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
 use slab::Slab;
 
+use crate::atomic::fence;
 use crate::bell::{self, Bell};
 use crate::link::{Link, ended};
 use crate::offer::Workshop;

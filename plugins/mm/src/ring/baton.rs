@@ -4,13 +4,13 @@
 //! be fetched from the reader first. That saves about a quarter of a round trip. The side that read the line last holds
 //! it. A frame in it names its place among the ring's frames, so the two keep one order.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{Events, Head, LinkId};
 
 use super::{Cursor, INLINE, copy_short};
+use crate::atomic::AtomicU64;
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 

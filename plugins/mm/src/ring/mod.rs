@@ -11,13 +11,12 @@ mod baton;
 mod reader;
 mod writer;
 
-use std::sync::atomic::AtomicU64;
-
 pub use baton::Baton;
 pub use reader::{Corrupt, Reader};
 use writer::copy_short;
 pub use writer::{Allowance, Writer};
 
+use crate::atomic::AtomicU64;
 use crate::memory::Pages;
 use crate::segment::Notices;
 

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::fence;
 use std::{mem, ptr, slice};
 
 use laneway_plugin_api::Head;
 
 use super::{Baton, Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
+use crate::atomic::fence;
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 
