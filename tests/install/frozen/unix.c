@@ -261,7 +261,8 @@ static lwp_event serve(struct port *port, lwp_link_id id, struct packet *in) {
             watch(port, EPOLL_CTL_MOD, link->socket, id, EPOLLIN);
             return (lwp_event){.kind = LWP_EVENT_LINK_UP, .link = id};
         }
-        return errno == EAGAIN ? (lwp_event){0} : end_link(port, id, LWP_CODE_UNREACHABLE, "no such port on this host");
+        if (errno == EAGAIN) return (lwp_event){0};
+        return end_link(port, id, LWP_CODE_UNREACHABLE, "no such port on this host");
     }
     if (link->held && send_held(link)) {
         watch(port, EPOLL_CTL_MOD, link->socket, id, EPOLLIN);
