@@ -96,7 +96,7 @@ fn senders_that_overflow_the_shared_receive_queue_wait_for_its_owner() {
     let senders: Vec<_> = (0..SENDERS).map(|_| first.context().worker().unwrap()).collect();
     let everyone: Vec<_> = senders.iter().chain([&receiver]).collect();
     let endpoints: Vec<_> = senders.iter().map(|sender| sender.connect(&receiver.address()).unwrap()).collect();
-    endpoints.iter().for_each(|endpoint| drop(finish!(everyone, endpoint.flush()).unwrap()));
+    endpoints.iter().for_each(|endpoint| _ = finish!(everyone, endpoint.flush()).unwrap());
 
     for (tag, endpoint) in (0..).zip(&endpoints) {
         (0..MESSAGES).for_each(|serial| endpoint.send_copy(tag, &serial.to_le_bytes()).detach());
@@ -120,7 +120,7 @@ fn atomics_that_verbs_lacks_lose_no_update_to_a_rival() {
     let region = owner.context().register(vec![0; 8], Access::ADAPTER_ATOMIC | Access::READ).unwrap();
     let remote = first.context().unpack(&region.key()).unwrap();
     let rivals = [&first, &second].map(|rival| rival.connect(&owner.address()).unwrap());
-    rivals.iter().for_each(|rival| drop(finish!([&first, &second, &owner], rival.connected()).unwrap()));
+    rivals.iter().for_each(|rival| _ = finish!([&first, &second, &owner], rival.connected()).unwrap());
 
     let set = |bit: usize| rivals[bit % 2].fetch_atomic(&remote, 0, AtomicOp::Or(1_u64 << bit));
     let requests: Vec<_> = (0..64).map(set).collect();
