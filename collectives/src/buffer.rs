@@ -42,14 +42,14 @@ impl Memory {
     pub(crate) const EMPTY: Memory = Memory { address: std::ptr::null_mut(), count: 0, is_known_as_host: true };
 
     /// The class of the device that holds it, unless that is the host.
-    #[inline]
+    #[inline(always)]
     fn device(self, context: &Context) -> Option<Class> {
         let class = (!self.is_known_as_host && self.count > 0).then(|| context.class_of(self.address))?;
         (!class.is_host()).then_some(Class { flags: 0, ..class })
     }
 
     /// Checks an input and an output, and returns their device.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(both: [Memory; 2], width: usize, context: &Context) -> Result<Option<Class>, &'static str> {
         let end = |memory: Memory| {
             let length = memory.count.checked_mul(width).filter(|&length| length <= isize::MAX as usize)?;

@@ -66,7 +66,7 @@ pub struct Collective<'g, B: Send + 'static> {
 }
 
 impl<'g, B: Buffers> Collective<'g, B> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(group: &'g Group<'g>, kind: Kind, mut buffers: B) -> Collective<'g, B> {
         // SAFETY: the buffers are held by this or by the run's callback until the run has ended, or else are leaked.
         let run = unsafe { group.state().start(group.site(), kind, B::ELEMENT, buffers.memories()) };
@@ -86,7 +86,7 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
     }
 
     /// Takes its outcome, if it has ended.
-    #[inline]
+    #[inline(always)]
     fn collect(&mut self) -> Option<Outcome<B>> {
         self.buffers.as_ref()?;
         let result = match &self.run {

@@ -1,7 +1,7 @@
 //! The group.
 
+use std::cell::RefMut;
 use std::fmt;
-use std::sync::MutexGuard;
 
 use laneway::{Address, Class, Endpoint, Reduce, Worker};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -109,8 +109,8 @@ impl<'w> Group<'w> {
     }
 
     #[inline]
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        self.executor.lock()
+    pub(crate) fn state(&self) -> RefMut<'_, State> {
+        self.executor.state()
     }
 
     #[inline]

@@ -6,24 +6,24 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use laneway::{Element, Reduce};
 
-/// `count` elements at each of three addresses. `into` is the same as an operand, or apart from it.
-#[derive(Clone, Copy)]
+/// `length` bytes at each of three addresses. `into` is the same as an operand, or apart from it.
 pub(super) struct Operands {
     pub left: *const u8,
     pub right: *const u8,
     pub into: *mut u8,
-    pub count: usize,
+    pub length: usize,
 }
 
 /// Returns false, having done nothing, for a reduction that it does not know.
 ///
 /// # Safety
 /// The operands must be aligned and readable, and the result writable.
-pub(super) unsafe fn combine(reduce: Reduce, element: Element, operands: Operands) -> bool {
+#[inline]
+pub(super) unsafe fn combine(reduce: Reduce, element: Element, operands: &Operands) -> bool {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
-        unsafe fn with_avx2(reduce: Reduce, element: Element, operands: Operands) -> bool {
+        unsafe fn with_avx2(reduce: Reduce, element: Element, operands: &Operands) -> bool {
             // SAFETY: the caller vouches for the memory.
             unsafe { any(reduce, element, operands) }
         }
@@ -35,7 +35,7 @@ pub(super) unsafe fn combine(reduce: Reduce, element: Element, operands: Operand
 }
 
 #[inline(always)]
-unsafe fn any(reduce: Reduce, element: Element, operands: Operands) -> bool {
+unsafe fn any(reduce: Reduce, element: Element, operands: &Operands) -> bool {
     macro_rules! by {
         ($number:ty, $each:ident, $sum:expr, $product:expr, $is_less:expr) => {
             // SAFETY: the type is the element's, and the caller vouches for the memory.
@@ -92,8 +92,9 @@ fn is_less_as_float<const INFINITY: i16>(left: i16, right: i16) -> bool {
 /// A block is read whole before it is written, so the compiler can use vectors though the result may be an operand.
 /// One loop serves in place and not, so that ranks agree even on which NaN survives.
 #[inline(always)]
-unsafe fn each<T: Copy>(Operands { left, right, into, count }: Operands, operation: impl Fn(T, T) -> T) {
+unsafe fn each<T: Copy>(&Operands { left, right, into, length }: &Operands, operation: impl Fn(T, T) -> T) {
     const BLOCK: usize = 32;
+    let count = length / size_of::<T>();
     let (left, right, into) = (left.cast::<T>(), right.cast::<T>(), into.cast::<T>());
     // SAFETY: every index is below the count, and the caller vouches for the memory.
     unsafe {
@@ -112,7 +113,7 @@ unsafe fn each<T: Copy>(Operands { left, right, into, count }: Operands, operati
 }
 
 #[inline(always)]
-unsafe fn each_bf16(operands: Operands, operation: impl Fn(f32, f32) -> f32) {
+unsafe fn each_bf16(operands: &Operands, operation: impl Fn(f32, f32) -> f32) {
     let widen = |number: bf16| f32::from_bits(u32::from(number.to_bits()) << 16);
     // SAFETY: the caller vouches for the memory.
     unsafe { each(operands, |left, right| bf16::from_f32(operation(widen(left), widen(right)))) }
@@ -120,9 +121,9 @@ unsafe fn each_bf16(operands: Operands, operation: impl Fn(f32, f32) -> f32) {
 
 /// The CPU's own conversions are reached only a slice at a time.
 #[inline(always)]
-unsafe fn each_f16(Operands { left, right, into, count }: Operands, operation: impl Fn(f32, f32) -> f32) {
+unsafe fn each_f16(&Operands { left, right, into, length }: &Operands, operation: impl Fn(f32, f32) -> f32) {
     const BLOCK: usize = 256;
-    let mut wide = [[0.0; BLOCK]; 2];
+    let (mut wide, count) = ([[0.0; BLOCK]; 2], length / size_of::<f16>());
     for at in (0..count).step_by(BLOCK) {
         let length = BLOCK.min(count - at);
         let [results, rights] = wide.each_mut().map(|wide| &mut wide[..length]);

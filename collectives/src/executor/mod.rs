@@ -6,12 +6,13 @@ mod run;
 mod scratch;
 mod watch;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
 
 use laneway::{Address, Element, Worker};
 use peers::Peers;
 pub(crate) use run::Callback;
-use run::Run;
+use run::{Run, Stage};
 use watch::Watch;
 
 use crate::buffer::Memory;
@@ -24,9 +25,14 @@ const MOST_RUNS: usize = 4096;
 /// How many schedules a group remembers.
 const REMEMBERED: usize = 32;
 
-/// The lock is only for the compiler, since callbacks must be `Send`. No user code runs under it but log subscribers.
+/// No user code runs while it is borrowed, except log subscribers.
 #[derive(Clone)]
-pub(crate) struct Executor(Arc<Mutex<State>>);
+pub(crate) struct Executor(Rc<RefCell<State>>);
+
+// SAFETY: every clone is held by one worker's callbacks or by a group, which borrows that worker and so cannot leave its
+// thread. The worker moves only once it is not borrowed, and takes all the clones with it. A lock instead would make
+// each send wait for its stores to reach the peer's cache.
+unsafe impl Send for Executor {}
 
 pub(crate) struct State {
     /// Random, and the same on every rank. All the group's tags are made from it.
@@ -35,7 +41,7 @@ pub(crate) struct State {
     pub peers: Peers,
     policy: Policy,
     /// Each with its first tag, the most recently used first.
-    schedules: Vec<(Arc<Schedule>, u64)>,
+    schedules: Vec<(Rc<Schedule>, u64)>,
     /// How many collectives have been started.
     started: u64,
     runs: Vec<Run>,
@@ -50,7 +56,7 @@ pub(crate) struct State {
 
 impl Executor {
     pub fn new(worker: &Worker, id: u64, rank: usize, members: Vec<Address>) -> Executor {
-        let executor = Executor(Arc::new(Mutex::new(State {
+        let executor = Executor(Rc::new(RefCell::new(State {
             id,
             rank,
             peers: Peers::new(members),
@@ -64,13 +70,13 @@ impl Executor {
             watch: Watch::default(),
             failure: None,
         })));
-        executor.lock().listen(executor.on(worker));
+        executor.state().listen(executor.on(worker));
         executor
     }
 
     #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn state(&self) -> RefMut<'_, State> {
+        self.0.borrow_mut()
     }
 
     #[inline]
@@ -79,15 +85,23 @@ impl Executor {
     }
 
     /// The body of each of its callbacks: changes the state, and then calls the user's callbacks that are due.
-    #[inline]
+    #[inline(always)]
     fn react(&self, worker: &Worker, change: impl FnOnce(&mut State, Site)) {
-        let mut state = self.lock();
+        let mut state = self.state();
         change(&mut state, self.on(worker));
-        while let Some(run) = state.due.pop() {
-            let (callback, result) = (state.runs[run].callback.take(), state.collect(run));
+        if !state.due.is_empty() {
             drop(state);
-            callback.zip(result).into_iter().for_each(|(callback, result)| callback(worker, result));
-            state = self.lock();
+            self.call_back(worker);
+        }
+    }
+
+    fn call_back(&self, worker: &Worker) {
+        loop {
+            let mut state = self.state();
+            let Some(run) = state.due.pop() else { return };
+            let due = state.runs[run].callback.take().zip(state.collect(run));
+            drop(state);
+            due.into_iter().for_each(|(callback, result)| callback(worker, result));
         }
     }
 }
@@ -114,56 +128,70 @@ impl State {
     ///
     /// # Safety
     /// The memories must stay valid, and be left alone, until the run has ended.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start(&mut self, site: Site, kind: Kind, element: Element, memories: [Memory; 2]) -> Result<usize> {
         if let Some(error) = &self.failure {
             return Err(error.clone());
         }
-        let run = self.prepare(site.worker, kind, element, memories).inspect_err(|error| self.fail(site, error))?;
+        let at = self.prepare(site.worker, kind, element, memories).inspect_err(|error| self.fail(site, error))?;
         self.started += 1;
         self.active += 1;
-        self.advance(site, run);
+        self.advance(site, at);
         self.keep_watch(site);
-        Ok(run)
+        Ok(at)
     }
 
-    #[inline]
+    #[inline(always)]
     fn prepare(&mut self, worker: &Worker, kind: Kind, element: Element, memories: [Memory; 2]) -> Result<usize> {
-        let rank = self.rank;
-        let refuse =
-            |why: &str| Error::new(ErrorKind::Invalid, [rank], format!("rank {rank} made a wrong call: {why}"));
-        let device = Memory::check(memories, element.width(), worker.context()).map_err(refuse)?;
-        let (lengths, is_in_place) = (memories.map(|memory| memory.count), memories[0] == memories[1]);
+        let device = Memory::check(memories, element.width(), worker.context()).map_err(|why| self.refusal(why))?;
+        let [input, output] = memories;
+        let (lengths, is_in_place) = ([input.count, output.count], input == output);
         let call = Call { kind, element, lengths, is_in_place, is_on_device: device.is_some() };
-        match self.schedules.iter().position(|(schedule, _)| schedule.call == call) {
-            Some(0) => {}
-            Some(at) => self.schedules[..=at].rotate_right(1),
-            None => {
-                let schedule = Schedule::new(call, rank, self.peers.len(), &self.policy).map_err(|why| refuse(&why))?;
-                tracing::debug!("rank {rank} has planned {} in {} steps", schedule.title, schedule.steps.len());
-                let tag = crate::hash(self.id, schedule.title.bytes());
-                self.schedules.truncate(REMEMBERED - 1);
-                self.schedules.insert(0, (Arc::new(schedule), tag));
-            }
+        if self.schedules.first().is_none_or(|(schedule, _)| schedule.call != call) {
+            self.put_first(call)?;
         }
-        if self.free.is_empty() {
-            if self.runs.len() == MOST_RUNS {
-                return Err(refuse(&format!("{MOST_RUNS} collectives are under way already; wait for some first")));
-            }
-            self.free.push(self.runs.len());
-            self.runs.push(Run::default());
-        }
-        let (at, (schedule, tag)) = (self.free[self.free.len() - 1], &self.schedules[0]);
-        let scratch = self.runs[at].scratch.reserve(worker.context(), device, schedule.scratch);
-        let areas = [memories[0].address, memories[1].address, scratch.map_err(|cause| Error::failed(rank, cause))?];
-        self.runs[at].begin(schedule.clone(), self.started, tag.wrapping_add(self.started), areas);
-        self.free.pop();
+        let at = match self.free.pop() {
+            Some(at) => at,
+            None => self.add_run()?,
+        };
+        let (run, (schedule, tag)) = (&mut self.runs[at], &self.schedules[0]);
+        let scratch = run.scratch.reserve(worker.context(), device, schedule.scratch);
+        let areas = [input.address, output.address, scratch.map_err(|cause| Error::failed(self.rank, cause))?];
+        run.begin(schedule, self.started, tag.wrapping_add(self.started), areas);
         Ok(at)
+    }
+
+    /// Brings a call's schedule to the front, and makes it first if need be.
+    fn put_first(&mut self, call: Call) -> Result<()> {
+        if let Some(at) = self.schedules.iter().position(|(schedule, _)| schedule.call == call) {
+            self.schedules[..=at].rotate_right(1);
+            return Ok(());
+        }
+        let schedule =
+            Schedule::new(call, self.rank, self.peers.len(), &self.policy).map_err(|why| self.refusal(&why))?;
+        let tag = crate::hash(self.id, schedule.title.bytes());
+        self.schedules.truncate(REMEMBERED - 1);
+        self.schedules.insert(0, (Rc::new(schedule), tag));
+        Ok(())
+    }
+
+    #[cold]
+    fn add_run(&mut self) -> Result<usize> {
+        if self.runs.len() == MOST_RUNS {
+            return Err(self.refusal(&format!("{MOST_RUNS} collectives are under way already; wait for some first")));
+        }
+        self.runs.push(Run::default());
+        Ok(self.runs.len() - 1)
+    }
+
+    #[cold]
+    fn refusal(&self, why: &str) -> Error {
+        Error::new(ErrorKind::Invalid, [self.rank], format_args!("rank {} made a wrong call: {why}", self.rank))
     }
 
     #[inline]
     pub fn is_done(&self, run: usize) -> bool {
-        self.runs[run].result.is_some()
+        !self.runs[run].is_active()
     }
 
     pub fn algorithm(&self, run: usize) -> Option<String> {
@@ -171,13 +199,13 @@ impl State {
     }
 
     /// Frees a run if it has ended, and returns its result.
-    #[inline]
-    pub fn collect(&mut self, run: usize) -> Option<Result<()>> {
-        let result = self.runs[run].result.take()?;
-        self.runs[run].schedule = None;
-        self.runs[run].scratch.trim(run);
-        self.free.push(run);
-        Some(result)
+    #[inline(always)]
+    pub fn collect(&mut self, at: usize) -> Option<Result<()>> {
+        let run = self.runs.get_mut(at).filter(|run| !run.is_active())?;
+        run.schedule = None;
+        run.scratch.trim(at);
+        self.free.push(at);
+        Some(if run.stage == Stage::Succeeded { Ok(()) } else { self.failure.clone().map_or(Ok(()), Err) })
     }
 
     /// Has a run that has not ended collected when it does.

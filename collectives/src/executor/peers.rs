@@ -20,12 +20,17 @@ impl Peers {
         &self.addresses[rank]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn endpoint<'w>(&mut self, worker: &'w Worker, rank: usize) -> laneway::Result<Endpoint<'w>> {
         match self.endpoints[rank] {
             Some(id) => Ok(worker.endpoint(id)),
-            None => worker.connect(&self.addresses[rank]).inspect(|it| self.endpoints[rank] = Some(it.id())),
+            None => self.connect(worker, rank),
         }
+    }
+
+    #[cold]
+    fn connect<'w>(&mut self, worker: &'w Worker, rank: usize) -> laneway::Result<Endpoint<'w>> {
+        worker.connect(&self.addresses[rank]).inspect(|it| self.endpoints[rank] = Some(it.id()))
     }
 
     pub(super) fn in_use<'w>(&self, worker: &'w Worker) -> impl Iterator<Item = (usize, Endpoint<'w>)> {

@@ -1,5 +1,7 @@
 //! A run's scratch memory, which the next run in its place takes over.
 
+use std::error::Error;
+
 use laneway::{Access, Class, Context, Region};
 
 /// Only this many runs keep their memory between collectives, and only up to this many bytes each.
@@ -18,24 +20,28 @@ pub(super) struct Scratch {
 
 impl Scratch {
     /// Returns the address of `length` bytes, on `device` or else on the host.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, context: &Context, device: Option<Class>, length: usize) -> Result<*mut u8, String> {
-        let refused =
-            |cause: &dyn std::fmt::Display| format!("cannot allocate {length} bytes of scratch memory: {cause}");
-        if let Some(class) = device.filter(|_| length > 0) {
-            let region = match self.device.take().filter(|(kept, region)| *kept == class && region.length() >= length) {
-                Some((_, region)) => region,
-                None => context.allocate_on(class, length, Access::NONE).map_err(|cause| refused(&cause))?,
-            };
-            return Ok(self.device.insert((class, region)).1.as_ptr());
+        if device.is_none() && length <= size_of_val(&self.host[..]) {
+            return Ok(self.host.as_mut_ptr().cast());
         }
-        let lines = length.div_ceil(size_of::<Line>());
-        if self.host.len() < lines {
+        self.allocate(context, device, length)
+            .map_err(|cause| format!("cannot allocate {length} bytes of scratch memory: {cause}"))
+    }
+
+    fn allocate(&mut self, context: &Context, device: Option<Class>, length: usize) -> Result<*mut u8, Box<dyn Error>> {
+        let Some(class) = device else {
+            let lines = length.div_ceil(size_of::<Line>());
             self.host = Vec::new();
-            self.host.try_reserve_exact(lines).map_err(|cause| refused(&cause))?;
+            self.host.try_reserve_exact(lines)?;
             self.host.resize(lines, Line([0; 64]));
-        }
-        Ok(self.host.as_mut_ptr().cast())
+            return Ok(self.host.as_mut_ptr().cast());
+        };
+        let region = match self.device.take().filter(|(kept, region)| *kept == class && region.length() >= length) {
+            Some((_, region)) => region,
+            None => context.allocate_on(class, length.max(1), Access::NONE)?,
+        };
+        Ok(self.device.insert((class, region)).1.as_ptr())
     }
 
     /// Frees what the run with this number may not keep.

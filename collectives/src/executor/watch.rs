@@ -178,7 +178,10 @@ impl State {
             *ticks -= 1;
             return (*ticks == 0).then(|| error.clone());
         }
-        let running = self.runs.iter().filter_map(|run| Some((run.number, run.next, run.running()?.clone())));
+        let running = self
+            .runs
+            .iter()
+            .filter_map(|run| Some((run.number, run.cursor.next, run.schedule.clone().filter(|_| run.is_active())?)));
         let (number, next, schedule) = running.min_by_key(|&(number, ..)| number)?;
         let previous = self.previous();
         if self.watch.left_after.is_some_and(|count| count <= number) {
@@ -249,6 +252,7 @@ impl State {
             .filter(|&(rank, _)| rank != self.rank)
             .for_each(|(_, peer)| self.tell(peer, &notice));
         for at in 0..self.runs.len() {
+            self.runs[at].halt();
             self.runs[at].under_way().for_each(|(_, request)| site.worker.cancel(request));
             self.advance(site, at);
         }

@@ -167,9 +167,9 @@ impl Policy {
         choices.fold(first, |best, choice| if estimate(&choice) < estimate(&best) { choice } else { best })
     }
 
-    /// Long enough to hide a message's fixed cost, and short enough to be combined while it is in the cache.
+    /// Long enough that a message's fixed cost is a sixteenth of it, and short enough to stay in the cache.
     fn host_piece(&self) -> usize {
         let [.., fixed, per_byte] = self.costs.0;
-        ((4.0 * fixed / per_byte) as usize).clamp(64 << 10, 1 << 20).next_power_of_two()
+        ((16.0 * fixed / per_byte) as usize).clamp(64 << 10, 1 << 20).next_power_of_two()
     }
 }
