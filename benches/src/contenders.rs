@@ -11,12 +11,20 @@ use serde_json::Value;
 use crate::process::{self, Running};
 use crate::rows::{Row, Variant};
 
-const RUN_LIMIT: Duration = Duration::from_secs(60);
+pub const RUN_LIMIT: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contender {
     Laneway,
     Ucx,
+}
+
+impl Contender {
+    /// Reads from a client's output which library it ran on, since the loader passes over one silently.
+    pub fn check_library(self, output: &str) -> Result<()> {
+        ensure!(output.contains("libucp is Laneway") == (self == Contender::Laneway), "the wrong libucp was loaded");
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,6 +38,8 @@ pub struct Figures {
 pub struct Contenders {
     pub laneway: PathBuf,
     pub ucx: PathBuf,
+    /// Where MPICH and the OSU benchmarks are.
+    pub clients: PathBuf,
     pub cpus: Vec<usize>,
     pub variables: Vec<(String, String)>,
 }
@@ -51,8 +61,9 @@ impl Contenders {
     /// Measures `count` iterations, after a tenth as many to warm up.
     pub fn run(&self, contender: Contender, row: &Row, count: u64) -> Result<Figures> {
         match contender {
-            Contender::Laneway => self.run_laneway(row, count),
-            Contender::Ucx => self.run_ucx(row, count),
+            _ if row.is_osu() => self.run_osu(contender, row, count),
+            Contender::Laneway if !row.is_same_binary => self.run_laneway(row, count),
+            _ => self.run_ucx(contender, row, count),
         }
     }
 
@@ -70,6 +81,24 @@ impl Contenders {
         })
     }
 
+    /// A client of UCX's, on either library. Its log is part of its output.
+    pub fn client(&self, contender: Contender, row: &Row, program: &Path) -> Command {
+        let mut command = command(Path::new("sh"), &self.variables);
+        command.args(["-c", r#"exec "$@" 2>&1"#, "sh"]).env("UCX_NET_DEVICES", "lo");
+        if contender == Contender::Laneway {
+            command.arg(&self.laneway).args(["run", "--"]).env("LANEWAY_LOG", "info");
+        }
+        // MPICH connects to itself as well.
+        let own = if row.is_osu() { ",self" } else { "" };
+        match row.transport {
+            "mm" => command.env("UCX_TLS", row.with_staging("sm") + own),
+            "tcp" => command.env("UCX_TLS", row.with_staging("tcp") + own),
+            _ => &mut command,
+        };
+        command.arg(program);
+        command
+    }
+
     fn run_laneway(&self, row: &Row, count: u64) -> Result<Figures> {
         let mut command = command(&self.laneway, &self.variables);
         command.args(["perf", row.test, "--json", "--transport", &row.with_staging(row.transport)]);
@@ -82,17 +111,12 @@ impl Contenders {
         Ok(Figures { latency_us: figure("latency_us")?, rate: figure("rate_mps")? * 1e6 })
     }
 
-    fn run_ucx(&self, row: &Row, count: u64) -> Result<Figures> {
+    fn run_ucx(&self, contender: Contender, row: &Row, count: u64) -> Result<Figures> {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let [sender, receiver] = self.cpu_lists(row);
         let side = |cpus: &str| {
-            let mut command = command(&self.ucx, &self.variables);
-            command.env("UCX_NET_DEVICES", "lo").args(["-p", &port.to_string(), "-c", cpus]);
-            match row.transport {
-                "mm" => command.env("UCX_TLS", row.with_staging("sm")),
-                "tcp" => command.env("UCX_TLS", row.with_staging("tcp")),
-                _ => &mut command,
-            };
+            let mut command = self.client(contender, row, &self.ucx);
+            command.args(["-p", &port.to_string(), "-c", cpus]);
             // Without the prefix, these names are the tests of UCX's lower layer.
             let has_prefix = !row.test.starts_with("tag_") && !row.test.starts_with("stream_");
             command.args(["-t", &format!("{}{}", if has_prefix { "ucp_" } else { "" }, row.test), "-f", "-v"]);
@@ -118,6 +142,7 @@ impl Contenders {
         }
         let output = process::output(side(&sender).arg("127.0.0.1"), RUN_LIMIT)?;
         server.finish(RUN_LIMIT)?;
+        contender.check_library(&output)?;
         read_ucx(&output, row.size).with_context(|| format!("ucx_perftest printed no figures: {}", output.trim()))
     }
 }

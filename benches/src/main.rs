@@ -4,6 +4,7 @@ mod allreduce;
 mod contenders;
 mod line;
 mod matching;
+mod osu;
 mod pairs;
 mod process;
 mod report;
@@ -104,7 +105,8 @@ fn run(options: &Options) -> Result<()> {
     }
     let cpus = line::choose_cpus(&options.cpus)?;
     let (laneway, ucx) = (tools::laneway(options.laneway.as_deref())?, tools::ucx(options.ucx.as_deref())?);
-    let contenders = Contenders { laneway, ucx, cpus, variables: options.env.clone() };
+    let clients = tools::clients(rows.iter().any(rows::Row::is_osu))?;
+    let contenders = Contenders { laneway, ucx, clients, cpus, variables: options.env.clone() };
     if let Err(cause) = process::leave_network() {
         eprintln!("warning: no network namespace ({cause:#}), so ucx_perftest listens on every interface as it starts");
     }

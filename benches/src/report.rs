@@ -19,12 +19,12 @@ pub fn verdict(is_met: bool) -> &'static str {
 }
 
 fn columns([name, laneway, ucx, unit, ratio, spread, line_ns, pairs, target, verdict]: [&str; 10]) -> Result<()> {
-    let figures = format!("{name:<28} {laneway:>8} {ucx:>8} {unit:<4} {ratio:>7}  {spread:<13}");
+    let figures = format!("{name:<30} {laneway:>8} {ucx:>8} {unit:<4} {ratio:>7}  {spread:<13}");
     line(format!("{figures} {line_ns:>7} {pairs:>12}  {target:<7} {verdict}").trim_end())
 }
 
 pub fn head(contenders: &Contenders) -> Result<()> {
-    let Contenders { laneway, ucx, cpus, variables } = contenders;
+    let Contenders { laneway, ucx, cpus, variables, .. } = contenders;
     line(format_args!("{} against {}, on CPUs {} and {}", laneway.display(), ucx.display(), cpus[0], cpus[1]))?;
     variables.iter().try_for_each(|(name, value)| line(format_args!("with {name}={value}")))?;
     line("")?;
@@ -34,10 +34,10 @@ pub fn head(contenders: &Contenders) -> Result<()> {
 pub fn row(row: &Row, outcome: &Result<Comparison>) -> Result<()> {
     let comparison = match outcome {
         Ok(Comparison { kept, dropped, .. }) if kept.is_empty() => {
-            return line(format_args!("{:<28} the cores moved during all {dropped} pairs", row.name()));
+            return line(format_args!("{:<30} the cores moved during all {dropped} pairs", row.name()));
         }
         Ok(comparison) => comparison,
-        Err(error) => return line(format_args!("{:<28} failed: {error:#}", row.name())),
+        Err(error) => return line(format_args!("{:<30} failed: {error:#}", row.name())),
     };
     let [least, ratio, most] = comparison.ratios();
     columns([

@@ -17,6 +17,10 @@ pub enum Set {
     Sweep,
     /// The other tests from 8 B to 16 MiB
     SweepOperations,
+    /// The same ucx_perftest and OSU binaries on Laneway's libucp and on UCX's, at the sizes that have a target
+    Libucp,
+    /// The same, for every other test of ucx_perftest
+    LibucpOperations,
     /// Tagged messages from device to device, with both processes on one GPU
     Gpu,
     /// Instructions to match a message in a long queue against a short one. It needs valgrind, and not UCX
@@ -47,13 +51,15 @@ pub struct Row {
     pub test: &'static str,
     pub size: u64,
     pub variant: Variant,
+    /// Laneway's side runs UCX's client too, through `laneway run`.
+    pub is_same_binary: bool,
     /// Laneway's figure over UCX's: the most for a latency, and otherwise the least.
     pub target: f64,
 }
 
 impl Row {
     fn new(transport: &'static str, test: &'static str, size: u64, target: f64) -> Row {
-        Row { transport, test, size, variant: Variant::Plain, target }
+        Row { transport, test, size, variant: Variant::Plain, is_same_binary: false, target }
     }
 
     fn with(self, variant: Variant) -> Row {
@@ -71,11 +77,16 @@ impl Row {
             Variant::Sleep => " sleep",
             Variant::Cuda => " cuda",
         };
-        format!("{} {} {}{unit}{variant}", self.transport, self.test, self.size / scale)
+        let library = if self.is_same_binary { "libucp " } else { "" };
+        format!("{library}{} {} {}{unit}{variant}", self.transport, self.test, self.size / scale)
     }
 
     pub fn is_latency(&self) -> bool {
-        self.test.ends_with("_lat")
+        self.test.contains("_lat")
+    }
+
+    pub fn is_osu(&self) -> bool {
+        self.test.starts_with("osu_")
     }
 
     /// A list of transports, with what both libraries call their plugin for staging if the row needs that.
@@ -105,6 +116,8 @@ impl Set {
             Set::Operations => operations(),
             Set::Sweep => level(&["tag_lat", "tag_bw"], sizes),
             Set::SweepOperations => level(&OTHER_TESTS, sizes),
+            Set::Libucp => same_binary(libucp()),
+            Set::LibucpOperations => same_binary(libucp_operations()),
             Set::Gpu => gpu(),
             Set::Matching | Set::Allreduce => Vec::new(),
         }
@@ -159,6 +172,24 @@ fn operations() -> Vec<Row> {
     rows.extend(level(&["tag_bw"], &[8]).into_iter().map(|row| row.with(Variant::Threads)));
     rows.extend(level(&["tag_lat", "tag_bw"], &[8]).into_iter().map(|row| row.with(Variant::Sleep)));
     rows
+}
+
+fn same_binary(rows: Vec<Row>) -> Vec<Row> {
+    rows.into_iter().map(|row| Row { is_same_binary: true, ..row }).collect()
+}
+
+fn libucp() -> Vec<Row> {
+    let rows = |(transport, rate, bandwidth)| {
+        let rows = [("tag_lat", 8, 1.0), ("tag_bw", 8, rate), ("tag_bw", MIB, bandwidth)];
+        let rows = rows.into_iter().chain([("osu_latency", 8, 1.0), ("osu_bw", MIB, 1.5)]);
+        rows.map(move |(test, size, target)| Row::new(transport, test, size, target))
+    };
+    [("mm", 2.0, 1.7), ("tcp", 8.0, 2.5)].into_iter().flat_map(rows).collect()
+}
+
+fn libucp_operations() -> Vec<Row> {
+    let sized = [&["tag_sync_lat", "tag_sync_bw"][..], &OTHER_TESTS].concat();
+    [level(&["tag_lat"], &[MIB]), level(&sized, &[8, MIB]), level(&["add", "fadd", "swap", "cswap"], &[8])].concat()
 }
 
 /// Rows on both transports, at which Laneway is to be no slower.

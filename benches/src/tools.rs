@@ -29,7 +29,7 @@ pub fn build(arguments: &[&str]) -> Result<PathBuf> {
 pub fn laneway(given: Option<&Path>) -> Result<PathBuf> {
     match given {
         Some(file) => file.canonicalize().with_context(|| format!("cannot find {}", file.display())),
-        None => build(&["--package", "laneway-cli"]),
+        None => build(&["--package", "laneway-cli", "--package", "laneway-ucp"]),
     }
 }
 
@@ -42,6 +42,16 @@ pub fn ucx(given: Option<&Path>) -> Result<PathBuf> {
     let version = about.lines().next().unwrap_or_default().trim_start_matches(['#', ' ']);
     ensure!(version.contains(&format!(" {UCX_VERSION}.")), "the targets are for UCX {UCX_VERSION}, not {version:?}");
     Ok(prefix.join("bin/ucx_perftest"))
+}
+
+/// The folder of UCX's clients, which are installed if they are needed and missing.
+pub fn clients(are_needed: bool) -> Result<PathBuf> {
+    let root = workspace().canonicalize()?;
+    if are_needed && !root.join("target/clients/mpich/lib/libmpi.so.0").exists() {
+        eprintln!("installing UCX's clients from conda-forge in target/clients");
+        process::output(&mut Command::new(root.join("tests/ucp/install.sh")), BUILD_LIMIT)?;
+    }
+    Ok(root.join("target/clients"))
 }
 
 fn install_ucx() -> Result<PathBuf> {
