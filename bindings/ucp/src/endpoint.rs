@@ -5,14 +5,14 @@ use std::collections::HashMap;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 
-use laneway::{Address, EndpointId};
+use laneway::{Address, EndpointId, RequestId};
 
 use crate::abi::*;
 use crate::call::Call;
 use crate::envelope::ADDRESS;
 use crate::listener::Knock;
 use crate::request::Kind;
-use crate::status::{Answer, Failure, answer, given, status};
+use crate::status::{Answer, Failure, Result, answer, given, status};
 use crate::stream::Prefetch;
 use crate::worker::Worker;
 use crate::{context, print, socket};
@@ -24,6 +24,8 @@ pub struct Endpoint {
     is_unfenced: Cell<bool>,
     /// It was made for a reply, and the client has yet to ask for one to this peer.
     is_implicit: Cell<bool>,
+    /// The request that calls its error handler.
+    watcher: Cell<RequestId>,
     pub user_data: Cell<Opaque>,
     pub name: Cell<Name>,
     /// This side's and the peer's, if they met through a listener.
@@ -96,6 +98,7 @@ impl Worker {
             inner,
             is_unfenced: Cell::new(false),
             is_implicit: Cell::new(true),
+            watcher: Cell::default(),
             user_data: Cell::default(),
             name: Cell::new(context::name(Place::NOWHERE, "laneway")),
             sockets: Cell::new(None),
@@ -127,7 +130,9 @@ impl Worker {
 /// Tells the client once if the endpoint fails, after the requests that failed with it.
 fn watch(endpoint: &Rc<Endpoint>, handler: ErrorHandler) {
     let (Some(callback), weak) = (handler.cb, Rc::downgrade(endpoint)) else { return };
-    endpoint.inner.lost().then(endpoint.worker.later(move |worker, outcome: laneway::Outcome<()>| {
+    let lost = endpoint.inner.lost();
+    endpoint.watcher.set(lost.id());
+    lost.then(endpoint.worker.later(move |worker, outcome: laneway::Outcome<()>| {
         worker.complete_requests();
         if let Some((handle, failed)) = weak.upgrade().map(|endpoint| endpoint.handle()).zip(outcome.err()) {
             callback(handler.arg, handle, Failure::from(failed.error).0);
@@ -165,7 +170,7 @@ extern "C" fn ucp_ep_create(
     })
 }
 
-fn dial(worker: &'static Worker, params: Masked<EndpointParams>) -> crate::status::Result<Rc<Endpoint>> {
+fn dial(worker: &'static Worker, params: Masked<EndpointParams>) -> Result<Rc<Endpoint>> {
     let remote = socket::read(params.sockaddr().get())?;
     let sends_id = params.flags().get().unwrap_or(0) & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0;
     let id = if sends_id { worker.client_id } else { 0 };
@@ -180,9 +185,10 @@ fn dial(worker: &'static Worker, params: Masked<EndpointParams>) -> crate::statu
 pub extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Masked<Params>) -> Answer {
     answer(|| {
         // SAFETY: a client uses an endpoint only until it closes it, and nothing here refers to it once it is removed.
-        let &Endpoint { worker, inner, .. } = given(unsafe { endpoint.as_ref() }, "endpoint")?;
+        let &Endpoint { worker, inner, ref watcher, .. } = given(unsafe { endpoint.as_ref() }, "endpoint")?;
         let _entered = worker.enter();
         let call = Call::new(worker, params, Kind::Plain);
+        worker.inner.cancel(watcher.get());
         let is_last = worker.endpoints.remove(inner.id(), endpoint.cast_mut().cast());
         worker.wakeup.stir();
         if is_last {

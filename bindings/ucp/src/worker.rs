@@ -90,7 +90,7 @@ impl Worker {
     #[inline(always)]
     pub fn progress(&'static self) -> bool {
         let _entered = self.enter();
-        self.wakeup.stir();
+        self.wakeup.stir_others();
         let moved = self.inner.progress_with(|message| self.on_active_message(message));
         if moved {
             self.complete_requests();
