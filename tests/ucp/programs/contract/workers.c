@@ -127,9 +127,9 @@ CASE(a_message_or_a_signal_wakes_an_armed_worker) {
 
     fall_asleep(receiver);
     OK(ucp_worker_signal(receiver));
-    CHECK(poll(&wanted, 1, 10000) == 1);
     /* The signal outlasts progress. */
     ucp_worker_progress(receiver);
+    CHECK(poll(&wanted, 1, 10000) == 1);
     CHECK(ucp_worker_arm(receiver) == UCS_ERR_BUSY);
 }
 

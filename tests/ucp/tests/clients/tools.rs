@@ -1,6 +1,6 @@
 //! The programs that come with UCX.
 
-use laneway_ucp_tests::on_laneway;
+use laneway_ucp_tests::{on_laneway, shell};
 
 /// Runs `ucx_perftest` with each list of arguments.
 fn perftest(program: &str, runs: &[String]) {
@@ -12,7 +12,7 @@ fn perftest(program: &str, runs: &[String]) {
 }
 
 fn every_test(program: &str) {
-    let help = laneway_ucp_tests::shell(60, &[], &format!("{program} -h || true"));
+    let help = shell(60, &[], &format!("{program} -h || true"));
     let tests: Vec<_> = help.lines().filter_map(|line| Some(line.split_once(" - UCP ")?.0.trim())).collect();
     assert!(tests.len() >= 15, "{help}");
     let is_atomic = |test: &str| ["add", "swap"].iter().any(|end| test.ends_with(end));
@@ -60,9 +60,10 @@ fn example(name: &str) -> String {
 #[test]
 #[ignore = "needs UCX"]
 fn the_hello_world_example_runs_however_it_waits() {
-    let runs = r#"for waiting in -b -w -f; do pair "-n 127.0.0.1" ./example $waiting -s 100000; done"#;
+    let runs = r#"for waiting in -b -w -f; do UCX_PROTO_INFO=y pair "-n 127.0.0.1" ./example $waiting -s 100000; done"#;
     for text in on_laneway(40, 6, &format!("{}; {runs}", example("ucp_hello_world"))) {
         assert_eq!(text.matches("UCP TEST SUCCESS").count(), 3);
+        assert!(text.contains("control lane: "), "{text}");
     }
 }
 
@@ -93,5 +94,14 @@ fn io_demo_finds_its_data_intact() {
     done"#;
     for text in on_laneway(40, 4, script) {
         assert_eq!(text.matches("Client exit with status 'OK'").count(), 2, "{text}");
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn ucx_info_describes_laneway() {
+    let text = shell(60, &[], r#"laneway run -- "$OMPI/bin/ucx_info" -p -w -e -u t -m 4k"#);
+    for words in ["context of Laneway", "-- tcp/lo", "UCP worker", "UCP endpoint", "4096 bytes of host memory"] {
+        assert!(text.contains(words), "{words:?} is not in {text}");
     }
 }
