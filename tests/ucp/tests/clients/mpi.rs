@@ -94,7 +94,7 @@ fn the_osu_benchmarks_validate() {
     ];
     let run = |test| {
         let program = format!("$MPICH/libexec/osu-micro-benchmarks/mpi/{test}");
-        format!("laneway run -- \"$MPICH/bin/mpiexec\" -n 2 \"{program}\" --validation -m 1048576 -i 2 -x 1\n")
+        format!("laneway run -- \"$MPICH/bin/mpiexec\" -n 2 \"{program}\" --validation -m 4:1048576 -i 2 -x 1\n")
     };
     for text in on_laneway(120, 2 * tests.len(), &tests.map(run).concat()) {
         let largest = text.lines().filter(|line| line.starts_with("1048576 "));
