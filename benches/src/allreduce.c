@@ -1,4 +1,4 @@
-/* Times MPI_Allreduce as `laneway perf allreduce` times its own: allreduce BYTES ITERATIONS CPU... prints microseconds. */
+/* allreduce BYTES ITERATIONS CPU...: times MPI_Allreduce as `laneway perf allreduce` times its own. */
 #define _GNU_SOURCE
 #include <mpi.h>
 #include <sched.h>

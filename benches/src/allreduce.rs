@@ -21,7 +21,8 @@ const RIVALS: [(&str, &str); 3] = [
     ("own, UCX", "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"),
     (
         "UCC",
-        "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca coll_ucc_enable 1 --mca coll_ucc_priority 100",
+        "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any \
+         --mca coll_ucc_enable 1 --mca coll_ucc_priority 100",
     ),
 ];
 
@@ -115,7 +116,8 @@ impl Bench<'_> {
                 RIVALS.iter().zip(figures).map(|(it, us)| (it.0.into(), us.into())).collect();
             return report::line(json!({
                 "row": format!("allreduce {size}"), "ranks": self.cpus.len(), "size": size, "unit": "µs",
-                "laneway": figures[LANEWAY], "open_mpi": rivals, "ratio": ratio, "least_ratio": least, "most_ratio": most,
+                "laneway": figures[LANEWAY], "open_mpi": rivals, "ratio": ratio,
+                "least_ratio": least, "most_ratio": most,
                 "line_ns": line_ns, "kept": rounds.len(), "dropped": dropped, "target": target, "verdict": verdict,
             }));
         }

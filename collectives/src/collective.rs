@@ -52,8 +52,8 @@ impl<B> std::error::Error for Failed<B> {}
 
 /// A collective under way, which holds its buffers. Wait for it, test it, `.await` it, or give it a callback.
 ///
-/// It moves in any call that makes [progress](Worker::progress) on the group's worker. If it is dropped it goes on, since
-/// the other ranks count on it, and its buffers are dropped when it ends.
+/// It moves in any call that makes [progress](Worker::progress) on the group's worker. If it is dropped it goes on,
+/// since the other ranks count on it, and its buffers are dropped when it ends.
 #[must_use = "a collective that is dropped reports no error"]
 pub struct Collective<'g, B: Send + 'static> {
     group: &'g Group<'g>,

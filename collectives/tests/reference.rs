@@ -42,8 +42,10 @@ fn power_of_two(bits: u64) -> f32 {
     [-2.0, -1.0, -0.5, 0.5, 1.0, 2.0][(bits % 6) as usize]
 }
 
-plain!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize: |it| it as _, |it| it as _, |it| it as _, Self::wrapping_add, Self::wrapping_mul);
-plain!(f32, f64: |it| power_of_two(it) as _, |it| Self::from_bits(it as _), |it| it.to_bits() as _, |a, b| a + b, |a, b| a * b);
+plain!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize:
+    |it| it as _, |it| it as _, |it| it as _, Self::wrapping_add, Self::wrapping_mul);
+plain!(f32, f64: |it| power_of_two(it) as _, |it| Self::from_bits(it as _), |it| it.to_bits() as _,
+    |a, b| a + b, |a, b| a * b);
 plain!(f16, bf16: |it| Self::from_f32(power_of_two(it)), |it| Self::from_bits(it as _), |it| it.to_bits() as _,
     |a, b| Self::from_f32(a.to_f32() + b.to_f32()), |a, b| Self::from_f32(a.to_f32() * b.to_f32()));
 
@@ -84,7 +86,7 @@ impl Case {
         Case { which: Which::Allreduce, reduce, count, is_varying: false, is_in_place: false, seed: count as u64 }
     }
 
-    /// Every collective in every form. Odd ranks differ from even ones in working in place, where `rank` is passed.
+    /// Every collective in every form. Odd ranks work in place where even ones do not.
     pub fn all(count: usize, rank: usize) -> impl Iterator<Item = Case> {
         use Which::*;
         let plain = [Broadcast, Reduce, Allreduce, ReduceScatter, Allgather, AllToAll].map(|which| (which, false));

@@ -1,4 +1,4 @@
-//! `laneway perf allreduce`, and the other collectives. This process is rank 0, and starts the rest as copies of itself.
+//! `laneway perf allreduce`, and the other collectives. This process is rank 0, and starts the rest.
 
 mod data;
 mod ranks;

@@ -29,9 +29,9 @@ const REMEMBERED: usize = 32;
 #[derive(Clone)]
 pub(crate) struct Executor(Rc<RefCell<State>>);
 
-// SAFETY: every clone is held by one worker's callbacks or by a group, which borrows that worker and so cannot leave its
-// thread. The worker moves only once it is not borrowed, and takes all the clones with it. A lock instead would make
-// each send wait for its stores to reach the peer's cache.
+// SAFETY: every clone is held by one worker's callbacks or by a group, which borrows that worker and so cannot leave
+// its thread. The worker moves only once it is not borrowed, and takes all the clones with it. A lock instead would
+// make each send wait for its stores to reach the peer's cache.
 unsafe impl Send for Executor {}
 
 pub(crate) struct State {

@@ -52,9 +52,10 @@ impl Member {
 }
 
 impl<'w> Group<'w> {
-    /// Joins the `size` ranks that meet at `address`, a `host:port` on which rank 0 listens. They may start in any order.
+    /// Joins the `size` ranks that meet at `address`, a `host:port` on which rank 0 listens.
     ///
-    /// It blocks until all have come, or fails after the setting `join_timeout` and names those that have not.
+    /// They may start in any order. It blocks until all have come, or fails after the setting `join_timeout` and names
+    /// those that have not.
     pub fn join(worker: &'w Worker, address: &str, rank: usize, size: usize) -> Result<Group<'w>> {
         Group::launch(worker, &Launch { address: address.into(), rank, size, job: 0 })
     }
