@@ -5,7 +5,7 @@ mod common;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use common::{Ended, Running, StandIn, eventually, laneway, run};
+use common::{Ended, Running, StandIn, laneway, run};
 use laneway_sandbox::{Host, as_root_of_a_namespace};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde_json::Value;
@@ -107,6 +107,17 @@ fn a_bad_address_is_a_mistake_in_the_command_line() {
     run(&mut laneway("doctor --listen 127.0.0.1:1 --connect 127.0.0.1:1")).assert_fails(2, "cannot be used with");
 }
 
+#[test]
+fn a_listener_with_a_key_answers_only_the_doctor_that_has_it() {
+    const KEY: (&str, &str) = ("LANEWAY_SHARED_KEY", "the listener's own key");
+    let listener = Running::start(doctor().args(["--listen", "127.0.0.1:0"]).envs([KEY]));
+    let address = listener.address();
+    let call = |key| run(doctor().args(["--connect", &address]).env(KEY.0, key));
+    assert_finds(&call("somebody else's key"), "listener", "problem", &["shared_key"]);
+    assert_finds(&call(KEY.1), "messages", "ok", &[]);
+    assert_finds(&listener.finish(), "messages", "ok", &[]);
+}
+
 /// What the doctors at the near host and at the far one, which listens, say.
 fn between(near: &Host, far: &Host, seconds: u32) -> (Ended, Ended) {
     let doctor = |role| {
@@ -116,7 +127,7 @@ fn between(near: &Host, far: &Host, seconds: u32) -> (Ended, Ended) {
     };
     far.enter();
     let listener = Running::start(&mut doctor("--listen 0.0.0.0"));
-    eventually("the listener", || listener.stderr().contains("listening on 0.0.0.0:7477").then_some(()));
+    assert_eq!(listener.address(), "0.0.0.0:7477");
     near.enter();
     (run(&mut doctor("--connect 10.0.0.2")), listener.finish())
 }

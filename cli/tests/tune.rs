@@ -4,7 +4,7 @@ mod common;
 
 use std::process::Command;
 
-use common::{Running, eventually, laneway, run};
+use common::{Running, laneway, run};
 use serde_json::{Value, json};
 
 fn tune(flags: &str) -> Command {
@@ -43,9 +43,7 @@ fn costs_appended_to_a_file_replace_the_plugins_own() {
 #[test]
 fn a_lane_to_a_listening_perf_is_measured() {
     let listener = Running::start(&mut laneway("perf --listen 127.0.0.1:0"));
-    let address = eventually("the listener", || {
-        Some(listener.stderr().split_once("listening on ")?.1.split_once('\n')?.0.to_owned())
-    });
+    let address = listener.address();
     let mut command = tune(&format!("--json --transport mm --connect {address}"));
     assert_eq!(keys(&run(command.env("LANEWAY_MM_CROSS_MEMORY", "off")).object()["costs"]), ["mm memory frames"]);
     listener.finish().text();

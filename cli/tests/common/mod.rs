@@ -61,6 +61,11 @@ impl Running {
         read(&self.stderr)
     }
 
+    /// Waits until it says where it listens.
+    pub fn address(&self) -> String {
+        eventually("the listener", || Some(self.stderr().split_once("listening on ")?.1.split_once('\n')?.0.into()))
+    }
+
     pub fn finish(mut self) -> Ended {
         let code = eventually("the command to end", || self.child.try_wait().unwrap()).code();
         Ended { code, stdout: self.stdout(), stderr: self.stderr() }
