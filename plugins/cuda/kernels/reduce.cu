@@ -1,4 +1,4 @@
-// Combines two arrays element by element. After a change, regenerate reduce.ptx with CUDA 12.0, the oldest driver served:
+// Combines two arrays by element. After a change, regenerate reduce.ptx with CUDA 12.0, the oldest driver served:
 //
 //     nvcc -ptx -arch=compute_60 reduce.cu -o reduce.ptx
 

@@ -35,7 +35,7 @@ impl Gpu {
         let (is_on, mut descriptor) = (1_u32, -1);
         // SAFETY: the calls read the switch and write the descriptor, which is new.
         self.enter(|| unsafe {
-            // Or the caller's `cudaMemcpy` could return before an adapter sees its bytes. Virtual memory has no such switch.
+            // Or the caller's `cudaMemcpy` could return before an adapter sees its bytes. Virtual memory refuses it.
             let _ = call!(cuPointerSetAttribute(
                 (&raw const is_on).cast(),
                 CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,

@@ -47,7 +47,7 @@ impl Sheets {
     pub fn write(&mut self, entries: &[Entry]) -> Result<u16> {
         let number = self.free.last().copied().unwrap_or(self.used);
         let words = self.words(number, true, entries.len())?;
-        // SAFETY: there is room, atomics may be written through a shared reference, and the peer does not read them yet.
+        // SAFETY: there is room, a shared reference may write atomics, and the peer does not read them yet.
         unsafe { words.as_ptr().cast_mut().cast::<Entry>().copy_from_nonoverlapping(entries.as_ptr(), entries.len()) };
         self.used += u16::from(self.free.pop().is_none());
         Ok(number)

@@ -45,7 +45,8 @@ functions! {
 
     fn gdr_pin_buffer(driver, session: u64, address: u64, length: usize, _token: u64, _space: u32, handle: &mut u64) {
         require(address.is_multiple_of(GPU_PAGE as u64) && length.is_multiple_of(GPU_PAGE), EINVAL)?;
-        let (base, range) = driver.range_at(address).filter(|(_, it)| matches!(it.kind, Kind::Plain | Kind::Virtual)).ok_or(EINVAL)?;
+        let (base, range) = driver.range_at(address).ok_or(EINVAL)?;
+        require(matches!(range.kind, Kind::Plain | Kind::Virtual), EINVAL)?;
         let (memory, offset) = (range.memory.clone().ok_or(EINVAL)?, (address - base) as usize);
         *handle = driver.new_handle();
         driver.pins.insert(*handle, Pin { session, memory, offset, length, mapping: None });

@@ -81,7 +81,9 @@ functions! {
     }
 
     // The descriptor is the memory's own file, so an imitated adapter can map it.
-    fn cuMemGetHandleForAddressRange(driver, descriptor: &mut i32, address: u64, length: usize, _type: u32, _flags: u64) {
+    fn cuMemGetHandleForAddressRange(
+        driver, descriptor: &mut i32, address: u64, length: usize, _type: u32, _flags: u64,
+    ) {
         driver.current()?;
         let memory = driver.memory_at(address, Kind::Plain).or_else(|_| driver.memory_at(address, Kind::Virtual))?;
         require(length == memory.length.next_multiple_of(4096), INVALID_VALUE)?;

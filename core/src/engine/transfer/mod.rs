@@ -4,7 +4,7 @@
 //! it (`fetch`, `fetch_piece`). The sender serves each request (`send`, `send_piece`). A hop that refuses is struck
 //! out for as far as the refusal reaches, and the receiver routes again what is missing.
 //!
-//! On a route that crosses by `map`, the sender lends the receiver its staging block, and nothing is copied between them.
+//! On a route that crosses by `map`, the sender lends the receiver its staging block, and nobody copies it.
 
 mod fetch;
 mod fetch_piece;

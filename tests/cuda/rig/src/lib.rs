@@ -1,8 +1,9 @@
 //! Runs a test as several processes, on the stand-in CUDA driver or on a GPU.
 //!
-//! `on_both!(2: name)` runs `fn name(rank: &Rank)` as two processes, in the tests `name::stand_in` and `name::real_gpu`.
+//! `on_both!(2: name)` runs `fn name(rank: &Rank)` as two processes, in `name::stand_in` and `name::real_gpu`.
 
 #![allow(missing_docs, reason = "it serves only tests, and the names say enough")]
+#![allow(clippy::macro_metavars_in_unsafe, clippy::not_unsafe_ptr_arg_deref, reason = "tests pass live handles")]
 
 pub mod cuda;
 pub mod job;
