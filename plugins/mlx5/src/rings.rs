@@ -154,10 +154,14 @@ impl Rings {
 
     /// As [`DataPath::poll_received`](laneway_verbs::DataPath::poll_received).
     #[inline(always)]
-    pub fn poll_received(&mut self, most: usize, each: impl FnMut(Received)) {
-        // SAFETY: only the shared receive queue completes there.
-        let next = |_| self.received.take(|completion| unsafe { self.receives.complete(completion) });
-        (0..most).map_while(next).for_each(each);
+    pub fn poll_received(&mut self, most: usize, mut each: impl FnMut(Received)) {
+        for _ in 0..most {
+            // SAFETY: only the shared receive queue completes there.
+            match self.received.take(|completion| unsafe { self.receives.complete(completion) }) {
+                Some(received) => each(received),
+                None => return,
+            }
+        }
     }
 
     /// As [`DataPath::arm`](laneway_verbs::DataPath::arm).

@@ -98,12 +98,13 @@ impl SendQueue {
         is_signalled: bool,
     ) {
         let (first, start) = (self.place(0), data_start(vector));
-        let segments = (start + INLINE_START + data.len()).div_ceil(SEGMENT);
+        // Unlike `div_ceil`, this folds into one addition.
+        let segments = (data.len() + (start + INLINE_START + SEGMENT - 1)) / SEGMENT;
         // SAFETY: the request's blocks are free. The length and the head lie within one, and so does short data.
         unsafe {
             self.begin(vector, MLX5_OPCODE_SEND_IMM, segments, to, is_signalled);
             let inline = if vector.is_some() { self.place(start) } else { first.add(start) };
-            inline.cast::<u32>().write((MLX5_INLINE_SEG | (size_of::<Head>() + data.len()) as u32).to_be());
+            inline.cast::<u32>().write((MLX5_INLINE_SEG + size_of::<Head>() as u32 + data.len() as u32).to_be());
             inline.add(size_of::<u32>()).cast::<Head>().write_unaligned(head);
             if data.len() > SHORT_DATA {
                 return self.finish_long(turn, start + INLINE_START, data);

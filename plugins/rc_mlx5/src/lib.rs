@@ -105,10 +105,15 @@ impl DataPath for Connected {
     }
 
     #[inline(always)]
-    fn poll_sent(&mut self, most: usize, each: impl FnMut(Sent)) {
-        let completions = std::iter::from_fn(|| self.rings.sent.take(|entry| (entry.number(), entry.status())));
-        let sent = completions.filter_map(|(number, status)| Some(Sent { name: *self.names.get(&number)?, status }));
-        sent.take(most).for_each(each);
+    fn poll_sent(&mut self, mut most: usize, mut each: impl FnMut(Sent)) {
+        while most > 0
+            && let Some((number, status)) = self.rings.sent.take(|entry| (entry.number(), entry.status()))
+        {
+            if let Some(&name) = self.names.get(&number) {
+                each(Sent { name, status });
+                most -= 1;
+            }
+        }
     }
 
     #[inline(always)]

@@ -1,8 +1,9 @@
 //! What a test can do to the fabric, and learn from it.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::adapter::Kind;
+use crate::adapter::{Backing, Kind};
 use crate::devices::{DEVICES, Device};
 use crate::fabric::Fabric;
 use crate::kernel::event;
@@ -33,18 +34,23 @@ pub struct Census {
     pub initiators: usize,
     /// DC targets.
     pub targets: usize,
-    /// The bytes of all rings and regions, which a kernel would pin.
+    /// Regions that are paged on demand.
+    pub paged: usize,
+    /// The bytes of all rings and of the other regions, which a kernel would pin.
     pub pinned: usize,
 }
 
 type Watcher = Box<dyn FnMut(&Packet) -> Option<u8> + Send>;
 
+/// Outside the fabric's lock, so that reading the clock costs a benchmark next to nothing.
+pub static IS_HELD: AtomicBool = AtomicBool::new(false);
+
 #[derive(Default)]
 pub struct Interference {
-    pub is_held: bool,
     pub is_unplugged: [bool; DEVICES.len()],
     pub lacks_doorbell_pages: bool,
     pub lacks_dc: bool,
+    pub offers_paging: bool,
     pub watcher: Option<Watcher>,
 }
 
@@ -66,7 +72,7 @@ impl Control {
 
     /// Stops the adapters from working by themselves, or lets them again.
     pub fn hold(&self, is_held: bool) {
-        self.with(|fabric| fabric.interference.is_held = is_held);
+        self.with(|_| IS_HELD.store(is_held, SeqCst));
     }
 
     /// Executes all that can be executed now, even if the adapters are held.
@@ -101,20 +107,29 @@ impl Control {
         self.with(|fabric| fabric.interference.lacks_dc = true);
     }
 
+    /// Has devices that are opened from now on offer paging on demand.
+    pub fn offer_paging(&self) {
+        self.with(|fabric| fabric.interference.offers_paging = true);
+    }
+
     /// Counts what exists on a device.
     pub fn census(&self, device: Device) -> Census {
         self.with(|fabric| {
             let is_here = |context| fabric.contexts[context].device == device;
             let pairs = || fabric.queue_pairs.values().filter(|pair| is_here(&pair.context));
             let count = |is_kind: fn(&Kind) -> bool| pairs().filter(|pair| is_kind(&pair.kind)).count();
+            let regions = |is_kind: fn(&Backing) -> bool| {
+                fabric.regions.values().filter(move |region| is_here(&region.context) && is_kind(&region.backing))
+            };
             let pinned = (pairs().map(|pair| (&pair.context, pair.ring.length)))
-                .chain(fabric.regions.values().map(|region| (&region.context, region.length)))
+                .chain(regions(|it| matches!(it, Backing::Pinned)).map(|region| (&region.context, region.length)))
                 .chain(fabric.completion_queues.values().map(|queue| (&queue.context, queue.ring.length)))
                 .chain(fabric.receive_queues.values().map(|queue| (&queue.context, queue.ring.length)));
             Census {
                 connected: count(|kind| matches!(kind, Kind::Connected)),
                 initiators: count(|kind| matches!(kind, Kind::Initiator)),
                 targets: count(|kind| matches!(kind, Kind::Target { .. })),
+                paged: regions(|it| matches!(it, Backing::Paged)).count(),
                 pinned: pinned.filter(|(context, _)| is_here(context)).map(|(_, bytes)| bytes).sum(),
             }
         })
@@ -124,5 +139,6 @@ impl Control {
 impl Drop for Control {
     fn drop(&mut self) {
         self.with(|fabric| fabric.interference = Interference::default());
+        self.hold(false);
     }
 }

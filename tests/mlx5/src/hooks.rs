@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use std::{ptr, slice, thread};
 
+use crate::control::IS_HELD;
 use crate::devices::{DEVICES, Device};
 use crate::fabric::Fabric;
 
@@ -64,7 +65,7 @@ unsafe fn divert(path: *const c_char) -> (Option<Device>, *const c_char) {
     let name = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }.to_bytes());
     let number = name.and_then(|name| name.strip_prefix(b"/dev/infiniband/uverbs"));
     let device = DEVICES.into_iter().find(|device| number == Some(&[b'0' + device.0]));
-    // It is a character device, and its lack of ioctls makes the library write its commands.
+    // The library insists on a character device.
     (device, if device.is_some() { c"/dev/null".as_ptr() } else { path })
 }
 
@@ -121,6 +122,17 @@ unsafe extern "C" fn write(descriptor: c_int, bytes: *const u8, length: usize) -
     }
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(descriptor: c_int, request: libc::c_ulong, argument: *mut c_void) -> c_int {
+    const RDMA_VERBS_IOCTL: libc::c_ulong = 0xc018_1b01;
+    // SAFETY: with this request, the library passes a whole call.
+    let call = |fabric: &mut Fabric| unsafe { fabric.call(descriptor, argument.cast()) };
+    match (request == RDMA_VERBS_IOCTL).then(|| on_mock(descriptor, call)).flatten() {
+        Some(answer) => answer.map_or_else(fail, |()| 0),
+        None => pass!(ioctl(descriptor, request, argument)),
+    }
+}
+
 /// Reading an event never blocks: a client waits with `poll`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn read(descriptor: c_int, into: *mut u8, room: usize) -> isize {
@@ -147,14 +159,21 @@ unsafe extern "C" fn mmap(at: usize, length: usize, rights: c_int, flags: c_int,
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clock_gettime(clock: libc::clockid_t, time: *mut libc::timespec) -> c_int {
     if clock == libc::CLOCK_MONOTONIC && HAS_OPENED.is_completed() {
-        Fabric::enter(Fabric::run_unless_held);
+        run_unless_held();
     }
     pass!(clock_gettime(clock, time))
 }
 
+fn run_unless_held() {
+    if !IS_HELD.load(SeqCst) {
+        // A hold may have begun while this waited for the lock.
+        Fabric::enter(|fabric| (!IS_HELD.load(SeqCst)).then(|| fabric.run()));
+    }
+}
+
 fn serve_sleepers() {
     loop {
-        Fabric::enter(Fabric::run_unless_held);
+        run_unless_held();
         thread::sleep(Duration::from_micros(300));
     }
 }

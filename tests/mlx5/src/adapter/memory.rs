@@ -92,6 +92,39 @@ pub struct Region {
     pub start: usize,
     pub length: usize,
     pub rights: u32,
+    pub backing: Backing,
+}
+
+pub enum Backing {
+    Pinned,
+    /// Paged on demand.
+    Paged,
+    /// Our mapping of a dma-buf, up to the region's end, and where in it the region starts.
+    Buffer {
+        mapping: usize,
+        length: usize,
+        offset: usize,
+    },
+}
+
+impl Backing {
+    pub fn map(file: RawFd, offset: usize, length: usize) -> Result<Backing, i32> {
+        let (length, rights) = (offset + length, libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: it is a new mapping.
+        match unsafe { libc::mmap(ptr::null_mut(), length, rights, libc::MAP_SHARED, file, 0) } {
+            libc::MAP_FAILED => Err(libc::EBADF),
+            mapping => Ok(Backing::Buffer { mapping: mapping as usize, length, offset }),
+        }
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        if let Backing::Buffer { mapping, length, .. } = *self {
+            // SAFETY: the mapping is ours, and its region has gone.
+            unsafe { libc::munmap(mapping as _, length) };
+        }
+    }
 }
 
 /// Memory that a request names, which may be anywhere.
@@ -141,8 +174,13 @@ impl Fabric {
         let check = |&Named { key, start, length }| {
             let region = self.regions.get(&key)?;
             let is_inside = start >= region.start && start.checked_add(length)? <= region.start + region.length;
-            (is_inside && region.domain == domain && region.rights & right == right)
-                .then_some(Checked { start, length })
+            let is_allowed = is_inside && region.domain == domain && region.rights & right == right;
+            is_allowed.then(|| match region.backing {
+                Backing::Buffer { mapping, offset, .. } => {
+                    Checked { start: mapping + offset + (start - region.start), length }
+                }
+                _ => Checked { start, length },
+            })
         };
         list.iter().filter(|named| named.length > 0).map(check).collect()
     }

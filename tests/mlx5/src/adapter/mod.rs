@@ -10,7 +10,7 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 pub use completions::{CompletionQueue, syndrome};
-pub use memory::{Region, Ring, Word, access};
+pub use memory::{Backing, Region, Ring, Word, access};
 pub use receives::ReceiveQueue;
 
 use crate::devices::Device;
@@ -116,12 +116,6 @@ impl QueuePair {
 }
 
 impl Fabric {
-    pub fn run_unless_held(&mut self) {
-        if !self.interference.is_held {
-            self.run();
-        }
-    }
-
     /// Executes one request of each busy queue pair in turn, so that no order holds between them, until all wait.
     pub fn run(&mut self) {
         self.notice_doorbells();

@@ -4,6 +4,7 @@ mod command;
 mod events;
 mod queries;
 mod queues;
+mod regions;
 mod transitions;
 
 use std::os::fd::RawFd;
@@ -12,7 +13,6 @@ use std::ptr;
 use command::{Command, code};
 pub use events::{EventFile, event};
 
-use crate::adapter::{Region, access};
 use crate::devices::Device;
 use crate::fabric::{Context, Fabric, refuse};
 
@@ -87,18 +87,6 @@ impl Fabric {
             code::DESTROY_QP => self.destroy_queue_pair(&command),
             _ => Err(libc::EOPNOTSUPP),
         }
-    }
-
-    fn register(&mut self, command: &Command) -> Answer {
-        let (start, length, address): (usize, usize, usize) = (command.get(0), command.get(8), command.get(16));
-        let (domain, rights): (u32, u32) = (command.get(24), command.get(28));
-        let writes_unasked = rights & (access::WRITE | access::ATOMIC) != 0 && rights & access::LOCAL_WRITE == 0;
-        if length == 0 || start != address || writes_unasked || rights & access::ON_DEMAND != 0 {
-            return Err(libc::EINVAL);
-        }
-        let key = self.new_handle();
-        self.regions.insert(key, Region { context: command.context, domain, start, length, rights });
-        command.reply(&[key, key, key])
     }
 
     /// Resolves a global identifier to an Ethernet address.

@@ -46,6 +46,10 @@ impl Fabric {
         command.reply_at(168, &1_u16)?;
         command.reply_at(170, &[16_u8, 1])?;
         command.reply_at(180, &CORE_LENGTH)?;
+        if self.interference.offers_paging {
+            // Paging on demand, for every operation of a connected queue pair.
+            command.reply_at(184, &[1_u64, 0x1f])?;
+        }
         // A DC target can scatter into completions. A caller that left no room for this does not care.
         command.reply_at(CORE_LENGTH as usize + 60, &8_u32).or(Ok(()))
     }

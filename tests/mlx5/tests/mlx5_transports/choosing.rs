@@ -35,7 +35,8 @@ fn the_first_peers_get_queue_pairs_and_later_ones_dynamic_connections() {
     assert!((64..128).contains(&connected));
     assert!(endpoints[connected..].iter().all(|&endpoint| lane(endpoint).starts_with(DC)));
     assert_eq!(control.census(NEAR).connected, connected);
-    assert!(endpoints[129].route(1 << 20).unwrap().contains(DC));
+    let route = endpoints[129].route(1 << 20).unwrap();
+    assert!(route.contains(DC), "{route}");
     assert_carries([&hub, &peers[129]], endpoints[129]);
 }
 

@@ -5,6 +5,8 @@ mod conformance;
 mod dynamic;
 mod failures;
 mod matrix;
+mod memory;
+mod pretend_gpu;
 mod setup;
 
 #[path = "../../../api/layouts.rs"]
