@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use laneway::{Class, Worker};
 use laneway_testing::finish;
@@ -71,27 +70,6 @@ fn two_hundred_and_fifty_six_peers_share_eight_initiators_fairly_in_fixed_memory
     (0..).zip(&peers).for_each(answer);
     let receives: Vec<_> = endpoints.iter().map(|endpoint| endpoint.receive(2, vec![0; 40_000])).collect();
     (0..).zip(receives).for_each(|(number, it)| assert_same(&bytes(finish!(everyone, it)), &pattern(number, 40_000)));
-}
-
-/// The link's first frame must not take the turn in which it was to say that it is ready.
-#[test]
-#[ignore = "needs libmlx5"]
-fn a_link_comes_up_though_it_must_wait_for_an_initiator() {
-    let control = Control::take();
-    let (peers, hub) = (crowd(2, DC), worker_on(NEAR, DC, &[("dc_mlx5.initiators", "1")]));
-    let first = meet(&hub, &peers[0]);
-    control.hold(true);
-    first.send(1, "this keeps the initiator").detach();
-    let second = hub.connect(&peers[1].address()).unwrap();
-    for _ in 0..20 {
-        settle(&[&hub, &peers[1]]);
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    // A worker that polls this often has few thorough polls, which would post the notice first.
-    let start = Instant::now();
-    step_until(&[&hub], || start.elapsed() > Duration::from_millis(30));
-    control.hold(false);
-    assert_carries([&hub, &peers[1]], second);
 }
 
 #[test]

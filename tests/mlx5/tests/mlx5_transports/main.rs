@@ -6,6 +6,7 @@ mod dynamic;
 mod failures;
 mod matrix;
 mod memory;
+mod ports;
 mod pretend_gpu;
 mod setup;
 

@@ -1,0 +1,59 @@
+//! An order of calls that a worker makes only by chance.
+
+use laneway_plugin_api::abi::Event;
+use laneway_plugin_api::host::{Logger, Plugin, Port};
+use laneway_plugin_api::{Head, Level, LinkId, Posted, Value};
+use mlx5_stand_in::Control;
+
+struct Silent;
+
+impl Logger for Silent {
+    fn log(_: Level, _: &str) {}
+}
+
+/// Two ports of `dc_mlx5`, each with one initiator.
+fn ports() -> [Port; 2] {
+    // SAFETY: the plugin is built with this very ABI.
+    let plugin = unsafe { Plugin::link(laneway_dc_mlx5::entry) }.unwrap();
+    let value = |name: &str, text: &str| {
+        let number =
+            [("initiators", 1), ("keepalive", 10_000_000_000)].iter().find(|it| it.0 == name).map_or(0, |it| it.1);
+        Value { number, last: 0, text: text.into() }
+    };
+    let values: Vec<_> = plugin.settings().iter().map(|setting| value(&setting.name, &setting.default)).collect();
+    let domain = plugin.discover::<Silent>(&values).unwrap().remove(0).domain.unwrap();
+    [(); 2].map(|()| domain.open_port().unwrap())
+}
+
+/// One quick poll's events of a kind, with their data.
+fn poll(port: &mut Port, kind: u16) -> Vec<Vec<u8>> {
+    let mut events = [Event::NONE; 8];
+    let count = port.poll(&mut events, false).unwrap();
+    // SAFETY: the data lasts until the next poll.
+    events[..count].iter().filter(|it| it.kind == kind).map(|it| unsafe { it.data.as_slice() }.to_vec()).collect()
+}
+
+fn connect(near: &mut Port, far: &mut Port) -> LinkId {
+    let link = near.connect(far.address()).unwrap();
+    far.setup(None, &poll(near, Event::SETUP)[0]).unwrap();
+    near.setup(Some(link), &poll(far, Event::SETUP)[0]).unwrap()
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn a_first_frame_does_not_overtake_a_ready_notice_that_waited_for_an_initiator() {
+    let control = Control::take();
+    let [mut near, mut far] = ports();
+    // The first link's notice keeps the initiator, so that the second's must wait.
+    control.hold(true);
+    let [_, second] = [(); 2].map(|()| connect(&mut near, &mut far));
+    let has_sent = (0..10).any(|_| {
+        control.run();
+        poll(&mut near, Event::FRAME);
+        near.send(second, Head(1, 2), b"first", false) == Posted::Done
+    });
+    control.run();
+    control.hold(false);
+    assert!(has_sent);
+    assert_eq!(poll(&mut far, Event::FRAME), [b"first"]);
+}
