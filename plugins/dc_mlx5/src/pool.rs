@@ -162,11 +162,14 @@ mod tests {
     }
 
     #[test]
-    fn greedy_links_get_equal_turns_and_never_share_an_initiator() {
+    fn greedy_links_wait_at_most_one_round_and_never_share_an_initiator() {
         let (mut pool, mut links) = (Pool::new(3), members(20));
-        let (mut in_flight, mut posts) = ([const { Vec::new() }; 3], [0_u32; 20]);
-        for _ in 0..5000 {
-            for (link, posts) in links.iter_mut().zip(&mut posts) {
+        // Each initiator completes one post in each poll, so a turn lasts as many polls as it has posts.
+        const ROUND: u32 = 20_u32.div_ceil(3) * QUOTA;
+        let (mut in_flight, mut last_posts) = ([const { Vec::new() }; 3], [0; 20]);
+        for poll in 0..5000 {
+            for (link, last_post) in links.iter_mut().zip(&mut last_posts) {
+                assert!(poll - *last_post <= ROUND, "{link:?} is passed over");
                 for _ in 0..4 {
                     if pool.admits(link) {
                         let initiator = pool.post(link, true).unwrap();
@@ -175,7 +178,7 @@ mod tests {
                         };
                         assert!(in_flight.iter().enumerate().all(is_in_turn));
                         in_flight[initiator].push(link.name);
-                        *posts += 1;
+                        *last_post = poll;
                     }
                 }
             }
@@ -184,8 +187,6 @@ mod tests {
                 assert_eq!(pool.complete(initiator), names.pop());
             }
         }
-        let (least, most) = (*posts.iter().min().unwrap(), *posts.iter().max().unwrap());
-        assert!(least > 500 && most - least <= QUOTA, "{posts:?}");
     }
 
     #[test]

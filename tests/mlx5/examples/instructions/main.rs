@@ -4,7 +4,7 @@
 //! missed. It keeps each profile beside the program, for `callgrind_annotate`.
 
 #[allow(dead_code, reason = "it serves the tests too")]
-#[path = "../../tests/mlx5_rings/client.rs"]
+#[path = "../../tests/mlx5_rings/client/mod.rs"]
 mod client;
 mod workloads;
 

@@ -143,7 +143,7 @@ impl Bench {
             let blocks = match left {
                 0 => return,
                 _ if left < least => 2,
-                ..=7 => left,
+                1..=7 => left,
                 _ => 6,
             };
             self.compare(control, &[signalled(Action::Send(TO), Data::Inline(&frame(blocks * BLOCK - start - 36)))]);
