@@ -5,8 +5,6 @@
 //! a worker is used by one thread at a time, and a buffer stays valid until its request ends. Every `unsafe` block
 //! here rests on that.
 
-#![expect(clippy::missing_safety_doc, reason = "the header's preface states one contract for all functions")]
-
 mod arguments;
 mod buffer;
 mod context;

@@ -100,12 +100,11 @@ pub unsafe extern "C" fn laneway_region_close(region: *mut Region) -> Status {
         // SAFETY: the caller vouches for the region.
         let open = unsafe { input(region, "region") }?;
         open.inner.revoke();
-        // SAFETY: the caller gives the region up, unless it is told to ask again.
         if open.is_borrowed && !open.inner.is_quiet() {
-            Ok(PENDING)
-        } else {
-            unsafe { owned(region, "region") }.map(|_| OK)
+            return Ok(PENDING);
         }
+        // SAFETY: the caller gives the region up.
+        unsafe { owned(region, "region") }.map(|_| OK)
     })
 }
 

@@ -60,7 +60,9 @@ fn a_new_crate_runs_the_example_of_the_readme_with_nothing_of_the_command() {
 #[test]
 #[ignore = "needs git and the registry, and builds for a minute"]
 fn every_published_crate_builds_from_its_package() {
-    let folder = building();
+    // Cargo keeps the packages in a registry that it knows by its path, and takes a version there never to change.
+    let folder = building().with("export CARGO_BUILD_BUILD_DIR=$PWD/anew");
+    folder.run(&format!("mkdir -p {KEPT:?}/build; ln -s {KEPT:?}/build anew"));
     folder.run(&format!("git clone -q {:?} laneway", *URL));
     let manifests = folder.run("cd laneway; git ls-files '*Cargo.toml' | xargs grep -L '^publish = false'");
     let name = |manifest| {
