@@ -11,7 +11,7 @@ use crate::engine::link::{Owner, Packet};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started, Status, id_of, key_of};
 use crate::memory::{Access, Adapters, Data, Key, Mapping, Served, copy};
-use crate::wire::{self, AtomicRequest, Bytes, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
+use crate::wire::{self, AtomicRequest, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
 use crate::{Error, Result};
 
 /// A peer's region, as its key describes it.
@@ -164,18 +164,18 @@ impl Engine {
         if let Err(error) = check(&remote.key, Access::WRITE, pieces, data.length) {
             return self.refuse(error);
         }
-        // A notification must follow the data, so it is mapped only if the data can be stored before it is posted.
-        let can_map = data.is_host() && (notify.is_none() || self.open_mapping(id, remote).is_some());
+        // Once the data is stored, the put must be past cancelling, so its notification has to leave at once.
+        let is_clear = self.connection(id).is_ok_and(|connection| connection.fast.below > 0);
+        let can_map = data.is_host() && (notify.is_none() || (is_clear && self.open_mapping(id, remote).is_some()));
         if let Some(mapping) = remote.mapping.as_ref().filter(|_| can_map) {
             let stored =
                 self.access_mapped(id, Served::mapping(mapping, &remote.key, Access::WRITE, pieces), Action::Put(data));
-            let (Started::Done(_), Some(tag)) = (stored, notify) else { return stored };
+            let (Started::Done(_), Some(_)) = (stored, notify) else { return stored };
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-            return self.post(
-                id,
-                data.length,
-                Operation::Message(Message::new(Kind::TAGGED, tag, Bytes::new(), Data::EMPTY)),
-            );
+            // An empty put needs no credit, where a tagged message might wait for the target to receive it.
+            let header = wire::encode(&RemoteAccess { secret: remote.key.secret, pieces: [(0, 0)].into(), notify });
+            let notice = Message::new(Kind::PUT, remote.key.id, header, Data::EMPTY);
+            return self.post(id, data.length, Operation::Message(notice));
         }
         let header =
             wire::encode(&RemoteAccess { secret: remote.key.secret, pieces: SmallVec::from_slice(pieces), notify });
