@@ -243,6 +243,8 @@ impl<'a> Problem<'a> {
                 Operation::COPY => 0.0,
                 Operation::OFFER if route.offers_whole() => 2.0,
                 Operation::FRAMES | Operation::BULK => 3.0,
+                // A put is not there until its flush has gone and come back.
+                Operation::PUT => 6.0,
                 _ => 4.0,
             };
             route.cost.fixed += crossings * control;
