@@ -31,7 +31,8 @@ fn main() -> Result<()> {
 /// Connects to each peer, and waits for each to answer a message.
 fn greet<'w>(hub: &'w Worker, peers: &Peers) -> Result<Vec<Endpoint<'w>>> {
     let endpoints = peers.addresses.iter().map(|address| hub.connect(address)).collect::<Result<Vec<_>, _>>()?;
-    let answers: Vec<_> = endpoints.iter().map(|peer| peer.receive(u64::from(ECHO), vec![0; 8]).timeout(PATIENCE)).collect();
+    let answers: Vec<_> =
+        endpoints.iter().map(|peer| peer.receive(u64::from(ECHO), vec![0; 8]).timeout(PATIENCE)).collect();
     endpoints.iter().for_each(|peer| peer.send_active(ECHO, &[], b"greeting").detach());
     answers.into_iter().try_for_each(|answer| answer.wait().map(drop))?;
     Ok(endpoints)
