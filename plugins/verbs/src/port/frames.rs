@@ -45,7 +45,8 @@ impl<P: DataPath> Port<P> {
         if link.credits == 0 {
             link.recall_allowance();
         }
-        Ok(link.credits > 0 && self.stock.admits(link, 1) && self.path.has_room(&mut link.queue, 1))
+        // The peer drops frames until it has been told that this side is ready.
+        Ok(link.credits > 0 && !link.owes_ready && self.stock.admits(link, 1) && self.path.has_room(&mut link.queue, 1))
     }
 
     /// Sends an admitted frame inline and signalled, which earns the link a new allowance.
