@@ -1,5 +1,7 @@
 //! What has to hold as each request ends, and at the end of a run.
 
+use std::slice::from_ref;
+
 use laneway_core::Error;
 
 use crate::memory::{assert_same, is_blank, noise};
@@ -207,7 +209,11 @@ impl Run<'_> {
             for window in &self.sides[side].windows {
                 assert!(window.region.is_quiet(), "an access still holds a region");
                 let fixed = self.setup.fixed();
-                assert_same(&window.read(&[0..fixed as u64]), noise(0, fixed), "a part of a region that no put names");
+                assert_same(
+                    &window.read(from_ref(&(0..fixed as u64))),
+                    noise(0, fixed),
+                    "a part of a region that no put names",
+                );
             }
         }
     }
@@ -229,7 +235,7 @@ impl Run<'_> {
         let is_sure = !self.done.losses && !self.done.departures;
         let least = if is_sure { adds().filter(|op| op.has_succeeded()).count() } else { values.len() } as u64;
         let most = adds().filter(|op| !op.was_taken_back()).count() as u64;
-        let count = u64::from_ne_bytes(self.sides[side].counter.read(&[0..8]).try_into().unwrap());
+        let count = u64::from_ne_bytes(self.sides[side].counter.read(from_ref(&(0..8))).try_into().unwrap());
         assert!((least..=most).contains(&count), "side {side} counted {count} atomics, and not {least} to {most}");
         values.push(count);
         values.sort_unstable();

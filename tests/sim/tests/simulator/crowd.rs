@@ -75,7 +75,6 @@ fn a_worker_serves_a_crowd() {
         assert!(if at < count / 2 { error == Error::PeerClosed } else { matches!(error, Error::PeerLost(_)) });
     }
     assert!(sends.into_iter().all(|send| matches!(send.wait().unwrap_err().error, Error::PeerLost(_))));
-    let closes: Vec<_> = back.iter().map(|it| it.close()).chain(closes).collect();
     crowd.finish("close", &closes);
     closes.into_iter().for_each(|close| drop(close.wait().unwrap()));
 
