@@ -1,5 +1,7 @@
 //! The way of every operation: from its parameters to a buffer, and from Laneway's request to an answer.
 
+use std::mem::ManuallyDrop;
+
 use laneway::{Buffer, List, Raw, RequestId};
 
 use crate::abi::*;
@@ -139,11 +141,13 @@ impl Call {
     /// Answers for an operation whose buffer owns nothing. This is the fast path.
     #[inline(always)]
     pub fn conclude(self, started: Started<impl Buffer + Copy>) -> Answer {
+        // A request that a panic would have to drop is kept on the stack, and moving it from there stalls the CPU.
+        let started = ManuallyDrop::new(started);
         if self.ends_now(&started) {
-            return self.end(Ending::of(started.wait()));
+            return self.end(Ending::of(ManuallyDrop::into_inner(started).wait()));
         }
         let request = self.begin(started.id());
-        started.report(request.token());
+        ManuallyDrop::into_inner(started).report(request.token());
         request.answer()
     }
 

@@ -216,13 +216,18 @@ impl<'w, B: Buffer> Request<'w, B> {
     ///
     /// It is for buffers that own nothing: [`Raw`](crate::Raw), static slices and `()`.
     #[inline(always)]
-    pub fn report(mut self, token: NonZeroU64)
+    pub fn report(self, token: NonZeroU64)
     where
         B: Copy,
     {
-        let Some((_, key)) = self.take() else { return };
-        let mut engine = self.worker.engine();
-        let key = key.unwrap_or_else(|| engine.ended(self.status_at_once(), Ok(())));
+        // With nothing to clean up after a panic, the request can stay in registers.
+        let mut this = ManuallyDrop::new(self);
+        let Some((_, key)) = this.take() else { return };
+        let mut engine = this.worker.engine();
+        let key = match key {
+            Some(key) => key,
+            None => engine.ended(this.status_at_once(), Ok(())),
+        };
         engine.report(key, token);
     }
 

@@ -37,8 +37,12 @@ impl Engine {
     /// hello follows at once, and if it is dropped before that it connects again.
     pub(in crate::engine) fn note_stranger(&mut self, link: LinkKey) {
         let Strangers { links, limit } = &mut self.strangers;
+        let is_stranger = |link: &LinkKey| self.links.get(*link).is_some_and(|link| !link.is_known);
+        while links.front().is_some_and(|oldest| !is_stranger(oldest)) {
+            links.pop_front();
+        }
         if links.len() >= *limit {
-            links.retain(|&link| self.links.get(link).is_some_and(|link| !link.is_known));
+            links.retain(is_stranger);
             let surplus = links.len().saturating_sub(*limit * 3 / 4);
             for oldest in links.drain(..surplus).collect::<Vec<_>>() {
                 self.break_link(oldest, "too many links are waiting to say who they are");
