@@ -144,7 +144,9 @@ impl Settings {
                     warnings.push(format!("{origin}: no plugin here is named {}; its table is ignored", quoted(table)));
                 }
                 Some(_) => {}
-                None => match variable_meant(&given.name, &known).map(|meant| meant.to_ascii_uppercase()) {
+                None => match variable_meant(&given.name, &known)
+                    .map(|meant| meant.to_ascii_uppercase().escape_debug().to_string())
+                {
                     Some(meant) => return Err(origin.error(format!("no such setting; did you mean LANEWAY_{meant}?"))),
                     None => warnings.push(format!("{origin}: no setting or plugin here has this name; it is ignored")),
                 },

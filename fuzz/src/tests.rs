@@ -50,3 +50,8 @@ fn no_settings_do_harm() {
 fn no_corrupt_ring_does_harm() {
     survives("ring", 300);
 }
+
+#[test]
+fn advice_on_a_misspelt_variable_escapes_its_control_characters() {
+    Target::named("settings").check(b"\x01TC\x10_PO\x01TC\x10_PO.T_RANGE=0");
+}
