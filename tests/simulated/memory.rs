@@ -216,6 +216,7 @@ pub type Pending<'w> = Box<dyn AnyRequest<'w> + 'w>;
 pub trait AnyRequest<'w> {
     fn is_done(&self) -> bool;
     fn cancel(&self);
+    #[allow(dead_code, reason = "the simulator, which shares this file, uses it")]
     fn timeout(self: Box<Self>, limit: Duration) -> Pending<'w>;
     /// Takes the outcome of a request that is done.
     fn end(self: Box<Self>) -> Ended;

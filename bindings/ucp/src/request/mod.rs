@@ -105,7 +105,7 @@ impl Request {
 
     #[inline(always)]
     pub fn token(self) -> NonZeroU64 {
-        NonZeroU64::try_from(self.0.expose_provenance()).unwrap_or(NonZeroU64::MAX)
+        NonZeroU64::new(self.0.as_ptr().expose_provenance() as u64).unwrap_or(NonZeroU64::MAX)
     }
 
     /// # Safety

@@ -54,14 +54,14 @@ fn a_worker_serves_a_crowd() {
         .inspect(|(at, it)| assert_eq!(it.buffer, noise(*at, 100)))
         .map(|(_, it)| hub.endpoint(it.source))
         .collect();
-    sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+    sends.into_iter().for_each(|send| _ = send.wait().unwrap());
     let each = (Heap::live() - before) as usize / count;
     assert!(each < 32 << 10, "both ends of a connection, with the simulated link, take {each} bytes");
 
     let receives: Vec<_> = there.iter().map(|it| it.receive(0, vec![0; LONG])).collect();
     let sends: Vec<_> = (0..).zip(&back).map(|(at, it)| it.send(0, noise(at, LONG))).collect();
     crowd.finish("answer by rendezvous", &sends);
-    sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+    sends.into_iter().for_each(|send| _ = send.wait().unwrap());
     (0..).zip(receives).for_each(|(at, receive)| assert_eq!(receive.wait().unwrap().buffer, noise(at, LONG)));
 
     let receives: Vec<_> = back.iter().map(|it| it.receive(1, vec![0; 8])).collect();
@@ -76,7 +76,7 @@ fn a_worker_serves_a_crowd() {
     }
     assert!(sends.into_iter().all(|send| matches!(send.wait().unwrap_err().error, Error::PeerLost(_))));
     crowd.finish("close", &closes);
-    closes.into_iter().for_each(|close| drop(close.wait().unwrap()));
+    closes.into_iter().for_each(|close| _ = close.wait().unwrap());
 
     drop((peers, hub, context));
     assert_eq!((world.violations(), world.leaks()), Default::default());

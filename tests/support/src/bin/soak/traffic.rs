@@ -65,7 +65,7 @@ impl Traffic<'_> {
                     if random.bool() {
                         peer.fence().ok()?
                     } else {
-                        drop(end(peer.flush()).await?)
+                        _ = end(peer.flush()).await?
                     }
                     let got = end(peer.get(&self.region, counter + 8, vec![0; length])).await?;
                     assert!(got.buffer == pattern(seed, length), "a get of {length} bytes differs from the put");
