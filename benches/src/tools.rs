@@ -13,7 +13,8 @@ const UCX_VERSION: &str = "1.22";
 const BUILD_LIMIT: Duration = Duration::from_secs(1800);
 
 fn workspace() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+    let benches = Path::new(env!("CARGO_MANIFEST_DIR"));
+    benches.parent().unwrap_or(benches).into()
 }
 
 /// Builds one program for release, and returns its file.
@@ -46,7 +47,7 @@ pub fn ucx(given: Option<&Path>) -> Result<PathBuf> {
 
 /// The folder of UCX's clients, which are installed if they are needed and missing.
 pub fn clients(are_needed: bool) -> Result<PathBuf> {
-    let root = workspace().canonicalize()?;
+    let root = workspace();
     if are_needed && !root.join("target/clients/mpich/lib/libmpi.so.0").exists() {
         eprintln!("installing UCX's clients from conda-forge in target/clients");
         process::output(&mut Command::new(root.join("tests/ucp/install.sh")), BUILD_LIMIT)?;
@@ -60,7 +61,7 @@ fn install_ucx() -> Result<PathBuf> {
 
 /// Installs packages from conda-forge in a folder of `target`, unless that has been done, and returns it.
 pub fn install(folder: &str, packages: &[&str]) -> Result<PathBuf> {
-    let prefix = workspace().canonicalize()?.join("target").join(folder);
+    let prefix = workspace().join("target").join(folder);
     // Every peer is UCX, or depends on it.
     if !prefix.join("bin/ucx_perftest").exists() {
         eprintln!("installing {} from conda-forge in {}", packages.join(" "), prefix.display());

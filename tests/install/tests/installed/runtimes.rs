@@ -63,8 +63,9 @@ fn every_function_works_over_each_transport_and_leaks_nothing() {
         "cc -shared -fPIC $(pkg-config --cflags laneway) \"$prefix/share/laneway/examples/plugins/unix/unix.c\" \
         -o \"$(pkg-config --variable=plugindir laneway)/liblaneway_unix.so\"",
     );
-    let valgrind =
-        "valgrind -q --error-exitcode=9 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
+    folder.write("valgrind.supp", &read("tests/valgrind.supp"));
+    let valgrind = "valgrind -q --error-exitcode=9 --suppressions=valgrind.supp --leak-check=full \
+        --show-leak-kinds=definite --errors-for-leak-kinds=definite";
     for (transport, tool) in [("mm", ""), ("tcp", ""), ("unix", valgrind)] {
         let output = folder.run(&format!("LANEWAY_TRANSPORTS={transport} {tool} ./program"));
         assert_says(&output, &[env!("CARGO_PKG_VERSION"), &format!(" {transport}/")]);

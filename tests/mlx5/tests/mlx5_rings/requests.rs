@@ -84,7 +84,8 @@ impl Bench {
         let mut theirs = self.trace(|bench| bench.link.post(list));
         let start = if self.vector.is_some() { BLOCK } else { 16 };
         let buffers = theirs.register.chunks_mut(self.found.bf.size as usize);
-        let mut blueflame = buffers.into_iter().find(|buffer| buffer[16] | buffer[BLOCK - 1] != 0);
+        // A plain doorbell is only eight bytes.
+        let mut blueflame = buffers.into_iter().find(|buffer| buffer[8..].iter().any(|&byte| byte != 0));
         for work in list {
             let (first, length) = (self.end * BLOCK, theirs.ring.len());
             for offset in unused_fields(work.action, start).flatten() {

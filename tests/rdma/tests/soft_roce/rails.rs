@@ -21,8 +21,15 @@ fn a_transfer_outlives_the_rail_that_is_not_its_control_lane() {
     };
 
     let payload = pattern(1, 16 * MIB);
-    let (send, receive) = (pair.out().send(1, payload.clone()), pair.receiver().receive(1, vec![0; payload.len()]));
-    pair.until(|| carried("rxe1") > 0 || receive.is_done());
+    let post = || (pair.out().send(1, payload.clone()), pair.receiver().receive(1, vec![0; payload.len()]));
+    // A rail's link opens on first use, and a transfer does not wait for it.
+    let (send, receive) = post();
+    end!(pair, receive).and(end!(pair, send)).unwrap();
+    pair.until(|| pair.back().route(payload.len() as u64).unwrap().contains("rxe1"));
+    pair.assert_works();
+
+    let (before, (send, receive)) = (carried("rxe1"), post());
+    pair.until(|| carried("rxe1") > before || receive.is_done());
     assert!(!receive.is_done(), "the second rail was never used");
     let _pulled = guest.pull(1);
     assert_same(&end!(pair, receive).unwrap().buffer, &payload);
