@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::address::{Contact, is_name};
 
 /// Within a host, round trips cost little beside a payload this long, and one that overflows the queue between the two
-/// processes took twice as long eagerly as by rendezvous.
-const LOCAL_EAGER_LIMIT: u64 = 256 << 10;
+/// processes, which holds a little under 256 KiB, takes twice as long eagerly as by rendezvous.
+const LOCAL_EAGER_LIMIT: u64 = 240 << 10;
 
 /// What one worker can do. It travels in the handshake.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
