@@ -1,25 +1,21 @@
-//! Connecting: candidates for the control lane race, cheapest first, and the leading side picks one.
+//! A connection from its start until it opens, or is found hopeless.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
-use laneway_plugin_api::{DeviceFlags, Operation};
+use laneway_plugin_api::DeviceFlags;
 use slotmap::Key;
 
+use super::race::Verdict;
 use super::{Credit, EndpointId, Phase, Plans};
 use crate::address::Contact;
 use crate::clock::{self, MILLISECOND, Time};
 use crate::engine::link::{self, Link};
 use crate::engine::progress::Timer;
 use crate::engine::{ConnectionKey, Engine, LinkKey};
-use crate::planner::Lane;
-use crate::wire::Control;
+use crate::wire::{Control, Violation};
 use crate::{Error, Rejection, Result};
 
-/// How long a candidate has to itself before the next one starts.
-const HEAD_START: Time = 50 * MILLISECOND;
-/// How long a lane that has not answered keeps a worse one that has waiting.
-pub(super) const PATIENCE: Time = 250 * MILLISECOND;
 /// The pause before trying again a peer that has said "later".
 const PAUSE: Time = 5 * MILLISECOND;
 /// How often a link that was dropped before its welcome is opened again.
@@ -28,9 +24,9 @@ const RETRIES: u8 = 2;
 #[derive(Default)]
 pub(in crate::engine) struct Attempt {
     /// Before this, no candidate starts while another is pending, or at all after a "later".
-    next_start: Time,
+    pub(super) next_start: Time,
     paused_until: Time,
-    first_answer: Option<Time>,
+    pub(super) first_answer: Option<Time>,
     retries: u8,
     /// A listener's addresses that are still to be tried, the current one first, and why the others failed.
     pub dials: VecDeque<SocketAddr>,
@@ -50,14 +46,6 @@ impl Attempt {
     pub fn pause(&mut self) {
         self.paused_until = clock::now() + PAUSE;
     }
-}
-
-/// What a pass over the candidates found.
-enum Verdict {
-    Start(LinkKey),
-    /// Wait for an event, or until this time.
-    Wait(Option<Time>),
-    Hopeless,
 }
 
 impl Engine {
@@ -103,7 +91,7 @@ impl Engine {
         self.advance_attempt(key);
     }
 
-    fn attempt(&mut self, key: ConnectionKey) -> Option<&mut Attempt> {
+    pub(super) fn attempt(&mut self, key: ConnectionKey) -> Option<&mut Attempt> {
         match &mut self.connections.get_mut(key)?.phase {
             Phase::Connecting(attempt) => Some(attempt),
             _ => None,
@@ -143,88 +131,6 @@ impl Engine {
         }
     }
 
-    fn race(&mut self, key: ConnectionKey, now: Time) -> Verdict {
-        let has_answer = self.connections[key].links.iter().any(|&link| self.links[link].phase == link::Phase::Ready);
-        let Some(attempt) = self.attempt(key) else { return Verdict::Wait(None) };
-        let (dialed, mut next_start) = (attempt.dialed, attempt.next_start);
-        let patience_ends = has_answer.then(|| *attempt.first_answer.get_or_insert(now) + PATIENCE);
-        let mut verdict = Verdict::Hopeless;
-        let mut answered = None;
-
-        for lane in self.candidates(key) {
-            if has_answer && !self.carries_data(key, lane) {
-                continue;
-            }
-            let connection = &self.connections[key];
-            let model = &self.ports[lane.sender.into()].model;
-            // In a loop, the accepted ends are only the far side of this side's own candidates.
-            let on_lane = |&link: &LinkKey| {
-                let it = &self.links[link];
-                link != dialed && it.lane() == Some(lane) && it.is_open() && (it.opened_here || !connection.is_loop)
-            };
-            let furthest = connection
-                .links
-                .iter()
-                .copied()
-                .filter(on_lane)
-                .max_by_key(|&link| self.links[link].phase == link::Phase::Ready);
-            let is_pending = matches!(verdict, Verdict::Wait(_));
-            match furthest.map(|link| (link, self.links[link].phase)) {
-                Some((link, link::Phase::Ready)) => {
-                    answered = Some(link);
-                    break;
-                }
-                // It has reached the very peer, which will answer whenever it polls.
-                Some((_, link::Phase::Greeting)) if model.has(DeviceFlags::SAME_HOST) && !is_pending => {
-                    return Verdict::Wait(None);
-                }
-                // So will one that is being set up, or else its plugin will give up.
-                Some(_) if model.has(DeviceFlags::RELAYED) && !is_pending => return Verdict::Wait(None),
-                Some(_) if is_pending => {}
-                Some(_) => verdict = Verdict::Wait(None),
-                None if model.has(DeviceFlags::RELAYED) && !has_answer => {}
-                None if is_pending && now < next_start => verdict = Verdict::Wait(Some(next_start)),
-                None => {
-                    let is_relayed = model.has(DeviceFlags::RELAYED);
-                    if self.open_link(key, lane, false).is_some() {
-                        if is_relayed && !is_pending {
-                            return Verdict::Wait(None);
-                        }
-                        next_start = now + HEAD_START;
-                        verdict = Verdict::Wait(None);
-                    }
-                }
-            }
-        }
-        if let Some(attempt) = self.attempt(key) {
-            attempt.next_start = next_start;
-        }
-
-        let last_resort =
-            self.links.get(dialed).filter(|link| link.lane().is_some_and(|lane| self.carries_data(key, lane)));
-        match (answered.or(last_resort.map(|_| dialed)), verdict, patience_ends) {
-            (Some(_), Verdict::Wait(until), Some(ends)) if now < ends => {
-                Verdict::Wait(Some(until.map_or(ends, |it| it.min(ends))))
-            }
-            (Some(link), ..) => Verdict::Start(link),
-            (None, verdict, _) => verdict,
-        }
-    }
-
-    /// The lanes that are not struck out, cheapest first.
-    fn candidates(&self, key: ConnectionKey) -> Vec<Lane> {
-        let cost = |lane: &Lane| {
-            let frames = self.ports[lane.sender.into()].model.on_host(Operation::FRAMES);
-            frames.map_or((f64::MAX, 0.0), |it| {
-                (it.latency_ns + it.overhead_ns + it.per_peer_ns * self.connections.len() as f64, -it.bandwidth_gbs)
-            })
-        };
-        let mut lanes = self.lanes(key);
-        lanes.retain(|&lane| !self.connections[key].plans.is_struck(lane));
-        lanes.sort_by(|a, b| cost(a).partial_cmp(&cost(b)).unwrap_or(std::cmp::Ordering::Equal));
-        lanes
-    }
-
     /// A candidate's link has ended before the connection opened.
     pub(super) fn on_candidate_lost(
         &mut self,
@@ -255,12 +161,10 @@ impl Engine {
 
     /// With its last ready link, the peer's side of a connection has gone. Says whether the attempt can go on.
     pub(super) fn forget_silent_peer(&mut self, key: ConnectionKey) -> bool {
-        let connection = &mut self.connections[key];
-        if connection.peer.number.is_none()
-            || connection.links.iter().any(|&link| self.links[link].phase == link::Phase::Ready)
-        {
+        if self.connections[key].peer.number.is_none() || self.has_ready_link(key) {
             return true;
         }
+        let connection = &mut self.connections[key];
         if connection.is_private {
             return false;
         }
@@ -268,8 +172,7 @@ impl Engine {
         // Set-up messages have no way left to travel, so a link that needs them would never come up.
         for link in connection.links.clone() {
             if self.ports[self.links[link].port].model.has(DeviceFlags::RELAYED) {
-                self.detach(link);
-                self.break_link(link, "no link is left to set it up");
+                self.discard_link(link, "no link is left to set it up");
             }
         }
         let connection = &mut self.connections[key];
@@ -282,5 +185,48 @@ impl Engine {
         let mut reasons = self.attempt(key).map(|attempt| attempt.failed_dials.clone()).unwrap_or_default();
         reasons.extend(self.unusable_lanes(key));
         Error::Unreachable(format!("no transport connects the two workers:{}", Rejection::list(&reasons)).into())
+    }
+
+    /// Opens the connection, with `control` as its control lane.
+    fn open(&mut self, key: ConnectionKey, control: LinkKey) {
+        let Some(lane) = self.links[control].lane() else { return };
+        for link in self.connections[key].links.clone() {
+            let it = &self.links[link];
+            if link != control && !it.is_bulk && (it.opened_here || !self.connections[key].is_loop) {
+                if let Some(slow) = it.lane().filter(|&other| it.phase == link::Phase::Opening && other != lane) {
+                    self.strike_lane(key, slow, "it did not answer as soon as another lane", false);
+                }
+                self.discard_link(link, "another link became the control lane");
+            }
+        }
+        let connection = &mut self.connections[key];
+        (connection.phase, connection.control, connection.lane) = (Phase::Open, control, Some(lane));
+        let Link { port, id, .. } = self.links[control];
+        (connection.fast.port, connection.fast.sender) = (port, self.ports[port].plugin.sender(id));
+        connection.plans.pardon(lane);
+        self.ports[lane.sender.into()].lanes += 1;
+        if !connection.is_loop {
+            self.listen_on(key, control);
+        }
+        log!(debug, "connected by {}", self.lane_name(&self.connections[key], lane));
+        self.plan_fast_path(key);
+        self.wake_link(control);
+    }
+
+    fn listen_on(&mut self, key: ConnectionKey, link: LinkKey) {
+        (self.connections[key].inbound, self.links[link].is_inbound) = (link, true);
+    }
+
+    pub(super) fn on_start(&mut self, key: ConnectionKey, link: LinkKey) -> Result<(), Violation> {
+        let connection = &self.connections[key];
+        let is_lane = self.links[link].lane().is_some_and(|lane| self.carries_data(key, lane));
+        match connection.phase {
+            Phase::Connecting(_) if !connection.leads && is_lane => self.open(key, link),
+            Phase::Open | Phase::Closing if connection.is_loop && connection.inbound.is_null() => {
+                self.listen_on(key, link)
+            }
+            _ => return Err(Violation("a start is out of place")),
+        }
+        Ok(())
     }
 }

@@ -1,42 +1,35 @@
-//! Closing and failing.
+//! Closing by agreement.
 //!
 //! Closing an endpoint ends this side's use of the connection. The peer may still be sending on it, so the links end
 //! only once neither side holds it and both are idle. A connection through a listener ends when either side closes.
-
-use slotmap::Key;
 
 use super::{Connection, EndpointId, Phase};
 use crate::Error;
 use crate::engine::link::{Owner, Packet};
 use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, Engine, LinkKey, RequestKey, Started, Status};
+use crate::engine::{ConnectionKey, Engine, RequestKey, Started, Status};
 use crate::wire::{self, Control, Kind, Violation};
-
-/// How many ended connections a worker remembers.
-pub(in crate::engine) const BYGONES: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Closure {
     /// The user has connected or accepted, and not closed.
     is_held: bool,
     /// The user's close, until the peer is told.
-    request: Option<RequestKey>,
+    pub request: Option<RequestKey>,
     /// The peer was told of a close, and of no use since.
     pub has_told: bool,
     pub peer_has_closed: bool,
     /// The peer wants to stay, and will ask again itself.
     peer_stays: bool,
-    peer_is_leaving: bool,
+    pub peer_is_leaving: bool,
     /// It is among the engine's closing connections.
     is_listed: bool,
-    /// Requests that fail once nothing more can be sent.
-    watchers: Vec<RequestKey>,
 }
 
 impl Closure {
     pub fn reset(&mut self) {
-        let Closure { is_held, request, is_listed, watchers, .. } = std::mem::take(self);
-        *self = Closure { is_held, request, is_listed, watchers, ..Closure::default() };
+        let Closure { is_held, request, is_listed, .. } = std::mem::take(self);
+        *self = Closure { is_held, request, is_listed, ..Closure::default() };
     }
 }
 
@@ -48,25 +41,12 @@ impl Connection {
 
     /// Whether connecting to its peer should return it. A failed one still serves for the stream that it received.
     pub(super) fn can_be_shared(&self) -> bool {
-        !matches!(self.phase, Phase::Failed(_)) || !self.closure.is_held
+        !self.has_failed() || !self.closure.is_held
     }
 
     /// Whether the user has closed it and posted nothing since. Anything queued now would reopen it.
     pub fn is_closed_here(&self) -> bool {
         self.closure.has_told && !self.has_queue()
-    }
-
-    /// Why nothing more can be sent, if that is so.
-    pub fn end_of_output(&self) -> Option<Error> {
-        self.end_of_input().filter(|_| self.is_private || matches!(self.phase, Phase::Failed(_)))
-    }
-
-    /// The error that the end of its links stands for, if that end was foreseen.
-    pub fn parting_error(&self) -> Option<Error> {
-        match &self.phase {
-            Phase::Failed(error) => Some(error.clone()),
-            _ => self.closure.peer_is_leaving.then_some(Error::PeerClosed),
-        }
     }
 }
 
@@ -97,30 +77,13 @@ impl Engine {
         Ok(id.connection)
     }
 
-    pub fn await_loss(&mut self, id: EndpointId) -> Started {
-        if let Some(error) = self.endpoint_error(id) {
-            return self.refuse(error);
-        }
-        let request = self.requests.add(State::Detached, Status::default());
-        let watchers = &mut self.connections[id.connection].closure.watchers;
-        watchers.retain(|&watcher| self.requests.state(watcher) != State::Done);
-        watchers.push(request);
-        Started::from(request)
-    }
-
-    fn fail_watchers(&mut self, key: ConnectionKey, error: &Error) {
-        for watcher in std::mem::take(&mut self.connections[key].closure.watchers) {
-            self.finish(watcher, Err(error.clone()));
-        }
-    }
-
     pub fn close(&mut self, id: EndpointId) -> Started {
         let key = match self.let_go(id) {
             Ok(key) => key,
             Err(error) => return self.refuse(error),
         };
         let connection = &mut self.connections[key];
-        if matches!(connection.phase, Phase::Failed(_)) {
+        if connection.has_failed() {
             self.remove_connection(key);
             return Started::Done(0);
         }
@@ -159,7 +122,7 @@ impl Engine {
             let Closure { is_held, request, peer_has_closed, peer_stays, .. } = connection.closure;
             let owes_a_step =
                 request.is_some() || (peer_has_closed && !peer_stays && (!is_held || connection.is_private));
-            connection.closure.is_listed = owes_a_step && !matches!(connection.phase, Phase::Failed(_));
+            connection.closure.is_listed = owes_a_step && !connection.has_failed();
             self.closing.extend(connection.closure.is_listed.then_some(key));
         }
         steps
@@ -280,57 +243,5 @@ impl Engine {
             }
         }
         self.fail(key, Error::Closed);
-    }
-
-    fn release_links(&mut self, key: ConnectionKey) -> Vec<LinkKey> {
-        let connection = &mut self.connections[key];
-        if !std::mem::take(&mut connection.control).is_null() {
-            self.ports[connection.fast.port].lanes -= 1;
-            self.bygones.truncate(BYGONES - 1);
-            self.bygones.push_front((connection.peer.contact.worker, connection.peer.number.unwrap_or(0)));
-        }
-        (connection.inbound, connection.fast.below) = (LinkKey::null(), 0);
-        let links = connection.links.to_vec();
-        links.iter().for_each(|&link| self.detach(link));
-        links
-    }
-
-    /// Ends the connection, and with `error` everything that is under way on it.
-    pub(in crate::engine) fn fail(&mut self, key: ConnectionKey, error: Error) {
-        let Some(connection) = self.connections.get_mut(key).filter(|it| !matches!(it.phase, Phase::Failed(_))) else {
-            return;
-        };
-        log!(debug, "a connection has ended: {error}");
-        let was_clean = connection.is_idle() && connection.order.is_settled();
-        let closer = connection.closure.request.take();
-        connection.phase = Phase::Failed(error.clone());
-        self.room.dismiss(&mut connection.allowance);
-
-        for link in self.release_links(key) {
-            self.links[link].parting = Some(error.clone());
-            self.break_link(link, "its connection has ended");
-        }
-        self.fail_queue(key, &error);
-        self.end_transfers(key, &error);
-        self.fail_questions(key, &error);
-        self.fail_barriers(key, &error);
-        self.fail_receives(key, &error);
-        self.pump_stream(key);
-        self.fail_watchers(key, &error);
-        if let Some(request) = closer {
-            self.finish(request, if was_clean { Ok(()) } else { Err(error) });
-        }
-        if !self.connections[key].is_wanted() {
-            self.remove_connection(key);
-        }
-    }
-
-    /// Forgets a connection that has failed.
-    pub(in crate::engine) fn remove_connection(&mut self, key: ConnectionKey) {
-        let Some(connection) = self.connections.remove(key) else { return };
-        self.by_number.remove(&connection.number);
-        if self.by_peer.get(&connection.id.origin) == Some(&key) {
-            self.by_peer.remove(&connection.id.origin);
-        }
     }
 }

@@ -113,7 +113,7 @@ impl Engine {
         }
         // When both sides connect at once, the one with the lower id leads, unless that has been settled.
         let connection = &mut self.connections[key];
-        let peer_has_started = self.links[link].is_bulk && matches!(connection.phase, Phase::Connecting(_));
+        let peer_has_started = self.links[link].is_bulk && connection.is_connecting();
         if peer_has_started || (connection.peer.number.is_none() && from.contact.worker < self.contact.worker) {
             connection.leads = false;
         }
@@ -129,12 +129,8 @@ impl Engine {
         }
         let known = self.by_peer.get(&from.contact.worker).map(|&key| (key, &self.connections[key]));
         match known {
-            Some((key, it))
-                if matches!(it.phase, Phase::Connecting(_)) && it.peer.number.is_none_or(|it| it == from.number) =>
-            {
-                Ok(key)
-            }
-            Some((_, it)) if !matches!(it.phase, Phase::Failed(_)) => Err(Reject::Later),
+            Some((key, it)) if it.is_connecting() && it.peer.number.is_none_or(|it| it == from.number) => Ok(key),
+            Some((_, it)) if !it.has_failed() => Err(Reject::Later),
             _ if from.contact.worker == self.contact.worker => Err(Reject::Later),
             _ => {
                 let added = self.add_connection(from.contact.clone(), false, Attempt::default());
@@ -189,12 +185,11 @@ impl Engine {
         }
         match connection.peer.number {
             // What this side met was the peer's earlier connection. The new one may be sending on this link already.
-            Some(number) if number < welcome.from.number && matches!(connection.phase, Phase::Connecting(_)) => {
+            Some(number) if number < welcome.from.number && connection.is_connecting() => {
                 connection.peer.number = None;
                 for stale in connection.links.clone() {
                     if self.links[stale].phase == link::Phase::Ready {
-                        self.detach(stale);
-                        self.break_link(stale, "its connection has ended");
+                        self.discard_link(stale, "its connection has ended");
                     }
                 }
             }
@@ -202,9 +197,7 @@ impl Engine {
             _ => {}
         }
         let connection = &mut self.connections[key];
-        if (welcome.acceptor_leads || connection.peer.number.is_none())
-            && matches!(connection.phase, Phase::Connecting(_))
-        {
+        if (welcome.acceptor_leads || connection.peer.number.is_none()) && connection.is_connecting() {
             connection.leads = !welcome.acceptor_leads;
         }
         self.make_ready(key, link, welcome.from);
@@ -231,8 +224,7 @@ impl Engine {
             return self.fail(key, Error::PeerLost("the worker that accepted the connection has given it up".into()));
         }
         attempt.pause();
-        self.detach(link);
-        self.break_link(link, "the peer asked to try later");
+        self.discard_link(link, "the peer asked to try later");
         self.forget_silent_peer(key);
         self.advance_attempt(key);
     }

@@ -1,17 +1,13 @@
 //! A connection's lanes, and the links that serve them.
 
-use laneway_plugin_api::{self as plugin, Class, DeviceFlags, Operation};
-use slotmap::Key;
+use laneway_plugin_api::DeviceFlags;
 
-use super::attempt::PATIENCE;
+use super::race::PATIENCE;
 use super::{Connection, Phase};
 use crate::engine::link::{self, Link};
 use crate::engine::{ConnectionKey, Engine, LinkKey};
-use crate::error::printable;
-use crate::memory::Adapters;
 use crate::planner::{End, Lane, Side};
-use crate::wire::Violation;
-use crate::{Error, Rejection, clock};
+use crate::{Rejection, clock};
 
 /// The most links that one connection has at once.
 const MAX_LINKS: usize = 256;
@@ -131,48 +127,14 @@ impl Engine {
         }
     }
 
-    /// Opens the connection, with `control` as its control lane.
-    pub(super) fn open(&mut self, key: ConnectionKey, control: LinkKey) {
-        let Some(lane) = self.links[control].lane() else { return };
-        for link in self.connections[key].links.clone() {
-            let it = &self.links[link];
-            if link != control && !it.is_bulk && (it.opened_here || !self.connections[key].is_loop) {
-                if let Some(slow) = it.lane().filter(|&other| it.phase == link::Phase::Opening && other != lane) {
-                    self.strike_lane(key, slow, "it did not answer as soon as another lane", false);
-                }
-                self.detach(link);
-                self.break_link(link, "another link became the control lane");
-            }
-        }
-        let connection = &mut self.connections[key];
-        (connection.phase, connection.control, connection.lane) = (Phase::Open, control, Some(lane));
-        let Link { port, id, .. } = self.links[control];
-        (connection.fast.port, connection.fast.sender) = (port, self.ports[port].plugin.sender(id));
-        connection.plans.pardon(lane);
-        self.ports[lane.sender.into()].lanes += 1;
-        if !connection.is_loop {
-            self.listen_on(key, control);
-        }
-        log!(debug, "connected by {}", self.lane_name(&self.connections[key], lane));
-        self.plan_fast_path(key);
-        self.wake_link(control);
+    /// Ends a link that its connection has no use for.
+    pub(super) fn discard_link(&mut self, link: LinkKey, reason: &str) {
+        self.detach(link);
+        self.break_link(link, reason);
     }
 
-    fn listen_on(&mut self, key: ConnectionKey, link: LinkKey) {
-        (self.connections[key].inbound, self.links[link].is_inbound) = (link, true);
-    }
-
-    pub(super) fn on_start(&mut self, key: ConnectionKey, link: LinkKey) -> Result<(), Violation> {
-        let connection = &self.connections[key];
-        let is_lane = self.links[link].lane().is_some_and(|lane| self.carries_data(key, lane));
-        match connection.phase {
-            Phase::Connecting(_) if !connection.leads && is_lane => self.open(key, link),
-            Phase::Open | Phase::Closing if connection.is_loop && connection.inbound.is_null() => {
-                self.listen_on(key, link)
-            }
-            _ => return Err(Violation("a start is out of place")),
-        }
-        Ok(())
+    pub(super) fn has_ready_link(&self, key: ConnectionKey) -> bool {
+        self.connections[key].links.iter().any(|&link| self.links[link].phase == link::Phase::Ready)
     }
 
     /// Whether `end` of a transfer may use a link. In a loop, the two ends must use a link's two sides.
@@ -233,82 +195,5 @@ impl Engine {
             self.strike_lane(key, lane, "it has not answered yet", true);
             self.reschedule_fetches(key);
         }
-    }
-
-    pub(in crate::engine) fn on_link_lost(
-        &mut self,
-        lost: LinkKey,
-        link: &Link,
-        was: link::Phase,
-        reason: &str,
-        error: &Error,
-    ) {
-        let key = link.connection;
-        let Some(connection) = self.connections.get_mut(key) else { return };
-        connection.links.retain(|other| *other != lost);
-        if was != link::Phase::Ready {
-            self.relay_loss(link, reason);
-        }
-        let connection = &self.connections[key];
-        match connection.phase {
-            Phase::Connecting(_) => self.on_candidate_lost(key, lost, link, was, reason),
-            Phase::Failed(_) => {}
-            _ if lost == connection.control || lost == connection.inbound => self.fail(key, error.clone()),
-            _ => {
-                // When the peer closes or dies, its bulk links may end a moment before its control lane.
-                let is_news = connection.transfers > 0 && connection.parting_error().is_none();
-                if let Some(lane) = link.lane().filter(|&lane| link.is_bulk && connection.lane != Some(lane)) {
-                    self.strike_lane(key, lane, reason, is_news);
-                }
-                self.wake_link(self.connections[key].control);
-            }
-        }
-    }
-
-    /// The key by which this lane's adapter at the peer reaches a region.
-    pub(in crate::engine) fn adapter_key(
-        &self,
-        key: ConnectionKey,
-        lane: Lane,
-        adapters: &Adapters,
-    ) -> Option<plugin::Key> {
-        let theirs = self.connections[key].peer.contact.port(lane.receiver)?;
-        adapters.key_on(&theirs.plugin, &theirs.device)
-    }
-
-    /// A link to the adapter that does a region's atomics, and the key there. `None` means that one is coming up.
-    pub(in crate::engine) fn link_for_atomics(
-        &mut self,
-        key: ConnectionKey,
-        adapters: &Adapters,
-        width: u8,
-    ) -> crate::Result<Option<(LinkKey, plugin::Key)>> {
-        let mut lanes = self.lanes(key);
-        lanes.sort_by_key(|&lane| self.connections[key].lane != Some(lane));
-        for lane in lanes {
-            let connection = &self.connections[key];
-            let theirs = connection.peer.contact.port(lane.receiver);
-            let mut able = self.ports[lane.sender.into()].model.serving(Operation::ATOMIC, Class::HOST, adapters.class);
-            let suits = theirs.is_some_and(|port| Some(&*port.device) == adapters.atomics.as_deref())
-                && able.any(|it| (it.min_size..=it.max_size).contains(&width.into()));
-            drop(able);
-            let Some(remote_key) = self.adapter_key(key, lane, adapters).filter(|_| suits) else { continue };
-            // A lane is also struck out while its link is only slow to come up.
-            let is_alive = |engine: &Engine| {
-                let connection = &engine.connections[key];
-                !connection.plans.is_struck(lane)
-                    || connection.links.iter().any(|&link| engine.links[link].lane() == Some(lane))
-            };
-            match is_alive(self).then(|| self.link_on(key, lane, End::Sender)) {
-                Some(Some((link, _))) => return Ok(Some((link, remote_key))),
-                Some(None) if is_alive(self) => return Ok(None),
-                _ => {}
-            }
-        }
-        let (adapter, lanes) =
-            (printable(adapters.atomics.as_deref().unwrap_or("")), Rejection::list(&self.unusable_lanes(key)));
-        Err(Error::NoRoute(
-            format!("a {width}-byte atomic to the adapter {adapter}, which does all on this region:{lanes}").into(),
-        ))
     }
 }

@@ -1,15 +1,14 @@
-//! Connections by socket address. The listener's link carries the handshake; then the best lane takes over.
+//! Listening on a socket address, and answering the connection requests that come.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
-use slotmap::Key;
-
+use super::EndpointId;
 use super::attempt::Attempt;
-use super::{Connection, EndpointId, Phase};
 use crate::address::Contact;
 use crate::engine::progress::Timer;
-use crate::engine::{ConnectionKey, Engine, LinkKey, RequestKey, Status, link};
+use crate::engine::requests::State;
+use crate::engine::{Engine, LinkKey, RequestKey, Status, link};
 use crate::wire::{Introduction, MAX_PRIVATE_DATA, Reject};
 use crate::{Error, Map, Rejection, Result, clock};
 
@@ -39,11 +38,11 @@ struct Listener {
 #[derive(Default)]
 pub(in crate::engine) struct Listeners {
     /// The port that listens and dials.
-    port: Option<usize>,
+    pub(super) port: Option<usize>,
     all: Map<u64, Listener>,
 }
 
-fn check(private_data: &[u8]) -> Result<Vec<u8>> {
+pub(super) fn check_private_data(private_data: &[u8]) -> Result<Vec<u8>> {
     match private_data.len() {
         0..=MAX_PRIVATE_DATA => Ok(private_data.into()),
         length => Err(Error::invalid(format_args!(
@@ -52,14 +51,8 @@ fn check(private_data: &[u8]) -> Result<Vec<u8>> {
     }
 }
 
-impl Connection {
-    pub(super) fn referral(&self) -> Option<u64> {
-        if let Phase::Connecting(attempt) = &self.phase { attempt.referral } else { None }
-    }
-}
-
 impl Engine {
-    fn socket_port(&mut self) -> Result<usize> {
+    pub(super) fn socket_port(&mut self) -> Result<usize> {
         if let Some(port) = self.listeners.port {
             return Ok(port);
         }
@@ -133,7 +126,7 @@ impl Engine {
     pub fn await_knock(&mut self, id: u64) -> RequestKey {
         match self.listeners.all.get_mut(&id) {
             Some(listener) if listener.knocks.is_empty() => {
-                let request = self.requests.add(crate::engine::requests::State::Detached, Status::default());
+                let request = self.requests.add(State::Detached, Status::default());
                 listener.watchers.retain(|&watcher| self.requests.all.get(watcher).is_some());
                 listener.watchers.push(request);
                 request
@@ -149,7 +142,7 @@ impl Engine {
         if !self.links.get(knock.link).is_some_and(|link| link.is_open()) {
             return Err(Error::PeerLost("it went away before it was accepted".into()));
         }
-        let added = check(private_data)
+        let added = check_private_data(private_data)
             .and_then(|data| Ok((self.add_connection(Contact::default(), true, Attempt::default())?, data)));
         let (key, private_data) = added.inspect_err(|_| drop(self.reject(&knock, &[])))?;
         self.hold_open(key);
@@ -179,65 +172,11 @@ impl Engine {
         id
     }
 
-    /// Goes on from the listener at the end of `link` to the worker that it names.
-    pub(super) fn follow(&mut self, link: LinkKey, contact: Contact, number: u64) {
-        let key = self.links[link].connection;
-        match self.connections.get_mut(key).map(|it| (&mut it.phase, &mut it.peer)) {
-            Some((Phase::Connecting(attempt), peer)) if attempt.dialed == link && peer.number.is_none() => {
-                (attempt.dialed, attempt.referral, peer.contact) = (LinkKey::null(), Some(number), contact);
-            }
-            _ => return self.break_link(link, "it was referred elsewhere, and not by a listener"),
-        }
-        self.detach(link);
-        self.break_link(link, "the listener has referred it to another worker");
-        self.survey(key);
-        self.advance_attempt(key);
-    }
-
     /// Turns a request down, with no private data if that is too long.
     pub fn reject(&mut self, knock: &Knock, private_data: &[u8]) -> Result<()> {
-        let private_data = check(private_data);
+        let private_data = check_private_data(private_data);
         self.turn_away(knock.link, &Reject::Refused(private_data.clone().unwrap_or_default()));
         self.settle();
         private_data.map(drop)
-    }
-
-    pub fn dial(&mut self, addresses: Vec<SocketAddr>, private_data: &[u8]) -> Result<EndpointId> {
-        let attempt = Attempt::dialing(addresses.into(), check(private_data)?);
-        if self.contact.ports.is_empty() {
-            return Err(Error::Unreachable(
-                format!("no transport here may carry data:{}", Rejection::list(&self.unused())).into(),
-            ));
-        }
-        self.socket_port()?;
-        let key = self.add_connection(Contact::default(), true, attempt)?;
-        self.connections[key].leads = true;
-        self.hold_open(key);
-        self.begin(key)
-    }
-
-    /// Makes sure that one of the listener's addresses is being tried, and says whether any was left.
-    pub(super) fn dial_next(&mut self, key: ConnectionKey) -> bool {
-        let (Some(port), Phase::Connecting(attempt)) = (self.listeners.port, &mut self.connections[key].phase) else {
-            return false;
-        };
-        if !attempt.dialed.is_null() && self.links.get(attempt.dialed).is_some_and(|link| link.connection == key) {
-            return true;
-        }
-        while let Some(&address) = attempt.dials.front() {
-            match self.ports.make_link(port, |plugin| plugin.dial(address)) {
-                Ok(id) => {
-                    let link = self.add_link(port, id, true);
-                    self.attach(key, link, None);
-                    if let Phase::Connecting(attempt) = &mut self.connections[key].phase {
-                        attempt.dialed = link;
-                    }
-                    return true;
-                }
-                Err(cause) => attempt.failed_dials.push(Rejection::new(address.to_string(), cause.text())),
-            }
-            attempt.dials.pop_front();
-        }
-        false
     }
 }

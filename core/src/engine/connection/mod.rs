@@ -1,27 +1,41 @@
 //! A connection: what stands behind the endpoints of two workers, whichever of them connected.
 //!
 //! Two workers have at most one connection by address, and one more for each that goes through a listener.
+//!
+//! | Stage | Files |
+//! |---|---|
+//! | Meeting | `attempt`, `race`, `handshake`, `admission`, `relay`; by socket address, `listener` and `dial` |
+//! | In use | `queue`, `credit`, `control`, `lanes`, `adapters`, `planning`, `strikes`, `counters` |
+//! | Ending | `close`, `failure` |
 
+mod adapters;
 mod admission;
 mod attempt;
 mod close;
 mod control;
+mod counters;
 mod credit;
+mod dial;
+mod failure;
 mod handshake;
 mod lanes;
 mod listener;
 mod planning;
 mod queue;
+mod race;
 mod relay;
+mod strikes;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub(super) use admission::Strangers;
 use attempt::Attempt;
-pub(super) use close::BYGONES;
+use counters::Tally;
+pub use counters::{Counters, LaneCounters};
 use credit::{Allowance, Credit};
 pub(super) use credit::{Room, cost_of};
+pub(super) use failure::BYGONES;
 use laneway_plugin_api::host::Sender;
 pub(crate) use listener::Knock;
 pub(super) use listener::Listeners;
@@ -60,43 +74,6 @@ impl From<EndpointId> for [u64; 3] {
     fn from(id: EndpointId) -> [u64; 3] {
         [super::id_of(id.connection), id.handle, id.origin]
     }
-}
-
-/// What an endpoint has carried.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Messages, puts, gets and atomics sent. Accesses that need no help from the target are not counted.
-    pub sent_messages: u64,
-    /// Their payloads.
-    pub sent_bytes: u64,
-    /// The same, received.
-    pub received_messages: u64,
-    /// Their payloads.
-    pub received_bytes: u64,
-    /// The lanes that have carried payloads, the control lane first.
-    pub lanes: Vec<LaneCounters>,
-}
-
-/// The payloads that one lane has carried.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LaneCounters {
-    /// The lane, as routes name it.
-    pub lane: String,
-    /// Bytes sent.
-    pub sent_bytes: u64,
-    /// Bytes received.
-    pub received_bytes: u64,
-}
-
-/// One direction's count.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Tally {
-    pub messages: u64,
-    /// Bytes that followed their header on the control lane.
-    pub eager_bytes: u64,
-    pub announced_bytes: u64,
 }
 
 /// All that a small send needs.
@@ -154,6 +131,8 @@ pub(super) struct Connection {
     links_named: u32,
     plans: Plans,
     closure: close::Closure,
+    /// Requests that fail once nothing more can be sent.
+    watchers: Vec<RequestKey>,
 
     /// Operations that have yet to start, in order, and how many of them were cancelled.
     waiting: VecDeque<(RequestKey, Operation)>,
@@ -177,34 +156,12 @@ impl Connection {
         self.waiting.len() == self.cancelled && self.transfers == 0 && self.questions.is_empty() && self.order.is_idle()
     }
 
-    #[inline]
-    pub fn has_failed(&self) -> bool {
-        matches!(self.phase, Phase::Failed(_))
+    fn is_connecting(&self) -> bool {
+        matches!(self.phase, Phase::Connecting(_))
     }
 
     pub fn has_queue(&self) -> bool {
         !self.waiting.is_empty()
-    }
-
-    /// Why nothing more will arrive, if that is so.
-    #[inline]
-    pub fn end_of_input(&self) -> Option<Error> {
-        match &self.phase {
-            Phase::Failed(error) => Some(error.clone()),
-            _ => self.closure.peer_has_closed.then_some(Error::PeerClosed),
-        }
-    }
-
-    pub fn count_direct(&mut self, is_received: bool, bytes: usize) {
-        self.lane.inspect(|&lane| self.count_piece(lane, is_received, bytes));
-    }
-
-    pub fn count_piece(&mut self, lane: Lane, is_received: bool, bytes: usize) {
-        let at = self.lane_bytes.iter().position(|&(other, _)| other == lane).unwrap_or_else(|| {
-            self.lane_bytes.push((lane, [0; 2]));
-            self.lane_bytes.len() - 1
-        });
-        self.lane_bytes[at].1[usize::from(is_received)] += bytes as u64;
     }
 }
 
@@ -234,6 +191,7 @@ impl Engine {
             links_named: 0,
             plans: Plans::default(),
             closure: close::Closure::default(),
+            watchers: Vec::new(),
             // A queue's first growth is to four, which most of many peers never need.
             waiting: VecDeque::with_capacity(1),
             cancelled: 0,
@@ -261,37 +219,16 @@ impl Engine {
         }
     }
 
-    /// Why the endpoint can no longer send, if that is so.
-    pub fn endpoint_error(&mut self, id: EndpointId) -> Option<Error> {
-        self.connection(id).map_or_else(Some, |connection| connection.end_of_output())
-    }
-
     pub fn private_data(&mut self, id: EndpointId) -> Vec<u8> {
         self.connection(id).map(|connection| connection.peer.private_data.clone()).unwrap_or_default()
     }
 
-    pub fn counters(&mut self, id: EndpointId) -> Result<Counters> {
-        self.connection(id)?;
-        let connection = &self.connections[id.connection];
-        let Connection { sent, received, .. } = connection;
-        let eager = connection.lane.map(|lane| (lane, [sent.eager_bytes, received.eager_bytes]));
-        let mut lanes: Vec<LaneCounters> = Vec::new();
-        for &(lane, [sent_bytes, received_bytes]) in eager.iter().chain(&connection.lane_bytes) {
-            let lane = self.lane_name(connection, lane);
-            match lanes.iter_mut().find(|known| known.lane == lane) {
-                Some(known) => {
-                    (known.sent_bytes, known.received_bytes) =
-                        (known.sent_bytes + sent_bytes, known.received_bytes + received_bytes)
-                }
-                None => lanes.push(LaneCounters { lane, sent_bytes, received_bytes }),
-            }
+    /// Forgets a connection that has failed.
+    pub(in crate::engine) fn remove_connection(&mut self, key: ConnectionKey) {
+        let Some(connection) = self.connections.remove(key) else { return };
+        self.by_number.remove(&connection.number);
+        if self.by_peer.get(&connection.id.origin) == Some(&key) {
+            self.by_peer.remove(&connection.id.origin);
         }
-        Ok(Counters {
-            sent_messages: sent.messages,
-            sent_bytes: sent.eager_bytes.wrapping_add(sent.announced_bytes),
-            received_messages: received.messages,
-            received_bytes: received.eager_bytes.wrapping_add(received.announced_bytes),
-            lanes,
-        })
     }
 }

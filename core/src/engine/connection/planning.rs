@@ -1,4 +1,4 @@
-//! A connection's threshold tables and strikes. Alike connections share their tables.
+//! A connection's threshold tables. Alike connections share them.
 
 use std::sync::Arc;
 
@@ -7,13 +7,11 @@ use smallvec::SmallVec;
 
 use super::{EndpointId, Phase};
 use crate::engine::{ConnectionKey, Engine};
-use crate::error::printable;
-use crate::planner::{Buffer, End, Goal, Hop, Lane, Problem, Side, Strike, Struck, Table};
-use crate::wire::Control;
+use crate::planner::{Buffer, End, Goal, Lane, Problem, Side, Strike, Struck, Table};
 use crate::{Error, Explanation, Map, Result};
 
 /// The most sides or tables that a worker remembers, and the most tables or struck hops of one connection.
-const REMEMBERED: usize = 256;
+pub(super) const REMEMBERED: usize = 256;
 
 /// Which table is wanted.
 pub(in crate::engine) type Query = (Goal, Buffer, Buffer);
@@ -21,9 +19,9 @@ pub(in crate::engine) type Query = (Goal, Buffer, Buffer);
 #[derive(Default)]
 pub(super) struct Plans {
     /// With this side as the sender.
-    lanes: Vec<(Lane, Arc<str>)>,
+    pub lanes: Vec<(Lane, Arc<str>)>,
     /// Each with the end that this side is.
-    hops: Vec<(End, Strike)>,
+    pub hops: Vec<(End, Strike)>,
     tables: SmallVec<[(Query, Arc<Table>); 2]>,
     /// Shorter payloads of host memory go eagerly, in one frame.
     pub one_frame_below: usize,
@@ -50,7 +48,7 @@ impl Plans {
         was_struck
     }
 
-    fn revise(&mut self) {
+    pub fn revise(&mut self) {
         self.tables.clear();
         self.revision = self.revision.wrapping_add(1);
     }
@@ -164,57 +162,6 @@ impl Engine {
         let connection = &mut self.connections[key];
         connection.plans.one_frame_below = end.min(self.ports[connection.fast.port].frame as u64 + 1) as usize;
         self.gate(key);
-    }
-
-    /// Strikes out a lane, given with this side as the sender. It is logged if it `is_a_fall` from what should work.
-    pub(in crate::engine) fn strike_lane(&mut self, key: ConnectionKey, lane: Lane, reason: &str, is_a_fall: bool) {
-        let Some(connection) = self.connections.get_mut(key).filter(|it| !it.plans.is_struck(lane)) else { return };
-        connection.plans.lanes.push((lane, reason.into()));
-        connection.plans.revise();
-        if is_a_fall {
-            self.warn_of_fall(&self.lane_name(&self.connections[key], lane), reason);
-        }
-    }
-
-    /// Strikes out, on both sides, a hop of the transfers in which this side is `end`.
-    pub(in crate::engine) fn strike_hop(&mut self, key: ConnectionKey, end: End, hop: Hop, reason: &str) {
-        if self.note_strike(key, end, hop, reason) {
-            self.tell(key, &Control::Struck { inbound: end == End::Receiver, hop, reason: reason.into() });
-        }
-    }
-
-    pub(super) fn on_struck(&mut self, key: ConnectionKey, is_peers_inbound: bool, hop: Hop, reason: &str) {
-        let (end, peer) = if is_peers_inbound { (End::Sender, "receiver") } else { (End::Receiver, "sender") };
-        self.note_strike(key, end, hop, &format!("at the {peer}: {}", printable(reason)));
-    }
-
-    /// Says whether the strike is new.
-    fn note_strike(&mut self, key: ConnectionKey, end: End, hop: Hop, reason: &str) -> bool {
-        let what = Struck::Hop(hop);
-        let Some(plans) = self.connections.get_mut(key).map(|it| &mut it.plans) else { return false };
-        let is_new =
-            plans.hops.len() < REMEMBERED && !plans.hops.iter().any(|(at, strike)| (*at, strike.what) == (end, what));
-        if is_new {
-            plans.hops.push((end, Strike { what, reason: reason.into() }));
-            plans.revise();
-            self.warn_of_fall(&self.hop_name(key, end, hop), reason);
-        }
-        is_new
-    }
-
-    /// Logs, once, that a hop has turned one buffer down.
-    pub(in crate::engine) fn warn_of_refusal(&self, key: ConnectionKey, hop: Hop, reason: &str) {
-        let name = self.hop_name(key, End::Receiver, hop);
-        self.context.0.warn_once(&format!("{name} refused a buffer, and a slower route may serve"), &reason);
-    }
-
-    fn hop_name(&self, key: ConnectionKey, end: End, hop: Hop) -> String {
-        let goal = if end == End::Sender { Goal::Send } else { Goal::Fetch };
-        self.pose(key, (goal, Buffer::HOST, Buffer::HOST), &[], |problem, _| problem.name(Struck::Hop(hop)))
-    }
-
-    fn warn_of_fall(&self, what: &str, reason: &str) {
-        self.context.0.warn_once(&format!("{what} is out of use, and a slower route may serve"), &reason);
     }
 
     fn planned(&mut self, id: EndpointId, from: Class, to: Class) -> Result<Query> {
