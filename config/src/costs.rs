@@ -120,6 +120,7 @@ impl fmt::Display for Cost {
     }
 }
 
+#[doc(hidden)]
 impl Settings {
     /// The costs that take the place of the plugins' own. Where several apply, each figure is the last one's.
     pub fn costs(&self) -> &[Cost] {

@@ -19,6 +19,7 @@ impl Default for Groups {
     }
 }
 
+#[doc(hidden)]
 impl Settings {
     /// The `host:port` at which a launcher's ranks meet, or `None` to work it out from the launcher's variables.
     pub fn join_address(&self) -> Option<&str> {

@@ -31,6 +31,7 @@ impl Settings {
     }
 
     /// As [`Settings::load`], with another file for the whole system and another environment.
+    #[doc(hidden)]
     pub fn load_from(
         system_file: &Path,
         environment: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,

@@ -77,7 +77,10 @@ impl Settings {
         self.apply(given)?;
         Ok(self)
     }
+}
 
+#[doc(hidden)]
+impl Settings {
     /// The plugins that may be used.
     pub fn transports(&self) -> &NameList {
         &self.transports

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use laneway_config::{Declared, Error, Kind, Settings};
+use laneway_config::{Error, Settings};
+use laneway_plugin_api::{Setting, SettingKind};
 
 const KEY: &str = "Correct Horse Battery";
 
@@ -39,8 +40,8 @@ fn each_value_names_the_source_that_won() {
     let settings =
         Settings::load_from(file.path(), [("LANEWAY_LOG", "off"), ("LANEWAY_TCP_PORT_RANGE", "5:6")]).unwrap();
     let declared = [
-        Declared { name: "keepalive", kind: Kind::Duration, default: "30s" },
-        Declared { name: "port_range", kind: Kind::Ports, default: "0" },
+        Setting::new("keepalive", SettingKind::Duration, "30s", ""),
+        Setting::new("port_range", SettingKind::Ports, "0", ""),
     ];
     let infos = settings.describe().into_iter().chain(settings.describe_plugin("tcp", &declared).unwrap());
     let set: Vec<_> =

@@ -6,14 +6,13 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use laneway_config::{Declared, Error, Kind, Settings};
+use laneway_config::{Error, Settings};
+use laneway_plugin_api::{Setting, SettingKind};
 use tempfile::{TempDir, tempdir};
 
 const KNOWN: [&str; 4] = ["self", "mm", "tcp", "rc_mlx5"];
-const TCP: [Declared; 2] = [
-    Declared { name: "port_range", kind: Kind::Ports, default: "0" },
-    Declared { name: "buffer", kind: Kind::Size, default: "1k" },
-];
+const TCP: [Setting; 2] =
+    [Setting::new("port_range", SettingKind::Ports, "0", ""), Setting::new("buffer", SettingKind::Size, "1k", "")];
 
 fn write(folder: &TempDir, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
     let path = folder.path().join(name);
@@ -67,8 +66,7 @@ fn each_source_wins_over_those_before_it() {
     ];
     let mut settings = Settings::load_from(&system, variables).unwrap();
     settings.set("rc_mlx5.e", "bad").unwrap().set("rc_mlx5.e", "5").unwrap();
-    let values =
-        settings.plugin_values("rc_mlx5", &names.map(|name| Declared { name, kind: Kind::Count, default: "0" }));
+    let values = settings.plugin_values("rc_mlx5", &names.map(|name| Setting::new(name, SettingKind::Count, "0", "")));
     assert_eq!(values.unwrap().iter().map(|value| value.number).collect::<Vec<_>>(), [1, 2, 3, 4, 5]);
     assert_eq!(settings.max_rails(), 7);
 }

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::Path;
 
+use laneway_config::Error;
 use laneway_config::ucx::Config;
-use laneway_config::{Declared, Error, Kind};
+use laneway_plugin_api::{Setting, SettingKind};
 
 fn read(variables: &[(&str, &str)]) -> Result<Config, Error> {
     Config::read_from(None, None, variables.iter().copied())
@@ -71,7 +72,7 @@ fn what_has_no_plugin_here_is_noted_once_and_is_no_error() {
     assert_eq!(settings.check_plugins(&["tcp", "mm"]).unwrap(), ["UCX_TLS: no plugin here is named ud or rocm"]);
     assert!(settings.transports().allows("rocm"));
     assert_eq!(settings.plugin_values("rc_verbs", &[]), Ok(Vec::new()));
-    let ports = settings.plugin_values("tcp", &[Declared { name: "port_range", kind: Kind::Ports, default: "0" }]);
+    let ports = settings.plugin_values("tcp", &[Setting::new("port_range", SettingKind::Ports, "0", "")]);
     assert_eq!(ports.map(|it| (it[0].number, it[0].last)), Ok((5000, 5100)));
 }
 

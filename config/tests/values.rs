@@ -2,19 +2,18 @@
 
 use std::time::Duration;
 
-use laneway_config::{Declared, Error, Kind, NameList, Settings, Value};
+use laneway_config::{Error, NameList, Settings};
+use laneway_plugin_api::{Setting, SettingKind, Value};
 
 fn with(name: &str, value: &str) -> Settings {
     Settings::default().set(name, value).unwrap().clone()
 }
 
-fn read(kind: Kind, text: &str) -> Result<Value, Error> {
-    with("any.value", text)
-        .plugin_values("any", &[Declared { name: "value", kind, default: "0" }])
-        .map(|all| all[0].clone())
+fn read(kind: SettingKind, text: &str) -> Result<Value, Error> {
+    with("any.value", text).plugin_values("any", &[Setting::new("value", kind, "0", "")]).map(|all| all[0].clone())
 }
 
-fn check(kind: Kind, good: &[(&str, u64)], bad: &[&str]) {
+fn check(kind: SettingKind, good: &[(&str, u64)], bad: &[&str]) {
     for &(text, number) in good {
         assert_eq!(read(kind, text).map(|value| value.number), Ok(number), "{text}");
     }
@@ -43,30 +42,30 @@ fn defaults_force_nothing() {
 #[test]
 fn sizes_are_in_powers_of_1024() {
     let same = ["8192", "8k", "8K", "8kb", "8KiB", "8 k", " \"8192\" ", "8_192", "8192B"].map(|text| (text, 8192));
-    check(Kind::Size, &same, &["", "k", "-1", "8x", "1,5M", "8.192", "1.2.3k", "16777216T"]);
-    check(Kind::Size, &[("1.5M", 3 << 19), ("2G", 2 << 30), (".5k", 512), ("0", 0), ("INF", u64::MAX)], &[]);
+    check(SettingKind::Size, &same, &["", "k", "-1", "8x", "1,5M", "8.192", "1.2.3k", "16777216T"]);
+    check(SettingKind::Size, &[("1.5M", 3 << 19), ("2G", 2 << 30), (".5k", 512), ("0", 0), ("INF", u64::MAX)], &[]);
 }
 
 #[test]
 fn a_bare_time_is_in_seconds() {
     let good = [("20", 20_000), ("1.5s", 1500), ("100MS", 100), ("5m", 300_000), ("1 h", 3_600_000), ("2000us", 2)];
-    check(Kind::Duration, &good.map(|(text, ms)| (text, ms * 1_000_000)), &["soon", "-1s", "1h30m", "9999999h"]);
+    check(SettingKind::Duration, &good.map(|(text, ms)| (text, ms * 1_000_000)), &["soon", "-1s", "1h30m", "9999999h"]);
 }
 
 #[test]
 fn switches_counts_and_text() {
-    check(Kind::Switch, &[("y", 1), ("ON", 1), ("true", 1), ("1", 1), ("No", 0), ("off", 0)], &["2", "maybe"]);
-    check(Kind::Count, &[("4", 4), ("0x7FFF", 0x7fff), ("1_000", 1000)], &["4k", "1.5", "-1"]);
-    assert_eq!(read(Kind::Text, "'/Dev/shm'").unwrap().text, "/Dev/shm");
+    check(SettingKind::Switch, &[("y", 1), ("ON", 1), ("true", 1), ("1", 1), ("No", 0), ("off", 0)], &["2", "maybe"]);
+    check(SettingKind::Count, &[("4", 4), ("0x7FFF", 0x7fff), ("1_000", 1000)], &["4k", "1.5", "-1"]);
+    assert_eq!(read(SettingKind::Text, "'/Dev/shm'").unwrap().text, "/Dev/shm");
 }
 
 #[test]
 fn ports_are_one_or_a_range() {
     for (text, ends) in [("5000-5100", (5000, 5100)), ("5000 : 5100", (5000, 5100)), ("22", (22, 22)), ("any", (0, 0))]
     {
-        assert_eq!(read(Kind::Ports, text).map(|value| (value.number, value.last)), Ok(ends));
+        assert_eq!(read(SettingKind::Ports, text).map(|value| (value.number, value.last)), Ok(ends));
     }
-    check(Kind::Ports, &[], &["5100-5000", "65536", "5000-", "5000,5100"]);
+    check(SettingKind::Ports, &[], &["5100-5000", "65536", "5000-", "5000,5100"]);
 }
 
 #[test]

@@ -7,18 +7,19 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use laneway_config::{Declared, Error, Kind, Settings, ucx};
+use laneway_config::{Error, Settings, ucx};
+use laneway_plugin_api::{Setting, SettingKind};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::assert_printable;
 
-const DECLARED: [(&str, Kind, &str); 6] = [
-    ("switch", Kind::Switch, "true"),
-    ("count", Kind::Count, "1"),
-    ("size", Kind::Size, "8k"),
-    ("keepalive", Kind::Duration, "30s"),
-    ("port_range", Kind::Ports, "0"),
-    ("text", Kind::Text, "word"),
+const DECLARED: [Setting; 6] = [
+    Setting::new("switch", SettingKind::Switch, "true", ""),
+    Setting::new("count", SettingKind::Count, "1", ""),
+    Setting::new("size", SettingKind::Size, "8k", ""),
+    Setting::new("keepalive", SettingKind::Duration, "30s", ""),
+    Setting::new("port_range", SettingKind::Ports, "0", ""),
+    Setting::new("text", SettingKind::Text, "word", ""),
 ];
 
 const COST: &str = "[[cost]]\nplugin = \"tcp\"\ndevice = \"lo\"\noperation = \"frames\"\nlatency_ns = 1.5\n";
@@ -34,7 +35,7 @@ const UCX: [&str; 6] = [
 /// The first byte picks the source.
 pub fn seeds() -> Vec<Vec<u8>> {
     let own = Settings::default().describe().into_iter().map(|it| (it.name, it.default));
-    let all: Vec<_> = own.chain(DECLARED.map(|(name, _, default)| (format!("tcp.{name}"), default.into()))).collect();
+    let all: Vec<_> = own.chain(DECLARED.map(|it| (format!("tcp.{}", it.name), it.default.into()))).collect();
     let mut seeds = vec![format!("\0{COST}"), "\0transports = ['mm', 'tcp']\n[tcp]\ncount = 3\n".into()];
     for (name, value) in all {
         let variable = name.to_uppercase().replace('.', "_");
@@ -106,7 +107,6 @@ fn consult(settings: &Settings) -> Result<(), Error> {
     assert!(!settings.handshake_timeout().is_zero() && settings.plugin_path().iter().all(|it| it.is_absolute()));
     std::hint::black_box((settings.describe(), settings.transports().allows("tcp"), settings.devices().allows("eth0")));
     settings.check_plugins(&["mm", "self", "tcp"])?.iter().for_each(assert_printable);
-    let declared = DECLARED.map(|(name, kind, default)| Declared { name, kind, default });
-    assert_eq!(settings.plugin_values("tcp", &declared)?.len(), settings.describe_plugin("tcp", &declared)?.len());
+    assert_eq!(settings.plugin_values("tcp", &DECLARED)?.len(), settings.describe_plugin("tcp", &DECLARED)?.len());
     Ok(())
 }

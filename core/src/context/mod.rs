@@ -2,6 +2,8 @@
 
 mod catalog;
 mod costs;
+mod device;
+mod info;
 mod loader;
 mod registration;
 
@@ -10,8 +12,8 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-pub(crate) use catalog::OpenDevice;
-pub use catalog::{DeviceInfo, PluginInfo};
+pub(crate) use device::OpenDevice;
+pub use info::{DeviceInfo, PluginInfo};
 use laneway_config::Settings;
 use laneway_plugin_api::abi::Entry;
 use laneway_plugin_api::host::{Domain, Plugin};
@@ -46,6 +48,7 @@ impl Context {
     ///
     /// # Safety
     /// Each of `built_in` must keep the plugin ABI.
+    #[doc(hidden)]
     pub unsafe fn with_plugins(settings: Settings, built_in: &[Entry]) -> Result<Context> {
         // SAFETY: the caller vouches for the built-in plugins, and the operator for those on the path.
         let found = unsafe { loader::find(settings.plugin_path(), built_in) };
@@ -139,7 +142,7 @@ impl Shared {
     /// A device to listen and dial on when no transport that may carry data can.
     pub fn standby_device(&self) -> Option<&OpenDevice> {
         // Its port's own address is never given out, so let that be one that only this host can reach.
-        let devices = self.standby.iter().flat_map(|plugin| catalog::usable_devices(&self.settings, plugin));
+        let devices = self.standby.iter().flat_map(|plugin| device::usable(&self.settings, plugin));
         let open = || devices.min_by_key(|device| !device.model.has(DeviceFlags::SAME_HOST));
         self.standby_device.get_or_init(open).as_ref()
     }

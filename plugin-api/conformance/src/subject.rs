@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use laneway_config::{Declared, Kind, Settings};
+use laneway_config::Settings;
 use laneway_plugin_api::abi::Entry;
 use laneway_plugin_api::host::{Domain, Logger, Plugin};
-use laneway_plugin_api::{Code, Device, Level, Result, SettingKind, Value};
+use laneway_plugin_api::{Code, Device, Level, Result, Value};
 
 use crate::report::Check;
 use crate::{CASES, Report, Verdict};
@@ -103,22 +103,7 @@ impl Subject {
         for (name, value) in &self.changes {
             settings.set(name, value)?;
         }
-        let own = self.plugin.settings();
-        let declared: Vec<_> =
-            own.iter().map(|one| Declared { name: &one.name, kind: kind(one.kind), default: &one.default }).collect();
-        let values = settings.plugin_values(self.plugin.name(), &declared)?;
-        Ok(values.into_iter().map(|value| Value { number: value.number, last: value.last, text: value.text }).collect())
-    }
-}
-
-fn kind(declared: SettingKind) -> Kind {
-    match declared {
-        SettingKind::Switch => Kind::Switch,
-        SettingKind::Count => Kind::Count,
-        SettingKind::Size => Kind::Size,
-        SettingKind::Duration => Kind::Duration,
-        SettingKind::Ports => Kind::Ports,
-        _ => Kind::Text,
+        settings.plugin_values(self.plugin.name(), &self.plugin.settings())
     }
 }
 

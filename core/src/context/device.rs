@@ -1,0 +1,61 @@
+//! Discovering a plugin's devices, and checking what they claim.
+
+use std::sync::Arc;
+
+use laneway_config::Settings;
+use laneway_plugin_api::host::{Domain, Logger, Plugin};
+use laneway_plugin_api::{Device, Level, Operation};
+
+use crate::planner::DeviceModel;
+
+/// A device on which workers open ports.
+#[derive(Clone)]
+pub(crate) struct OpenDevice {
+    pub model: DeviceModel,
+    pub domain: Arc<Domain>,
+    pub poll_ns: u32,
+    pub listens: bool,
+    /// The settings leave it out, but relayed links need it to carry their set-up.
+    pub only_sets_up: bool,
+}
+
+impl OpenDevice {
+    /// Fails with the reason why the device is of no use.
+    pub(super) fn new(plugin: &Plugin, device: Device<Arc<Domain>>) -> Result<OpenDevice, String> {
+        let Device { name, domain, flags, poll_ns, capabilities, staging, .. } = device;
+        let (domain, is_transport) = (domain?, plugin.is_transport());
+        let model =
+            DeviceModel { plugin: plugin.name().into(), name, is_transport, flags: flags.0, capabilities, staging };
+        if !model.is_sane() {
+            return Err("its name or capabilities are out of range; report this to the plugin's authors".into());
+        }
+        if is_transport && model.on_host(Operation::FRAMES).is_none() {
+            return Err("it claims no frames, which every transport needs for its handshake".into());
+        }
+        Ok(OpenDevice { model, domain, poll_ns, listens: plugin.listens(), only_sets_up: false })
+    }
+}
+
+/// A plugin's devices, or why it has none.
+pub(super) fn discover(settings: &Settings, plugin: &Plugin) -> Result<Vec<Device<Arc<Domain>>>, String> {
+    let values = settings.plugin_values(plugin.name(), &plugin.settings()).map_err(|error| error.to_string())?;
+    let devices = plugin.discover::<Tracing>(&values).map_err(|cause| cause.to_string())?;
+    if devices.is_empty() { Err("it has no device here".into()) } else { Ok(devices) }
+}
+
+/// The devices of a plugin that work, whatever the settings allow.
+pub(super) fn usable(settings: &Settings, plugin: &Plugin) -> impl Iterator<Item = OpenDevice> {
+    discover(settings, plugin).into_iter().flatten().filter_map(|device| OpenDevice::new(plugin, device).ok())
+}
+
+struct Tracing;
+
+impl Logger for Tracing {
+    fn log(level: Level, text: &str) {
+        match level {
+            Level::DEBUG => tracing::debug!(target: "laneway::plugin", "{text}"),
+            Level::INFO => tracing::info!(target: "laneway::plugin", "{text}"),
+            _ => tracing::warn!(target: "laneway::plugin", "{text}"),
+        }
+    }
+}
