@@ -3,17 +3,15 @@
 use std::fmt;
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::task::{Context, Poll, Wake, Waker};
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::SegQueue;
 
 use super::buffer::sealed::Buffer;
 use super::request::outcome;
-use super::{Outcome, Request, RequestId, Sink, Source, Worker};
-use crate::engine::{RequestKey, Sleeper, Status};
+use super::{Pending, Reply, Request, Sink, Source, Worker};
+use crate::engine::{Sleeper, Status};
 use crate::{EndpointId, Error, Result, Selector};
 
 /// Runs on the worker's thread, or with no worker if that has closed.
@@ -89,8 +87,7 @@ impl Handle {
     /// Runs `call` on the worker's thread. The reply is [`Error::Closed`] if the worker has closed, and
     /// [`Error::Failed`] if `call` panics.
     pub fn run<R: Send + 'static>(&self, call: impl FnOnce(&Worker) -> R + Send + 'static) -> Reply<Result<R>> {
-        let slot = Arc::new(Slot::default());
-        let answer = slot.clone();
+        let (reply, answer) = Reply::new();
         self.0.post(Box::new(move |worker| {
             // The worker serves other threads too, so the panic goes to the one that asked.
             let run = |worker| {
@@ -98,7 +95,7 @@ impl Handle {
             };
             answer.fill(worker.map_or(Err(Error::Closed), run));
         }));
-        Reply(slot)
+        reply
     }
 
     /// Starts any operation on the worker's thread: `post` is given the worker and `buffer`.
@@ -109,17 +106,16 @@ impl Handle {
         buffer: B,
         post: impl for<'w> FnOnce(&'w Worker, B) -> Request<'w, B> + Send + 'static,
     ) -> Pending<B> {
-        let slot = Arc::new(Slot::default());
-        let answer = slot.clone();
+        let (reply, answer) = Reply::new();
         self.0.post(Box::new(move |worker| {
             let Some(worker) = worker else {
                 return answer.fill(outcome(buffer, (Status::default(), Some(Error::Closed))));
             };
             let (request, done) = (post(worker, buffer), answer.clone());
             let is_input = request.is_input();
-            answer.lock().request = Some((request.then_by_key(move |_, outcome| done.fill(outcome)), is_input));
+            answer.note_request(request.then_by_key(move |_, outcome| done.fill(outcome)), is_input);
         }));
-        Pending { reply: Reply(slot), handle: self.clone(), has_ended: false }
+        Pending { reply, handle: self.clone() }
     }
 
     /// Ends the worker's sleep, or else keeps it from the next one until it has made progress.
@@ -142,131 +138,5 @@ impl Handle {
 impl fmt::Debug for Handle {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.debug_struct("Handle").finish_non_exhaustive()
-    }
-}
-
-struct Slot<T>(Mutex<Contents<T>>);
-
-struct Contents<T> {
-    value: Option<T>,
-    waker: Option<Waker>,
-    /// The request, once it is posted, and whether dropping cancels it.
-    request: Option<(RequestKey, bool)>,
-}
-
-impl<T> Default for Slot<T> {
-    fn default() -> Slot<T> {
-        Slot(Mutex::new(Contents { value: None, waker: None, request: None }))
-    }
-}
-
-impl<T> Slot<T> {
-    fn lock(&self) -> MutexGuard<'_, Contents<T>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn fill(&self, value: T) {
-        let mut contents = self.lock();
-        let waker = contents.waker.take();
-        contents.value = Some(value);
-        drop(contents);
-        if let Some(waker) = waker {
-            waker.wake();
-        }
-    }
-}
-
-/// What [`Handle::run`] will return. Await it, or wait for it on any thread but the worker's.
-pub struct Reply<T>(Arc<Slot<T>>);
-
-impl<T> Reply<T> {
-    /// Blocks until it is there.
-    pub fn wait(self) -> T {
-        block_on(self)
-    }
-}
-
-impl<T> Future for Reply<T> {
-    type Output = T;
-
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
-        let mut contents = self.0.lock();
-        contents.value.take().map_or_else(
-            || {
-                contents.waker = Some(context.waker().clone());
-                Poll::Pending
-            },
-            Poll::Ready,
-        )
-    }
-}
-
-/// A [`Request`] that another thread posted. Await it, or wait for it on any thread but the worker's.
-/// Dropping it does what dropping the request does.
-#[must_use = "a request that is dropped reports no error, and a receive is cancelled"]
-pub struct Pending<B: Send + 'static> {
-    reply: Reply<Outcome<B>>,
-    handle: Handle,
-    has_ended: bool,
-}
-
-impl<B: Send + 'static> Pending<B> {
-    /// Blocks until it ends.
-    pub fn wait(self) -> Outcome<B> {
-        block_on(self)
-    }
-
-    /// Whether it has ended.
-    pub fn is_done(&self) -> bool {
-        self.has_ended || self.reply.0.lock().value.is_some()
-    }
-
-    /// See [`Request::cancel`].
-    pub fn cancel(&self) {
-        self.cancel_if(|_| true);
-    }
-
-    fn cancel_if(&self, condition: fn(bool) -> bool) {
-        let slot = self.reply.0.clone();
-        self.handle.0.post(Box::new(move |worker| {
-            let request = slot.lock().request.filter(|&(_, is_input)| condition(is_input));
-            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(RequestId(*key)));
-        }));
-    }
-}
-
-impl<B: Send + 'static> Future for Pending<B> {
-    type Output = Outcome<B>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
-        let polled = Pin::new(&mut self.reply).poll(context);
-        self.has_ended |= polled.is_ready();
-        polled
-    }
-}
-
-impl<B: Send + 'static> Drop for Pending<B> {
-    fn drop(&mut self) {
-        if !self.is_done() {
-            self.cancel_if(|is_input| is_input);
-        }
-    }
-}
-
-fn block_on<F: Future + Unpin>(mut future: F) -> F::Output {
-    struct Unpark(std::thread::Thread);
-
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-
-    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
-    loop {
-        match Pin::new(&mut future).poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => std::thread::park(),
-        }
     }
 }

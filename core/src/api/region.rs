@@ -265,6 +265,12 @@ unsafe impl Buffer for RegionSlice {
 impl Source for RegionSlice {}
 impl Sink for RegionSlice {}
 
+impl fmt::Debug for RegionSlice {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("RegionSlice").field("length", &self.span.length).finish_non_exhaustive()
+    }
+}
+
 /// A peer's region, from [`Context::unpack`]. Use it with an endpoint to any worker of the context that owns it.
 #[derive(Clone)]
 pub struct RemoteRegion(pub(super) Remote);

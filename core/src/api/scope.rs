@@ -1,5 +1,6 @@
 //! Borrowed buffers.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -55,6 +56,12 @@ impl<'scope, 'env> Scope<'scope, 'env> {
     }
 }
 
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
+
 /// A slice that a [`Scope`] has lent, to send from.
 #[derive(Clone, Copy)]
 pub struct Lent<'scope, 'env> {
@@ -100,6 +107,12 @@ macro_rules! lent {
         }
 
         impl Source for $name<'_, '_> {}
+
+        impl fmt::Debug for $name<'_, '_> {
+            fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                out.debug_struct(stringify!($name)).field("length", &self.bytes.len()).finish()
+            }
+        }
     };
 }
 
