@@ -14,7 +14,7 @@
 //! # }
 //! ```
 
-pub use laneway_config::{SettingInfo, Settings};
+pub use laneway_config::{Error as SettingsError, SettingInfo, Settings};
 pub use laneway_core::*;
 use laneway_plugin_api::abi::Entry;
 pub use laneway_plugin_api::{Capability, Class, Operation};

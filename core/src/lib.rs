@@ -1,4 +1,5 @@
-//! Laneway's workers, planner and protocols. Programs use it through the `laneway` crate, which adds the plugins.
+//! Laneway's workers, planner and protocols. This crate is a part of `laneway`, which adds the plugins, and promises
+//! only what that re-exports.
 //!
 //! From the bottom up: `wire` is the format of everything that crosses to a peer; `planner` turns capabilities into
 //! threshold tables; `engine` is one worker's state machine, which runs what the tables say and no user code; and

@@ -36,6 +36,7 @@ pub enum Code {
 
 impl Code {
     /// The code that a negative `status` stands for. One from a later version reads as [`Code::Failed`].
+    #[doc(hidden)]
     pub fn from_status(status: Status) -> Code {
         use Code::*;
         [Unsupported, Invalid, Exhausted, Unreachable, LinkDown, RefusedBuffer, RefusedClasses, Recalled, Denied]

@@ -1,8 +1,8 @@
 //! The test suite that every Laneway plugin must pass.
 //!
 //! It drives one device through the ABI, with both ends of each link in this process, and holds it to each capability
-//! that it claims. Claims on device memory need [an engine](Subject::with_engine) that allocates it. A transport listens
-//! only on the loopback address. `laneway conform` runs the same cases, each in a process of its own.
+//! that it claims. A transport listens only on the loopback address. `laneway conform` runs the same cases, each in a
+//! process of its own, and also tries the claims on memory that another plugin provides.
 //!
 //! ```
 //! laneway_conformance::suite!(laneway_self::entry, "self");
@@ -15,8 +15,12 @@ mod report;
 mod rig;
 mod subject;
 
+// For the macro and for `laneway conform`. None of them is promised.
+#[doc(hidden)]
 pub use cases::{CASES, Case};
+#[doc(hidden)]
 pub use report::{Report, Verdict};
+#[doc(hidden)]
 pub use subject::Subject;
 
 /// Defines the test `conforms`, which runs every case on one device: `suite!(laneway_tcp::entry, "lo")`.

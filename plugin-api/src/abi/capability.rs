@@ -185,6 +185,7 @@ impl Capability {
     }
 
     /// Whether the figures make sense. A host drops a capability, its own or a peer's, whose figures do not.
+    #[doc(hidden)]
     pub fn is_sane(&self) -> bool {
         let costs =
             [self.latency_ns, self.overhead_ns, self.per_peer_ns, self.registration_ns, self.registration_ns_per_byte];

@@ -331,6 +331,7 @@ impl Event {
     pub const NONE: Event = Event { kind: 0, status: 0, link: 0, head: Head(0, 0), data: Bytes::EMPTY, value: 0 };
 
     /// The status, as a call would answer it.
+    #[doc(hidden)]
     pub fn status(&self) -> Status {
         self.status.into()
     }
@@ -364,7 +365,7 @@ pub struct RawSetting {
     pub help: Bytes,
 }
 
-/// The C form of a [`Value`](crate::Value).
+/// One parsed setting.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct RawValue {

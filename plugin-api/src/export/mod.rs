@@ -28,6 +28,7 @@ macro_rules! export_plugin {
     };
 }
 
+#[doc(hidden)]
 impl Table {
     /// The table of a transport.
     pub const fn transport<D: Domain<Port: Transport>>(name: &'static str) -> Table {

@@ -1,4 +1,5 @@
 //! The host's side of the ABI: load a [`Plugin`], discover its [`Domain`]s, and call their [`Port`]s.
+//! It serves Laneway's own crates, and is not promised.
 //!
 //! The `unsafe` code here rests on the promise made when a plugin is loaded, that it keeps the ABI. The methods have
 //! the contracts of the traits' methods of the same names.
@@ -65,6 +66,7 @@ impl Event {
     /// # Safety
     /// The event's port must not have been polled since.
     #[cold]
+    #[doc(hidden)]
     pub unsafe fn error(&self) -> Error {
         // SAFETY: an event's data lasts until the next poll.
         described(self.status(), unsafe { self.data.to_text() })

@@ -16,7 +16,6 @@ const PHRASES: &[(&str, &str)] = &[
     ("Returns the one bound.", ""),
     (" [`Events`](crate::Events) says what each kind means.", ""),
     ("The C form of a [`Setting`](crate::Setting)", "A setting in the plugin's table of the config file"),
-    ("The C form of a [`Value`](crate::Value)", "One parsed setting"),
     ("The C form of a [`Device`](crate::Device)", "One device"),
     ("[`Events::sent`]", "[`Event::SENT`]"),
     ("`unplaced` counts", "`value` counts"),
