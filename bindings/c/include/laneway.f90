@@ -44,12 +44,12 @@ module laneway
     integer(c_int32_t), parameter :: LANEWAY_ACCESS_WRITE = 2
     integer(c_int32_t), parameter :: LANEWAY_ACCESS_ATOMIC = 4
     integer(c_int32_t), parameter :: LANEWAY_ACCESS_ALL = 7
-    integer(c_int32_t), parameter :: LANEWAY_UPDATE_ADD = 1
-    integer(c_int32_t), parameter :: LANEWAY_UPDATE_AND = 2
-    integer(c_int32_t), parameter :: LANEWAY_UPDATE_OR = 3
-    integer(c_int32_t), parameter :: LANEWAY_UPDATE_XOR = 4
-    integer(c_int32_t), parameter :: LANEWAY_UPDATE_SWAP = 5
-    integer(c_int32_t), parameter :: LANEWAY_UPDATE_COMPARE_SWAP = 6
+    integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_ADD = 1
+    integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_AND = 2
+    integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_OR = 3
+    integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_XOR = 4
+    integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_SWAP = 5
+    integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_COMPARE_SWAP = 6
 
     type, bind(c) :: laneway_bytes
         type(c_ptr) :: data = c_null_ptr
@@ -111,7 +111,7 @@ module laneway
         integer(c_int64_t) :: length = 0
     end type
 
-    type, bind(c) :: laneway_update
+    type, bind(c) :: laneway_atomic_op
         integer(c_int32_t) :: operation = 0
         integer(c_int16_t) :: width = 0
         integer(c_int16_t) :: fetches = 0
@@ -180,11 +180,11 @@ module laneway
             integer(c_int32_t) :: laneway_progress
         end function
 
-        function laneway_sleep(worker, limit_ns) bind(c)
+        function laneway_worker_wait(worker, limit_ns) bind(c)
             import
             type(c_ptr), value :: worker
             integer(c_int64_t), value :: limit_ns
-            integer(c_int32_t) :: laneway_sleep
+            integer(c_int32_t) :: laneway_worker_wait
         end function
 
         function laneway_descriptor(worker, descriptor) bind(c)
@@ -263,13 +263,13 @@ module laneway
             integer(c_int32_t) :: laneway_lost
         end function
 
-        function laneway_disconnect(worker, endpoint, options, request) bind(c)
+        function laneway_endpoint_close(worker, endpoint, options, request) bind(c)
             import
             type(c_ptr), value :: worker
             type(laneway_endpoint), value :: endpoint
             type(laneway_options), intent(in), optional :: options
             integer(c_int64_t), intent(inout) :: request
-            integer(c_int32_t) :: laneway_disconnect
+            integer(c_int32_t) :: laneway_endpoint_close
         end function
 
         function laneway_abort(worker, endpoint) bind(c)
@@ -582,13 +582,13 @@ module laneway
             integer(c_int32_t) :: laneway_get_list
         end function
 
-        function laneway_atomic(worker, endpoint, remote, offset, update, options, request) bind(c)
+        function laneway_atomic(worker, endpoint, remote, offset, atomic, options, request) bind(c)
             import
             type(c_ptr), value :: worker
             type(laneway_endpoint), value :: endpoint
             type(c_ptr), value :: remote
             integer(c_int64_t), value :: offset
-            type(laneway_update), intent(in) :: update
+            type(laneway_atomic_op), intent(in) :: atomic
             type(laneway_options), intent(in), optional :: options
             integer(c_int64_t), intent(inout) :: request
             integer(c_int32_t) :: laneway_atomic

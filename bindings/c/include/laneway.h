@@ -146,7 +146,7 @@ int32_t laneway_progress(laneway_worker *worker);
  * Makes progress until anything happens, spinning briefly and then sleeping. Answers LANEWAY_PENDING if nothing has
  * happened after `limit_ns`, which may be LANEWAY_FOREVER.
  */
-laneway_status laneway_sleep(laneway_worker *worker, uint64_t limit_ns);
+laneway_status laneway_worker_wait(laneway_worker *worker, uint64_t limit_ns);
 
 /* The descriptor for an event loop to sleep on after laneway_arm. Never read or close it. */
 laneway_status laneway_descriptor(laneway_worker *worker, int32_t *descriptor);
@@ -291,8 +291,8 @@ laneway_status laneway_lost(laneway_worker *worker, laneway_endpoint endpoint, c
  * Closes an endpoint, and ends once its operations have. Receives that name it fail at once, and the peer's from this
  * side then fail with LANEWAY_ERROR_PEER_CLOSED.
  */
-laneway_status laneway_disconnect(laneway_worker *worker, laneway_endpoint endpoint, const laneway_options *options,
-    laneway_request *request);
+laneway_status laneway_endpoint_close(laneway_worker *worker, laneway_endpoint endpoint,
+    const laneway_options *options, laneway_request *request);
 
 /*
  * Closes an endpoint at once. Its requests fail with LANEWAY_ERROR_CLOSED, and the peer's with
@@ -341,8 +341,8 @@ laneway_status laneway_unlisten(laneway_worker *worker, laneway_listener listene
 laneway_status laneway_next_incoming(laneway_worker *worker, laneway_listener listener, laneway_incoming *incoming);
 
 /*
- * Accepts the connection request `id`, with up to 4 KiB of private data for the peer. Disconnect the endpoint when
- * done with it.
+ * Accepts the connection request `id`, with up to 4 KiB of private data for the peer. Close the endpoint when done
+ * with it.
  */
 laneway_status laneway_accept(laneway_worker *worker, uint64_t id, const void *data, size_t length,
     laneway_endpoint *endpoint);
@@ -491,8 +491,8 @@ typedef struct laneway_range {
 } laneway_range;
 
 /* What an atomic does to a word. */
-typedef struct laneway_update {
-    /* LANEWAY_UPDATE_ADD and so on. */
+typedef struct laneway_atomic_op {
+    /* LANEWAY_ATOMIC_OP_ADD and so on. */
     uint32_t operation;
     /* The word's size: 4 or 8. A word of 4 bytes takes the low halves of the two values. */
     uint16_t width;
@@ -502,19 +502,19 @@ typedef struct laneway_update {
     uint64_t operand;
     /* The value that a compare-and-swap expects. */
     uint64_t expected;
-} laneway_update;
+} laneway_atomic_op;
 /* Adds, wrapping round. */
-#define LANEWAY_UPDATE_ADD 1
+#define LANEWAY_ATOMIC_OP_ADD 1
 /* Bitwise and. */
-#define LANEWAY_UPDATE_AND 2
+#define LANEWAY_ATOMIC_OP_AND 2
 /* Bitwise or. */
-#define LANEWAY_UPDATE_OR 3
+#define LANEWAY_ATOMIC_OP_OR 3
 /* Bitwise exclusive or. */
-#define LANEWAY_UPDATE_XOR 4
+#define LANEWAY_ATOMIC_OP_XOR 4
 /* Stores. */
-#define LANEWAY_UPDATE_SWAP 5
+#define LANEWAY_ATOMIC_OP_SWAP 5
 /* Stores if the word holds `expected`. */
-#define LANEWAY_UPDATE_COMPARE_SWAP 6
+#define LANEWAY_ATOMIC_OP_COMPARE_SWAP 6
 
 /*
  * Writes to a peer's region. It ends when the buffer is free; a flush says that the data is in place. Puts, gets and
@@ -544,7 +544,7 @@ laneway_status laneway_get_list(laneway_worker *worker, laneway_endpoint endpoin
 
 /* Applies an atomic to an aligned word of a peer's region. Unless it fetches, it is known to be done after a flush. */
 laneway_status laneway_atomic(laneway_worker *worker, laneway_endpoint endpoint, const laneway_remote *remote,
-    uint64_t offset, const laneway_update *update, const laneway_options *options, laneway_request *request);
+    uint64_t offset, const laneway_atomic_op *atomic, const laneway_options *options, laneway_request *request);
 
 /* Makes later puts, gets and atomics on an endpoint take effect after earlier ones, whatever lanes they use. */
 laneway_status laneway_fence(laneway_worker *worker, laneway_endpoint endpoint);

@@ -105,7 +105,7 @@ pub unsafe extern "C" fn laneway_lost(
 /// Closes an endpoint, and ends once its operations have. Receives that name it fail at once, and the peer's from this
 /// side then fail with [`ERROR_PEER_CLOSED`].
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn laneway_disconnect(
+pub unsafe extern "C" fn laneway_endpoint_close(
     worker: *mut Worker,
     endpoint: Endpoint,
     options: *const Options,

@@ -80,7 +80,7 @@ pub unsafe extern "C" fn laneway_next_incoming(
     }
 }
 
-/// Accepts the connection request `id`, with up to 4 KiB of private data for the peer. Disconnect the endpoint when
+/// Accepts the connection request `id`, with up to 4 KiB of private data for the peer. Close the endpoint when
 /// done with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_accept(

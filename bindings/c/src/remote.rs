@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use laneway::{AtomicOp, Result, Word};
+use laneway::{Result, Word};
 
 use crate::arguments::{array, input};
 use crate::buffer::start;
@@ -24,8 +24,8 @@ pub struct Range {
 
 /// What an atomic does to a word.
 #[repr(C)]
-pub struct Update {
-    /// [`Update::ADD`] and so on.
+pub struct AtomicOp {
+    /// [`AtomicOp::ADD`] and so on.
     pub operation: u32,
     /// The word's size: 4 or 8. A word of 4 bytes takes the low halves of the two values.
     pub width: u16,
@@ -37,7 +37,7 @@ pub struct Update {
     pub expected: u64,
 }
 
-impl Update {
+impl AtomicOp {
     /// Adds, wrapping round.
     pub const ADD: u32 = 1;
     /// Bitwise and.
@@ -52,16 +52,18 @@ impl Update {
     pub const COMPARE_SWAP: u32 = 6;
 
     #[inline]
-    fn on<W: Word>(&self, narrow: fn(u64) -> W) -> Result<AtomicOp<W>> {
+    fn on<W: Word>(&self, narrow: fn(u64) -> W) -> Result<laneway::AtomicOp<W>> {
         let operand = narrow(self.operand);
         Ok(match self.operation {
-            Update::ADD => AtomicOp::Add(operand),
-            Update::AND => AtomicOp::And(operand),
-            Update::OR => AtomicOp::Or(operand),
-            Update::XOR => AtomicOp::Xor(operand),
-            Update::SWAP => AtomicOp::Swap(operand),
-            Update::COMPARE_SWAP => AtomicOp::CompareSwap { expected: narrow(self.expected), new: operand },
-            other => return Err(invalid(format_args!("`update->operation` is {other}, which is no LANEWAY_UPDATE_*"))),
+            AtomicOp::ADD => laneway::AtomicOp::Add(operand),
+            AtomicOp::AND => laneway::AtomicOp::And(operand),
+            AtomicOp::OR => laneway::AtomicOp::Or(operand),
+            AtomicOp::XOR => laneway::AtomicOp::Xor(operand),
+            AtomicOp::SWAP => laneway::AtomicOp::Swap(operand),
+            AtomicOp::COMPARE_SWAP => laneway::AtomicOp::CompareSwap { expected: narrow(self.expected), new: operand },
+            other => {
+                return Err(invalid(format_args!("`atomic->operation` is {other}, which is no LANEWAY_ATOMIC_OP_*")));
+            }
         })
     }
 }
@@ -189,22 +191,22 @@ pub unsafe extern "C" fn laneway_atomic(
     endpoint: Endpoint,
     remote: *const Remote,
     offset: u64,
-    update: *const Update,
+    atomic: *const AtomicOp,
     options: *const Options,
     request: *mut Request,
 ) -> Status {
     // SAFETY: the caller vouches for its pointers.
     unsafe {
-        let fetches = update.as_ref().is_some_and(|update| update.fetches != 0);
+        let fetches = atomic.as_ref().is_some_and(|atomic| atomic.fetches != 0);
         Post::run(worker, options, request, if fetches { Kind::Input(0) } else { Kind::Output(0) }, |post| {
             let (to, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
-            let update = input(update, "update")?;
-            let started = match (update.width, fetches) {
-                (4, false) => to.atomic(region, offset, update.on(|value| value as u32)?),
-                (8, false) => to.atomic(region, offset, update.on(|value| value)?),
-                (4, true) => to.fetch_atomic(region, offset, update.on(|value| value as u32)?),
-                (8, true) => to.fetch_atomic(region, offset, update.on(|value| value)?),
-                (other, _) => return Err(invalid(format_args!("`update->width` is {other}, not 4 or 8"))),
+            let atomic = input(atomic, "atomic")?;
+            let started = match (atomic.width, fetches) {
+                (4, false) => to.atomic(region, offset, atomic.on(|value| value as u32)?),
+                (8, false) => to.atomic(region, offset, atomic.on(|value| value)?),
+                (4, true) => to.fetch_atomic(region, offset, atomic.on(|value| value as u32)?),
+                (8, true) => to.fetch_atomic(region, offset, atomic.on(|value| value)?),
+                (other, _) => return Err(invalid(format_args!("`atomic->width` is {other}, not 4 or 8"))),
             };
             Ok(post.keep(started, Held::Empty))
         })

@@ -200,7 +200,7 @@ pub unsafe extern "C" fn laneway_progress(worker: *mut Worker) -> i32 {
 /// Makes progress until anything happens, spinning briefly and then sleeping. Answers [`PENDING`] if nothing has
 /// happened after `limit_ns`, which may be [`FOREVER`].
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn laneway_sleep(worker: *mut Worker, limit_ns: u64) -> Status {
+pub unsafe extern "C" fn laneway_worker_wait(worker: *mut Worker, limit_ns: u64) -> Status {
     let limit = (limit_ns != FOREVER).then(|| Duration::from_nanos(limit_ns));
     // SAFETY: the caller vouches for the worker.
     unsafe { Worker::call(worker, |worker| Ok(if worker.inner().wait(limit) { OK } else { PENDING })) }

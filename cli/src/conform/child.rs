@@ -48,7 +48,7 @@ pub fn answer(options: &Options, settings: &Settings, question: &Question) -> An
                     .with_context(|| format!("{} cannot be tried here", plugin.name()))?,
             }),
             Question::Case { device, case } => {
-                let subject = subject(device).with_patience(options.patience);
+                let subject = subject(device).with_patience(options.timeout);
                 let subject = if options.in_process { subject } else { subject.with_pulse(pulse) };
                 let subject = engines(&plugin, &subject, settings).into_iter().fold(subject, Subject::with_engine);
                 Ok(match CASES.get(*case).context("there is no such case")?.1(&subject) {

@@ -30,7 +30,7 @@ pub struct Options {
     case: Option<String>,
     /// How long to wait for any one event or call
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = size::parse_time)]
-    patience: Duration,
+    timeout: Duration,
     /// Go on after a device's third failure
     #[arg(long)]
     keep_going: bool,

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use super::{Answer, Mark, Options, Question};
 
-/// Allows for a busy machine, beyond the patience.
+/// Allows for a busy machine, beyond `--timeout`.
 const SLACK: Duration = Duration::from_secs(2);
 const LONGEST_ANSWER: usize = 1 << 20;
 
@@ -49,7 +49,7 @@ pub fn ask(options: &Options, question: &Question) -> Result<End> {
     let (ours, theirs) = UnixStream::pair()?;
     let mut child = Command::new(std::env::current_exe()?)
         .args(["conform", "--question", &serde_json::to_string(question)?])
-        .arg(format!("--patience={}us", options.patience.as_micros().max(1)))
+        .arg(format!("--timeout={}us", options.timeout.as_micros().max(1)))
         .args(options.device.iter().map(|device| format!("--device={device}")))
         .arg("--")
         .arg(&options.plugin)
@@ -57,7 +57,7 @@ pub fn ask(options: &Options, question: &Question) -> Result<End> {
         .stdout(io::stderr())
         .spawn()
         .context("cannot start a process for the plugin")?;
-    let end = watch(&mut child, ours, options.patience.saturating_add(SLACK));
+    let end = watch(&mut child, ours, options.timeout.saturating_add(SLACK));
     // A process that is stuck in a driver cannot die, so it is not waited for.
     let _ = child.kill().and_then(|()| child.try_wait());
     Ok(end?)

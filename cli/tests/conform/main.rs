@@ -126,7 +126,7 @@ fn claims_on_device_memory_are_tried_by_way_of_an_engine() {
 
 #[test]
 fn a_lost_completion_is_condemned() {
-    let ended = with_fault("tcp", "LOST_COMPLETION", "--case bulk_data_keeps --patience 1s");
+    let ended = with_fault("tcp", "LOST_COMPLETION", "--case bulk_data_keeps --timeout 1s");
     assert_condemned(ended, &["FAILED", "in vain for an operation to complete"]);
 }
 
@@ -142,7 +142,7 @@ fn a_crash_is_a_verdict_and_the_third_failure_is_the_last() {
 
 #[test]
 fn a_hang_is_a_verdict() {
-    assert_condemned(with_fault("unix", "HANG", "--case graceful --patience 2s"), &["HUNG", "did not return"]);
+    assert_condemned(with_fault("unix", "HANG", "--case graceful --timeout 2s"), &["HUNG", "did not return"]);
 }
 
 #[test]

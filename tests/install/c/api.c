@@ -147,7 +147,7 @@ static void a_stream_is_read_in_any_parts_until_its_end(void) {
     finish_both();
     ARRIVED(LARGE);
 
-    SUCCEEDS(laneway_disconnect(near.worker, near.peer, NULL, &sending));
+    SUCCEEDS(laneway_endpoint_close(near.worker, near.peer, NULL, &sending));
     SUCCEEDS(laneway_read(far.worker, far.peer, got, 1, NULL, &receiving));
     REQUIRE(finish(far, receiving).status == LANEWAY_ERROR_PEER_CLOSED && finish(near, sending).status == LANEWAY_OK);
     post_send(1, 8, NULL);
@@ -182,16 +182,16 @@ static void access_region(laneway_region *region, unsigned char *memory) {
     post_receive(77, 0, NULL);
     finish_both();
     /* Each of these finds what the one before it left, and the last leaves zero. */
-    const uint64_t steps[][3] = {{LANEWAY_UPDATE_ADD, 12, 0}, {LANEWAY_UPDATE_AND, 6, 12}, {LANEWAY_UPDATE_OR, 5, 4},
-        {LANEWAY_UPDATE_XOR, 3, 5}, {LANEWAY_UPDATE_COMPARE_SWAP, 9, 6}, {LANEWAY_UPDATE_SWAP, 0, 9}};
+    const uint64_t steps[][3] = {{LANEWAY_ATOMIC_OP_ADD, 12, 0}, {LANEWAY_ATOMIC_OP_AND, 6, 12}, {LANEWAY_ATOMIC_OP_OR, 5, 4},
+        {LANEWAY_ATOMIC_OP_XOR, 3, 5}, {LANEWAY_ATOMIC_OP_COMPARE_SWAP, 9, 6}, {LANEWAY_ATOMIC_OP_SWAP, 0, 9}};
     for (int at = 0; at < 12; at++) {
         const uint64_t *step = steps[at % 6];
-        laneway_update update = {(uint32_t)step[0], at < 6 ? 4 : 8, true, step[1], step[2]};
-        SUCCEEDS(laneway_atomic(near.worker, near.peer, remote, 0, &update, NULL, &receiving));
+        laneway_atomic_op atomic = {(uint32_t)step[0], at < 6 ? 4 : 8, true, step[1], step[2]};
+        SUCCEEDS(laneway_atomic(near.worker, near.peer, remote, 0, &atomic, NULL, &receiving));
         laneway_outcome outcome = finish(near, receiving);
         REQUIRE(outcome.status == LANEWAY_OK && outcome.value == step[2]);
     }
-    laneway_update add = {LANEWAY_UPDATE_ADD, 8, false, 1ull << 40, 0};
+    laneway_atomic_op add = {LANEWAY_ATOMIC_OP_ADD, 8, false, 1ull << 40, 0};
     SUCCEEDS(laneway_atomic(near.worker, near.peer, remote, 0, &add, NULL, &sending));
     UNTIL(*(volatile uint64_t *)(void *)memory == add.operand);
     add.width = 2;
@@ -307,9 +307,9 @@ static void a_sleeper_wakes_for_a_message_or_another_thread(void) {
     UNTIL(laneway_arm(far.worker) == LANEWAY_OK);
     post_send(1, 8, NULL);
     REQUIRE(poll(&sleeper, 1, 60000) == 1);
-    UNTIL(laneway_sleep(far.worker, 1000000) == LANEWAY_PENDING);
+    UNTIL(laneway_worker_wait(far.worker, 1000000) == LANEWAY_PENDING);
     REQUIRE(pthread_create(&thread, NULL, wake, far.worker) == 0);
-    SUCCEEDS(laneway_sleep(far.worker, LANEWAY_FOREVER));
+    SUCCEEDS(laneway_worker_wait(far.worker, LANEWAY_FOREVER));
     pthread_join(thread, NULL);
 }
 
