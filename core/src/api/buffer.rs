@@ -1,5 +1,6 @@
 //! What operations read from and write to.
 
+use std::fmt;
 use std::sync::Arc;
 
 use super::Worker;
@@ -211,6 +212,12 @@ unsafe impl<B: sealed::Buffer> sealed::Buffer for List<B> {
 impl<B: Source> Source for List<B> {}
 impl<B: Sink> Sink for List<B> {}
 
+impl<B: fmt::Debug> fmt::Debug for List<B> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_tuple("List").field(&self.buffers).finish()
+    }
+}
+
 /// A datatype and its codec on the heap, behind raw pointers, since the engine uses them while this moves.
 struct Pinned<T> {
     datatype: *mut T,
@@ -283,6 +290,12 @@ macro_rules! datatype {
         }
 
         impl<T: $codec> $role for $name<T> {}
+
+        impl<T> fmt::Debug for $name<T> {
+            fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                out.debug_tuple(stringify!($name)).finish_non_exhaustive()
+            }
+        }
     };
 }
 
