@@ -5,10 +5,9 @@ use crate::{Error, Head, LinkId, Result, Token};
 
 /// Where [`Port::poll`](crate::Port::poll) reports. Check [`Events::room`] first: an event with no room is dropped.
 pub struct Events<'a> {
-    first: *mut Event,
+    next: *mut Event,
     stride: usize,
-    capacity: usize,
-    count: usize,
+    room: usize,
     /// Bytes that events point to, kept until the next poll.
     kept: &'a mut Vec<Vec<u8>>,
 }
@@ -18,18 +17,13 @@ impl<'a> Events<'a> {
     /// `first` must lead `capacity` writable events, `stride` bytes apart, for `'a`.
     #[inline]
     pub(crate) unsafe fn new(first: *mut Event, stride: usize, capacity: usize, kept: &'a mut Vec<Vec<u8>>) -> Self {
-        Events { first, stride, capacity, count: 0, kept }
-    }
-
-    #[inline]
-    pub(crate) fn count(&self) -> usize {
-        self.count
+        Events { next: first, stride, room: capacity, kept }
     }
 
     /// How many more events fit. A poll starts with room for at least 8.
     #[inline]
     pub fn room(&self) -> usize {
-        self.capacity - self.count
+        self.room
     }
 
     /// A frame has arrived. Frames of a link arrive once each, in order.
@@ -100,10 +94,11 @@ impl<'a> Events<'a> {
 
     #[inline]
     fn push(&mut self, event: Event) {
-        if self.count < self.capacity {
+        if let Some(room) = self.room.checked_sub(1) {
+            let place = self.next;
+            (self.next, self.room) = (place.wrapping_byte_add(self.stride), room);
             // SAFETY: `new` was promised `capacity` events at this stride, and this is one of them.
-            unsafe { self.first.byte_add(self.count * self.stride).write(event) };
-            self.count += 1;
+            unsafe { place.write(event) };
         }
     }
 }

@@ -15,6 +15,7 @@ mod rig;
 mod runtimes;
 mod sleep;
 mod streams;
+mod synchronous;
 mod tags;
 mod tasks;
 mod threads;

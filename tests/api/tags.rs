@@ -111,20 +111,6 @@ fn a_probe_leaves_a_message_and_a_claim_takes_it() {
 }
 
 #[test]
-fn a_synchronous_send_waits_for_a_match_and_a_dropped_claim_is_one() {
-    for pair in pairs(EVERY_WAY) {
-        for length in [0, 8, LARGE] {
-            let send = pair.out().send_synchronous(1, vec![1; length]);
-            pair.find(|| pair.receiver().probe(1));
-            pair.settle();
-            assert!(!send.is_done());
-            drop(pair.receiver().claim(1).unwrap());
-            end!(pair, send).unwrap();
-        }
-    }
-}
-
-#[test]
 fn a_long_message_is_cut_to_fit_and_its_sender_succeeds() {
     fn cut<L: Layout>(pair: &Pair, length: usize, capacity: usize) {
         for is_expected in [true, false] {

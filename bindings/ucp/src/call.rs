@@ -104,16 +104,21 @@ impl Call {
         (!data.memory.0.is_null() && !self.may_be_on_device()).then(|| unsafe { Raw::host(data.memory.0, length) })
     }
 
-    /// Goes on out of line. The copies are made field by field, so that the fast path keeps its own in registers.
+    /// Goes on out of line. The fields go as arguments of their own, so that the fast path keeps them in registers.
     #[inline(always)]
     pub fn aside(self, data: Data, rest: impl FnOnce(Call, Data) -> Result<Answer>) -> Answer {
         #[cold]
         #[inline(never)]
-        fn run(call: Call, data: Data, rest: impl FnOnce(Call, Data) -> Result<Answer>) -> Answer {
-            answer(|| rest(call, data))
+        fn run(
+            (worker, params): (&'static Worker, Masked<Params>),
+            (kind, length): (Kind, Place<usize>),
+            (memory, count): (Memory, usize),
+            is_sink: bool,
+            rest: impl FnOnce(Call, Data) -> Result<Answer>,
+        ) -> Answer {
+            answer(|| rest(Call { worker, params, kind, length }, Data { memory, count, is_sink }))
         }
-        let (Call { worker, params, kind, length }, Data { memory, count, is_sink }) = (self, data);
-        run(Call { worker, params, kind, length }, Data { memory, count, is_sink }, rest)
+        run((self.worker, self.params), (self.kind, self.length), (data.memory, data.count), data.is_sink, rest)
     }
 
     #[inline(always)]

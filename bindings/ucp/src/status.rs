@@ -90,10 +90,12 @@ impl Answer {
     /// [`UCS_INPROGRESS`] for a request.
     #[inline(always)]
     pub fn status(self) -> Status {
-        match self.0.addr() as isize {
-            number if (UCS_ERR_LAST as isize..=0).contains(&number) => number as Status,
-            _ => UCS_INPROGRESS,
-        }
+        if self.is_request() { UCS_INPROGRESS } else { self.0.addr() as Status }
+    }
+
+    #[inline(always)]
+    pub fn is_request(self) -> bool {
+        !(UCS_ERR_LAST as isize..=0).contains(&(self.0.addr() as isize))
     }
 }
 

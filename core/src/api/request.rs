@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::Worker;
 use super::buffer::sealed::Buffer;
-use crate::engine::{RequestKey, Started, Status, key_of};
+use crate::engine::{RequestKey, Started, Status};
 use crate::{EndpointId, Error, clock};
 
 /// How a request ended. Either way its buffer comes back, and is never touched again.
@@ -117,7 +117,7 @@ impl<'w, B: Buffer> Request<'w, B> {
             Started::Pending(id) => {
                 worker.disturb();
                 if let Some((_, scope)) = buffer.loan() {
-                    worker.engine().lend(key_of(id), scope);
+                    worker.engine().lend(RequestKey::of(id), scope);
                 }
                 (if is_input { Stage::Input } else { Stage::Output }, id)
             }
@@ -127,7 +127,7 @@ impl<'w, B: Buffer> Request<'w, B> {
 
     #[inline(always)]
     fn key(&self) -> Option<RequestKey> {
-        matches!(self.stage, Stage::Input | Stage::Output).then(|| key_of(self.word))
+        matches!(self.stage, Stage::Input | Stage::Output).then(|| RequestKey::of(self.word))
     }
 
     pub(super) fn is_input(&self) -> bool {

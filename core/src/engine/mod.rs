@@ -11,6 +11,7 @@
 
 mod cancel;
 mod connection;
+mod fifo;
 mod link;
 mod matching;
 mod operations;
@@ -36,6 +37,7 @@ use operations::{Accesses, Group, Jobs, Mailroom};
 pub(crate) use operations::{Arrival, Remote};
 use ports::Ports;
 use progress::Timer;
+pub(crate) use request_table::RequestKey;
 use requests::Requests;
 pub(crate) use requests::{Started, Status};
 pub(crate) use sleep::Sleeper;
@@ -49,7 +51,7 @@ use crate::planner::{DeviceModel, Side};
 use crate::{Context, Map, Rejection, Result};
 
 new_key_type! {
-    pub(crate) struct RequestKey;
+
     pub(crate) struct ConnectionKey;
     pub(crate) struct LinkKey;
     struct AccessKey;
@@ -121,6 +123,8 @@ pub(crate) struct Engine {
 
     classes: Classes,
     spares: Spares,
+    /// Where a header and its payload are put together, to go as one frame.
+    joined: Vec<u8>,
     last_region: Weak<Exposed>,
 }
 
@@ -184,6 +188,7 @@ impl Engine {
             parked: Map::default(),
             classes: Classes::default(),
             spares: Spares::default(),
+            joined: Vec::new(),
             last_region: Weak::new(),
         })
     }

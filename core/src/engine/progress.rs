@@ -8,6 +8,7 @@ use super::ports::{Purpose, Round};
 use super::{CallKey, ConnectionKey, Engine, LinkKey, RequestKey, key_of};
 use crate::Error;
 use crate::clock;
+use crate::wire::{Header, Kind};
 
 /// The most events that one poll of a port reports.
 pub(crate) const BATCH: usize = 32;
@@ -91,9 +92,25 @@ impl Engine {
         }
     }
 
+    /// Tagged messages that are expected come first, with the least in their way.
     #[inline(never)]
     fn dispatch(&mut self, port: usize, events: &[Event]) -> usize {
         self.ports.used(port);
+        let tagged =
+            events.first().filter(|it| it.kind == Event::FRAME && Header::from_head(it.head).kind == Kind::TAGGED);
+        let taken = match tagged.and_then(|first| self.between_messages(self.ports.link(port, first.link))) {
+            // SAFETY: a frame's data stays readable until the port's next poll.
+            Some(connection) => unsafe { self.expected_run(connection, events) },
+            None => 0,
+        };
+        if let Some(rest @ [_, ..]) = events.get(taken..) {
+            self.dispatch_any(port, rest);
+        }
+        events.len()
+    }
+
+    #[inline(never)]
+    fn dispatch_any(&mut self, port: usize, events: &[Event]) {
         let mut left = events;
         while let Some(event) = left.first() {
             let taken = if event.kind == Event::FRAME {
@@ -105,7 +122,6 @@ impl Engine {
             };
             left = &left[taken..];
         }
-        events.len()
     }
 
     #[inline(never)]

@@ -1,17 +1,62 @@
-//! Where requests are stored. Unlike a general slot map, it fills a slot in place, which the fast path needs:
-//! moving a value that was just built stalls the CPU for longer than all the rest of posting a receive takes.
+//! Where requests are stored. Unlike a general slot map, it fills a slot in place and keeps a key in one word, which
+//! the fast path needs: moving a value that was just built stalls the CPU for longer than posting a receive takes.
+
+use slotmap::{Key, KeyData};
 
 use super::requests::{Request, State, Status};
-use super::{RequestKey, id_of, key_of};
+
+/// A slot's index, and above it the version that the slot has while this request is in it, which is odd.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct RequestKey(u64);
+
+const VERSION: u64 = 1 << 32;
+
+impl RequestKey {
+    /// Any word makes a key. If it never was one, it finds nothing or another's request.
+    #[inline(always)]
+    pub fn of(word: u64) -> RequestKey {
+        RequestKey(word | VERSION)
+    }
+
+    #[inline(always)]
+    pub fn word(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+impl From<KeyData> for RequestKey {
+    #[inline(always)]
+    fn from(data: KeyData) -> RequestKey {
+        RequestKey(data.as_ffi())
+    }
+}
+
+impl Default for RequestKey {
+    #[inline(always)]
+    fn default() -> RequestKey {
+        KeyData::default().into()
+    }
+}
+
+// SAFETY: its data is always what it was made from, and every derived trait goes by that alone.
+unsafe impl Key for RequestKey {
+    #[inline(always)]
+    fn data(&self) -> KeyData {
+        KeyData::from_ffi(self.0)
+    }
+}
 
 struct Slot {
-    /// The id of its key while it is in use. Otherwise its version is even, which no key's is.
-    id: u64,
+    /// The word of its key while it is in use. Otherwise its version is even.
+    word: u64,
     next_free: usize,
     request: Request,
 }
-
-const VERSION: u64 = 1 << 32;
 
 #[derive(Default)]
 pub(super) struct RequestTable {
@@ -23,43 +68,42 @@ pub(super) struct RequestTable {
 impl RequestTable {
     #[inline(always)]
     pub fn add(&mut self, state: State, status: Status) -> RequestKey {
-        if self.first_free >= self.slots.len() {
-            self.grow();
-        }
-        let slot = &mut self.slots[self.first_free];
-        (self.first_free, slot.id) = (slot.next_free, slot.id.wrapping_add(VERSION));
-        (slot.request.state, slot.request.status) = (state, status);
-        key_of(slot.id)
+        let slot = loop {
+            match self.slots.get_mut(self.first_free) {
+                Some(slot) => break slot,
+                None => self.grow(),
+            }
+        };
+        let word = slot.word.wrapping_add(VERSION);
+        (self.first_free, slot.word, slot.request.state, slot.request.status) = (slot.next_free, word, state, status);
+        RequestKey(word)
     }
 
     #[cold]
     fn grow(&mut self) {
         let index = self.slots.len();
-        self.slots.push(Slot { id: index as u64, next_free: index + 1, request: Request::default() });
+        self.slots.push(Slot { word: index as u64, next_free: index + 1, request: Request::default() });
     }
 
     #[inline(always)]
     pub fn get(&self, key: RequestKey) -> Option<&Request> {
-        let id = id_of(key);
-        self.slots.get(id as u32 as usize).filter(|slot| slot.id == id).map(|slot| &slot.request)
+        self.slots.get(key.index()).filter(|slot| slot.word == key.0).map(|slot| &slot.request)
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, key: RequestKey) -> Option<&mut Request> {
-        let id = id_of(key);
-        self.slots.get_mut(id as u32 as usize).filter(|slot| slot.id == id).map(|slot| &mut slot.request)
+        self.slots.get_mut(key.index()).filter(|slot| slot.word == key.0).map(|slot| &mut slot.request)
     }
 
     /// Frees a request's slot. The caller must leave the request unwatched and with nothing extra.
     #[inline(always)]
     pub fn remove(&mut self, key: RequestKey) -> Option<&mut Request> {
-        let id = id_of(key);
-        let slot = self.slots.get_mut(id as u32 as usize).filter(|slot| slot.id == id)?;
-        (slot.id, slot.next_free, self.first_free) = (id.wrapping_add(VERSION), self.first_free, id as u32 as usize);
+        let slot = self.slots.get_mut(key.index()).filter(|slot| slot.word == key.0)?;
+        (slot.word, slot.next_free, self.first_free) = (key.0.wrapping_add(VERSION), self.first_free, key.index());
         Some(&mut slot.request)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (RequestKey, &Request)> {
-        self.slots.iter().filter(|slot| slot.id & VERSION != 0).map(|slot| (key_of(slot.id), &slot.request))
+        self.slots.iter().filter(|slot| slot.word & VERSION != 0).map(|slot| (RequestKey(slot.word), &slot.request))
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
+use super::fifo::Fifo;
 use super::progress::Timer;
 use super::request_table::RequestTable;
 use super::{ConnectionKey, EndpointId, Engine, FetchKey, GroupKey, JobKey, LinkKey, RequestKey, SendKey};
@@ -15,14 +16,14 @@ use crate::{Error, Result};
 pub(crate) enum Started {
     /// It succeeded at once, with an atomic's old value or zero.
     Done(u64),
-    /// With the id of its key.
+    /// With the word of its key.
     Pending(u64),
 }
 
 impl From<RequestKey> for Started {
     #[inline(always)]
     fn from(key: RequestKey) -> Started {
-        Started::Pending(super::id_of(key))
+        Started::Pending(key.word())
     }
 }
 
@@ -55,7 +56,7 @@ pub(super) enum State {
     Fetching(FetchKey),
     /// Among a stream's receives.
     Streaming(ConnectionKey),
-    /// A get or an atomic, until its answer.
+    /// A get, an atomic or an eager synchronous send, until its answer.
     Asking(ConnectionKey),
     /// An adapter has it, and ends it within its own time limit.
     Accessing,
@@ -125,7 +126,7 @@ pub(super) struct Requests {
     /// Watched requests that have ended.
     ended: VecDeque<RequestKey>,
     /// Requests with a token that have ended.
-    reports: VecDeque<(RequestKey, NonZeroU64)>,
+    reports: Fifo<(RequestKey, Option<NonZeroU64>)>,
     /// Unfinished requests whose buffer a scope lent.
     loans: usize,
 }
@@ -142,19 +143,26 @@ impl Requests {
         self.all.get(key).map_or(State::Done, |request| request.state)
     }
 
-    /// Ends a request with success, unless it has anything extra that [`Engine::finish`] would have to see to.
+    /// Ends a request with what `fill` returns, unless it has anything extra that [`Engine::finish`] would have to see to.
     #[inline(always)]
-    pub fn finish_plainly(&mut self, key: RequestKey, status: Status) -> bool {
+    pub fn finish_plainly(&mut self, key: RequestKey, fill: impl FnOnce() -> Status) -> bool {
         let Some(request) = self.all.get_mut(key).filter(|request| request.extra.is_none()) else { return false };
-        (request.state, request.status) = (State::Done, status);
-        if let Some(token) = request.token.take() {
-            self.reports.push_back((key, token));
+        (request.status, request.state) = (fill(), State::Done);
+        let (token, is_watched) = (request.token, request.is_watched);
+        if token.is_some() {
+            request.token = None;
+            self.reports.push((key, token));
         }
-        if request.is_watched {
-            request.is_watched = false;
-            self.ended.push_back(key);
+        if is_watched {
+            self.tell_watcher(key);
         }
         true
+    }
+
+    #[cold]
+    fn tell_watcher(&mut self, key: RequestKey) {
+        self.all.get_mut(key).into_iter().for_each(|request| request.is_watched = false);
+        self.ended.push_back(key);
     }
 
     /// Says whether a request's buffer may be touched. One that waited for the caller's work is put in place first.
@@ -182,7 +190,9 @@ impl Engine {
             return;
         };
         request.state = State::Done;
-        self.requests.reports.extend(request.token.take().map(|token| (key, token)));
+        if request.token.is_some() {
+            self.requests.reports.push((key, request.token.take()));
+        }
         self.requests.ended.extend(std::mem::take(&mut request.is_watched).then_some(key));
         if result.is_ok() && request.extra.is_none() {
             return;
@@ -248,13 +258,13 @@ impl Engine {
     pub fn report(&mut self, key: RequestKey, token: NonZeroU64) {
         match self.requests.all.get_mut(key) {
             Some(request) if !request.state.is_done() => request.token = Some(token),
-            _ => self.requests.reports.push_back((key, token)),
+            _ => self.requests.reports.push((key, Some(token))),
         }
     }
 
     #[inline(always)]
     pub fn next_report(&mut self) -> Option<(RequestKey, NonZeroU64)> {
-        self.requests.reports.pop_front()
+        self.requests.reports.pop().and_then(|(key, token)| Some((key, token?)))
     }
 
     #[inline(always)]

@@ -37,7 +37,7 @@ pub(crate) const MAX_PAYLOAD: u64 = u32::MAX as u64;
 /// The longest private data in a connection request or its answer.
 pub(crate) const MAX_PRIVATE_DATA: usize = 4096;
 
-/// What a packet is. The first six are messages, and may carry a flag.
+/// What a packet is. The first seven are messages, of which the first six may be announced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Kind(pub u8);
 
@@ -53,19 +53,21 @@ impl Kind {
     pub const REPLY: Kind = Kind(5);
     /// The word is a library's tag.
     pub const LIBRARY: Kind = Kind(6);
+    /// An eager tagged message whose prefix is an id of 8 bytes, which its sender awaits in [`Kind::MATCHED`].
+    pub const SYNCHRONOUS: Kind = Kind(7);
     /// The data of a wanted piece, whose id is the word.
     pub const PIECE: Kind = Kind(8);
     /// The prefix is a [`Control`].
     pub const CONTROL: Kind = Kind(9);
     /// Not a packet, but the next frame of one.
     pub const MORE: Kind = Kind(10);
+    /// The prefix is the ids of synchronous messages that have been matched.
+    pub const MATCHED: Kind = Kind(11);
     /// The word is the [`version_word`]. This number and the next two stand in every version.
     pub const HELLO: Kind = Kind(16);
     pub const WELCOME: Kind = Kind(17);
     pub const REJECT: Kind = Kind(18);
 
-    /// The prefix begins with an id, for which the sender awaits [`Control::Finish`] once the message is matched.
-    pub const SYNCHRONOUS: u8 = 0x40;
     /// The prefix begins with an [`Announcement`], and the payload stays with the sender.
     pub const ANNOUNCED: u8 = 0x80;
 
@@ -78,17 +80,17 @@ impl Kind {
     }
 
     pub fn base(self) -> Kind {
-        Kind(self.0 & !(Kind::SYNCHRONOUS | Kind::ANNOUNCED))
+        Kind(self.0 & !Kind::ANNOUNCED)
     }
 
     pub fn is_message(self) -> bool {
-        (Kind::TAGGED.0..=Kind::LIBRARY.0).contains(&self.base().0)
+        (Kind::TAGGED.0..=Kind::LIBRARY.0).contains(&self.base().0) || self == Kind::SYNCHRONOUS
     }
 
     /// Whether the receiver may have to hold such a message until its user asks, so that an eager one costs credit.
     #[inline]
     pub fn needs_credit(self) -> bool {
-        matches!(self.base(), Kind::TAGGED | Kind::ACTIVE | Kind::STREAM | Kind::LIBRARY)
+        matches!(self.base(), Kind::TAGGED | Kind::ACTIVE | Kind::STREAM | Kind::LIBRARY | Kind::SYNCHRONOUS)
     }
 }
 

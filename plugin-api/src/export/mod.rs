@@ -6,6 +6,7 @@
 mod domain;
 mod port;
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -109,10 +110,14 @@ extern "C" fn last_error() -> Bytes {
 /// Runs one call of the plugin, and gives its outcome as a status.
 #[inline(always)]
 fn guard(call: impl FnOnce() -> Result<Status>) -> Status {
-    catch_unwind(AssertUnwindSafe(|| call().unwrap_or_else(record))).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-        record(Code::Failed.because(format!("the plugin panicked: {}", text.unwrap_or("no message"))))
-    })
+    catch_unwind(AssertUnwindSafe(|| call().unwrap_or_else(record))).unwrap_or_else(record_panic)
+}
+
+#[cold]
+#[inline(never)]
+fn record_panic(panic: Box<dyn Any + Send>) -> Status {
+    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+    record(Code::Failed.because(format!("the plugin panicked: {}", text.unwrap_or("no message"))))
 }
 
 /// Runs a call that has no answer.
@@ -124,6 +129,7 @@ fn guard_unit(call: impl FnOnce()) {
 }
 
 #[cold]
+#[inline(never)]
 fn record(error: Error) -> Status {
     let status = error.code() as Status;
     // While the thread is exiting, the text is lost and the code still crosses.

@@ -49,7 +49,7 @@ pub(super) unsafe extern "C" fn poll<P: Port>(
         }
         let mut events = Events::new(first, stride, capacity as usize, kept);
         port.poll(&mut events, thorough != 0);
-        Ok(events.count() as Status)
+        Ok((capacity as usize - events.room()) as Status)
     })
 }
 

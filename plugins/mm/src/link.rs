@@ -132,10 +132,10 @@ impl Link {
         result
     }
 
-    /// Whether [`Link::poll`] may have something to do.
+    /// Reports a lone answer, which is the usual case, and says whether [`Link::poll`] may have more to do.
     #[inline(always)]
-    pub fn is_worth_polling(&self) -> bool {
-        self.eventful || self.reader.is_due(&self.baton)
+    pub fn glance(&mut self, id: LinkId, events: &mut Events<'_>) -> bool {
+        self.eventful || self.reader.glance(&mut self.baton, id, events, &mut self.active)
     }
 
     /// Whether [`Link::poll`] has something to do.

@@ -100,7 +100,7 @@ impl Request {
     /// The request in an answer, if there is one.
     #[inline(always)]
     pub fn of(answer: Answer) -> Option<Request> {
-        NonNull::new(answer.0.cast()).filter(|_| answer.status() == UCS_INPROGRESS).map(Request)
+        NonNull::new(answer.0.cast()).filter(|_| answer.is_request()).map(Request)
     }
 
     #[inline(always)]

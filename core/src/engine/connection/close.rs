@@ -178,6 +178,7 @@ impl Engine {
         if connection.is_private {
             self.fail_queue(key, &Error::PeerClosed);
             self.withdraw_sends(key, &Error::PeerClosed);
+            self.fail_matches(key, &Error::PeerClosed);
             self.fail_watchers(key, &Error::PeerClosed);
         } else if connection.is_wanted() || !connection.is_idle() || !connection.order.is_settled() {
             self.tell(key, &Control::Stay);

@@ -137,15 +137,21 @@ impl Room {
 }
 
 impl Connection {
-    /// Counts eager messages that have arrived, and says whether [`Engine::grant`] is due once they are held or consumed.
-    #[inline]
-    pub fn debit(&mut self, messages: usize, bytes: usize) -> Result<bool, Violation> {
+    /// Takes an eager message's cost, and says whether [`Engine::grant`] is due once it is held or consumed.
+    pub fn debit(&mut self, bytes: usize) -> Result<bool, Violation> {
         let allowance = &mut self.allowance;
-        allowance.left = allowance
-            .left
-            .checked_sub(bytes as u64 + messages as u64 * OVERHEAD)
-            .ok_or(Violation("a message came without credit"))?;
+        allowance.left =
+            allowance.left.checked_sub(cost_of(bytes)).ok_or(Violation("a message came without credit"))?;
         Ok(allowance.left < allowance.low)
+    }
+
+    /// The same for a run of messages that the allowance covered, each with `prefix` bytes that are no payload.
+    #[inline(always)]
+    pub fn count_run(&mut self, (messages, bytes): (usize, usize), prefix: usize) -> bool {
+        self.received.messages += messages as u64;
+        self.received.eager_bytes += (bytes - messages * prefix) as u64;
+        self.allowance.left -= bytes as u64 + messages as u64 * OVERHEAD;
+        self.allowance.left < self.allowance.low
     }
 }
 

@@ -17,6 +17,7 @@ mod counters;
 mod credit;
 mod dial;
 mod failure;
+mod fast;
 mod handshake;
 mod lanes;
 mod listener;
@@ -142,7 +143,7 @@ pub(super) struct Connection {
     pub early_offers: usize,
     /// The peer's sends, by its id, from their announcement until they are finished.
     pub announced: Map<u64, Announced>,
-    /// Gets and atomics that await an answer.
+    /// Gets, atomics and synchronous sends that await an answer.
     pub questions: Map<RequestKey, Question>,
     pub order: Order,
     pub stream: Stream,

@@ -1,6 +1,6 @@
-//! Posting: the fast path for a small message, and the queue in which every other operation waits its turn.
+//! The queue in which an operation waits its turn, unless it takes the fast path.
 
-use laneway_plugin_api::{Class, Operation as Hop, Posted};
+use laneway_plugin_api::{Class, Operation as Hop};
 
 use super::{EndpointId, Phase, cost_of};
 use crate::Error;
@@ -10,7 +10,7 @@ use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, RequestKey, Started, Status};
 use crate::memory::Data;
 use crate::planner::{Buffer, Goal, Lane};
-use crate::wire::{Bytes, Control, Header, Kind};
+use crate::wire::{Bytes, Control, Kind};
 
 pub(in crate::engine) struct Message {
     pub kind: Kind,
@@ -19,12 +19,11 @@ pub(in crate::engine) struct Message {
     pub data: Data,
     /// The receiver's class, if it is known.
     pub destination: Option<Class>,
-    pub is_synchronous: bool,
 }
 
 impl Message {
     pub fn new(kind: Kind, word: u64, header: Bytes, data: Data) -> Message {
-        Message { kind, word, header, data, destination: None, is_synchronous: false }
+        Message { kind, word, header, data, destination: None }
     }
 }
 
@@ -65,54 +64,6 @@ pub(in crate::engine) enum Way {
 }
 
 impl Engine {
-    /// Sends a message as one frame if nothing stands in its way. `data` is `prefix` bytes of header, then the payload.
-    #[inline(always)]
-    pub(in crate::engine) fn send_at_once(
-        &mut self,
-        id: EndpointId,
-        kind: Kind,
-        word: u64,
-        prefix: usize,
-        data: &[u8],
-    ) -> Option<Started> {
-        let connection = self.connections.get_mut(id.connection)?;
-        let cost = cost_of(data.len());
-        if data.len() >= connection.fast.below || connection.id.handle != id.handle || !connection.credit.covers(cost) {
-            return None;
-        }
-        let payload = data.len() - prefix;
-        let head = Header { kind, prefix, payload, word }.to_head();
-        // SAFETY: the engine has its ports alone, and shuts the fast path when the control lane's link or port ends.
-        let posted = unsafe { connection.fast.sender.send(head, data, true) };
-        if posted == Posted::Busy {
-            return None;
-        }
-        connection.credit.spend(cost);
-        connection.sent.messages += 1;
-        connection.sent.eager_bytes += payload as u64;
-        Some(if posted == Posted::Done { Started::Done(0) } else { self.hold_send(id.connection, payload) })
-    }
-
-    #[inline(never)]
-    fn hold_send(&mut self, key: ConnectionKey, length: usize) -> Started {
-        self.ports.used(self.connections[key].fast.port);
-        let link = self.connections[key].control;
-        let request = self.requests.add(State::Leaving(link), Status { length, ..Status::default() });
-        self.note_held(link, request);
-        Started::from(request)
-    }
-
-    /// Opens the fast path if nothing has to go before a new message, and shuts it otherwise.
-    pub(in crate::engine) fn gate(&mut self, key: ConnectionKey) {
-        let Some(connection) = self.connections.get_mut(key) else { return };
-        let is_clear = matches!(connection.phase, Phase::Open)
-            && connection.waiting.is_empty()
-            && !connection.closure.has_told
-            && !(connection.is_private && connection.closure.peer_has_closed)
-            && self.links.get(connection.control).is_some_and(|link| link.is_open() && !link.has_queue());
-        connection.fast.below = if is_clear { connection.plans.one_frame_below } else { 0 };
-    }
-
     /// Queues an operation on `length` bytes, and starts it if its turn has come.
     #[inline(never)]
     pub(in crate::engine) fn post(&mut self, id: EndpointId, length: usize, operation: Operation) -> Started {
@@ -219,9 +170,12 @@ impl Engine {
         let (kind, is_to_host) = (message.kind, message.destination.is_none_or(|class| class.is_host()));
         let is_eager = matches!(way, Way::Eager { .. });
         let packet = match way {
+            Way::Announced(lane) if kind == Kind::SYNCHRONOUS => {
+                Ok(self.announce(key, request, Message { kind: Kind::TAGGED, header: Bytes::new(), ..message }, lane))
+            }
             Way::Announced(lane) => Ok(self.announce(key, request, message, lane)),
-            Way::Eager { as_bulk } if message.is_synchronous => {
-                self.send_synchronously(key, request, message).map(|packet| packet.bulk_if(as_bulk))
+            Way::Eager { as_bulk } if kind == Kind::SYNCHRONOUS => {
+                self.ask_for_match(key, request, &message).map(|packet| packet.bulk_if(as_bulk))
             }
             Way::Eager { as_bulk } => {
                 Packet::new(kind, message.word, message.header).carrying(message.data, 0, length).map(|mut packet| {

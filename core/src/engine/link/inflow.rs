@@ -7,7 +7,7 @@ use super::Phase;
 use crate::Error;
 use crate::engine::operations::{Arrival, Goal};
 use crate::engine::ports::{Called, Purpose};
-use crate::engine::{CallKey, Engine, FetchPieceKey, LinkKey};
+use crate::engine::{CallKey, ConnectionKey, Engine, FetchPieceKey, LinkKey};
 use crate::memory::{Data, copy};
 use crate::wire::{self, Bytes, Header, Kind, Violation};
 
@@ -61,20 +61,26 @@ pub(in crate::engine) unsafe fn append(bytes: &mut Bytes, data: Span) {
 }
 
 impl Engine {
+    /// The connection whose messages arrive on this link, unless that is within a packet.
+    #[inline(always)]
+    pub(in crate::engine) fn between_messages(&self, key: LinkKey) -> Option<ConnectionKey> {
+        self.links
+            .get(key)
+            .filter(|link| link.is_inbound && matches!(link.inflow, Inflow::Idle))
+            .map(|link| link.connection)
+    }
+
     /// Reads the frame that `events` begins with, and maybe more of its link's. Returns how many it read.
     ///
     /// # Safety
     /// The frames' data must be readable. It is only ever copied, since a peer may be changing it.
     #[inline(always)]
     pub(in crate::engine) unsafe fn on_frames(&mut self, key: LinkKey, first: &Event, events: &[Event]) -> usize {
-        let Some(link) = self.links.get(key) else { return 1 };
-        if link.is_inbound && matches!(link.inflow, Inflow::Idle) {
+        if let Some(connection) = self.between_messages(key)
             // SAFETY: the caller vouches for the data.
-            let taken =
-                unsafe { self.receive_run(link.connection, first.link, Header::from_head(first.head).kind, events) };
-            if taken > 0 {
-                return taken;
-            }
+            && let taken @ 1.. = unsafe { self.receive_run(connection, Header::from_head(first.head), events) }
+        {
+            return taken;
         }
         // SAFETY: the caller vouches for the data.
         if let Err(violation) = unsafe { self.read_frame(key, first) } {
@@ -92,10 +98,7 @@ impl Engine {
     unsafe fn read_frame(&mut self, key: LinkKey, frame: &Event) -> Result<(), Violation> {
         let (header, unplaced) = (Header::from_head(frame.head), frame.value);
         let data = Span { address: frame.data.data.cast_mut(), length: frame.data.length };
-        let link = &mut self.links[key];
-        if !link.is_open() {
-            return Ok(());
-        }
+        let Some(link) = self.links.get_mut(key).filter(|link| link.is_open()) else { return Ok(()) };
         let is_idle = matches!(link.inflow, Inflow::Idle);
         if is_idle == (header.kind == Kind::MORE) || (unplaced > 0 && !is_idle) {
             return Err(Violation("a frame is out of place"));
@@ -158,6 +161,7 @@ impl Engine {
             Kind::PIECE if phase == Phase::Ready => return self.on_piece(key, header).map(Some),
             _ if header.payload > 0 => return Err(Violation("a payload is out of place")),
             Kind::CONTROL if phase == Phase::Ready => self.on_control(key, wire::decode(&prefix)?.0)?,
+            Kind::MATCHED if link.is_inbound => self.on_matched(connection, &prefix),
             Kind::HELLO if phase == Phase::Stranger => self.on_hello(key, header.word, &prefix),
             Kind::WELCOME if phase == Phase::Greeting => self.on_welcome(key, header.word, &prefix),
             Kind::REJECT if phase == Phase::Greeting => self.on_reject(key, &prefix),

@@ -50,8 +50,10 @@ impl Packet {
         Ok(self)
     }
 
-    pub fn set_prefix(&mut self, prefix: Bytes) {
-        (self.header.prefix, self.prefix) = (prefix.len(), prefix);
+    /// Adds a copy of a host buffer as the payload.
+    pub fn carrying_copy(mut self, data: Data) -> Result<Packet> {
+        (self.header.payload, self.data) = (data.length, data);
+        self.keep_payload().map(|()| self)
     }
 
     pub fn bulk_if(self, as_bulk: bool) -> Packet {
@@ -229,9 +231,10 @@ impl Engine {
     }
 
     /// Notes a frame that went by the fast path, and that the plugin holds.
-    pub(in crate::engine) fn note_held(&mut self, key: LinkKey, request: RequestKey) {
+    pub(in crate::engine) fn note_held(&mut self, key: LinkKey, owner: Owner) {
         if let Some(link) = self.links.get_mut(key) {
-            link.leaving.push_back(Leaving { owner: Owner::Request(request), bulk: None });
+            self.ports.used(link.port);
+            link.leaving.push_back(Leaving { owner, bulk: None });
         }
     }
 

@@ -1,12 +1,11 @@
 //! Receives that wait for a message.
 
-use std::collections::VecDeque;
-
 use slotmap::SecondaryMap;
 
 use super::chains::Chains;
 use super::{NEAR, Pattern, Selector};
 use crate::engine::RequestKey;
+use crate::engine::fifo::Fifo;
 use crate::memory::Data;
 
 #[derive(Clone, Copy)]
@@ -22,7 +21,7 @@ type Form = (u64, bool);
 #[derive(Default)]
 pub(in crate::engine) struct Posted {
     /// The newest receives, in order. All in the index are older.
-    recent: VecDeque<Receive>,
+    recent: Fifo<Receive>,
     /// Each with its place in the order of posting.
     indexed: SecondaryMap<RequestKey, (u64, Receive)>,
     chains: Chains<Pattern, RequestKey>,
@@ -34,33 +33,29 @@ pub(in crate::engine) struct Posted {
 impl Posted {
     #[inline(always)]
     pub fn push(&mut self, receive: Receive) {
-        self.recent.push_back(receive);
-    }
-
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.recent.is_empty() && self.forms.is_empty()
+        self.recent.push(receive);
     }
 
     /// The oldest receive, if it matches and is not in the index.
     #[inline(always)]
     pub fn first_if_matching(&self, tag: u64, origin: u64) -> Option<&Receive> {
-        self.recent.front().filter(|first| self.forms.is_empty() && first.pattern.matches(tag, origin))
+        self.recent.first().filter(|first| self.forms.is_empty() && first.pattern.matches(tag, origin))
     }
 
     #[inline(always)]
     pub fn drop_first(&mut self) {
-        self.recent.pop_front();
+        self.recent.drop_first();
     }
 
     /// Takes the oldest receive that matches, if it `suits`.
     pub fn take(&mut self, tag: u64, origin: u64, suits: impl FnOnce(&Receive) -> bool) -> Option<Receive> {
         let mut found = if self.forms.is_empty() { None } else { self.look_up(tag, origin) };
         if found.is_none() {
-            if let Some(at) = self.recent.iter().take(NEAR).position(|it| it.pattern.matches(tag, origin)) {
-                return if suits(&self.recent[at]) { self.recent.remove(at) } else { None };
+            let recent = self.recent.as_slice();
+            if let Some(at) = recent.iter().take(NEAR).position(|it| it.pattern.matches(tag, origin)) {
+                return suits(&recent[at]).then(|| self.recent.remove(at));
             }
-            if self.recent.len() > NEAR {
+            if recent.len() > NEAR {
                 self.index_recent();
                 found = self.look_up(tag, origin);
             }
@@ -71,9 +66,8 @@ impl Posted {
     /// Whether a glance shows that no receive matches.
     #[inline]
     pub fn lacks(&self, tag: u64, origin: u64) -> bool {
-        self.forms.is_empty()
-            && self.recent.len() <= NEAR
-            && !self.recent.iter().any(|it| it.pattern.matches(tag, origin))
+        let recent = self.recent.as_slice();
+        self.forms.is_empty() && recent.len() <= NEAR && !recent.iter().any(|it| it.pattern.matches(tag, origin))
     }
 
     fn look_up(&self, tag: u64, origin: u64) -> Option<Receive> {
@@ -85,7 +79,7 @@ impl Posted {
     }
 
     fn index_recent(&mut self) {
-        for receive in self.recent.drain(..) {
+        while let Some(receive) = self.recent.pop() {
             self.next_place += 1;
             self.indexed.insert(receive.request, (self.next_place, receive));
             self.chains.push(receive.pattern, receive.request);
@@ -108,7 +102,7 @@ impl Posted {
     }
 
     pub fn remove(&mut self, request: RequestKey) {
-        if let Some(at) = self.recent.iter().take(NEAR).position(|it| it.request == request) {
+        if let Some(at) = self.recent.as_slice().iter().take(NEAR).position(|it| it.request == request) {
             self.recent.remove(at);
         } else if self.unindex(request).is_none() {
             self.index_recent();
@@ -118,10 +112,17 @@ impl Posted {
 
     /// Takes every receive that names `origin`.
     pub fn take_from(&mut self, origin: u64) -> Vec<RequestKey> {
-        let all = self.indexed.values().map(|(_, receive)| receive).chain(&self.recent);
+        let all = self.indexed.values().map(|(_, receive)| receive).chain(self.recent.as_slice());
         let taken: Vec<_> = all.filter(|it| it.pattern.origin == origin).map(|it| it.request).collect();
         taken.iter().for_each(|&request| self.remove(request));
         taken
+    }
+}
+
+impl Default for Receive {
+    fn default() -> Receive {
+        let pattern = Pattern { selector: Selector::ANY, origin: Pattern::ANYONE };
+        Receive { pattern, request: RequestKey::default(), sink: Data::EMPTY }
     }
 }
 

@@ -9,9 +9,6 @@ use crate::engine::{EndpointId, Engine, Started};
 use crate::memory::Data;
 use crate::wire::{Kind, MAX_HEADER};
 
-/// A header and a payload up to this long are joined on the stack, and take the fast path.
-const JOINED: usize = 256;
-
 const IDLE_BOXES: usize = 256;
 
 /// Active messages for the layer above. Each is boxed, so that its way to its handler moves one word.
@@ -55,16 +52,12 @@ impl Engine {
                 header.len()
             )));
         }
-        let at_once = data.with_bytes(|payload| {
-            let mut joined = [0; JOINED];
-            let joined = joined.get_mut(..header.len() + payload.len())?;
-            joined[..header.len()].copy_from_slice(header);
-            joined[header.len()..].copy_from_slice(payload);
-            self.send_at_once(id, Kind::ACTIVE, word, header.len(), joined)
-        });
-        at_once.flatten().unwrap_or_else(|| {
-            self.post(id, data.length, Operation::Message(Message::new(Kind::ACTIVE, word, header.into(), data)))
-        })
+        match self.send_joined(id, Kind::ACTIVE, word, header, data) {
+            Some(posted) => self.own_frame(id.connection, posted, data.length),
+            None => {
+                self.post(id, data.length, Operation::Message(Message::new(Kind::ACTIVE, word, header.into(), data)))
+            }
+        }
     }
 
     #[inline]

@@ -1,5 +1,6 @@
 //! A message's way from its header to its buffer, whichever operation it belongs to.
 
+use super::synchronous::ID;
 use crate::engine::connection::cost_of;
 use crate::engine::link::Target;
 use crate::engine::requests::State;
@@ -29,7 +30,7 @@ pub(crate) struct Arrival {
 pub(in crate::engine) enum Body {
     Eager,
     /// Eager, and the send with this id waits to hear that it was matched.
-    Synchronous(u64),
+    Synchronous([u8; ID]),
     /// The send with this id has the payload.
     Announced(u64),
 }
@@ -66,11 +67,11 @@ impl Arrival {
         Box::new(Arrival::eager(EndpointId::default(), Kind::ACTIVE, 0, 0, Bytes::new()))
     }
 
-    /// Makes it an active message with no header, and no bytes yet.
+    /// Makes it an active message with no bytes yet.
     #[inline(always)]
-    pub(super) fn refill(&mut self, source: EndpointId, id: u64, length: usize) {
+    pub(super) fn refill(&mut self, source: EndpointId, id: u64, header: usize, length: usize) {
         (self.source, self.word, self.length, self.header, self.kind, self.body) =
-            (source, id, length, 0, Kind::ACTIVE, Body::Eager);
+            (source, id, length, header as u32, Kind::ACTIVE, Body::Eager);
         // SAFETY: bytes need no dropping.
         unsafe { self.bytes.set_len(0) };
     }
@@ -160,16 +161,16 @@ impl Engine {
             self.arrive(arrival);
             return Ok(None);
         }
-        if header.kind.has(Kind::SYNCHRONOUS) {
-            let (send, rest) = wire::decode(&arrival.bytes)?;
-            (arrival.bytes, arrival.body) = (rest.into(), Body::Synchronous(send));
+        if header.kind == Kind::SYNCHRONOUS {
+            let id = arrival.bytes[..].try_into().map_err(|_| Violation("a synchronous message has no id"))?;
+            (arrival.kind, arrival.bytes, arrival.body) = (Kind::TAGGED, Bytes::new(), Body::Synchronous(id));
         }
         if header.payload as u64 > self.side.eager_limit {
             return Err(Violation("an eager message is longer than the limit"));
         }
         arrival.header = arrival.bytes.len() as u32;
         connection.received.eager_bytes += header.payload as u64;
-        let grant_is_due = arrival.kind.needs_credit() && connection.debit(1, arrival.bytes.len() + header.payload)?;
+        let grant_is_due = arrival.kind.needs_credit() && connection.debit(header.prefix + header.payload)?;
 
         let landing = match self.find_place(&arrival) {
             Ok(Some((sink, offset, goal))) => {
@@ -281,8 +282,8 @@ impl Engine {
     /// Tells a synchronous sender that its message was matched.
     #[inline]
     pub(in crate::engine) fn acknowledge(&mut self, arrival: &Arrival) {
-        if let Body::Synchronous(send) = arrival.body {
-            self.tell(arrival.source.connection, &Control::Finish { send, fault: None });
+        if let Body::Synchronous(id) = arrival.body {
+            self.tell_of_matches(arrival.source.connection, &[id]);
         }
     }
 

@@ -10,6 +10,7 @@ mod remote;
 mod run;
 mod serve;
 mod stream;
+mod synchronous;
 mod tagged;
 
 pub(super) use active::Mailroom;

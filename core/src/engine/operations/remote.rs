@@ -21,10 +21,12 @@ pub(crate) struct Remote {
     pub mapping: Option<Arc<Mapping>>,
 }
 
-/// What awaits the target's answer.
+/// What awaits the peer's answer.
 pub(in crate::engine) enum Question {
     Get(Data),
     Atomic,
+    /// An eager synchronous send.
+    Match,
 }
 
 /// An access to a mapped region.
@@ -315,6 +317,7 @@ impl Engine {
         let result = match (self.connections[key].questions.remove(&request), result) {
             (None, _) => return,
             (Some(Question::Get(_)), Ok(_)) => Err(Error::failed("the peer answered a get with no data")),
+            (Some(Question::Match), Ok(_)) => Ok(()),
             (_, result) => {
                 result.map(|old| self.requests.update(request, |it| it.status = Status { word: old, ..it.status }))
             }
@@ -324,7 +327,10 @@ impl Engine {
 
     pub(in crate::engine) fn cancel_question(&mut self, key: ConnectionKey, request: RequestKey, why: Error) {
         let question = self.connections.get_mut(key).and_then(|connection| connection.questions.remove(&request));
-        self.finish(request, Err(if matches!(question, Some(Question::Atomic)) { Error::Abandoned } else { why }));
+        self.finish(
+            request,
+            Err(if matches!(question, Some(Question::Atomic | Question::Match)) { Error::Abandoned } else { why }),
+        );
     }
 
     pub(in crate::engine) fn fail_questions(&mut self, key: ConnectionKey, error: &Error) {

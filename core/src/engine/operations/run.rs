@@ -1,186 +1,261 @@
-//! The fast path of receiving: a run of messages from one link, each with no header and whole in its frame.
+//! The fast path of receiving: a run of messages of one kind from one link, each whole in its frame.
 //!
 //! The link and the connection are looked up, and the counts kept, once for the run. A message that needs anything
-//! unusual ends it, and takes the general way.
+//! unusual ends it, and takes the general way. Each kind has a function of its own, so that its loop fits in registers.
 
+use laneway_plugin_api::Span;
 use laneway_plugin_api::abi::Event;
-use laneway_plugin_api::{LinkId, Span};
 
 use super::Arrival;
+use super::synchronous::ID;
 use crate::engine::connection::{Room, cost_of};
 use crate::engine::link::append;
 use crate::engine::matching::{Posted, Receive, Unexpected};
+use crate::engine::progress::BATCH;
 use crate::engine::requests::Requests;
 use crate::engine::{ConnectionKey, EndpointId, Engine, Status};
 use crate::memory::{Spares, copy};
 use crate::wire::{Bytes, Header, Kind};
 
-/// Gives each message at the start of `events` to `take` until it declines, and returns how many messages and bytes it took.
+/// A whole message in a frame. It exists only while that is readable.
+#[derive(Clone, Copy)]
+struct Frame {
+    word: u64,
+    /// The prefix and the payload.
+    data: Span,
+    prefix: usize,
+}
+
+impl Frame {
+    #[inline(always)]
+    fn payload(self) -> Span {
+        Span { address: self.data.address.wrapping_add(self.prefix), length: self.data.length - self.prefix }
+    }
+}
+
+/// How many messages a run had, and their bytes of prefix and payload.
+type Taken = (usize, usize);
+
+/// Gives each message at the start of `events` to `take` until it declines. All have the first one's link, and this
+/// kind and length of prefix.
+///
+/// # Safety
+/// The frames' data must be readable.
 #[inline(always)]
-fn take_run(
+unsafe fn take_run(
     events: &[Event],
-    link: LinkId,
-    kind: Kind,
-    mut credit: u64,
-    mut take: impl FnMut(u64, Span) -> bool,
-) -> (usize, usize) {
-    let mut bytes = 0;
-    for (count, event) in events.iter().enumerate() {
-        let data = Span { address: event.data.data.cast_mut(), length: event.data.length };
+    (kind, prefix): (Kind, usize),
+    credit: u64,
+    mut take: impl FnMut(Frame) -> bool,
+) -> Taken {
+    let Some(&Event { link, .. }) = events.first() else { return (0, 0) };
+    let (mut left, mut rest) = (credit, events);
+    while let [event, others @ ..] = rest {
+        let (data, word) = (Span { address: event.data.data.cast_mut(), length: event.data.length }, event.head.1);
+        let Some(payload) = data.length.checked_sub(prefix) else { break };
+        let Some(left_after) = left.checked_sub(cost_of(data.length)) else { break };
         let is_whole = event.kind == Event::FRAME
             && event.link == link
             && event.value == 0
-            && Header::from_head(event.head) == Header { kind, prefix: 0, payload: data.length, word: event.head.1 };
-        if !is_whole || cost_of(data.length) > credit || !take(event.head.1, data) {
-            return (count, bytes);
+            && event.head == Header { kind, prefix, payload, word }.to_head();
+        if !is_whole || !take(Frame { word, data, prefix }) {
+            break;
         }
-        credit -= cost_of(data.length);
-        bytes += data.length;
+        (left, rest) = (left_after, others);
     }
-    (events.len(), bytes)
+    let count = events.len() - rest.len();
+    (count, (credit - left - count as u64 * cost_of(0)) as usize)
 }
 
-/// # Safety
-/// `data` must be readable.
 #[inline(always)]
-unsafe fn hold(arrival: &mut Arrival, spares: &mut Spares, room: &mut Room, data: Span) {
+fn hold(arrival: &mut Arrival, spares: &mut Spares, room: &mut Room, Frame { data, .. }: Frame) {
     spares.make_room(&mut arrival.bytes, data.length);
-    // SAFETY: the caller vouches for the data.
+    // SAFETY: a frame is readable.
     unsafe { append(&mut arrival.bytes, data) };
     arrival.charge = cost_of(data.length);
     room.hold(arrival.charge);
 }
 
-/// # Safety
-/// `data` must be readable.
-#[inline(never)]
-unsafe fn keep_unexpected(
-    unexpected: &mut Unexpected,
-    spares: &mut Spares,
-    room: &mut Room,
-    (peer, kind): (EndpointId, Kind),
-    tag: u64,
-    data: Span,
-) -> bool {
-    let arrival = unexpected.push_eager(Arrival::eager(peer, kind, tag, data.length, Bytes::new()));
-    // SAFETY: the caller vouches for the data.
-    arrival.map(|arrival| unsafe { hold(arrival, spares, room, data) }).is_some()
+/// Gives a message to the oldest receive, if that matches and a copy is all that it takes.
+#[inline(always)]
+fn match_in_turn(posted: &mut Posted, requests: &mut Requests, peer: &EndpointId, frame: Frame) -> bool {
+    let Some(receive) = posted.first_if_matching(frame.word, peer.origin) else { return false };
+    let payload = frame.payload();
+    if receive.sink.length < payload.length {
+        return false;
+    }
+    let (request, Some(sink)) = (receive.request, receive.sink.flat()) else { return false };
+    requests.finish_plainly(
+        request,
+        #[inline(always)]
+        || {
+            posted.drop_first();
+            // SAFETY: the buffer is long enough and still the request's, and a frame is readable.
+            unsafe { copy(payload.address, sink, payload.length) };
+            Status { length: payload.length, word: frame.word, peer: *peer }
+        },
+    )
 }
 
-/// Gives a message to a receive that is not the first, if a copy is all that it takes.
-///
-/// # Safety
-/// `data` must be readable.
-#[inline(never)]
-unsafe fn match_out_of_turn(
-    posted: &mut Posted,
-    requests: &mut Requests,
-    peer: EndpointId,
-    tag: u64,
-    data: Span,
-) -> bool {
-    let status = Status { length: data.length, word: tag, peer };
+/// The same for any receive.
+fn match_out_of_turn(posted: &mut Posted, requests: &mut Requests, peer: EndpointId, frame: Frame) -> bool {
+    let payload = frame.payload();
+    let status = Status { length: payload.length, word: frame.word, peer };
     let ends = |it: &Receive| {
-        it.sink.is_plain() && it.sink.length >= data.length && requests.finish_plainly(it.request, status)
+        it.sink.is_plain() && it.sink.length >= payload.length && requests.finish_plainly(it.request, || status)
     };
-    let Some(receive) = posted.take(tag, peer.origin, ends) else { return false };
-    // SAFETY: the buffer is long enough, its user cannot have seen the request end, and the data is readable.
-    unsafe { receive.sink.write(0, data) };
+    let Some(receive) = posted.take(frame.word, peer.origin, ends) else { return false };
+    // SAFETY: the buffer is long enough, its user cannot have seen the request end, and a frame is readable.
+    unsafe { receive.sink.write(0, payload) };
     true
 }
 
+#[inline(always)]
+fn keep(unexpected: &mut Unexpected, spares: &mut Spares, room: &mut Room, from: (EndpointId, Kind), frame: Frame) {
+    let arrival = Arrival::eager(from.0, from.1, frame.word, frame.data.length, Bytes::new());
+    if let Some(arrival) = unexpected.push_eager(arrival) {
+        hold(arrival, spares, room, frame);
+    }
+}
+
 impl Engine {
-    /// Takes as many of the first events as the fast path can, and returns how many. They are frames of `link`, on
-    /// which the connection's messages arrive, and which is between packets.
+    /// Takes as many of the first events as the fast path can, and returns how many. The first is a frame with this
+    /// `header`, of the link on which the connection's messages arrive, which is between packets.
     ///
     /// # Safety
-    /// The frames' data must be readable.
+    /// The frames' data must be readable, here and in each kind's function.
     #[inline(always)]
     pub(in crate::engine) unsafe fn receive_run(
         &mut self,
         key: ConnectionKey,
-        link: LinkId,
-        kind: Kind,
+        header: Header,
         events: &[Event],
     ) -> usize {
-        let Engine { connections, posted, unexpected, library, requests, active, spares, room, .. } = self;
+        // SAFETY: the caller vouches for the data.
+        unsafe {
+            match header.kind {
+                Kind::TAGGED | Kind::LIBRARY => self.tagged_run(key, header.kind, events),
+                Kind::ACTIVE => self.active_run(key, header.prefix, events),
+                Kind::STREAM => self.stream_run(key, events),
+                Kind::SYNCHRONOUS => self.synchronous_run(key, events),
+
+                _ => 0,
+            }
+        }
+    }
+
+    /// Tagged messages that match the receives in the order of their posting.
+    #[inline(always)]
+    pub(in crate::engine) unsafe fn expected_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
+        let Engine { connections, posted, requests, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
-        let (peer, credit) = (connection.id, connection.allowance.left());
-        let (count, bytes) = match kind {
-            Kind::TAGGED => take_run(
+        // SAFETY: the caller vouches for the data.
+        let taken = unsafe {
+            take_run(
                 events,
-                link,
-                Kind::TAGGED,
+                (Kind::TAGGED, 0),
+                connection.allowance.left(),
+                #[inline(always)]
+                |frame| match_in_turn(posted, requests, &connection.id, frame),
+            )
+        };
+        let is_due = connection.count_run(taken, 0);
+        self.end_run(key, taken, is_due)
+    }
+
+    /// Tagged messages that match in any order, or not yet.
+    #[inline(never)]
+    unsafe fn tagged_run(&mut self, key: ConnectionKey, kind: Kind, events: &[Event]) -> usize {
+        let Engine { connections, posted, unexpected, library, requests, spares, room, .. } = self;
+        let (posted, unexpected) =
+            if kind == Kind::TAGGED { (posted, unexpected) } else { (&mut library.0, &mut library.1) };
+        let Some(connection) = connections.get_mut(key) else { return 0 };
+        let peer = connection.id;
+        let take = |frame: Frame| {
+            if !posted.lacks(frame.word, peer.origin) {
+                return match_in_turn(posted, requests, &peer, frame)
+                    || match_out_of_turn(posted, requests, peer, frame);
+            }
+            keep(unexpected, spares, room, (peer, kind), frame);
+            true
+        };
+        // SAFETY: the caller vouches for the data.
+        let taken = unsafe { take_run(events, (kind, 0), connection.allowance.left(), take) };
+        let is_due = connection.count_run(taken, 0);
+        self.end_run(key, taken, is_due)
+    }
+
+    /// Synchronous messages that match in turn. Their sender hears of them all at once.
+    #[inline(never)]
+    unsafe fn synchronous_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
+        let Engine { connections, posted, requests, .. } = self;
+        let Some(connection) = connections.get_mut(key) else { return 0 };
+        let mut ids = [[0; ID]; BATCH];
+        let mut places = ids.iter_mut();
+        let take = |frame: Frame| {
+            // SAFETY: a frame is readable, and its prefix is an id.
+            places.next().map(|id| *id = unsafe { frame.data.address.cast::<[u8; ID]>().read() }).is_some()
+                && match_in_turn(posted, requests, &connection.id, frame)
+        };
+        // SAFETY: the caller vouches for the data.
+        let taken = unsafe { take_run(events, (Kind::SYNCHRONOUS, ID), connection.allowance.left(), take) };
+        let is_due = connection.count_run(taken, ID);
+        self.tell_of_matches(key, &ids[..taken.0]);
+        self.end_run(key, taken, is_due)
+    }
+
+    #[inline(never)]
+    unsafe fn stream_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
+        let Engine { connections, requests, spares, room, .. } = self;
+        let Some(connection) = connections.get_mut(key) else { return 0 };
+        let (peer, credit, stream) = (connection.id, connection.allowance.left(), &mut connection.stream);
+        // SAFETY: the caller vouches for the data.
+        let taken = unsafe {
+            take_run(
+                events,
+                (Kind::STREAM, 0),
                 credit,
                 #[inline(always)]
-                |tag, data| {
-                    let Some(receive) = posted.first_if_matching(tag, peer.origin) else {
-                        // SAFETY: the caller vouches for the data.
-                        return unsafe {
-                            if posted.is_empty() {
-                                keep_unexpected(unexpected, spares, room, (peer, kind), tag, data)
-                            } else {
-                                match_out_of_turn(posted, requests, peer, tag, data)
-                            }
-                        };
-                    };
-                    let Some(sink) = receive.sink.flat().filter(|_| receive.sink.length >= data.length) else {
-                        return false;
-                    };
-                    if !requests.finish_plainly(receive.request, Status { length: data.length, word: tag, peer }) {
-                        return false;
-                    }
-                    // SAFETY: the buffer is long enough, its user cannot have seen the request end, and the data is readable.
-                    unsafe { copy(data.address, sink, data.length) };
-                    posted.drop_first();
-                    true
+                |Frame { data, .. }| {
+                    stream.take_whole(requests, peer, data) || stream.hold_whole(spares, room, peer, data)
                 },
-            ),
-            Kind::LIBRARY => take_run(events, link, Kind::LIBRARY, credit, |tag, data| {
-                // SAFETY: the caller vouches for the data.
-                unsafe {
-                    match_out_of_turn(&mut library.0, requests, peer, tag, data)
-                        || library.0.lacks(tag, peer.origin)
-                            && keep_unexpected(&mut library.1, spares, room, (peer, kind), tag, data)
-                }
-            }),
-            Kind::STREAM => take_run(
+            )
+        };
+        let is_due = connection.count_run(taken, 0);
+        self.end_run(key, taken, is_due)
+    }
+
+    /// Active messages whose headers have one length.
+    #[inline(never)]
+    unsafe fn active_run(&mut self, key: ConnectionKey, header: usize, events: &[Event]) -> usize {
+        let Engine { connections, active, spares, room, .. } = self;
+        let Some(connection) = connections.get_mut(key) else { return 0 };
+        // SAFETY: the caller vouches for the data.
+        let taken = unsafe {
+            take_run(
                 events,
-                link,
-                Kind::STREAM,
-                credit,
+                (Kind::ACTIVE, header),
+                connection.allowance.left(),
                 #[inline(always)]
-                |_, data| {
-                    // SAFETY: the caller vouches for the data.
-                    unsafe {
-                        connection.stream.take_whole(requests, peer, data)
-                            || connection.stream.hold_whole(spares, room, peer, data)
-                    }
-                },
-            ),
-            Kind::ACTIVE => take_run(
-                events,
-                link,
-                Kind::ACTIVE,
-                credit,
-                #[inline(always)]
-                |id, data| {
+                |frame| {
                     active.push(
                         #[inline(always)]
                         |arrival| {
-                            arrival.refill(peer, id, data.length);
-                            // SAFETY: the caller vouches for the data.
-                            unsafe { hold(arrival, spares, room, data) };
+                            arrival.refill(connection.id, frame.word, header, frame.payload().length);
+                            hold(arrival, spares, room, frame);
                         },
                     );
                     true
                 },
-            ),
-            _ => return 0,
+            )
         };
-        connection.received.messages += count as u64;
-        connection.received.eager_bytes += bytes as u64;
-        if connection.debit(count, bytes) == Ok(true) {
+        let is_due = connection.count_run(taken, header);
+        self.end_run(key, taken, is_due)
+    }
+
+    #[inline(always)]
+    fn end_run(&mut self, key: ConnectionKey, (count, _): Taken, grant_is_due: bool) -> usize {
+        if grant_is_due {
             self.grant(key);
         }
         count

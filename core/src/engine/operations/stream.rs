@@ -114,7 +114,7 @@ impl Stream {
         let (at, length) = (receive.filled, receive.filled + data.length);
         if length < receive.sink.length && receive.wants_all {
             receive.filled = length;
-        } else if requests.finish_plainly(receive.request, Status { length, word: 0, peer }) {
+        } else if requests.finish_plainly(receive.request, || Status { length, word: 0, peer }) {
             self.receives.pop_front();
         } else {
             return false;

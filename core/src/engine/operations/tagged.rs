@@ -22,7 +22,7 @@ impl Engine {
     pub(super) fn send_plain(&mut self, id: EndpointId, kind: Kind, word: u64, data: Data) -> Started {
         match data.with_bytes(
             #[inline(always)]
-            |bytes| self.send_at_once(id, kind, word, 0, bytes),
+            |bytes| self.send_at_once(id, kind, word, bytes),
         ) {
             Some(Some(started)) => started,
             _ => self.queue_plain(id, kind, word, data.rebuilt()),
@@ -43,12 +43,7 @@ impl Engine {
     /// Sends a message only if it can be copied out at once.
     #[inline]
     pub fn send_copy(&mut self, id: EndpointId, tag: u64, bytes: &[u8]) -> Option<Started> {
-        self.send_at_once(id, Kind::TAGGED, tag, 0, bytes)
-    }
-
-    pub fn send_synchronous(&mut self, id: EndpointId, tag: u64, data: Data) -> Started {
-        let message = Message { is_synchronous: true, ..Message::new(Kind::TAGGED, tag, Bytes::new(), data) };
-        self.post(id, data.length, Operation::Message(message))
+        self.send_at_once(id, Kind::TAGGED, tag, bytes)
     }
 
     #[inline(always)]

@@ -1,11 +1,11 @@
-//! A send that waits on its receiver: announced, or eager and synchronous.
+//! A send that waits on its receiver, to which it was announced.
 
 use laneway_plugin_api::{Class, Operation};
 use smallvec::SmallVec;
 
 use super::send_piece::SendPiece;
 use crate::engine::connection::Message;
-use crate::engine::link::{Owner, Packet};
+use crate::engine::link::Packet;
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, RequestKey, SendKey, SendPieceKey, id_of, key_of};
 use crate::memory::Data;
@@ -71,25 +71,6 @@ impl Engine {
             wire::encode(&Announcement { send: id_of(send), length: message.data.length as u64, buffer, offer });
         prefix.extend_from_slice(&message.header);
         Packet::new(message.kind.with(Kind::ANNOUNCED), message.word, prefix)
-    }
-
-    /// Starts a send whose one piece is the eager message itself, and returns that.
-    pub(in crate::engine) fn send_synchronously(
-        &mut self,
-        key: ConnectionKey,
-        request: RequestKey,
-        message: Message,
-    ) -> Result<Packet> {
-        let mut packet = Packet::new(message.kind.with(Kind::SYNCHRONOUS), message.word, wire::Bytes::new()).carrying(
-            message.data,
-            0,
-            message.data.length,
-        )?;
-        let send = self.add_send(key, request, &message);
-        packet.set_prefix(wire::encode(&id_of(send)));
-        packet.owner = Owner::Piece(self.add_send_piece(SendPiece::in_packet(send, self.connections[key].control)));
-        self.transfers.sends[send].is_committed = true;
-        Ok(packet)
     }
 
     fn live_send(&mut self, key: ConnectionKey, send: SendKey) -> Option<&mut Send> {

@@ -120,13 +120,13 @@ impl Links {
 
     #[inline(always)]
     pub fn poll(&mut self, events: &mut Events<'_>) {
-        let is_worth_polling = |&id: &LinkId| self.all.get(id as usize).is_some_and(Link::is_worth_polling);
-        if let Some(first) = self.watched.iter().position(is_worth_polling) {
+        let needs_more = |&id: &LinkId| self.all.get_mut(id as usize).is_some_and(|link| link.glance(id, events));
+        if let Some(first) = self.watched.iter().position(needs_more) {
             self.poll_from(first, events);
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn poll_from(&mut self, first: usize, events: &mut Events<'_>) {
         self.workshop.start_poll();
         for (turn, &id) in self.watched.iter().enumerate().skip(first) {
@@ -136,7 +136,10 @@ impl Links {
                 return;
             }
             let Some(link) = self.all.get_mut(id as usize) else { continue };
-            if (turn == first || link.is_worth_polling()) && link.poll(id, &mut self.workshop, events) {
+            if (turn == first || link.glance(id, events))
+                && events.room() > 0
+                && link.poll(id, &mut self.workshop, events)
+            {
                 self.finished.push(id);
             }
         }

@@ -2,20 +2,22 @@
 //!
 //! An answer written into the line that brought the question finds that line at hand, where a ring's next line has to
 //! be fetched from the reader first. That saves about a quarter of a round trip. The side that read the line last holds
-//! it. A frame in it names its place among the ring's frames, so the two keep one order.
+//! it. A frame in it says how many went before it through the rings, so the two keep one order.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{Events, Head, LinkId};
 
-use super::{Cursor, INLINE, copy_short};
+use super::{INLINE, copy_short};
 use crate::atomic::AtomicU64;
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 
 /// A flag has its writer's mark in the top two bits, then the place, and the length in the lowest six.
 const MARK: u32 = 62;
+/// What each frame in a ring adds to a place.
+pub(super) const PLACE: u64 = 1 << 6;
 /// No flag has this mark.
 const HELD: u64 = u64::MAX;
 
@@ -30,14 +32,6 @@ pub struct Baton {
     our_mark: u64,
     /// The last frame's data. It stays on loan until the next poll, while an answer may overwrite the line.
     copy: Box<[u64; INLINE / 8]>,
-}
-
-impl Cursor {
-    /// Names the gap before the frame at `offset`, in either ring.
-    #[inline(always)]
-    pub(super) fn place(&self, offset: usize) -> u64 {
-        self.position_of(offset) << 9 >> 2 | (self.counter as u64) << 6
-    }
 }
 
 impl Baton {
@@ -79,6 +73,9 @@ impl Baton {
     /// The place and length of a frame that has come. This acquires it, and all before it in the ring.
     #[inline(always)]
     pub(super) fn arrival(&self) -> Option<u64> {
+        if self.awaited == HELD {
+            return None;
+        }
         let flag = self.line()[0].load(Acquire);
         (flag >> MARK == self.awaited).then_some(flag & !(3 << MARK))
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{Events, Head, LinkId};
 
+use super::baton::PLACE;
 use super::{Baton, Cursor, HEADER, LARGE, SMALL, SWITCH, footprint};
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
@@ -20,6 +21,8 @@ pub struct Reader {
     ring: Cursor,
     /// The offset at which to give room back before reading on. It is at most the ring's capacity.
     pause_at: usize,
+    /// The place that a frame in the baton must name to come next.
+    place: u64,
     other: Cursor,
     ours: Shared<Notices>,
     theirs: Shared<Notices>,
@@ -28,7 +31,26 @@ pub struct Reader {
 impl Reader {
     pub fn new(Segment { ours, theirs }: &Segment) -> Reader {
         let (ring, other) = (Cursor::new(theirs.small_ring(), &SMALL), Cursor::new(theirs.large_ring(), &LARGE));
-        Reader { pause_at: ring.capacity / STEPS, ring, other, ours: ours.notices(), theirs: theirs.notices() }
+        Reader {
+            pause_at: ring.capacity / STEPS,
+            place: 0,
+            ring,
+            other,
+            ours: ours.notices(),
+            theirs: theirs.notices(),
+        }
+    }
+
+    /// Reports a frame in the baton if it comes next, and says whether [`Reader::read`] has something to do after that.
+    #[inline(always)]
+    pub fn glance(&self, baton: &mut Baton, link: LinkId, events: &mut Events<'_>, took: &mut bool) -> bool {
+        if let Some(arrival) = baton.arrival() {
+            if events.room() == 0 || !baton.take(arrival, self.place, link, events) {
+                return true;
+            }
+            *took = true;
+        }
+        self.ring_is_due()
     }
 
     /// Whether [`Reader::read`] has something to do.
@@ -65,7 +87,7 @@ impl Reader {
             let length = unsafe { self.ring.flag(at) }.load(Acquire) ^ tag;
             // The baton is looked at second, so that a frame in the ring cannot overtake one that was sent before it.
             if let Some(arrival) = baton.arrival() {
-                if baton.take(arrival, self.ring.place(at), link, events) {
+                if baton.take(arrival, self.place, link, events) {
                     continue;
                 }
                 if at == first && !self.ring_is_due() {
@@ -91,6 +113,7 @@ impl Reader {
                 events.frame(link, Head(first, second), Bytes { data: line.add(HEADER), length: length as usize }, 0);
             }
             at += footprint(length as usize);
+            self.place += PLACE;
         }
         self.ring.at = at;
         Ok(())

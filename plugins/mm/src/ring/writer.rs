@@ -6,6 +6,7 @@ use std::{mem, ptr, slice};
 
 use laneway_plugin_api::Head;
 
+use super::baton::PLACE;
 use super::{Baton, Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
 use crate::atomic::fence;
 use crate::memory::Shared;
@@ -39,6 +40,8 @@ struct Ring {
 pub struct Writer {
     /// Below this offset a one-line frame needs no check: there is room, and the line after it holds no old data.
     quick_until: usize,
+    /// The place of a frame in the baton, were it sent now.
+    place: u64,
     ring: Ring,
     /// The length of the room on loan.
     reserved: Option<usize>,
@@ -58,6 +61,7 @@ impl Writer {
         let ring = |pages, shape| Ring { cursor: Cursor::new(pages, shape), free_until: 0, stale_until: 0 };
         Writer {
             quick_until: 0,
+            place: 0,
             ring: ring(ours.small_ring(), &SMALL),
             reserved: None,
             refused: None,
@@ -75,7 +79,7 @@ impl Writer {
         let can_carry = baton.can_carry(data);
         if can_carry {
             // SAFETY: that was just checked.
-            unsafe { baton.pass(self.ring.cursor.place(self.ring.cursor.at), head, data) };
+            unsafe { baton.pass(self.place, head, data) };
         }
         can_carry
     }
@@ -93,7 +97,7 @@ impl Writer {
             copy_short(data, cursor.pages.base().add(at + HEADER));
             publish(cursor, head, data.len() as u64);
         }
-        cursor.at = at + LINE;
+        (cursor.at, self.place) = (at + LINE, self.place + PLACE);
         true
     }
 
@@ -150,6 +154,7 @@ impl Writer {
             return false;
         }
         self.ring.push(head, length as u64, footprint(length));
+        self.place += PLACE;
         let Ring { cursor, free_until, stale_until } = &self.ring;
         if cursor.position() >= *stale_until {
             self.quick_until = free_until.saturating_sub(cursor.lap + LINE as u64).min(cursor.capacity as u64) as usize;

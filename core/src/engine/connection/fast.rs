@@ -1,0 +1,118 @@
+//! The fast path of sending: one frame, straight to the control lane's plugin, while nothing has to go before it.
+
+use laneway_plugin_api::Posted;
+
+use super::{EndpointId, Phase, cost_of};
+use crate::engine::link::{Owner, Packet};
+use crate::engine::requests::State;
+use crate::engine::{ConnectionKey, Engine, Started, Status};
+use crate::memory::Data;
+use crate::wire::{Header, Kind};
+
+impl Engine {
+    /// Sends a message if nothing stands in its way. `data` is `prefix` bytes of header, then the payload.
+    /// What it returns is never busy, and must go to [`Engine::own_frame`] or [`Engine::disown_frame`].
+    #[inline(always)]
+    fn send_frame(&mut self, id: EndpointId, kind: Kind, word: u64, prefix: usize, data: &[u8]) -> Option<Posted> {
+        let connection = self.connections.get_mut(id.connection)?;
+        let cost = cost_of(data.len());
+        if data.len() >= connection.fast.below || connection.id.handle != id.handle || !connection.credit.covers(cost) {
+            return None;
+        }
+        let payload = data.len() - prefix;
+        let head = Header { kind, prefix, payload, word }.to_head();
+        // SAFETY: the engine has its ports alone, and shuts the fast path when the control lane's link or port ends.
+        let posted = unsafe { connection.fast.sender.send(head, data, true) };
+        if posted == Posted::Busy {
+            return None;
+        }
+        connection.credit.spend(cost);
+        connection.sent.messages += 1;
+        connection.sent.eager_bytes += payload as u64;
+        Some(posted)
+    }
+
+    /// Sends a message with no header if nothing stands in its way.
+    #[inline(always)]
+    pub(in crate::engine) fn send_at_once(
+        &mut self,
+        id: EndpointId,
+        kind: Kind,
+        word: u64,
+        data: &[u8],
+    ) -> Option<Started> {
+        let posted = self.send_frame(id, kind, word, 0, data)?;
+        Some(self.own_frame(id.connection, posted, data.len()))
+    }
+
+    /// Like [`Engine::send_frame`], for a header and a payload that lie apart.
+    #[inline]
+    pub(in crate::engine) fn send_joined(
+        &mut self,
+        id: EndpointId,
+        kind: Kind,
+        word: u64,
+        header: &[u8],
+        data: Data,
+    ) -> Option<Posted> {
+        let below = self.connections.get(id.connection)?.fast.below;
+        data.with_bytes(|payload| {
+            if header.len() + payload.len() >= below {
+                return None;
+            }
+            let mut joined = std::mem::take(&mut self.joined);
+            joined.clear();
+            joined.extend_from_slice(header);
+            joined.extend_from_slice(payload);
+            let posted = self.send_frame(id, kind, word, header.len(), &joined);
+            self.joined = joined;
+            posted
+        })?
+    }
+
+    /// Sends a packet that is only a prefix and no message: at once if it can, and else as [`Engine::tell`] does.
+    pub(in crate::engine) fn tell_at_once(&mut self, key: ConnectionKey, kind: Kind, prefix: &[u8]) {
+        let Some(connection) = self.connections.get(key) else { return };
+        let head = Header { kind, prefix: prefix.len(), payload: 0, word: 0 }.to_head();
+        // SAFETY: as in `send_frame`.
+        match (prefix.len() < connection.fast.below)
+            .then(|| unsafe { connection.fast.sender.send(head, prefix, false) })
+        {
+            None | Some(Posted::Busy) => self.push(connection.control, Packet::new(kind, 0, prefix.into())),
+            Some(posted) => self.disown_frame(key, posted),
+        }
+    }
+
+    /// The request of a frame that was just sent. It is pending while the plugin holds the frame.
+    #[inline(always)]
+    pub(in crate::engine) fn own_frame(&mut self, key: ConnectionKey, posted: Posted, length: usize) -> Started {
+        if posted == Posted::Done { Started::Done(0) } else { self.hold_send(key, length) }
+    }
+
+    #[inline(never)]
+    fn hold_send(&mut self, key: ConnectionKey, length: usize) -> Started {
+        let link = self.connections[key].control;
+        let request = self.requests.add(State::Leaving(link), Status { length, ..Status::default() });
+        self.note_held(link, Owner::Request(request));
+        Started::from(request)
+    }
+
+    /// Nobody waits for the frame that was just sent to leave.
+    #[inline]
+    pub(in crate::engine) fn disown_frame(&mut self, key: ConnectionKey, posted: Posted) {
+        if posted != Posted::Done {
+            self.note_held(self.connections[key].control, Owner::Nobody);
+        }
+    }
+
+    /// Opens the fast path if nothing has to go before a new message, and shuts it otherwise.
+    pub(in crate::engine) fn gate(&mut self, key: ConnectionKey) {
+        let Some(connection) = self.connections.get_mut(key) else { return };
+        let is_clear = matches!(connection.phase, Phase::Open)
+            && connection.waiting.is_empty()
+            && !connection.closure.has_told
+            && !(connection.is_private && connection.closure.peer_has_closed)
+            && self.links.get(connection.control).is_some_and(|link| link.is_open() && !link.has_queue());
+        connection.fast.below = if is_clear { connection.plans.one_frame_below } else { 0 };
+    }
+}
