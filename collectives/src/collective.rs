@@ -1,6 +1,7 @@
 //! A collective under way, and its outcome.
 
 use std::fmt;
+use std::marker::PhantomPinned;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -62,7 +63,9 @@ pub struct Collective<'g, B: Send + 'static> {
     /// Taken once the run has been collected, or has a callback.
     buffers: Option<B>,
     /// What a task that awaits it sleeps on.
-    bell: Option<Box<Request<'g, ()>>>,
+    bell: Option<Pin<Box<Request<'g, ()>>>>,
+    /// Only a pinned collective can return its outcome and live on, and `wait` cannot be called on that.
+    _pinned: PhantomPinned,
 }
 
 impl<'g, B: Buffers> Collective<'g, B> {
@@ -77,7 +80,7 @@ impl<'g, B: Buffers> Collective<'g, B> {
 impl<'g, B: Send + 'static> Collective<'g, B> {
     #[inline]
     pub(crate) fn holding(group: &'g Group<'g>, run: Result<usize>, buffers: B) -> Collective<'g, B> {
-        Collective { group, run, buffers: Some(buffers), bell: None }
+        Collective { group, run, buffers: Some(buffers), bell: None, _pinned: PhantomPinned }
     }
 
     /// Its run, while that is its own.
@@ -107,12 +110,8 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
     }
 
     /// Makes progress until it ends: spinning at first, or yielding if ranks outnumber CPUs, and then sleeping.
-    ///
-    /// # Panics
-    /// If it has been awaited to its end through a reference, and so has no buffers left to return.
     #[inline]
     pub fn wait(mut self) -> Outcome<B> {
-        assert!(self.buffers.is_some(), "the collective has returned its outcome already");
         loop {
             if let Some(outcome) = self.collect() {
                 return outcome;
@@ -156,24 +155,32 @@ impl<B: Send + 'static> Drop for Collective<'_, B> {
     }
 }
 
-/// The buffers are never pinned.
-impl<B: Send + 'static> Unpin for Collective<'_, B> {}
-
 /// With a task in [`Worker::drive`], an awaited collective sleeps. Without one it polls the worker itself, and yields.
+///
+/// To await it by reference, pin it. It then cannot be waited for a second time:
+///
+/// ```compile_fail,E0277
+/// # async fn twice(mut barrier: laneway_collectives::Collective<'_, ()>) {
+/// (&mut barrier).await;
+/// barrier.wait();
+/// # }
+/// ```
 impl<B: Send + 'static> Future for Collective<'_, B> {
     type Output = Outcome<B>;
 
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
-        let group = self.group;
-        while let Some(run) = self.run().filter(|_| !self.is_done()) {
-            let bell = self.bell.get_or_insert_with(|| Box::new(group.state().bell(group.worker(), run)));
-            if Pin::new(&mut **bell).poll(context).is_pending() {
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
+        // SAFETY: no field is pinned along with the collective, which itself stays in place.
+        let this = unsafe { self.get_unchecked_mut() };
+        let group = this.group;
+        while let Some(run) = this.run().filter(|_| !this.is_done()) {
+            let bell = this.bell.get_or_insert_with(|| Box::pin(group.state().bell(group.worker(), run)));
+            if bell.as_mut().poll(context).is_pending() {
                 group.make_way();
                 return Poll::Pending;
             }
-            self.bell = None;
+            this.bell = None;
         }
-        self.collect().map_or(Poll::Pending, Poll::Ready)
+        this.collect().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
