@@ -63,6 +63,7 @@ pub struct EndpointId {
 }
 
 /// Plain words, for a caller in another language to hold. Words that never were an id name a closed endpoint.
+#[doc(hidden)]
 impl From<[u64; 3]> for EndpointId {
     #[inline]
     fn from([connection, handle, origin]: [u64; 3]) -> EndpointId {
@@ -70,6 +71,7 @@ impl From<[u64; 3]> for EndpointId {
     }
 }
 
+#[doc(hidden)]
 impl From<EndpointId> for [u64; 3] {
     #[inline]
     fn from(id: EndpointId) -> [u64; 3] {
