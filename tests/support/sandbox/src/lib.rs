@@ -1,5 +1,6 @@
 //! Child processes and namespaces for tests. It knows nothing of Laneway, so that plugins' tests can use it too.
 
+mod calls;
 mod child;
 mod hosts;
 
@@ -7,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+pub use calls::forbid;
 pub use child::{Child, Line};
 pub use hosts::{Host, as_root_of_a_namespace, become_root_of_a_namespace};
 
