@@ -70,30 +70,44 @@ impl<B: Sink> Sink for After<B> {}
 /// left operand unless the right compares strictly less, or greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "the names say it")]
 pub enum Reduce {
+    /// `left + right`.
     Sum = 1,
+    /// `left * right`.
     Product = 2,
+    /// The lesser.
     Minimum = 3,
+    /// The greater.
     Maximum = 4,
 }
 
 /// The type of a reduction's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "the names say it")]
 pub enum Element {
+    /// `u8`.
     U8,
+    /// `u16`.
     U16,
+    /// `u32`.
     U32,
+    /// `u64`.
     U64,
+    /// `i8`.
     I8,
+    /// `i16`.
     I16,
+    /// `i32`.
     I32,
+    /// `i64`.
     I64,
+    /// IEEE 754's 16-bit float.
     F16,
+    /// The upper half of an `f32`.
     Bf16,
+    /// `f32`.
     F32,
+    /// `f64`.
     F64,
 }
 
