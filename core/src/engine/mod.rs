@@ -12,6 +12,7 @@
 mod cancel;
 mod connection;
 mod fifo;
+mod grouped;
 mod link;
 mod matching;
 mod operations;
@@ -29,6 +30,7 @@ use std::sync::{Arc, Weak};
 pub(crate) use connection::Knock;
 use connection::{Connection, Listeners, Planning, Room, Strangers};
 pub use connection::{Counters, EndpointId, LaneCounters};
+use grouped::Grouped;
 use link::Link;
 pub use matching::Selector;
 use matching::{Posted, Unexpected};

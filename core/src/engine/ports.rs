@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use laneway_plugin_api::abi::MAX_ADDRESS;
 use laneway_plugin_api::{Class, Code, DeviceFlags, LinkId, Operation, Posted, Result, Span, Token, host};
-use slotmap::SlotMap;
 
-use super::{AccessKey, CallKey, FetchPieceKey, JobKey, LinkKey, SendPieceKey, id_of};
+use super::{AccessKey, CallKey, FetchPieceKey, Grouped, JobKey, LinkKey, SendPieceKey, id_of};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
 use crate::context::{Context, OpenDevice};
 use crate::memory::{Cache, Registered};
@@ -88,7 +87,7 @@ pub(super) enum Round {
 #[derive(Default)]
 pub(super) struct Ports {
     all: Vec<Port>,
-    calls: SlotMap<CallKey, Call>,
+    calls: Grouped<LinkKey, CallKey, Call>,
     /// The ports that every step polls.
     pub hot: Vec<usize>,
     /// Steps until the next visit, steps between two, and visits since the last patrol.
@@ -178,7 +177,7 @@ impl Ports {
         if self.all[port].is_broken {
             return Err(Code::Failed.because("its plugin has failed"));
         }
-        let key = self.calls.insert(Call { port, link, purpose });
+        let key = self.calls.insert(link, Call { port, link, purpose });
         let posted = post(self.used(port), id_of(key));
         if posted == Ok(Posted::Pending) {
             self.all[port].pending += 1;
@@ -201,10 +200,13 @@ impl Ports {
         self.calls.remove(key)
     }
 
-    /// The calls pending on a port for one link, or for none.
-    pub fn calls_on(&self, port: usize, link: LinkKey) -> Vec<CallKey> {
-        let on_port = self.calls.iter().filter(|(_, call)| call.port == port).take(self.all[port].pending);
-        on_port.filter(|(_, call)| call.link == link).map(|(key, _)| key).collect()
+    /// Forgets the calls on a link that has ended.
+    pub fn end_calls_of(&mut self, port: usize, link: LinkKey) {
+        self.calls.of(link).into_iter().for_each(|call| _ = self.end_call(port, call));
+    }
+
+    pub fn calls_on(&self, port: usize) -> Vec<CallKey> {
+        self.calls.iter().filter(|(_, call)| call.port == port).map(|(key, _)| key).collect()
     }
 
     #[inline]

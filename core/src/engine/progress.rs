@@ -2,7 +2,6 @@
 
 use laneway_plugin_api as plugin;
 use laneway_plugin_api::abi::Event;
-use slotmap::Key;
 
 use super::ports::{Purpose, Round};
 use super::{CallKey, ConnectionKey, Engine, LinkKey, RequestKey, key_of};
@@ -173,7 +172,7 @@ impl Engine {
         for link in self.ports[port].links.clone() {
             self.on_link_down(link, cause);
         }
-        for call in self.ports.calls_on(port, LinkKey::null()) {
+        for call in self.ports.calls_on(port) {
             self.on_completion(port, call, Err(cause.clone()));
         }
         1

@@ -220,10 +220,7 @@ impl Engine {
         self.ports[port].links[id as usize] = LinkKey::null();
         let error = self.loss_of(connection, key, &reason);
 
-        let calls: Vec<_> = self.ports.calls_on(port, key);
-        for call in calls {
-            self.ports.end_call(port, call);
-        }
+        self.ports.end_calls_of(port, key);
         let Some(mut link) = self.links.remove(key) else { return };
         self.on_link_lost(key, &link, was, &reason, &error);
         self.abandon_inflow(std::mem::take(&mut link.inflow), &error);

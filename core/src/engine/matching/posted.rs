@@ -25,6 +25,8 @@ pub(in crate::engine) struct Posted {
     /// Each with its place in the order of posting.
     indexed: SecondaryMap<RequestKey, (u64, Receive)>,
     chains: Chains<Pattern, RequestKey>,
+    /// Those of the index that name a peer.
+    by_origin: Chains<u64, RequestKey>,
     /// With how many receives have each.
     forms: Vec<(Form, usize)>,
     next_place: u64,
@@ -83,6 +85,9 @@ impl Posted {
             self.next_place += 1;
             self.indexed.insert(receive.request, (self.next_place, receive));
             self.chains.push(receive.pattern, receive.request);
+            if receive.pattern.origin != Pattern::ANYONE {
+                self.by_origin.push(receive.pattern.origin, receive.request);
+            }
             match self.forms.iter_mut().find(|(form, _)| *form == receive.form()) {
                 Some((_, count)) => *count += 1,
                 None => self.forms.push((receive.form(), 1)),
@@ -93,6 +98,9 @@ impl Posted {
     fn unindex(&mut self, request: RequestKey) -> Option<Receive> {
         let (_, receive) = self.indexed.remove(request)?;
         self.chains.remove(receive.pattern, request);
+        if receive.pattern.origin != Pattern::ANYONE {
+            self.by_origin.remove(receive.pattern.origin, request);
+        }
         let at = self.forms.iter().position(|(form, _)| *form == receive.form())?;
         self.forms[at].1 -= 1;
         if self.forms[at].1 == 0 {
@@ -112,8 +120,11 @@ impl Posted {
 
     /// Takes every receive that names `origin`.
     pub fn take_from(&mut self, origin: u64) -> Vec<RequestKey> {
-        let all = self.indexed.values().map(|(_, receive)| receive).chain(self.recent.as_slice());
-        let taken: Vec<_> = all.filter(|it| it.pattern.origin == origin).map(|it| it.request).collect();
+        if self.recent.as_slice().len() > NEAR {
+            self.index_recent();
+        }
+        let recent = self.recent.as_slice().iter().filter(|it| it.pattern.origin == origin).map(|it| it.request);
+        let taken: Vec<_> = self.by_origin.iter(&origin).chain(recent).collect();
         taken.iter().for_each(|&request| self.remove(request));
         taken
     }

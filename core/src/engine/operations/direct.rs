@@ -7,13 +7,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use laneway_plugin_api::{self as plugin, Atomic, Capability, Code, Operation, Piece, Registration, Span};
-use slotmap::SlotMap;
 
 use super::copy_on_host;
 use crate::engine::connection::{Operation as Served, Way};
 use crate::engine::ports::{Called, Purpose};
 use crate::engine::requests::{Internal, State};
-use crate::engine::{AccessKey, ConnectionKey, Engine, LinkKey, RequestKey, Status};
+use crate::engine::{AccessKey, ConnectionKey, Engine, Grouped, LinkKey, RequestKey, Status};
 use crate::memory::{Adapters, Bounce, Data, Registered, Slot};
 use crate::wire::AtomicRequest;
 use crate::{Error, Map, Result};
@@ -73,7 +72,7 @@ impl Access {
 
 #[derive(Default)]
 pub(in crate::engine) struct Accesses {
-    all: SlotMap<AccessKey, Access>,
+    all: Grouped<LinkKey, AccessKey, Access>,
     /// For each link that was busy, the accesses that have calls left to make.
     backlogs: Map<LinkKey, VecDeque<AccessKey>>,
     /// By port; absent if its memory could not be registered.
@@ -208,7 +207,7 @@ impl Engine {
     fn add_access(&mut self, connection: ConnectionKey, access: Access) {
         let (request, link) = (access.request, access.link);
         self.note_one_sided(connection, Some(request), false);
-        let key = self.accesses.all.insert(access);
+        let key = self.accesses.all.insert(link, access);
         self.requests.set_state(request, State::Accessing);
         if self.accesses.backlogs.contains_key(&link) || !self.advance_access(key) {
             self.accesses.backlogs.entry(link).or_default().push_back(key);
@@ -296,8 +295,7 @@ impl Engine {
 
     /// A link has ended and is quiet. Nothing is posted again: an atomic may have taken effect.
     pub(in crate::engine) fn accesses_lose_link(&mut self, link: LinkKey, port: usize, error: &Error) {
-        let lost = self.accesses.all.iter().filter(|(_, access)| access.link == link).map(|(key, _)| key);
-        for key in lost.collect::<Vec<_>>() {
+        for key in self.accesses.all.of(link) {
             (self.accesses.all[key].result, self.accesses.all[key].is_refused) = (Err(error.clone()), false);
             self.end_access(key, port);
         }
