@@ -95,14 +95,12 @@ impl Worker {
     fn start_any<B: Buffer>(
         &self,
         mut buffer: B,
-
         post: impl FnOnce(&mut Engine, Data) -> Started,
     ) -> (Started, usize, B) {
         let described = self.scope_of(&buffer).and_then(|_| buffer.describe_after());
         let mut engine = self.engine();
-        match described.and_then(|(data, work)| Ok((engine.classify(data)?, work))) {
-            Ok((data, None)) => (post(&mut engine, data), data.length, buffer),
-            Ok((data, Some(work))) => (engine.post_after(work, data, post), data.length, buffer),
+        match described {
+            Ok((data, work)) => (engine.post_on(data, work, post), data.length, buffer),
             Err(error) => (engine.refuse(error), 0, buffer),
         }
     }

@@ -10,6 +10,7 @@
 //! A link never fails in the middle of a step: it is marked, and its end is handled when its plugin reports it quiet.
 
 mod cancel;
+mod classify;
 mod connection;
 mod fifo;
 mod grouped;
@@ -27,6 +28,7 @@ mod transfer;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 
+use classify::Witness;
 pub(crate) use connection::Knock;
 use connection::{Connection, Listeners, Planning, Room, Strangers};
 pub use connection::{Counters, EndpointId, LaneCounters};
@@ -48,7 +50,7 @@ use transfer::Transfers;
 
 use crate::address::{Contact, PortAddress};
 use crate::clock::Time;
-use crate::memory::{Classes, Data, Exposed, Spares};
+use crate::memory::{Classes, Exposed, Spares};
 use crate::planner::{DeviceModel, Side};
 use crate::{Context, Map, Rejection, Result};
 
@@ -124,6 +126,7 @@ pub(crate) struct Engine {
     parked: Map<RequestKey, Arrival>,
 
     classes: Classes,
+    witness: Option<Witness>,
     spares: Spares,
     /// Where a header and its payload are put together, to go as one frame.
     joined: Vec<u8>,
@@ -189,6 +192,7 @@ impl Engine {
             jobs: Jobs::default(),
             parked: Map::default(),
             classes: Classes::default(),
+            witness: None,
             spares: Spares::default(),
             joined: Vec::new(),
             last_region: Weak::new(),
@@ -202,16 +206,6 @@ impl Engine {
     fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
-    }
-
-    /// Finds out what class a buffer is, if its maker did not say.
-    #[inline]
-    pub fn classify(&mut self, data: Data) -> Result<Data> {
-        if data.has_unknown_class() { self.ask_engines(data) } else { Ok(data) }
-    }
-
-    fn ask_engines(&mut self, data: Data) -> Result<Data> {
-        self.classes.detect(data, |address| self.context.0.query(address, false).map(|(_, found)| found))
     }
 
     /// The plugins and devices that this worker does not use, and why.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use laneway_plugin_api::abi::MAX_ADDRESS;
 use laneway_plugin_api::{Class, Code, DeviceFlags, LinkId, Operation, Posted, Result, Span, Token, host};
 
-use super::{AccessKey, CallKey, FetchPieceKey, Grouped, JobKey, LinkKey, SendPieceKey, id_of};
+use super::{AccessKey, CallKey, FetchKey, FetchPieceKey, Grouped, JobKey, LinkKey, SendKey, SendPieceKey, id_of};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
 use crate::context::{Context, OpenDevice};
 use crate::memory::{Cache, Registered};
@@ -55,6 +55,8 @@ impl Port {
 pub(super) enum Purpose {
     Bulk,
     Place,
+    EarlyOffer(SendKey),
+    EarlyFetch(FetchKey),
     Send(SendPieceKey),
     Fetch(FetchPieceKey),
     Access(AccessKey),
@@ -167,6 +169,7 @@ impl Ports {
     }
 
     /// Makes a call that may complete later.
+    #[inline]
     pub fn call(
         &mut self,
         port: usize,
@@ -179,7 +182,7 @@ impl Ports {
         }
         let key = self.calls.insert(link, Call { port, link, purpose });
         let posted = post(self.used(port), id_of(key));
-        if posted == Ok(Posted::Pending) {
+        if matches!(posted, Ok(Posted::Pending)) {
             self.all[port].pending += 1;
             return Ok(Called::Pending(key));
         }
@@ -194,6 +197,7 @@ impl Ports {
         self.end_call(port, key).map(|_| moved)
     }
 
+    #[inline]
     pub fn end_call(&mut self, port: usize, key: CallKey) -> Option<Call> {
         self.calls.get(key).filter(|call| call.port == port)?;
         self.all[port].pending -= 1;
@@ -201,8 +205,8 @@ impl Ports {
     }
 
     /// Forgets the calls on a link that has ended.
-    pub fn end_calls_of(&mut self, port: usize, link: LinkKey) {
-        self.calls.of(link).into_iter().for_each(|call| _ = self.end_call(port, call));
+    pub fn end_calls_of(&mut self, port: usize, link: LinkKey) -> Vec<Purpose> {
+        self.calls.of(link).into_iter().filter_map(|call| Some(self.end_call(port, call)?.purpose)).collect()
     }
 
     pub fn calls_on(&self, port: usize) -> Vec<CallKey> {

@@ -152,6 +152,8 @@ impl Engine {
             Purpose::Access(access) => self.on_access_call(access, result.map(|()| value)),
             Purpose::Bulk => self.on_bulk_sent(call.link, key, result),
             Purpose::Place => self.on_placed(call.link, result),
+            Purpose::EarlyOffer(send) => self.end_early_offer(send, result.is_ok()),
+            Purpose::EarlyFetch(fetch) => self.on_early_fetch_call(fetch, result),
             Purpose::Send(piece) => self.on_send_call(piece, result),
             Purpose::Fetch(piece) => self.on_fetch_call(piece, result),
             Purpose::Job(job) => self.on_job_call(job, result),

@@ -51,16 +51,18 @@ pub(crate) struct List {
 impl List {
     pub fn new(spans: impl IntoIterator<Item = Span>) -> Result<List> {
         let mut spans: Vec<_> = spans.into_iter().collect();
-        if spans.iter().any(|span| span.length == 0) {
+        // These two loops have no branches, which is several times faster.
+        if spans.iter().fold(0, |all, span| all | span.length.wrapping_sub(1)) > isize::MAX as usize {
             spans.retain(|span| span.length > 0);
         }
-        let mut total = 0_usize;
+        let (mut total, mut all) = (0_usize, 0);
         let end = |span: &Span| {
-            total = total.saturating_add(span.length);
+            total = total.wrapping_add(span.length);
+            all |= total | span.length;
             total
         };
         let ends = spans.iter().map(end).collect();
-        if total > isize::MAX as usize {
+        if all > isize::MAX as usize {
             return Err(Error::invalid("the lengths in a list overflow when added up"));
         }
         Ok(List { spans, ends, class: HOST })
@@ -142,6 +144,18 @@ impl Data {
     }
 
     #[inline]
+    pub(crate) fn of_the_class_of(self, other: &Data) -> Data {
+        Data { class: other.class, ..self }
+    }
+
+    /// Whether it is one run of memory, not empty, that begins in `allocation`.
+    #[inline]
+    pub(crate) fn lies_in(&self, allocation: Span) -> bool {
+        let offset = self.address.addr().wrapping_sub(allocation.address.addr());
+        self.shape == Shape::Contiguous && self.length > 0 && offset < allocation.length
+    }
+
+    #[inline]
     pub(crate) fn has_unknown_class(&self) -> bool {
         self.class == UNKNOWN
     }
@@ -209,6 +223,23 @@ impl Data {
     /// The runs of memory in a range of a buffer that is not packed.
     pub(crate) fn spans(&self, offset: usize, length: usize) -> Spans {
         self.first_spans(offset, length, usize::MAX)
+    }
+
+    /// Calls `read` with the same, which are not copied if they are all of a list.
+    #[inline(always)]
+    pub(crate) fn with_spans<R>(&self, offset: usize, length: usize, read: impl FnOnce(&[Span]) -> R) -> R {
+        let (one, some);
+        read(match self.as_list() {
+            None => {
+                one = [Span { address: self.address.wrapping_add(offset), length }];
+                &one
+            }
+            Some(list) if length == self.length => &list.spans,
+            Some(_) => {
+                some = self.spans(offset, length);
+                &some
+            }
+        })
     }
 
     pub(crate) fn first_spans(&self, offset: usize, length: usize, count: usize) -> Spans {
@@ -345,7 +376,13 @@ impl Classes {
         };
         let mut found = ask(first.address);
         let class = class_of(&found);
-        for span in rest {
+        let strain = |all: usize, (span, it): (&Span, Span)| {
+            let offset = span.address.addr().wrapping_sub(it.address.addr());
+            all | offset | it.length.wrapping_sub(1).wrapping_sub(offset)
+        };
+        // Nearly always they are all in one, which a loop with no branches shows.
+        let is_whole = |it: Pointer| rest.iter().map(|span| (span, it.allocation)).fold(0, strain) as isize >= 0;
+        for span in if found.is_some_and(is_whole) { &[] } else { rest } {
             let holds =
                 |it: &Pointer| span.address.addr().wrapping_sub(it.allocation.address.addr()) < it.allocation.length;
             if !found.as_ref().is_some_and(holds) {
@@ -358,6 +395,7 @@ impl Classes {
         self.assign(data, class)
     }
 
+    #[inline]
     pub fn buffer(&self, data: &Data) -> Buffer {
         // The kernel and adapters reach another's memory by the page, so smaller runs each cost a whole one.
         const PAGE: usize = 4096;

@@ -157,6 +157,18 @@ impl Key {
         if self.allows(needed, offset, length) { Ok(()) } else { Err(self.denial(needed, offset, length)) }
     }
 
+    pub fn check_all(&self, needed: Access, pieces: &[(u64, u64)]) -> Result<()> {
+        // The top bit shows a piece that may be out of bounds. With no branches, a long list takes a few microseconds.
+        let strain = |all, &(offset, length): &(u64, u64)| {
+            let end = offset.wrapping_add(length);
+            all | offset | length | end | self.length.wrapping_sub(end)
+        };
+        if self.allows(needed, 0, 0) && pieces.iter().fold(0, strain) as i64 >= 0 {
+            return Ok(());
+        }
+        pieces.iter().try_for_each(|&(offset, length)| self.check(needed, offset, length))
+    }
+
     #[inline]
     pub fn check_word(&self, offset: u64, width: u8) -> Result<()> {
         self.check(Access::ATOMIC, offset, width.into())?;
@@ -245,7 +257,7 @@ impl Served {
         pieces: &[(u64, u64)],
         owner: Arc<dyn Send + Sync>,
     ) -> Result<Served> {
-        pieces.iter().try_for_each(|&(offset, length)| key.check(needed, offset, length))?;
+        key.check_all(needed, pieces)?;
         let span = |&(offset, length): &(u64, u64)| Span {
             address: memory.address.wrapping_add(offset as usize),
             length: length as usize,

@@ -71,6 +71,7 @@ impl DeviceModel {
     }
 
     /// A capability whose limits allow one call on exactly these spans.
+    #[inline]
     pub fn fitting(&self, operation: Operation, from: Class, to: Class, spans: &[Span]) -> Option<&Capability> {
         let add = |(length, addresses), span: &Span| (length + span.length as u64, addresses | span.address.addr());
         let (length, addresses) = spans.iter().fold((0, 0), add);
@@ -102,9 +103,8 @@ pub(crate) enum End {
 }
 
 /// What matters about a user's buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Buffer {
-    #[serde(with = "brief")]
     pub class: Class,
     /// It is packed, or in crumbs that only a local copy or a device's own gathering handles well.
     pub scattered: bool,
@@ -115,24 +115,6 @@ impl Buffer {
 
     pub const fn of(class: Class) -> Buffer {
         Buffer { class, scattered: false }
-    }
-}
-
-/// A class without the zeros that pad its kind, since every announcement of device memory carries one.
-mod brief {
-    use laneway_plugin_api::Class;
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    pub fn serialize<S: Serializer>(class: &Class, out: S) -> Result<S::Ok, S::Error> {
-        let length = class.kind.len() - u128::from_le_bytes(class.kind).leading_zeros() as usize / 8;
-        (&class.kind[..length], class.device, class.flags).serialize(out)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Class, D::Error> {
-        let (name, device, flags) = <(&[u8], u32, u32)>::deserialize(from)?;
-        let mut kind = [0; 16];
-        kind.get_mut(..name.len()).ok_or_else(|| serde::de::Error::custom("a kind is too long"))?.copy_from_slice(name);
-        Ok(Class { kind, device, flags })
     }
 }
 

@@ -124,13 +124,11 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    pub fn is_unstaged(&self) -> bool {
-        self.stage_out.is_none() && self.stage_in.is_none()
-    }
-
-    /// Whether a payload goes as one offer between the users' own buffers, which can then ride in its announcement.
-    pub fn offers_whole(&self) -> bool {
-        self.operation == Operation::OFFER && self.is_unstaged() && self.rails.len() == 1 && self.last <= self.max_piece
+    /// The lane, if a payload goes as one offer between the users' own buffers, which can ride in its announcement.
+    #[inline]
+    pub fn lane_of_whole_offer(&self) -> Option<Lane> {
+        let (None, [rail], None) = (self.stage_out, &self.rails[..], self.stage_in) else { return None };
+        (self.operation == Operation::OFFER && self.last <= self.max_piece).then_some(rail.lane)
     }
 
     /// The length of the next piece of `remaining` bytes: near `wanted`, and such that the rest can be cut too.

@@ -241,7 +241,7 @@ impl<'a> Problem<'a> {
             // The announcement and the end, and between them the request for a piece and the word that it is ready.
             let crossings = match route.operation {
                 Operation::COPY => 0.0,
-                Operation::OFFER if route.offers_whole() => 2.0,
+                _ if route.lane_of_whole_offer().is_some() => 2.0,
                 Operation::FRAMES | Operation::BULK => 3.0,
                 // A put is not there until its flush has gone and come back.
                 Operation::PUT => 6.0,

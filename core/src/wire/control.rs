@@ -6,18 +6,7 @@ use smallvec::SmallVec;
 
 use crate::Error;
 use crate::error::printable;
-use crate::planner::{Buffer, Hop, Lane, Stage};
-
-/// A message whose payload waits at the sender.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Announcement {
-    pub send: u64,
-    pub length: u64,
-    /// The sender's buffer, unless it is plain host memory.
-    pub buffer: Option<Buffer>,
-    /// A link's name and a ticket, if the whole payload is on offer already.
-    pub offer: Option<(u32, super::Bytes)>,
-}
+use crate::planner::{Hop, Lane, Stage};
 
 /// The receiver asks for one piece of an announced payload, and says by which hops.
 #[derive(Clone, Serialize, Deserialize)]
@@ -193,8 +182,8 @@ pub(crate) enum Control {
         send: u64,
         fault: Option<Fault>,
     },
-    /// The same, for several that have succeeded.
-    Finished(SmallVec<[u64; 16]>),
+    /// The same, for several whose early offers it has fetched.
+    Fetched(SmallVec<[u64; 16]>),
     /// The sender has given up this send.
     Withdraw {
         send: u64,

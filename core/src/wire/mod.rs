@@ -2,16 +2,17 @@
 //!
 //! A link carries packets. A packet is a [`Header`], a prefix and a payload. The header rides in the first frame's
 //! head; the prefix and the payload follow as that frame's data, and go on in [`Kind::MORE`] frames or as a bulk body.
-//! Prefixes are in the postcard format, and a reader ignores bytes after the fields that it knows.
+//! Prefixes but an [`Announcement`] are in the postcard format,
+//! and a reader ignores bytes after the fields that it knows.
 
+mod announcement;
 mod control;
 mod handshake;
 mod pieces;
 mod seal;
 
-pub(crate) use control::{
-    Announcement, AtomicRequest, Control, Fault, Locator, RemoteAccess, Scope, Setup, SetupStep, Want,
-};
+pub(crate) use announcement::Announcement;
+pub(crate) use control::{AtomicRequest, Control, Fault, Locator, RemoteAccess, Scope, Setup, SetupStep, Want};
 pub(crate) use handshake::{
     Challenge, Hello, Introduction, Proof, Purpose, Reject, Welcome, check_version, version_word,
 };

@@ -48,7 +48,7 @@ impl Engine {
             }
             Control::Struck { inbound, hop, reason } => self.on_struck(key, inbound, hop, &reason),
             Control::Finish { send, fault } => self.on_finish(key, key_of(send), fault),
-            Control::Finished(sends) => sends.into_iter().for_each(|send| self.on_finish(key, key_of(send), None)),
+            Control::Fetched(sends) => sends.iter().for_each(|&send| self.on_fetched(key, key_of(send))),
             Control::Withdraw { send, fault } => self.on_withdraw(key, send, fault.into()),
 
             Control::Get { id, region, access } => self.serve_get(key, id, region, &access),

@@ -1,5 +1,7 @@
 //! The fast path of sending: one frame, straight to the control lane's plugin, while nothing has to go before it.
 
+use std::borrow::Cow;
+
 use laneway_plugin_api::Posted;
 
 use super::{EndpointId, Phase, cost_of};
@@ -7,7 +9,7 @@ use crate::engine::link::{Owner, Packet};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, Started, Status};
 use crate::memory::Data;
-use crate::wire::{Header, Kind};
+use crate::wire::{Bytes, Header, Kind};
 
 impl Engine {
     /// Sends a message if nothing stands in its way. `data` is `prefix` bytes of header, then the payload.
@@ -72,13 +74,29 @@ impl Engine {
 
     /// Sends a packet that is only a prefix and no message: at once if it can, and else as [`Engine::tell`] does.
     pub(in crate::engine) fn tell_at_once(&mut self, key: ConnectionKey, kind: Kind, prefix: &[u8]) {
+        self.send_prefix(key, kind, 0, prefix.into(), false);
+    }
+
+    /// Sends a packet that has no payload and needs no credit: at once if it can, and else behind the link's others.
+    #[inline]
+    pub(in crate::engine) fn send_prefix(
+        &mut self,
+        key: ConnectionKey,
+        kind: Kind,
+        word: u64,
+        prefix: Cow<[u8]>,
+        may_hold: bool,
+    ) {
         let Some(connection) = self.connections.get(key) else { return };
-        let head = Header { kind, prefix: prefix.len(), payload: 0, word: 0 }.to_head();
+        let head = Header { kind, prefix: prefix.len(), payload: 0, word }.to_head();
         // SAFETY: as in `send_frame`.
-        match (prefix.len() < connection.fast.below)
-            .then(|| unsafe { connection.fast.sender.send(head, prefix, false) })
-        {
-            None | Some(Posted::Busy) => self.push(connection.control, Packet::new(kind, 0, prefix.into())),
+        let send = || unsafe { connection.fast.sender.send(head, &prefix, may_hold) };
+        match (prefix.len() < connection.fast.below).then(send) {
+            None | Some(Posted::Busy) => {
+                let mut packet = Packet::new(kind, word, Bytes::from_vec(prefix.into_owned()));
+                packet.may_hold = may_hold;
+                self.push(connection.control, packet);
+            }
             Some(posted) => self.disown_frame(key, posted),
         }
     }

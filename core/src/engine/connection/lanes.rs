@@ -164,19 +164,21 @@ impl Engine {
         if connection.lane == Some(lane) {
             return Some((self.link_named(key, 0, end)?, 0));
         }
-        let mut on_lane =
-            connection.links.iter().copied().filter(|&link| self.links[link].lane() == Some(lane)).peekable();
-        if on_lane.peek().is_none() {
-            if self.open_link(key, lane, true).is_none() {
-                self.strike_lane(key, lane, "the peer has no such port", false);
+        let (mut is_started, mut ready) = (false, None::<(LinkKey, u32)>);
+        for &candidate in &connection.links {
+            let link = &self.links[candidate];
+            let is_on_lane = link.lane() == Some(lane);
+            is_started |= is_on_lane;
+            // If both sides opened one at once, both choose the same.
+            let is_first = ready.is_none_or(|(_, name)| link.name < name);
+            if is_on_lane && is_first && link.phase == link::Phase::Ready && self.serves(connection, candidate, end) {
+                ready = Some((candidate, link.name));
             }
-            return None;
         }
-        // If both sides opened one at once, both choose the same.
-        let ready =
-            on_lane.filter(|&link| self.links[link].phase == link::Phase::Ready && self.serves(connection, link, end));
-        let link = ready.min_by_key(|&link| self.links[link].name)?;
-        Some((link, self.links[link].name))
+        if !is_started && self.open_link(key, lane, true).is_none() {
+            self.strike_lane(key, lane, "the peer has no such port", false);
+        }
+        ready
     }
 
     /// A bulk link has come up.

@@ -40,13 +40,14 @@ pub(super) use failure::BYGONES;
 use laneway_plugin_api::host::Sender;
 pub(crate) use listener::Knock;
 pub(super) use listener::Listeners;
-pub(super) use planning::Planning;
 use planning::Plans;
+pub(super) use planning::{Planning, Query};
 pub(super) use queue::{Message, Operation, Way};
 use slotmap::Key;
 use smallvec::SmallVec;
 
-use super::operations::{Announced, Order, Question, Stream};
+use super::operations::{Order, Question, Stream};
+use super::transfer::Announced;
 use super::{ConnectionKey, Engine, LinkKey, RequestKey};
 use crate::address::Contact;
 use crate::planner::{Lane, Side};

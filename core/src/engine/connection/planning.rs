@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{EndpointId, Phase};
 use crate::engine::{ConnectionKey, Engine};
-use crate::planner::{Buffer, End, Goal, Lane, Problem, Side, Strike, Struck, Table};
+use crate::planner::{Buffer, End, Goal, Lane, Problem, Route, Side, Strike, Struck, Table};
 use crate::{Error, Explanation, Map, Result};
 
 /// The most sides or tables that a worker remembers, and the most tables or struck hops of one connection.
@@ -149,15 +149,34 @@ impl Engine {
         table
     }
 
+    /// Looks at the route for a length, without the cost of sharing its table.
+    #[inline]
+    pub(in crate::engine) fn with_route<R>(
+        &mut self,
+        key: ConnectionKey,
+        query: &Query,
+        length: usize,
+        look: impl FnOnce(Option<&Route>) -> R,
+    ) -> R {
+        let planned;
+        let table = match self.connections[key].plans.tables.iter().find(|(known, _)| known == query) {
+            Some((_, table)) => table,
+            None => {
+                planned = self.table(key, *query, &[]);
+                &planned
+            }
+        };
+        look(table.route(length as u64))
+    }
+
     pub(in crate::engine) fn plan_revision(&self, key: ConnectionKey) -> u32 {
         self.connections.get(key).map_or(0, |connection| connection.plans.revision)
     }
 
     pub(super) fn plan_fast_path(&mut self, key: ConnectionKey) {
         let table = self.table(key, (Goal::Send, Buffer::HOST, Buffer::HOST), &[]);
-        let by_frames = |route: &Option<_>| {
-            matches!(route, Some(crate::planner::Route { eager: true, operation: Operation::FRAMES, .. }))
-        };
+        let by_frames =
+            |route: &Option<_>| matches!(route, Some(Route { eager: true, operation: Operation::FRAMES, .. }));
         let end = table.rows.iter().find(|(_, route)| !by_frames(route)).map_or(u64::MAX, |&(first, _)| first);
         let connection = &mut self.connections[key];
         connection.plans.one_frame_below = end.min(self.ports[connection.fast.port].frame as u64 + 1) as usize;

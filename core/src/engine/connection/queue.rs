@@ -9,7 +9,7 @@ use crate::engine::operations::{Direct, Mapped, Question};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, RequestKey, Started, Status};
 use crate::memory::Data;
-use crate::planner::{Buffer, Goal, Lane};
+use crate::planner::{Buffer, Goal, Lane, Route};
 use crate::wire::{Bytes, Control, Kind};
 
 pub(in crate::engine) struct Message {
@@ -75,6 +75,24 @@ impl Engine {
         self.run_queue(id.connection, true);
         self.settle();
         Started::from(request)
+    }
+
+    /// Posts a message, which need not queue if nothing is before it.
+    #[inline]
+    pub(in crate::engine) fn post_message(&mut self, id: EndpointId, message: Message) -> Started {
+        let (key, length) = (id.connection, message.data.length);
+        if self.connections.get(key).is_some_and(|connection| connection.fast.below > 0 && connection.id == id)
+            && !message.data.has_unknown_class()
+            && let Some(way) = self.choose_way(key, &message)
+        {
+            let request = self.requests.add(State::Detached, Status { length, ..Status::default() });
+            self.send_message(key, request, message, way, true);
+            if !self.unsent.is_empty() {
+                self.settle();
+            }
+            return Started::from(request);
+        }
+        self.post(id, length, Operation::Message(message))
     }
 
     pub(in crate::engine) fn enqueue(&mut self, key: ConnectionKey, request: RequestKey, operation: Operation) {
@@ -147,17 +165,20 @@ impl Engine {
         let source = self.classes.buffer(&message.data);
         // Until the receiver knows better, its buffer is taken to be like the sender's.
         let destination = Buffer::of(message.destination.unwrap_or(source.class));
-        let table = self.table(key, (Goal::Send, source, destination), &[]);
-        let cost = cost_of(message.header.len() + message.data.length);
-        Some(match table.route(message.data.length as u64) {
-            Some(route) if route.eager && message.kind.needs_credit() && !self.connections[key].credit.covers(cost) => {
-                return (!self.must_wait_for_credit(key, cost)).then_some(Way::Announced(None));
-            }
+        let query = (Goal::Send, source, destination);
+        let way = self.with_route(key, &query, message.data.length, |route| match route {
             Some(route) if route.eager => Way::Eager { as_bulk: route.operation == Hop::BULK },
-            route => Way::Announced(route.filter(|route| route.offers_whole()).map(|route| route.rails[0].lane)),
-        })
+            route => Way::Announced(route.and_then(Route::lane_of_whole_offer)),
+        });
+        let cost = cost_of(message.header.len() + message.data.length);
+        if matches!(way, Way::Eager { .. }) && message.kind.needs_credit() && !self.connections[key].credit.covers(cost)
+        {
+            return (!self.must_wait_for_credit(key, cost)).then_some(Way::Announced(None));
+        }
+        Some(way)
     }
 
+    #[inline]
     pub(in crate::engine) fn send_message(
         &mut self,
         key: ConnectionKey,
@@ -166,39 +187,51 @@ impl Engine {
         way: Way,
         may_hold: bool,
     ) {
+        let lane = match way {
+            Way::Eager { as_bulk } => return self.send_eagerly(key, request, message, as_bulk, may_hold),
+            Way::Announced(lane) => lane,
+        };
+        let sent = &mut self.connections[key].sent;
+        sent.messages += 1;
+        sent.announced_bytes += message.data.length as u64;
+        if message.kind == Kind::PUT {
+            self.note_one_sided(key, Some(request), false);
+        }
+        self.announce(key, request, &message, lane, may_hold);
+    }
+
+    fn send_eagerly(
+        &mut self,
+        key: ConnectionKey,
+        request: RequestKey,
+        message: Message,
+        as_bulk: bool,
+        may_hold: bool,
+    ) {
         let (length, cost) = (message.data.length, cost_of(message.header.len() + message.data.length));
         let (kind, is_to_host) = (message.kind, message.destination.is_none_or(|class| class.is_host()));
-        let is_eager = matches!(way, Way::Eager { .. });
-        let packet = match way {
-            Way::Announced(lane) if kind == Kind::SYNCHRONOUS => {
-                Ok(self.announce(key, request, Message { kind: Kind::TAGGED, header: Bytes::new(), ..message }, lane))
-            }
-            Way::Announced(lane) => Ok(self.announce(key, request, message, lane)),
-            Way::Eager { as_bulk } if kind == Kind::SYNCHRONOUS => {
-                self.ask_for_match(key, request, &message).map(|packet| packet.bulk_if(as_bulk))
-            }
-            Way::Eager { as_bulk } => {
-                Packet::new(kind, message.word, message.header).carrying(message.data, 0, length).map(|mut packet| {
-                    self.requests.set_state(request, State::Leaving(self.connections[key].control));
-                    packet.owner = Owner::Request(request);
-                    packet.bulk_if(as_bulk)
-                })
-            }
+        let control = self.connections[key].control;
+        let packet = if kind == Kind::SYNCHRONOUS {
+            self.ask_for_match(key, request, &message)
+        } else {
+            Packet::new(kind, message.word, message.header).carrying(message.data, 0, length).map(|mut packet| {
+                self.requests.set_state(request, State::Leaving(control));
+                packet.owner = Owner::Request(request);
+                packet
+            })
         };
         let mut packet = match packet {
-            Ok(packet) => packet,
+            Ok(packet) => packet.bulk_if(as_bulk),
             Err(error) => return self.finish(request, Err(error)),
         };
         let connection = &mut self.connections[key];
         connection.sent.messages += 1;
-        *(if is_eager { &mut connection.sent.eager_bytes } else { &mut connection.sent.announced_bytes }) +=
-            length as u64;
-        if is_eager && kind.needs_credit() {
+        connection.sent.eager_bytes += length as u64;
+        if kind.needs_credit() {
             connection.credit.spend(cost);
         }
-        let control = connection.control;
         if kind == Kind::PUT {
-            self.note_one_sided(key, (!is_eager).then_some(request), is_eager && is_to_host);
+            self.note_one_sided(key, None, is_to_host);
         }
         packet.may_hold = may_hold;
         self.push(control, packet);

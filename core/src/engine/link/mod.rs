@@ -220,7 +220,7 @@ impl Engine {
         self.ports[port].links[id as usize] = LinkKey::null();
         let error = self.loss_of(connection, key, &reason);
 
-        self.ports.end_calls_of(port, key);
+        let calls = self.ports.end_calls_of(port, key);
         let Some(mut link) = self.links.remove(key) else { return };
         self.on_link_lost(key, &link, was, &reason, &error);
         self.abandon_inflow(std::mem::take(&mut link.inflow), &error);
@@ -229,7 +229,7 @@ impl Engine {
             self.release(owner, Err(error.clone()));
         }
         self.accesses_lose_link(key, port, &error);
-        self.transfers_lose_link(key, connection);
+        self.transfers_lose_link(key, connection, calls);
     }
 
     /// The error for what was on a link when it ended.

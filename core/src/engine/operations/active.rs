@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::Arrival;
 use crate::Error;
-use crate::engine::connection::{Message, Operation};
+use crate::engine::connection::Message;
 use crate::engine::{EndpointId, Engine, Started};
 use crate::memory::Data;
 use crate::wire::{Kind, MAX_HEADER};
@@ -54,9 +54,7 @@ impl Engine {
         }
         match self.send_joined(id, Kind::ACTIVE, word, header, data) {
             Some(posted) => self.own_frame(id.connection, posted, data.length),
-            None => {
-                self.post(id, data.length, Operation::Message(Message::new(Kind::ACTIVE, word, header.into(), data)))
-            }
+            None => self.post_message(id, Message::new(Kind::ACTIVE, word, header.into(), data)),
         }
     }
 

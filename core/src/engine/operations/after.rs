@@ -10,7 +10,12 @@ use crate::memory::Data;
 use crate::{Error, Result};
 
 impl Engine {
-    pub fn post_after(&mut self, work: Work, data: Data, post: impl FnOnce(&mut Engine, Data) -> Started) -> Started {
+    pub(in crate::engine) fn post_after(
+        &mut self,
+        work: Work,
+        data: Data,
+        post: impl FnOnce(&mut Engine, Data) -> Started,
+    ) -> Started {
         let started = post(self, data.of_unknown_class());
         if let Started::Pending(id) = started
             && !self.is_done(key_of(id))

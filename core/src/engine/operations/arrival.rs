@@ -5,10 +5,9 @@ use crate::engine::connection::cost_of;
 use crate::engine::link::Target;
 use crate::engine::requests::State;
 use crate::engine::transfer::Source;
-use crate::engine::{ConnectionKey, EndpointId, Engine, FetchKey, LinkKey, RequestKey, Status, UnexpectedKey, key_of};
+use crate::engine::{ConnectionKey, EndpointId, Engine, LinkKey, RequestKey, Status, key_of};
 use crate::memory::{Data, Served};
-use crate::planner::Buffer;
-use crate::wire::{self, Announcement, Bytes, Control, Fault, Header, Kind, Violation};
+use crate::wire::{Announcement, Bytes, Control, Fault, Header, Kind, Violation};
 use crate::{Error, Result};
 
 /// A message at its receiver.
@@ -87,21 +86,6 @@ impl Arrival {
     }
 }
 
-/// What the receiver knows of an announced send, until it finishes it.
-pub(in crate::engine) struct Announced {
-    pub length: usize,
-    pub buffer: Buffer,
-    pub offer: Option<(u32, Bytes)>,
-    /// Why the sender has given it up.
-    pub withdrawn: Option<Error>,
-    /// Its stream was closed, so what is under way is the last that will be taken of it.
-    pub is_discarded: bool,
-    /// Where it is, if it is in either place.
-    pub fetch: FetchKey,
-    pub unexpected: UnexpectedKey,
-    pub kind: Kind,
-}
-
 /// What a payload completes once it is in place.
 pub(in crate::engine) enum Goal {
     /// A receive or a get, whose message had this length.
@@ -139,28 +123,20 @@ impl Engine {
         prefix: Bytes,
     ) -> Result<Option<(Target, Data, usize)>, Violation> {
         let connection = &mut self.connections[key];
-        let mut arrival = Arrival::eager(connection.id, header.kind.base(), header.word, header.payload, prefix);
+        let (source, kind) = (connection.id, header.kind.base());
         connection.received.messages += 1;
         if header.kind.has(Kind::ANNOUNCED) {
-            let (announcement, rest): (Announcement, _) = wire::decode(&arrival.bytes)?;
-            let Announcement { send, length, buffer, offer } = announcement;
-            let length =
-                usize::try_from(length).ok().filter(|&length| length <= isize::MAX as usize && header.payload == 0);
-            let length = length.ok_or(Violation("an announcement's lengths make no sense"))?;
-            let (buffer, (fetch, unexpected)) = (buffer.unwrap_or(Buffer::HOST), Default::default());
-            let kind = arrival.kind;
-            let announced =
-                Announced { length, buffer, offer, withdrawn: None, is_discarded: false, fetch, unexpected, kind };
-            if connection.announced.contains_key(&send) {
-                return Err(Violation("a send was announced twice"));
+            if header.payload > 0 {
+                return Err(Violation("an announcement has a payload"));
             }
-            connection.announced.insert(send, announced);
-            connection.received.announced_bytes = connection.received.announced_bytes.wrapping_add(length as u64);
-            (arrival.header, arrival.bytes, arrival.length, arrival.body) =
-                (rest.len() as u32, rest.into(), length, Body::Announced(send));
-            self.arrive(arrival);
+            let (announcement, own) = Announcement::read(&prefix)?;
+            self.on_announcement(key, kind, &announcement)?;
+            let bytes = if own.is_empty() { Bytes::new() } else { Bytes::from_slice(own) };
+            let eager = Arrival::eager(source, kind, header.word, announcement.length, bytes);
+            self.arrive(Arrival { header: own.len() as u32, body: Body::Announced(announcement.send), ..eager });
             return Ok(None);
         }
+        let mut arrival = Arrival::eager(source, kind, header.word, header.payload, prefix);
         if header.kind == Kind::SYNCHRONOUS {
             let id = arrival.bytes[..].try_into().map_err(|_| Violation("a synchronous message has no id"))?;
             (arrival.kind, arrival.bytes, arrival.body) = (Kind::TAGGED, Bytes::new(), Body::Synchronous(id));
@@ -305,7 +281,7 @@ impl Engine {
     }
 
     /// Drops a message unread. Its sender succeeds, or hears of `error`.
-    pub(super) fn decline(&mut self, arrival: Arrival, error: Option<&Error>) {
+    pub(in crate::engine) fn decline(&mut self, arrival: Arrival, error: Option<&Error>) {
         let key = arrival.source.connection;
         if let Some(connection) = self.connections.get_mut(key) {
             match (arrival.body, error) {
@@ -339,16 +315,6 @@ impl Engine {
             }
             Goal::Stream(request) => self.stream_has_moved(key, request, length, result),
             Goal::Region { notify, is_eager, probe, .. } => self.put_has_landed(key, notify, is_eager, probe, result),
-        }
-    }
-
-    pub(in crate::engine) fn on_withdraw(&mut self, key: ConnectionKey, send: u64, error: Error) {
-        let Some(announced) = self.connections[key].announced.get_mut(&send) else { return };
-        let (fetch, unexpected, kind) = (announced.fetch, announced.unexpected, announced.kind);
-        announced.withdrawn = Some(error.clone());
-        match self.queues(kind).1.remove(unexpected) {
-            Some(arrival) => self.decline(arrival, Some(&error)),
-            None => self.abort_fetch(fetch, error),
         }
     }
 }

@@ -15,7 +15,7 @@ mod tagged;
 
 pub(super) use active::Mailroom;
 pub(crate) use arrival::Arrival;
-pub(super) use arrival::{Announced, Body, Goal};
+pub(super) use arrival::{Body, Goal};
 pub(super) use direct::Accesses;
 pub(super) use local::Jobs;
 pub use local::Work;

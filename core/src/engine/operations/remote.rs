@@ -93,14 +93,9 @@ fn check(key: &Key, needed: Access, pieces: &[(u64, u64)], local: usize) -> Resu
             pieces.len()
         )));
     }
-    let add = |(total, end): (u128, u64), &(offset, length): &(u64, u64)| {
-        (total + u128::from(length), end.max(offset.saturating_add(length)))
-    };
-    let (total, end) = pieces.iter().fold((0, 0), add);
+    let total: u128 = pieces.iter().map(|&(_, length)| u128::from(length)).sum();
     let total = u64::try_from(total).map_err(|_| Error::invalid("the lengths in a list overflow when added up"))?;
-    if end == u64::MAX || !key.allows(needed, 0, end) {
-        pieces.iter().try_for_each(|&(offset, length)| key.check(needed, offset, length))?;
-    }
+    key.check_all(needed, pieces)?;
     if total == local as u64 {
         Ok(())
     } else {

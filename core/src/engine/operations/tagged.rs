@@ -2,7 +2,7 @@
 
 use super::{Arrival, Body};
 use crate::Error;
-use crate::engine::connection::{Message, Operation};
+use crate::engine::connection::Message;
 use crate::engine::matching::{Pattern, Posted, Receive, Unexpected};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Selector, Started, Status};
@@ -32,7 +32,7 @@ impl Engine {
     #[cold]
     #[inline(never)]
     fn queue_plain(&mut self, id: EndpointId, kind: Kind, word: u64, data: Data) -> Started {
-        self.post(id, data.length, Operation::Message(Message::new(kind, word, Bytes::new(), data)))
+        self.post_message(id, Message::new(kind, word, Bytes::new(), data))
     }
 
     #[inline(always)]
@@ -110,7 +110,7 @@ impl Engine {
 
     /// Where messages of this kind are matched.
     #[inline]
-    pub(super) fn queues(&mut self, kind: Kind) -> (&mut Posted, &mut Unexpected) {
+    pub(in crate::engine) fn queues(&mut self, kind: Kind) -> (&mut Posted, &mut Unexpected) {
         match kind {
             Kind::LIBRARY => (&mut self.library.0, &mut self.library.1),
             _ => (&mut self.posted, &mut self.unexpected),

@@ -1,27 +1,46 @@
 //! The transfer engine: it moves an announced payload along any route, for any operation.
 //!
-//! The receiver drives. It looks the route up, cuts the payload into pieces, finds each a place to land, and asks for
-//! it (`fetch`, `fetch_piece`). The sender serves each request (`send`, `send_piece`). A hop that refuses is struck
-//! out for as far as the refusal reaches, and the receiver routes again what is missing.
+//! The receiver drives, since only it knows both buffers. A staged piece meets the files in this order:
 //!
-//! On a route that crosses by `map`, the sender lends the receiver its staging block, and nobody copies it.
+//! | At the sender | At the receiver | |
+//! |---|---|---|
+//! | `send` | `announced`, `fetch` | The message is announced, and matched. |
+//! | | `schedule`, `fetch_piece` | What is missing is routed and cut. Each piece gets a place to land, and is wanted. |
+//! | `send_piece`, `staged` | | It is copied into staging memory. |
+//! | `send_lane` | `fetch_lane` | It crosses: in a packet, by a put, a get or an offer, or as a block that is lent. |
+//! | | `fetch_piece`, `staged` | It is copied out of staging memory. |
+//! | `send` | `fetch` | The last piece is in place, and both requests end. |
+//!
+//! A payload that goes as one offer needs no piece (`offer`). A hop that refuses is struck out for as far as the refusal
+//! reaches, and the receiver routes again what is missing (`refusal`).
 
+mod announced;
+mod exposure;
 mod fetch;
+mod fetch_lane;
 mod fetch_piece;
 mod hops;
+mod offer;
+mod refusal;
+mod schedule;
 mod send;
+mod send_lane;
 mod send_piece;
+mod staged;
 
 use std::collections::VecDeque;
 
+pub(super) use announced::Announced;
+use exposure::Exposure;
 use fetch::Fetch;
 pub(super) use fetch::Source;
 use fetch_piece::FetchPiece;
 use send::Send;
 use send_piece::SendPiece;
-use slotmap::SlotMap;
+use staged::Staged;
 
-use super::{ConnectionKey, Engine, FetchKey, FetchPieceKey, LinkKey, SendKey, SendPieceKey, id_of};
+use super::ports::Purpose;
+use super::{ConnectionKey, Engine, FetchKey, FetchPieceKey, Grouped, LinkKey, SendKey, SendPieceKey, id_of};
 use crate::Error;
 use crate::memory::Staging;
 use crate::wire::Control;
@@ -38,10 +57,10 @@ enum Stalled {
 }
 
 pub(super) struct Transfers {
-    sends: SlotMap<SendKey, Send>,
-    send_pieces: SlotMap<SendPieceKey, SendPiece>,
-    fetches: SlotMap<FetchKey, Fetch>,
-    fetch_pieces: SlotMap<FetchPieceKey, FetchPiece>,
+    sends: Grouped<ConnectionKey, SendKey, Send>,
+    send_pieces: Grouped<LinkKey, SendPieceKey, SendPiece>,
+    fetches: Grouped<ConnectionKey, FetchKey, Fetch>,
+    fetch_pieces: Grouped<LinkKey, FetchPieceKey, FetchPiece>,
     stalled: VecDeque<Stalled>,
     /// Sends whose offers were fetched in this step of progress. Their senders are told together, at its end.
     receipts: Vec<(ConnectionKey, u64)>,
@@ -65,6 +84,12 @@ impl Transfers {
 
     pub fn is_empty(&self) -> bool {
         self.sends.is_empty() && self.fetches.is_empty()
+    }
+
+    /// Lets go of a piece's memory. Its registration ends before its block can be used again.
+    fn release(&mut self, exposure: Option<Exposure>, staged: Option<Staged>) {
+        drop(exposure);
+        staged.into_iter().for_each(|staged| self.staging.give(staged.block));
     }
 }
 
@@ -92,16 +117,27 @@ impl Engine {
     fn send_receipts(&mut self) {
         let mut receipts = std::mem::take(&mut self.transfers.receipts);
         for run in receipts.chunk_by(|a, b| a.0 == b.0) {
-            self.tell(run[0].0, &Control::Finished(run.iter().map(|&(_, send)| send).collect()));
+            self.tell(run[0].0, &Control::Fetched(run.iter().map(|&(_, send)| send).collect()));
         }
         receipts.clear();
         self.transfers.receipts = receipts;
     }
 
-    /// A link has ended and is quiet, so its pieces can be let go, and asked for again.
-    pub(super) fn transfers_lose_link(&mut self, link: LinkKey, connection: ConnectionKey) {
+    /// A link has ended with these `calls` pending, and is quiet. What was on it can be let go, and asked for again.
+    pub(super) fn transfers_lose_link(&mut self, link: LinkKey, connection: ConnectionKey, calls: Vec<Purpose>) {
         self.send_pieces_lose_link(link);
-        self.fetch_pieces_lose_link(link);
+        let mut fetches = self.fetch_pieces_lose_link(link);
+        for call in calls {
+            match call {
+                Purpose::EarlyOffer(send) => self.end_early_offer(send, false),
+                Purpose::EarlyFetch(fetch) => {
+                    self.lose_early_fetch(fetch);
+                    fetches.push(fetch);
+                }
+                _ => {}
+            }
+        }
+        fetches.into_iter().for_each(|fetch| self.schedule(fetch));
         self.reschedule_fetches(connection);
     }
 
