@@ -1,6 +1,7 @@
 //! Requests and their outcomes.
 
 use std::fmt;
+use std::marker::PhantomPinned;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroU64;
 use std::pin::Pin;
@@ -101,6 +102,8 @@ pub struct Request<'w, B: Buffer> {
     /// Its length if it succeeded as it was posted.
     length: usize,
     buffer: ManuallyDrop<B>,
+    /// Only a pinned request can be spent and live on, and no method that takes `self` can be called on that.
+    _pinned: PhantomPinned,
 }
 
 impl<'w, B: Buffer> Request<'w, B> {
@@ -122,7 +125,7 @@ impl<'w, B: Buffer> Request<'w, B> {
                 (if is_input { Stage::Input } else { Stage::Output }, id)
             }
         };
-        Request { worker, stage, word, length, buffer: ManuallyDrop::new(buffer) }
+        Request { worker, stage, word, length, buffer: ManuallyDrop::new(buffer), _pinned: PhantomPinned }
     }
 
     #[inline(always)]
@@ -155,19 +158,24 @@ impl<'w, B: Buffer> Request<'w, B> {
     }
 
     /// Makes progress until it ends: spinning at first, then sleeping.
-    ///
-    /// # Panics
-    /// If it has been awaited to its end through a reference, and so has no buffer left to return.
     #[inline(always)]
     pub fn wait(self) -> Outcome<B> {
         // With nothing to clean up after a panic, the request can stay in registers.
         let mut this = ManuallyDrop::new(self);
         let (worker, stage) = (this.worker, this.stage);
         let is_done = this.is_done();
-        let (mut buffer, key) = this.take().expect("the request has returned its outcome already");
+        let (mut buffer, key) = this.take().expect("a request that can move is not spent");
         let Some(key) = key else { return outcome(buffer, (this.status_at_once(), None)) };
         if !is_done {
-            buffer = Request { worker, stage, word: this.word, length: 0, buffer: ManuallyDrop::new(buffer) }.block();
+            buffer = Request {
+                worker,
+                stage,
+                word: this.word,
+                length: 0,
+                buffer: ManuallyDrop::new(buffer),
+                _pinned: PhantomPinned,
+            }
+            .block();
         }
         outcome(buffer, worker.engine().collect(key))
     }
@@ -260,21 +268,29 @@ impl<B: Buffer> Drop for Request<'_, B> {
     }
 }
 
-/// The buffer is never pinned.
-impl<B: Buffer> Unpin for Request<'_, B> {}
-
 /// With a task in [`Worker::drive`], an awaited request sleeps. Without one it polls the worker itself, and yields.
+///
+/// To await it by reference, pin it. It can then still be cancelled, but not waited for a second time:
+///
+/// ```compile_fail,E0277
+/// # async fn twice(mut request: laneway_core::Request<'_, ()>) {
+/// (&mut request).await;
+/// request.wait();
+/// # }
+/// ```
 impl<B: Buffer> Future for Request<'_, B> {
     type Output = Outcome<B>;
 
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
-        if self.key().is_some_and(|key| !self.worker.poll_request(key, context.waker())) {
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
+        // SAFETY: no field is pinned along with the request, which itself stays in place.
+        let this = unsafe { self.get_unchecked_mut() };
+        if this.key().is_some_and(|key| !this.worker.poll_request(key, context.waker())) {
             return Poll::Pending;
         }
-        self.take().map_or(Poll::Pending, |(buffer, key)| {
+        this.take().map_or(Poll::Pending, |(buffer, key)| {
             Poll::Ready(outcome(
                 buffer,
-                key.map_or((self.status_at_once(), None), |key| self.worker.engine().collect(key)),
+                key.map_or((this.status_at_once(), None), |key| this.worker.engine().collect(key)),
             ))
         })
     }
