@@ -22,7 +22,12 @@ pub fn sealed_file(name: &str, length: usize) -> Result<OwnedFd> {
         return Err(Code::Exhausted.because(text));
     }
     let make = || {
-        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        // From 6.3, Linux may warn of a file that can be executed, or refuse it. Before, it does not know the flag.
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = match fs::memfd_create(name, flags | MemfdFlags::NOEXEC_SEAL) {
+            Err(Errno::INVAL) => fs::memfd_create(name, flags),
+            made => made,
+        }?;
         fs::ftruncate(&file, length as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok(file)
@@ -145,8 +150,12 @@ impl Pages {
 
     /// Takes the memory now, when a lack of it is an error and not a signal.
     pub fn populate(&self) -> Result<()> {
+        self.populate_first(self.length)
+    }
+
+    pub fn populate_first(&self, length: usize) -> Result<()> {
         // SAFETY: the pages are mapped, and their contents stay.
-        match unsafe { mm::madvise(self.base.cast(), self.length, Advice::LinuxPopulateWrite) } {
+        match unsafe { mm::madvise(self.base.cast(), length.min(self.length), Advice::LinuxPopulateWrite) } {
             // Kernels before 5.14 take each page when it is first touched.
             Ok(()) | Err(Errno::INVAL) => Ok(()),
             Err(errno) => Err(Code::Exhausted.while_doing("reserve shared memory", errno)),

@@ -84,8 +84,22 @@ impl Packet {
             copy(prefix.as_ptr(), room.address, lead);
             self.data.read(self.offset, Span { address: room.address.add(lead), length: room.length - lead });
         }
-        self.offset += room.length - lead;
-        self.sent += room.length;
+        self.advance(room.length);
+    }
+
+    /// The next `length` bytes, if they all lie in the prefix, or all in a flat payload.
+    fn next_run(&self, length: usize) -> Option<&[u8]> {
+        match self.prefix.get(self.sent..) {
+            Some(prefix) if prefix.len() >= length => Some(&prefix[..length]),
+            Some([_, ..]) => None,
+            // SAFETY: the bytes lie within the payload, which stays valid as long as the packet has it.
+            _ => self.data.flat().map(|first| unsafe { std::slice::from_raw_parts(first.add(self.offset), length) }),
+        }
+    }
+
+    fn advance(&mut self, length: usize) {
+        self.offset += length.saturating_sub(self.prefix.len().saturating_sub(self.sent));
+        self.sent += length;
     }
 }
 
@@ -174,16 +188,23 @@ impl Engine {
         let left = packet.header.prefix + packet.header.payload - packet.sent;
         let wanted = left.min(self.ports[link.port].frame);
         let plugin = self.ports.used(link.port);
-        let Some(room) = plugin.reserve(link.id, wanted)? else { return Ok(false) };
-
-        let header = if packet.sent == 0 { packet.header } else { Header::MORE };
-        let is_last = room.length == left;
-        let may_hold = packet.may_hold || others_follow || !is_last;
-        // SAFETY: the room was just reserved, is no longer than `wanted`, and is filled before it is committed.
-        let posted = unsafe {
-            packet.write(room);
-            plugin.commit(link.id, header.to_head(), room.length, may_hold)?
-        };
+        let head = if packet.sent == 0 { packet.header } else { Header::MORE }.to_head();
+        let may_hold = packet.may_hold || others_follow;
+        // Bytes that lie in one run are left to the plugin, which knows best how to copy them.
+        let mut posted = packet
+            .next_run(wanted)
+            .map_or(Posted::Busy, |bytes| plugin.send(link.id, head, bytes, may_hold || wanted < left));
+        if posted == Posted::Busy {
+            let Some(room) = plugin.reserve(link.id, wanted)? else { return Ok(false) };
+            // SAFETY: the room was just reserved, is no longer than `wanted`, and is filled before it is committed.
+            posted = unsafe {
+                packet.write(room);
+                plugin.commit(link.id, head, room.length, may_hold || room.length < left)?
+            };
+        } else {
+            packet.advance(wanted);
+        }
+        let is_last = packet.sent == packet.header.prefix + packet.header.payload;
         let owner =
             if is_last { link.queue.pop_front().map_or(Owner::Nobody, |packet| packet.owner) } else { Owner::Nobody };
         match posted {

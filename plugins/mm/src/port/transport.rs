@@ -13,9 +13,8 @@ const LONG_BURST: usize = 16;
 impl MemoryPort {
     #[inline(never)]
     fn send_slowly(&mut self, id: LinkId, head: Head, data: &[u8]) -> Result<Posted> {
-        match self.reserve(id, data.len())? {
-            Some(room) if room.len() == data.len() => room.copy_from_slice(data),
-            _ => return Ok(Posted::Busy),
+        if self.reserve(id, data.len())?.is_none() || !self.links.get(id)?.writer.fill(data) {
+            return Ok(Posted::Busy);
         }
         self.commit(id, head, data.len(), false)
     }

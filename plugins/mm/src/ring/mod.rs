@@ -5,15 +5,17 @@
 //! ring's end may run past it into an overhang, so frames are contiguous and every line is written in every lap.
 //!
 //! Each direction has a small ring and a large one. The writer moves between them by sending a marker, for which it
-//! always keeps one line free.
+//! always keeps one line free. The large ring takes memory as it is written, from its start each time that it is entered.
 
 mod baton;
+mod copier;
+mod lines;
 mod reader;
 mod writer;
 
 pub use baton::Baton;
 pub use reader::{Corrupt, Reader};
-use writer::copy_short;
+
 pub use writer::{Allowance, Writer};
 
 use crate::atomic::AtomicU64;

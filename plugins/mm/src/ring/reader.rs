@@ -142,6 +142,7 @@ impl Reader {
         self.ring.at += footprint(0);
         // The writer returns to the large ring only once it sees the marker consumed.
         if self.ring.is_large() {
+            self.ring.at = self.ring.capacity;
             self.ring.pages.release();
         }
         let sleeps = self.give_back();

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::{mem, ptr, slice};
+use std::{mem, slice};
 
 use laneway_plugin_api::Head;
 
 use super::baton::PLACE;
+use super::copier::{Copier, SHORTEST};
+use super::lines::{copy_short, prefetch_to_write};
 use super::{Baton, Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
 use crate::atomic::fence;
 use crate::memory::Shared;
@@ -35,6 +37,8 @@ struct Ring {
     free_until: u64,
     /// The position up to which a line may begin with old data, which could pass for a flag.
     stale_until: u64,
+    /// The bytes from the start that have memory behind them.
+    backed: usize,
 }
 
 pub struct Writer {
@@ -48,6 +52,7 @@ pub struct Writer {
     /// The length of a frame that found no room, until there is some.
     refused: Option<usize>,
     other: Ring,
+    copier: Copier,
     /// Held from growing until the reader has left the large ring.
     permit: Option<Arc<()>>,
     /// The large ring's position when it was last checked for use.
@@ -58,14 +63,16 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(Segment { ours, theirs }: &Segment) -> Writer {
-        let ring = |pages, shape| Ring { cursor: Cursor::new(pages, shape), free_until: 0, stale_until: 0 };
+        let ring =
+            |pages, shape, backed| Ring { cursor: Cursor::new(pages, shape), free_until: 0, stale_until: 0, backed };
         Writer {
             quick_until: 0,
             place: 0,
-            ring: ring(ours.small_ring(), &SMALL),
+            ring: ring(ours.small_ring(), &SMALL, SMALL.size),
             reserved: None,
             refused: None,
-            other: ring(ours.large_ring(), &LARGE),
+            other: ring(ours.large_ring(), &LARGE, 0),
+            copier: Copier::default(),
             permit: None,
             checked_at: None,
             ours: ours.notices(),
@@ -116,6 +123,9 @@ impl Writer {
     #[inline]
     pub fn prefetch_frame(&self, length: usize) {
         const MOST: usize = 128 * LINE;
+        if self.copier.streams && length >= SHORTEST {
+            return;
+        }
         let Ring { cursor, free_until, .. } = &self.ring;
         let free = free_until.saturating_sub(cursor.lap).min(cursor.capacity as u64) as usize;
         // The reader may be waiting on the very next line.
@@ -129,7 +139,7 @@ impl Writer {
     pub fn reserve(&mut self, wanted: usize, allowance: &Allowance) -> Option<&mut [u8]> {
         self.halt();
         if wanted > self.ring.cursor.max_frame || !self.fits(wanted) {
-            self.grow(allowance);
+            self.grow(wanted, allowance);
             if !self.fits(wanted) {
                 self.refused = Some(wanted);
                 return None;
@@ -147,6 +157,23 @@ impl Writer {
         Some(unsafe { slice::from_raw_parts_mut(cursor.pages.base().add(cursor.at + HEADER), length) })
     }
 
+    /// Fills the room on loan, unless that has another length.
+    #[inline]
+    pub fn fill(&mut self, data: &[u8]) -> bool {
+        let is_as_long = self.reserved == Some(data.len());
+        if is_as_long {
+            let Cursor { pages, at, .. } = &self.ring.cursor;
+            let (frame, footprint) = (pages.base().wrapping_add(*at), footprint(data.len()));
+            if self.copier.streams && data.len() >= SHORTEST {
+                // Publishing looks at the next line, which a streamed lap has left in no cache of this side's.
+                prefetch_to_write(frame.wrapping_add(footprint));
+            }
+            // SAFETY: these are the lines of the room that `reserve` lent.
+            self.copier.copy(data, unsafe { slice::from_raw_parts_mut(frame.add(HEADER), footprint - HEADER) });
+        }
+        is_as_long
+    }
+
     /// Sends the start of the room on loan, unless there is less than that.
     #[inline]
     pub fn commit(&mut self, head: Head, length: usize) -> bool {
@@ -155,9 +182,10 @@ impl Writer {
         }
         self.ring.push(head, length as u64, footprint(length));
         self.place += PLACE;
-        let Ring { cursor, free_until, stale_until } = &self.ring;
+        let Ring { cursor, free_until, stale_until, backed } = &self.ring;
         if cursor.position() >= *stale_until {
-            self.quick_until = free_until.saturating_sub(cursor.lap + LINE as u64).min(cursor.capacity as u64) as usize;
+            let free = free_until.saturating_sub(cursor.lap + LINE as u64).min(cursor.capacity as u64) as usize;
+            self.quick_until = free.min(backed - LINE);
         }
         true
     }
@@ -168,11 +196,15 @@ impl Writer {
         (self.quick_until, self.reserved) = (0, None);
     }
 
-    /// Whether the longest frame of up to `wanted` bytes fits, with a line to spare.
+    /// Whether the longest frame of up to `wanted` bytes fits, with a line to spare. It leaves a large ring that gets no memory.
     #[inline]
     fn fits(&mut self, wanted: usize) -> bool {
+        self.ring.cursor.wrap();
+        if !self.ring.back(wanted) {
+            self.switch();
+            self.ring.cursor.wrap();
+        }
         let Ring { cursor, free_until, .. } = &mut self.ring;
-        cursor.wrap();
         let end = cursor.position_of(cursor.at + footprint(wanted.min(cursor.max_frame))) + LINE as u64;
         if end > *free_until {
             // This acquires the reader's last use of the room. A false count harms only the frames sent to the liar.
@@ -205,12 +237,12 @@ impl Writer {
     }
 
     #[cold]
-    fn grow(&mut self, allowance: &Allowance) {
+    fn grow(&mut self, wanted: usize, allowance: &Allowance) {
         if self.ring.cursor.is_large() || !self.other_is_drained() {
             return;
         }
         self.permit = self.permit.take().or_else(|| allowance.take());
-        if self.permit.is_some() && self.other.cursor.pages.populate().is_ok() {
+        if self.permit.is_some() && self.other.back(wanted) {
             self.switch();
         }
     }
@@ -235,12 +267,32 @@ impl Writer {
     fn switch(&mut self) {
         self.halt();
         self.ring.push(Head(0, 0), SWITCH, LINE);
+        if self.ring.cursor.is_large() {
+            let Ring { cursor, stale_until, backed, .. } = &mut self.ring;
+            // The rest of the lap is skipped, so it keeps its old data if the reader cannot give the memory back.
+            (cursor.at, *stale_until, *backed) = (cursor.capacity, cursor.lap + 2 * cursor.capacity as u64, 0);
+        }
         mem::swap(&mut self.ring, &mut self.other);
         self.checked_at = None;
     }
 }
 
 impl Ring {
+    /// Sees that memory lies behind the next frame, of up to `wanted` bytes, and the line after it.
+    #[inline]
+    fn back(&mut self, wanted: usize) -> bool {
+        let Cursor { at, capacity, max_frame, .. } = self.cursor;
+        let end = if at < capacity { at } else { 0 } + footprint(wanted.min(max_frame)) + LINE;
+        end <= self.backed || self.back_up_to(end)
+    }
+
+    #[cold]
+    fn back_up_to(&mut self, end: usize) -> bool {
+        let length = end.max(2 * self.backed).next_multiple_of(4096).min(self.cursor.pages.length());
+        let is_backed = length <= self.backed || self.cursor.pages.populate_first(length).is_ok();
+        self.backed = if is_backed { length } else { self.backed };
+        is_backed
+    }
     /// Publishes a frame whose data is in place.
     #[inline]
     fn push(&mut self, head: Head, length: u64, footprint: usize) {
@@ -261,17 +313,6 @@ impl Ring {
     }
 }
 
-#[inline(always)]
-fn prefetch_to_write(line: *const u8) {
-    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-    }
-}
-
 /// Writes the head and then the flag, which releases the frame to the reader.
 ///
 /// # Safety
@@ -282,32 +323,5 @@ unsafe fn publish(cursor: &Cursor, head: Head, length: u64) {
     unsafe {
         cursor.pages.base().add(cursor.at + 8).cast::<Head>().write(head);
         cursor.flag(cursor.at).store(cursor.tag | length, Release);
-    }
-}
-
-/// Copies with a few overlapping moves, in place of a call.
-///
-/// # Safety
-/// `data` must be at most 48 bytes, and `to` must have room for it.
-#[inline(always)]
-pub(super) unsafe fn copy_short(data: &[u8], to: *mut u8) {
-    let (from, length) = (data.as_ptr(), data.len());
-    // SAFETY: each arm moves only bytes below `length`.
-    let copy =
-        |offset: usize, count: usize| unsafe { ptr::copy_nonoverlapping(from.add(offset), to.add(offset), count) };
-    if length.wrapping_sub(8) <= 8 {
-        copy(0, 8);
-        copy(length - 8, 8);
-    } else if length > 16 {
-        copy(0, 16);
-        copy(length / 2 - 8, 16);
-        copy(length - 16, 16);
-    } else if length >= 4 {
-        copy(0, 4);
-        copy(length - 4, 4);
-    } else if length > 0 {
-        copy(0, 1);
-        copy(length / 2, 1);
-        copy(length - 1, 1);
     }
 }

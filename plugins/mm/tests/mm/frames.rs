@@ -95,6 +95,22 @@ fn an_idle_link_gives_its_memory_back_and_can_grow_again() {
 }
 
 #[test]
+fn a_large_ring_takes_memory_only_as_it_is_written() {
+    isolated(|| {
+        let ((mut near, mut far), mappings) = new_mappings(Side::pair);
+        let resident = || link_mappings().iter().filter(|(at, _)| mappings.contains(at)).map(|found| found.1).max();
+        let idle = resident().unwrap();
+        for sent in 1..=100 {
+            let data = pattern(sent, 8192);
+            near.send(0, Head(sent, 0), &data);
+            assert_eq!(far.receive().1, data);
+            let most = (2 * sent as usize * 8256).min(256 << 10).next_multiple_of(rustix::param::page_size());
+            assert!(resident().unwrap() - idle <= most, "{:?} bytes after {sent} frames", resident());
+        }
+    });
+}
+
+#[test]
 fn only_so_many_links_get_large_rings_and_all_are_served_in_turn() {
     let (mut near, mut far) = (Side::new(), Side::new());
     let links: Vec<_> = (0..80).map(|_| near.connect(far.port.address())).collect();

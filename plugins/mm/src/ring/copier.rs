@@ -1,0 +1,131 @@
+//! Copying a long frame into a ring, through the cache or past it.
+//!
+//! A store must first take its line from the reader, who had it last. That is quick if the two share a cache, and
+//! otherwise up to three times slower than streaming the line to memory. Processes move, and a virtual machine hides
+//! its layout, so the writer finds out by timing each way now and then.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+use std::time::Instant;
+
+use super::LINE;
+
+/// Streaming ends with a wait for memory, which a shorter frame does not make up for.
+pub(super) const SHORTEST: usize = 2048;
+/// Every so many frames, the last are a trial of storing and then one of streaming.
+const PERIOD: u8 = 200;
+/// A way's cost is that of its quickest frame in a trial: the first pays for the change, and any may be interrupted.
+const TRIAL: u8 = 4;
+/// Streaming must win by this much, since it leaves the reader to fetch from memory.
+const MARGIN: f32 = 1.3;
+
+#[derive(Default)]
+pub(super) struct Copier {
+    /// The way of the next frame.
+    pub streams: bool,
+    frames: u8,
+    /// The best speeds of storing and of streaming in this period's trials.
+    speeds: [f32; 2],
+}
+
+impl Copier {
+    /// Puts `data` at the start of `room`, which goes on to the end of the line in which that ends.
+    #[inline]
+    pub fn copy(&mut self, data: &[u8], room: &mut [u8]) {
+        if data.len() < SHORTEST || !cfg!(target_arch = "x86_64") {
+            return copy(false, data, room);
+        }
+        let start = self.is_on_trial().then(Instant::now);
+        copy(self.streams, data, room);
+        let speed = start.map_or(0.0, |start| {
+            fence(SeqCst);
+            data.len() as f32 / start.elapsed().as_nanos().max(1) as f32
+        });
+        self.count(speed);
+    }
+
+    fn is_on_trial(&self) -> bool {
+        self.frames >= PERIOD - 2 * TRIAL
+    }
+
+    /// Notes a frame's speed, and picks the way of the next.
+    fn count(&mut self, speed: f32) {
+        let best = &mut self.speeds[usize::from(self.streams)];
+        (*best, self.frames) = (best.max(speed), self.frames + 1);
+        if self.frames == PERIOD {
+            let [storing, streaming] = self.speeds;
+            *self = Copier { streams: streaming > storing * MARGIN, ..Copier::default() };
+        } else if self.is_on_trial() {
+            self.streams = self.frames >= PERIOD - TRIAL;
+        }
+    }
+}
+
+fn copy(streams: bool, data: &[u8], room: &mut [u8]) {
+    if !streams {
+        return room[..data.len()].copy_from_slice(data);
+    }
+    let (lead, lines) = room.as_rchunks_mut::<LINE>();
+    let (first, rest) = data.split_at(lead.len());
+    let ((sources, tail), mut last) = (rest.as_chunks::<LINE>(), [0; LINE]);
+    last[..tail.len()].copy_from_slice(tail);
+    // Only whole lines are streamed: a part of one costs memory a read as well.
+    stream(sources.iter().chain([&last]).zip(lines));
+    lead.copy_from_slice(first);
+}
+
+#[cfg(target_arch = "x86_64")]
+fn stream<'a>(lines: impl Iterator<Item = (&'a [u8; LINE], &'a mut [u8; LINE])>) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    for (source, line) in lines {
+        let (from, to) = (source.as_ptr().cast::<__m128i>(), line.as_mut_ptr().cast::<__m128i>());
+        assert!(to.is_aligned());
+        for at in 0..LINE / size_of::<__m128i>() {
+            // SAFETY: every x86-64 has these, the move is aligned and within its line, and the fence follows.
+            unsafe { _mm_stream_si128(to.add(at), _mm_loadu_si128(from.add(at))) };
+        }
+    }
+    // SAFETY: every x86-64 has it.
+    unsafe { _mm_sfence() };
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn stream<'a>(lines: impl Iterator<Item = (&'a [u8; LINE], &'a mut [u8; LINE])>) {
+    lines.for_each(|(source, line)| *line = *source);
+}
+
+#[cfg(all(test, not(feature = "loom")))]
+mod tests {
+    use super::*;
+    use crate::memory::Apart;
+    use crate::ring::{HEADER, footprint};
+
+    #[test]
+    fn streaming_copies_every_byte_and_stays_in_its_room() {
+        let data: Vec<u8> = (0..3 * LINE).map(|at| at as u8 + 1).collect();
+        for length in LINE..=data.len() {
+            let mut ring = Apart([0xff; 5 * LINE]);
+            copy(true, &data[..length], &mut ring.0[HEADER..footprint(length)]);
+            assert_eq!(ring.0[HEADER..][..length], data[..length]);
+            assert!(ring.0[..HEADER].iter().chain(&ring.0[footprint(length)..]).all(|&byte| byte == 0xff));
+        }
+    }
+
+    #[test]
+    fn the_way_follows_the_speeds_though_frames_are_interrupted() {
+        let mut copier = Copier::default();
+        for (storing, should_stream) in [(20.0, false), (5.0, true), (5.0, true), (11.0, false), (5.0, true)] {
+            for frame in 0..PERIOD {
+                let speed = if frame % 2 == 0 {
+                    0.1
+                } else if copier.streams {
+                    12.0
+                } else {
+                    storing
+                };
+                copier.count(if copier.is_on_trial() { speed } else { 0.0 });
+            }
+            assert_eq!(copier.streams, should_stream);
+        }
+    }
+}
