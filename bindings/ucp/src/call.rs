@@ -12,7 +12,7 @@ use crate::worker::Worker;
 
 pub type Started<B> = laneway::Request<'static, B>;
 
-/// One call, in a worker that has been entered.
+/// One call. Unless it [is plain](Call::on_host), its worker must be entered for it.
 #[derive(Clone, Copy)]
 pub struct Call {
     worker: &'static Worker,
@@ -96,15 +96,16 @@ impl Call {
         self.flat_length(data).map(|length| self.raw(data.memory, length))
     }
 
-    /// The buffer, if it is also plainly host memory. Checking it here spares the fast path Laneway's own checks.
+    /// The buffer, if it is also plainly host memory and the worker needs no lock. Checking it here spares the fast path Laneway's own checks.
     #[inline(always)]
     pub fn on_host(self, data: Data) -> Option<Raw> {
         let length = self.flat_length(data).filter(|&length| length <= isize::MAX as usize)?;
         // SAFETY: the client leaves an operation's memory alone until that has ended.
-        (!data.memory.0.is_null() && !self.may_be_on_device()).then(|| unsafe { Raw::host(data.memory.0, length) })
+        (!data.memory.0.is_null() && !self.worker.is_shared() && !self.may_be_on_device())
+            .then(|| unsafe { Raw::host(data.memory.0, length) })
     }
 
-    /// Goes on out of line. The fields go as arguments of their own, so that the fast path keeps them in registers.
+    /// Enters the worker and goes on out of line. The fields go as arguments of their own, so that the fast path keeps them in registers.
     #[inline(always)]
     pub fn aside(self, data: Data, rest: impl FnOnce(Call, Data) -> Result<Answer>) -> Answer {
         #[cold]
@@ -116,6 +117,7 @@ impl Call {
             is_sink: bool,
             rest: impl FnOnce(Call, Data) -> Result<Answer>,
         ) -> Answer {
+            let _entered = worker.enter();
             answer(|| rest(Call { worker, params, kind, length }, Data { memory, count, is_sink }))
         }
         run((self.worker, self.params), (self.kind, self.length), (data.memory, data.count), data.is_sink, rest)

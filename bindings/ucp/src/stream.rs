@@ -56,7 +56,6 @@ pub extern "C" fn ucp_stream_send_nbx(
 ) -> Answer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
-        let _entered = endpoint.worker.enter();
         post!(endpoint.call(params, Kind::Plain), Data::source(memory, count), |data| endpoint.inner.write(data))
     })
 }

@@ -22,7 +22,6 @@ pub extern "C" fn ucp_tag_send_nbx(
 ) -> Answer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
-        let _entered = endpoint.worker.enter();
         post!(endpoint.call(params, Kind::Plain), Data::source(memory, count), |data| endpoint.inner.send(tag, data))
     })
 }
@@ -37,7 +36,6 @@ pub extern "C" fn ucp_tag_send_sync_nbx(
 ) -> Answer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
-        let _entered = endpoint.worker.enter();
         let call = endpoint.call(params, Kind::Plain);
         post!(call, Data::source(memory, count), |data| endpoint.inner.send_synchronous(tag, data))
     })
@@ -54,7 +52,6 @@ pub extern "C" fn ucp_tag_recv_nbx(
 ) -> Answer {
     answer(|| {
         let worker = given(worker, "worker")?;
-        let _entered = worker.enter();
         let call = Call::new(worker, params, Kind::Tagged);
         post!(call, Data::sink(memory, count), |data| worker.inner.receive(Selector::masked(tag, mask), data))
     })

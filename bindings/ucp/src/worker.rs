@@ -56,7 +56,12 @@ impl Worker {
     /// Keeps other threads out until the result is dropped, if the client does not.
     #[inline(always)]
     pub fn enter(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
-        self.is_shared.load(Ordering::Relaxed).then(|| self.lock())
+        self.is_shared().then(|| self.lock())
+    }
+
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.is_shared.load(Ordering::Relaxed)
     }
 
     #[inline(never)]
@@ -98,7 +103,7 @@ impl Worker {
         moved
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub fn complete_requests(&self) {
         while let Some((token, outcome)) = self.inner.next_report() {
             // SAFETY: every token is a request's, and is reported once.

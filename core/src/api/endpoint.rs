@@ -7,7 +7,7 @@ use laneway_plugin_api::Class;
 use smallvec::SmallVec;
 
 use super::{Message, Probe, RemoteRegion, Request, Sink, Source, Word, Worker};
-use crate::engine::Started;
+use crate::engine::{Started, Tags};
 use crate::{AtomicOp, Counters, EndpointId, Error, Explanation, Result, Selector};
 
 /// A worker's way to one peer. It is only a reference: copy it freely, and dropping it closes nothing.
@@ -34,7 +34,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             false,
             #[inline(always)]
-            |engine, data| engine.send(self.id, tag, data),
+            |engine, data| engine.send(self.id, Tags::Caller, tag, data),
         )
     }
 
@@ -61,7 +61,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             true,
             #[inline(always)]
-            |engine, sink| Started::from(engine.receive(tags, Some(self.id), sink)),
+            |engine, sink| Started::from(engine.receive(Tags::Caller, tags, Some(self.id), sink)),
         )
     }
 

@@ -98,19 +98,22 @@ impl Worker {
     /// Handles an id's backlog, and then the engine's next messages while they have this id and any are `due`.
     pub(super) fn handle_active(&self, id: u64, due: &mut usize) {
         while let Some((mut running, oldest)) = self.check_out(id) {
-            if let Some(mut arrival) = oldest {
-                self.engine().hand_over_active(&mut arrival);
+            if let Some(arrival) = oldest {
+                let arrival = self.engine().hand_over_active(arrival);
                 running.call(arrival);
                 continue;
             }
             let changes = self.handlers.changes.get();
             while self.handlers.changes.get() == changes {
-                let Some(arrival) = (*due > 0).then(|| self.engine().next_active(id, true)).flatten() else { return };
+                let mut engine = self.engine();
+                let Some(arrival) = (*due > 0).then(|| engine.next_active(id)).flatten() else { return };
+                let arrival = engine.hand_over_active(arrival);
+                drop(engine);
                 *due -= 1;
                 running.call(arrival);
             }
         }
-        while let Some(arrival) = (*due > 0).then(|| self.engine().next_active(id, false)).flatten() {
+        while let Some(arrival) = (*due > 0).then(|| self.engine().next_active(id)).flatten() {
             *due -= 1;
             self.handlers.inboxes.borrow_mut().entry(id).or_default().backlog.push_back(arrival);
             self.handlers.changes.update(|changes| changes + 1);

@@ -1,7 +1,7 @@
 //! A second set of tags, for libraries that share a worker with their caller.
 
 use super::{Endpoint, Request, Sink, Source, Worker};
-use crate::engine::Started;
+use crate::engine::{Started, Tags};
 
 impl<'w> Endpoint<'w> {
     /// Like [`Endpoint::send`], with a library's tag.
@@ -10,19 +10,29 @@ impl<'w> Endpoint<'w> {
     /// only ever matched exactly, so libraries that draw theirs at random stay out of each other's way too.
     #[inline]
     pub fn send_library<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |engine, data| engine.send_library(self.id, tag, data))
+        self.worker.start(
+            buffer,
+            false,
+            #[inline(always)]
+            |engine, data| engine.send(self.id, Tags::Library, tag, data),
+        )
     }
 
     /// Like [`Endpoint::receive`], for what [`Endpoint::send_library`] sent.
     #[inline]
     pub fn receive_library<B: Sink>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, true, |engine, sink| Started::from(engine.receive_library(tag, Some(self.id), sink)))
+        self.worker.start(
+            buffer,
+            true,
+            #[inline(always)]
+            |engine, sink| Started::from(engine.receive(Tags::Library, tag.into(), Some(self.id), sink)),
+        )
     }
 }
 
 impl Worker {
     /// Like [`Worker::receive`], for what [`Endpoint::send_library`] sent.
     pub fn receive_library<B: Sink>(&self, tag: u64, buffer: B) -> Request<'_, B> {
-        self.start(buffer, true, |engine, sink| Started::from(engine.receive_library(tag, None, sink)))
+        self.start(buffer, true, |engine, sink| Started::from(engine.receive(Tags::Library, tag.into(), None, sink)))
     }
 }

@@ -82,14 +82,23 @@ impl<'w> Message<'w> {
 }
 
 impl Drop for Message<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.arrival.is_announced() && self.worker.is_own() {
-            self.worker.engine().discard(self.arrival.take());
-            self.worker.disturb();
+        if self.arrival.is_announced() {
+            self.worker.discard(&mut self.arrival);
         }
         // SAFETY: this is the box's last use.
         self.worker.engine().reuse(unsafe { ManuallyDrop::take(&mut self.arrival) });
+    }
+}
+
+impl Worker {
+    #[inline(never)]
+    fn discard(&self, arrival: &mut Arrival) {
+        if self.is_own() {
+            self.engine().discard(arrival.take());
+            self.disturb();
+        }
     }
 }
 

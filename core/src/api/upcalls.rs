@@ -119,7 +119,7 @@ impl Worker {
     }
 
     /// The same, with one handler for every active message.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn run_upcalls_with<'w>(&'w self, mut handler: impl FnMut(Message<'w>)) {
         let (ended, active) = self.engine().upcall_counts();
         for _ in 0..if ended > 0 || self.mailbox.has_mail() { self.run_callbacks() } else { active } {
@@ -129,6 +129,7 @@ impl Worker {
     }
 
     /// Runs all but the handlers, and returns how many active messages were due.
+    #[inline(never)]
     fn run_callbacks(&self) -> usize {
         if self.mailbox.has_mail() {
             self.mailbox.deliver(Some(self));

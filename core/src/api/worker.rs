@@ -15,7 +15,7 @@ use super::handlers::Handlers;
 use super::upcalls::Upcalls;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
-use crate::engine::{Engine, Sleeper, Started};
+use crate::engine::{Engine, Sleeper, Started, Tags};
 use crate::memory::Data;
 use crate::{Address, Context, EndpointId, Error, Result, Selector};
 
@@ -150,7 +150,7 @@ impl Worker {
             buffer,
             true,
             #[inline(always)]
-            |engine, sink| Started::from(engine.receive(tags, None, sink)),
+            |engine, sink| Started::from(engine.receive(Tags::Caller, tags, None, sink)),
         )
     }
 

@@ -11,12 +11,8 @@ impl Engine {
         match self.requests.state(key) {
             State::Done | State::Accessing => {}
             State::Detached => self.finish(key, Err(why)),
-            State::Posted => {
-                self.posted.remove(key);
-                self.finish(key, Err(why));
-            }
-            State::PostedByLibrary => {
-                self.library.0.remove(key);
+            State::Posted(tags) => {
+                self.matching[tags as usize].posted.remove(key);
                 self.finish(key, Err(why));
             }
             State::Waiting(connection) => {

@@ -34,8 +34,9 @@ use connection::{Connection, Listeners, Planning, Room, Strangers};
 pub use connection::{Counters, EndpointId, LaneCounters};
 use grouped::Grouped;
 use link::Link;
+use matching::Queues;
 pub use matching::Selector;
-use matching::{Posted, Unexpected};
+pub(crate) use matching::Tags;
 pub use operations::Work;
 use operations::{Accesses, Group, Jobs, Mailroom};
 pub(crate) use operations::{Arrival, Remote};
@@ -113,10 +114,8 @@ pub(crate) struct Engine {
 
     requests: Requests,
     groups: SlotMap<GroupKey, Group>,
-    posted: Posted,
-    unexpected: Unexpected,
-    /// The same two for libraries' tags, whose standing receives so stay off the caller's fast path.
-    library: (Posted, Unexpected),
+    /// For the caller's tags and for libraries', whose standing receives so stay off the caller's fast path.
+    matching: [Queues; 2],
     /// Active messages for the layer above.
     active: Mailroom,
     transfers: Transfers,
@@ -183,9 +182,7 @@ impl Engine {
             room,
             requests: Requests::default(),
             groups: SlotMap::default(),
-            posted: Posted::default(),
-            unexpected: Unexpected::default(),
-            library: Default::default(),
+            matching: Default::default(),
             active: Mailroom::default(),
             transfers,
             accesses: Accesses::default(),

@@ -7,7 +7,6 @@ use super::ports::{Purpose, Round};
 use super::{CallKey, ConnectionKey, Engine, LinkKey, RequestKey, key_of};
 use crate::Error;
 use crate::clock;
-use crate::wire::{Header, Kind};
 
 /// The most events that one poll of a port reports.
 pub(crate) const BATCH: usize = 32;
@@ -91,44 +90,38 @@ impl Engine {
         }
     }
 
-    /// Tagged messages that are expected come first, with the least in their way.
+    /// A poll most often has one run of messages, so that comes first, with the least in its way.
     #[inline(never)]
     fn dispatch(&mut self, port: usize, events: &[Event]) -> usize {
         self.ports.used(port);
-        let tagged =
-            events.first().filter(|it| it.kind == Event::FRAME && Header::from_head(it.head).kind == Kind::TAGGED);
-        let taken = match tagged.and_then(|first| self.between_messages(self.ports.link(port, first.link))) {
-            // SAFETY: a frame's data stays readable until the port's next poll.
-            Some(connection) => unsafe { self.expected_run(connection, events) },
-            None => 0,
-        };
+        // SAFETY: a frame's data stays readable until the port's next poll.
+        let taken = unsafe { self.receive_run(port, events) };
         if let Some(rest @ [_, ..]) = events.get(taken..) {
-            self.dispatch_any(port, rest);
+            self.dispatch_rest(port, rest, taken > 0);
         }
         events.len()
     }
 
+    /// Takes runs where it can, and any other event the general way.
     #[inline(never)]
-    fn dispatch_any(&mut self, port: usize, events: &[Event]) {
-        let mut left = events;
-        while let Some(event) = left.first() {
-            let taken = if event.kind == Event::FRAME {
-                // SAFETY: a frame's data stays readable until the port's next poll.
-                unsafe { self.on_frames(self.ports.link(port, event.link), event, left) }
-            } else {
-                self.on_other_event(port, event);
-                1
-            };
-            left = &left[taken..];
+    fn dispatch_rest(&mut self, port: usize, mut events: &[Event], mut may_run: bool) {
+        while let [event, ..] = events {
+            // SAFETY: as above.
+            let taken = if may_run { unsafe { self.receive_run(port, events) } } else { 0 };
+            if taken == 0 {
+                self.on_event(port, event);
+            }
+            (events, may_run) = (&events[taken.max(1)..], true);
         }
     }
 
-    #[inline(never)]
-    fn on_other_event(&mut self, port: usize, event: &Event) {
+    fn on_event(&mut self, port: usize, event: &Event) {
         let link = self.ports.link(port, event.link);
         // SAFETY: an event's data lasts until the port's next poll, and neither of these outlives this call.
         let (data, error) = (unsafe { event.data.as_slice() }, || unsafe { event.error() });
         match event.kind {
+            // SAFETY: as above.
+            Event::FRAME => unsafe { self.on_frame(link, event) },
             Event::SENT => self.on_sent(link, event.value),
             Event::COMPLETION => {
                 self.on_completion(

@@ -9,13 +9,13 @@ use super::requests::{Request, State, Status};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct RequestKey(u64);
 
-const VERSION: u64 = 1 << 32;
+const VERSION_STEP: u64 = 1 << 32;
 
 impl RequestKey {
     /// Any word makes a key. If it never was one, it finds nothing or another's request.
     #[inline(always)]
     pub fn of(word: u64) -> RequestKey {
-        RequestKey(word | VERSION)
+        RequestKey(word | VERSION_STEP)
     }
 
     #[inline(always)]
@@ -74,7 +74,7 @@ impl RequestTable {
                 None => self.grow(),
             }
         };
-        let word = slot.word.wrapping_add(VERSION);
+        let word = slot.word.wrapping_add(VERSION_STEP);
         (self.first_free, slot.word, slot.request.state, slot.request.status) = (slot.next_free, word, state, status);
         RequestKey(word)
     }
@@ -99,11 +99,14 @@ impl RequestTable {
     #[inline(always)]
     pub fn remove(&mut self, key: RequestKey) -> Option<&mut Request> {
         let slot = self.slots.get_mut(key.index()).filter(|slot| slot.word == key.0)?;
-        (slot.word, slot.next_free, self.first_free) = (key.0.wrapping_add(VERSION), self.first_free, key.index());
+        (slot.word, slot.next_free, self.first_free) = (key.0.wrapping_add(VERSION_STEP), self.first_free, key.index());
         Some(&mut slot.request)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (RequestKey, &Request)> {
-        self.slots.iter().filter(|slot| slot.word & VERSION != 0).map(|slot| (RequestKey(slot.word), &slot.request))
+        self.slots
+            .iter()
+            .filter(|slot| slot.word & VERSION_STEP != 0)
+            .map(|slot| (RequestKey(slot.word), &slot.request))
     }
 }

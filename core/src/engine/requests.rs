@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use super::fifo::Fifo;
 use super::progress::Timer;
 use super::request_table::RequestTable;
-use super::{ConnectionKey, EndpointId, Engine, FetchKey, GroupKey, JobKey, LinkKey, RequestKey, SendKey};
+use super::{ConnectionKey, EndpointId, Engine, FetchKey, GroupKey, JobKey, LinkKey, RequestKey, SendKey, Tags};
 use crate::clock::Time;
 use crate::memory::{Data, Served};
 use crate::{Error, Result};
@@ -44,8 +44,7 @@ pub(super) enum State {
     /// It has no buffer in use, so it can end at any time.
     Detached,
     /// Among the posted receives.
-    Posted,
-    PostedByLibrary,
+    Posted(Tags),
     /// In a connection's queue, with nothing sent.
     Waiting(ConnectionKey),
     /// In a packet on its way out.
@@ -274,7 +273,9 @@ impl Engine {
 
     /// Forgets a receive if no message has matched it, and says whether that was so.
     pub fn retract(&mut self, key: RequestKey) -> bool {
-        let Some(request) = self.requests.all.get_mut(key).filter(|it| it.state == State::Posted) else { return false };
+        let Some(request) = self.requests.all.get_mut(key).filter(|it| it.state == State::Posted(Tags::Caller)) else {
+            return false;
+        };
         (request.token, request.is_watched) = (None, false);
         self.cancel(key, Error::Cancelled);
         self.collect(key);

@@ -1,5 +1,8 @@
 //! Buffers for held payloads, kept for reuse so that steady traffic allocates nothing.
 
+use laneway_plugin_api::Span;
+
+use super::copy;
 use crate::wire::Bytes;
 
 /// The most bytes kept idle.
@@ -19,6 +22,34 @@ impl Spares {
         if length > bytes.inline_size() {
             *bytes = Bytes::from_vec(self.take_heap(length));
         }
+    }
+
+    /// Makes a buffer a copy of `data`.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub unsafe fn fill(&mut self, bytes: &mut Bytes, data: Span) {
+        if bytes.spilled() || data.length > bytes.inline_size() {
+            // SAFETY: the caller vouches for the data.
+            return unsafe { self.fill_heap(bytes, data) };
+        }
+        // SAFETY: the buffer has this much room, which is filled at once.
+        unsafe {
+            bytes.set_len(data.length);
+            copy(data.address, bytes.as_mut_ptr(), data.length);
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn fill_heap(&mut self, bytes: &mut Bytes, data: Span) {
+        let mut heap = self.take_heap(data.length);
+        // SAFETY: the vector has this much room, and the caller vouches for the data.
+        unsafe {
+            copy(data.address, heap.as_mut_ptr(), data.length);
+            heap.set_len(data.length);
+        }
+        *bytes = Bytes::from_vec(heap);
     }
 
     /// An empty buffer with room for `length` bytes on the heap, where it stays put when its owner moves.

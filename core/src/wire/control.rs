@@ -65,6 +65,7 @@ impl From<&Error> for Fault {
     }
 }
 
+#[doc(hidden)]
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Error {
         match fault {

@@ -68,7 +68,6 @@ pub extern "C" fn ucp_am_send_nbx(
             // SAFETY: the client's header has the length that it states.
             _ => unsafe { std::slice::from_raw_parts(header, header_length) },
         };
-        let _entered = endpoint.worker.enter();
         let call = endpoint.call(params, Kind::Plain);
         post!(call, Data::source(memory, count), |data| endpoint.inner.send_active(word, header, data))
     })

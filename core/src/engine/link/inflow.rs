@@ -70,23 +70,13 @@ impl Engine {
             .map(|link| link.connection)
     }
 
-    /// Reads the frame that `events` begins with, and maybe more of its link's. Returns how many it read.
-    ///
     /// # Safety
-    /// The frames' data must be readable. It is only ever copied, since a peer may be changing it.
-    #[inline(always)]
-    pub(in crate::engine) unsafe fn on_frames(&mut self, key: LinkKey, first: &Event, events: &[Event]) -> usize {
-        if let Some(connection) = self.between_messages(key)
-            // SAFETY: the caller vouches for the data.
-            && let taken @ 1.. = unsafe { self.receive_run(connection, Header::from_head(first.head), events) }
-        {
-            return taken;
-        }
+    /// The frame's data must be readable. It is only ever copied, since a peer may be changing it.
+    pub(in crate::engine) unsafe fn on_frame(&mut self, key: LinkKey, frame: &Event) {
         // SAFETY: the caller vouches for the data.
-        if let Err(violation) = unsafe { self.read_frame(key, first) } {
+        if let Err(violation) = unsafe { self.read_frame(key, frame) } {
             self.punish(key, violation);
         }
-        1
     }
 
     #[cold]
@@ -94,7 +84,6 @@ impl Engine {
         self.break_link(key, &format!("the peer broke the protocol: {what}"));
     }
 
-    #[inline(never)]
     unsafe fn read_frame(&mut self, key: LinkKey, frame: &Event) -> Result<(), Violation> {
         let (header, unplaced) = (Header::from_head(frame.head), frame.value);
         let data = Span { address: frame.data.data.cast_mut(), length: frame.data.length };

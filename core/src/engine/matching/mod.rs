@@ -12,6 +12,34 @@ mod unexpected;
 pub(super) use posted::{Posted, Receive};
 pub(super) use unexpected::Unexpected;
 
+use crate::wire::Kind;
+
+/// The two sets of tags, which never match each other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tags {
+    Caller,
+    Library,
+}
+
+impl Tags {
+    #[inline(always)]
+    pub(super) fn of(kind: Kind) -> Tags {
+        if kind == Kind::LIBRARY { Tags::Library } else { Tags::Caller }
+    }
+
+    #[inline(always)]
+    pub(super) fn kind(self) -> Kind {
+        if self == Tags::Library { Kind::LIBRARY } else { Kind::TAGGED }
+    }
+}
+
+/// Where the messages of one set of tags are matched.
+#[derive(Default)]
+pub(super) struct Queues {
+    pub posted: Posted,
+    pub unexpected: Unexpected,
+}
+
 /// How many entries a search looks at before it turns to the index.
 const NEAR: usize = 4;
 

@@ -91,6 +91,10 @@ impl Unexpected {
         }
     }
 
+    pub fn take(&mut self, pattern: &Pattern) -> Option<Arrival> {
+        self.find(pattern).and_then(|key| self.remove(key))
+    }
+
     pub fn get(&self, key: UnexpectedKey) -> Option<&Arrival> {
         self.messages.get(key).map(|(arrival, _)| arrival)
     }

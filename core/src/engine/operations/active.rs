@@ -65,29 +65,36 @@ impl Engine {
 
     /// The oldest active message, if it has this id. It counts against the cap until it is handed over.
     #[inline(always)]
-    pub fn next_active(&mut self, id: u64, hands_over: bool) -> Option<Box<Arrival>> {
-        let arrival = self.active.queue.front_mut().filter(|arrival| arrival.word == id)?;
-        if hands_over {
-            self.room.release(std::mem::take(&mut arrival.charge));
-        }
+    pub fn next_active(&mut self, id: u64) -> Option<Box<Arrival>> {
+        self.active.queue.front().filter(|arrival| arrival.word == id)?;
         self.active.queue.pop_front()
     }
 
+    /// The oldest of any id, handed over.
     #[inline(always)]
     pub fn next_of_any_id(&mut self) -> Option<Box<Arrival>> {
-        self.next_active(self.next_active_id()?, true)
+        self.active.queue.pop_front().map(|arrival| self.hand_over_active(arrival))
     }
 
-    pub fn hand_over_active(&mut self, arrival: &mut Arrival) {
+    #[inline(always)]
+    pub fn hand_over_active(&mut self, mut arrival: Box<Arrival>) -> Box<Arrival> {
         self.room.release(std::mem::take(&mut arrival.charge));
+        arrival
     }
 
     /// Takes back a message that was handed over and needs no answer.
     #[inline(always)]
-    pub fn reuse(&mut self, mut arrival: Box<Arrival>) {
-        if arrival.is_on_heap() {
-            self.spares.give(std::mem::take(&mut arrival.bytes));
+    pub fn reuse(&mut self, arrival: Box<Arrival>) {
+        let idle = &mut self.active.idle;
+        if !arrival.is_on_heap() && idle.len() < idle.capacity() {
+            return idle.push(arrival);
         }
+        self.reuse_slowly(arrival);
+    }
+
+    #[inline(never)]
+    fn reuse_slowly(&mut self, mut arrival: Box<Arrival>) {
+        self.spares.give(std::mem::take(&mut arrival.bytes));
         if self.active.idle.len() < IDLE_BOXES {
             self.active.idle.push(arrival);
         }

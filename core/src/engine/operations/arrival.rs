@@ -66,13 +66,11 @@ impl Arrival {
         Box::new(Arrival::eager(EndpointId::default(), Kind::ACTIVE, 0, 0, Bytes::new()))
     }
 
-    /// Makes it an active message with no bytes yet.
+    /// Makes it an active message, whose bytes are to be replaced.
     #[inline(always)]
     pub(super) fn refill(&mut self, source: EndpointId, id: u64, header: usize, length: usize) {
         (self.source, self.word, self.length, self.header, self.kind, self.body) =
             (source, id, length, header as u32, Kind::ACTIVE, Body::Eager);
-        // SAFETY: bytes need no dropping.
-        unsafe { self.bytes.set_len(0) };
     }
 
     /// Moves it out, and leaves an empty eager message.

@@ -9,8 +9,8 @@ use laneway_plugin_api::abi::Event;
 use super::Arrival;
 use super::synchronous::ID;
 use crate::engine::connection::{Room, cost_of};
-use crate::engine::link::append;
-use crate::engine::matching::{Posted, Receive, Unexpected};
+
+use crate::engine::matching::{Posted, Queues, Receive, Tags, Unexpected};
 use crate::engine::progress::BATCH;
 use crate::engine::requests::Requests;
 use crate::engine::{ConnectionKey, EndpointId, Engine, Status};
@@ -69,11 +69,10 @@ unsafe fn take_run(
 
 #[inline(always)]
 fn hold(arrival: &mut Arrival, spares: &mut Spares, room: &mut Room, Frame { data, .. }: Frame) {
-    spares.make_room(&mut arrival.bytes, data.length);
-    // SAFETY: a frame is readable.
-    unsafe { append(&mut arrival.bytes, data) };
     arrival.charge = cost_of(data.length);
     room.hold(arrival.charge);
+    // SAFETY: a frame is readable.
+    unsafe { spares.fill(&mut arrival.bytes, data) };
 }
 
 /// Gives a message to the oldest receive, if that matches and a copy is all that it takes.
@@ -119,26 +118,27 @@ fn keep(unexpected: &mut Unexpected, spares: &mut Spares, room: &mut Room, from:
 }
 
 impl Engine {
-    /// Takes as many of the first events as the fast path can, and returns how many. The first is a frame with this
-    /// `header`, of the link on which the connection's messages arrive, which is between packets.
+    /// Takes as many of a port's first events as the fast path can, and returns how many.
     ///
     /// # Safety
     /// The frames' data must be readable, here and in each kind's function.
     #[inline(always)]
-    pub(in crate::engine) unsafe fn receive_run(
-        &mut self,
-        key: ConnectionKey,
-        header: Header,
-        events: &[Event],
-    ) -> usize {
+    pub(in crate::engine) unsafe fn receive_run(&mut self, port: usize, events: &[Event]) -> usize {
+        let Some(first) = events.first().filter(|first| first.kind == Event::FRAME) else { return 0 };
+        let Some(key) = self.between_messages(self.ports.link(port, first.link)) else { return 0 };
+        let Header { kind, prefix, .. } = Header::from_head(first.head);
         // SAFETY: the caller vouches for the data.
         unsafe {
-            match header.kind {
-                Kind::TAGGED | Kind::LIBRARY => self.tagged_run(key, header.kind, events),
-                Kind::ACTIVE => self.active_run(key, header.prefix, events),
+            if kind == Kind::TAGGED
+                && let taken @ 1.. = self.expected_run(key, events)
+            {
+                return taken;
+            }
+            match kind {
+                Kind::TAGGED | Kind::LIBRARY => self.tagged_run(key, kind, events),
+                Kind::ACTIVE => self.active_run(key, prefix, events),
                 Kind::STREAM => self.stream_run(key, events),
                 Kind::SYNCHRONOUS => self.synchronous_run(key, events),
-
                 _ => 0,
             }
         }
@@ -146,8 +146,8 @@ impl Engine {
 
     /// Tagged messages that match the receives in the order of their posting.
     #[inline(always)]
-    pub(in crate::engine) unsafe fn expected_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
-        let Engine { connections, posted, requests, .. } = self;
+    unsafe fn expected_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
+        let Engine { connections, matching: [Queues { posted, .. }, _], requests, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         // SAFETY: the caller vouches for the data.
         let taken = unsafe {
@@ -166,15 +166,16 @@ impl Engine {
     /// Tagged messages that match in any order, or not yet.
     #[inline(never)]
     unsafe fn tagged_run(&mut self, key: ConnectionKey, kind: Kind, events: &[Event]) -> usize {
-        let Engine { connections, posted, unexpected, library, requests, spares, room, .. } = self;
-        let (posted, unexpected) =
-            if kind == Kind::TAGGED { (posted, unexpected) } else { (&mut library.0, &mut library.1) };
+        let Engine { connections, matching, requests, spares, room, .. } = self;
+        let Queues { posted, unexpected } = &mut matching[Tags::of(kind) as usize];
         let Some(connection) = connections.get_mut(key) else { return 0 };
         let peer = connection.id;
         let take = |frame: Frame| {
+            if match_in_turn(posted, requests, &peer, frame) {
+                return true;
+            }
             if !posted.lacks(frame.word, peer.origin) {
-                return match_in_turn(posted, requests, &peer, frame)
-                    || match_out_of_turn(posted, requests, peer, frame);
+                return match_out_of_turn(posted, requests, peer, frame);
             }
             keep(unexpected, spares, room, (peer, kind), frame);
             true
@@ -188,7 +189,7 @@ impl Engine {
     /// Synchronous messages that match in turn. Their sender hears of them all at once.
     #[inline(never)]
     unsafe fn synchronous_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
-        let Engine { connections, posted, requests, .. } = self;
+        let Engine { connections, matching: [Queues { posted, .. }, _], requests, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         let mut ids = [[0; ID]; BATCH];
         let mut places = ids.iter_mut();

@@ -3,7 +3,7 @@
 use super::{Arrival, Body};
 use crate::Error;
 use crate::engine::connection::Message;
-use crate::engine::matching::{Pattern, Posted, Receive, Unexpected};
+use crate::engine::matching::{Pattern, Posted, Queues, Receive, Tags, Unexpected};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Selector, Started, Status};
 use crate::memory::{Data, copy};
@@ -36,8 +36,8 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn send(&mut self, id: EndpointId, tag: u64, data: Data) -> Started {
-        self.send_plain(id, Kind::TAGGED, tag, data)
+    pub fn send(&mut self, id: EndpointId, tags: Tags, tag: u64, data: Data) -> Started {
+        self.send_plain(id, tags.kind(), tag, data)
     }
 
     /// Sends a message only if it can be copied out at once.
@@ -47,24 +47,25 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn receive(&mut self, selector: Selector, from: Option<EndpointId>, sink: Data) -> RequestKey {
+    pub fn receive(&mut self, tags: Tags, selector: Selector, from: Option<EndpointId>, sink: Data) -> RequestKey {
         let pattern = Pattern::of(selector, from);
-        if !self.unexpected.is_empty()
-            && let Some(request) = self.receive_unexpected(pattern, sink.rebuilt())
+        if !self.matching[tags as usize].unexpected.is_empty()
+            && let Some(request) = self.receive_unexpected(tags, pattern, sink.rebuilt())
         {
             return request;
         }
         if let Some(Err(error)) = from.map(|id| self.expect_from(id)) {
             return self.ended(Status::default(), Err(error));
         }
-        let request = self.requests.add(State::Posted, Status::default());
-        self.posted.push(Receive { pattern, request, sink });
+        let request = self.requests.add(State::Posted(tags), Status::default());
+        self.matching[tags as usize].posted.push(Receive { pattern, request, sink });
         request
     }
 
     #[inline(never)]
-    fn receive_unexpected(&mut self, pattern: Pattern, sink: Data) -> Option<RequestKey> {
-        if let Some(arrival) = self.unexpected.first_if_matching(&pattern)
+    fn receive_unexpected(&mut self, tags: Tags, pattern: Pattern, sink: Data) -> Option<RequestKey> {
+        let unexpected = &mut self.matching[tags as usize].unexpected;
+        if let Some(arrival) = unexpected.first_if_matching(&pattern)
             && let Some(into) = sink.flat().filter(|_| sink.length >= arrival.length)
         {
             // SAFETY: a message with no key is held whole, with no header, and the buffer is long enough.
@@ -74,47 +75,23 @@ impl Engine {
             if arrival.is_on_heap() {
                 self.spares.give(std::mem::take(&mut arrival.bytes));
             }
-            self.unexpected.drop_first();
+            unexpected.drop_first();
             return Some(request);
         }
-        self.receive_any_unexpected(pattern, sink)
+        self.receive_any_unexpected(tags, pattern, sink)
     }
 
     #[inline(never)]
-    fn receive_any_unexpected(&mut self, pattern: Pattern, sink: Data) -> Option<RequestKey> {
-        let key = self.unexpected.find(&pattern)?;
-        let arrival = self.unexpected.remove(key)?;
+    fn receive_any_unexpected(&mut self, tags: Tags, pattern: Pattern, sink: Data) -> Option<RequestKey> {
+        let arrival = self.matching[tags as usize].unexpected.take(&pattern)?;
         Some(self.receive_claimed(arrival, sink))
-    }
-
-    #[inline(always)]
-    pub fn send_library(&mut self, id: EndpointId, tag: u64, data: Data) -> Started {
-        self.send_plain(id, Kind::LIBRARY, tag, data)
-    }
-
-    #[inline]
-    pub fn receive_library(&mut self, tag: u64, from: Option<EndpointId>, sink: Data) -> RequestKey {
-        let (pattern, unexpected) = (Pattern::of(tag.into(), from), &mut self.library.1);
-        if !unexpected.is_empty()
-            && let Some(arrival) = unexpected.find(&pattern).and_then(|key| unexpected.remove(key))
-        {
-            return self.receive_claimed(arrival, sink);
-        }
-        if let Some(Err(error)) = from.map(|id| self.expect_from(id)) {
-            return self.ended(Status::default(), Err(error));
-        }
-        let request = self.requests.add(State::PostedByLibrary, Status::default());
-        self.library.0.push(Receive { pattern, request, sink });
-        request
     }
 
     /// Where messages of this kind are matched.
     #[inline]
     pub(in crate::engine) fn queues(&mut self, kind: Kind) -> (&mut Posted, &mut Unexpected) {
-        match kind {
-            Kind::LIBRARY => (&mut self.library.0, &mut self.library.1),
-            _ => (&mut self.posted, &mut self.unexpected),
-        }
+        let Queues { posted, unexpected } = &mut self.matching[Tags::of(kind) as usize];
+        (posted, unexpected)
     }
 
     #[inline]
@@ -128,22 +105,23 @@ impl Engine {
         let connection = &mut self.connections[key];
         if std::mem::take(&mut connection.was_named) {
             let origin = connection.id.origin;
-            for request in [self.posted.take_from(origin), self.library.0.take_from(origin)].concat() {
+            for request in self.matching.each_mut().map(|queues| queues.posted.take_from(origin)).concat() {
                 self.finish(request, Err(error.clone()));
             }
         }
     }
 
     pub fn probe(&mut self, selector: Selector, from: Option<EndpointId>) -> Option<Status> {
-        let key = self.unexpected.find(&Pattern::of(selector, from))?;
-        self.unexpected.get(key).map(Arrival::status)
+        let unexpected = &mut self.matching[Tags::Caller as usize].unexpected;
+        let key = unexpected.find(&Pattern::of(selector, from))?;
+        unexpected.get(key).map(Arrival::status)
     }
 
     pub fn claim(&mut self, selector: Selector, from: Option<EndpointId>) -> Option<Arrival> {
-        let key = self.unexpected.find(&Pattern::of(selector, from))?;
-        let arrival = self.unexpected.remove(key).map(|arrival| self.hand_over(arrival));
+        let arrival = self.matching[Tags::Caller as usize].unexpected.take(&Pattern::of(selector, from))?;
+        let arrival = self.hand_over(arrival);
         self.settle();
-        arrival
+        Some(arrival)
     }
 
     pub(super) fn match_or_keep(&mut self, arrival: Arrival) {
