@@ -33,7 +33,7 @@ impl Copier {
     #[inline]
     pub fn copy(&mut self, data: &[u8], room: &mut [u8]) {
         if data.len() < SHORTEST || !cfg!(target_arch = "x86_64") {
-            return copy(false, data, room);
+            return room[..data.len()].copy_from_slice(data);
         }
         let start = self.is_on_trial().then(Instant::now);
         copy(self.streams, data, room);
@@ -63,7 +63,13 @@ impl Copier {
 
 fn copy(streams: bool, data: &[u8], room: &mut [u8]) {
     if !streams {
-        return room[..data.len()].copy_from_slice(data);
+        // In one piece, Zen 3 crawls if the room lies just further into its page than the data.
+        let crawls = (1..32).contains(&(room.as_ptr().addr().wrapping_sub(data.as_ptr().addr()) % 4096));
+        let piece = if crawls { SHORTEST } else { usize::MAX };
+        return data
+            .chunks(piece)
+            .zip(room[..data.len()].chunks_mut(piece))
+            .for_each(|(from, to)| to.copy_from_slice(from));
     }
     let (lead, lines) = room.as_rchunks_mut::<LINE>();
     let (first, rest) = data.split_at(lead.len());

@@ -1,41 +1,18 @@
 //! A description of a user's buffer, and the CPU's copies into and out of it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+mod classes;
+mod codec;
 use std::ptr;
 
-use laneway_plugin_api::{Class, Pointer, Span};
+pub(crate) use classes::Classes;
+pub(crate) use codec::Codec;
+use codec::run;
+pub use codec::{Pack, Unpack};
+use laneway_plugin_api::Span;
 use smallvec::{SmallVec, smallvec};
 
-use crate::planner::Buffer;
+use super::copy;
 use crate::{Error, Result};
-
-/// A datatype that turns itself into bytes, a part at a time. See [`Packed`](crate::Packed).
-pub trait Pack: Send + 'static {
-    /// How many bytes it packs to.
-    fn packed_len(&self) -> usize;
-
-    /// Fills `into` with the bytes from `offset` on. Parts may come in any order, and more than once.
-    ///
-    /// It runs inside the worker, which it must not call. An error fails the request.
-    fn pack(&mut self, offset: usize, into: &mut [u8]) -> Result<(), Box<dyn std::error::Error>>;
-}
-
-/// A datatype that fills itself from bytes, a part at a time. See [`Unpacked`](crate::Unpacked).
-pub trait Unpack: Send + 'static {
-    /// The most bytes that it takes.
-    fn packed_len(&self) -> usize;
-
-    /// Takes the bytes from `offset` on. Parts may come in any order.
-    ///
-    /// It runs inside the worker, which it must not call. An error fails the request.
-    fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<(), Box<dyn std::error::Error>>;
-}
-
-/// What a packed buffer's description points to.
-pub(crate) enum Codec {
-    Pack(*mut dyn Pack),
-    Unpack(*mut dyn Unpack),
-}
 
 pub(crate) type Spans = SmallVec<[Span; 2]>;
 
@@ -314,92 +291,5 @@ impl Data {
     fn codec(&self) -> Option<&Codec> {
         // SAFETY: the maker keeps the codec valid.
         self.is_packed().then(|| unsafe { &*self.address.cast::<Codec>() })
-    }
-}
-
-/// Runs a user's function in the middle of a protocol step, which must finish whatever the function does.
-fn run(name: &str, function: impl FnOnce() -> Result<(), Box<dyn std::error::Error>>) -> Result<()> {
-    let outcome = catch_unwind(AssertUnwindSafe(|| function().map_err(|error| error.to_string())));
-    outcome
-        .unwrap_or_else(|_| Err("it panicked".into()))
-        .map_err(|cause| Error::failed(format_args!("{name} failed: {cause}")))
-}
-
-/// Copies bytes, the usual few of them without a call. The two may overlap, as they can when a region is put to itself.
-///
-/// # Safety
-/// Both must be valid for `length` bytes.
-#[inline(always)]
-pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
-    // SAFETY: the caller vouches for `length` bytes, and the two words lie within them.
-    unsafe {
-        if (8..=16).contains(&length) {
-            let words = [0, length - 8].map(|at| (at, from.add(at).cast::<u64>().read_unaligned()));
-            for (at, word) in words {
-                to.add(at).cast::<u64>().write_unaligned(word);
-            }
-        } else {
-            ptr::copy(from, to, length);
-        }
-    }
-}
-
-/// The classes that a worker has met, so that a buffer's description can hold a small number.
-pub(crate) struct Classes(Vec<Class>);
-
-impl Default for Classes {
-    fn default() -> Classes {
-        Classes(vec![Class::HOST])
-    }
-}
-
-impl Classes {
-    /// `data`, known to be of `class`. Host memory is one class here: only staging cares whether it is pinned.
-    pub fn assign(&mut self, data: Data, class: Class) -> Result<Data> {
-        let class = if class.is_host() { Class::HOST } else { class };
-        let index = self.0.iter().position(|&known| known == class).unwrap_or(self.0.len());
-        if index == UNKNOWN as usize {
-            return Err(Error::failed("the memory engines name too many classes of memory"));
-        }
-        if index == self.0.len() {
-            self.0.push(class);
-        }
-        Ok(Data { class: index as u32, ..data })
-    }
-
-    /// `data`, of the class that `ask` finds. A list's run in the same allocation as the one before needs no question.
-    pub fn detect(&mut self, data: Data, ask: impl Fn(*const u8) -> Option<Pointer>) -> Result<Data> {
-        let class_of =
-            |found: &Option<Pointer>| found.map(|it| it.class).filter(|it| !it.is_host()).unwrap_or(Class::HOST);
-        let Some([first, rest @ ..]) = data.as_list().map(|list| &list.spans[..]) else {
-            return self.assign(data, if data.length == 0 { Class::HOST } else { class_of(&ask(data.address)) });
-        };
-        let mut found = ask(first.address);
-        let class = class_of(&found);
-        let strain = |all: usize, (span, it): (&Span, Span)| {
-            let offset = span.address.addr().wrapping_sub(it.address.addr());
-            all | offset | it.length.wrapping_sub(1).wrapping_sub(offset)
-        };
-        // Nearly always they are all in one, which a loop with no branches shows.
-        let is_whole = |it: Pointer| rest.iter().map(|span| (span, it.allocation)).fold(0, strain) as isize >= 0;
-        for span in if found.is_some_and(is_whole) { &[] } else { rest } {
-            let holds =
-                |it: &Pointer| span.address.addr().wrapping_sub(it.allocation.address.addr()) < it.allocation.length;
-            if !found.as_ref().is_some_and(holds) {
-                found = ask(span.address);
-                if class_of(&found) != class {
-                    return Err(Error::invalid(format_args!("a list mixes {class} and {} memory", class_of(&found))));
-                }
-            }
-        }
-        self.assign(data, class)
-    }
-
-    #[inline]
-    pub fn buffer(&self, data: &Data) -> Buffer {
-        // The kernel and adapters reach another's memory by the page, so smaller runs each cost a whole one.
-        const PAGE: usize = 4096;
-        let in_crumbs = data.as_list().is_some_and(|list| data.length / list.spans.len() < PAGE);
-        Buffer { class: self.0[data.class as usize], scattered: data.is_packed() || in_crumbs }
     }
 }

@@ -1,0 +1,62 @@
+//! The CPU's copy.
+
+use std::ptr;
+
+/// Up to this length, C libraries copy by a loop, and beyond it by the processor's string instruction.
+const LOOPED: usize = 2048;
+
+/// Copies bytes, the usual few of them without a call. The two may overlap, as they can when a region is put to itself.
+///
+/// # Safety
+/// Both must be valid for `length` bytes.
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller vouches for `length` bytes, and the two words lie within them.
+    unsafe {
+        if (8..=16).contains(&length) {
+            let words = [0, length - 8].map(|at| (at, from.add(at).cast::<u64>().read_unaligned()));
+            for (at, word) in words {
+                to.add(at).cast::<u64>().write_unaligned(word);
+            }
+        } else {
+            copy_any(from, to, length);
+        }
+    }
+}
+
+/// On AMD's Zen 3, the string instruction runs at a tenth of its speed or less if the destination lies under 32 bytes
+/// further into its page than the source. So does a long block from `malloc`, against a region.
+#[inline(never)]
+unsafe fn copy_any(from: *const u8, to: *mut u8, length: usize) {
+    let ahead = to.addr().wrapping_sub(from.addr());
+    // SAFETY: the caller vouches for `length` bytes. Pieces go in order only if none overwrites a later one's source.
+    unsafe {
+        if length <= LOOPED || !(1..32).contains(&(ahead % 4096)) || ahead < length {
+            return ptr::copy(from, to, length);
+        }
+        for at in (0..length).step_by(LOOPED) {
+            ptr::copy(from.add(at), to.add(at), LOOPED.min(length - at));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_moves_what_memmove_does_at_any_distance_and_overlap() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let bytes: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(1 << 15).collect();
+        for _ in 0..1000 {
+            let [from, to] = [(); 2].map(|()| random.usize(..4) * 4096 + random.usize(..40));
+            let length = random.usize(..12_000) >> random.u32(..11);
+            let (mut ours, mut right) = (bytes.clone(), bytes.clone());
+            let base = ours.as_mut_ptr();
+            // SAFETY: both ranges lie within the vector.
+            unsafe { copy(base.add(from), base.add(to), length) };
+            right.copy_within(from..from + length, to);
+            assert!(ours == right, "{length} bytes from {from} to {to}");
+        }
+    }
+}
