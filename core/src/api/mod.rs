@@ -1,6 +1,7 @@
 //! The safe API. It owns the engine, and runs handlers, callbacks and wakers with no borrow of it held.
 
 mod buffer;
+mod datatype;
 mod device;
 mod endpoint;
 mod handle;
@@ -15,7 +16,8 @@ mod scope;
 mod upcalls;
 mod worker;
 
-pub use buffer::{Buffer, List, Packed, Raw, Sink, Source, Unpacked};
+pub use buffer::{Buffer, List, Raw, Sink, Source};
+pub use datatype::{Packed, Unpacked};
 pub use device::{After, Element, Reduce};
 pub use endpoint::Endpoint;
 pub use handle::Handle;

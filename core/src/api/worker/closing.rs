@@ -1,0 +1,62 @@
+//! The end of a worker.
+
+use std::mem::ManuallyDrop;
+use std::time::Duration;
+
+use rustix::process::getpid;
+
+use super::Worker;
+use crate::clock::{self, Time};
+use crate::{Error, Result};
+
+/// The least time that links get to end by force, since a worker whose links have not must be leaked.
+const ABORT: Duration = Duration::from_secs(1);
+
+impl Worker {
+    /// Waits for the operations under way, such as detached sends, and then ends as dropping does.
+    ///
+    /// Both steps together take at most the setting `close_timeout`; past that, this fails with [`Error::TimedOut`].
+    pub fn close(self) -> Result<()> {
+        let deadline = clock::after(self.context.settings().close_timeout());
+        let is_idle = !self.is_own() || self.progress_until(deadline, |_| !self.engine().has_work());
+        if self.leave(deadline) && is_idle { Ok(()) } else { Err(Error::TimedOut) }
+    }
+
+    /// Whether this is the process that made it, and not a forked child.
+    pub(in crate::api) fn is_own(&self) -> bool {
+        self.process == getpid()
+    }
+
+    /// Ends every link, and says whether all that they took was delivered by `deadline`.
+    fn leave(&self, deadline: Time) -> bool {
+        if !self.is_own() || self.engine().is_leaving() {
+            return true;
+        }
+        self.mailbox.close();
+        self.engine().leave();
+        let is_quiet = |_| self.engine().is_quiet();
+        let has_delivered = self.progress_until(deadline, is_quiet);
+        if !has_delivered {
+            log!(warn, "a worker closed before its peers had taken all that it sent; `close_timeout` sets the wait");
+            self.engine().abort_links();
+            self.progress_until(clock::after(self.context.settings().close_timeout().max(ABORT)), is_quiet);
+        }
+        // A callback that posts again, whatever its outcome, must not keep the worker alive.
+        self.run_upcalls();
+        has_delivered
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.leave(clock::after(self.context.settings().close_timeout()));
+        // A forked child must leave its parent's links alone, and a peer that is stopped in mid-copy its buffers.
+        if self.is_own() && self.engine().is_quiet() {
+            // SAFETY: this is the last use of both.
+            unsafe {
+                ManuallyDrop::drop(&mut self.engine);
+                ManuallyDrop::drop(&mut self.upcalls);
+            }
+        }
+    }
+}
