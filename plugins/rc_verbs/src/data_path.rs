@@ -40,6 +40,7 @@ impl DataPath for Verbs {
     type Queue = Queue;
     type Options = ();
 
+    const BUNDLES: bool = true;
     const SETTINGS: &'static [Setting] = settings!();
 
     fn assess(site: &Site, _: &Values) -> Result<Option<(Profile, ())>> {

@@ -28,6 +28,10 @@ pub trait DataPath: Sized + Send + 'static {
     /// Whether a peer's requests still succeed once this end's queue has stopped.
     const IS_CONNECTIONLESS: bool = false;
 
+    /// Whether a request costs so much that the short frames of a long burst should wait to share one. Such a data
+    /// path must always [have room](DataPath::has_room).
+    const BUNDLES: bool = false;
+
     /// The plugin's settings: [`settings!`](crate::settings), with any of its own.
     const SETTINGS: &'static [Setting];
 
@@ -131,12 +135,16 @@ impl Profile {
 
 /// A link's number with its generation, which tells it from earlier links of that number.
 ///
-/// Every send has the receiver's name for its link as the immediate. Only the port that made a name looks inside it,
+/// Every send has the receiver's name for its link as the immediate. Only ports look inside a name,
 /// so a data path carries its four bytes as they are, with no change of byte order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Name(pub u32);
 
 impl Name {
+    /// Generations count from 1 to this, which leaves the top bit to mark a bundle.
+    pub(crate) const GENERATIONS: u16 = 0x7fff;
+    const BUNDLE: u32 = 1 << 31;
+
     pub(crate) fn new(link: u16, generation: u16) -> Name {
         Name(u32::from(generation) << 16 | u32::from(link))
     }
@@ -149,6 +157,21 @@ impl Name {
 
     pub(crate) fn generation(self) -> u16 {
         (self.0 >> 16) as u16
+    }
+
+    /// The immediate of a bundle for this link.
+    pub(crate) fn of_bundle(self) -> Name {
+        Name(self.0 | Name::BUNDLE)
+    }
+
+    /// The link that an immediate is for.
+    pub(crate) fn of_link(self) -> Name {
+        Name(self.0 & !Name::BUNDLE)
+    }
+
+    #[inline]
+    pub(crate) fn is_of_bundle(self) -> bool {
+        self.0 & Name::BUNDLE != 0
     }
 }
 

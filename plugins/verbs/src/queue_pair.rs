@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use laneway_plugin_api::{Code, Result};
+use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::memory::not_locked;
@@ -142,7 +143,7 @@ pub unsafe fn modify(site: &Site, pair: *mut ibv_qp, mut attributes: ibv_qp_attr
 /// Bits that nobody can guess.
 pub fn random() -> Result<u64> {
     let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty())
+    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .map_err(|cause| Code::Failed.while_doing("get random bytes", cause))?;
     Ok(u64::from_ne_bytes(bytes))
 }

@@ -1,6 +1,8 @@
-//! What two ports tell each other: addresses, set-up messages, notices and keys. Integers are little-endian.
+//! What two ports tell each other: addresses, set-up messages, notices, bundles and keys.
+//!
+//! Integers are little-endian.
 
-use laneway_plugin_api::{Code, Key, Result};
+use laneway_plugin_api::{Code, Head, Key, Result};
 
 use crate::sys::{IBV_MTU_256, IBV_MTU_4096, ibv_gid};
 use crate::{Introduction, Name, Remote};
@@ -172,6 +174,38 @@ impl Notice {
     }
 }
 
+/// One of the frames that follow each other in a bundle: two bytes for the data's length, the head, and the data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bundled<'a> {
+    pub head: Head,
+    pub data: &'a [u8],
+}
+
+impl<'a> Bundled<'a> {
+    const LEAD: usize = size_of::<u16>() + size_of::<Head>();
+
+    /// Says how much of `room` it has taken, unless that is too little.
+    #[inline]
+    pub fn write(self, room: &mut [u8]) -> Option<usize> {
+        let (lead, data) = room.get_mut(..Self::LEAD + self.data.len())?.split_at_mut(Self::LEAD);
+        lead[..2].copy_from_slice(&u16::try_from(data.len()).ok()?.to_le_bytes());
+        lead[2..].copy_from_slice([self.head.0, self.head.1].map(u64::to_le_bytes).as_flattened());
+        data.copy_from_slice(self.data);
+        Some(Self::LEAD + data.len())
+    }
+
+    /// Takes one from the front of `rest`.
+    #[inline]
+    pub fn read(rest: &mut &'a [u8]) -> Option<Bundled<'a>> {
+        let mut from = Reader(rest);
+        let length = u16::from_le_bytes(from.bytes()?);
+        let head = Head(u64::from_le_bytes(from.bytes()?), u64::from_le_bytes(from.bytes()?));
+        let data;
+        (data, *rest) = from.0.split_at_checked(length.into())?;
+        Some(Bundled { head, data })
+    }
+}
+
 /// What a key opens. An access that the adapter denies ends its link, so the initiator checks this first.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Window {
@@ -230,6 +264,15 @@ mod tests {
         assert_eq!(Greeting::parse(&bytes).unwrap().to_bytes(), bytes);
         assert!((0..bytes.len()).all(|length| Greeting::parse(&bytes[..length]).is_err()));
         assert!(Greeting::parse(&[9]).unwrap_err().text().contains("version 9, and this side speaks 1"));
+    }
+
+    #[test]
+    fn a_bundled_frame_needs_all_its_bytes_to_be_written_or_read() {
+        let (frame, mut room) = (Bundled { head: Head(1, u64::MAX), data: b"abc" }, [9; 22]);
+        assert_eq!((frame.write(&mut room[..20]), frame.write(&mut room)), (None, Some(21)));
+        let mut rest = &room[..];
+        assert_eq!((Bundled::read(&mut rest), rest), (Some(frame), &[9][..]));
+        assert!((0..21).all(|length| Bundled::read(&mut &room[..length]).is_none()));
     }
 
     #[test]

@@ -97,6 +97,11 @@ impl Control {
         });
     }
 
+    /// Hangs up every file of events, as unloading the driver does.
+    pub fn unload_driver(&self) {
+        self.with(|fabric| fabric.event_files.values_mut().for_each(|file| file.writer = None));
+    }
+
     /// Refuses the doorbell pages that thread domains need, as an adapter does that has run out.
     pub fn exhaust_doorbell_pages(&self) {
         self.with(|fabric| fabric.interference.lacks_doorbell_pages = true);

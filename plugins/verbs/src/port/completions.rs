@@ -1,16 +1,14 @@
-//! What the adapter reports.
+//! Reading the two completion queues, and what follows from a request's end.
 
 use std::ffi::CStr;
 
-use laneway_plugin_api::abi::Bytes;
-use laneway_plugin_api::{Code, Error, Events, Head, LinkId, Result, Token};
+use laneway_plugin_api::{Code, Error, Events, LinkId, Result, Token};
 
-use super::link::{Links, State};
+use super::link::Links;
 use super::stock::{Stock, Then};
-use super::{GRANT, HEAD, Port, RECEIVE_BATCH, WINDOW};
+use super::{Port, RECEIVE_BATCH};
 use crate::sys::*;
-use crate::wire::Notice;
-use crate::{DataPath, Queues, Receive, Received, Sent};
+use crate::{DataPath, Queues, Sent};
 
 /// How far each completion queue has been read. Finding one empty counts as reading a whole queue's worth.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,10 +39,10 @@ impl<P: DataPath> Port<P> {
             self.sends_go_first = false;
             self.take_sent(events);
             self.take_received(events);
-        } else if self.take_received(events) == 0 {
-            self.take_sent(events);
-        } else {
+        } else if self.take_received(events) {
             self.sends_go_first = true;
+        } else {
+            self.take_sent(events);
         }
     }
 
@@ -61,49 +59,28 @@ impl<P: DataPath> Port<P> {
         Tally::count(&mut self.tally.sent, taken, most);
     }
 
+    /// Says whether anything had arrived.
     #[inline(always)]
-    fn take_received(&mut self, events: &mut Events<'_>) -> usize {
+    fn take_received(&mut self, events: &mut Events<'_>) -> bool {
+        let had_backlog = self.work_off_backlog(events);
         let (most, mut taken) = (events.room().min(RECEIVE_BATCH), 0);
-        self.path.poll_received(most, |Received { buffer, status, to, length }| {
+        self.path.poll_received(most, |received| {
             taken += 1;
-            self.receives.free.push(buffer);
-            if status != IBV_WC_SUCCESS {
-                return on_failed_receive(&mut self.links, status);
-            }
-            // SAFETY: the adapter has finished with the buffer.
-            let bytes = unsafe { self.receives.bytes(buffer) };
-            let (Some(link), Some(bytes)) = (self.links.named(to), bytes.get(..length as usize)) else { return };
-            match bytes.split_first_chunk::<HEAD>() {
-                None => on_notice(&mut self.links, to.link(), bytes, events),
-                Some((head, data)) if link.reports_frames => {
-                    // SAFETY: any 16 bytes are a head, and the buffer is not posted again before the next poll.
-                    unsafe {
-                        events.frame(to.link(), head.as_ptr().cast::<Head>().read_unaligned(), Bytes::new(data), 0)
-                    };
-                    link.owed = link.owed.wrapping_add(1);
-                    if link.owed == GRANT {
-                        self.links.schedule(to.link());
-                    }
-                }
-                Some(_) => {}
-            }
+            self.arrivals.take::<P>(received, &mut self.links, events);
         });
         Tally::count(&mut self.tally.received, taken, most);
-        taken
+        self.work_off_backlog(events);
+        had_backlog || taken > 0
     }
 
-    /// Gives the adapter the free receive buffers, none of which may still be lent as a frame.
-    pub(super) fn refill(&mut self) -> Result<()> {
-        let mut batch = [Receive { buffer: 0, local: ibv_sge::default() }; RECEIVE_BATCH];
-        let posted = self.receives.free.chunks(RECEIVE_BATCH).try_for_each(|buffers| {
-            for (receive, &buffer) in batch.iter_mut().zip(buffers) {
-                *receive = Receive { buffer, local: self.receives.entry(buffer) };
-            }
-            // SAFETY: the pool outlives the queues, and leaves a buffer alone until its completion.
-            unsafe { self.path.post_receives(&batch[..buffers.len()]) }
-        });
-        self.receives.free.clear();
-        posted.map_err(|cause| Code::Failed.while_doing("post receive buffers", cause))
+    /// Says whether there was any.
+    #[inline(always)]
+    fn work_off_backlog(&mut self, events: &mut Events<'_>) -> bool {
+        let has_backlog = P::BUNDLES && self.arrivals.has_backlog();
+        if has_backlog {
+            self.arrivals.work_off(&mut self.links, events);
+        }
+        has_backlog
     }
 }
 
@@ -166,28 +143,4 @@ fn explain(status: u32) -> Error {
             format!("a request failed with status {status}: {}", text.unwrap_or_default().to_string_lossy())
         }
     })
-}
-
-/// A failed receive does not say whose it was, but that link's next request will fail.
-#[cold]
-fn on_failed_receive<Q>(links: &mut Links<Q>, status: u32) {
-    if status != IBV_WC_WR_FLUSH_ERR {
-        links.probe_idle();
-    }
-}
-
-#[inline(never)]
-fn on_notice<Q>(links: &mut Links<Q>, id: LinkId, bytes: &[u8], events: &mut Events<'_>) {
-    let Some(link) = links.get(id) else { return };
-    match Notice::parse(bytes) {
-        Some(Notice::Credit(frames)) if frames <= WINDOW - link.credits - link.allowance => {
-            link.credits += frames;
-            if link.state == State::Answering {
-                (link.state, link.reports_frames) = (State::Open, true);
-                events.link_up(id);
-            }
-        }
-        Some(Notice::Goodbye) => links.stop(id, Code::LinkDown.because("the peer has closed the link")),
-        _ => links.stop(id, Code::Invalid.because("the peer has sent a notice that makes no sense")),
-    }
 }

@@ -35,12 +35,12 @@ impl<P: DataPath> Port<P> {
             Some(room) => room.copy_from_slice(data),
             None => return Ok(Posted::Busy),
         }
-        self.commit_buffer(id, head, data.len())
+        self.send_reserved(id, head, data.len())
     }
 
     /// Whether a link has a credit, and room for a signalled request.
     #[inline]
-    fn admits_frame(&mut self, id: LinkId) -> Result<bool> {
+    pub(super) fn admits_frame(&mut self, id: LinkId) -> Result<bool> {
         let Some(link) = self.links.open(id)? else { return Ok(false) };
         if link.credits == 0 {
             link.recall_allowance();
@@ -72,21 +72,29 @@ impl<P: DataPath> Port<P> {
     }
 
     #[inline]
-    pub(super) fn commit_buffer(&mut self, id: LinkId, head: Head, length: usize) -> Result<Posted> {
-        let is_admitted = length <= MAX_FRAME && self.admits_frame(id)?;
-        let (true, Some(buffer), Some(link)) = (is_admitted, self.reserved, self.links.get(id)) else {
+    pub(super) fn commit_buffer(&mut self, id: LinkId, head: Head, length: usize, may_hold: bool) -> Result<Posted> {
+        let (true, Some(buffer)) = (length <= MAX_FRAME && self.admits_frame(id)?, self.reserved) else {
             return Err(Code::Invalid.because("no room was reserved for this frame"));
         };
-        // SAFETY: the adapter does not have the buffer yet.
-        let (lead, data) = unsafe { self.stock.buffers.bytes(buffer) }.split_at_mut(HEAD);
-        if HEAD + length <= self.path.inline_limit(&link.queue) {
-            // SAFETY: the buffer stays reserved, and an inline send does not touch the pool.
-            let data = unsafe { std::slice::from_raw_parts(data.as_ptr(), length) };
+        // SAFETY: the adapter does not have the buffer, which stays reserved while a frame is copied out of it.
+        let data = unsafe { std::slice::from_raw_parts(self.stock.buffers.bytes(buffer)[HEAD..].as_ptr(), length) };
+        if P::BUNDLES && self.hold(id, head, data, may_hold) {
+            return Ok(Posted::Pending);
+        }
+        if self.links.open(id)?.is_some_and(|link| HEAD + length <= self.path.inline_limit(&link.queue)) {
             return self.send_allowed(id, head, data).unwrap_or_else(|| self.send_inline(id, head, data));
         }
+        self.send_reserved(id, head, length)
+    }
+
+    /// Sends an admitted frame from the reserved buffer.
+    #[inline]
+    fn send_reserved(&mut self, id: LinkId, head: Head, length: usize) -> Result<Posted> {
+        let (Some(link), Some(buffer)) = (self.links.get(id), self.reserved.take()) else { return Ok(Posted::Busy) };
+        // SAFETY: the adapter does not have the buffer yet.
+        let lead = unsafe { &mut self.stock.buffers.bytes(buffer)[..HEAD] };
         lead[..8].copy_from_slice(&head.0.to_ne_bytes());
         lead[8..].copy_from_slice(&head.1.to_ne_bytes());
-        self.reserved = None;
         link.credits -= 1;
         let local = ibv_sge { length: (HEAD + length) as u32, ..self.stock.buffers.entry(buffer) };
         let send = Request { action: Action::Send(link.to), local };

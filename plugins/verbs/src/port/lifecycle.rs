@@ -65,8 +65,8 @@ impl<P: DataPath> Port<P> {
             }
             Err(why) => self.links.stop(id, why),
         }
-        if self.receives.len() < self.links.len() * RECEIVES_PER_LINK {
-            self.receives.grow();
+        if self.arrivals.buffers.len() < self.links.len() * RECEIVES_PER_LINK {
+            self.arrivals.buffers.grow();
         }
         Ok(id)
     }
@@ -96,12 +96,8 @@ impl<P: DataPath> Port<P> {
         self.path.connect(&mut link.queue, &path, &greeting.introduction)
     }
 
-    fn tell(&mut self, id: LinkId, news: News) {
-        self.news.push_back((id, news));
-        self.links.needs_care = true;
-    }
-
     pub(super) fn part(&mut self, id: LinkId, graceful: bool) {
+        self.release_all();
         let Some(link) = self.links.get(id) else { return };
         let why = Code::LinkDown.because("the link was closed");
         link.reports_frames = false;
@@ -119,7 +115,7 @@ impl<P: DataPath> Port<P> {
             }
             _ => self.links.stop(id, why),
         }
-        self.news.retain(|&(about, _)| about != id);
+        self.news.retain(|(about, news)| *about != id || matches!(news, News::Sent(_)));
         self.do_chores_of(id);
     }
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use laneway_plugin_api::{Code, Error, LinkId, Result};
 
 use super::WINDOW;
+use super::bundling::Burst;
 use super::completions::Tally;
 use super::remote::Swap;
 use super::stock::Awaited;
@@ -56,6 +57,7 @@ pub(super) struct Link<Q> {
     pub awaited: VecDeque<Awaited>,
     /// How many send buffers they hold.
     pub buffers: usize,
+    pub burst: Burst,
     /// The peer's word that holds `to`'s generation.
     pub presence: Remote,
     /// An atomic that is a loop of compare-and-swaps.
@@ -85,6 +87,7 @@ impl<Q> Link<Q> {
             outstanding: 0,
             awaited: VecDeque::new(),
             buffers: 0,
+            burst: Burst::default(),
             presence: Remote::default(),
             swap: None,
             is_unflushed: false,
@@ -169,7 +172,7 @@ impl<Q> Links<Q> {
             self.slots.push(None);
         }
         let number = self.free[self.free.len() - 1];
-        self.generation = self.generation.checked_add(1).unwrap_or(1);
+        self.generation = self.generation % Name::GENERATIONS + 1;
         let link = make(Name::new(number, self.generation))?;
         self.free.pop();
         Ok(self.slots[usize::from(number)].insert(link))

@@ -1,8 +1,10 @@
 //! One worker's state on one port of an adapter.
 //!
-//! `lifecycle` opens and ends links, `frames` and `remote` post to them, `completions` hears back from the adapter,
-//! and `upkeep` does what is due without a call: notices, probes and deadlines.
+//! `lifecycle` opens and ends links; `frames`, `bundling` and `remote` post to them; `completions` and `arrivals` hear
+//! back from the adapter; and `upkeep` does what is due without a call: notices, probes and deadlines.
 
+mod arrivals;
+mod bundling;
 mod completions;
 mod frames;
 mod lifecycle;
@@ -23,6 +25,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use crate::device::Condition;
 use crate::pool::Pool;
 use crate::{DataPath, Queues};
+use arrivals::Arrivals;
 use completions::Tally;
 use lifecycle::Presence;
 use link::Links;
@@ -34,7 +37,7 @@ const BUFFER: usize = 8192 + 64;
 /// The most data in a frame.
 pub(crate) const MAX_FRAME: usize = BUFFER - HEAD;
 
-/// How many frames a link may send before the receiver grants more, and how many that grants at a time.
+/// How many frames or bundles a link may send before the receiver grants more, and how many that grants at a time.
 const WINDOW: u32 = 192;
 const GRANT: u32 = 64;
 /// The most receive completions that a poll takes, and the fewest buffers that are worth giving back.
@@ -54,13 +57,14 @@ pub struct Port<P: DataPath> {
     links: Links<P::Queue>,
     path: P,
     queues: Arc<Queues>,
-    /// Those that are free are the ones that the adapter does not have.
-    receives: Pool,
+    arrivals: Arrivals,
     stock: Stock,
     presence: Presence,
 
     /// The send buffer that `reserve` lends.
     reserved: Option<u32>,
+    /// The links that were sent on since the last poll, if the data path bundles.
+    bursting: Vec<LinkId>,
     news: VecDeque<(LinkId, News)>,
     tally: Tally,
     /// The last poll left the send completions for this one.
@@ -76,12 +80,14 @@ pub struct Port<P: DataPath> {
 enum News {
     Setup(Vec<u8>),
     Up,
+    /// That many held frames have left.
+    Sent(u64),
 }
 
 impl<P: DataPath> Port<P> {
     pub(crate) fn open(site: &Arc<crate::Site>, options: &P::Options) -> Result<Port<P>> {
         let adapter = &site.adapter;
-        let receives = Pool::new(adapter, BUFFER, RECEIVES_PER_LINK, Queues::RECEIVE_DEPTH)?;
+        let arrivals = Arrivals::new(Pool::new(adapter, BUFFER, RECEIVES_PER_LINK, Queues::RECEIVE_DEPTH)?);
         let (stock, presence) = (Stock::new(adapter)?, Presence::new(adapter)?);
         let queues = Arc::new(Queues::open(site)?);
         let watch = || -> rustix::io::Result<OwnedFd> {
@@ -95,10 +101,11 @@ impl<P: DataPath> Port<P> {
             links: Links::new(),
             path: P::open(&queues, options)?,
             queues,
-            receives,
+            arrivals,
             stock,
             presence,
             reserved: None,
+            bursting: Vec::new(),
             news: VecDeque::new(),
             tally: Tally::default(),
             sends_go_first: false,
@@ -107,14 +114,19 @@ impl<P: DataPath> Port<P> {
             next_look_at_events: Instant::now(),
             address: site.address.to_bytes(),
         };
-        port.refill().map(|()| port)
+        port.arrivals.refill(&mut port.path).map(|()| port)
+    }
+
+    fn tell(&mut self, id: LinkId, news: News) {
+        self.news.push_back((id, news));
+        self.links.needs_care = true;
     }
 }
 
 impl<P: DataPath> plugin::Port for Port<P> {
     #[inline]
     fn poll(&mut self, events: &mut Events<'_>, thorough: bool) {
-        if self.links.needs_care || self.receives.free.len() >= REFILL {
+        if self.links.needs_care || self.arrivals.buffers.free.len() >= REFILL {
             self.catch_up(events);
         }
         self.take_completions(events);

@@ -96,6 +96,18 @@ impl Stock {
         self.room -= requests;
     }
 
+    /// Keeps room for a request that was admitted, and is posted later.
+    pub fn set_aside<Q>(&mut self, link: &mut Link<Q>) {
+        link.outstanding += 1;
+        self.room -= 1;
+    }
+
+    /// Undoes [`Stock::set_aside`], just before the request is charged.
+    pub fn put_back<Q>(&mut self, link: &mut Link<Q>) {
+        link.outstanding -= 1;
+        self.room += 1;
+    }
+
     /// Gives a link that has none an allowance, straight after a signalled request.
     #[inline]
     pub fn allow<Q>(&mut self, link: &mut Link<Q>) {
@@ -133,6 +145,7 @@ impl Stock {
     /// Takes back all that a link holds, once its queue is closed.
     pub fn reclaim<Q>(&mut self, link: &mut Link<Q>) {
         while self.retire(link).is_some() {}
+        self.buffers.free.extend(link.burst.bundle.take().map(|bundle| bundle.buffer));
         self.room += std::mem::take(&mut link.outstanding);
     }
 }

@@ -32,7 +32,10 @@ impl<P: DataPath> Transport for Port<P> {
     }
 
     #[inline(always)]
-    fn send(&mut self, link: LinkId, head: Head, data: &[u8], _may_hold: bool) -> Result<Posted> {
+    fn send(&mut self, link: LinkId, head: Head, data: &[u8], may_hold: bool) -> Result<Posted> {
+        if P::BUNDLES && self.hold(link, head, data, may_hold) {
+            return Ok(Posted::Pending);
+        }
         match self.send_allowed(link, head, data) {
             Some(posted) => posted,
             None => self.send_signalled(link, head, data),
@@ -43,8 +46,8 @@ impl<P: DataPath> Transport for Port<P> {
         self.reserve_buffer(link)
     }
 
-    fn commit(&mut self, link: LinkId, head: Head, length: usize, _may_hold: bool) -> Result<Posted> {
-        self.commit_buffer(link, head, length)
+    fn commit(&mut self, link: LinkId, head: Head, length: usize, may_hold: bool) -> Result<Posted> {
+        self.commit_buffer(link, head, length, may_hold)
     }
 
     unsafe fn put(&mut self, link: LinkId, pieces: &[Piece], key: &Key, token: Token) -> Result<Posted> {
@@ -62,6 +65,7 @@ impl<P: DataPath> Transport for Port<P> {
     }
 
     fn flush(&mut self, link: LinkId, token: Token) -> Result<Posted> {
+        self.release_all();
         self.flush_link(link, token)
     }
 }

@@ -4,7 +4,8 @@ use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Armed, Code, Events, LinkId};
-use rustix::event::{Timespec, epoll};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventFlags};
 
 use super::link::{Link, Links, State};
 use super::stock::Then;
@@ -73,19 +74,21 @@ impl<P: DataPath> Port<P> {
     /// Starts a poll that has more to do than to take completions. News that does not fit leaves no room for frames.
     #[inline(never)]
     pub(super) fn catch_up(&mut self, events: &mut Events<'_>) {
-        if self.receives.free.len() >= REFILL
-            && let Err(why) = self.refill()
+        if self.arrivals.buffers.free.len() >= REFILL
+            && let Err(why) = self.arrivals.refill(&mut self.path)
         {
             self.links.stop_all(&why);
         }
         if !self.links.needs_care {
             return;
         }
+        self.end_bursts();
         self.links.reuse_numbers();
         for (id, news) in self.news.drain(..events.room().min(self.news.len())) {
             match news {
                 News::Setup(message) => events.setup(id, &message),
                 News::Up => events.link_up(id),
+                News::Sent(frames) => events.sent(id, frames),
             }
         }
         self.do_chores();
@@ -152,12 +155,19 @@ impl<P: DataPath> Port<P> {
 
     /// The descriptors are silenced here and not on waking, so that a message waits for no system call.
     pub(super) fn prepare_to_sleep(&mut self) -> Armed {
+        self.release_all();
         let mut ready = [MaybeUninit::uninit(); 2];
         let Ok((ready, _)) = epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default())) else {
             return Armed::Busy;
         };
         for event in ready {
-            if event.data.u64() == ADAPTER_EVENTS {
+            let is_adapters = event.data.u64() == ADAPTER_EVENTS;
+            if { event.flags }.intersects(EventFlags::ERR | EventFlags::HUP) {
+                // The adapter or its driver was removed, after which its descriptors are ready for ever.
+                let adapter = &self.queues.site.adapter;
+                let _ = epoll::delete(&self.epoll, if is_adapters { adapter.events() } else { self.queues.channel() });
+                self.links.stop_all(&Code::LinkDown.because("the adapter was removed; see the kernel's log"));
+            } else if is_adapters {
                 self.queues.site.adapter.read_events();
             } else {
                 std::iter::from_fn(|| self.queues.take_event()).for_each(|queue| self.path.woken(queue));
@@ -165,11 +175,11 @@ impl<P: DataPath> Port<P> {
         }
         self.heed_adapter();
         self.do_chores();
-        if !self.news.is_empty() || !self.path.arm() {
-            return Armed::Busy;
-        }
         if self.links.is_empty() {
             return Armed::Asleep(None);
+        }
+        if !self.news.is_empty() || self.arrivals.has_backlog() || !self.path.arm() {
+            return Armed::Busy;
         }
         let deadlines = (0..self.links.timed.len()).filter_map(|at| self.links.get(self.links.timed[at])?.deadline);
         match deadlines.fold(self.next_probe, Instant::min).checked_duration_since(Instant::now()) {

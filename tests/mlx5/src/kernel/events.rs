@@ -1,7 +1,9 @@
 //! The files from which the library reads completion events and asynchronous ones.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::RawFd;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{FromRawFd, RawFd};
 
 use crate::fabric::Fabric;
 
@@ -16,9 +18,11 @@ pub mod event {
     pub const LAST_REQUEST_REACHED: u32 = 16;
 }
 
-/// An eventfd that is readable while there are events.
+/// A pipe that is readable while there are events.
 pub struct EventFile {
     descriptor: RawFd,
+    /// Closed once the device has been removed.
+    pub writer: Option<File>,
     /// Each event's subject, by the library's name for it, and its kind.
     unread: VecDeque<(u64, u32)>,
     read: BTreeMap<u64, u32>,
@@ -26,9 +30,10 @@ pub struct EventFile {
 
 impl EventFile {
     pub fn raise(&mut self, subject: u64, kind: u32) {
+        if let Some(writer) = self.writer.as_mut().filter(|_| self.unread.is_empty()) {
+            writer.write_all(&[0]).expect("the pipe is empty");
+        }
         self.unread.push_back((subject, kind));
-        // SAFETY: the descriptor is an eventfd until this is dropped.
-        unsafe { libc::eventfd_write(self.descriptor, 1) };
     }
 
     /// The next event, as `struct ib_uverbs_async_event_desc`, which starts like a completion event.
@@ -44,17 +49,22 @@ impl EventFile {
 
     fn settle(&mut self) {
         if self.unread.is_empty() {
-            // SAFETY: as in `raise`. It does not block.
-            unsafe { libc::eventfd_read(self.descriptor, &mut 0) };
+            // SAFETY: the pipe is open until this is dropped, and does not block.
+            unsafe { libc::read(self.descriptor, [0_u8].as_mut_ptr().cast(), 1) };
         }
     }
 }
 
 impl Fabric {
     pub(super) fn new_event_file(&mut self) -> RawFd {
-        // SAFETY: the call takes no pointer.
-        let descriptor = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
-        self.event_files.insert(descriptor, EventFile { descriptor, unread: VecDeque::new(), read: BTreeMap::new() });
+        let mut ends = [0; 2];
+        // SAFETY: the call fills the array with new descriptors.
+        let (descriptor, writer) = unsafe {
+            assert_eq!(libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC | libc::O_NONBLOCK), 0);
+            (ends[0], Some(File::from_raw_fd(ends[1])))
+        };
+        let (unread, read) = Default::default();
+        self.event_files.insert(descriptor, EventFile { descriptor, writer, unread, read });
         crate::hooks::adopt(descriptor);
         descriptor
     }

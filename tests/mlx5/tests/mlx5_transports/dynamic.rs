@@ -1,26 +1,14 @@
 //! What is particular to dynamic connections.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
 
 use laneway::{Class, Worker};
 use laneway_testing::finish;
 use laneway_testing::pair::{pattern, step_until};
-use mlx5_stand_in::{Census, Control, INFINIBAND, Packet};
+use mlx5_stand_in::{Census, Control, INFINIBAND};
 
 use crate::rig::{assert_carries, assert_same, bytes, end, settle};
 use crate::setup::*;
-
-/// Starts to record the packets that leave the near device.
-fn record(control: &Control) -> Arc<Mutex<Vec<Packet>>> {
-    let packets = Arc::new(Mutex::new(Vec::new()));
-    let kept = packets.clone();
-    control.watch(move |packet| {
-        kept.lock().unwrap().extend((packet.from == NEAR).then_some(*packet));
-        None
-    });
-    packets
-}
 
 #[test]
 #[ignore = "needs libmlx5"]
@@ -85,10 +73,7 @@ fn a_sleeper_is_woken_for_each_links_turn() {
     sends[4 * 60..8 * 60].iter().for_each(|send| send.cancel());
     while !sends.iter().all(|send| send.is_done()) {
         if !hub.progress() && hub.arm().unwrap() {
-            let fd = std::os::fd::AsRawFd::as_raw_fd(&hub.descriptor().unwrap());
-            // SAFETY: there is one entry.
-            let ready = unsafe { libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, 10_000) };
-            assert_eq!(ready, 1, "the sender was not woken");
+            assert!(is_woken_within(&hub, 10_000), "the sender was not woken");
         }
     }
     assert_carries([&hub, &peers[5]], endpoints[5]);

@@ -102,6 +102,21 @@ fn a_pulled_cable_fails_both_ends_though_they_sleep_and_a_new_link_works() {
     }
 }
 
+#[test]
+#[ignore = "needs libmlx5"]
+fn unloading_the_driver_fails_a_sleepers_links_and_lets_it_sleep_again() {
+    let control = Control::take();
+    for transport in [RC, DC, VERBS] {
+        let pair = pair_on(INFINIBAND, transport, &[]);
+        pair.assert_works();
+        let (worker, receive) = (&pair.sender, pair.out().receive(1, ()));
+        control.unload_driver();
+        step_until(&[], || worker.wait(Some(Duration::from_millis(100))) && receive.is_done());
+        assert_matches!(error(receive.wait()), Error::PeerLost(why) if why.contains("removed"));
+        step_until(&[worker], || worker.arm().unwrap() && !is_woken_within(worker, 50));
+    }
+}
+
 /// A target lets a peer read after its link has ended, when the buffer is its owner's again.
 #[test]
 #[ignore = "needs libmlx5"]

@@ -1,5 +1,6 @@
-//! `rc_mlx5` and `dc_mlx5`, as they are shipped, on the software adapter.
+//! The RDMA transports, as they are shipped, on the software adapter.
 
+mod bundling;
 mod choosing;
 mod conformance;
 mod dynamic;

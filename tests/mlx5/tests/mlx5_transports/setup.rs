@@ -1,14 +1,18 @@
 //! Workers on the stand-in's devices.
 
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex};
+
 use laneway::{Endpoint, Worker};
 use laneway_testing::finish;
 use laneway_testing::pair::worker;
-use mlx5_stand_in::{Device, INFINIBAND};
+use mlx5_stand_in::{Control, Device, INFINIBAND, Packet};
 
 use crate::rig::Pair;
 
 pub const RC: &str = "rc_mlx5";
 pub const DC: &str = "dc_mlx5";
+pub const VERBS: &str = "rc_verbs";
 pub const NEAR: Device = INFINIBAND[0];
 pub const FAR: Device = INFINIBAND[1];
 
@@ -47,4 +51,22 @@ pub fn meet<'w>(ours: &'w Worker, peer: &Worker) -> Endpoint<'w> {
     endpoint.send(GREETING, ()).detach();
     finish!([ours, peer], peer.receive(GREETING, ())).unwrap();
     endpoint
+}
+
+/// Sleeps on an armed worker's descriptor.
+pub fn is_woken_within(worker: &Worker, milliseconds: i32) -> bool {
+    let fd = worker.descriptor().unwrap().as_raw_fd();
+    // SAFETY: there is one entry.
+    unsafe { libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, milliseconds) == 1 }
+}
+
+/// Starts to record the packets that leave the near device.
+pub fn record(control: &Control) -> Arc<Mutex<Vec<Packet>>> {
+    let packets = Arc::new(Mutex::new(Vec::new()));
+    let kept = packets.clone();
+    control.watch(move |packet| {
+        kept.lock().unwrap().extend((packet.from == NEAR).then_some(*packet));
+        None
+    });
+    packets
 }

@@ -54,14 +54,16 @@ fn a_sleeper_on_an_idle_link_notices_a_kill_though_the_peers_forked_child_lives_
 #[test]
 #[ignore = "needs the soft-RoCE guest"]
 fn a_stopped_peer_is_not_dead_and_its_regions_still_serve() {
+    // More than the window, and too long to share a request.
     const MESSAGES: u64 = 300;
+    const LENGTH: usize = 1100;
     let _guest = Guest::enter();
     alone(|| {
         let ours = worker(&[RXE0, WARY].concat());
         let (mut peer, endpoint) = connected_peer(&ours, RXE1, |worker, _, line| {
             let region = worker.context().register(vec![0; MIB], Access::ALL | Access::ADAPTER_ATOMIC).unwrap();
             line.say(&region.key());
-            (0..MESSAGES).for_each(|tag| _ = receive_pattern(worker, tag, 100));
+            (0..MESSAGES).for_each(|tag| _ = receive_pattern(worker, tag, LENGTH));
             assert_same(&contents(&region)[8..], &pattern(1, MIB - 8));
         });
         let remote = ours.context().unpack(&serve_and_hear(&ours, &mut peer.line)).unwrap();
@@ -75,7 +77,7 @@ fn a_stopped_peer_is_not_dead_and_its_regions_still_serve() {
         assert_eq!(end(endpoint.fetch_atomic(&remote, 0, AtomicOp::Xor(1_u64))).unwrap().value, 5);
         assert_same(&end(endpoint.get(&remote, 8, vec![0; MIB - 8])).unwrap().buffer, &pattern(1, MIB - 8));
 
-        let sends: Vec<_> = (0..MESSAGES).map(|tag| endpoint.send(tag, pattern(tag, 100))).collect();
+        let sends: Vec<_> = (0..MESSAGES).map(|tag| endpoint.send(tag, pattern(tag, LENGTH))).collect();
         serve_for(&ours, BEYOND_KEEPALIVE);
         assert!(endpoint.error().is_none() && !sends.iter().all(|send| send.is_done()));
         peer.resume();
@@ -99,7 +101,11 @@ fn senders_that_overflow_the_shared_receive_queue_wait_for_its_owner() {
     endpoints.iter().for_each(|endpoint| _ = finish!(everyone, endpoint.flush()).unwrap());
 
     for (tag, endpoint) in (0..).zip(&endpoints) {
-        (0..MESSAGES).for_each(|serial| endpoint.send_copy(tag, &serial.to_le_bytes()).detach());
+        for serial in 0..MESSAGES {
+            endpoint.send_copy(tag, &serial.to_le_bytes()).detach();
+            // With no burst, each takes a buffer of its own.
+            senders[tag as usize].progress();
+        }
     }
     let start = Instant::now();
     step_until(&everyone[..SENDERS], || start.elapsed() > BEYOND_KEEPALIVE);
