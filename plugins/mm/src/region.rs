@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use laneway_plugin_api::{Class, Code, Key, Registration, Result, Span};
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
-use rustix::io::{Errno, fcntl_dupfd_cloexec, retry_on_intr};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 
 use crate::memory::{Mapping, sealed_file};
 use crate::system::{boot, decode, encode, failed, random};
@@ -54,7 +54,7 @@ impl Regions {
         let file = sealed_file(&file_name(name), size)?;
         // Mapping is quick, so a lack of address space shows before the memory is taken.
         let mapping = Mapping::new(&file, size)?;
-        retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, size as u64))
+        reserve(&file, size as u64)
             .map_err(|errno| failed(&format!("reserve {length} bytes of shared memory"), errno))?;
 
         let address = mapping.base();
@@ -95,6 +95,21 @@ impl Regions {
     pub fn forget(&self, memory: Span) {
         self.tables().mappings.remove(&memory.address.addr());
     }
+}
+
+/// Gives a file its pages. On many kernels any signal undoes the whole call, so under a profiler's timer a long one
+/// would never succeed.
+fn reserve(file: &OwnedFd, size: u64) -> rustix::io::Result<()> {
+    let (mut done, mut step) = (0, size);
+    while done < size {
+        let length = step.min(size - done);
+        match fs::fallocate(file, FallocateFlags::empty(), done, length) {
+            Ok(()) => done += length,
+            Err(Errno::INTR) => step = (length / 2).max(4096),
+            Err(errno) => return Err(errno),
+        }
+    }
+    Ok(())
 }
 
 fn file_name(name: u64) -> String {

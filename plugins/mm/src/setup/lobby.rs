@@ -99,6 +99,10 @@ impl Lobby {
                 let socket = match net::accept_with(&self.listeners[index], SOCKET_FLAGS) {
                     Ok(socket) => socket,
                     Err(Errno::AGAIN) => break,
+                    Err(Errno::CONNABORTED | Errno::INTR) => {
+                        self.retry_at = Some(now);
+                        break;
+                    }
                     Err(errno) => return Err(failed("accept a link", errno)),
                 };
                 if count == MAX_GUESTS {

@@ -5,6 +5,7 @@ mod links;
 mod offers;
 mod regions;
 mod rig;
+mod signals;
 
 laneway_conformance::suite!(laneway_mm::entry, "memory");
 
