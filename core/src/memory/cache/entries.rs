@@ -43,7 +43,7 @@ pub(super) struct Entries {
     owned: BTreeMap<usize, usize>,
     /// Started on first use; then absent if that failed.
     watcher: Option<Option<Arc<Watcher>>>,
-    /// What [`mappings_of`] has said lately, since asking it is slow.
+    /// What [`mappings_of`] has found lately, since asking it is slow, and whether that could be watched.
     mappings: VecDeque<(Range<usize>, bool)>,
 }
 
@@ -92,16 +92,15 @@ impl Entries {
 
     fn watch(&mut self, range: &Range<usize>) -> Option<()> {
         let holds = |(known, _): &&(Range<usize>, bool)| known.start <= range.start && range.end <= known.end;
-        let (whole, is_private) = match self.mappings.iter().find(holds) {
-            Some(known) => known.clone(),
-            None => {
-                let found = mappings_of(range).ok()?;
-                self.mappings.truncate(REMEMBERED_MAPPINGS - 1);
-                self.mappings.push_front(found.clone());
-                found
-            }
-        };
-        is_private.then(|| self.watcher()?.watch(&whole).ok())?
+        if let Some((whole, was_watched)) = self.mappings.iter().find(holds).cloned() {
+            // Part of it may have been mapped anew just before the first watch.
+            return was_watched.then(|| self.watcher()?.watch(&whole).ok())?;
+        }
+        let (whole, is_private) = mappings_of(range).ok()?;
+        let is_watched = is_private && self.watcher()?.watch(&whole).is_ok();
+        self.mappings.truncate(REMEMBERED_MAPPINGS - 1);
+        self.mappings.push_front((whole, is_watched));
+        is_watched.then_some(())
     }
 
     fn remove(&mut self, key: &Key) {

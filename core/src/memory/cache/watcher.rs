@@ -7,7 +7,7 @@
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Barrier, Mutex, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -15,7 +15,10 @@ use rustix::io::Errno;
 const API: u64 = 0xaa;
 /// Lets an ordinary user open one.
 const USER_MODE_ONLY: libc::c_int = 1;
-const FEATURES: u64 = 1 << 2 | 1 << 3 | 1 << 6;
+/// The features that report remapping, discarding and unmapping.
+const EVENTS: u64 = 1 << 2 | 1 << 3 | 1 << 6;
+/// Not every architecture has this feature; AArch64 has from Linux 6.10.
+const HAS_WRITE_PROTECT_MODE: u64 = 1;
 const WRITE_PROTECT_MODE: u64 = 1 << 1;
 const REMAP_EVENT: u8 = 0x14;
 
@@ -49,6 +52,7 @@ impl Changes {
 pub(super) struct Watcher {
     descriptor: OwnedFd,
     changes: Mutex<Changes>,
+    started: Barrier,
 }
 
 impl Watcher {
@@ -61,13 +65,17 @@ impl Watcher {
         }
         // SAFETY: the descriptor is new, and has no other owner.
         let descriptor = unsafe { OwnedFd::from_raw_fd(raw as _) };
-        let watcher = Watcher { descriptor, changes: Mutex::new(Changes::NONE) };
-        watcher.control(HANDSHAKE, [API, FEATURES, 0])?;
+        let watcher = Watcher { descriptor, changes: Mutex::new(Changes::NONE), started: Barrier::new(2) };
+        let [_, features, _] = watcher.control(HANDSHAKE, [API, EVENTS, 0])?;
+        if features & HAS_WRITE_PROTECT_MODE == 0 {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "this kernel's has no write-protect mode"));
+        }
         Ok(watcher)
     }
 
     /// Starts the thread. It never ends: a forked child may keep the descriptor open, and unmapping would then block.
     pub fn start(self) -> io::Result<Arc<Watcher>> {
+        stay_loaded();
         let watcher = Arc::new(self);
         let reader = watcher.clone();
         let thread = std::thread::Builder::new().name("laneway-watcher".into());
@@ -80,20 +88,24 @@ impl Watcher {
             libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
             spawned
         };
-        spawned.map(|_| watcher)
+        spawned?;
+        // A thread allocates as it starts, so nothing may be watched until it has.
+        watcher.started.wait();
+        Ok(watcher)
     }
 
-    /// Each of the calls used here takes a few words.
-    fn control<const WORDS: usize>(&self, number: u32, mut words: [u64; WORDS]) -> io::Result<()> {
+    /// Each of the calls used here takes a few words, and may answer in them.
+    fn control<const WORDS: usize>(&self, number: u32, mut words: [u64; WORDS]) -> io::Result<[u64; WORDS]> {
         let request = libc::_IOWR::<[u64; WORDS]>(API as u32, number);
         // SAFETY: the request states the array's size, and none of these calls changes the memory that it names.
         match unsafe { libc::ioctl(self.descriptor.as_raw_fd(), request, words.as_mut_ptr()) } {
-            0 => Ok(()),
+            0 => Ok(words),
             _ => Err(io::Error::last_os_error()),
         }
     }
 
     fn read_events(&self) {
+        self.started.wait();
         loop {
             let _ = poll(&mut [PollFd::new(&self.descriptor, PollFlags::IN)], None);
             // Reading lets the unmapping thread go on, so lookups must be kept out from before then.
@@ -124,7 +136,18 @@ impl Watcher {
     }
 
     pub fn watch(&self, mappings: &Range<usize>) -> io::Result<()> {
-        self.control(REGISTER, [mappings.start as u64, mappings.len() as u64, WRITE_PROTECT_MODE, 0])
+        self.control(REGISTER, [mappings.start as u64, mappings.len() as u64, WRITE_PROTECT_MODE, 0]).map(drop)
+    }
+}
+
+/// Keeps `dlclose` from unmapping the library that holds this code while the thread runs it.
+fn stay_loaded() {
+    // SAFETY: `dladdr` fills the structure, for which zeros are valid, and `dlopen` is told to load nothing.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr((stay_loaded as fn() as *const ()).cast(), &mut found) != 0 {
+            libc::dlopen(found.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        }
     }
 }
 
