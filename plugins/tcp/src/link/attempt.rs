@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::vec;
 
 use laneway_plugin_api::{Code, Error, Result};
+use rustix::io::Errno;
 
 use crate::net::{Path, failure};
 use crate::sys::Socket;
@@ -29,6 +30,10 @@ impl Attempt {
             self.deadline = Instant::now() + self.timeout;
             match Socket::connect(to, from) {
                 Ok(socket) => return Ok((socket, to)),
+                Err(cause @ (Errno::ADDRNOTAVAIL | Errno::ADDRINUSE)) => self.note(Code::Unreachable.because(format!(
+                    "cannot connect to {to}: {cause}; the interface has lost its address, or local ports have run \
+                     out: widen net.ipv4.ip_local_port_range"
+                ))),
                 Err(cause) => self.note(failure(Code::Unreachable, format_args!("connect to {to}"), cause)),
             }
         }

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use super::wire::{Greeting, Header, MAX_LIST};
 use super::{Shared, Turn};
 use crate::pool::BUFFER;
-use crate::sys::Socket;
+use crate::sys::{Socket, is_transient};
 
 /// After a body this long another is likely, so the next read takes only `SIP` bytes and leaves the rest to be placed.
 const LONG_BODY: u64 = 64 << 10;
@@ -82,7 +82,7 @@ impl Input {
                 match input.read(inbox, socket) {
                     Ok(0) => return Ok(Intake::End(None)),
                     Ok(_) => input.report(inbox, turn, poll)?,
-                    Err(Errno::AGAIN | Errno::INTR) => return Ok(Intake::Nothing),
+                    Err(cause) if is_transient(cause) => return Ok(Intake::Nothing),
                     Err(cause) => return Ok(Intake::End(Some(cause))),
                 }
             }
@@ -97,7 +97,7 @@ impl Input {
             Ok(match socket.read(&mut inbox.buffer) {
                 Ok(0) => Intake::End(None),
                 Ok(_) => Intake::Progress,
-                Err(Errno::AGAIN | Errno::INTR) => Intake::Nothing,
+                Err(cause) if is_transient(cause) => Intake::Nothing,
                 Err(cause) => Intake::End(Some(cause)),
             })
         })

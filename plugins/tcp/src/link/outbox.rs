@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use laneway_plugin_api::{Span, Token};
 use memmap2::MmapMut;
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 
 use super::wire::MAX_LIST;
 use crate::pool::BUFFER;
-use crate::sys::Socket;
+use crate::sys::{Socket, is_transient};
 
 /// No bulk frame is taken while this many bytes are unsent, which also bounds the copies that recalls make.
 const MOST_UNSENT: u64 = 4 << 20;
@@ -106,7 +106,7 @@ impl Outbox {
             };
             match written {
                 Ok(written) => self.advance(written),
-                Err(Errno::AGAIN | Errno::INTR) => break,
+                Err(error) if is_transient(error) => break,
                 Err(error) => return Err(error),
             }
             if is_one_call {

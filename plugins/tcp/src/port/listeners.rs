@@ -92,11 +92,10 @@ impl Listeners {
     pub fn accept(&mut self, key: usize, epoll: &Descriptor) -> Option<(u64, Socket, SocketAddr)> {
         let listener = self.all.get(key)?;
         match listener.socket.accept() {
-            Ok((socket, SocketAddr::V6(peer))) if peer.ip().to_ipv4_mapped().is_some() => {
+            Ok(Some((socket, SocketAddr::V6(peer)))) if peer.ip().to_ipv4_mapped().is_some() => {
                 Some((listener.name, socket, SocketAddr::new(peer.ip().to_canonical(), peer.port())))
             }
-            Ok((socket, peer)) => Some((listener.name, socket, peer)),
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => None,
+            Ok(accepted) => accepted.map(|(socket, peer)| (listener.name, socket, peer)),
             Err(cause) => {
                 self.pause(&failure(Code::Failed, "accept a link", cause), epoll);
                 None

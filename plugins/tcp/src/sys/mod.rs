@@ -8,4 +8,4 @@ mod socket;
 pub use descriptor::Descriptor;
 pub use interfaces::{Interface, Subnet, interface_name, interfaces};
 pub use routes::{Route, Routes};
-pub use socket::{Socket, TcpInfo};
+pub use socket::{Socket, TcpInfo, is_transient};

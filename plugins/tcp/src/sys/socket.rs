@@ -16,6 +16,20 @@ use super::Descriptor;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Caps the wait between retransmissions and between window probes. Linux has it from 6.15.
 const TCP_RTO_MAX_MS: c_int = 44;
+/// Linux answers `accept` with any error that is pending on the new connection.
+const NOTHING_TO_ACCEPT: [Errno; 11] = [
+    Errno::AGAIN,
+    Errno::INTR,
+    Errno::CONNABORTED,
+    Errno::NETDOWN,
+    Errno::NETUNREACH,
+    Errno::NONET,
+    Errno::HOSTDOWN,
+    Errno::HOSTUNREACH,
+    Errno::PROTO,
+    Errno::NOPROTOOPT,
+    Errno::OPNOTSUPP,
+];
 
 pub struct Socket(Descriptor);
 
@@ -52,15 +66,19 @@ impl Socket {
         Ok(socket)
     }
 
-    /// The next connection to a listening socket, and where it came from.
-    pub fn accept(&self) -> Result<(Socket, SocketAddr)> {
+    /// The next connection to a listening socket, and where it came from. `None` if there is none, or it has failed.
+    pub fn accept(&self) -> Result<Option<(Socket, SocketAddr)>> {
         let mut peer = None;
-        let socket = Descriptor::new(|| {
+        let accepted = Descriptor::new(|| {
             let (socket, from) = net::acceptfrom_with(self, FLAGS)?;
             peer = from;
             Ok(socket)
-        })?;
-        Ok((Socket(socket), peer.ok_or(Errno::CONNABORTED)?.try_into()?))
+        });
+        match (accepted, peer) {
+            (Ok(socket), Some(peer)) => Ok(Some((Socket(socket), peer.try_into()?))),
+            (Err(error), _) if !NOTHING_TO_ACCEPT.contains(&error) => Err(error),
+            _ => Ok(None),
+        }
     }
 
     /// Starts to connect.
@@ -72,7 +90,7 @@ impl Socket {
             net::bind(&socket, &SocketAddr::new(from, 0))?;
         }
         match net::connect(&socket, &to) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
             Err(error) => Err(error),
         }
     }
@@ -192,6 +210,12 @@ impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Whether a read or a write that has failed so has moved nothing, and leaves the connection sound.
+#[inline]
+pub fn is_transient(error: Errno) -> bool {
+    matches!(error, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM)
 }
 
 fn with_message(spans: impl Iterator<Item = Span>, call: impl FnOnce(&mut libc::msghdr) -> isize) -> Result<usize> {

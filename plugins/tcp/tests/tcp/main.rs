@@ -2,6 +2,7 @@
 
 mod batching;
 mod closing;
+mod errors;
 mod listening;
 mod namespaces;
 mod processes;
