@@ -31,12 +31,11 @@ pub(crate) struct Call {
 pub(crate) type Bounds = Vec<usize>;
 
 impl Call {
-    pub fn reduce(&self) -> Option<Reduce> {
+    /// Its reduction. Any will do for a collective that combines nothing.
+    pub fn reduce(&self) -> Reduce {
         match self.kind {
-            Kind::Reduce { reduce, .. } | Kind::Allreduce { reduce } | Kind::ReduceScatter { reduce, .. } => {
-                Some(reduce)
-            }
-            _ => None,
+            Kind::Reduce { reduce, .. } | Kind::Allreduce { reduce } | Kind::ReduceScatter { reduce, .. } => reduce,
+            _ => Reduce::Sum,
         }
     }
 

@@ -89,9 +89,8 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
     }
 
     /// Takes its outcome, if it has ended.
-    #[inline(always)]
     fn collect(&mut self) -> Option<Outcome<B>> {
-        self.buffers.as_ref()?;
+        self.buffers.as_ref().filter(|_| self.is_done())?;
         let result = match &self.run {
             Ok(run) => self.group.state().collect(*run)?,
             Err(error) => Err(error.clone()),
@@ -101,7 +100,7 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
 
     /// Whether it has ended, so that [`Collective::wait`] returns at once. This does not call [`Worker::progress`].
     pub fn is_done(&self) -> bool {
-        self.run().is_none_or(|run| self.group.state().is_done(run))
+        self.run().is_none_or(|run| self.group.state().test(self.group.site(), run))
     }
 
     /// The algorithm that was chosen, in words such as `knomial, radix 4`. There is none if it never started.
@@ -112,12 +111,8 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
     /// Makes progress until it ends: spinning at first, or yielding if ranks outnumber CPUs, and then sleeping.
     #[inline]
     pub fn wait(mut self) -> Outcome<B> {
-        loop {
-            if let Some(outcome) = self.collect() {
-                return outcome;
-            }
-            self.group.wait_for_news();
-        }
+        let result = self.run.clone().and_then(|run| self.group.site().wait(run, self.group.is_crowded));
+        outcome(self.buffers.take().expect("only a pinned collective outlives its outcome"), result)
     }
 
     /// Fails the group, with [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut), if this has not ended after `limit`.
@@ -136,6 +131,13 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
         alarm.then(move |worker, _| callback(worker, outcome));
     }
 
+    #[inline(never)]
+    fn let_go(&mut self) {
+        if self.collect().is_none() {
+            self.hand_over(|_, _| {});
+        }
+    }
+
     /// Leaves the buffers with a run that has not ended.
     fn hand_over(&mut self, callback: impl FnOnce(&Worker, Outcome<B>) + Send + 'static) {
         if let Some((run, buffers)) = self.run().zip(self.buffers.take()) {
@@ -147,10 +149,10 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
 }
 
 impl<B: Send + 'static> Drop for Collective<'_, B> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.buffers.is_some() && self.collect().is_none() {
-            self.hand_over(|_, _| {});
+        if self.buffers.is_some() {
+            self.let_go();
         }
     }
 }
@@ -175,7 +177,9 @@ impl<B: Send + 'static> Future for Collective<'_, B> {
         while let Some(run) = this.run().filter(|_| !this.is_done()) {
             let bell = this.bell.get_or_insert_with(|| Box::pin(group.state().bell(group.worker(), run)));
             if bell.as_mut().poll(context).is_pending() {
-                group.make_way();
+                if group.is_crowded {
+                    std::thread::yield_now();
+                }
                 return Poll::Pending;
             }
             this.bell = None;

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a group cannot be formed, or has failed. Its text names the ranks and the cause.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(Arc<Facts>);
 
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq)]
 struct Facts {
     kind: ErrorKind,
     ranks: Vec<usize>,
@@ -20,7 +20,7 @@ struct Facts {
 }
 
 /// What went wrong, and so what [`Error::ranks`] holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument, a setting or a launcher's variable is wrong. The rank is the one that called a collective so.
@@ -35,6 +35,32 @@ pub enum ErrorKind {
     Mismatch,
     /// A collective's deadline passed while it waited for the ranks, which may be waiting for others themselves.
     TimedOut,
+}
+
+/// An error on its way to another rank.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// Its place in [`KINDS`].
+    kind: usize,
+    ranks: Vec<usize>,
+    text: String,
+}
+
+/// It grows only at the end. A kind that is not known here is taken for the first.
+const KINDS: [ErrorKind; 6] = {
+    use ErrorKind::*;
+    [Failed, Invalid, Absent, Lost, Mismatch, TimedOut]
+};
+
+impl Report {
+    pub fn of(error: &Error) -> Report {
+        let kind = KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or(0);
+        Report { kind, ranks: error.ranks().into(), text: error.to_string() }
+    }
+
+    pub fn into_error(self) -> Error {
+        Error::new(*KINDS.get(self.kind).unwrap_or(&KINDS[0]), self.ranks, self.text)
+    }
 }
 
 impl Error {
@@ -64,11 +90,6 @@ impl Error {
         sides.sort_by_key(|&(rank, _)| rank);
         let [(first, did), (second, but)] = sides;
         Error::new(ErrorKind::Mismatch, [first, second], format_args!("rank {first} {did}, but rank {second} {but}"))
-    }
-
-    /// The same, after it has come from a peer.
-    pub(crate) fn cleaned(&self) -> Error {
-        Error::new(self.kind(), self.ranks(), self)
     }
 
     /// What went wrong.

@@ -3,6 +3,7 @@
 #[macro_use]
 extern crate laneway_cuda_rig;
 
+mod board;
 mod devices;
 mod failures;
 mod groups;

@@ -28,11 +28,11 @@ fn a_collective_moves_while_its_rank_waits_for_something_else() {
 #[test]
 fn a_collective_that_is_dropped_or_forgotten_goes_on_for_the_others() {
     in_threads(4, &[], |group| {
-        let mut sums = group.allreduce(Reduce::Sum, vec![1_u32; LONG]);
+        let sums = group.allreduce(Reduce::Sum, vec![1_u32; LONG]);
         match group.rank() {
             0 => drop(sums),
             1 => std::mem::forget(sums),
-            2 => drop((pin!(&mut sums).poll(&mut Context::from_waker(Waker::noop())), sums)),
+            2 => drop(pin!(sums).poll(&mut Context::from_waker(Waker::noop()))),
             _ => assert!(sums.wait().unwrap() == [4; LONG]),
         }
         // These would take the place of a buffer that was freed too soon.

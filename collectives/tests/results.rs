@@ -121,7 +121,9 @@ fn the_settings_override_the_algorithm_that_the_size_would_choose() {
         in_threads(3, changes, move |group| [1, 1 << 17].map(|count| algorithm(&group, count))).remove(0)
     };
     let [short, long] = chosen(EVERY_ALGORITHM[0]);
-    assert!(short.starts_with("knomial") && !long.starts_with("knomial"), "{short} and {long}");
+    assert_eq!([short, long], ["shared, whole", "shared, ring"]);
+    let [short, long] = chosen(&[("transports", "tcp")]);
+    assert!(short.starts_with("knomial") && !long.starts_with("shared"), "{short} and {long}");
     assert_eq!(chosen(EVERY_ALGORITHM[1]), ["knomial, radix 3"; 2]);
     assert_eq!(chosen(EVERY_ALGORITHM[2]), ["scatter, radix 2"; 2]);
     assert_eq!(chosen(EVERY_ALGORITHM[3]), ["ring"; 2]);

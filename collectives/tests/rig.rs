@@ -11,7 +11,7 @@ use laneway_testing::pair::{DEADLINE, worker};
 
 pub type Changes<'a> = &'a [(&'a str, &'a str)];
 
-/// The automatic choice, and each algorithm, with pieces so short that every pipeline fills.
+/// The automatic choice, and each algorithm of messages, with pieces so short that every pipeline fills.
 pub const EVERY_ALGORITHM: [Changes; 4] = [
     &[],
     &[("collective_algorithm", "knomial"), ("collective_radix", "3"), ("collective_piece", "4k")],

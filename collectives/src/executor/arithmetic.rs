@@ -1,4 +1,4 @@
-//! Combining host memory, by the same rules as a memory engine's reduction.
+//! Copying and combining host memory, by the same rules as a memory engine's reduction.
 
 use std::ops::{Add, Mul};
 
@@ -6,51 +6,49 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use laneway::{Element, Reduce};
 
-/// `length` bytes at each of three addresses. `into` is the same as an operand, or apart from it.
-pub(super) struct Operands {
-    pub left: *const u8,
-    pub right: *const u8,
-    pub into: *mut u8,
-    pub length: usize,
-}
-
-/// Returns false, having done nothing, for a reduction that it does not know.
+/// Combines `length` bytes at `left` and at `right` into `into`, which is the same as an operand or apart from it.
 ///
 /// # Safety
 /// The operands must be aligned and readable, and the result writable.
-#[inline]
-pub(super) unsafe fn combine(reduce: Reduce, element: Element, operands: &Operands) -> bool {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        unsafe fn with_avx2(reduce: Reduce, element: Element, operands: &Operands) -> bool {
+pub(super) type Kernel = unsafe fn(left: *const u8, right: *const u8, into: *mut u8, length: usize);
+
+type Operands = (*const u8, *const u8, *mut u8, usize);
+
+/// A [`Kernel`] that runs one of the loops below with the widest vectors that the CPU has.
+macro_rules! kernel {
+    ($each:ident, $operation:expr) => {{
+        unsafe fn plain(left: *const u8, right: *const u8, into: *mut u8, length: usize) {
+            let operation = $operation;
             // SAFETY: the caller vouches for the memory.
-            unsafe { any(reduce, element, operands) }
+            unsafe { $each((left, right, into, length), operation) }
         }
-        // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
-        return unsafe { with_avx2(reduce, element, operands) };
-    }
-    // SAFETY: the caller vouches for the memory.
-    unsafe { any(reduce, element, operands) }
+        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+        unsafe fn wide(left: *const u8, right: *const u8, into: *mut u8, length: usize) {
+            let operation = $operation;
+            // SAFETY: as above.
+            unsafe { $each((left, right, into, length), operation) }
+        }
+        if has_avx2() { wide as Kernel } else { plain as Kernel }
+    }};
 }
 
-#[inline(always)]
-unsafe fn any(reduce: Reduce, element: Element, operands: &Operands) -> bool {
+#[inline]
+fn has_avx2() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+pub(super) fn kernel(reduce: Reduce, element: Element) -> Option<Kernel> {
     macro_rules! by {
         ($number:ty, $each:ident, $sum:expr, $product:expr, $is_less:expr) => {
-            // SAFETY: the type is the element's, and the caller vouches for the memory.
-            unsafe {
-                match reduce {
-                    Reduce::Sum => $each(operands, $sum),
-                    Reduce::Product => $each(operands, $product),
-                    Reduce::Minimum => {
-                        each(operands, |left: $number, right| if $is_less(right, left) { right } else { left })
-                    }
-                    Reduce::Maximum => {
-                        each(operands, |left: $number, right| if $is_less(left, right) { right } else { left })
-                    }
-                    _ => return false,
-                }
+            match reduce {
+                Reduce::Sum => kernel!($each, $sum),
+                Reduce::Product => kernel!($each, $product),
+                Reduce::Minimum => kernel!(each, |a: $number, b| if $is_less(b, a) { b } else { a }),
+                Reduce::Maximum => kernel!(each, |a: $number, b| if $is_less(a, b) { b } else { a }),
+                _ => return None,
             }
         };
     }
@@ -59,7 +57,7 @@ unsafe fn any(reduce: Reduce, element: Element, operands: &Operands) -> bool {
             by!($number, each, <$number>::wrapping_add, <$number>::wrapping_mul, is_less)
         };
     }
-    match element {
+    Some(match element {
         Element::U8 => integer!(u8),
         Element::U16 => integer!(u16),
         Element::U32 => integer!(u32),
@@ -72,9 +70,25 @@ unsafe fn any(reduce: Reduce, element: Element, operands: &Operands) -> bool {
         Element::Bf16 => by!(i16, each_bf16, f32::add, f32::mul, is_less_as_float::<0x7f80>),
         Element::F32 => by!(f32, each, f32::add, f32::mul, is_less),
         Element::F64 => by!(f64, each, f64::add, f64::mul, is_less),
-        _ => return false,
+        _ => return None,
+    })
+}
+
+/// Copies by vectors. The C library would use `rep movsb`, which AMD's Zen 3 runs several times slower if the
+/// destination lies just after the source within a page, as memory from `malloc` does after the board.
+///
+/// # Safety
+/// The source must be readable, the destination writable, and the two apart.
+#[inline(always)]
+pub(super) unsafe fn copy(from: *const u8, into: *mut u8, length: usize) {
+    let most = length / 256 * 256;
+    // SAFETY: arrays of bytes need no alignment, and the caller vouches for the memory.
+    unsafe {
+        if most > 0 {
+            kernel!(each, |word: [u8; 8], _| word)(from, from, into, most);
+        }
+        into.add(most).copy_from(from.add(most), length - most);
     }
-    true
 }
 
 #[inline(always)]
@@ -92,7 +106,7 @@ fn is_less_as_float<const INFINITY: i16>(left: i16, right: i16) -> bool {
 /// A block is read whole before it is written, so the compiler can use vectors though the result may be an operand.
 /// One loop serves in place and not, so that ranks agree even on which NaN survives.
 #[inline(always)]
-unsafe fn each<T: Copy>(&Operands { left, right, into, length }: &Operands, operation: impl Fn(T, T) -> T) {
+unsafe fn each<T: Copy>((left, right, into, length): Operands, operation: impl Fn(T, T) -> T) {
     const BLOCK: usize = 32;
     let count = length / size_of::<T>();
     let (left, right, into) = (left.cast::<T>(), right.cast::<T>(), into.cast::<T>());
@@ -113,7 +127,7 @@ unsafe fn each<T: Copy>(&Operands { left, right, into, length }: &Operands, oper
 }
 
 #[inline(always)]
-unsafe fn each_bf16(operands: &Operands, operation: impl Fn(f32, f32) -> f32) {
+unsafe fn each_bf16(operands: Operands, operation: impl Fn(f32, f32) -> f32) {
     let widen = |number: bf16| f32::from_bits(u32::from(number.to_bits()) << 16);
     // SAFETY: the caller vouches for the memory.
     unsafe { each(operands, |left, right| bf16::from_f32(operation(widen(left), widen(right)))) }
@@ -121,7 +135,7 @@ unsafe fn each_bf16(operands: &Operands, operation: impl Fn(f32, f32) -> f32) {
 
 /// The CPU's own conversions are reached only a slice at a time.
 #[inline(always)]
-unsafe fn each_f16(&Operands { left, right, into, length }: &Operands, operation: impl Fn(f32, f32) -> f32) {
+unsafe fn each_f16((left, right, into, length): Operands, operation: impl Fn(f32, f32) -> f32) {
     const BLOCK: usize = 256;
     let (mut wide, count) = ([[0.0; BLOCK]; 2], length / size_of::<f16>());
     for at in (0..count).step_by(BLOCK) {

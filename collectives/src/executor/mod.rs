@@ -1,29 +1,37 @@
 //! The executor: one rank's state in a group. It moves in callbacks, and so in any call that polls the worker.
 
+mod alarms;
 mod arithmetic;
+mod board;
+mod flag;
+mod notices;
 mod peers;
+mod programs;
 mod run;
 mod scratch;
+mod steps;
+mod waiting;
 mod watch;
 
 use std::cell::{RefCell, RefMut};
+use std::collections::VecDeque;
 use std::rc::Rc;
 
+pub(crate) use board::Board;
 use laneway::{Address, Element, Worker};
+use notices::Notices;
 use peers::Peers;
-pub(crate) use run::Callback;
-use run::{Run, Stage};
+use programs::Programs;
+use run::{Callback, Run, Stage};
 use watch::Watch;
 
 use crate::buffer::Memory;
 use crate::call::{Call, Kind};
-use crate::schedule::{Costs, Policy, Schedule};
+use crate::schedule::{Costs, Policy};
 use crate::{Error, ErrorKind, Result};
 
 /// The most collectives that a group has under way or uncollected.
 const MOST_RUNS: usize = 4096;
-/// How many schedules a group remembers.
-const REMEMBERED: usize = 32;
 
 /// No user code runs while it is borrowed, except log subscribers.
 #[derive(Clone)]
@@ -39,9 +47,8 @@ pub(crate) struct State {
     id: u64,
     rank: usize,
     pub peers: Peers,
-    policy: Policy,
-    /// Each with its first tag, the most recently used first.
-    schedules: Vec<(Rc<Schedule>, u64)>,
+    programs: Programs,
+    board: Option<Board>,
     /// How many collectives have been started.
     started: u64,
     runs: Vec<Run>,
@@ -49,8 +56,9 @@ pub(crate) struct State {
     /// How many runs have not ended.
     active: usize,
     /// Runs that have ended, and whose callback is yet to be called.
-    due: Vec<usize>,
+    due: VecDeque<usize>,
     watch: Watch,
+    notices: Notices,
     pub failure: Option<Error>,
 }
 
@@ -59,15 +67,16 @@ impl Executor {
         let executor = Executor(Rc::new(RefCell::new(State {
             id,
             rank,
+            programs: Programs::new(id, rank, members.len(), Policy::new(worker.context().settings())),
             peers: Peers::new(members),
-            policy: Policy::new(Costs::default(), worker.context().settings()),
-            schedules: Vec::new(),
+            board: None,
             started: 0,
             runs: Vec::new(),
             free: Vec::new(),
             active: 0,
-            due: Vec::new(),
+            due: VecDeque::new(),
             watch: Watch::default(),
+            notices: Notices::default(),
             failure: None,
         })));
         executor.state().listen(executor.on(worker));
@@ -98,7 +107,7 @@ impl Executor {
     fn call_back(&self, worker: &Worker) {
         loop {
             let mut state = self.state();
-            let Some(run) = state.due.pop() else { return };
+            let Some(run) = state.due.pop_front() else { return };
             let due = state.runs[run].callback.take().zip(state.collect(run));
             drop(state);
             due.into_iter().for_each(|(callback, result)| callback(worker, result));
@@ -114,9 +123,12 @@ pub(crate) struct Site<'a> {
 }
 
 impl State {
-    pub fn set_costs(&mut self, costs: Costs) {
-        self.policy.costs = costs;
-        self.schedules.clear();
+    /// Takes on what the ranks have agreed as the group formed.
+    pub fn equip(&mut self, costs: Costs, board: Option<Board>) {
+        self.programs.policy.costs = costs;
+        self.programs.policy.has_board = board.is_some();
+        self.programs.forget();
+        self.board = board;
     }
 
     /// An id that no other group has, and that all ranks get if they ask at the same point with the same `color`.
@@ -136,7 +148,12 @@ impl State {
         let at = self.prepare(site.worker, kind, element, memories).inspect_err(|error| self.fail(site, error))?;
         self.started += 1;
         self.active += 1;
-        self.advance(site, at);
+        if self.runs[at].stage == Stage::Running {
+            self.advance(site, at);
+        } else if let Some(&before) = self.board.as_ref().and_then(|board| board.queue.iter().nth_back(1)) {
+            // Other ranks wait for this run, and so now for the one before it.
+            self.release(site, before);
+        }
         self.keep_watch(site);
         Ok(at)
     }
@@ -147,32 +164,25 @@ impl State {
         let [input, output] = memories;
         let (lengths, is_in_place) = ([input.count, output.count], input == output);
         let call = Call { kind, element, lengths, is_in_place, is_on_device: device.is_some() };
-        if self.schedules.first().is_none_or(|(schedule, _)| schedule.call != call) {
-            self.put_first(call)?;
-        }
+        let program = self.programs.get(call).map_err(|why| self.refusal(&why))?;
         let at = match self.free.pop() {
             Some(at) => at,
             None => self.add_run()?,
         };
-        let (run, (schedule, tag)) = (&mut self.runs[at], &self.schedules[0]);
+        let (run, schedule) = (&mut self.runs[at], &program.schedule);
         let scratch = run.scratch.reserve(worker.context(), device, schedule.scratch);
-        let areas = [input.address, output.address, scratch.map_err(|cause| Error::failed(self.rank, cause))?];
-        run.begin(schedule, self.started, tag.wrapping_add(self.started), areas);
-        Ok(at)
-    }
-
-    /// Brings a call's schedule to the front, and makes it first if need be.
-    fn put_first(&mut self, call: Call) -> Result<()> {
-        if let Some(at) = self.schedules.iter().position(|(schedule, _)| schedule.call == call) {
-            self.schedules[..=at].rotate_right(1);
-            return Ok(());
+        let scratch = scratch.map_err(|cause| Error::failed(self.rank, cause))?;
+        run.cursor.areas[..3].copy_from_slice(&[input.address, output.address, scratch]);
+        run.stage = Stage::Running;
+        if schedule.turns > 0
+            && let Some(board) = &mut self.board
+        {
+            run.stage = if board.queue.is_empty() { Stage::Running } else { Stage::Queued };
+            run.cursor.areas[3..].copy_from_slice(&board.book(at, schedule.turns));
         }
-        let schedule =
-            Schedule::new(call, self.rank, self.peers.len(), &self.policy).map_err(|why| self.refusal(&why))?;
-        let tag = crate::hash(self.id, schedule.title.bytes());
-        self.schedules.truncate(REMEMBERED - 1);
-        self.schedules.insert(0, (Rc::new(schedule), tag));
-        Ok(())
+        run.cursor.rewind(&program, self.started);
+        (run.number, run.program) = (self.started, Some(program));
+        Ok(at)
     }
 
     #[cold]
@@ -189,20 +199,22 @@ impl State {
         Error::new(ErrorKind::Invalid, [self.rank], format_args!("rank {} made a wrong call: {why}", self.rank))
     }
 
+    /// Says whether a run has ended, and sees that it goes on by itself if not.
     #[inline]
-    pub fn is_done(&self, run: usize) -> bool {
+    pub fn test(&mut self, site: Site, run: usize) -> bool {
+        self.release(site, run);
         !self.runs[run].is_active()
     }
 
     pub fn algorithm(&self, run: usize) -> Option<String> {
-        self.runs[run].schedule.as_ref().map(|schedule| schedule.algorithm.clone())
+        self.runs[run].program.as_ref().map(|program| program.schedule.algorithm.clone())
     }
 
     /// Frees a run if it has ended, and returns its result.
     #[inline(always)]
     pub fn collect(&mut self, at: usize) -> Option<Result<()>> {
         let run = self.runs.get_mut(at).filter(|run| !run.is_active())?;
-        run.schedule = None;
+        run.program = None;
         run.scratch.trim(at);
         self.free.push(at);
         Some(if run.stage == Stage::Succeeded { Ok(()) } else { self.failure.clone().map_or(Ok(()), Err) })

@@ -16,6 +16,8 @@ struct Line(#[expect(dead_code, reason = "it is reached by its address")] [u8; 6
 pub(super) struct Scratch {
     host: Vec<Line>,
     device: Option<(Class, Region)>,
+    /// The bytes in both.
+    length: usize,
 }
 
 impl Scratch {
@@ -25,8 +27,14 @@ impl Scratch {
         if device.is_none() && length <= size_of_val(&self.host[..]) {
             return Ok(self.host.as_mut_ptr().cast());
         }
-        self.allocate(context, device, length)
-            .map_err(|cause| format!("cannot allocate {length} bytes of scratch memory: {cause}"))
+        self.grow(context, device, length)
+    }
+
+    #[inline(never)]
+    fn grow(&mut self, context: &Context, device: Option<Class>, length: usize) -> Result<*mut u8, String> {
+        let address = self.allocate(context, device, length);
+        self.length = size_of_val(&self.host[..]) + self.device.as_ref().map_or(0, |(_, region)| region.length());
+        address.map_err(|cause| format!("cannot allocate {length} bytes of scratch memory: {cause}"))
     }
 
     fn allocate(&mut self, context: &Context, device: Option<Class>, length: usize) -> Result<*mut u8, Box<dyn Error>> {
@@ -45,11 +53,15 @@ impl Scratch {
     }
 
     /// Frees what the run with this number may not keep.
-    #[inline]
+    #[inline(always)]
     pub fn trim(&mut self, run: usize) {
-        let length = size_of_val(&self.host[..]) + self.device.as_ref().map_or(0, |(_, region)| region.length());
-        if run >= KEEPERS || length > MOST_KEPT {
-            *self = Scratch::default();
+        if run >= KEEPERS || self.length > MOST_KEPT {
+            self.free();
         }
+    }
+
+    #[inline(never)]
+    pub fn free(&mut self) {
+        *self = Scratch::default();
     }
 }

@@ -3,10 +3,14 @@
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
+/// The same for all that share a kernel, whatever their containers.
+pub(super) fn this_host() -> u64 {
+    crate::hash(0, std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
+}
+
 /// Where a rank may run.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cpus {
-    /// The same for all that share a kernel, whatever their containers.
     host: u64,
     /// A bit for each CPU.
     set: Vec<u64>,
@@ -14,14 +18,13 @@ pub(super) struct Cpus {
 
 impl Cpus {
     pub fn of_this_thread() -> Cpus {
-        let host = crate::hash(0, std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default());
         let allowed = sched_getaffinity(None).unwrap_or_default();
         let mut set = Vec::new();
         for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
             set.resize(cpu / 64 + 1, 0);
             set[cpu / 64] |= 1 << (cpu % 64);
         }
-        Cpus { host, set }
+        Cpus { host: this_host(), set }
     }
 
     /// Whether more of `all`, itself included, compete for this thread's CPUs than its affinity and quota allow.

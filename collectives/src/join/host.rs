@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use laneway::{Endpoint, Incoming, Listener, Worker};
 
 use super::{ANSWER_TIME, Hello, MAGIC, Member, Roster, after, encode, until};
+use crate::error::Report;
 use crate::{Error, ErrorKind, Result, error};
 
 /// How long a join that has gone wrong stays open, so that ranks which are still on their way hear why.
@@ -51,7 +52,7 @@ pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize
         }
     };
     drop(listener);
-    let answer = encode(&roster)?;
+    let answer = encode(&roster.as_ref().map_err(Report::of))?;
     let answer: Arc<[u8]> = [&(answer.len() as u64).to_le_bytes()[..], &answer].concat().into();
     let limit = ANSWER_TIME.max(until(deadline));
     let writes: Vec<_> = guests.iter().map(|guest| guest.write(answer.clone()).timeout(limit)).collect();

@@ -1,17 +1,19 @@
 //! Forming a group from one address. Each rank dials rank 0 and says who it is; rank 0 answers with the roster.
 
 mod cpus;
+mod form;
+mod guest;
 mod host;
 mod launcher;
 
 use std::time::{Duration, Instant};
 
 use cpus::Cpus;
-use laneway::{Address, Endpoint, Listener, Worker};
+use laneway::{Address, Listener, Worker};
 use launcher::Launch;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Group, Result};
+use crate::{Error, Group, Result};
 
 /// The most ranks in a group.
 const MOST_RANKS: usize = 1 << 16;
@@ -79,7 +81,7 @@ impl<'w> Group<'w> {
         let roster = match launch.rank {
             0 if launch.size == 1 => Roster { id: host::draw_id(), members: vec![Member::of(worker)] },
             0 => host::gather(worker, worker.listen(&launch.address)?, launch.size, launch.job)?,
-            _ => ask(worker, launch)?,
+            _ => guest::ask(worker, launch)?,
         };
         Group::from_roster(worker, launch.rank, roster)
     }
@@ -112,59 +114,4 @@ fn until(deadline: Instant) -> Duration {
 
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     postcard::to_allocvec(value).map_err(Error::invalid)
-}
-
-/// The part of every rank but the first.
-fn ask(worker: &Worker, launch: &Launch) -> Result<Roster> {
-    let deadline = after(worker.context().settings().join_timeout());
-    let host = dial(worker, launch, deadline)?;
-    let read = |length: usize| {
-        let answer = host.read_exact(vec![0; length]).timeout(until(deadline + ANSWER_TIME)).wait();
-        answer.map(|it| it.buffer).map_err(|cause| Error::lost(0, format_args!("it sent no list of ranks: {cause}")))
-    };
-    let damaged = || Error::failed(0, "its list of ranks is damaged");
-    let roster = read(size_of::<u64>()).and_then(|length| {
-        // No member is longer than the private data that it came in.
-        let length = length.try_into().map(u64::from_le_bytes).ok().filter(|&it| it >> 13 <= launch.size as u64);
-        let answer: Result<Roster> =
-            postcard::from_bytes(&read(length.ok_or_else(damaged)? as usize)?).map_err(|_| damaged())?;
-        Some(answer.map_err(|error| error.cleaned())?).filter(|it| it.members.len() == launch.size).ok_or_else(damaged)
-    });
-    host.close().detach();
-    roster
-}
-
-/// Dials until rank 0, which may not have started, accepts.
-fn dial<'w>(worker: &'w Worker, launch: &Launch, deadline: Instant) -> Result<Endpoint<'w>> {
-    let (Launch { address, rank, size, job }, mut pause) = (launch, Duration::from_millis(1));
-    loop {
-        let hello =
-            Hello { job: *job, rank: *rank, size: *size, patience: until(deadline), member: Member::of(worker) };
-        let dialed = worker.dial(address, &[&MAGIC[..], &encode(&hello)?].concat());
-        let cause = match dialed.map(|host| (host, host.connected().timeout(until(deadline)).wait())) {
-            Ok((host, Ok(_))) => return Ok(host),
-            Ok((host, Err(failed))) => {
-                host.abort();
-                failed.error
-            }
-            Err(cause) => cause,
-        };
-        match cause {
-            laneway::Error::Unreachable(_) if pause < until(deadline) => {}
-            laneway::Error::Unreachable(_) | laneway::Error::TimedOut => {
-                let text = format!("rank 0 has not opened {address} within `join_timeout`: {cause}");
-                return Err(Error::new(ErrorKind::Absent, [0], text));
-            }
-            laneway::Error::Invalid(_) => return Err(cause.into()),
-            laneway::Error::Rejected(_) => {
-                return Err(Error::invalid(format_args!("cannot join at {address}: {cause}")));
-            }
-            _ => return Err(Error::lost(0, cause)),
-        }
-        let again = after(pause);
-        while !until(again).is_zero() {
-            worker.wait(Some(until(again)));
-        }
-        pause = Duration::from_millis(100).min(2 * pause);
-    }
 }

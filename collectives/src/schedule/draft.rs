@@ -1,6 +1,6 @@
 //! Writing a schedule, and working out what each step waits for.
 
-use super::{Action, Area, Span, Step, WINDOW};
+use super::{Action, Area, Span, Step, WINDOW, half_of_board};
 
 /// How many pieces of a pipeline are under way together.
 const DEPTH: usize = 2;
@@ -31,6 +31,17 @@ impl Part {
     }
 }
 
+/// Cuts `length` bytes into pieces of up to `piece`, unless they would make too many steps for `size` ranks.
+pub(super) fn pieces(length: usize, piece: usize, size: usize, width: usize) -> impl ExactSizeIterator<Item = Part> {
+    let count = length.div_ceil(piece.max(width)).clamp(1, (MOST_STEPS / (5 * size)).max(1));
+    (0..count).map(move |index| Part { index, count, width })
+}
+
+/// The length of the longest block.
+pub(super) fn longest(bounds: &[usize]) -> usize {
+    bounds.windows(2).map(|pair| pair[1] - pair[0]).fold(0, usize::max)
+}
+
 pub(super) struct Draft {
     pub rank: usize,
     pub size: usize,
@@ -38,12 +49,35 @@ pub(super) struct Draft {
     pub width: usize,
     entries: Vec<Entry>,
     scratch_in_use: usize,
-    most_scratch: usize,
+    pub most_scratch: usize,
+    pub turns: usize,
 }
 
 impl Draft {
     pub fn new(rank: usize, size: usize, width: usize) -> Draft {
-        Draft { rank, size, width, entries: Vec::new(), scratch_in_use: 0, most_scratch: 0 }
+        Draft { rank, size, width, entries: Vec::new(), scratch_in_use: 0, most_scratch: 0, turns: 0 }
+    }
+
+    /// The rank `steps` before this one in the ring, for up to a whole turn.
+    pub fn behind(&self, steps: usize) -> usize {
+        (self.rank + self.size - steps) % self.size
+    }
+
+    pub fn next(&self) -> usize {
+        (self.rank + 1) % self.size
+    }
+
+    /// Gives a rank's block of a span, if all are nearly equal.
+    pub fn blocks(&self) -> impl Fn(Span, usize) -> Span + use<> {
+        let (count, width) = (self.size, self.width);
+        move |whole, index| Part { index, count, width }.of(whole)
+    }
+
+    /// The half of the board whose turn it is.
+    pub fn turn(&mut self) -> Span {
+        let area = [Area::Front, Area::Back][self.turns % 2];
+        self.turns += 1;
+        Span { area, start: 0, length: half_of_board(self.size) }
     }
 
     pub fn scratch(&mut self, length: usize) -> Span {
@@ -53,12 +87,16 @@ impl Draft {
         Span { area: Area::Scratch, start, length }
     }
 
+    pub fn push(&mut self, action: Action) {
+        self.entries.push(Entry::Action(action));
+    }
+
     pub fn send(&mut self, to: usize, from: Span) {
-        self.entries.push(Entry::Action(Action::Send { to, from }));
+        self.push(Action::Send { to, from });
     }
 
     pub fn receive(&mut self, from: usize, into: Span) {
-        self.entries.push(Entry::Action(Action::Receive { from, into }));
+        self.push(Action::Receive { from, into });
     }
 
     pub fn copy(&mut self, from: Span, into: Span) {
@@ -87,16 +125,15 @@ impl Draft {
     ///
     /// Two ranks that exchange several messages for a piece must pause equally often between them.
     pub fn pipeline(&mut self, length: usize, piece: usize, write: impl Fn(&mut Draft, Part)) {
-        let most = (MOST_STEPS / (5 * self.size)).max(1);
-        let count = length.div_ceil(piece.max(self.width)).clamp(1, most);
+        let mut left = pieces(length, piece, self.size, self.width);
         let (mut entries, scratch_in_use) = (std::mem::take(&mut self.entries), self.scratch_in_use);
-        for first in (0..count).step_by(DEPTH) {
+        while left.len() > 0 {
             self.scratch_in_use = scratch_in_use;
-            let mut draft_piece = |index| {
-                write(self, Part { index, count, width: self.width });
+            let mut draft_piece = |piece| {
+                write(self, piece);
                 std::mem::take(&mut self.entries).into_iter()
             };
-            let mut pieces: Vec<_> = (first..count.min(first + DEPTH)).map(&mut draft_piece).collect();
+            let mut pieces: Vec<_> = left.by_ref().take(DEPTH).map(&mut draft_piece).collect();
             while pieces.iter().any(|rest| rest.len() > 0) {
                 for rest in &mut pieces {
                     entries.extend(rest.take_while(|entry| !matches!(entry, Entry::Pause)));
@@ -106,8 +143,7 @@ impl Draft {
         self.entries = entries;
     }
 
-    /// The steps, and the bytes of scratch memory that they use.
-    pub fn finish(self) -> (Vec<Step>, usize) {
+    pub fn finish(self) -> Vec<Step> {
         let (mut steps, mut settles) = (Vec::<Step>::new(), false);
         for entry in self.entries {
             let Entry::Action(action) = entry else {
@@ -122,21 +158,22 @@ impl Draft {
             steps.push(Step { action, after });
             settles = false;
         }
-        (steps, self.most_scratch)
+        steps
     }
 }
 
 /// Whether `writer` changes memory that `other` uses.
 fn disturbs(writer: Action, other: Action) -> bool {
-    let (Action::Receive { into: written, .. }
-    | Action::Copy { into: written, .. }
-    | Action::Combine { into: written, .. }) = writer
-    else {
-        return false;
+    let written = match writer {
+        Action::Receive { into, .. } | Action::Copy { into, .. } | Action::Combine { into, .. } => into,
+        Action::Await { slot, .. } => slot,
+        Action::Send { .. } | Action::Raise { .. } | Action::Wake { .. } => return false,
     };
     match other {
         Action::Send { from: span, .. } | Action::Receive { into: span, .. } => written.overlaps(span),
+        Action::Raise { slot } | Action::Await { slot, .. } => written.overlaps(slot),
         Action::Copy { from, into } => written.overlaps(from) || written.overlaps(into),
         Action::Combine { left, right, into } => [left, right, into].into_iter().any(|span| written.overlaps(span)),
+        Action::Wake { .. } => false,
     }
 }

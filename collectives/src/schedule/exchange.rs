@@ -1,7 +1,7 @@
 //! Algorithms in which ranks meet in small teams, a round for each digit of their number.
 
 use super::Span;
-use super::draft::{Draft, Part};
+use super::draft::{Draft, Part, longest};
 
 /// The sizes of the teams in each round. Their product is over half of `size`, and the ranks below it take part.
 pub(super) fn rounds(size: usize, radix: usize) -> impl Iterator<Item = usize> + Clone {
@@ -87,6 +87,10 @@ pub(super) fn allreduce(draft: &mut Draft, radix: usize, input: Span, output: Sp
     });
 }
 
+pub(super) fn barrier(draft: &mut Draft, radix: usize) {
+    allreduce(draft, radix, Span::EMPTY, Span::EMPTY);
+}
+
 /// Each round leaves a member with a part of what it had, reduced. The rounds in reverse then gather the parts.
 pub(super) fn scatter_allreduce(draft: &mut Draft, radix: usize, input: Span, output: Span) {
     in_teams(draft, radix, input, output, |draft, teams, mut own| {
@@ -127,7 +131,7 @@ pub(super) fn allgather(draft: &mut Draft, radix: usize, bounds: &[usize], outpu
 
 /// In each round the ranks pair off and swap blocks. In place, a block leaves by way of scratch memory.
 pub(super) fn all_to_all(draft: &mut Draft, [sent, received]: [&[usize]; 2], input: Span, output: Span) {
-    let outboxes = (input == output).then(|| [0, 1].map(|_| draft.scratch(super::longest(sent))));
+    let outboxes = (input == output).then(|| [0, 1].map(|_| draft.scratch(longest(sent))));
     for round in 0..draft.size {
         let peer = (round + draft.size - draft.rank) % draft.size;
         let (block, into) = (input.block(sent, peer), output.block(received, peer));

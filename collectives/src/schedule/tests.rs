@@ -1,10 +1,12 @@
 //! Schedules on a model of the executor, whose steps end in any order and whose sends wait to be received.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use laneway::{Element, Reduce};
 
+use super::choice::Algorithm;
 use super::*;
+use crate::call::Kind;
 
 /// One rank. Its memory is bytes, which add up with wrapping.
 struct Player {
@@ -16,9 +18,26 @@ struct Player {
     heard: u128,
 }
 
+/// The halves of the board, as far as they have been touched.
+type Board = [Vec<u8>; 2];
+
 impl Player {
-    fn bytes(&mut self, span: Span) -> &mut [u8] {
-        &mut self.areas[span.area as usize][span.start..span.end()]
+    fn bytes<'a>(&'a mut self, board: &'a mut Board, span: Span) -> &'a mut [u8] {
+        let Some(half) = (span.area as usize).checked_sub(Area::Front as usize).map(|half| &mut board[half]) else {
+            return &mut self.areas[span.area as usize][span.start..span.end()];
+        };
+        half.resize(half.len().max(span.end()), 0x33);
+        &mut half[span.start..span.end()]
+    }
+}
+
+/// Every flag is taken to be asked for, and so to be a message.
+fn as_message(action: Action) -> Action {
+    match action {
+        Action::Raise { .. } => Action::Copy { from: Span::EMPTY, into: Span::EMPTY },
+        Action::Wake { to } => Action::Send { to, from: Span::EMPTY },
+        Action::Await { from, .. } => Action::Receive { from, into: Span::EMPTY },
+        _ => action,
     }
 }
 
@@ -28,6 +47,7 @@ type Posted = (usize, usize, u128);
 fn play(players: &mut [Player], random: &mut fastrand::Rng) {
     let mut channels: HashMap<(usize, usize), [VecDeque<Posted>; 2]> = HashMap::new();
     let (mut ready, mut woken) = (Vec::new(), Vec::from_iter(0..players.len()));
+    let board = &mut Board::default();
     loop {
         for rank in woken.drain(..) {
             let player = &mut players[rank];
@@ -35,7 +55,7 @@ fn play(players: &mut [Player], random: &mut fastrand::Rng) {
                 let posted = (rank, player.next, player.heard);
                 player.busy |= 1 << (player.next % WINDOW);
                 player.next += 1;
-                let (pair, side) = match step.action {
+                let (pair, side) = match as_message(step.action) {
                     Action::Send { to, .. } => ((rank, to), 0),
                     Action::Receive { from, .. } => ((from, rank), 1),
                     _ => {
@@ -55,19 +75,19 @@ fn play(players: &mut [Player], random: &mut fastrand::Rng) {
         }
         let both = ready.swap_remove(random.usize(..ready.len()));
         let [(source, _, heard), (sink, ..)] = both;
-        let (bytes, into) = match both.map(|(rank, step, _)| players[rank].schedule.steps[step].action) {
+        let (bytes, into) = match both.map(|(rank, step, _)| as_message(players[rank].schedule.steps[step].action)) {
             [
                 Action::Send { from, .. } | Action::Copy { from, .. },
                 Action::Receive { into, .. } | Action::Copy { into, .. },
-            ] => (players[source].bytes(from).to_vec(), into),
+            ] => (players[source].bytes(board, from).to_vec(), into),
             [Action::Combine { left, right, into }, _] => {
                 assert!(
                     [left, right].iter().all(|&it| it == into || !it.overlaps(into)) && left.length == right.length
                 );
-                let left = players[sink].bytes(left).to_vec();
+                let left = players[sink].bytes(board, left).to_vec();
                 (
                     left.iter()
-                        .zip(players[sink].bytes(right))
+                        .zip(players[sink].bytes(board, right))
                         .map(|(left, right)| left.wrapping_add(*right))
                         .collect(),
                     into,
@@ -76,13 +96,14 @@ fn play(players: &mut [Player], random: &mut fastrand::Rng) {
             _ => unreachable!(),
         };
         assert_ne!(into.area, Area::Input);
-        players[sink].bytes(into).copy_from_slice(&bytes);
+        players[sink].bytes(board, into).copy_from_slice(&bytes);
         players[sink].heard |= heard;
         for (rank, step, _) in both {
             players[rank].busy &= !(1 << (step % WINDOW));
             woken.push(rank);
         }
     }
+    assert!(board.iter().all(|half| half.len() <= half_of_board(players.len())));
 }
 
 /// Each rank's call and input, and what its output must be. In place, what is not output must stay.
@@ -124,13 +145,15 @@ fn case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)
 
 #[test]
 fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started() {
+    let mut algorithms = HashSet::new();
     for seed in 0..1500 {
         let mut random = fastrand::Rng::with_seed(seed);
         let size = if seed % 50 == 0 { random.usize(20..=70) } else { random.usize(1..=13) };
         let policy = Policy {
             costs: Costs::default(),
-            algorithm: random.choice([Algorithm::Knomial, Algorithm::Scatter, Algorithm::Ring]),
-            radix: Some(random.usize(2..=if seed % 3 == 0 { 16 } else { 4 })),
+            has_board: size > 1,
+            algorithm: random.choice([Algorithm::Knomial, Algorithm::Scatter, Algorithm::Ring, Algorithm::SharedRing]),
+            radix: Some(random.usize(2..=if seed % 3 == 0 { 16 } else { 4 })).filter(|_| seed % 4 != 1),
             piece: random.choice([1, 3, 7, 1000]).map(|piece| if size > 13 { piece * 4 } else { piece }),
         };
         let (ranks, is_on_device) = (case(&mut random, size), random.u8(..4) == 0);
@@ -153,18 +176,21 @@ fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started
             assert_eq!(&player.areas[Area::Output as usize], expected, "{about}");
             assert_eq!(player.heard.count_ones() as usize, size, "{about}");
         }
+        algorithms.insert(players[0].schedule.algorithm.clone());
     }
+    assert!(algorithms.contains("shared, whole") && algorithms.contains("shared, ring"));
 }
 
-fn allreduce_of(bytes: usize, size: usize, costs: [f64; 4]) -> Schedule {
+fn allreduce_of(bytes: usize, size: usize, costs: [f64; 4], has_board: bool) -> Schedule {
     let kind = Kind::Allreduce { reduce: Reduce::Sum };
     let call = Call { kind, element: Element::U8, lengths: [bytes; 2], is_in_place: true, is_on_device: false };
-    Schedule::new(call, 0, size, &Policy { costs: Costs(costs), ..Policy::default() }).unwrap()
+    Schedule::new(call, 0, size, &Policy { costs: Costs(costs), has_board, ..Policy::default() }).unwrap()
 }
 
 #[test]
 fn the_slower_a_lane_answers_the_longer_whole_buffers_are_exchanged() {
-    let is_whole = |bytes, latency| allreduce_of(bytes, 16, [latency, 0.1, latency, 0.1]).title.contains("knomial");
+    let is_whole =
+        |bytes, latency| allreduce_of(bytes, 16, [latency, 0.1, latency, 0.1], false).title.contains("knomial");
     assert!(is_whole(8, 100.0) && !is_whole(16 << 10, 100.0));
     assert!(is_whole(16 << 10, 25_000.0) && !is_whole(16 << 20, 25_000.0));
 }
@@ -172,7 +198,7 @@ fn the_slower_a_lane_answers_the_longer_whole_buffers_are_exchanged() {
 #[test]
 fn a_huge_collective_has_bounded_steps_and_little_scratch_memory() {
     for size in [2, 6, 1000] {
-        let schedule = allreduce_of(64 << 30, size, Costs::default().0);
+        let schedule = allreduce_of(64 << 30, size, Costs::default().0, true);
         assert!(schedule.steps.len() < 100_000 && schedule.scratch < 256 << 20, "{}", schedule.title);
     }
 }

@@ -1,7 +1,8 @@
 //! Algorithms with a root: a k-nomial tree, or the ring cut open into a chain.
 
+use super::Span;
+use super::choice::{Algorithm, Choice};
 use super::draft::Draft;
-use super::{Algorithm, Choice, Span};
 
 pub(super) struct Tree {
     parent: Option<usize>,

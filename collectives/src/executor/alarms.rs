@@ -1,0 +1,52 @@
+//! Requests that carry no message: a collective's deadline, and what a task that awaits it sleeps on.
+
+use std::time::Duration;
+
+use laneway::{Request, Worker};
+
+use super::run::Stage;
+use super::{Site, State};
+use crate::{Error, ErrorKind, error};
+
+impl State {
+    /// A request that nothing but a deadline or a cancel ends, since nobody sends its tag.
+    pub fn alarm<'w>(&self, worker: &'w Worker) -> Request<'w, ()> {
+        worker.receive_library(!self.id, ())
+    }
+
+    /// A request that ends when the run does.
+    pub fn bell<'w>(&mut self, worker: &'w Worker, run: usize) -> Request<'w, ()> {
+        let bell = self.alarm(worker);
+        self.runs[run].alarms[1] = Some(bell.id());
+        bell
+    }
+
+    /// Fails the group unless a run ends within `limit`.
+    pub fn set_deadline(&mut self, site: Site, at: usize, limit: Duration) {
+        if self.test(site, at) {
+            return;
+        }
+        let (alarm, executor) = (self.alarm(site.worker).timeout(limit), site.executor.clone());
+        let id = alarm.id();
+        self.runs[at].alarms[0].replace(id).inspect(|&earlier| site.worker.cancel(earlier));
+        alarm.then(move |worker, outcome| {
+            executor.react(worker, |state, site| {
+                if state.runs[at].alarms[0] == Some(id) && outcome.is_err_and(|it| it.error == laneway::Error::TimedOut)
+                {
+                    state.time_out(site, at, limit);
+                }
+            });
+        });
+    }
+
+    fn time_out(&mut self, site: Site, at: usize, limit: Duration) {
+        let holder = self.board.as_ref().and_then(|board| board.queue.front().copied());
+        let at = holder.filter(|_| self.runs[at].stage == Stage::Queued).unwrap_or(at);
+        let mut awaited: Vec<_> = self.runs[at].under_way().filter_map(|(action, _)| action.peer()).collect();
+        awaited.sort_unstable();
+        awaited.dedup();
+        let text = format!("rank {} gave up after {limit:?}, waiting for {}", self.rank, error::list(&awaited));
+        let suspected = self.watch.suspicion.take().map(|(error, _)| error);
+        self.fail(site, &suspected.unwrap_or_else(|| Error::new(ErrorKind::TimedOut, awaited, text)));
+    }
+}

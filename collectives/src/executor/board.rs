@@ -1,0 +1,48 @@
+//! The memory that all ranks of a group on one host map. Collectives use it one at a time, in their order.
+
+use std::collections::VecDeque;
+
+use laneway::{Access, Context, Region, RemoteRegion};
+
+use crate::schedule::half_of_board;
+
+pub(crate) struct Board {
+    /// The mapping outlasts the region and the rank that allocated it.
+    _mapped: RemoteRegion,
+    /// The addresses of [`Area::Front`](crate::schedule::Area) and `Back` for the next run.
+    halves: [*mut u8; 2],
+    /// The run that has it, and then those that wait for it.
+    pub(super) queue: VecDeque<usize>,
+}
+
+impl Board {
+    /// The region, which is needed only until all have mapped it.
+    pub fn allocate(context: &Context, size: usize) -> Option<Region> {
+        let region = context.allocate(2 * half_of_board(size), Access::READ | Access::WRITE);
+        region.inspect_err(|cause| tracing::debug!("a group has no shared memory: {cause}")).ok()
+    }
+
+    pub fn map(context: &Context, key: &[u8], size: usize) -> Option<Board> {
+        let (mapped, half) = (context.unpack(key).ok()?, half_of_board(size));
+        let start = mapped.mapped().filter(|start| start.cast::<u64>().is_aligned())?;
+        let halves = [start, start.wrapping_add(half)];
+        (mapped.length() == 2 * half as u64).then_some(Board { _mapped: mapped, halves, queue: VecDeque::new() })
+    }
+
+    /// Queues a run that takes this many turns, and returns its halves.
+    #[inline(always)]
+    pub(super) fn book(&mut self, run: usize, turns: usize) -> [*mut u8; 2] {
+        let halves = self.halves;
+        self.halves = [halves[turns % 2], halves[1 - turns % 2]];
+        self.queue.push_back(run);
+        halves
+    }
+
+    /// A run has ended. Returns the one that gets the board from it.
+    #[inline(always)]
+    pub(super) fn leave(&mut self, run: usize) -> Option<usize> {
+        self.queue.front().filter(|&&holder| holder == run)?;
+        self.queue.pop_front();
+        self.queue.front().copied()
+    }
+}

@@ -1,0 +1,190 @@
+//! Taking one step of a schedule.
+//!
+//! All the `unsafe` here rests on three facts. A run's areas are valid until it ends; it ends only once none of its
+//! requests is under way; and a schedule keeps within its areas, and never has a step write what another is using.
+
+use laneway::{Buffer, Outcome, Raw, Request, RequestId};
+
+use super::flag::Flag;
+use super::peers::Peers;
+use super::programs::Program;
+use super::{Site, arithmetic};
+use crate::schedule::{Action, Span, WINDOW};
+
+/// How a step went. Boxed, so that success is one word.
+type Stepped = Result<(), Box<laneway::Error>>;
+
+/// Where a run is in its schedule.
+pub(super) struct Cursor {
+    tag: u64,
+    /// The address of each [`Area`](crate::schedule::Area).
+    pub areas: [*mut u8; 5],
+    /// How many steps have started, and the set of those that are under way.
+    pub next: usize,
+    pub busy: u64,
+    /// The ranks that had asked for a message as it raised its flag.
+    askers: u64,
+    /// Somebody may yet wait for it, and so it stops at a flag that is not raised, rather than ask for a message.
+    pub may_stop: bool,
+    /// By bit, the step and its request.
+    requests: Vec<(usize, RequestId)>,
+}
+
+impl Default for Cursor {
+    fn default() -> Cursor {
+        let areas = [std::ptr::null_mut(); 5];
+        Cursor { tag: 0, areas, next: 0, busy: 0, askers: 0, may_stop: false, requests: Vec::new() }
+    }
+}
+
+/// A run's view of its group.
+pub(super) struct Setting<'a> {
+    pub site: Site<'a>,
+    pub peers: &'a mut Peers,
+    pub program: &'a Program,
+    pub rank: usize,
+    /// Which run it is.
+    pub at: usize,
+}
+
+impl Cursor {
+    /// Goes to the start of the group's collective with this number.
+    #[inline(always)]
+    pub fn rewind(&mut self, Program { schedule, tag, .. }: &Program, number: u64) {
+        let bits = schedule.steps.len().min(WINDOW);
+        if self.requests.len() < bits {
+            self.requests.resize(bits, Default::default());
+        }
+        (self.tag, self.next, self.may_stop) = (tag.wrapping_add(number), 0, true);
+    }
+
+    pub fn under_way(&self) -> impl Iterator<Item = (usize, RequestId)> {
+        self.requests.iter().enumerate().filter(|(bit, _)| self.busy & (1 << bit) != 0).map(|(_, &entry)| entry)
+    }
+
+    #[inline(always)]
+    fn address(&self, span: Span) -> *mut u8 {
+        self.areas[span.area as usize].wrapping_add(span.start)
+    }
+
+    #[inline(always)]
+    fn raw(&self, setting: &Setting, span: Span) -> Raw {
+        let (address, length) = (self.address(span), span.length);
+        let is_on_device = setting.program.schedule.call.is_on_device;
+        // SAFETY: see the top of the file.
+        unsafe { if is_on_device { Raw::new(address, length) } else { Raw::host(address, length) } }
+    }
+
+    #[inline(always)]
+    fn flag(&self, slot: Span) -> Flag {
+        // SAFETY: a group keeps its board until it has been dropped and its runs have ended.
+        unsafe { Flag::new(self.address(slot), self.tag) }
+    }
+
+    /// The flag at which it stops, unless that is raised, if this action is the next.
+    #[inline(always)]
+    pub fn stop(&self, action: &Action) -> Option<Flag> {
+        match *action {
+            Action::Await { slot, .. } if self.may_stop => Some(self.flag(slot)),
+            _ => None,
+        }
+    }
+
+    /// The tag of its messages from a rank.
+    #[inline(always)]
+    fn tag_from(&self, rank: usize) -> u64 {
+        self.tag.wrapping_add((rank as u64) << 47)
+    }
+
+    /// Starts the next step.
+    #[inline(always)]
+    pub fn take_step(&mut self, setting: &mut Setting, action: &Action) -> Stepped {
+        let Program { schedule, combine, .. } = setting.program;
+        self.next += 1;
+        match *action {
+            Action::Send { to, from } => return self.send(setting, to, from),
+            Action::Receive { from, into } => return self.receive(setting, from, into),
+            Action::Copy { from, into } if schedule.call.is_on_device => {
+                return self.copy_on_device(setting, from, into);
+            }
+            Action::Combine { left, right, into } if schedule.call.is_on_device => {
+                return self.combine_on_device(setting, [left, right, into]);
+            }
+            // SAFETY: see the top of the file.
+            Action::Copy { from, into } => unsafe {
+                arithmetic::copy(self.address(from), self.address(into), into.length)
+            },
+            // SAFETY: see the top of the file. Spans begin at whole elements of aligned areas.
+            Action::Combine { left, right, into } => unsafe {
+                combine(self.address(left), self.address(right), self.address(into), into.length);
+            },
+            Action::Raise { slot } => self.askers = self.flag(slot).raise(),
+            Action::Wake { to } if self.askers & 1 << to != 0 => return self.send(setting, to, Span::EMPTY),
+            Action::Await { from, slot } if self.flag(slot).ask(setting.rank) => {
+                return self.receive(setting, from, Span::EMPTY);
+            }
+            Action::Wake { .. } | Action::Await { .. } => {}
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn send(&mut self, setting: &mut Setting, to: usize, from: Span) -> Stepped {
+        let peer = setting.peers.endpoint(setting.site.worker, to)?;
+        self.follow(setting, from, peer.send_library(self.tag_from(setting.rank), self.raw(setting, from)))
+    }
+
+    #[inline(never)]
+    fn receive(&mut self, setting: &mut Setting, from: usize, into: Span) -> Stepped {
+        let (worker, tag, raw) = (setting.site.worker, self.tag_from(from), self.raw(setting, into));
+        let request = match setting.peers.endpoint(worker, from) {
+            Ok(peer) => peer.receive_library(tag, raw),
+            // The peer may have done its part and left, before this rank had any need to connect.
+            Err(cause) => Some(worker.receive_library(tag, raw)).filter(Request::is_done).ok_or(cause)?,
+        };
+        self.follow(setting, into, request)
+    }
+
+    #[inline(never)]
+    fn copy_on_device(&mut self, setting: &Setting, from: Span, into: Span) -> Stepped {
+        self.follow(setting, into, setting.site.worker.copy(self.raw(setting, from), self.raw(setting, into)))
+    }
+
+    #[inline(never)]
+    fn combine_on_device(&mut self, setting: &Setting, spans: [Span; 3]) -> Stepped {
+        let (call, [left, right, into]) = (&setting.program.schedule.call, spans.map(|span| self.raw(setting, span)));
+        self.follow(setting, spans[2], setting.site.worker.reduce(call.reduce(), call.element, left, right, into))
+    }
+
+    /// Sees to its end the request of the newest step, which must move all of `span`.
+    #[inline(always)]
+    fn follow<B: Buffer + Send + 'static>(&mut self, setting: &Setting, span: Span, request: Request<B>) -> Stepped {
+        let (length, at, step) = (span.length, setting.at, self.next - 1);
+        if request.is_done() {
+            return check(request.wait(), length);
+        }
+        let executor = setting.site.executor.clone();
+        self.requests[step % WINDOW] = (step, request.id());
+        self.busy |= 1 << (step % WINDOW);
+        request.then(move |worker, outcome| {
+            executor.react(worker, |state, site| {
+                state.runs[at].cursor.busy &= !(1 << (step % WINDOW));
+                match check(outcome, length) {
+                    Ok(()) => state.advance(site, at),
+                    Err(cause) => state.step_has_failed(site, at, step, &cause),
+                }
+            });
+        });
+        Ok(())
+    }
+}
+
+/// A message that is too short is as wrong as one that is too long, and is reported alike.
+#[inline(always)]
+fn check<B>(outcome: Outcome<B>, capacity: usize) -> Stepped {
+    match outcome {
+        Ok(done) if done.length == capacity => Ok(()),
+        Ok(done) => Err(laneway::Error::Truncated { length: done.length, capacity }.into()),
+        Err(failed) => Err(failed.error.into()),
+    }
+}

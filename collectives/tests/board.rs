@@ -1,0 +1,110 @@
+//! Allreduce and barrier through the memory that ranks on one host share.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use laneway_collectives::{ErrorKind, Group, Reduce};
+use laneway_sandbox::{Child, alone};
+use laneway_testing::pair::worker;
+
+use crate::reference::Case;
+use crate::rig::*;
+
+const FIXED: [(&str, &str); 2] = [("collective_radix", "2"), ("collective_piece", "2k")];
+const RING: Changes = &[("collective_algorithm", "ring"), FIXED[0], FIXED[1]];
+const SHARED: Changes = &[("collective_algorithm", "shared"), FIXED[0], FIXED[1]];
+
+/// The algorithm, and the bits of a sum that depends on the order of its operands.
+fn rounded_sum(group: &Group, count: usize) -> (String, Vec<u32>) {
+    let mut random = fastrand::Rng::with_seed(group.rank() as u64);
+    let sums = group.allreduce(Reduce::Sum, (0..count).map(|_| random.f32() * 1e3 - 500.0).collect::<Vec<_>>());
+    (sums.algorithm().unwrap(), sums.wait().unwrap().into_iter().map(f32::to_bits).collect())
+}
+
+#[test]
+fn collectives_that_follow_closely_never_overwrite_what_a_slow_rank_reads() {
+    alone(|| {
+        for size in [2, 3, 5, 9] {
+            let ranks = in_processes(size, &[("collective_piece", "4k")], |group, _| {
+                let [mut counts, mut timing] = [99, group.rank() as u64].map(fastrand::Rng::with_seed);
+                let mut under_way = Vec::new();
+                for seed in 0..60 {
+                    let count = counts.usize(..[2, 9, 300, 3000][seed as usize % 4]);
+                    let case = Case { seed, is_in_place: timing.bool(), ..Case::allreduce(Reduce::Sum, count) };
+                    under_way.push(case.launch::<u64>(&group));
+                    match timing.u8(..8) {
+                        0 => std::thread::sleep(Duration::from_millis(2)),
+                        1 => under_way.drain(..).rev().for_each(|check| check()),
+                        2..5 => under_way.drain(..).for_each(|check| check()),
+                        _ => {}
+                    }
+                }
+                under_way.into_iter().for_each(|check| check());
+            });
+            ranks.into_iter().for_each(Child::join);
+        }
+    });
+}
+
+#[test]
+fn the_ring_gives_the_same_bits_on_the_board_as_by_messages() {
+    let [ring, shared] = [RING, SHARED].map(|changes| in_threads(5, changes, |group| rounded_sum(&group, 7001)));
+    assert_eq!([&ring[0].0, &shared[0].0], ["ring", "shared, ring"]);
+    assert!(ring.iter().chain(&shared).all(|(_, bits)| *bits == ring[0].1));
+}
+
+#[test]
+fn pieces_that_do_not_fit_the_board_go_by_messages() {
+    let changes = &[("collective_algorithm", "shared"), ("collective_piece", "1M")];
+    let results = in_threads(2, changes, |group| [1 << 16, (1 << 16) + 1].map(|count| rounded_sum(&group, count)));
+    assert_eq!(results[0].each_ref().map(|(algorithm, _)| algorithm), ["shared, ring", "ring"]);
+    assert!(results[0] == results[1] && results[0][1].1.starts_with(&results[0][0].1));
+}
+
+#[test]
+fn if_one_rank_cannot_map_the_board_none_uses_it() {
+    for odd in [0, 2] {
+        let address = OnceLock::new();
+        let results = threads(3, move |rank| {
+            let worker = worker(if rank == odd { &[("transports", "tcp")] } else { &[] });
+            rounded_sum(&meet(&worker, rank, 3, shared(&address)).unwrap(), 2)
+        });
+        assert!(results[0].0.starts_with("knomial") && results.iter().all(|it| *it == results[0]), "{results:?}");
+    }
+}
+
+#[test]
+fn a_rank_that_computes_after_starting_holds_up_nobody_and_wakes_those_asleep() {
+    let ended = AtomicUsize::new(0);
+    in_threads(3, &[], move |group| {
+        if group.rank() > 0 {
+            assert_eq!(group.allreduce(Reduce::Sum, vec![1]).wait().unwrap(), [3]);
+            ended.fetch_add(1, SeqCst);
+            return;
+        }
+        // The others ask to be woken by then. Being neighbours, they are connected.
+        std::thread::sleep(Duration::from_millis(50));
+        let sums = group.allreduce(Reduce::Sum, vec![1]);
+        while ended.load(SeqCst) < 2 {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        assert_eq!(sums.wait().unwrap(), [3]);
+    });
+}
+
+#[test]
+fn collectives_that_wait_for_the_board_fail_with_the_one_that_has_it() {
+    in_threads(2, &[], |group| {
+        if group.rank() == 1 {
+            return poll_until(group.worker(), || group.error().is_some());
+        }
+        let (report, reports) = std::sync::mpsc::channel();
+        let first = group.barrier();
+        group.allreduce(Reduce::Sum, vec![1_u8]).then(move |_, outcome| report.send(outcome).unwrap());
+        let error = group.barrier().timeout(Duration::from_millis(20)).wait().unwrap_err().error;
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::TimedOut, &[1][..]));
+        assert_eq!(first.wait().unwrap_err().error, error);
+        assert_eq!(reports.try_recv().unwrap().unwrap_err().error, error);
+    });
+}
