@@ -17,7 +17,7 @@ pub(crate) enum Kind {
 }
 
 /// All that a schedule depends on.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 pub(crate) struct Call {
     pub kind: Kind,
     pub element: Element,

@@ -99,6 +99,8 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
     }
 
     /// Whether it has ended, so that [`Collective::wait`] returns at once. This does not call [`Worker::progress`].
+    ///
+    /// Ask before sleeping on the worker: after false, the worker wakes for whatever the collective needs.
     pub fn is_done(&self) -> bool {
         self.run().is_none_or(|run| self.group.state().test(self.group.site(), run))
     }

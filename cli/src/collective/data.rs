@@ -30,7 +30,7 @@ struct Memory {
 
 impl Memory {
     fn new(command: &Command, group: &Group, count: usize) -> Result<Memory> {
-        let class = command.parts().1.memory.0[group.rank() % 2];
+        let class = command.options().memory.0[group.rank() % 2];
         if class.is_host() {
             let mut heap = vec![0.0; count];
             return Ok(Memory { address: heap.as_mut_ptr(), count, _heap: heap, device: None });
@@ -44,7 +44,6 @@ impl Memory {
         unsafe { Raw::new(self.address.cast(), self.count * WIDTH) }
     }
 
-    #[inline]
     fn slice(&self) -> RawSlice<f32> {
         let describe = if self.device.is_some() { RawSlice::new } else { RawSlice::host };
         // SAFETY: see `Data`.
@@ -59,7 +58,7 @@ fn element(rank: usize, index: usize) -> f32 {
 
 impl<'a> Data<'a> {
     pub fn new(command: &'a Command, group: &'a Group<'a>, block: usize) -> Result<Data<'a>> {
-        let (options, all) = (command.parts().1, block.checked_mul(group.size()).context("the buffer is too large")?);
+        let (options, all) = (command.options(), block.checked_mul(group.size()).context("the buffer is too large")?);
         let (input, output) = match command {
             Command::ReduceScatter(_) => (all, block),
             Command::Allgather(_) => (block, all),
@@ -80,13 +79,12 @@ impl<'a> Data<'a> {
         })
     }
 
-    #[inline]
     pub fn buffers(&self) -> (RawSlice<f32>, RawSlice<f32>) {
         (self.input.slice(), self.output.slice())
     }
 
     fn is_in_place(&self) -> bool {
-        self.command.parts().1.in_place
+        self.command.options().in_place
     }
 
     /// What is in the output before the collective.

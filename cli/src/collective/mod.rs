@@ -1,16 +1,17 @@
 //! `laneway perf allreduce`, and the other collectives. This process is rank 0, and starts the rest.
 
 mod data;
+mod measure;
 mod ranks;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use laneway_collectives::{Buffers, Collective, Group, Reduce};
+use laneway_collectives::Group;
 use serde_json::json;
 
-use self::data::Data;
+use self::measure::{Figures, measure};
 use self::ranks::Children;
 use crate::output::{self, Usage};
 use crate::perf::cpus::{self, Placement};
@@ -39,7 +40,6 @@ pub enum Command {
     /// Every rank gets a block from each
     Allgather(Options),
     /// Every rank sends a different block to each
-    #[command(alias = "alltoall")]
     AllToAll(Options),
 }
 
@@ -90,29 +90,13 @@ impl Command {
         }
     }
 
-    /// Runs it once, and returns its algorithm if that is wanted.
-    #[inline(always)]
-    fn play(&self, group: &Group, buffers: impl Buffers, explains: bool) -> Result<Option<String>> {
-        #[inline(always)]
-        fn finish<B: Send>(collective: Collective<B>, explains: bool) -> Result<Option<String>> {
-            let algorithm = if explains { collective.algorithm() } else { None };
-            collective.wait().map(|_| algorithm).map_err(|failed| failed.error.into())
-        }
-        let collective = match self {
-            Command::Barrier(_) => return finish(group.barrier(), explains),
-            Command::Broadcast(_) => group.broadcast(0, buffers),
-            Command::Reduce(_) => group.reduce(0, Reduce::Sum, buffers),
-            Command::Allreduce(_) => group.allreduce(Reduce::Sum, buffers),
-            Command::ReduceScatter(_) => group.reduce_scatter(Reduce::Sum, buffers),
-            Command::Allgather(_) => group.allgather(buffers),
-            Command::AllToAll(_) => group.all_to_all(buffers),
-        };
-        finish(collective, explains)
+    fn options(&self) -> &Options {
+        self.parts().1
     }
 }
 
 pub fn run(command: &Command) -> Result<()> {
-    let (_, options) = command.parts();
+    let options = command.options();
     if let Some(size) = options.size.iter().find(|size| !size.is_multiple_of(size_of::<f32>())) {
         bail!(Usage(format!("--size: {size} bytes are not a whole number of f32")));
     }
@@ -122,22 +106,22 @@ pub fn run(command: &Command) -> Result<()> {
     }
     let worker = laneway::open_with(settings)?.worker()?;
     if options.launched {
-        return measure_all(command, &Group::from_env(&worker)?);
+        return report(command, &Group::from_env(&worker)?);
     }
     let (placement, size) = (Placement::new(&options.cpus, true)?, options.ranks as usize);
     if let Some((address, rank)) = ranks::own_place() {
         cpus::pin(placement.of_rank(rank))?;
-        return measure_all(command, &Group::join(&worker, &address, rank, size)?);
+        return report(command, &Group::join(&worker, &address, rank, size)?);
     }
     let listener = worker.listen("127.0.0.1:0")?;
     let children = Children::start(listener.address(), size)?;
     cpus::pin(placement.of_rank(0))?;
-    measure_all(command, &Group::host(&worker, listener, size)?)?;
+    report(command, &Group::host(&worker, listener, size)?)?;
     worker.close()?;
     children.finish()
 }
 
-fn measure_all(command: &Command, group: &Group) -> Result<()> {
+fn report(command: &Command, group: &Group) -> Result<()> {
     let ((name, options), is_first) = (command.parts(), group.rank() == 0);
     let is_table = is_first && !options.json;
     let columns = |[size, time, bandwidth]: [&str; 3], algorithm: &str| {
@@ -152,7 +136,8 @@ fn measure_all(command: &Command, group: &Group) -> Result<()> {
         columns(["", "µs", "GB/s"], "")?;
     }
     for &size in if matches!(command, Command::Barrier(_)) { &[0][..] } else { &options.size } {
-        let (iterations, seconds, algorithm) = measure(command, group, size).inspect_err(|error| group.abort(error))?;
+        let Figures { iterations, seconds, algorithm } =
+            measure(command, group, size).inspect_err(|error| group.abort(error))?;
         let each = seconds / iterations as f64;
         let (latency_us, bandwidth_gbs) = (each * 1e6, size as f64 / each / 1e9);
         if is_table {
@@ -172,38 +157,4 @@ fn measure_all(command: &Command, group: &Group) -> Result<()> {
         }
     }
     if is_table { output::line("\nData checked: every element on every rank, once for each size.") } else { Ok(()) }
-}
-
-/// The iterations, the seconds that the slowest rank took for them, and the algorithm.
-fn measure(command: &Command, group: &Group, size: usize) -> Result<(u64, f64, String)> {
-    let (_, options) = command.parts();
-    let data = Data::new(command, group, size / size_of::<f32>())?;
-    let play = |explains| match data.buffers() {
-        (_, whole) if options.in_place => command.play(group, whole, explains),
-        pair => command.play(group, pair, explains),
-    };
-    let time = |iterations: u64| -> Result<f64> {
-        group.barrier().wait()?;
-        let start = Instant::now();
-        (0..iterations).try_for_each(|_| play(false).map(drop))?;
-        Ok(group.allreduce(Reduce::Maximum, vec![start.elapsed().as_secs_f64()]).wait()?[0])
-    };
-    data.fill()?;
-    let (wanted, mut warm_up) = (options.time.as_secs_f64(), options.iterations.unwrap_or(1).div_ceil(10));
-    // The first pays for connections and page faults.
-    time(1)?;
-    let iterations = loop {
-        match (time(warm_up)?, options.iterations) {
-            (_, Some(iterations)) => break iterations,
-            (seconds, None) if seconds >= wanted / 10.0 => break (warm_up as f64 * wanted / seconds).ceil() as u64,
-            _ => warm_up *= 2,
-        }
-    };
-    let seconds = time(iterations)?;
-    data.fill()?;
-    let algorithm = play(true)?.unwrap_or_default();
-    data.check()?;
-    // A rank that found wrong data aborts instead, so no figure is printed for it.
-    group.barrier().wait()?;
-    Ok((iterations, seconds, algorithm))
 }

@@ -1,4 +1,7 @@
 //! The executor: one rank's state in a group. It moves in callbacks, and so in any call that polls the worker.
+//!
+//! A call finds its [program](programs) and becomes a [run], whose [steps] are requests, or work on the CPU.
+//! [`watch`] looks for runs that cannot end, and [`notices`] tells the other ranks.
 
 mod alarms;
 mod arithmetic;

@@ -17,8 +17,9 @@ pub(super) struct Program {
 }
 
 pub(super) struct Programs {
-    /// The group's id, this rank, and the group's size.
-    place: (u64, usize, usize),
+    id: u64,
+    rank: usize,
+    size: usize,
     pub policy: Policy,
     /// The most recently used first.
     recent: Vec<Rc<Program>>,
@@ -26,7 +27,7 @@ pub(super) struct Programs {
 
 impl Programs {
     pub fn new(id: u64, rank: usize, size: usize, policy: Policy) -> Programs {
-        Programs { place: (id, rank, size), policy, recent: Vec::new() }
+        Programs { id, rank, size, policy, recent: Vec::new() }
     }
 
     pub fn forget(&mut self) {
@@ -47,10 +48,9 @@ impl Programs {
         if let Some(at) = self.recent.iter().position(|program| program.schedule.call == call) {
             self.recent[..=at].rotate_right(1);
         } else {
-            let (id, rank, size) = self.place;
             let combine = arithmetic::kernel(call.reduce(), call.element).ok_or("its reduction is not known")?;
-            let schedule = Schedule::new(call, rank, size, &self.policy)?;
-            let tag = crate::hash(id, schedule.title.bytes());
+            let schedule = Schedule::new(call, self.rank, self.size, &self.policy)?;
+            let tag = crate::hash(self.id, schedule.title.bytes());
             self.recent.truncate(REMEMBERED - 1);
             self.recent.insert(0, Rc::new(Program { schedule, tag, combine }));
         }
