@@ -5,11 +5,10 @@ mod common;
 use common::{laneway, run};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-const TESTS: [&str; 11] =
-    ["tag_lat", "tag_bw", "am_lat", "am_bw", "stream_lat", "stream_bw", "put_lat", "put_bw", "get", "fadd", "sgl_bw"];
+const TESTS: &str = "tag_lat tag_bw tag_bibw am_lat am_bw stream_lat stream_bw put_lat put_bw get fadd sgl_bw";
 
 fn run_every_test(transport: &str, flags: &str) {
-    for test in TESTS {
+    for test in TESTS.split(' ') {
         let sizes: &[u64] = if test == "fadd" { &[4, 8] } else { &[1, 1001, 200_003] };
         let list = sizes.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
         let rows = run(&mut laneway(&format!("perf {test} --transport {transport} --size {list} --json {flags}")));
@@ -57,6 +56,18 @@ fn every_test_runs_on_one_cpu() {
 }
 
 #[test]
+fn buffers_that_are_read_and_rotate_hold_the_right_data() {
+    for test in ["tag_lat", "tag_bw", "tag_bibw"] {
+        let flags = "--transport mm --sleep --size 0,1001,50003 -n 150 --read --rotate 64k";
+        let text = run(&mut laneway(&format!("perf {test} {flags}"))).text();
+        assert!(
+            text.contains("reading every byte, rotating through 64 KiB") && text.contains("Data checked"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn the_default_run_shows_both_transports_and_their_libraries() {
     let text = run(&mut laneway("perf --size 0,64k --time 2ms")).text();
     for words in ["liblaneway_mm.so", "liblaneway_tcp.so", "mm/memory", "tcp/lo", "0 B", "64 KiB", "Data checked"] {
@@ -75,9 +86,11 @@ fn the_default_run_keeps_to_the_operators_transports_and_to_loopback() {
 
 #[test]
 fn the_rate_counts_every_thread_and_both_directions() {
-    let row = run(&mut laneway("perf tag_lat --size 8 -n 7 --threads 3 --sleep --json")).object();
-    let messages = row["rate_mps"].as_f64().unwrap() * 1e6 * row["seconds"].as_f64().unwrap();
-    assert_eq!((messages.round(), row["iterations"].as_u64()), (42.0, Some(7)));
+    for test in ["tag_lat", "tag_bibw"] {
+        let row = run(&mut laneway(&format!("perf {test} --size 8 -n 7 --threads 3 --sleep --json"))).object();
+        let messages = row["rate_mps"].as_f64().unwrap() * 1e6 * row["seconds"].as_f64().unwrap();
+        assert_eq!((messages.round(), row["iterations"].as_u64()), (42.0, Some(7)));
+    }
 }
 
 #[test]
@@ -88,6 +101,9 @@ fn bad_flags_are_usage_errors_that_say_what_is_accepted() {
         ("--size 1M..8", "ends before it starts"),
         ("fadd --size 16", "4 or 8"),
         ("put_lat --size 0", "at least 1"),
+        ("put_bw --read", "for the tag tests"),
+        ("--read --memory cuda", "host memory only"),
+        ("--rotate 2T", "at most 1 TiB"),
         ("--window 0", "--window"),
         ("tag_lat --window 4", "one-way tests"),
         ("--threads 0", "--threads"),

@@ -7,19 +7,17 @@ use super::channel::Channel;
 use super::cpus::Placement;
 use super::job::Side;
 use super::session::{Order, Session};
-use crate::setup;
 
 /// Carries out orders until told to leave. Its own `transports`, if it has any, win over the leader's.
 pub fn follow(channel: &Channel, settings: &Settings, transports: Option<&str>, placement: &Placement) -> Result<()> {
     loop {
-        let setup = match channel.hear()? {
+        let mut setup = match channel.hear()? {
             Order::Open(setup) => setup,
             Order::Leave => return Ok(()),
             _ => bail!("the other side is out of step"),
         };
-        let settings = setup::with_transports(settings, transports.or(setup.transports.as_deref()))?;
-        let settings = setup.forced.as_ref().map_or(Ok(settings.clone()), |forced| forced.applied_to(&settings))?;
-        let mut session = Session::open(channel, Side::Follower, laneway::open_with(settings)?, &setup, placement)?;
+        setup.transports = transports.map(String::from).or(setup.transports);
+        let mut session = Session::open(channel, Side::Follower, setup.open(settings)?, &setup, placement)?;
         channel.or_fail(serve(channel, &mut session));
         session.close()?;
     }

@@ -11,6 +11,7 @@ use super::kinds::Kinds;
 pub const MAX_WINDOW: usize = 1 << 16;
 pub const MAX_PIECES: usize = 1 << 16;
 pub const MAX_THREADS: usize = 256;
+const MAX_ROTATE: usize = 1 << 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[value(rename_all = "snake_case")]
@@ -19,6 +20,8 @@ pub enum Test {
     TagLat,
     /// Tagged messages, one way
     TagBw,
+    /// Tagged messages, both ways at once
+    TagBibw,
     /// Active messages, to and fro
     #[value(alias = "ucp_am_lat")]
     AmLat,
@@ -50,29 +53,27 @@ impl Test {
         matches!(self, Test::TagLat | Test::AmLat | Test::StreamLat | Test::PutLat)
     }
 
+    /// How many messages an iteration has.
+    pub fn ways(self) -> f64 {
+        if self.is_ping_pong() || self == Test::TagBibw { 2.0 } else { 1.0 }
+    }
+
+    pub fn is_active(self) -> bool {
+        matches!(self, Test::AmLat | Test::AmBw)
+    }
+
     pub fn is_one_sided(self) -> bool {
         matches!(self, Test::PutLat | Test::PutBw | Test::Get | Test::Fadd | Test::SglBw)
     }
 
     pub fn default_window(self) -> usize {
-        if matches!(self, Test::TagBw | Test::AmBw | Test::PutBw | Test::SglBw) { 32 } else { 1 }
+        if matches!(self, Test::TagBw | Test::TagBibw | Test::AmBw | Test::PutBw | Test::SglBw) { 32 } else { 1 }
     }
 
     pub fn default_sizes(self) -> Vec<usize> {
         match self {
             Test::Fadd => vec![8],
             _ => vec![8, 64, 512, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 16 << 20],
-        }
-    }
-
-    /// Says why the test cannot run at this size and on this memory, if that is so.
-    pub fn accepts(self, size: usize, memory: Kinds) -> Result<(), String> {
-        match self {
-            Test::Fadd if !memory.are_host() => Err("fadd works on host memory only; leave out --memory".into()),
-            Test::Fadd if size != 4 && size != 8 => Err("fadd works on a word: --size must be 4 or 8".into()),
-            Test::TagLat | Test::TagBw | Test::AmLat | Test::AmBw => Ok(()),
-            _ if size == 0 => Err(format!("{self} needs a --size of at least 1")),
-            _ => Ok(()),
         }
     }
 }
@@ -91,28 +92,52 @@ pub struct Job {
     pub window: usize,
     pub pieces: usize,
     pub check: bool,
+    pub read: bool,
+    /// The bytes of buffers that messages take in turn.
+    pub rotate: usize,
     pub memory: Kinds,
 }
 
 impl Job {
-    /// Whether a job from the other side is within the limits of the command line.
-    pub fn is_sane(&self) -> bool {
-        self.test.accepts(self.size, self.memory).is_ok()
-            && (1..=MAX_WINDOW).contains(&self.window)
-            && (1..=MAX_PIECES).contains(&self.pieces)
+    /// A test at its defaults, on host memory.
+    pub fn plain(test: Test, size: usize) -> Job {
+        let (window, memory) = (test.default_window(), Kinds([Class::HOST; 2]));
+        Job { test, size, window, pieces: 1, check: false, read: false, rotate: 0, memory }
     }
 
-    /// How many messages have a buffer of their own, unless that is huge: a full window or more when checking, and a
-    /// window on a device, which would otherwise merge copies that it makes at once. It is then a power of two.
+    /// Says why the job cannot run, if that is so. It may have come from another host.
+    pub fn validate(&self) -> Result<(), String> {
+        let Job { test, size, window, pieces, read, rotate, memory, .. } = *self;
+        let is_tagged = matches!(test, Test::TagLat | Test::TagBw | Test::TagBibw);
+        Err(match test {
+            Test::Fadd if !memory.are_host() => "fadd works on host memory only; leave out --memory".into(),
+            Test::Fadd if size != 4 && size != 8 => "fadd works on a word: --size must be 4 or 8".into(),
+            _ if size == 0 && !is_tagged && !test.is_active() => format!("{test} needs a --size of at least 1"),
+            _ if (read || rotate > 0) && !is_tagged => format!("--read and --rotate are for the tag tests, not {test}"),
+            _ if read && !memory.are_host() => "--read works on host memory only; leave out --memory".into(),
+            _ if rotate > MAX_ROTATE => "--rotate must be at most 1 TiB".into(),
+            _ if !(1..=MAX_WINDOW).contains(&window) => format!("--window must be from 1 to {MAX_WINDOW}"),
+            _ if !(1..=MAX_PIECES).contains(&pieces) => format!("--pieces must be from 1 to {MAX_PIECES}"),
+            _ => return Ok(()),
+        })
+    }
+
+    /// How many messages have a buffer of their own. When checking, that is a whole round. Otherwise it is a power of two.
     pub fn slots(&self) -> usize {
         let fit = |bytes: usize| bytes / self.size.max(1);
         if self.check {
-            fit(4 << 20).min(4096).max(self.window).min(fit(256 << 20)).max(1)
+            return fit(4 << 20).min(4096).max(self.window).min(fit(256 << 20)).max(1);
+        }
+        let at_once = if self.read {
+            // One message is read while the rest of the window arrives.
+            self.window
         } else if self.memory.are_host() || self.test == Test::SglBw {
             1
         } else {
-            self.window.min(fit(64 << 20)).next_power_of_two()
-        }
+            // A device would merge copies that it makes at once.
+            self.window.min(fit(64 << 20))
+        };
+        at_once.max(fit(self.rotate)).next_power_of_two()
     }
 
     pub fn memory_of(&self, side: Side) -> Class {

@@ -125,7 +125,7 @@ pub struct Burst {
 
 impl Burst {
     pub fn new(count: u64, window: usize) -> Burst {
-        Burst { count, window, batch: (count / 1024).max(window as u64).min(count) }
+        Burst { count, window, batch: (count / 1024).max(1).next_multiple_of(window as u64).min(count) }
     }
 
     /// Starts every operation. One that completes as it is started takes no place in the window.
@@ -157,6 +157,23 @@ impl Burst {
             }
         }
         pending.into_iter().try_for_each(|(message, request)| driver.finish_with(request, |it| done(message, it)))
+    }
+
+    /// Posts a window of receives and one of sends, finishes them all, and so on. The other side does the same.
+    #[inline(never)]
+    pub fn swap<'w>(self, driver: Driver<'w>, watch: &mut Stopwatch, mut way: impl Exchange<'w>) -> Result<()> {
+        let (mut posted, mut sent) = (Vec::with_capacity(self.window), Vec::with_capacity(self.window));
+        for first in (0..self.count).step_by(self.window) {
+            if first > 0 && first % self.batch == 0 {
+                watch.lap();
+            }
+            let messages = first..self.count.min(first + self.window as u64);
+            posted.extend(messages.clone().map(|message| way.post(message)));
+            sent.extend(messages.clone().map(|message| way.send(message)));
+            messages.zip(posted.drain(..)).try_for_each(|(message, posted)| way.complete(message, posted))?;
+            sent.drain(..).try_for_each(|request| driver.finish(request))?;
+        }
+        Ok(())
     }
 
     /// Receives every message, with a window of receives posted ahead.

@@ -1,4 +1,4 @@
-//! The buffers of a test, and the pattern that fills them.
+//! The buffers of a test.
 
 use std::alloc::{Layout, alloc, dealloc};
 use std::ops::Range;
@@ -154,6 +154,15 @@ impl Slots {
         unsafe { if self.is_on_device { Raw::new(address, length) } else { Raw::host(address, length) } }
     }
 
+    /// Reads every byte of a message that has just been received.
+    #[inline]
+    pub fn sum(self, message: u64) -> u64 {
+        // SAFETY: a job that reads has host memory, and a slot for each receive that is under way.
+        let (words, rest) = unsafe { std::slice::from_raw_parts(self.address(message), self.size) }.as_chunks();
+        let words = words.iter().map(|&word| u64::from_ne_bytes(word));
+        words.chain(rest.iter().map(|&byte| byte.into())).fold(0, u64::wrapping_add)
+    }
+
     /// Stores a word, cut to the slot's size of 4 or 8 bytes.
     #[inline(always)]
     pub fn store_word(self, message: u64, word: u64) {
@@ -190,43 +199,5 @@ pub fn ensure_available(bytes: usize) -> Result<()> {
             bail!("the buffers need {} MiB, and {free} MiB of memory is available; use a smaller --size", bytes >> 20)
         }
         _ => Ok(()),
-    }
-}
-
-/// Words that differ by place and by seed, so that a piece that is stale, shifted or another message's shows.
-#[inline]
-fn word(seed: u64, index: usize) -> [u8; 8] {
-    let mixed = (seed.rotate_left(32) ^ index as u64).wrapping_add(seed).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (mixed ^ (mixed >> 32)).to_le_bytes()
-}
-
-pub fn fill(bytes: &mut [u8], seed: u64) {
-    let (words, rest) = bytes.as_chunks_mut();
-    rest.copy_from_slice(&word(seed, words.len())[..rest.len()]);
-    words.iter_mut().enumerate().for_each(|(index, place)| *place = word(seed, index));
-}
-
-/// The offset of the first byte that is not as [`fill`] would leave it.
-pub fn first_wrong(bytes: &[u8], seed: u64) -> Option<usize> {
-    let whole = bytes.as_chunks().0.iter().enumerate().take_while(|&(index, it)| *it == word(seed, index)).count();
-    let offset = bytes[8 * whole..].iter().zip(word(seed, whole)).position(|(&byte, right)| byte != right)?;
-    Some(8 * whole + offset)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_damaged_byte_is_found() {
-        let mut bytes = [0; 29];
-        fill(&mut bytes, 7);
-        assert_eq!(first_wrong(&bytes, 7), None);
-        assert!(first_wrong(&bytes, 8).is_some() && first_wrong(&bytes[8..], 7).is_some());
-        for at in 0..bytes.len() {
-            let mut damaged = bytes;
-            damaged[at] ^= 1;
-            assert_eq!(first_wrong(&damaged, 7), Some(at));
-        }
     }
 }

@@ -42,6 +42,30 @@ impl<'w> Exchange<'w> for Tagged<'w> {
     }
 }
 
+/// Tagged messages that are read as they arrive.
+pub struct Reading<'w>(pub Tagged<'w>);
+
+impl<'w> Exchange<'w> for Reading<'w> {
+    type Posted = Request<'w, Raw>;
+
+    #[inline(always)]
+    fn send(&mut self, message: u64) -> Request<'w, Raw> {
+        self.0.send(message)
+    }
+
+    #[inline(always)]
+    fn post(&mut self, message: u64) -> Self::Posted {
+        self.0.post(message)
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, message: u64, posted: Self::Posted) -> Result<()> {
+        self.0.complete(message, posted)?;
+        std::hint::black_box(self.0.0.incoming.sum(message));
+        Ok(())
+    }
+}
+
 pub struct Stream<'w>(pub Ends<'w>);
 
 impl<'w> Exchange<'w> for Stream<'w> {

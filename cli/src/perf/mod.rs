@@ -1,21 +1,23 @@
-//! `laneway perf`. The leader, which prints, gives orders over a `channel` to the follower: a child process, or the
-//! command on another host. Each holds a `session`, and both play their halves of the same `round`.
+//! `laneway perf`. The `leader` goes through a `plan`, and gives orders over a `channel` to the `follower`: a child
+//! process, or the command on another host. Each holds a `session`, and both play their halves of the same `round`.
 
 mod channel;
 pub mod cpus;
+mod figures;
 mod follower;
-mod job;
+pub mod job;
 pub mod kinds;
-mod leader;
+pub mod leader;
 mod loops;
 pub mod memory;
 mod messages;
-pub mod meter;
 mod network;
+mod pattern;
+mod plan;
 mod remote;
 pub mod report;
 mod round;
-mod session;
+pub mod session;
 mod stopwatch;
 
 use std::time::Duration;
@@ -27,6 +29,8 @@ use self::channel::Channel;
 use self::cpus::Placement;
 use self::job::{MAX_PIECES, MAX_THREADS, MAX_WINDOW, Test};
 use self::kinds::Kinds;
+use self::leader::Leader;
+use self::plan::Plan;
 use crate::{setup, size};
 
 /// An alias, so that clap reads the whole list from one argument.
@@ -73,6 +77,12 @@ pub struct Options {
     /// Verify every byte of every message, not only of the last
     #[arg(long)]
     check: bool,
+    /// Read every byte of each message as it arrives, on the clock, as an application would
+    #[arg(long)]
+    read: bool,
+    /// Give messages their buffers in turn from this much memory, such as 256M to outgrow the caches
+    #[arg(long, value_name = "SIZE", conflicts_with = "check", value_parser = laneway_config::forms::size)]
+    rotate: Option<u64>,
     /// Print a JSON object for each test and size, one a line
     #[arg(long)]
     json: bool,
@@ -96,8 +106,8 @@ pub fn run(options: &Options) -> Result<()> {
     if is_local {
         settings.set("devices", "lo")?;
     }
-    let placement = Placement::new(&options.cpus, is_local)?;
     if options.follow || options.listen.is_some() {
+        let placement = Placement::new(&options.cpus, is_local)?;
         let channel = match &options.listen {
             Some(address) => {
                 laneway::open_with(setup::with_transports(&settings, options.transport.as_deref())?)?;
@@ -107,10 +117,6 @@ pub fn run(options: &Options) -> Result<()> {
         };
         return channel.conduct(|| follower::follow(&channel, &settings, options.transport.as_deref(), &placement));
     }
-    let plan = leader::Plan::new(options, &settings)?;
-    let channel = match &options.connect {
-        Some(address) => Channel::over_network(network::connect(address)?)?,
-        None => Channel::to_child(&options.cpus)?,
-    };
-    channel.conduct(|| plan.lead(&channel, &placement))
+    let plan = Plan::new(options, &settings)?;
+    Leader::with(options.connect.as_deref(), &options.cpus, |leader| plan.lead(leader))
 }

@@ -6,36 +6,10 @@ use serde_json::{Map, json};
 
 use super::Options;
 use super::cpus::{self, Placement};
-use super::job::{Job, Side, Test};
-use super::round::Timing;
+use super::figures::Figures;
+use super::job::{Side, Test};
 use crate::output::{self, printable};
 use crate::{info, size};
-
-/// The outcome of one job.
-pub struct Figures {
-    job: Job,
-    iterations: u64,
-    route: String,
-    seconds: f64,
-    latency_us: f64,
-    p99_us: f64,
-    rate_mps: f64,
-    bandwidth_gbs: f64,
-}
-
-impl Figures {
-    pub fn new(job: Job, iterations: u64, timings: Vec<Timing>, route: String) -> Figures {
-        let seconds = timings.iter().map(|it| it.elapsed).max().unwrap_or_default().as_secs_f64();
-        let ways = if job.test.is_ping_pong() { 2.0 } else { 1.0 };
-        let rate = iterations as f64 * ways * timings.len() as f64 / seconds;
-        let mut samples: Vec<_> = timings.into_iter().flat_map(|it| it.samples).collect();
-        samples.sort_unstable_by(f64::total_cmp);
-        let percentile = |rank: usize| samples.get(samples.len() * rank / 100).map_or(0.0, |seconds| seconds * 1e6);
-        let (latency_us, p99_us) = (percentile(50), percentile(99));
-        let (rate_mps, bandwidth_gbs) = (rate / 1e6, rate * job.size as f64 / 1e9);
-        Figures { job, iterations, route, seconds, latency_us, p99_us, rate_mps, bandwidth_gbs }
-    }
-}
 
 pub struct Report<'a> {
     options: &'a Options,
@@ -71,6 +45,12 @@ impl<'a> Report<'a> {
         };
         if !options.memory.are_host() {
             text += &format!(", with {} and {} memory", options.memory.0[0], options.memory.0[1]);
+        }
+        if options.read {
+            text += ", reading every byte";
+        }
+        if let Some(bytes) = options.rotate {
+            text += &format!(", rotating through {} of buffers", size::display(bytes));
         }
         if threads > 1 {
             text += &format!(", {threads} threads each");

@@ -10,8 +10,9 @@ use laneway::{Class, Context, RemoteRegion};
 
 use super::job::{Job, Side, Test};
 use super::loops::{self, Burst, Driver, Exchange, Idle};
-use super::memory::{self, Buffer};
-use super::messages::{Active, Ends, Stream, Tagged};
+use super::memory::Buffer;
+use super::messages::{Active, Ends, Reading, Stream, Tagged};
+use super::pattern;
 use super::remote::{Initiator, Notified, Watched};
 use super::stopwatch::Stopwatch;
 
@@ -62,7 +63,7 @@ impl Player {
     pub fn directions(test: Test, side: Side) -> (bool, bool) {
         let leads = side == Side::Leader;
         match test {
-            _ if test.is_ping_pong() => (true, true),
+            _ if test.ways() > 1.0 => (true, true),
             Test::Fadd => (false, true),
             Test::Get => (!leads, leads),
             _ => (leads, !leads),
@@ -131,7 +132,7 @@ impl Player {
         self.seed += self.job.slots() as u64;
         for message in self.distinct(count) {
             let seed = self.seed(self.side, message);
-            memory::fill(self.outgoing.bytes(message), seed);
+            pattern::fill(self.outgoing.bytes(message), seed);
         }
         self.outgoing.upload(driver)
     }
@@ -156,7 +157,7 @@ impl Player {
             let bytes = self.incoming.bytes(message);
             // The last byte of a watched put has been seen to be right already.
             let length = bytes.len() - usize::from(test == Test::PutLat && self.job.memory.are_host());
-            if let Some(offset) = memory::first_wrong(&bytes[..length], seed) {
+            if let Some(offset) = pattern::first_wrong(&bytes[..length], seed) {
                 bail!("wrong data: byte {offset} of a message of {size} bytes is not what was sent");
             }
         }
@@ -178,7 +179,7 @@ impl Player {
 
     /// One timed loop. The clock runs until the other side says that it has everything.
     fn run(&mut self, driver: Driver, count: u64, align: &impl Fn(), timing: &mut Timing) -> Result<()> {
-        let Job { test, window, check, memory, .. } = self.job;
+        let Job { test, window, check, read, memory, .. } = self.job;
         for message in self.distinct(count) {
             match test {
                 Test::PutLat if memory.are_host() => self.incoming.slots().store_last_byte(message, 0),
@@ -188,14 +189,16 @@ impl Player {
         }
         let ends = Ends { driver, outgoing: self.outgoing.slots(), incoming: self.incoming.slots() };
         let burst = Burst::new(count, window);
-        let active = matches!(test, Test::AmLat | Test::AmBw)
+        let active = test
+            .is_active()
             .then(|| Active::new(ends, window, if check || !memory.are_host() { 0 } else { count - 1 }));
         align();
         barrier(driver)?;
         self.watch.start();
         match (test, active) {
             (_, Some(active)) => self.exchange(driver, active, burst)?,
-            (Test::TagLat | Test::TagBw, _) => self.exchange(driver, Tagged(ends), burst)?,
+            _ if read => self.exchange(driver, Reading(Tagged(ends)), burst)?,
+            (Test::TagLat | Test::TagBw | Test::TagBibw, _) => self.exchange(driver, Tagged(ends), burst)?,
             (Test::StreamLat | Test::StreamBw, _) => self.exchange(driver, Stream(ends), burst)?,
             _ => self.access(ends, burst)?,
         }
@@ -204,7 +207,7 @@ impl Player {
         timing.elapsed += elapsed;
         if timing.samples.len() < MAX_SAMPLES {
             let whole = (laps.len() == 0).then(|| elapsed.as_secs_f64() / count as f64);
-            let messages = if test.is_ping_pong() { 2.0 } else { burst.batch as f64 };
+            let messages = test.ways() * if test.is_ping_pong() { 1.0 } else { burst.batch as f64 };
             timing.samples.extend(laps.map(|lap| lap / messages).chain(whole));
         }
         Ok(())
@@ -212,6 +215,7 @@ impl Player {
 
     fn exchange<'w>(&mut self, driver: Driver<'w>, mut way: impl Exchange<'w>, burst: Burst) -> Result<()> {
         match (self.side, self.job.test.is_ping_pong()) {
+            _ if self.job.test == Test::TagBibw => burst.swap(driver, &mut self.watch, way),
             (Side::Leader, true) => loops::ping(driver, way, burst.count, &mut self.watch),
             (Side::Follower, true) => loops::pong(driver, way, burst.count),
             (Side::Leader, false) => burst.issue(driver, &mut self.watch, move |at| way.send(at), |_, _| ()),

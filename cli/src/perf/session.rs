@@ -3,8 +3,8 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
-use laneway::{Class, Context, EndpointId, Explanation, Worker};
+use anyhow::{Context as _, Result, anyhow, ensure};
+use laneway::{Class, Context, EndpointId, Explanation, Settings, Worker};
 use serde::{Deserialize, Serialize};
 
 use super::channel::Channel;
@@ -12,7 +12,6 @@ use super::cpus::{self, Placement};
 use super::job::{Job, MAX_THREADS, Side};
 use super::loops::{Driver, Idle};
 use super::memory;
-use super::meter::Forced;
 use super::round::{self, Card, Player, Timing};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
@@ -33,6 +32,30 @@ pub struct Setup {
     pub threads: usize,
     pub sleep: bool,
     pub forced: Option<Forced>,
+}
+
+impl Setup {
+    pub fn open(&self, settings: &Settings) -> Result<Context> {
+        let mut settings = crate::setup::with_transports(settings, self.transports.as_deref())?;
+        self.forced.iter().try_for_each(|forced| forced.apply(&mut settings))?;
+        Ok(laneway::open_with(settings)?)
+    }
+}
+
+/// A route that both sides keep to, in place of whatever their settings force. The default is the planner's choice.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Forced {
+    pub operation: Option<String>,
+    pub is_eager: Option<bool>,
+}
+
+impl Forced {
+    pub fn apply(&self, settings: &mut Settings) -> Result<()> {
+        let threshold = self.is_eager.map_or("auto", |is_eager| if is_eager { "inf" } else { "0" });
+        settings.set("route", self.operation.as_deref().unwrap_or("auto"))?;
+        settings.set("rendezvous_threshold", threshold)?.set("local_rendezvous_threshold", "same")?;
+        Ok(())
+    }
 }
 
 struct Seat {
@@ -84,7 +107,7 @@ impl<'c> Session<'c> {
 
     /// Makes a job's buffers, and tells the other side of them.
     pub fn prepare(&mut self, job: Job) -> Result<()> {
-        ensure!(job.is_sane(), "the other side asked for a test beyond the limits");
+        job.validate().map_err(|why| anyhow!("the other side asked for a test beyond the limits: {why}"))?;
         self.seats.iter_mut().for_each(|seat| seat.player = None);
         // The leader goes first, so that on one host the follower sees what memory is left.
         let their_cards = (self.side == Side::Follower).then(|| self.channel.hear()).transpose()?;

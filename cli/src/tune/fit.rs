@@ -12,11 +12,14 @@ use laneway_config::Cost;
 use super::lane::{Lane, Probe, Series, Way};
 use super::{median, with_costs};
 use crate::explain;
-use crate::perf::meter::Test;
+use crate::perf::job::Test;
 
 const SMALLEST: u64 = 8;
 const LARGEST: u64 = 4 << 20;
-const NARROWINGS: usize = 3;
+/// Enough to cut the widest gap between two sizes down to a byte.
+const MOST_NARROWINGS: usize = 11;
+/// A turn is narrowed down until the two ways are this close on both sides of it, as the logarithm of their ratio.
+const CLOSE: f64 = 0.1;
 
 /// Sizes, rising, and the nanoseconds that each took.
 type Curve = Vec<(f64, f64)>;
@@ -28,25 +31,35 @@ struct Line {
     per_byte: f64,
 }
 
+/// Where one way overtakes another.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Turn {
+    size: f64,
+    /// Whether the two ways took about as long at the nearest sizes on both sides.
+    is_settled: bool,
+}
+
 /// What the times so far say.
 struct Fit {
     operations: Vec<String>,
     lines: Vec<Line>,
     eager_limit: Option<f64>,
-    /// The sizes at which one way overtakes another.
-    turns: Vec<f64>,
+    turns: Vec<Turn>,
 }
 
-pub fn costs(lane: &Lane, rounds: u32) -> Result<Vec<Cost>> {
+pub fn costs(lane: &Lane) -> Result<Vec<Cost>> {
     let ways: Vec<_> = lane.ways().into_iter().map(Some).collect();
     let to_and_fro = |sizes: &[u64]| sizes.iter().map(|&size| Probe { test: Test::TagLat, size }).collect::<Vec<_>>();
     let mut sizes: Vec<_> = [SMALLEST, 256].into_iter().chain((10..=LARGEST.ilog2()).map(|power| 1 << power)).collect();
     let stream = Probe { test: Test::TagBw, size: SMALLEST };
-    let mut series = lane.time(&ways, &[to_and_fro(&sizes), vec![stream]].concat(), rounds)?;
-    // Times can jump, as where a message outgrows a buffer, so each turn is narrowed down.
-    for _ in 0..NARROWINGS {
+    let mut series = lane.time(&ways, &[to_and_fro(&sizes), vec![stream]].concat())?;
+    // Times can jump, as where a message outgrows a buffer, and then only the very byte will do.
+    for _ in 0..MOST_NARROWINGS {
         let finer = quarters(&sizes, &Fit::of(lane, &series)?.turns);
-        series.extend(lane.time(&ways, &to_and_fro(&finer), rounds)?);
+        if finer.is_empty() {
+            break;
+        }
+        series.extend(lane.time(&ways, &to_and_fro(&finer))?);
         sizes.extend(finer);
     }
 
@@ -78,18 +91,21 @@ impl Fit {
             [true, false].map(|is_eager| latency(&|way| way.operation == *fastest && way.is_eager == is_eager));
         let eager_limit = overtakes(&rendezvous, &eager);
         turns.extend(eager_limit);
-        Ok(Fit { operations, lines, eager_limit, turns })
+        Ok(Fit { operations, lines, eager_limit: eager_limit.map(|turn| turn.size), turns })
     }
 }
 
-/// New sizes that cut in four each gap between `sizes` in which a turn lies.
-fn quarters(sizes: &[u64], turns: &[f64]) -> Vec<u64> {
-    let gap = |&turn: &f64| {
-        let (below, above): (Vec<u64>, Vec<u64>) = sizes.iter().partition(|&&size| (size as f64) < turn);
+/// New sizes that cut in four each gap between `sizes` in which an unsettled turn lies.
+fn quarters(sizes: &[u64], turns: &[Turn]) -> Vec<u64> {
+    let gap = |turn: &Turn| {
+        let (below, above): (Vec<u64>, Vec<u64>) = sizes.iter().partition(|&&size| (size as f64) < turn.size);
         Some((below.into_iter().max()?, above.into_iter().min()?))
     };
-    let cuts =
-        turns.iter().filter_map(gap).flat_map(|(below, above)| (1..4).map(move |at| below + (above - below) * at / 4));
+    let cuts = turns
+        .iter()
+        .filter(|turn| !turn.is_settled)
+        .filter_map(gap)
+        .flat_map(|(below, above)| (1..4).map(move |at| below + (above - below) * at / 4));
     cuts.filter(|size| !sizes.contains(size)).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
@@ -105,8 +121,8 @@ fn least(mut points: Curve) -> Curve {
     points
 }
 
-/// A line for each curve, and the sizes at which they cross. No curve is empty, and the first is that of frames.
-fn lines(curves: &[Curve]) -> (Vec<Line>, Vec<f64>) {
+/// A line for each curve, and where they cross. No curve is empty, and the first is that of frames.
+fn lines(curves: &[Curve]) -> (Vec<Line>, Vec<Turn>) {
     let own = |curve: &Curve| Line { fixed: curve[0].1, per_byte: curve[curve.len() - 1].1 / curve[curve.len() - 1].0 };
     let mut lines: Vec<_> = curves.iter().map(own).collect();
     let mut order: Vec<_> = (1..curves.len()).collect();
@@ -118,25 +134,29 @@ fn lines(curves: &[Curve]) -> (Vec<Line>, Vec<f64>) {
             |size: f64| placed.iter().map(|&it| lines[it].fixed + size * lines[it].per_byte).fold(f64::MAX, f64::min);
         let is_faster = lines[at].per_byte < lines[0].per_byte;
         // One that wins only at the very end must still not be chosen before it.
-        let size = overtakes(&curves[at], &rivals).or(curves[at].last().map(|&(size, _)| size)).filter(|_| is_faster);
-        let crossing = size.map(|size| envelope(size) - size * lines[at].per_byte);
+        let end = curves[at].last().map(|&(size, _)| Turn { size, is_settled: true });
+        let turn = overtakes(&curves[at], &rivals).or(end).filter(|_| is_faster);
+        let crossing = turn.map(|Turn { size, .. }| envelope(size) - size * lines[at].per_byte);
         lines[at].fixed = crossing.unwrap_or(lines[at].fixed).max(lines[0].fixed);
         placed.push(at);
-        turns.extend(size);
+        turns.extend(turn);
     }
     (lines, turns)
 }
 
 /// The size from which switching to `later` loses least over all the sizes that both have, unless never does.
-fn overtakes(later: &Curve, earlier: &Curve) -> Option<f64> {
+fn overtakes(later: &Curve, earlier: &Curve) -> Option<Turn> {
     let gain = |&(size, time): &(f64, f64)| Some((size, (earlier.iter().find(|it| it.0 == size)?.1 / time).ln()));
     let gains: Vec<_> = later.iter().filter_map(gain).collect();
     let from = |at: usize| gains[at..].iter().map(|&(_, gain)| gain).sum::<f64>();
     let at = (0..=gains.len()).max_by(|&a, &b| from(a).total_cmp(&from(b)))?;
     let &(above, won) = gains.get(at)?;
     // Between the last size that it loses and the first that it wins.
-    let between = |&(below, lost): &(f64, f64)| below * (above / below).powf(lost / (lost - won));
-    Some(gains[..at].last().map_or(above, between))
+    let between = |&(below, lost): &(f64, f64)| Turn {
+        size: below * (above / below).powf(lost / (lost - won)),
+        is_settled: won.max(-lost) < CLOSE,
+    };
+    Some(gains[..at].last().map_or(Turn { size: above, is_settled: true }, between))
 }
 
 /// The lines are those of whole routes. The planner adds a protocol's round trips and registrations to an operation's
@@ -200,23 +220,29 @@ mod tests {
     }
 
     #[test]
-    fn narrowing_finds_a_jump_to_within_a_hundredth() {
+    fn narrowing_finds_a_jump_to_the_byte() {
         let mut sizes: Vec<u64> = (10..=22).map(|power| 1 << power).collect();
         let turn = |sizes: &[u64]| {
             let of = |time: fn(f64) -> f64| least(sizes.iter().map(|&size| (size as f64, time(size as f64))).collect());
             overtakes(&of(|size| size * 1.4), &of(|size| size * if size < 261_000.0 { 1.0 } else { 2.0 })).unwrap()
         };
-        for _ in 0..NARROWINGS {
+        for _ in 0..MOST_NARROWINGS {
             sizes.extend(quarters(&sizes, &[turn(&sizes)]));
         }
-        assert!((turn(&sizes) / 261_000.0 - 1.0).abs() < 0.01);
+        assert_eq!(turn(&sizes).size as u64, 260_999);
+    }
+
+    #[test]
+    fn a_gentle_crossing_is_not_narrowed() {
+        let turn = overtakes(&curve(|size| 1100.0 + size * 0.01), &curve(|size| 1000.0 + size * 0.02)).unwrap();
+        assert_eq!((turn.size as u64 / 1000, quarters(&[8192, 16_384], &[turn])), (9, Vec::new()));
     }
 
     #[test]
     fn one_lucky_size_moves_no_threshold() {
         let earlier = curve(|size| 100.0 + size);
         let later = curve(|size| if size == 64.0 { 150.0 } else { 8292.0 + size / 2.0 });
-        assert!((overtakes(&later, &earlier).unwrap() / 16_384.0 - 1.0).abs() < 0.01);
+        assert!((overtakes(&later, &earlier).unwrap().size / 16_384.0 - 1.0).abs() < 0.01);
         assert_eq!(overtakes(&curve(|size| 200.0 + size), &earlier), None);
         assert_eq!(overtakes(&earlier, &Curve::new()), None);
     }

@@ -3,8 +3,11 @@
 use anyhow::{Context, Result};
 use laneway::{Explanation, Settings, Threshold};
 
+use super::Options;
 use crate::output;
-use crate::perf::meter::{Forced, Meter, Test};
+use crate::perf::job::{Job, Test};
+use crate::perf::leader::{Leader, Length};
+use crate::perf::session::{Forced, Setup};
 
 /// An operation, used eagerly or by rendezvous.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +42,8 @@ pub struct Series {
 }
 
 pub struct Lane<'m> {
-    meter: &'m Meter,
+    leader: &'m Leader,
+    options: &'m Options,
     /// Such as `mm/memory`, or `tcp/eth0->eth1`.
     pub name: String,
     pub plugin: String,
@@ -54,17 +58,18 @@ pub struct Lane<'m> {
 
 impl<'m> Lane<'m> {
     /// The control lane that these transports give.
-    pub fn find(meter: &'m Meter, settings: &Settings, transports: &str) -> Result<Lane<'m>> {
-        let mut settings = Forced::default().applied_to(settings)?;
-        settings.set("transports", transports)?;
-        let name = meter.session(&settings, Forced::default(), |session| session.explain())?.control_lane;
+    pub fn find(leader: &'m Leader, options: &'m Options, settings: &Settings, transports: &str) -> Result<Lane<'m>> {
+        let explain =
+            |settings: &Settings, forced| leader.session(settings, &setup(settings, forced), |it| it.explain());
+        let mut settings = settings.clone();
+        Forced::default().apply(settings.set("transports", transports)?)?;
+        let name = explain(&settings, Forced::default())?.control_lane;
         let (plugin, devices) = name.split_once('/').with_context(|| format!("the lane {name} names no device"))?;
         let (plugin, device) = (plugin.to_owned(), devices.split("->").next().unwrap_or(devices).to_owned());
         settings.set("transports", &plugin)?.set("devices", &device)?;
-        let automatic = meter.session(&settings, Forced::default(), |session| session.explain())?;
-        let eagerly = Forced { operation: None, is_eager: Some(true) };
-        let routes = meter.session(&settings, eagerly, |session| session.explain())?.routes;
-        Ok(Lane { meter, name, plugin, device, settings, automatic, routes })
+        let automatic = explain(&settings, Forced::default())?;
+        let routes = explain(&settings, Forced { operation: None, is_eager: Some(true) })?.routes;
+        Ok(Lane { leader, options, name, plugin, device, settings, automatic, routes })
     }
 
     /// Eager frames, which every lane has, come first.
@@ -77,8 +82,8 @@ impl<'m> Lane<'m> {
 
     /// Takes each figure by each way that carries its size. The ways take turns, so that a machine whose speed drifts
     /// favours none. A way that the system turns down, so that another route serves, yields nothing.
-    pub fn time(&self, ways: &[Option<Way>], probes: &[Probe], rounds: u32) -> Result<Vec<Series>> {
-        let mut all: Vec<Series> = Vec::new();
+    pub fn time(&self, ways: &[Option<Way>], probes: &[Probe]) -> Result<Vec<Series>> {
+        let (mut all, rounds) = (Vec::<Series>::new(), self.options.rounds);
         for round in 0..rounds as usize {
             output::progress(format_args!("{}: round {} of {rounds}", output::printable(&self.name), round + 1));
             for way in ways.iter().cycle().skip(round % ways.len().max(1)).take(ways.len()) {
@@ -99,14 +104,21 @@ impl<'m> Lane<'m> {
             let mut rows = rows.iter().filter(|row| (row.first..=row.last).contains(&size));
             way.is_none() || rows.any(|row| Way::of(row, &self.name).as_ref() == way)
         };
-        self.meter.session(&self.settings, forced, |session| {
+        self.leader.session(&self.settings, &setup(&self.settings, forced), |session| {
             let mut figures = Vec::new();
             for &probe in probes.iter().filter(|probe| carries(&self.routes, probe.size)) {
-                figures.push((probe, session.time(probe.test, probe.size)?, session.route()?));
+                let job = Job::plain(probe.test, probe.size as usize);
+                let it = self.leader.measure(session, job, Length::About(self.options.time))?;
+                let microseconds = if probe.test.is_ping_pong() { it.latency_us } else { it.rate_mps.recip() };
+                figures.push((probe, 1e3 * microseconds, it.route));
             }
             let table = session.explain()?.thresholds;
             figures.retain(|(probe, ..)| carries(&table, probe.size));
             Ok(figures)
         })
     }
+}
+
+fn setup(settings: &Settings, forced: Forced) -> Setup {
+    Setup { transports: Some(settings.transports().to_string()), threads: 1, sleep: false, forced: Some(forced) }
 }

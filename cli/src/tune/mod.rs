@@ -14,7 +14,8 @@ use serde_json::json;
 
 use self::lane::Lane;
 use crate::output::{self, printable};
-use crate::perf::meter::Meter;
+use crate::perf::job::Side;
+use crate::perf::leader::Leader;
 use crate::{config, explain, setup, size};
 
 #[derive(clap::Args)]
@@ -52,16 +53,17 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let lists = transport_lists(options, &laneway::open_with(settings.clone())?);
     ensure!(!lists.is_empty(), "no transport here reaches another process; `laneway info` says why");
-    Meter::with(options.connect.as_deref(), &options.cpus, options.time, |meter| {
-        let doubts = doubts(meter);
+    Leader::with(options.connect.as_deref(), &options.cpus, |leader| {
+        let doubts = doubts(leader);
         doubts.iter().for_each(|doubt| output::note(format_args!("warning: {doubt}")));
-        let lanes = lists.iter().map(|list| Lane::find(meter, &settings, list)).collect::<Result<Vec<_>>>()?;
+        let lanes =
+            lists.iter().map(|list| Lane::find(leader, options, &settings, list)).collect::<Result<Vec<_>>>()?;
         if options.verify {
             return verify::run(&lanes, options);
         }
         let mut costs = Vec::new();
         for lane in &lanes {
-            let found = fit::costs(lane, options.rounds)?;
+            let found = fit::costs(lane)?;
             let route = |row: &laneway::Threshold| row.route.clone().unwrap_or("none".into());
             for row in explain::between_workers(&with_costs(&lane.settings, &found)?)?.thresholds {
                 output::note(format_args!(
@@ -85,10 +87,13 @@ fn transport_lists(options: &Options, context: &Context) -> Vec<String> {
 }
 
 /// Why the figures may not be this machine's.
-fn doubts(meter: &Meter) -> Vec<&'static str> {
+fn doubts(leader: &Leader) -> Vec<&'static str> {
     let doubts = [
         (cfg!(debug_assertions), "this is a debug build, which is far slower; build with --release"),
-        (meter.is_crowded(), "the two processes share a CPU, which is far slower; give them two"),
+        (
+            leader.placement.is_crowded(Side::Leader, 1),
+            "the two processes share a CPU, which is far slower; give them two",
+        ),
     ];
     doubts.into_iter().filter_map(|(holds, doubt)| holds.then_some(doubt)).collect()
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::lane::{Lane, Probe, Series};
 use super::{Options, median};
 use crate::output;
-use crate::perf::meter::Test;
+use crate::perf::job::Test;
 
 /// Thresholds above this are left out.
 const LARGEST: u64 = 64 << 20;
@@ -38,7 +38,7 @@ pub fn run(lanes: &[Lane], options: &Options) -> Result<()> {
         for first in firsts.filter(|&first| first <= LARGEST) {
             let sizes = first - 1..=first + 1;
             let probes = [Test::TagLat, Test::TagBw].map(|test| sizes.clone().map(move |size| Probe { test, size }));
-            let series = lane.time(&ways, &probes.into_iter().flatten().collect::<Vec<_>>(), options.rounds)?;
+            let series = lane.time(&ways, &probes.into_iter().flatten().collect::<Vec<_>>())?;
             rows.extend(sizes.filter_map(|size| row(&series, size)));
         }
     }
