@@ -1,65 +1,82 @@
-//! Runs Laneway and `ucx_perftest` in turn on the same cores, and prints how they compare.
+//! Runs Laneway and its peers in turn on the same cores, and prints how they compare.
 
 mod allreduce;
 mod contenders;
+mod drivers;
 mod line;
 mod matching;
 mod osu;
 mod pairs;
+mod perftest;
 mod process;
+mod publish;
+mod records;
 mod report;
 mod rows;
+mod sets;
 mod tools;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, value_parser};
 
 use crate::contenders::Contenders;
-use crate::rows::Set;
+use crate::pairs::Contest;
+use crate::records::{Record, Sheet};
+use crate::rows::Row;
+use crate::sets::Set;
 
-/// Compare Laneway with UCX, in alternating pairs of runs on the same two cores.
+/// Compare Laneway with its peers, in pairs of runs on the same cores.
 #[derive(Parser)]
 struct Options {
     /// The sets of rows to run
     #[arg(default_value = "headline")]
     sets: Vec<Set>,
-    /// Only rows whose name has a word that starts with each of these, such as "mm tag_lat". Repeat it for more rows
+    /// Only where the row or the rival has a word that starts with each of these, such as "mm tag_lat ucx". Repeat it for more
     #[arg(long, value_name = "WORDS")]
     filter: Vec<String>,
-    /// Sizes in bytes for the sweeps, in place of every fourth power of two
+    /// Sizes in bytes for the sweeps, and for realistic, parallel and allreduce
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = value_parser!(u64).range(1..))]
     sizes: Vec<u64>,
-    /// Pairs of runs to keep for each row
+    /// Pairs of runs to keep for each row and rival
     #[arg(long, value_name = "N", default_value_t = 7, value_parser = value_parser!(u16).range(1..))]
     pairs: u16,
     /// Milliseconds that each run measures
     #[arg(long, value_name = "MS", default_value_t = 150, value_parser = value_parser!(u64).range(1..=10_000))]
     time: u64,
-    /// The sender's and the receiver's CPU, then two more for the rows with threads [default: the first free cores]
+    /// The sender's and the receiver's CPU, then those of further pairs [default: the first free cores]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     cpus: Vec<usize>,
     /// Where UCX 1.22 is installed [default: $UCX_PREFIX, or else it is installed in target/ucx]
     #[arg(long, value_name = "PREFIX")]
     ucx: Option<PathBuf>,
-    /// Where Open MPI 5 is installed, with UCC, for allreduce [default: it is installed in target/openmpi]
+    /// Where Open MPI 5 is installed, with UCC [default: it is installed in target/openmpi]
     #[arg(long, value_name = "PREFIX")]
     mpi: Option<PathBuf>,
+    /// Where libfabric 2.6 is installed [default: it is installed in target/libfabric]
+    #[arg(long, value_name = "PREFIX")]
+    libfabric: Option<PathBuf>,
     /// The ranks in allreduce, each on a CPU of its own
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..))]
     ranks: u16,
     /// The command to measure [default: a fresh release build]
     #[arg(long, value_name = "FILE")]
     laneway: Option<PathBuf>,
-    /// A variable for both sides. Those that start with UCX_ or LANEWAY_ are otherwise removed
+    /// A variable for every contender. The libraries' own are otherwise removed
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     env: Vec<(String, String)>,
     /// Print a JSON object for each row, one a line
     #[arg(long)]
     json: bool,
+    /// Keep the figures in this CSV file, in place of those that it has for the same rows
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// Make the manual's plots and tables from the files in benches/figures, and run nothing
+    #[arg(long, exclusive = true)]
+    publish: bool,
     /// Print the rows' names, and run nothing
     #[arg(long)]
     list: bool,
@@ -83,42 +100,69 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
+    if options.publish {
+        return publish::run();
+    }
+    let is_own_kind = options.sets.contains(&Set::Allreduce) || options.sets.contains(&Set::Matching);
+    ensure!(options.save.is_none() || !is_own_kind, "--save keeps no figures of allreduce or matching; use --json");
     if options.sets.contains(&Set::Allreduce) {
         ensure!(options.sets.len() == 1 && !options.list, "allreduce runs by itself, with a row for each of --sizes");
         return allreduce::run(options);
     }
     let is_wanted = |name: &str| rows::passes(name, &options.filter);
-    let rows = options.sets.iter().flat_map(|set| set.rows(&options.sizes));
-    let rows: Vec<_> = rows.filter(|row| is_wanted(&row.name())).collect();
+    let cpus = line::choose_cpus(&options.cpus)?;
+    let mut rows = Vec::new();
+    for &set in &options.sets {
+        for mut row in set.rows(&options.sizes, cpus.len()) {
+            let name = row.name();
+            row.rivals.retain(|(rival, _)| is_wanted(&format!("{name} {}", rival.word())));
+            rows.extend((!row.rivals.is_empty()).then_some((set, row)));
+        }
+    }
     let cases = matching::cases().filter(|case| options.sets.contains(&Set::Matching) && is_wanted(&case.join(" ")));
     let cases: Vec<_> = cases.collect();
     ensure!(!rows.is_empty() || !cases.is_empty(), "no row passes the filter; --list shows the rows of a set");
     if options.list {
-        let mut names = rows.iter().map(|row| row.name()).chain(cases.iter().map(|case| case.join(" ")));
-        return names.try_for_each(report::line);
+        let rivals = |row: &Row| row.rivals.iter().map(|(rival, _)| rival.word()).collect::<Vec<_>>().join(" ");
+        let names = rows.iter().map(|(_, row)| format!("{:<28} {}", row.name(), rivals(row)));
+        return names.chain(cases.iter().map(|case| case.join(" "))).try_for_each(report::line);
     }
     if !cases.is_empty() {
         matching::run(&cases, options.json)?;
     }
-    if rows.is_empty() {
-        return Ok(());
-    }
-    let cpus = line::choose_cpus(&options.cpus)?;
-    let (laneway, ucx) = (tools::laneway(options.laneway.as_deref())?, tools::ucx(options.ucx.as_deref())?);
-    let clients = tools::clients(rows.iter().any(rows::Row::is_osu))?;
-    let contenders = Contenders { laneway, ucx, clients, cpus, variables: options.env.clone() };
-    if let Err(cause) = process::leave_network() {
-        eprintln!("warning: no network namespace ({cause:#}), so ucx_perftest listens on every interface as it starts");
-    }
+    if rows.is_empty() { Ok(()) } else { compare(options, &rows, cpus) }
+}
+
+fn compare(options: &Options, rows: &[(Set, Row)], cpus: Vec<usize>) -> Result<()> {
+    let mut sheet = options.save.as_deref().map_or(Ok(Sheet::default()), Sheet::load)?;
+    sheet.hardware = records::hardware()?;
+    let contenders = &Contenders::gather(options, &rows.iter().map(|(_, row)| row).collect::<Vec<_>>(), cpus)?;
+    process::leave_network().context("the peers listen on every interface, so they run only in a network namespace")?;
     if !options.json {
-        report::head(&contenders)?;
+        report::head(contenders)?;
     }
-    let mut failures = 0;
-    for row in &rows {
-        let outcome = pairs::compare(&contenders, row, options.pairs.into(), Duration::from_millis(options.time));
-        failures += usize::from(outcome.is_err());
-        if options.json { report::object(row, &outcome) } else { report::row(row, &outcome) }?;
+    let (wanted, time, mut failures) = (options.pairs.into(), Duration::from_millis(options.time), 0);
+    for (set, row) in rows {
+        let outcomes = Contest { contenders, row, time }.compare(wanted);
+        let outcomes = outcomes.unwrap_or_else(|error| row.rivals.iter().map(|_| Err(anyhow!("{error:#}"))).collect());
+        for (&rival, outcome) in row.rivals.iter().zip(outcomes) {
+            let problem = match outcome.map(|comparison| Record::new(*set, row, rival, &comparison)) {
+                Ok(record) if record.pairs > 0 => {
+                    match options.json {
+                        true => report::line(serde_json::to_string(&record)?)?,
+                        false => report::record(&row.name(), &record, wanted)?,
+                    }
+                    sheet.put(record);
+                    continue;
+                }
+                Ok(_) => "the cores moved during every pair".into(),
+                Err(error) => format!("{error:#}"),
+            };
+            eprintln!("{:<28} {:<16} failed: {problem}", row.name(), rival.0.word());
+            failures += 1;
+        }
+        options.save.iter().try_for_each(|file| sheet.save(file))?;
     }
-    ensure!(failures == 0, "{failures} of {} rows did not run", rows.len());
+    ensure!(failures == 0, "{failures} comparisons gave no figure");
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::contenders::{Contender, Contenders, Figures, RUN_LIMIT};
+use crate::contenders::{Contenders, Figures, RUN_LIMIT, Run};
 use crate::process;
 use crate::rows::Row;
 
@@ -10,9 +10,10 @@ use crate::rows::Row;
 const WINDOW: u64 = 64;
 
 impl Contenders {
-    pub fn run_osu(&self, contender: Contender, row: &Row, count: u64) -> Result<Figures> {
+    pub fn run_osu(&self, run: Run) -> Result<Figures> {
+        let Run { row, count, .. } = run;
         let iterations = if row.is_latency() { count } else { count.div_ceil(WINDOW).max(2) };
-        let mut command = self.client(contender, row, &self.clients.join("mpich/bin/mpiexec"));
+        let mut command = self.client(run, &self.clients.join("mpich/bin/mpiexec"));
         // MPICH otherwise keeps the messages within a host from both libraries.
         command.env("MPIR_CVAR_CH4_NETMOD", "ucx").env("MPIR_CVAR_NOLOCAL", "1");
         command.args(["-n", "2", "-bind-to", &format!("user:{},{}", self.cpus[0], self.cpus[1])]);
@@ -20,7 +21,7 @@ impl Contenders {
         command.args(["-m", &format!("{0}:{0}", row.size), "-i", &iterations.to_string()]);
         command.args(["-x", &iterations.div_ceil(10).to_string()]);
         let output = process::output(&mut command, RUN_LIMIT)?;
-        contender.check_library(&output)?;
+        run.check_library(&output)?;
         read(&output, row).with_context(|| format!("{} printed no figure: {}", row.test, output.trim()))
     }
 }

@@ -1,43 +1,132 @@
-//! Comparing one row: calibrate, then run pairs and keep those during which the cores stayed put.
+//! Comparing one row: the contenders run in turn, and each of a rival's runs pairs with Laneway's of the same round.
+//! A pair is kept if the cores stayed put.
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use crate::contenders::{Contender, Contenders, Figures};
+use crate::contenders::{Contenders, Figures, Run};
 use crate::line;
-use crate::rows::Row;
+use crate::rows::{Contender, ROTATED, Row, Variant};
 
-/// The slowest line time round a pair over the fastest, above which the cores are taken to have moved.
+/// The slowest line time round some runs over the fastest, above which the cores are taken to have moved.
 pub const MOST_DRIFT: f64 = 1.3;
-/// How many pairs may be run for each that is wanted.
+/// How many rounds may be run for each that is wanted.
 pub const TRIES: usize = 3;
 const FEWEST_ITERATIONS: u64 = 4;
+/// How many rounds choose among a rival's settings, and by how much one may trail in them before it is out.
+const TRIALS: usize = 2;
+const HOPELESS: f64 = 1.3;
 
 pub struct Pair {
-    pub laneway: f64,
-    pub ucx: f64,
+    pub laneway: Figures,
+    pub rival: Figures,
     pub line_ns: f64,
 }
 
+/// Laneway beside one rival.
 pub struct Comparison {
+    pub settings: &'static str,
     pub kept: Vec<Pair>,
-    pub dropped: usize,
-    /// Why the row gets no verdict.
-    pub doubt: Option<&'static str>,
 }
 
-impl Comparison {
-    pub fn median(&self, of: impl Fn(&Pair) -> f64) -> f64 {
-        median(self.kept.iter().map(of).collect())
+/// A run's figures, and the line times before and after it.
+type Timed = (Figures, [f64; 2]);
+
+pub struct Contest<'a> {
+    pub contenders: &'a Contenders,
+    pub row: &'a Row,
+    /// How long a run measures.
+    pub time: Duration,
+}
+
+impl<'a> Contest<'a> {
+    /// An outcome for each rival, or an error if Laneway's own side fails.
+    pub fn compare(&self, pairs: usize) -> Result<Vec<Result<Comparison>>> {
+        let mut ours = self.calibrate(self.row.ours, "")?;
+        let enter = |&(rival, _): &(Contender, _)| self.fastest(rival).map(|run| (run, Vec::new()));
+        let mut rivals: Vec<Result<(Run, Vec<Pair>)>> = self.row.rivals.iter().map(enter).collect();
+        for round in 0..TRIES * pairs {
+            let is_short = |at: &usize| rivals[*at].as_ref().is_ok_and(|(_, kept)| kept.len() < pairs);
+            let waiting: Vec<_> = (0..rivals.len()).filter(is_short).collect();
+            if waiting.is_empty() {
+                break;
+            }
+            // Laneway runs in the middle, so that every rival is close to it in time, and they change sides.
+            let (odd, even): (Vec<usize>, _) = waiting.into_iter().partition(|at| (at + round) % 2 == 1);
+            let mut run_each = |turns: Vec<usize>| -> Vec<_> {
+                turns.into_iter().filter_map(|at| Some((at, self.time(&mut rivals[at].as_mut().ok()?.0)))).collect()
+            };
+            let (before, (laneway, our_lines), after) = (run_each(odd), self.time(&mut ours)?, run_each(even));
+            for (at, outcome) in before.into_iter().chain(after) {
+                match (outcome, &mut rivals[at]) {
+                    (Ok((rival, lines)), Ok((_, kept))) => {
+                        kept.extend(steady(&[our_lines, lines]).map(|line_ns| Pair { laneway, rival, line_ns }));
+                    }
+                    (Err(error), entry) => *entry = Err(error),
+                    _ => {}
+                }
+            }
+        }
+        Ok(rivals.into_iter().map(|it| it.map(|(run, kept)| Comparison { settings: run.settings, kept })).collect())
     }
 
-    /// The least, the median and the greatest of the pairs' ratios.
-    pub fn ratios(&self) -> [f64; 3] {
-        let ratios: Vec<_> = self.kept.iter().map(|pair| pair.laneway / pair.ucx).collect();
-        let extreme = |pick: fn(f64, f64) -> f64| ratios.iter().copied().fold(f64::NAN, pick);
-        [extreme(f64::min), median(ratios.clone()), extreme(f64::max)]
+    /// A rival with the best of its settings.
+    fn fastest(&self, rival: Contender) -> Result<Run<'a>> {
+        let enter = |settings| Ok((self.calibrate(rival, settings)?, 1.0));
+        // Each with the product of its speeds so far.
+        let mut field = rival.settings(self.row).into_iter().map(enter).collect::<Result<Vec<(Run, f64)>>>()?;
+        let mut trials = 0;
+        for tries_left in (0..TRIES * TRIALS).rev() {
+            if field.len() == 1 || trials == TRIALS {
+                break;
+            }
+            let timed = field.iter_mut().map(|(run, _)| self.time(run)).collect::<Result<Vec<_>>>()?;
+            if steady(&timed.iter().map(|it| it.1).collect::<Vec<_>>()).is_some() || tries_left == 0 {
+                field.iter_mut().zip(timed).for_each(|((_, score), (figures, _))| *score *= speed(self.row, figures));
+                field.sort_by(|a, b| b.1.total_cmp(&a.1));
+                let best = field[0].1;
+                field.retain(|&(_, score)| score * HOPELESS >= best);
+                trials += 1;
+            }
+        }
+        field.first().map(|&(run, _)| run).context("a run gave no figure")
     }
+
+    /// A run with enough iterations to last about the time.
+    fn calibrate(&self, contender: Contender, settings: &'static str) -> Result<Run<'a>> {
+        let row = self.row;
+        let fewest = FEWEST_ITERATIONS.max(if row.variant == Variant::Rotate { ROTATED / row.size } else { 0 });
+        let mut run = Run { row, contender, settings, count: ((8 << 20) / row.size).min(2000).max(fewest) };
+        self.time(&mut run)?;
+        Ok(run)
+    }
+
+    /// Runs once, and lengthens the next run if this one was short.
+    fn time(&self, run: &mut Run) -> Result<Timed> {
+        let time_line = || line::time(self.contenders.cpus[0], self.contenders.cpus[1]);
+        let (before, figures, after) = (time_line()?, self.contenders.run(*run)?, time_line()?);
+        let ways = if self.row.is_latency() || self.row.test == "tag_bibw" { 2 } else { 1 };
+        let iterations = figures.rate * self.time.as_secs_f64() / (ways * self.row.width()) as f64;
+        run.count = run.count.max(iterations as u64);
+        Ok((figures, [before, after]))
+    }
+}
+
+/// The median line time, unless the cores moved.
+fn steady(lines: &[[f64; 2]]) -> Option<f64> {
+    let lines = lines.concat();
+    let [least, most] = extremes(&lines);
+    (most <= least * MOST_DRIFT).then(|| median(lines))
+}
+
+/// More is better.
+pub fn speed(row: &Row, figures: Figures) -> f64 {
+    if row.is_latency() { figures.latency_us.recip() } else { figures.rate }
+}
+
+pub fn extremes(values: &[f64]) -> [f64; 2] {
+    [f64::min, f64::max].map(|pick| values.iter().copied().fold(f64::NAN, pick))
 }
 
 /// Not a number if there are no values.
@@ -45,52 +134,4 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     let count = values.len();
     if count == 0 { f64::NAN } else { values[(count - 1) / 2].midpoint(values[count / 2]) }
-}
-
-/// The unit of a row's figures, and how to get one.
-pub fn measure(row: &Row) -> (&'static str, fn(&Row, Figures) -> f64) {
-    match row.size {
-        _ if row.is_latency() => ("µs", |_, it| it.latency_us),
-        ..1024 => ("M/s", |_, it| it.rate / 1e6),
-        _ => ("GB/s", |row, it| it.rate * row.size as f64 / 1e9),
-    }
-}
-
-pub fn compare(contenders: &Contenders, row: &Row, pairs: usize, time: Duration) -> Result<Comparison> {
-    let sides = [Contender::Laneway, Contender::Ucx];
-    let counts = [calibrate(contenders, sides[0], row, time)?, calibrate(contenders, sides[1], row, time)?];
-    let time_line = || line::time(contenders.cpus[0], contenders.cpus[1]);
-    let (mut kept, mut dropped) = (Vec::new(), 0);
-    while kept.len() < pairs && kept.len() + dropped < TRIES * pairs {
-        let (mut figures, mut lines) = ([0.0; 2], vec![time_line()?]);
-        // Counting kept pairs, so that dropping some cannot leave one side always first.
-        for side in [kept.len() % 2, 1 - kept.len() % 2] {
-            figures[side] = measure(row).1(row, contenders.run(sides[side], row, counts[side])?);
-            lines.push(time_line()?);
-        }
-        lines.sort_by(f64::total_cmp);
-        if lines[2] <= lines[0] * MOST_DRIFT {
-            kept.push(Pair { laneway: figures[0], ucx: figures[1], line_ns: lines[1] });
-        } else {
-            dropped += 1;
-        }
-    }
-    let doubts = [(!contenders.has_room_for(row), "too few CPUs"), (kept.len() < pairs, "too few pairs")];
-    Ok(Comparison { kept, dropped, doubt: doubts.into_iter().find_map(|(holds, doubt)| holds.then_some(doubt)) })
-}
-
-/// How many iterations take about `time`.
-fn calibrate(contenders: &Contenders, contender: Contender, row: &Row, time: Duration) -> Result<u64> {
-    let messages = row.threads() as f64 * if row.is_latency() { 2.0 } else { 1.0 };
-    let mut count = ((32 << 20) / row.size).clamp(10, 2000);
-    for _ in 0..4 {
-        let rate = contenders.run(contender, row, count)?.rate;
-        let tried = std::mem::replace(&mut count, (rate / messages * time.as_secs_f64()) as u64);
-        count = count.max(FEWEST_ITERATIONS);
-        // A much shorter run says more about starting than about running.
-        if count < 5 * tried {
-            break;
-        }
-    }
-    Ok(count)
 }

@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io::{Read, Seek};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Pid, PidfdFlags, Signal, getgid, getuid, pidfd_open, set_parent_process_death_signal};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -70,16 +72,21 @@ pub fn output(command: &mut Command, limit: Duration) -> Result<String> {
 
 /// Moves this process, which must have one thread, to a network namespace with only loopback.
 pub fn leave_network() -> Result<()> {
-    const LIMIT: Duration = Duration::from_secs(10);
     let (user, group) = (getuid().as_raw(), getgid().as_raw());
-    let loopback_up = ["link", "set", "lo", "up"];
-    let ip = ["/usr/sbin/ip", "/sbin/ip"].into_iter().find(|file| std::path::Path::new(file).exists()).unwrap_or("ip");
-    // There is no way back, so a child tries first.
-    output(Command::new("unshare").args(["--map-root-user", "--net", ip]).args(loopback_up), LIMIT)?;
     // SAFETY: these flags leave the table of descriptors shared.
     unsafe { unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNET) }?;
     std::fs::write("/proc/self/setgroups", "deny")?;
     std::fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
     std::fs::write("/proc/self/gid_map", format!("0 {group} 1"))?;
-    output(Command::new(ip).args(loopback_up), LIMIT).map(drop)
+
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: zeros are a valid request, and the call reads no more than that.
+    let status = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&b"lo".map(|letter| letter as _));
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
+    };
+    ensure!(status == 0, "cannot bring loopback up: {}", std::io::Error::last_os_error());
+    Ok(())
 }

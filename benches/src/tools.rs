@@ -12,7 +12,7 @@ use crate::process;
 const UCX_VERSION: &str = "1.22";
 const BUILD_LIMIT: Duration = Duration::from_secs(1800);
 
-fn workspace() -> PathBuf {
+pub fn workspace() -> PathBuf {
     let benches = Path::new(env!("CARGO_MANIFEST_DIR"));
     benches.parent().unwrap_or(benches).into()
 }
@@ -28,13 +28,10 @@ pub fn build(arguments: &[&str]) -> Result<PathBuf> {
 }
 
 pub fn laneway(given: Option<&Path>) -> Result<PathBuf> {
-    match given {
-        Some(file) => file.canonicalize().with_context(|| format!("cannot find {}", file.display())),
-        None => build(&["--package", "laneway-cli", "--package", "laneway-ucp"]),
-    }
+    given.map_or_else(|| build(&["--package", "laneway-cli", "--package", "laneway-ucp"]), find)
 }
 
-/// The file of `ucx_perftest`.
+/// UCX's prefix.
 pub fn ucx(given: Option<&Path>) -> Result<PathBuf> {
     let prefix = given.map(PathBuf::from).or_else(|| std::env::var_os("UCX_PREFIX").map(PathBuf::from));
     let prefix = prefix.map_or_else(install_ucx, Ok)?;
@@ -42,7 +39,25 @@ pub fn ucx(given: Option<&Path>) -> Result<PathBuf> {
         .with_context(|| format!("{} is not where UCX is installed; give its prefix with --ucx", prefix.display()))?;
     let version = about.lines().next().unwrap_or_default().trim_start_matches(['#', ' ']);
     ensure!(version.contains(&format!(" {UCX_VERSION}.")), "the targets are for UCX {UCX_VERSION}, not {version:?}");
-    Ok(prefix.join("bin/ucx_perftest"))
+    Ok(prefix.canonicalize()?)
+}
+
+/// libfabric's prefix. Its driver checks the version.
+pub fn libfabric(given: Option<&Path>) -> Result<PathBuf> {
+    given.map_or_else(|| install("libfabric", &["libfabric=2.6"]).context("give its prefix with --libfabric"), find)
+}
+
+/// Open MPI's prefix.
+pub fn open_mpi(given: Option<&Path>) -> Result<PathBuf> {
+    let install = || install("openmpi", &["openmpi=5", "ucc"]).context("give its prefix with --mpi");
+    let prefix = given.map_or_else(install, find)?;
+    let about = process::output(Command::new(prefix.join("bin/mpiexec")).arg("--version"), Duration::from_secs(30))?;
+    ensure!(about.contains("(Open MPI) 5."), "the targets are for Open MPI 5, not {:?}", about.lines().next());
+    Ok(prefix)
+}
+
+fn find(given: &Path) -> Result<PathBuf> {
+    given.canonicalize().with_context(|| format!("cannot find {}", given.display()))
 }
 
 /// The folder of UCX's clients, which are installed if they are needed and missing.
@@ -62,8 +77,7 @@ fn install_ucx() -> Result<PathBuf> {
 /// Installs packages from conda-forge in a folder of `target`, unless that has been done, and returns it.
 pub fn install(folder: &str, packages: &[&str]) -> Result<PathBuf> {
     let prefix = workspace().join("target").join(folder);
-    // Every peer is UCX, or depends on it.
-    if !prefix.join("bin/ucx_perftest").exists() {
+    if !prefix.join("lib").exists() {
         eprintln!("installing {} from conda-forge in {}", packages.join(" "), prefix.display());
         let mut micromamba = Command::new("micromamba");
         micromamba.args(["create", "-y", "-p"]).arg(&prefix).args(["-c", "conda-forge"]).args(packages);
