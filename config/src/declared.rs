@@ -82,7 +82,7 @@ pub(crate) const CORE: &[Core] = &[
     setting!("join_timeout", "time", groups.timeout, values::positive_time, time,
         "How long a rank waits for the others to join. Above zero."),
     setting!("collective_algorithm", "word", groups.algorithm, groups::algorithm, auto,
-        "`knomial`, `scatter` or `ring`, in place of the cheapest."),
+        "`knomial`, `scatter`, `ring` or `shared`, in place of the cheapest."),
     setting!("collective_radix", "count", groups.radix, groups::radix, auto,
         "How many ranks meet in each round of a collective. 2 to 16."),
     setting!("collective_piece", "size", groups.piece, groups::piece, auto_size,

@@ -31,7 +31,7 @@ impl Settings {
         self.groups.timeout
     }
 
-    /// The algorithm of collectives: `knomial`, `scatter` or `ring`, or `None` for the cheapest.
+    /// The algorithm of collectives: `knomial`, `scatter`, `ring` or `shared`, or `None` for the cheapest.
     pub fn collective_algorithm(&self) -> Option<&str> {
         self.groups.algorithm
     }
@@ -58,8 +58,8 @@ pub(crate) fn address(text: &str) -> Result<Option<String>, &'static str> {
 }
 
 pub(crate) fn algorithm(text: &str) -> Result<Option<&'static str>, &'static str> {
-    let name = ["knomial", "scatter", "ring"].into_iter().find(|name| text.eq_ignore_ascii_case(name));
-    unless_auto(text, name, "auto, knomial, scatter or ring")
+    let name = ["knomial", "scatter", "ring", "shared"].into_iter().find(|name| text.eq_ignore_ascii_case(name));
+    unless_auto(text, name, "auto, knomial, scatter, ring or shared")
 }
 
 pub(crate) fn radix(text: &str) -> Result<Option<usize>, &'static str> {
