@@ -1,6 +1,6 @@
 //! The settings with which the command opens the library, and which plugins then serve.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use laneway::{Context, Operation, PluginInfo, Settings};
@@ -10,7 +10,7 @@ use crate::output::Usage;
 
 /// Loads the operator's settings, adds the command's own plugin folders, and starts logging.
 pub fn settings() -> Result<Settings> {
-    with_own_plugins(&operators_settings()?)
+    operators_settings().map(with_own_plugins)
 }
 
 /// Loads the operator's settings as they are, and starts logging.
@@ -27,26 +27,18 @@ pub fn start_logging(settings: &Settings) {
 
 /// Opens a context with settings that lack the command's own plugin folders.
 pub fn open(settings: &Settings) -> Result<Context> {
-    Ok(laneway::open_with(with_own_plugins(settings)?)?)
+    Ok(laneway::open_with(with_own_plugins(settings.clone()))?)
 }
 
-fn with_own_plugins(settings: &Settings) -> Result<Settings> {
-    let own = own_folders().into_iter().filter(|folder| as_text(folder).is_some());
-    with_plugin_path(settings, &settings.plugin_path().iter().cloned().chain(own).collect::<Vec<_>>())
+/// The settings, with the plugin path of `other` after their own.
+pub fn with_plugins_of(mut settings: Settings, other: &Settings) -> Settings {
+    settings.extend_plugin_path(other.plugin_path().iter().cloned());
+    settings
 }
 
-/// The settings with this plugin path, unless a folder's name does not fit in text with colons.
-pub fn with_plugin_path(settings: &Settings, folders: &[PathBuf]) -> Result<Settings> {
-    let mut settings = settings.clone();
-    let distinct = folders.iter().enumerate().filter(|&(at, folder)| !folders[..at].contains(folder));
-    if let Some(path) = distinct.map(|(_, folder)| as_text(folder)).collect::<Option<Vec<_>>>() {
-        settings.set("plugin_path", &path.join(":"))?;
-    }
-    Ok(settings)
-}
-
-fn as_text(folder: &Path) -> Option<&str> {
-    folder.to_str().filter(|text| !text.contains(':'))
+fn with_own_plugins(mut settings: Settings) -> Settings {
+    settings.extend_plugin_path(own_folders());
+    settings
 }
 
 /// Cargo builds a plugin into `deps/`, and only some builds copy it up beside the command. So `deps/` comes first:

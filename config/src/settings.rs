@@ -96,6 +96,15 @@ impl Settings {
         &self.plugin_path
     }
 
+    /// Has absolute `folders` searched for plugins after those that already are.
+    pub fn extend_plugin_path(&mut self, folders: impl IntoIterator<Item = PathBuf>) {
+        for folder in folders {
+            if !self.plugin_path.contains(&folder) {
+                self.plugin_path.push(folder);
+            }
+        }
+    }
+
     /// How much to log: `off`, `error`, `warn`, `info`, `debug` or `trace`.
     pub fn log(&self) -> &str {
         self.log

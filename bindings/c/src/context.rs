@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use laneway::{Result, Settings};
+use laneway::Settings;
 
 use crate::arguments::{array, output, owned, text};
 use crate::status::{OK, Status, guard, invalid};
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn laneway_open(
             let (name, value) = change.split_once('=').ok_or_else(malformed)?;
             settings.set(name.trim(), value)?;
         }
-        add_own_folder(&mut settings)?;
+        settings.extend_plugin_path(own_folder());
         context.write(Box::into_raw(Box::new(Context(laneway::open_with(settings)?))));
         Ok(OK)
     })
@@ -50,17 +50,7 @@ pub unsafe extern "C" fn laneway_close(context: *mut Context) -> Status {
     guard(|| unsafe { owned(context, "context") }.map(|_| OK))
 }
 
-/// Puts the folder `laneway` beside the shared library last on the plugin path, as the command does.
-fn add_own_folder(settings: &mut Settings) -> Result<()> {
-    let Some(folder) = own_folder() else { return Ok(()) };
-    // The setting is text with colons, so a folder whose name does not fit in it cannot be added.
-    let path = settings.plugin_path().iter().chain([&folder]).map(|it| it.to_str().filter(|it| !it.contains(':')));
-    if let Some(path) = path.collect::<Option<Vec<_>>>().map(|path| path.join(":")) {
-        settings.set("plugin_path", &path)?;
-    }
-    Ok(())
-}
-
+/// The folder `laneway` beside the shared library, which holds the archive's plugins.
 fn own_folder() -> Option<PathBuf> {
     static ANCHOR: u8 = 0;
     // SAFETY: zeros are a valid `Dl_info`, and the name that it gets lasts as long as this library.

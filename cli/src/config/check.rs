@@ -15,9 +15,8 @@ pub fn run(file: &Path, as_json: bool) -> Result<()> {
 
     // The settings in force only say where plugins are. They may be broken by this very file.
     let in_force = Settings::load().unwrap_or_default();
-    let folders = [settings.plugin_path(), in_force.plugin_path()].concat();
-    let open = |settings: &Settings| setup::open(&setup::with_plugin_path(settings, &folders)?);
-    let (context, plain) = (open(&settings)?, open(&Settings::default())?);
+    let context = setup::open(&setup::with_plugins_of(settings.clone(), &in_force))?;
+    let plain = setup::open(&setup::with_plugins_of(Settings::default(), context.settings()))?;
     for (plugin, before) in context.plugins().iter().zip(plain.plugins()) {
         // A plugin judges its own values as it looks for devices.
         let is_new = before.problem.is_none() && settings.transports().allows(&plugin.name);

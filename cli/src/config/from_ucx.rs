@@ -13,7 +13,7 @@ pub fn run(prefix: Option<&str>, as_json: bool) -> Result<()> {
     let config = Config::read(prefix, None).map_err(laneway::Error::from)?;
     let settings = config.settings_alone().map_err(laneway::Error::from)?;
     let in_force = laneway::Settings::load().unwrap_or_default();
-    let context = setup::open(&setup::with_plugin_path(&settings, in_force.plugin_path())?)?;
+    let context = setup::open(&setup::with_plugins_of(settings.clone(), &in_force))?;
 
     let mut listing = Listing::new(&settings, &context).without_defaults();
     let mut missing = Vec::new();

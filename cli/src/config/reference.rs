@@ -19,7 +19,7 @@ These go at the top of a file. The variable for `max_rails` is `LANEWAY_MAX_RAIL
 /// Covers the built-in plugins and those on the operator's plugin path, and none that merely lie beside the command.
 pub fn run() -> Result<()> {
     let operators = setup::operators_settings()?;
-    let context = laneway::open_with(setup::with_plugin_path(&Settings::default(), operators.plugin_path())?)?;
+    let context = laneway::open_with(setup::with_plugins_of(Settings::default(), &operators))?;
     output::line(HEAD)?;
     table(&Settings::default().describe())?;
     for plugin in context.plugins() {
