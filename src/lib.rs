@@ -13,6 +13,8 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! Every item on these pages is kept by every later release. The manual is in the repository's `docs` folder.
 
 pub use laneway_config::{Error as SettingsError, SettingInfo, Settings};
 pub use laneway_core::*;
@@ -46,5 +48,6 @@ pub fn open_with(settings: Settings) -> Result<Context> {
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/gpu.md")]
 #[doc = include_str!("../README.md")]
 struct Manual;
