@@ -60,17 +60,23 @@ fn a_new_crate_runs_the_example_of_the_readme_with_nothing_of_the_command() {
 #[test]
 #[ignore = "needs git and the registry, and builds for a minute"]
 fn every_published_crate_builds_from_its_package() {
-    // Cargo keeps the packages in a registry that it knows by its path, and takes a version there never to change.
-    let folder = building().with("export CARGO_BUILD_BUILD_DIR=$PWD/anew");
-    folder.run(&format!("mkdir -p {KEPT:?}/build; ln -s {KEPT:?}/build anew"));
-    folder.run(&format!("git clone -q {:?} laneway", *URL));
-    let manifests = folder.run("cd laneway; git ls-files '*Cargo.toml' | xargs grep -L '^publish = false'");
-    let name = |manifest| {
-        let text = std::fs::read_to_string(folder.path("laneway").join(manifest)).unwrap();
-        text.lines().find_map(|line| line.strip_prefix("name = ")).unwrap().trim_matches('"').to_string()
-    };
-    let names: Vec<_> = manifests.lines().map(name).collect();
-    assert!(["laneway", "laneway-c", "laneway-cli"].iter().all(|name| names.iter().any(|it| it == name)), "{names:?}");
-    let output = folder.run(&format!("cd laneway; cargo package --locked --package {}", names.join(" --package ")));
-    names.iter().for_each(|name| assert_says(&output, &[&format!("Verifying {name} v")]));
+    // Cargo would verify each package by a build of its own. The command needs them all, so one build does.
+    let built = building().run(&format!(
+        r#"git clone -q {:?} laneway; cd laneway
+        names=$(git ls-files '*Cargo.toml' | xargs grep -L '^publish = false' | xargs grep -h -m 1 '^name' | cut -d '"' -f 2)
+        cargo package --quiet --locked --no-verify $(printf -- '--package %s ' $names)
+        cd ..; cat laneway/target/package/*.crate | tar --extract --gzip --ignore-zeros --touch; rm -rf laneway
+        cd laneway-cli-{version}; echo '[patch.crates-io]' >>Cargo.toml
+        for name in $names; do
+            echo "published $name"
+            [[ $name == laneway-cli ]] || echo "$name.path = '../$name-{version}'" >>Cargo.toml
+        done
+        cargo build"#,
+        *URL,
+        version = env!("CARGO_PKG_VERSION"),
+    ));
+    assert_says(&built, &["published laneway\n", "published laneway-collectives\n"]);
+    for name in built.lines().filter_map(|line| line.strip_prefix("published ")) {
+        assert_says(&built, &[&format!("Compiling {name} v")]);
+    }
 }
