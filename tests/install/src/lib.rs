@@ -1,5 +1,7 @@
 //! Following the manual as a new user would: in an empty folder, with nothing from the checkout.
 
+mod archive;
+
 use std::fs;
 use std::io::{Read, Seek};
 use std::os::unix::fs::{MetadataExt, chown};
@@ -7,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+pub use archive::{installed, unpacked};
 use tempfile::TempDir;
 
 const NOBODY: u32 = 65534;

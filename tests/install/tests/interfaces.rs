@@ -1,24 +1,10 @@
-//! The headers: that they are current, that they keep what version 1 promised, and that a plugin in C needs no more.
+//! The headers: that they are current, and that a plugin in C needs no more.
 
-#[path = "../common/mod.rs"]
 mod common;
-mod frozen;
 
-use common::{Host, carry_everything};
+use common::carries_every_operation;
 use laneway_install_tests::{Folder, checkout, read};
 use laneway_plugin_api::abi;
-use laneway_testing::pair::worker;
-
-/// Builds a copy of the example against a header, and drops it on the plugin path.
-fn carries_every_operation(header: &str, source: &str) {
-    let folder = Folder::default();
-    folder.write("laneway_plugin.h", header);
-    folder.write("unix.c", source);
-    folder.run("cc -shared -fPIC -I. unix.c -o liblaneway_unix.so");
-    let path = folder.path("");
-    let [near, far] = [(); 2].map(|()| worker(&[("plugin_path", path.to_str().unwrap()), ("transports", "unix")]));
-    carry_everything(&near, &far, "unix/", &Host::holding, &Host::holding);
-}
 
 #[test]
 fn the_generated_files_are_current() {

@@ -1,8 +1,11 @@
 //! Every operation between two workers, on memory of any kind.
 
+#![allow(dead_code, reason = "each test program uses a part")]
+
 use laneway::{Access, AtomicOp, Raw, Worker};
+use laneway_install_tests::Folder;
 use laneway_testing::finish;
-use laneway_testing::pair::{pattern, step_until};
+use laneway_testing::pair::{pattern, step_until, worker};
 
 /// A buffer that lives as long as this.
 pub trait Memory {
@@ -86,4 +89,15 @@ pub fn carry_everything(near: &Worker, far: &Worker, lane: &str, source: Holding
     let lanes = to.counters().unwrap().lanes;
     assert!(!lanes.is_empty() && lanes.iter().all(|it| it.lane.starts_with(lane)), "{lanes:?}");
     far.remove_handler(1);
+}
+
+/// Builds a copy of the example transport against a header, drops it on the plugin path, and carries everything by it.
+pub fn carries_every_operation(header: &str, source: &str) {
+    let folder = Folder::default();
+    folder.write("laneway_plugin.h", header);
+    folder.write("unix.c", source);
+    folder.run("cc -shared -fPIC -I. unix.c -o liblaneway_unix.so");
+    let path = folder.path("");
+    let [near, far] = [(); 2].map(|()| worker(&[("plugin_path", path.to_str().unwrap()), ("transports", "unix")]));
+    carry_everything(&near, &far, "unix/", &Host::holding, &Host::holding);
 }

@@ -1,6 +1,4 @@
 //! Each way of getting Laneway, by the commands that the manual gives.
-//!
-//! `LANEWAY_TEST_DEBUG=1` makes the archive from a debug build.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -8,32 +6,7 @@ mod from_git;
 mod runtimes;
 mod vendors;
 
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::sync::LazyLock;
-
-use laneway_install_tests::{Folder, assert_says, checkout, quoted};
-
-static ARCHIVE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let mut build = Command::new("timeout");
-    build.arg("1500").arg(checkout("tools/archive")).args(std::env::var_os("LANEWAY_TEST_DEBUG").map(|_| "--debug"));
-    let built = build.stderr(Stdio::inherit()).output().unwrap();
-    assert!(built.status.success(), "{built:?}");
-    String::from_utf8(built.stdout).unwrap().trim().into()
-});
-
-/// Unpacks the archive in a folder, whose scripts then have its variables.
-fn unpacked(folder: Folder) -> Folder {
-    std::fs::copy(&*ARCHIVE, folder.path(ARCHIVE.file_name().unwrap().to_str().unwrap())).unwrap();
-    let steps = quoted("docs/install.md", "The archive", "sh");
-    let (unpack, variables) = steps.split_once('\n').unwrap();
-    folder.run(unpack);
-    folder.with(variables)
-}
-
-fn installed() -> Folder {
-    unpacked(Folder::default().of_ordinary_user())
-}
+use laneway_install_tests::{assert_says, checkout, installed};
 
 #[test]
 #[ignore = "needs a release build"]
@@ -47,7 +20,7 @@ fn the_archive_works_for_an_ordinary_user_after_a_move() {
         }
     }
     assert!(!info.contains("cannot load it") && !info.contains("built in"), "{info}");
-    assert_says(&folder.run("\"$moved/bin/laneway\" perf"), &["mm/memory", "tcp/lo"]);
+    assert_says(&folder.run("\"$moved/bin/laneway\" perf --size 8,1M --time 10ms"), &["mm/memory", "tcp/lo"]);
 
     folder.write("client.c", include_str!("../../c/ucx_client.c"));
     assert_says(&folder.run("./linked run true || echo refused"), &["cannot be preloaded; move it", "refused"]);

@@ -1,8 +1,6 @@
 //! Programs in C, C++ and Fortran.
 
-use laneway_install_tests::{Folder, assert_says, quoted, read};
-
-use crate::installed;
+use laneway_install_tests::{Folder, assert_says, installed, quoted, read};
 
 const STRICT: &str = "-g -Wall -Wextra -Werror";
 

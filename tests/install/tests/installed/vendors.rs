@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use laneway::Class;
-use laneway_install_tests::{assert_says, quoted};
+use laneway_install_tests::{assert_says, installed, quoted, unpacked};
 use laneway_testing::finish;
 use laneway_testing::pair::worker;
 use libloading::{Library, Symbol};
 
 use crate::common::{Holding, Host, Memory, carry_everything};
 use crate::from_git::{URL, building, steps};
-use crate::{installed, unpacked};
 
 #[test]
 #[ignore = "needs a release build and pkg-config"]
