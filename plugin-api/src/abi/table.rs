@@ -220,5 +220,8 @@ impl Table {
     ///
     /// A later minor version wraps each structure that it extends in a new one and appends that layout here, so two
     /// builds agree when the entries that both have agree.
-    pub(crate) const LAYOUTS: &[*const c_void] = &[(<Table as StableAbi>::LAYOUT as *const TypeLayout).cast()];
+    pub(crate) const LAYOUTS: &[*const c_void] = &[(&raw const FIRST_LAYOUT).cast()];
 }
+
+/// A static, so that its address tells a plugin that is linked in, which needs no check.
+static FIRST_LAYOUT: TypeLayout = *<Table as StableAbi>::LAYOUT;

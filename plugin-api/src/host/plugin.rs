@@ -117,7 +117,9 @@ impl Plugin {
         }
         // SAFETY: the layouts and the name are statics of a library that is never unloaded.
         unsafe {
-            for (ours, theirs) in Table::LAYOUTS.iter().zip(table.layouts.to_vec()) {
+            for (ours, theirs) in
+                Table::LAYOUTS.iter().zip(table.layouts.to_vec()).filter(|(ours, theirs)| *ours != theirs)
+            {
                 let Some(theirs) = theirs.cast::<TypeLayout>().as_ref() else { continue };
                 let checked = check_layout_compatibility(&*ours.cast::<TypeLayout>(), theirs);
                 if let Err(difference) = checked.into_result() {
