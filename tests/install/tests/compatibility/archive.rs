@@ -32,7 +32,6 @@ fn symbols(folder: &Folder) -> Lines {
 /// A command's flags and the words that it takes, and those of the commands below it.
 fn flags(folder: &Folder, command: &str) -> Lines {
     let help = folder.run(&format!("{command} -h"));
-    let section = |title| help.split("\n\n").find_map(|it| it.strip_prefix(title)).unwrap_or_default().lines();
     let mut lines = Lines::from([command.into()]);
     for line in help.lines().map(str::trim_start).filter(|line| line.starts_with('-')) {
         let usage = line.split("  ").next().unwrap();
@@ -41,7 +40,10 @@ fn flags(folder: &Folder, command: &str) -> Lines {
     }
     let words = between(&help, "[possible values: ", "]").flat_map(|words| words.split(", "));
     lines.extend(words.map(|word| format!("{command} takes {word}")));
-    for below in section("Commands:\n").filter_map(|line| line.split_whitespace().next()).filter(|&it| it != "help") {
+    // Subcommands are listed under any heading but these.
+    let is_list = |section: &&str| !["Usage:", "Arguments:", "Options:"].iter().any(|it| section.starts_with(it));
+    let listed = help.split("\n\n").skip(1).filter(is_list).flat_map(|section| section.lines().skip(1));
+    for below in listed.filter_map(|line| line.split_whitespace().next()).filter(|&it| it != "help") {
         lines.extend(flags(folder, &format!("{command} {below}")));
     }
     lines
