@@ -15,6 +15,7 @@ const TICK: Duration = Duration::from_millis(100);
 const GRACE: u32 = 2;
 /// The ticks without a step after which any dead peer fails the group, though nothing waits for that very peer.
 const LONG_STALL: u32 = 5;
+
 #[derive(Default)]
 pub(super) struct Watch {
     is_ticking: bool,

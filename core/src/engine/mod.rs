@@ -56,7 +56,6 @@ use crate::planner::{DeviceModel, Side};
 use crate::{Context, Map, Rejection, Result};
 
 new_key_type! {
-
     pub(crate) struct ConnectionKey;
     pub(crate) struct LinkKey;
     struct AccessKey;

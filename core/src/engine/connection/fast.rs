@@ -72,11 +72,6 @@ impl Engine {
         })?
     }
 
-    /// Sends a packet that is only a prefix and no message: at once if it can, and else as [`Engine::tell`] does.
-    pub(in crate::engine) fn tell_at_once(&mut self, key: ConnectionKey, kind: Kind, prefix: &[u8]) {
-        self.send_prefix(key, kind, 0, prefix.into(), false);
-    }
-
     /// Sends a packet that has no payload and needs no credit: at once if it can, and else behind the link's others.
     #[inline]
     pub(in crate::engine) fn send_prefix(

@@ -9,7 +9,6 @@ use laneway_plugin_api::abi::Event;
 use super::Arrival;
 use super::synchronous::ID;
 use crate::engine::connection::{Room, cost_of};
-
 use crate::engine::matching::{Posted, Queues, Receive, Tags, Unexpected};
 use crate::engine::progress::BATCH;
 use crate::engine::requests::Requests;

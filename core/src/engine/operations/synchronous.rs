@@ -44,7 +44,7 @@ impl Engine {
 
     pub(super) fn tell_of_matches(&mut self, key: ConnectionKey, ids: &[[u8; ID]]) {
         if !ids.is_empty() {
-            self.tell_at_once(key, Kind::MATCHED, ids.as_flattened());
+            self.send_prefix(key, Kind::MATCHED, 0, ids.as_flattened().into(), false);
         }
     }
 

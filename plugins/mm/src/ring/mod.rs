@@ -15,7 +15,6 @@ mod writer;
 
 pub use baton::Baton;
 pub use reader::{Corrupt, Reader};
-
 pub use writer::{Allowance, Writer};
 
 use crate::atomic::AtomicU64;

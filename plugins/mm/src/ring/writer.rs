@@ -293,6 +293,7 @@ impl Ring {
         self.backed = if is_backed { length } else { self.backed };
         is_backed
     }
+
     /// Publishes a frame whose data is in place.
     #[inline]
     fn push(&mut self, head: Head, length: u64, footprint: usize) {
