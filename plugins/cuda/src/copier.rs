@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys::{self, CUstream, CUstream_flags};
 use laneway_plugin_api::{Piece, Result, Span};
 
-use crate::driver::{call, is_finished};
+use crate::driver::{beside_captures, call, is_finished};
 use crate::gather::{Gatherer, LONGEST};
 use crate::{Event, Gpu};
 
@@ -78,7 +78,7 @@ impl Copier {
     /// Fails if the GPU has faulted, after which none of its copies runs any more.
     pub fn check(&self) -> Result<()> {
         // SAFETY: the stream is live.
-        is_finished("cuStreamQuery", unsafe { sys::cuStreamQuery(self.stream) }).map(drop)
+        is_finished("cuStreamQuery", beside_captures(|| unsafe { sys::cuStreamQuery(self.stream) })).map(drop)
     }
 
     /// Runs `work` with the stream's context current. If it fails, what it has started is waited for.

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use laneway_plugin_api::{Code, Error, Result};
 
 /// Every function that this crate calls. `cudarc` panics at a missing one, so they are looked up first.
@@ -16,7 +16,8 @@ const FUNCTIONS: &str = "\
     cuMemHostGetDevicePointer_v2 cuMemHostRegister_v2 cuMemHostUnregister cuMemImportFromShareableHandle cuMemMap \
     cuMemRelease cuMemRetainAllocationHandle cuMemSetAccess cuMemUnmap cuMemcpyAsync cuModuleGetFunction \
     cuModuleLoadData cuPointerGetAttributes cuPointerSetAttribute cuStreamCreateWithPriority cuStreamDestroy_v2 \
-    cuStreamGetCtx cuStreamQuery cuStreamSynchronize cuStreamWaitEvent cuStreamWriteValue32_v2";
+    cuStreamGetCtx cuStreamIsCapturing cuStreamQuery cuStreamSynchronize cuStreamWaitEvent cuStreamWriteValue32_v2 \
+    cuThreadExchangeStreamCaptureMode";
 
 /// Proof that the driver's library is loaded, and has every function that is needed.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +59,20 @@ pub(crate) use call;
 
 pub(crate) fn check(function: &str, status: CUresult) -> Result<()> {
     if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(function, status)) }
+}
+
+/// Makes calls that have nothing to do with a graph that the program may be capturing. By default, a capture on any
+/// thread makes queries, waits and allocations fail, and is itself spoilt by them.
+pub(crate) fn beside_captures<T>(work: impl FnOnce() -> T) -> T {
+    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the call swaps the thread's mode with the variable's, or fails and changes nothing.
+    let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) } == CUresult::CUDA_SUCCESS;
+    let is_relaxed = exchange();
+    let outcome = work();
+    if is_relaxed {
+        exchange();
+    }
+    outcome
 }
 
 /// Reads the answer to a query: whether the work has finished.

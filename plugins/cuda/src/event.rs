@@ -2,13 +2,15 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream};
-use laneway_plugin_api::Result;
+use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream, CUstreamCaptureStatus};
+use laneway_plugin_api::{Code, Result};
 
 use crate::Gpu;
 use crate::copier::new_stream;
-use crate::driver::{call, is_finished};
+use crate::driver::{beside_captures, call, is_finished};
 use crate::gpu::within;
+
+const NO_CAPTURE: CUstreamCaptureStatus = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 
 /// Happens once certain work on a GPU has finished.
 #[derive(Debug)]
@@ -33,7 +35,12 @@ impl Event {
         unsafe {
             call!(cuCtxGetCurrent(&mut current))?;
             within(if current.is_null() { gpu.context() } else { current }, || {
-                let mut owner = ptr::null_mut();
+                let (mut owner, mut capture) = (ptr::null_mut(), NO_CAPTURE);
+                // An event recorded there would be part of the graph, and asking after it would spoil that.
+                call!(cuStreamIsCapturing(stream, &mut capture))?;
+                if capture != NO_CAPTURE {
+                    return Err(Code::Invalid.because("the stream is being captured; post after the graph's launch"));
+                }
                 call!(cuStreamGetCtx(stream, &mut owner))?;
                 within(owner, || Event::record(gpu, stream))
             })
@@ -71,7 +78,7 @@ impl Event {
     /// Whether the work has finished. After an error none of it runs any more.
     pub fn has_happened(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        is_finished("cuEventQuery", unsafe { sys::cuEventQuery(self.event) })
+        is_finished("cuEventQuery", beside_captures(|| unsafe { sys::cuEventQuery(self.event) }))
     }
 }
 

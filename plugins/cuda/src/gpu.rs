@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUcontext, CUuuid};
 use laneway_plugin_api::{Code, Level, Result, log};
 
 use crate::Driver;
-use crate::driver::call;
+use crate::driver::{beside_captures, call};
 use crate::kernel::{self, CopyKernels, Kernel};
 
 const MAX_GPUS: usize = 64;
@@ -39,7 +39,7 @@ impl Driver {
             return Ok(gpu);
         }
         let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
-        known.get().map_or_else(|| Gpu::open(ordinal).map(|gpu| known.get_or_init(|| gpu)), Ok)
+        known.get().map_or_else(|| beside_captures(|| Gpu::open(ordinal)).map(|gpu| known.get_or_init(|| gpu)), Ok)
     }
 
     /// The ordinal of the GPU whose context is current on this thread.
@@ -112,7 +112,7 @@ impl Gpu {
 pub(crate) unsafe fn within<T>(context: CUcontext, work: impl FnOnce() -> Result<T>) -> Result<T> {
     // SAFETY: the caller vouches for the context.
     unsafe { call!(cuCtxPushCurrent_v2(context)) }?;
-    let outcome = work();
+    let outcome = beside_captures(work);
     // SAFETY: this pops what was pushed above. The work stands whatever it answers.
     let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
     outcome

@@ -23,6 +23,7 @@ macro_rules! functions {
 }
 
 pub mod arithmetic;
+mod capture;
 mod contexts;
 pub mod control;
 mod gdr;

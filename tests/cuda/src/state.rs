@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
+use crate::capture::Capture;
 use crate::contexts::Context;
 use crate::gdr::Pin;
 use crate::kernels::Function;
@@ -33,6 +34,7 @@ pub struct Driver {
     pub contexts: HashMap<u64, Context>,
     pub streams: BTreeMap<u64, Stream>,
     pub events: HashMap<u64, Mark>,
+    pub capture: Option<Capture>,
     /// These two are kept with their context.
     pub modules: HashMap<u64, (u64, String)>,
     pub functions: HashMap<u64, (u64, Function)>,
@@ -75,7 +77,7 @@ pub fn lock() -> MutexGuard<'static, Driver> {
 pub fn call(name: &str, body: impl FnOnce(&mut Driver) -> Result) -> u32 {
     let mut driver = lock();
     let is_ready = require(driver.machine.is_some() || name == "cuInit", NOT_INITIALIZED);
-    driver.admit(name).and(is_ready).and_then(|()| body(&mut driver)).err().unwrap_or(0)
+    driver.admit(name).and(is_ready).and(driver.guard_capture(name)).and_then(|()| body(&mut driver)).err().unwrap_or(0)
 }
 
 pub fn require(condition: bool, otherwise: u32) -> Result {

@@ -164,6 +164,7 @@ functions! {
     }
 
     fn cuEventRecord(driver, event: u64, stream: u64) {
+        driver.spoil_capture_of(stream);
         let end = driver.end_of(stream)?;
         *driver.events.get_mut(&event).filter(|it| it.context == end.context).ok_or(INVALID_HANDLE)? = end;
     }

@@ -1,16 +1,21 @@
 //! What the plugins leave alone.
 
-use std::thread;
+use std::{ptr, thread};
 
 use cudarc::driver::sys::{self, CUresult};
-use laneway::Context;
-use laneway_testing::pair::{pattern, settings, worker};
+use laneway::{After, Context};
+use laneway_testing::pair::{DEADLINE, pattern, settings, worker};
 
 use laneway_cuda_rig::cuda::{Buffer, Kind, calls, current_context, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
 
-on_both!(2: host_memory_initialises_nothing, a_thread_keeps_the_context_that_it_has);
+on_both!(2:
+    host_memory_initialises_nothing,
+    a_thread_keeps_the_context_that_it_has,
+    messages_pass_while_a_graph_is_captured,
+    a_stream_that_is_being_captured_is_not_waited_for,
+);
 on_stand_in!(2: no_other_gpu_gets_a_context, host_memory_opens_no_gdrcopy);
 
 fn problems(context: &Context) -> Vec<Option<String>> {
@@ -68,6 +73,43 @@ fn a_thread_keeps_the_context_that_it_has(rank: &Rank) {
         Party::join(rank, transports).pass((0, 1), Kind::Plain, 1, &[8, 8]);
         assert_eq!(current_context(), own);
     }
+}
+
+/// Runs `body` while a stream is being captured, in the strictest mode. The capture must come through unspoilt.
+fn capturing(body: impl FnOnce(u64)) {
+    let (mut stream, strictest) = (ptr::null_mut(), sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL);
+    cu!(cuStreamCreateWithPriority(&mut stream, 1, 0));
+    cu!(cuStreamBeginCapture_v2(stream, strictest));
+    body(stream as u64);
+    let mut mode = strictest;
+    cu!(cuThreadExchangeStreamCaptureMode(&mut mode));
+    assert_eq!(mode, strictest);
+    cu!(cuStreamEndCapture(stream, &mut ptr::null_mut()));
+}
+
+fn messages_pass_while_a_graph_is_captured(rank: &Rank) {
+    const LENGTH: usize = 3 << 20;
+    use_gpu(0);
+    for transports in [STAGED_MM, WITH_IPC] {
+        let party = Party::join(rank, transports);
+        let (peer, buffer) = (party.peer(), Buffer::holding(Kind::Plain, &pattern(rank.index as u64, LENGTH)));
+        let parts = [0..8, 8..5000, 5000..LENGTH].map(|range| buffer.part(range));
+        let post = |part| if party.is_first() { peer.send(1, part) } else { peer.receive(1, part) };
+        capturing(|_| finish_all(parts.into_iter().map(post)));
+        assert!(buffer.read() == pattern(0, LENGTH));
+        assert_eq!(by_ipc(peer), if transports == WITH_IPC { LENGTH } else { 0 });
+    }
+}
+
+fn a_stream_that_is_being_captured_is_not_waited_for(rank: &Rank) {
+    use_gpu(0);
+    let (party, buffer) = (Party::join(rank, WITH_IPC), Buffer::new(Kind::Plain, 8));
+    capturing(|stream| {
+        // SAFETY: the stream is never destroyed.
+        let request = party.peer().send(1, unsafe { After::stream("cuda", stream, buffer.whole()) });
+        let error = request.timeout(DEADLINE).wait().map(drop).unwrap_err().error;
+        assert!(error.to_string().contains("being captured"), "{error}");
+    });
 }
 
 fn no_other_gpu_gets_a_context(rank: &Rank) {
