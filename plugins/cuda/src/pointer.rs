@@ -83,8 +83,9 @@ impl Driver {
         if is_plain != 0 {
             return Some(whole);
         }
-        Some(match self.shareable_chunk(address) {
-            Some((base, length)) => Allocation { base, length, sharing: Sharing::Virtual, ..whole },
+        // A virtual range is the whole reservation, whose chunks come and go singly, and may be on several GPUs.
+        Some(match self.chunk(address) {
+            Some((base, length, sharing)) => Allocation { base, length, sharing, ..whole },
             None => Allocation { sharing: Sharing::Private, ..whole },
         })
     }
@@ -94,16 +95,19 @@ impl Driver {
         self.attributes(allocation.base, [CU_POINTER_ATTRIBUTE_BUFFER_ID]) == Some([allocation.id])
     }
 
-    fn shareable_chunk(self, address: u64) -> Option<(u64, u64)> {
+    /// The base and length of the mapping at an address of virtual memory.
+    fn chunk(self, address: u64) -> Option<(u64, u64, Sharing)> {
         let wanted = [
             CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
             CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+            CU_POINTER_ATTRIBUTE_IS_MANAGED,
             CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
             CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
         ];
-        let [handles, pool, base, length] = self.attributes(address, wanted)?;
+        let [handles, pool, is_managed, base, length] = self.attributes(address, wanted)?;
         let by_descriptor = u64::from(CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR.0);
-        (handles & by_descriptor != 0 && pool == 0).then_some((base, length))
+        let sharing = if handles & by_descriptor != 0 { Sharing::Virtual } else { Sharing::Private };
+        (pool == 0 && is_managed == 0 && address.wrapping_sub(base) < length).then_some((base, length, sharing))
     }
 
     /// An attribute narrower than a word fills its low bytes: CUDA runs only on little-endian hosts.

@@ -189,7 +189,7 @@ functions! {
         for at in 0..count as usize {
             // SAFETY: the caller gives `count` of each.
             let (name, place) = unsafe { (*names.add(at), *places.add(at)) };
-            let (value, width) = found.map_or(Ok((0, 4)), |(base, range)| attribute(name, base, range))?;
+            let (value, width) = found.map_or(Ok((0, 4)), |found| attribute(driver, name, found))?;
             // SAFETY: the caller's place is as wide as the attribute, and none is narrower than 4 bytes.
             unsafe { place.copy_from(value.to_le_bytes().as_ptr(), width) };
         }
@@ -197,12 +197,16 @@ functions! {
 }
 
 /// A `CUpointer_attribute`'s value and width.
-fn attribute(name: u32, base: u64, range: &Range) -> Result<(u64, usize)> {
+fn attribute(driver: &Driver, name: u32, (base, range): (u64, &Range)) -> Result<(u64, usize)> {
+    let reservation = || driver.reservations.range(..=base).next_back().unwrap();
     Ok(match name {
         2 => (if range.kind == Kind::Pinned { 1 } else { 2 }, 4),
         7 => (range.id, 8),
+        8 => ((range.kind == Kind::Managed).into(), 4),
         9 => (range.ordinal.unwrap_or(0).into(), 4),
         10 => ((range.kind == Kind::Plain).into(), 4),
+        11 if range.kind == Kind::Virtual => (*reservation().0, 8),
+        12 if range.kind == Kind::Virtual => (*reservation().1 as u64, 8),
         11 | 19 => (base, 8),
         12 | 18 => (range.length as u64, 8),
         14 => (range.memory.as_ref().is_some_and(|memory| memory.has_descriptor).into(), 8),

@@ -115,11 +115,13 @@ functions! {
         *handle = driver.hold(Physical::open(open(process::id().into(), descriptor)?, true));
     }
 
-    fn cuMemAddressReserve(_, address: &mut u64, length: usize, _alignment: usize, _hint: u64, _flags: u64) {
+    fn cuMemAddressReserve(driver, address: &mut u64, length: usize, _alignment: usize, _hint: u64, _flags: u64) {
         *address = reserve(length);
+        driver.reservations.insert(*address, length);
     }
 
-    fn cuMemAddressFree(_, address: u64, length: usize) {
+    fn cuMemAddressFree(driver, address: u64, length: usize) {
+        require(driver.reservations.remove(&address) == Some(length), INVALID_VALUE)?;
         unmap(address, length);
     }
 

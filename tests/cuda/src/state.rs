@@ -40,6 +40,8 @@ pub struct Driver {
     pub functions: HashMap<u64, (u64, Function)>,
     /// By first address.
     pub ranges: BTreeMap<u64, Range>,
+    /// The first address and the length of each `cuMemAddressReserve`.
+    pub reservations: BTreeMap<u64, usize>,
     /// The handles of `cuMemCreate` and its kin.
     pub physical: HashMap<u64, Arc<Physical>>,
     pub pins: HashMap<u64, Pin>,

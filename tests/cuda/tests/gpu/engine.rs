@@ -12,7 +12,7 @@ use laneway_plugin_api::host::{Logger, Plugin, Port};
 use laneway_plugin_api::{Armed, Class, Code, Level, Piece, Posted, Token};
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use laneway_cuda_rig::cuda::{Buffer, Gate, Kind, calls, use_gpu};
+use laneway_cuda_rig::cuda::{Buffer, CHUNK, Gate, Kind, calls, use_gpu};
 use laneway_cuda_rig::job::Rank;
 
 on_both!(1:
@@ -20,6 +20,7 @@ on_both!(1:
     gathered_pieces_keep_their_bounds,
     a_wait_ends_after_the_callers_work,
     asking_for_a_dmabuf_does_no_harm,
+    each_chunk_of_virtual_memory_is_an_allocation,
 );
 on_stand_in!(1: ready_pieces_share_a_launch, copies_cross_between_gpus, a_dmabuf_holds_the_allocation);
 
@@ -141,6 +142,21 @@ fn a_dmabuf_holds_the_allocation(_: &Rank) {
     file.read_exact_at(&mut bytes, offset).unwrap();
     assert!(bytes == pattern(1, 5000) && calls(c"cuPointerSetAttribute") == 1);
     assert!(dmabuf_of(Kind::Managed).is_none());
+}
+
+/// A registration is kept while its allocation's id stands, so that id must speak for all of it.
+fn each_chunk_of_virtual_memory_is_an_allocation(_: &Rank) {
+    use_gpu(0);
+    let port = open(laneway_cuda_copy::entry);
+    for is_exportable in [false, true] {
+        let buffer = Buffer::new(Kind::Virtual { is_exportable }, 2 * CHUNK);
+        let ids = [buffer.address, buffer.address + CHUNK as u64].map(|base| {
+            let found = port.domain().query(base + 77, false).unwrap();
+            assert_eq!((found.allocation.address as u64, found.allocation.length), (base, CHUNK));
+            found.buffer_id
+        });
+        assert_ne!(ids[0], ids[1]);
+    }
 }
 
 fn a_wait_ends_after_the_callers_work(_: &Rank) {
