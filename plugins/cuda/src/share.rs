@@ -25,22 +25,26 @@ pub enum Handle {
 }
 
 impl Gpu {
-    /// Readies a live allocation on this GPU for an adapter. Gives a dma-buf of its pages and its offset in that,
-    /// unless the driver or the GPU has none.
-    pub fn expose(&self, allocation: &Allocation) -> Result<(OwnedFd, u64)> {
+    /// Readies a live allocation on this GPU for access over the bus, and has `pin` run in the GPU's context.
+    pub fn expose<T>(&self, allocation: &Allocation, pin: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (is_on, name) = (1_u32, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+        self.enter(|| {
+            // Or the caller's `cudaMemcpy` could return before the bus shows its bytes. Virtual memory refuses it.
+            // SAFETY: the call only reads the switch.
+            let _ = unsafe { call!(cuPointerSetAttribute((&raw const is_on).cast(), name, allocation.base)) };
+            pin()
+        })
+    }
+
+    /// A dma-buf of a live allocation's pages and its offset in that, unless the driver or the GPU has none.
+    pub fn dmabuf(&self, allocation: &Allocation) -> Result<(OwnedFd, u64)> {
         // SAFETY: the call has no conditions.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
         let offset = allocation.base % page;
         let (first, length) = (allocation.base - offset, (offset + allocation.length).next_multiple_of(page) as usize);
-        let (is_on, mut descriptor) = (1_u32, -1);
-        // SAFETY: the calls read the switch and write the descriptor, which is new.
-        self.enter(|| unsafe {
-            // Or the caller's `cudaMemcpy` could return before an adapter sees its bytes. Virtual memory refuses it.
-            let _ = call!(cuPointerSetAttribute(
-                (&raw const is_on).cast(),
-                CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-                allocation.base
-            ));
+        let mut descriptor = -1;
+        // SAFETY: the call writes only the descriptor, which is new.
+        self.expose(allocation, || unsafe {
             call!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), first, length, DMA_BUF, 0))?;
             Ok((OwnedFd::from_raw_fd(descriptor), offset))
         })

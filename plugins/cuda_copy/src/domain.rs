@@ -85,7 +85,7 @@ impl Domain for Engine {
         }
         let whole = Span { address: ptr::without_provenance_mut(found.base as usize), length: found.length as usize };
         let mut pointer = Pointer { buffer_id: found.id, ..Pointer::of(found.class(), whole) };
-        if dmabuf && let Ok((file, offset)) = self.driver.gpu(found.gpu).and_then(|gpu| gpu.expose(&found)) {
+        if dmabuf && let Ok((file, offset)) = self.driver.gpu(found.gpu).and_then(|gpu| gpu.dmabuf(&found)) {
             (pointer.dmabuf, pointer.dmabuf_offset) = (file.into_raw_fd(), offset);
         }
         Some(pointer)

@@ -9,6 +9,9 @@ use laneway_plugin_api::{Code, Result};
 /// The GPU's page, which is what can be pinned.
 pub const PAGE: u64 = 64 << 10;
 
+/// `GDR_ATTR_USING_DMA_BUF_MMAP`.
+const USES_DMA_BUF: c_int = 3;
+
 /// `gdr_t`.
 type Gdr = *mut c_void;
 
@@ -29,6 +32,8 @@ pub struct Library {
     unmap: unsafe extern "C" fn(Gdr, Handle, *mut c_void, usize) -> c_int,
     write: Mover,
     read: Mover,
+    /// Since version 2.5.
+    attribute: Option<unsafe extern "C" fn(Gdr, c_int, *mut c_int) -> c_int>,
 }
 
 impl Library {
@@ -55,6 +60,7 @@ impl Library {
                 unmap: function(library, c"gdr_unmap")?,
                 write: function(library, c"gdr_copy_to_mapping")?,
                 read: function(library, c"gdr_copy_from_mapping")?,
+                attribute: function(library, c"gdr_get_attribute").ok(),
             })
         }
     }
@@ -73,15 +79,22 @@ unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Result<F> {
 }
 
 fn check(doing: &str, status: c_int) -> Result<()> {
-    if status == 0 { Ok(()) } else { Err(Code::RefusedBuffer.while_doing(doing, io::Error::from_raw_os_error(status))) }
+    let code = match status {
+        0 => return Ok(()),
+        libc::ENOMEM | libc::EMFILE | libc::ENFILE => Code::Exhausted,
+        _ => Code::RefusedBuffer,
+    };
+    Err(code.while_doing(doing, io::Error::from_raw_os_error(status)))
 }
 
-/// A connection to the kernel module, for one port.
+/// A connection to the kernel module or to the CUDA driver, for one port.
 pub struct Session {
     library: &'static Library,
     gdr: Gdr,
     /// A forked child shares the connection, and must leave it be.
     owner: u32,
+    /// With no kernel module, each pin is a dma-buf and takes a descriptor.
+    pub pins_are_files: bool,
 }
 
 // SAFETY: it belongs to no thread, and only its port and that port's pages, which move together, use it.
@@ -94,10 +107,14 @@ impl Session {
         // SAFETY: the call has no conditions.
         let gdr = unsafe { (library.open)() };
         if gdr.is_null() {
-            let text = "GDRCopy cannot open /dev/gdrdrv; load its kernel module, or leave gdr_copy out of `transports`";
+            let text = "GDRCopy cannot open /dev/gdrdrv or use dma-buf; load its kernel module, or leave gdr_copy out of \
+                `transports`";
             return Err(Code::RefusedClasses.because(text));
         }
-        Ok(Arc::new(Session { library, gdr, owner: process::id() }))
+        let mut uses_dma_buf = 0;
+        // SAFETY: the session is open, and the call writes only its result, unless it does not know the attribute.
+        library.attribute.map(|attribute| unsafe { attribute(gdr, USES_DMA_BUF, &mut uses_dma_buf) });
+        Ok(Arc::new(Session { library, gdr, owner: process::id(), pins_are_files: uses_dma_buf != 0 }))
     }
 }
 
@@ -156,7 +173,7 @@ impl Page {
 
 impl Drop for Page {
     fn drop(&mut self) {
-        let Session { library, gdr, owner } = *self.session;
+        let Session { library, gdr, owner, .. } = *self.session;
         if process::id() == owner {
             // SAFETY: the mapping and the pin are this page's own.
             unsafe {

@@ -11,12 +11,14 @@ use crate::library::{Direction, Library, PAGE, Page, Session};
 
 /// Mappings take room in the GPU's window on the bus, which may be only 256 MiB for all processes.
 const MAX_PAGES: usize = 256;
+/// The bound where each takes one of the process's descriptors.
+const MAX_FILES: usize = 32;
 /// A pin may keep freed memory from the driver, for about this long.
 const RECHECK: Duration = Duration::from_millis(100);
 
 struct Entry {
     allocation: Allocation,
-    /// A refusal is kept too, since each try costs a system call.
+    /// A refusal is kept too, since each try costs a system call. One for lack of room lasts until the next look.
     page: Result<Page>,
     last_use: u64,
 }
@@ -59,11 +61,13 @@ impl Pages {
     fn page(&mut self, allocation: Allocation, address: u64) -> Result<&Page> {
         let key = (allocation.id, address);
         let session = self.session.get_or_insert_with(|| Session::open(self.library)).as_ref().map_err(Clone::clone)?;
-        if self.entries.len() == MAX_PAGES && !self.entries.contains_key(&key) {
+        let most = if session.pins_are_files { MAX_FILES } else { MAX_PAGES };
+        if self.entries.len() == most && !self.entries.contains_key(&key) {
             let oldest = self.entries.iter().min_by_key(|(_, entry)| entry.last_use).map(|(&key, _)| key);
             oldest.and_then(|oldest| self.entries.remove(&oldest));
         }
-        let open = || Entry { allocation, page: Page::open(session.clone(), address), last_use: 0 };
+        let pin = || self.driver.gpu(allocation.gpu)?.expose(&allocation, || Page::open(session.clone(), address));
+        let open = || Entry { allocation, page: pin(), last_use: 0 };
         let entry = self.entries.entry(key).or_insert_with(open);
         self.uses += 1;
         entry.last_use = self.uses;
@@ -73,7 +77,8 @@ impl Pages {
     /// Lets go of what has been freed, if it is time to look.
     pub fn recheck(&mut self) {
         if !self.entries.is_empty() && self.checked.elapsed() >= RECHECK {
-            self.entries.retain(|_, entry| self.driver.is_live(&entry.allocation));
+            let lacked_room = |entry: &Entry| entry.page.as_ref().is_err_and(|cause| cause.code() == Code::Exhausted);
+            self.entries.retain(|_, entry| !lacked_room(entry) && self.driver.is_live(&entry.allocation));
             self.checked = Instant::now();
         }
     }

@@ -39,6 +39,11 @@ extern "C" fn gdr_open() -> u64 {
 }
 
 functions! {
+    fn gdr_get_attribute(_, _session: u64, name: u32, value: &mut u32) {
+        require(name == 3, EINVAL)?;
+        *value = std::env::var_os("GDRCOPY_USE_DMABUF_MMAP").is_some().into();
+    }
+
     fn gdr_close(driver, session: u64) {
         assert!(driver.pins.values().all(|pin| pin.session != session), "a session was closed before its pins");
     }
@@ -47,6 +52,8 @@ functions! {
         require(address.is_multiple_of(GPU_PAGE as u64) && length.is_multiple_of(GPU_PAGE), EINVAL)?;
         let (base, range) = driver.range_at(address).ok_or(EINVAL)?;
         require(matches!(range.kind, Kind::Plain | Kind::Virtual), EINVAL)?;
+        // With no kernel module, GDRCopy pins through whatever context is current.
+        assert_eq!(driver.current().ok().map(|it| it.1), range.ordinal, "memory was pinned in the wrong context");
         let (memory, offset) = (range.memory.clone().ok_or(EINVAL)?, (address - base) as usize);
         *handle = driver.new_handle();
         driver.pins.insert(*handle, Pin { session, memory, offset, length, mapping: None });

@@ -56,6 +56,11 @@ pub fn calls(function: &CStr) -> u64 {
 
 /// Makes a function of the stand-in fail so many times.
 pub fn fail(function: &CStr, status: sys::CUresult, times: u64) {
+    fail_with_errno(function, status as i32, times);
+}
+
+/// The same, for a function of GDRCopy.
+pub fn fail_with_errno(function: &CStr, status: i32, times: u64) {
     // SAFETY: this is the control's signature.
     let control = unsafe { sys::culib().get::<extern "C" fn(*const c_char, u32, u64)>("stand_in_fail") };
     control.unwrap()(function.as_ptr(), status as u32, times);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE;
 use laneway::Class;
-use laneway_cuda_rig::cuda::{Buffer, CHUNK, Kind, calls, fail, use_gpu};
+use laneway_cuda_rig::cuda::{Buffer, CHUNK, Kind, calls, fail, fail_with_errno, set_variable, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::log;
 use laneway_cuda_rig::party::{Party, finish};
@@ -20,6 +20,9 @@ on_stand_in!(2:
     messages_cross_pages_and_chunks,
     freed_pages_are_neither_used_nor_kept,
     pages_are_cached_within_a_bound,
+    pins_that_take_descriptors_are_few,
+    a_page_that_found_no_room_is_pinned_later,
+    memory_is_pinned_in_its_own_context_with_its_copies_made_synchronous,
     what_cannot_be_mapped_is_copied_by_the_gpu,
     a_missing_kernel_module_costs_only_speed,
 );
@@ -101,6 +104,30 @@ fn pages_are_cached_within_a_bound(rank: &Rank) {
     assert_eq!((calls(c"gdr_pin_buffer"), pinned_pages()), (300, 256));
     drop(party);
     assert_eq!((pinned_pages(), calls(c"gdr_close")), (0, 1));
+}
+
+fn pins_that_take_descriptors_are_few(rank: &Rank) {
+    set_variable("GDRCOPY_USE_DMABUF_MMAP", "1");
+    let (party, buffer) = (join(rank), Buffer::new(Kind::Plain, 40 * PAGE));
+    (0..40).for_each(|page| pass_at(&party, &buffer, page * PAGE));
+    assert_eq!(pinned_pages(), 32);
+}
+
+fn a_page_that_found_no_room_is_pinned_later(rank: &Rank) {
+    let (party, buffer, start) = (join(rank), Buffer::new(Kind::Plain, 100), Instant::now());
+    fail_with_errno(c"gdr_pin_buffer", libc::ENOMEM, 1);
+    while party.meet(&[calls(c"gdr_map") as u8]).concat() != [1, 1] {
+        assert!(start.elapsed() < DEADLINE, "the page is not tried again");
+        pass_at(&party, &buffer, 0);
+    }
+    assert_eq!(calls(c"gdr_pin_buffer"), 2);
+}
+
+fn memory_is_pinned_in_its_own_context_with_its_copies_made_synchronous(rank: &Rank) {
+    let (party, buffer) = (join(rank), Buffer::new(Kind::Plain, 100));
+    use_gpu(1);
+    pass_at(&party, &buffer, 0);
+    assert_eq!([c"gdr_map", c"cuPointerSetAttribute"].map(calls), [1, 1]);
 }
 
 fn what_cannot_be_mapped_is_copied_by_the_gpu(rank: &Rank) {
