@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::ptr;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use laneway_plugin_api::{Code, Result};
@@ -21,11 +22,16 @@ pub struct Half {
     pub finished: AtomicU32,
     /// Set when this side sleeps with offers out. The other side clears it when it fetches one, and wakes this one.
     pub is_asleep: AtomicU32,
+    /// Rises whenever this side has recalled or failed a transfer, which the other then looks for.
+    pub stops: AtomicU32,
     /// Rises with each message that this side sends, which spares the other a system call to look for them.
     pub mail: AtomicU64,
     /// This side's offers.
     pub slots: [Slot; SLOTS],
 }
+
+/// Each side's counts of finished batches and of stops.
+pub type Endings = [[u32; 2]; 2];
 
 /// A part of a file, mapped.
 pub struct View {
@@ -97,5 +103,15 @@ impl Board {
 
     pub fn theirs(&self) -> &Half {
         self.half(self.has_connected)
+    }
+
+    /// Follows a step that has ended a transfer early.
+    pub fn note_stop(&self) {
+        self.ours().stops.fetch_add(1, SeqCst);
+    }
+
+    /// Changes after any transfer has ended. Looking at the slots only then leaves their cache lines with their writers.
+    pub fn endings(&self) -> Endings {
+        [self.ours(), self.theirs()].map(|half| [&half.finished, &half.stops].map(|count| count.load(SeqCst)))
     }
 }

@@ -179,12 +179,28 @@ pub fn outside() -> Error {
 impl Reach {
     pub const NOTHING: Reach = Reach { theirs: 0, ours: 0, length: 0 };
     /// For a peer in this process.
-    pub const EVERYTHING: Reach = Reach { length: u64::MAX, ..Reach::NOTHING };
+    pub const EVERYTHING: Reach = Reach { length: i64::MAX as u64, ..Reach::NOTHING };
+
+    /// The reach of an allocation of this side's.
+    pub fn of(allocation: &Allocation) -> Reach {
+        Reach { theirs: allocation.base, ours: allocation.base, length: allocation.length }
+    }
 
     /// Where `length` bytes at an address of the peer's are in this process.
     pub fn locate(self, address: u64, length: u64) -> Option<u64> {
         let offset = address.wrapping_sub(self.theirs);
-        (offset.checked_add(length)? <= self.length).then_some(self.ours.wrapping_add(offset))
+        (offset.checked_add(length)? <= self.length).then_some(self.translate(address))
+    }
+
+    pub fn translate(self, address: u64) -> u64 {
+        address.wrapping_sub(self.theirs).wrapping_add(self.ours)
+    }
+
+    /// Negative if the bytes are none, or are not all within it. Or-ing these checks a list with no branches.
+    pub fn strain(self, address: u64, length: u64) -> i64 {
+        let offset = address.wrapping_sub(self.theirs);
+        let end = offset.wrapping_add(length);
+        (offset | length.wrapping_sub(1) | end | self.length.wrapping_sub(end)) as i64
     }
 }
 
@@ -203,18 +219,23 @@ impl Imports {
     }
 
     /// Whether the mail has come that says how to map a buffer.
-    pub fn knows(&self, layout: Layout) -> bool {
+    pub fn knows(&self, layout: Layout, held: &[Held]) -> bool {
         match layout {
-            Layout::Run { id, .. } => self.known.contains_key(&id),
+            Layout::Run { id, .. } => held.last().is_some_and(|last| last.id == id) || self.known.contains_key(&id),
             Layout::List { shares, .. } => self.shares >= shares,
         }
     }
 
     /// Maps an allocation for `gpu`, unless it is the last that is `held`.
+    #[inline]
     pub fn map(&self, id: u64, gpu: &'static Gpu, held: &mut Vec<Held>) -> Result<Reach> {
-        if let Some(last) = held.last().filter(|last| last.id == id && last.mapping.gpu().ordinal() == gpu.ordinal()) {
-            return Ok(last.reach);
+        match held.last() {
+            Some(last) if last.id == id && last.mapping.gpu().ordinal() == gpu.ordinal() => Ok(last.reach),
+            _ => self.map_another(id, gpu, held),
         }
+    }
+
+    fn map_another(&self, id: u64, gpu: &'static Gpu, held: &mut Vec<Held>) -> Result<Reach> {
         let known = self.known.get(&id).ok_or_else(outside)?;
         let cached = lock(&known.mappings).iter().find(|mapping| mapping.gpu().ordinal() == gpu.ordinal()).cloned();
         let mapping = cached.map_or_else(|| known.open(gpu), Ok)?;

@@ -136,6 +136,7 @@ impl Slot {
     }
 
     /// The phase of the offer `serial`, which is vacant if the slot holds another.
+    #[inline]
     pub fn phase(&self, serial: u32) -> Phase {
         let word = self.state.load(SeqCst);
         if word >> 32 == serial.into() { Phase::decode(word as u32) } else { Phase::Vacant }

@@ -1,5 +1,6 @@
 //! A link's offers and fetches, from posting to completion.
 
+mod batch;
 mod buffers;
 mod copying;
 
@@ -12,11 +13,14 @@ use laneway_plugin_api::{Armed, Code, Error, Events, Key, Result, Span, Token};
 
 use self::buffers::Buffer;
 use self::copying::Crew;
-use crate::board::{Board, SLOTS};
+use crate::board::{Board, Endings, SLOTS};
 use crate::exports::{Exports, Imports};
 use crate::mail::{Message, Outbox};
 use crate::sheets::Sheets;
 use crate::slot::{Failure, Phase, Role, Slot};
+
+/// A side looks this seldom for transfers that the peer has left waiting, unless its poll is thorough.
+const POLLS_PER_ROUND: u8 = 64;
 
 /// What the peer is to this side.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,15 +38,13 @@ struct Transfer {
     slot: u8,
     serial: u32,
     buffer: Buffer,
-    /// Since when it has been ready for a peer that is not copying.
-    waiting_since: Option<Instant>,
     /// Why this side has failed it.
-    cause: Option<Error>,
+    cause: Option<Box<Error>>,
 }
 
 impl Transfer {
     fn new(token: Token, role: Role, (slot, serial): (u8, u32), buffer: Buffer) -> Transfer {
-        Transfer { token, role, slot, serial, buffer, waiting_since: None, cause: None }
+        Transfer { token, role, slot, serial, buffer, cause: None }
     }
 
     fn slot<'b>(&self, board: &'b Board) -> &'b Slot {
@@ -66,6 +68,7 @@ impl Transfer {
     }
 
     /// Its phase, which is done once its batch has ended.
+    #[inline]
     fn phase(&self, board: &Board) -> Phase {
         let slot = self.slot(board);
         let phase = slot.phase(self.serial);
@@ -77,20 +80,15 @@ impl Transfer {
         if has_ended && slot.is(self.serial, phase) { Phase::Done } else { phase }
     }
 
-    fn outcome(&self, board: &Board) -> Option<Result<u64>> {
-        let failure = match self.phase(board) {
-            Phase::Offered | Phase::Fetched | Phase::Copying(..) => return None,
-            Phase::Done => return Some(Ok(0)),
-            Phase::Vacant => Failure::Recalled,
-            Phase::Failed(failure) => failure,
-        };
-        let cause = self.cause.as_ref().map_or("the peer's driver failed", Error::text);
-        Some(Err(match failure {
+    #[cold]
+    fn error(&self, failure: Failure) -> Error {
+        let cause = self.cause.as_deref().map_or("the peer's driver failed", Error::text);
+        match failure {
             Failure::Recalled => Code::Recalled.because("the transfer was recalled"),
             Failure::Closed => Code::LinkDown.because("the link has been closed"),
             Failure::Buffer => Code::RefusedBuffer.because(format!("the buffer cannot be mapped or copied: {cause}")),
             Failure::Gpus => Code::RefusedClasses.because(format!("the two GPUs have no peer access: {cause}")),
-        }))
+        }
     }
 }
 
@@ -107,16 +105,39 @@ pub struct Transfers {
     /// Which of this side's slots are among the pending, and the one that was taken last.
     is_taken: [bool; SLOTS],
     last_taken: u8,
-    /// Since when offers have found no slot.
-    full_since: Option<Instant>,
+    /// The board's count when all that had ended was reported.
+    reported: Option<Endings>,
+    /// Whether any of the pending may fall to this side, which then looks at them in every poll.
+    may_have_turn: bool,
+    polls: u8,
+    /// The oldest transfer that is ready for a peer that is not copying, and since when.
+    waiting: Option<(Token, Instant)>,
+    /// An offer has found no slot, and none has since.
+    is_full: bool,
+    /// When this side first slept since a transfer began or ended.
+    dozed_off: Option<Instant>,
 }
 
 impl Transfers {
     pub fn new(driver: Driver, (board, file): (Board, OwnedFd), relation: Relation) -> Transfers {
-        let (crew, imports, pending, last_taken, full_since) = Default::default();
-        let (exports, is_taken) = (Exports::new(driver), [false; SLOTS]);
-        let sheets = Sheets::new(file, board.has_connected);
-        Transfers { crew, board, sheets, exports, imports, driver, relation, pending, is_taken, last_taken, full_since }
+        Transfers {
+            crew: Crew::default(),
+            sheets: Sheets::new(file, board.has_connected),
+            board,
+            exports: Exports::new(driver),
+            imports: Imports::default(),
+            driver,
+            relation,
+            pending: Vec::new(),
+            is_taken: [false; SLOTS],
+            last_taken: 0,
+            reported: None,
+            may_have_turn: false,
+            polls: 0,
+            waiting: None,
+            is_full: false,
+            dozed_off: None,
+        }
     }
 
     /// Gives a ticket, or `None` if every slot is taken.
@@ -124,13 +145,14 @@ impl Transfers {
         let is_free =
             |&slot: &u8| !self.is_taken[usize::from(slot)] && self.board.ours().slots[usize::from(slot)].is_released();
         let Some(slot) = (0..=u8::MAX).map(|step| self.last_taken.wrapping_add(step)).find(is_free) else {
-            self.full_since.get_or_insert_with(Instant::now);
+            self.is_full = true;
             return Ok(None);
         };
         let buffer = self.describe(from, outbox)?;
         let serial = self.board.ours().slots[usize::from(slot)].offer(buffer.place, buffer.length);
-        (self.is_taken[usize::from(slot)], self.last_taken, self.full_since) = (true, slot, None);
-        self.pending.push(Transfer::new(token, Role::Sender, (slot, serial), buffer));
+        (self.is_taken[usize::from(slot)], self.last_taken, self.is_full) = (true, slot, false);
+        // Until it is fetched, the other GPU may turn out to be this one.
+        self.add(Transfer::new(token, Role::Sender, (slot, serial), buffer), None);
         let [a, b, c, d] = serial.to_le_bytes();
         Ok(Key::new(&[slot, a, b, c, d]))
     }
@@ -142,7 +164,8 @@ impl Transfers {
         let serial = u32::from_le_bytes(serial);
         let transfer = Transfer::new(token, Role::Receiver, (slot, serial), self.describe(into, outbox)?);
         transfer.accept(&self.board).inspect_err(|_| transfer.buffer.release(&mut self.sheets))?;
-        self.pending.push(transfer);
+        let remote_gpu = transfer.slot(&self.board).place(Role::Sender).gpu;
+        self.add(transfer, Some(remote_gpu));
         let is_asleep = &self.board.theirs().is_asleep;
         if is_asleep.load(SeqCst) != 0 && is_asleep.swap(0, SeqCst) != 0 && outbox.is_empty() {
             outbox.push_back(Message::Wake);
@@ -150,15 +173,24 @@ impl Transfers {
         Ok(())
     }
 
+    #[inline]
+    fn add(&mut self, transfer: Transfer, remote_gpu: Option<u32>) {
+        let has_turn = transfer.has_turn(remote_gpu.unwrap_or(transfer.buffer.place.gpu), self.relation);
+        (self.may_have_turn, self.dozed_off) = (has_turn || (self.may_have_turn && !self.pending.is_empty()), None);
+        self.pending.push(transfer);
+    }
+
     pub fn recall(&mut self, token: Token) {
         for transfer in self.pending.iter().filter(|transfer| transfer.token == token) {
             transfer.slot(&self.board).stop(transfer.serial, Failure::Recalled);
         }
+        self.board.note_stop();
     }
 
     /// Stops all that is not being copied, for the link is ending.
     pub fn close(&mut self) {
         self.pending.iter().for_each(|it| it.slot(&self.board).stop(it.serial, Failure::Closed));
+        self.board.note_stop();
     }
 
     /// Whether either side's GPU is copying a transfer.
@@ -177,18 +209,41 @@ impl Transfers {
 
     /// Starts the copies that fall to this side, and reports the transfers that have ended.
     pub fn advance(&mut self, events: &mut Events<'_>, thorough: bool) {
+        self.polls = (self.polls + 1) % POLLS_PER_ROUND;
         self.end_batch(thorough);
-        self.start_batch();
+        self.start_what_is_due(thorough || self.polls == 0);
+        // A peer may die between ending a transfer and counting that.
+        let endings = Some(self.board.endings());
+        if thorough || endings != self.reported {
+            self.report(events);
+            self.reported = endings.filter(|_| events.room() > 0);
+        }
+    }
+
+    fn start_what_is_due(&mut self, may_step_in: bool) {
+        if !self.crew.is_busy() {
+            let steps_in = may_step_in && self.peer_is_overdue();
+            if steps_in || self.may_have_turn {
+                self.start_batch(steps_in);
+            }
+        }
+    }
+
+    fn report(&mut self, events: &mut Events<'_>) {
         self.pending.retain(|transfer| {
-            let Some(outcome) = (events.room() > 0).then(|| transfer.outcome(&self.board)).flatten() else {
-                return true;
-            };
-            events.completion(transfer.token, outcome);
+            match transfer.phase(&self.board) {
+                Phase::Offered | Phase::Fetched | Phase::Copying(..) => return true,
+                _ if events.room() == 0 => return true,
+                Phase::Done => events.completion(transfer.token, Ok(0)),
+                Phase::Vacant => events.completion(transfer.token, Err(transfer.error(Failure::Recalled))),
+                Phase::Failed(failure) => events.completion(transfer.token, Err(transfer.error(failure))),
+            }
             transfer.buffer.release(&mut self.sheets);
             match transfer.role {
                 Role::Sender => self.is_taken[usize::from(transfer.slot)] = false,
                 Role::Receiver => transfer.slot(&self.board).release(transfer.serial),
             }
+            (self.waiting, self.dozed_off) = (self.waiting.filter(|&(token, _)| token != transfer.token), None);
             false
         });
     }
@@ -200,17 +255,16 @@ impl Transfers {
             self.board.ours().is_asleep.store(1, SeqCst);
         }
         self.end_batch(false);
-        self.start_batch();
-        let mut since = self.full_since.into_iter().chain(self.crew.busy_since()).max();
-        for transfer in &mut self.pending {
+        self.start_what_is_due(true);
+        let mut must_look = self.is_full || self.crew.is_busy();
+        for transfer in &self.pending {
             match transfer.phase(&self.board) {
                 Phase::Offered => {}
-                Phase::Fetched | Phase::Copying(..) => {
-                    since = since.max(Some(*transfer.waiting_since.get_or_insert_with(Instant::now)));
-                }
+                Phase::Fetched | Phase::Copying(..) => must_look = true,
                 Phase::Vacant | Phase::Done | Phase::Failed(_) => return Armed::Busy,
             }
         }
-        Armed::Asleep(since.map(nap))
+        self.dozed_off = must_look.then(|| self.dozed_off.unwrap_or_else(Instant::now));
+        Armed::Asleep(self.dozed_off.map(nap))
     }
 }
