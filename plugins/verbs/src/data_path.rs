@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use laneway_plugin_api::{DeviceFlags, Head, LinkId, Result, Setting, Values};
+use laneway_plugin_api::{DeviceFlags, Head, Result, Setting, Values};
 
 use crate::sys::{ibv_cq, ibv_sge};
-use crate::{Path, Queues, Site};
+use crate::{Name, Path, Queues, Site};
 
 /// The most requests that a link has outstanding. A send queue must hold that many of the longest kind.
 pub const SEND_DEPTH: usize = 128;
@@ -130,48 +130,6 @@ impl Profile {
     pub fn connected(site: &Site, overhead_ns: f64) -> Profile {
         let pages_on_demand = site.adapter.pages_on_demand(site.adapter.attributes.odp_caps.per_transport_caps[0]);
         Profile { flags: DeviceFlags::default(), overhead_ns, extra_latency_ns: 0.0, per_peer_ns: 1.0, pages_on_demand }
-    }
-}
-
-/// A link's number with its generation, which tells it from earlier links of that number.
-///
-/// Every send has the receiver's name for its link as the immediate. Only ports look inside a name,
-/// so a data path carries its four bytes as they are, with no change of byte order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Name(pub u32);
-
-impl Name {
-    /// Generations count from 1 to this, which leaves the top bit to mark a bundle.
-    pub(crate) const GENERATIONS: u16 = 0x7fff;
-    const BUNDLE: u32 = 1 << 31;
-
-    pub(crate) fn new(link: u16, generation: u16) -> Name {
-        Name(u32::from(generation) << 16 | u32::from(link))
-    }
-
-    /// The link's number. Numbers are dense.
-    #[inline]
-    pub fn link(self) -> LinkId {
-        self.0 & 0xffff
-    }
-
-    pub(crate) fn generation(self) -> u16 {
-        (self.0 >> 16) as u16
-    }
-
-    /// The immediate of a bundle for this link.
-    pub(crate) fn of_bundle(self) -> Name {
-        Name(self.0 | Name::BUNDLE)
-    }
-
-    /// The link that an immediate is for.
-    pub(crate) fn of_link(self) -> Name {
-        Name(self.0 & !Name::BUNDLE)
-    }
-
-    #[inline]
-    pub(crate) fn is_of_bundle(self) -> bool {
-        self.0 & Name::BUNDLE != 0
     }
 }
 

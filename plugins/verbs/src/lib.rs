@@ -17,7 +17,7 @@ pub mod sys;
 mod wire;
 
 pub use data_path::{
-    Action, DataPath, Introduction, MAX_CHAIN, Name, Profile, Receive, Received, Remote, Request, SEND_DEPTH, Sent,
+    Action, DataPath, Introduction, MAX_CHAIN, Profile, Receive, Received, Remote, Request, SEND_DEPTH, Sent,
 };
 pub use device::{Adapter, Path, Site};
 pub use domain::Domain;
@@ -27,3 +27,4 @@ pub use port::Port;
 pub use queue_pair::{QueuePair, modify, random};
 pub use queues::Queues;
 pub use settings::Settings;
+pub use wire::Name;

@@ -5,6 +5,7 @@ mod costs;
 mod fork;
 mod health;
 mod site;
+mod tables;
 mod topology;
 
 pub use adapter::Adapter;
