@@ -10,9 +10,11 @@ use super::{Shared, Turn};
 use crate::pool::BUFFER;
 use crate::sys::{Socket, is_transient};
 
-/// After a body this long another is likely, so the next read takes only `SIP` bytes and leaves the rest to be placed.
+/// After a body this long another is likely, so a read takes only `SIP` bytes and leaves the rest to be placed.
 const LONG_BODY: u64 = 64 << 10;
 const SIP: usize = 1024;
+/// How many shorter frames end that. Fewer come between two long bodies: grants of credit, and a rendezvous's steps.
+const SIPPED_FRAMES: u8 = 8;
 
 /// Bytes read and not yet reported, and where the rest of a body goes.
 pub struct Inbox {
@@ -63,7 +65,8 @@ pub struct Input {
     /// Bytes of the last frame's body that are still to come.
     rest: u64,
     fate: Fate,
-    sips: bool,
+    /// How many more short frames may come before reads are whole again.
+    sips: u8,
 }
 
 impl Input {
@@ -140,7 +143,7 @@ impl Input {
         }
         // What is left is less than a frame, so there is room.
         let is_dropping = self.rest > 0 && inbox.targets.is_empty();
-        let limit = if self.sips && inbox.end < SIP && !is_dropping { SIP } else { BUFFER };
+        let limit = if self.sips > 0 && inbox.end < SIP && !is_dropping { SIP } else { BUFFER };
         let room = &mut inbox.buffer[inbox.end..limit];
         let Fate::Placed { written, .. } = &mut self.fate else {
             return socket.read(room).inspect(|length| inbox.end += length);
@@ -189,7 +192,8 @@ impl Input {
             let leading = body.min(beyond as u64);
             let frame = &arrived[..data + leading as usize];
             inbox.start += Header::SIZE + frame.len();
-            (self.rest, self.sips) = (body - leading, body >= LONG_BODY);
+            self.rest = body - leading;
+            self.sips = if body >= LONG_BODY { SIPPED_FRAMES } else { self.sips.saturating_sub(1) };
             if self.rest > 0 {
                 self.fate = Fate::Undecided(poll);
             }
