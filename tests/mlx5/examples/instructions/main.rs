@@ -8,12 +8,15 @@
 mod client;
 mod workloads;
 
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use workloads::{BURST, SENDS};
 
-/// The most instructions from the call of a tagged send to its request being done.
+/// The most instructions of a tagged send, with its share of progress.
 const TAGGED_TARGET: f64 = 200.0;
+/// A clock that runs as if valgrind slowed nothing down, so that the counts do not depend on the machine's load.
+const CLOCK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../benches/examples/instructions/clock.c");
 
 /// Instructions for each send.
 #[derive(Clone, Copy)]
@@ -32,10 +35,10 @@ impl Count {
 struct Profile(String);
 
 impl Profile {
-    fn of(workload: &str) -> Profile {
-        let program = std::env::current_exe().expect("a program has a path");
+    fn of(workload: &str, program: &Path, clock: &Path) -> Profile {
         let file = program.with_file_name(format!("callgrind.{workload}"));
         let status = Command::new("valgrind")
+            .env("LD_PRELOAD", clock)
             .args(["--tool=callgrind", "--quiet", "--compress-strings=no"])
             .args(["--toggle-collect=counted_post", "--toggle-collect=counted_complete"])
             .arg(format!("--callgrind-out-file={}", file.display()))
@@ -77,9 +80,13 @@ fn main() -> ExitCode {
         eprintln!("the counts mean nothing without --release");
         return ExitCode::FAILURE;
     }
-    let [library_each, rings_each, library, rings] =
-        ["library_each", "rings_each", "library", "rings"].map(Profile::of);
-    let [direct, dynamic, verbs] = ["rc_mlx5", "dc_mlx5", "rc_verbs"].map(Profile::of);
+    let program = std::env::current_exe().expect("a program has a path");
+    let clock = program.with_file_name("clock.so");
+    let built = Command::new("cc").args(["-O2", "-shared", "-fPIC", CLOCK, "-o"]).arg(&clock).status();
+    assert!(built.expect("this needs a C compiler").success());
+    let profile = |workload| Profile::of(workload, &program, &clock);
+    let [library_each, rings_each, library, rings] = ["library_each", "rings_each", "library", "rings"].map(profile);
+    let [direct, dynamic] = ["rc_mlx5", "dc_mlx5"].map(profile);
     println!("| Instructions for each send | Signalled | Post | Complete | Both |\n|---|---|---|---|---|");
     for (what, run, count) in [
         ("libmlx5's `ibv_post_send` and `ibv_poll_cq`", 1, library_each.whole()),
@@ -89,15 +96,13 @@ fn main() -> ExitCode {
         ("`rc_mlx5`, from the plugin ABI, with flow control", BURST, direct.plugins()),
         ("a whole tagged send on `rc_mlx5`", BURST, direct.whole()),
         ("a whole tagged send on `dc_mlx5`", 1, dynamic.whole()),
-        ("a whole tagged send on `rc_verbs` over libmlx5", BURST, verbs.whole()),
     ] {
         println!("| {what} | 1 in {run} | {:.0} | {:.0} | {:.0} |", count.post, count.complete, count.total());
     }
     let targets = [
         ("the rings take fewer than libmlx5", rings_each.whole().total() < library_each.whole().total()),
         ("rc_mlx5 takes fewer than libmlx5", direct.plugins().total() < library.whole().total()),
-        // The worker's share of completing varies with the machine's load, which sets how often its timers are due.
-        ("a tagged send is done within 200", direct.whole().post < TAGGED_TARGET),
+        ("a whole tagged send takes under 200", direct.whole().total() < TAGGED_TARGET),
     ];
     targets.iter().for_each(|(target, is_met)| println!("{}: {target}", if *is_met { "met" } else { "MISSED" }));
     if targets.iter().all(|&(_, is_met)| is_met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }

@@ -16,7 +16,8 @@ use crate::client::{Data, Link, describe, signalled};
 pub const SENDS: usize = 6400;
 /// How many sends one completion retires on a connected link.
 pub const BURST: usize = 32;
-const IDLE_STEPS: usize = 1000;
+/// Long enough for a worker to learn how often it is polled, and to stop polling the port that carried its set-up.
+const SETTLING_STEPS: usize = 400_000;
 
 // Callgrind counts within these two, which is each closure and a jump.
 #[unsafe(no_mangle)]
@@ -103,14 +104,12 @@ fn tagged(control: &Control, transport: &str) {
     endpoint.send_copy(1, &[7; 8]).detach();
     finish!([&sender, &receiver], endpoint.flush()).unwrap();
     take();
+    (0..SETTLING_STEPS).for_each(|_| _ = sender.progress());
 
     let (tag, data): (_, &'static [u8]) = black_box((1, &[7; 8]));
     control.hold(true);
     for _ in 0..SENDS / BURST {
         counted_post(&mut || (0..BURST).for_each(|_| assert!(endpoint.send(tag, data).is_done())));
-        // These find nothing, since the adapter is held. Without them the sender would seem under valgrind to poll
-        // so rarely that it looks at all its ports and timers in every step.
-        (0..IDLE_STEPS).for_each(|_| assert!(!sender.progress()));
         control.run();
         counted_complete(&mut || sender.progress() | sender.progress());
         (0..BURST).for_each(|_| take());
