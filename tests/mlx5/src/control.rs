@@ -48,6 +48,7 @@ pub static IS_HELD: AtomicBool = AtomicBool::new(false);
 #[derive(Default)]
 pub struct Interference {
     pub is_unplugged: [bool; DEVICES.len()],
+    pub is_renumbered: [bool; DEVICES.len()],
     pub lacks_doorbell_pages: bool,
     pub lacks_dc: bool,
     pub offers_paging: bool,
@@ -90,11 +91,21 @@ impl Control {
     pub fn unplug(&self, device: Device, is_unplugged: bool) {
         self.with(|fabric| {
             fabric.interference.is_unplugged[usize::from(device.0)] = is_unplugged;
-            let kind = if is_unplugged { event::PORT_ERROR } else { event::PORT_ACTIVE };
-            for context in fabric.contexts.values().filter(|context| context.device == device) {
-                fabric.event_files.entry(context.events).and_modify(|file| file.raise(1, kind));
-            }
+            fabric.announce(device, if is_unplugged { event::PORT_ERROR } else { event::PORT_ACTIVE });
         });
+    }
+
+    /// Has an InfiniBand device report another local identifier, or its own again, as after a new subnet manager's sweep.
+    pub fn renumber(&self, device: Device, is_renumbered: bool) {
+        self.with(|fabric| {
+            fabric.interference.is_renumbered[usize::from(device.0)] = is_renumbered;
+            fabric.announce(device, event::LID_CHANGE);
+        });
+    }
+
+    /// Has a device report a fatal error.
+    pub fn report_fatal_error(&self, device: Device) {
+        self.with(|fabric| fabric.announce(device, event::DEVICE_FATAL));
     }
 
     /// Hangs up every file of events, as unloading the driver does.

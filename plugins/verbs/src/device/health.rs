@@ -10,6 +10,8 @@ pub(crate) struct Health {
     outages: [AtomicU32; 256],
     faults: AtomicU32,
     doubts: AtomicU32,
+    /// How often the addresses of any port have changed.
+    changes: AtomicU32,
 }
 
 /// What has happened so far to one port of an adapter. Only a change means anything.
@@ -25,7 +27,13 @@ pub(crate) struct Condition {
 
 impl Health {
     pub(super) fn new() -> Health {
-        Health { outages: [const { AtomicU32::new(0) }; 256], faults: AtomicU32::new(0), doubts: AtomicU32::new(0) }
+        let [faults, doubts, changes] = Default::default();
+        Health { outages: [const { AtomicU32::new(0) }; 256], faults, doubts, changes }
+    }
+
+    /// Whether nothing has happened that could have taken a port down or changed its address.
+    pub fn is_undisturbed(&self, port: u8) -> bool {
+        self.of(port).outages == 0 && self.changes.load(Relaxed) == 0
     }
 
     pub fn of(&self, port: u8) -> Condition {
@@ -48,6 +56,7 @@ impl Adapter {
                 }
                 IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => Some(&self.health.faults),
                 IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => Some(&self.health.doubts),
+                IBV_EVENT_LID_CHANGE | IBV_EVENT_GID_CHANGE | IBV_EVENT_PKEY_CHANGE => Some(&self.health.changes),
                 _ => None,
             };
             count.map(|count| count.fetch_add(1, Relaxed));

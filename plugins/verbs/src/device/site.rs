@@ -63,9 +63,25 @@ impl Site {
         Ok(Site { adapter, port, pkey_index, settings, attributes, gid_index, address })
     }
 
-    /// Fails unless the port is up now.
-    pub(crate) fn check_active(&self) -> Result<()> {
-        active_port(&self.adapter, self.port).map(drop)
+    /// Fails unless the port is up, with the address that peers are told. Queue pairs name their GID and their partition
+    /// by a place in a table, which may since have been given to another.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        let Site { adapter, port, address, .. } = self;
+        if adapter.health.is_undisturbed(*port) {
+            return Ok(());
+        }
+        let attributes = active_port(adapter, *port)?;
+        let is_ours = |gid: Gid| (gid.network, gid.value) == (address.network, address.gid);
+        let changed = if attributes.lid != address.lid {
+            "LID"
+        } else if !gid(adapter, *port, &attributes, self.gid_index).is_some_and(is_ours) {
+            "GID"
+        } else if !pkeys(adapter, *port, &attributes).any(|entry| entry == (self.pkey_index, address.pkey)) {
+            "partition"
+        } else {
+            return Ok(());
+        };
+        Err(unreachable(format!("the port's {changed} has changed; create a new context to use it")))
     }
 
     /// The path to a port like this one, for a queue pair that has no single peer.

@@ -32,7 +32,8 @@ pub(super) fn gid(adapter: &Adapter, port: u8, attributes: &ibv_port_attr, index
         let file = adapter.folder.join(format!("ports/{port}/gid_attrs/types/{index}"));
         std::fs::read_to_string(file).is_ok_and(|kind| kind.contains("v2"))
     };
-    if status != 0 || entry.gid == ibv_gid::default() {
+    // On InfiniBand, an empty entry may still have the subnet's prefix.
+    if status != 0 || entry.gid.0[8..] == [0; 8] {
         return None;
     }
     let network = match entry.gid_type {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Code, Events, LinkId, Result};
+use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
 
 use super::completions::on_sent;
 use super::link::{Link, MAX_LINKS, State};
@@ -41,7 +41,17 @@ impl<P: DataPath> Port<P> {
     pub(super) fn check_reach(&self, peer: &Address) -> Result<()> {
         let site = &self.queues.site;
         site.address.reaches(peer)?;
-        if site.adapter.health.of(site.port).outages == 0 { Ok(()) } else { site.check_active() }
+        match &self.ruin {
+            Some(why) => Err(Code::Unreachable.because(why.text().to_owned())),
+            None => site.check_unchanged(),
+        }
+    }
+
+    /// Ends every link, and allows no more: a shared queue that has failed would never complete their requests.
+    #[cold]
+    pub(super) fn give_up(&mut self, why: Error) {
+        self.links.stop_all(&why);
+        self.ruin = Some(why);
     }
 
     /// Starts a link to `peer`, in answer to its greeting if there is one.
@@ -145,7 +155,7 @@ impl<P: DataPath> Port<P> {
     }
 
     /// Makes a link quiet, and says why it ended.
-    fn destroy(&mut self, id: LinkId) -> Option<Box<laneway_plugin_api::Error>> {
+    fn destroy(&mut self, id: LinkId) -> Option<Box<Error>> {
         let mut link = self.links.remove(id)?;
         // Nothing takes from the stock before the queue is closed too.
         self.stock.reclaim(&mut link);

@@ -19,7 +19,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use laneway_plugin_api::{self as plugin, Armed, Code, Events, Head, LinkId, Result};
+use laneway_plugin_api::{self as plugin, Armed, Code, Error, Events, Head, LinkId, Result};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use crate::device::Condition;
@@ -70,6 +70,8 @@ pub struct Port<P: DataPath> {
     /// The last poll left the send completions for this one.
     sends_go_first: bool,
     condition: Condition,
+    /// Why the port's queues are of no more use.
+    ruin: Option<Error>,
     next_probe: Instant,
     next_look_at_events: Instant,
     address: Vec<u8>,
@@ -110,6 +112,7 @@ impl<P: DataPath> Port<P> {
             tally: Tally::default(),
             sends_go_first: false,
             condition: adapter.health.of(site.port),
+            ruin: None,
             next_probe: Instant::now(),
             next_look_at_events: Instant::now(),
             address: site.address.to_bytes(),

@@ -77,7 +77,7 @@ impl<P: DataPath> Port<P> {
         if self.arrivals.buffers.free.len() >= REFILL
             && let Err(why) = self.arrivals.refill(&mut self.path)
         {
-            self.links.stop_all(&why);
+            self.give_up(why);
         }
         if !self.links.needs_care {
             return;
@@ -145,7 +145,7 @@ impl<P: DataPath> Port<P> {
         let now = site.adapter.health.of(site.port);
         let before = std::mem::replace(&mut self.condition, now);
         if now.faults != before.faults {
-            self.links.stop_all(&Code::LinkDown.because("the adapter has failed; see the kernel's log"));
+            self.give_up(Code::LinkDown.because("the adapter has failed; see the kernel's log"));
         } else if now.outages != before.outages {
             self.links.stop_all(&Code::LinkDown.because("the port went down; check its cable"));
         } else if now.doubts != before.doubts {
@@ -166,7 +166,7 @@ impl<P: DataPath> Port<P> {
                 // The adapter or its driver was removed, after which its descriptors are ready for ever.
                 let adapter = &self.queues.site.adapter;
                 let _ = epoll::delete(&self.epoll, if is_adapters { adapter.events() } else { self.queues.channel() });
-                self.links.stop_all(&Code::LinkDown.because("the adapter was removed; see the kernel's log"));
+                self.give_up(Code::LinkDown.because("the adapter was removed; see the kernel's log"));
             } else if is_adapters {
                 self.queues.site.adapter.read_events();
             } else {

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::{FromRawFd, RawFd};
 
+use crate::devices::Device;
 use crate::fabric::Fabric;
 
 /// Kinds of `ibv_event_type`.
@@ -13,8 +14,10 @@ pub mod event {
     pub const COMPLETION: u32 = 0;
     pub const INVALID_REQUEST: u32 = 2;
     pub const ACCESS_ERROR: u32 = 3;
+    pub const DEVICE_FATAL: u32 = 8;
     pub const PORT_ACTIVE: u32 = 9;
     pub const PORT_ERROR: u32 = 10;
+    pub const LID_CHANGE: u32 = 11;
     pub const LAST_REQUEST_REACHED: u32 = 16;
 }
 
@@ -67,6 +70,13 @@ impl Fabric {
         self.event_files.insert(descriptor, EventFile { descriptor, writer, unread, read });
         crate::hooks::adopt(descriptor);
         descriptor
+    }
+
+    /// Tells every context of a device about the device or its port.
+    pub(crate) fn announce(&mut self, device: Device, kind: u32) {
+        for context in self.contexts.values().filter(|context| context.device == device) {
+            self.event_files.entry(context.events).and_modify(|file| file.raise(1, kind));
+        }
     }
 
     /// Drops a subject's unread events, and counts those that were read, which its destroyer must acknowledge.

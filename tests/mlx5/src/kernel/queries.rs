@@ -66,7 +66,8 @@ impl Fabric {
         // The longest message, two error counters, and global identifiers.
         command.reply_at(4, &[1_u32 << 30, 0, 0, 1])?;
         // Partition keys, and the local identifier.
-        command.reply_at(20, &[1, device.lid()])?;
+        let shift = if self.interference.is_renumbered[usize::from(device.0)] { 0x1000 } else { 0 };
+        command.reply_at(20, &[1, device.lid() + shift])?;
         command.reply_at(26, &[state, 5_u8, mtu])?;
         // Four lanes of 25 Gb/s.
         command.reply_at(34, &[2_u8, 32, physical_state, link_layer, needs_global_route])

@@ -1,9 +1,11 @@
-//! An order of calls that a worker makes only by chance.
+//! Orders of calls and events that a worker meets only by chance.
 
 use laneway_plugin_api::abi::Event;
 use laneway_plugin_api::host::{Logger, Plugin, Port};
 use laneway_plugin_api::{Head, Level, LinkId, Posted, Value};
 use mlx5_stand_in::Control;
+
+use crate::setup::NEAR;
 
 struct Silent;
 
@@ -56,4 +58,28 @@ fn a_first_frame_does_not_overtake_a_ready_notice_that_waited_for_an_initiator()
     control.hold(false);
     assert!(has_sent);
     assert_eq!(poll(&mut far, Event::FRAME), [b"first"]);
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn a_port_starts_no_link_while_its_address_is_not_the_one_that_peers_are_told() {
+    let control = Control::take();
+    let [mut near, mut far] = ports();
+    control.renumber(NEAR, true);
+    let refusal = near.connect(far.address()).unwrap_err();
+    assert!(refusal.text().contains("LID has changed"), "{refusal}");
+    control.renumber(NEAR, false);
+    connect(&mut near, &mut far);
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn a_port_starts_no_link_on_queues_that_have_failed() {
+    let control = Control::take();
+    let [mut near, far] = ports();
+    control.report_fatal_error(NEAR);
+    for _ in 0..2 {
+        let refusal = near.connect(far.address()).unwrap_err();
+        assert!(refusal.text().contains("the adapter has failed"), "{refusal}");
+    }
 }

@@ -1,8 +1,8 @@
 //! The settings that choose a way through the fabric.
 
-use laneway_testing::pair::worker;
+use laneway_testing::pair::{step_until, worker};
 
-use crate::guest::{Guest, RXE0, RXE1, refusal};
+use crate::guest::{Guest, RXE0, RXE1, refusal, run};
 use crate::processes::assert_says;
 
 #[test]
@@ -27,4 +27,22 @@ fn a_setting_that_cannot_work_is_named() {
     ] {
         assert_says(refusal(&worker(&[RXE0, &[(name, value)]].concat()), &peer), &[words]);
     }
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn a_gid_whose_place_was_given_to_another_is_not_sent_from() {
+    let _guest = Guest::enter();
+    let change = |verb, address, ending| {
+        run("ip", &["address", verb, address, "dev", "roce0"]);
+        let entry = || std::fs::read_to_string("/sys/class/infiniband/rxe0/ports/1/gids/2").unwrap_or_default();
+        step_until(&[], || entry().trim().ends_with(ending));
+    };
+    change("add", "192.0.2.17/24", ":0211");
+    let (ours, peer) = (worker(&[RXE0, &[("rc_verbs.gid_index", "2")]].concat()), worker(RXE1));
+    change("delete", "192.0.2.17/24", ":0000");
+    change("add", "192.0.2.18/24", ":0212");
+    let why = refusal(&ours, &peer);
+    change("delete", "192.0.2.18/24", ":0000");
+    assert_says(why, &["the port's GID has changed"]);
 }
