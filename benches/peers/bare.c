@@ -1,11 +1,12 @@
 /*
  * What the machine can do with no library in the way: no matching, no requests and no second peer. BARE_WAY is one of
  *
- *     ring     two copies, through shared slots that each hold their own flag
- *     pull     one copy, by the receiver's process_vm_readv
- *     split    one copy, of which the receiver pulls half while the sender pushes the rest
- *     socket   TCP on loopback, straight between the buffers
- *     batched  the same through a buffer at each side, so that a system call moves many messages
+ *     ring      two copies, through shared slots that each hold their own flag
+ *     streamed  the same, with stores that bypass the sender's cache on x86-64
+ *     pull      one copy, by the receiver's process_vm_readv
+ *     split     one copy, of which the receiver pulls half while the sender pushes the rest
+ *     socket    TCP on loopback, straight between the buffers
+ *     batched   the same through a buffer at each side, so that a system call moves many messages
  *
  * A send returns once its buffer is free, and a receive happens as it is finished. So tag_bibw cannot run.
  */
@@ -16,14 +17,17 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 typedef struct iovec Request;
 #include "driver.h"
 
 enum { RING_BYTES = 256 << 10, MOST_SLOTS = 1024, CHUNK = 8 << 10, BATCH = 64 << 10 };
 
-static enum { RING, PULL, SPLIT, SOCKET, BATCHED, WAYS } way;
-static const char *const NAMES[WAYS] = {"ring", "pull", "split", "socket", "batched"};
+static enum { RING, STREAMED, PULL, SPLIT, SOCKET, BATCHED, WAYS } way;
+static const char *const NAMES[WAYS] = {"ring", "streamed", "pull", "split", "socket", "batched"};
 
 typedef struct {
     _Alignas(128) atomic_long count;
@@ -36,7 +40,8 @@ static struct Flow {
     char ring[2 * RING_BYTES];
 } *ours, *theirs;
 
-static size_t stride;
+/* A slot is a flag, and from `data_at` on its data. */
+static size_t stride, data_at;
 static long ring_slots, written, room, taken, offers, wants;
 static pid_t peer;
 static int connection;
@@ -60,13 +65,25 @@ static inline void copy(void *into, const void *from, size_t length) {
     else if (length) memcpy(into, from, length);
 }
 
+static void stream(char *into, const char *from, size_t length) {
+    size_t done = 0;
+#ifdef __x86_64__
+    for (; done + 16 <= length; done += 16) {
+        _mm_stream_si128((void *)(into + done), _mm_loadu_si128((const void *)(from + done)));
+    }
+    _mm_sfence();
+#endif
+    copy(into + done, from + done, length - done);
+}
+
 static inline void ring_send(const char *from, size_t length) {
     size_t done = 0;
     do {
         size_t part = least(length - done, CHUNK);
         while (written == room) room = atomic_load(&ours->consumed.count) + ring_slots;
         atomic_long *flag = ring_slot(ours, written++);
-        copy(flag + 1, from + done, part);
+        if (way == STREAMED) stream((char *)flag + data_at, from + done, part);
+        else copy((char *)flag + data_at, from + done, part);
         publish(flag, written);
         done += part;
     } while (done < length);
@@ -78,7 +95,7 @@ static inline void ring_receive(char *into, size_t length) {
         size_t part = least(length - done, CHUNK);
         atomic_long *flag = ring_slot(theirs, taken++);
         await(flag, taken);
-        copy(into + done, flag + 1, part);
+        copy(into + done, (char *)flag + data_at, part);
         if ((taken & (ring_slots / 4 - 1)) == 0) publish(&theirs->consumed.count, taken);
         done += part;
     } while (done < length);
@@ -155,7 +172,8 @@ static void launch(void) {
     const char *name = getenv("BARE_WAY");
     while (name && way < WAYS && strcmp(name, NAMES[way])) way++;
     NEED(way < WAYS && threads == 1 && test != BOTH_WAYS && (way != BATCHED || size <= BATCH));
-    stride = (sizeof(long) + least(size, CHUNK) + 63) / 64 * 64;
+    data_at = way == STREAMED ? 64 : sizeof(long);
+    stride = (data_at + least(size, CHUNK) + 63) / 64 * 64;
     for (ring_slots = MOST_SLOTS; ring_slots * least(size, CHUNK) > RING_BYTES;) ring_slots /= 2;
     struct Flow *flows = mmap(NULL, 2 * sizeof *flows, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     NEED(flows != MAP_FAILED);
@@ -177,7 +195,7 @@ static char filler;
 
 static inline bool start_send(void *from, size_t length, int tag, Request *request) {
     (void)tag, (void)request;
-    if (way == RING || (way < SOCKET && !length)) ring_send(from, length);
+    if (way < PULL || (way < SOCKET && !length)) ring_send(from, length);
     else if (way < SOCKET) offer(from, length);
     else (way == SOCKET ? socket_send : batched_send)(length ? from : &filler, length ? length : 1);
     return false;
@@ -190,7 +208,7 @@ static inline void start_receive(void *into, size_t length, int tag, Request *re
 
 static inline void finish(Request *request) {
     size_t length = request->iov_len;
-    if (way == RING || (way < SOCKET && !length)) ring_receive(request->iov_base, length);
+    if (way < PULL || (way < SOCKET && !length)) ring_receive(request->iov_base, length);
     else if (way < SOCKET) fetch(request->iov_base, length);
     else (way == SOCKET ? socket_receive : batched_receive)(length ? request->iov_base : &filler, length ? length : 1);
 }

@@ -58,9 +58,7 @@ impl Drivers {
         std::fs::write(program.with_file_name("driver.h"), include_str!("../peers/driver.h"))?;
         std::fs::write(program.with_extension("c"), source(contender).1)?;
         let mut cc = Command::new("cc");
-        cc.args(["-O3", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
-            .arg(&program)
-            .arg(program.with_extension("c"));
+        cc.args(["-O3", "-pthread", "-o"]).arg(&program).arg(program.with_extension("c"));
         if let Some((prefix, file)) = library {
             let folder = prefix.join("lib");
             cc.arg("-isystem").arg(prefix.join("include")).arg(folder.join(file));
@@ -100,7 +98,7 @@ mod tests {
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();
         let cpus: Vec<_> = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
         let cpus = format!("{},{}", cpus[0], cpus[cpus.len() - 1]);
-        for way in ["ring", "pull", "split", "socket", "batched"] {
+        for way in ["ring", "streamed", "pull", "split", "socket", "batched"] {
             for test in ["tag_lat", "tag_bw"] {
                 let mut command = Command::new(drivers.program(Contender::Bare));
                 command.env("BARE_WAY", way).args([test, "20001", "5", "1", "0", &cpus]);

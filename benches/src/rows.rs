@@ -62,9 +62,12 @@ impl Contender {
                 ("UCX_RNDV_THRESH=256k UCX_RNDV_SCHEME=put_zcopy UCX_TCP_TX_SEG_SIZE=64k", size >= 4 * KIB),
             ],
             Contender::Libfabric | Contender::OpenMpi => &[("", true), ("DRIVER_PACED=1", is_one_way)],
-            Contender::Bare if is_mm => {
-                &[("BARE_WAY=ring", true), ("BARE_WAY=pull", size >= 8 * KIB), ("BARE_WAY=split", size >= 8 * KIB)]
-            }
+            Contender::Bare if is_mm => &[
+                ("BARE_WAY=ring", true),
+                ("BARE_WAY=streamed", size >= 2 * KIB),
+                ("BARE_WAY=pull", (8 * KIB..=32 * KIB).contains(&size)),
+                ("BARE_WAY=split", size >= 8 * KIB),
+            ],
             Contender::Bare => &[("BARE_WAY=socket", true), ("BARE_WAY=batched", is_one_way && size <= 32 * KIB)],
             _ => &[("", true)],
         };

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use crate::pairs::median;
 use crate::records::{Record, Sheet};
 use crate::{report, tools};
 
@@ -65,7 +66,11 @@ fn block(root: &Path, page: &Path, order: &str, files: &mut Files) -> Result<Str
     };
     Ok(match *kind {
         _ if records.is_empty() => "Not measured.".into(),
-        "hardware" => format!("{}.", sheet.hardware),
+        "hardware" => {
+            let fewest = records.iter().map(|it| it.pairs).min().unwrap_or(0);
+            let usual = median(records.iter().map(|it| it.pairs as f64).collect()).floor();
+            format!("{}. Pairs of runs for each figure: {usual} as a rule, and at least {fewest}.", sheet.hardware)
+        }
         "plot" => show(format!("{machine}.svg"), plot::full(&records)),
         "headline" => show("headline.svg".into(), plot::compact(&records)),
         "rows" => tables::rows(&records),
