@@ -62,12 +62,11 @@ pub fn command(program: &Path, variables: &[(String, String)]) -> Command {
 impl Contenders {
     /// Finds, installs or builds what these rows need.
     pub fn gather(options: &Options, rows: &[&Row], cpus: Vec<usize>) -> Result<Contenders> {
-        let width = rows.iter().map(|row| row.width()).max().unwrap_or(1);
-        ensure!(cpus.len() >= 2 * width, "these rows need {} CPUs, and there are {}", 2 * width, cpus.len());
+        let needed = rows.iter().map(|row| row.cpus()).max().unwrap_or(0);
+        ensure!(cpus.len() >= needed, "these rows need {needed} CPUs, and there are {}", cpus.len());
         let (laneway, ucx) = (tools::laneway(options.laneway.as_deref())?, tools::ucx(options.ucx.as_deref())?);
         let clients = tools::clients(rows.iter().any(|row| row.is_osu()))?;
-        let rivals: Vec<_> = rows.iter().flat_map(|row| &row.rivals).map(|&(rival, _)| rival).collect();
-        let drivers = Drivers::build(options, &ucx, &rivals)?;
+        let drivers = Drivers::build(options, &ucx, rows)?;
         Ok(Contenders { laneway, ucx, clients, drivers, cpus, variables: options.env.clone() })
     }
 
@@ -75,9 +74,10 @@ impl Contenders {
         use Contender::*;
         match run.contender {
             _ if run.row.is_osu() => self.run_osu(run),
+            _ if run.row.is_collective() => self.run_allreduce(run),
             Libucp | Perftest | PerftestByPuts | PerftestCopying | Osu => self.run_perftest(run),
             Laneway | Processes => self.run_jobs(run, |cpus| self.laneway_perf(run, cpus)),
-            Ucx | UcxBest | Libfabric | OpenMpi | Bare => self.run_jobs(run, |cpus| self.driver(run, cpus)),
+            _ => self.run_jobs(run, |cpus| self.driver(run, cpus)),
         }
     }
 
@@ -107,7 +107,7 @@ impl Contenders {
             Variant::Cuda => command.arg("--memory=cuda"),
             Variant::Read => command.arg("--read"),
             Variant::Rotate => command.arg(format!("--rotate={ROTATED}")),
-            Variant::Plain | Variant::Threads(_) | Variant::Pairs(_) => &mut command,
+            _ => &mut command,
         };
         command
     }
@@ -115,7 +115,7 @@ impl Contenders {
     /// Runs one pair of processes, or several at once. `job` is given its senders' CPUs and then its receivers'.
     fn run_jobs(&self, run: Run, job: impl Fn(&[String]) -> Command) -> Result<Figures> {
         let has_threads = matches!(run.row.variant, Variant::Threads(_)) && run.contender != Contender::Processes;
-        let cpus = &self.cpus[..2 * run.row.width()];
+        let cpus = &self.cpus[..run.row.cpus()];
         let start = |cpus: &[usize]| {
             let by_side = cpus.iter().step_by(2).chain(cpus[1..].iter().step_by(2));
             Running::start(&mut job(&by_side.map(usize::to_string).collect::<Vec<_>>()))

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::contenders::{Contenders, RUN_LIMIT, Run};
-use crate::rows::{Contender, ROTATED, Variant};
+use crate::rows::{Contender, ROTATED, Row, Variant};
 use crate::{Options, process, tools};
 
 pub struct Drivers {
@@ -15,48 +15,48 @@ pub struct Drivers {
     mpiexec: PathBuf,
 }
 
-/// The name of a contender's driver, and its source.
-fn source(contender: Contender) -> (&'static str, &'static str) {
-    match contender {
-        Contender::Libfabric => ("libfabric", include_str!("../peers/libfabric.c")),
-        Contender::OpenMpi => ("mpi", include_str!("../peers/mpi.c")),
-        Contender::Bare => ("bare", include_str!("../peers/bare.c")),
-        _ => ("ucx", include_str!("../peers/ucx.c")),
-    }
-}
+/// A program's name, and its source.
+type Driver = (&'static str, &'static str);
+
+const UCX: Driver = ("ucx", include_str!("../peers/ucx.c"));
+const LIBFABRIC: Driver = ("libfabric", include_str!("../peers/libfabric.c"));
+const MPI: Driver = ("mpi", include_str!("../peers/mpi.c"));
+const ALLREDUCE: Driver = ("allreduce", include_str!("allreduce.c"));
+const BARE: Driver = ("bare", include_str!("../peers/bare.c"));
 
 impl Drivers {
-    /// Builds those of these rivals.
-    pub fn build(options: &Options, ucx: &Path, rivals: &[Contender]) -> Result<Drivers> {
+    /// Builds those that these rows need.
+    pub fn build(options: &Options, ucx: &Path, rows: &[&Row]) -> Result<Drivers> {
         let mut drivers = Drivers { folder: tempfile::tempdir()?, mpiexec: PathBuf::new() };
-        if rivals.contains(&Contender::Ucx) || rivals.contains(&Contender::UcxBest) {
-            drivers.compile(Contender::Ucx, Some((ucx, "libucp.so.0")))?;
+        let is_needed = |rival| rows.iter().any(|row| row.has_rival(rival));
+        if is_needed(Contender::Ucx) || is_needed(Contender::UcxBest) {
+            drivers.compile(UCX, Some((ucx, "libucp.so.0")))?;
         }
-        if rivals.contains(&Contender::Libfabric) {
+        if is_needed(Contender::Libfabric) {
             let prefix = tools::libfabric(options.libfabric.as_deref())?;
             let advice = "conda-forge's libfabric has no headers; Debian's libfabric-dev has them";
-            drivers.compile(Contender::Libfabric, Some((&prefix, "libfabric.so.1"))).context(advice)?;
+            drivers.compile(LIBFABRIC, Some((&prefix, "libfabric.so.1"))).context(advice)?;
         }
-        if rivals.contains(&Contender::OpenMpi) {
+        if is_needed(Contender::OpenMpi) || rows.iter().any(|row| row.is_collective()) {
             let prefix = tools::open_mpi(options.mpi.as_deref())?;
-            drivers.compile(Contender::OpenMpi, Some((&prefix, "libmpi.so.40")))?;
+            [MPI, ALLREDUCE].into_iter().try_for_each(|it| drivers.compile(it, Some((&prefix, "libmpi.so.40"))))?;
             drivers.mpiexec = prefix.join("bin/mpiexec");
         }
-        if rivals.contains(&Contender::Bare) {
-            drivers.compile(Contender::Bare, None)?;
+        if is_needed(Contender::Bare) {
+            drivers.compile(BARE, None)?;
         }
         Ok(drivers)
     }
 
-    fn program(&self, contender: Contender) -> PathBuf {
-        self.folder.path().join(source(contender).0)
+    fn program(&self, (name, _): Driver) -> PathBuf {
+        self.folder.path().join(name)
     }
 
     /// `library` is a prefix, and a file in its `lib`.
-    fn compile(&self, contender: Contender, library: Option<(&Path, &str)>) -> Result<()> {
-        let program = self.program(contender);
+    fn compile(&self, driver: Driver, library: Option<(&Path, &str)>) -> Result<()> {
+        let program = self.program(driver);
         std::fs::write(program.with_file_name("driver.h"), include_str!("../peers/driver.h"))?;
-        std::fs::write(program.with_extension("c"), source(contender).1)?;
+        std::fs::write(program.with_extension("c"), driver.1)?;
         let mut cc = Command::new("cc");
         cc.args(["-O3", "-pthread", "-o"]).arg(&program).arg(program.with_extension("c"));
         if let Some((prefix, file)) = library {
@@ -71,18 +71,34 @@ impl Drivers {
 
 impl Contenders {
     pub fn driver(&self, run: Run, cpus: &[String]) -> Command {
-        let (Run { row, contender, count, .. }, Drivers { folder, mpiexec }) = (run, &self.drivers);
-        let program = self.drivers.program(contender);
-        let mut command = self.peer(run, if contender == Contender::OpenMpi { mpiexec } else { &program });
-        if contender == Contender::OpenMpi {
-            // It will not run without a home, so it gets one that holds no settings.
-            command.env("HOME", folder.path());
-            command.args("--allow-run-as-root --bind-to none --host localhost:2".split(' '));
-            command.args("--mca pml ob1 --mca btl self,sm".split(' ')).arg(&program);
-        }
+        let Run { row, contender, count, .. } = run;
+        let mut command = match contender {
+            Contender::OpenMpi => self.on_open_mpi(run),
+            Contender::Libfabric => self.peer(run, &self.drivers.program(LIBFABRIC)),
+            Contender::Bare => self.peer(run, &self.drivers.program(BARE)),
+            _ => self.peer(run, &self.drivers.program(UCX)),
+        };
         let rotated = if row.variant == Variant::Rotate { ROTATED } else { 0 };
         let numbers = [row.size, count, (row.variant == Variant::Read).into(), rotated];
         command.arg(row.test).args(numbers.map(|number| number.to_string())).arg(cpus.join(","));
+        command
+    }
+
+    /// A run's program behind `mpiexec`, as yet with no arguments.
+    pub fn on_open_mpi(&self, run: Run) -> Command {
+        let mut command = self.peer(run, &self.drivers.mpiexec);
+        // It will not run without a home, so it gets one that holds no settings.
+        command.env("HOME", self.drivers.folder.path());
+        command.args(["--allow-run-as-root", "--bind-to", "none", "--host", &format!("localhost:{}", run.row.cpus())]);
+        let layer = match run.contender {
+            Contender::OpenMpi => "--mca pml ob1 --mca btl self,sm",
+            _ => "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any",
+        };
+        command.args(layer.split(' '));
+        if run.contender == Contender::Ucc {
+            command.args("--mca coll_ucc_enable 1 --mca coll_ucc_priority 100".split(' '));
+        }
+        command.arg(self.drivers.program(if run.row.is_collective() { ALLREDUCE } else { MPI }));
         command
     }
 }
@@ -94,13 +110,13 @@ mod tests {
     #[test]
     fn every_bare_way_carries_the_right_bytes() {
         let drivers = Drivers { folder: tempfile::tempdir().unwrap(), mpiexec: PathBuf::new() };
-        drivers.compile(Contender::Bare, None).unwrap();
+        drivers.compile(BARE, None).unwrap();
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();
         let cpus: Vec<_> = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
         let cpus = format!("{},{}", cpus[0], cpus[cpus.len() - 1]);
         for way in ["ring", "streamed", "pull", "split", "socket", "batched"] {
             for test in ["tag_lat", "tag_bw"] {
-                let mut command = Command::new(drivers.program(Contender::Bare));
+                let mut command = Command::new(drivers.program(BARE));
                 command.env("BARE_WAY", way).args([test, "20001", "5", "1", "0", &cpus]);
                 let figures = crate::contenders::read(&process::output(&mut command, RUN_LIMIT).unwrap()).unwrap();
                 assert!(figures.rate > 0.0 && figures.latency_us > 0.0, "{way} {test}");

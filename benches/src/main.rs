@@ -25,8 +25,8 @@ use clap::{Parser, value_parser};
 
 use crate::contenders::Contenders;
 use crate::pairs::Contest;
-use crate::records::{Record, Sheet};
-use crate::rows::Row;
+use crate::records::Record;
+use crate::rows::{Contender, Row};
 use crate::sets::Set;
 
 /// Compare Laneway with its peers, in pairs of runs on the same cores.
@@ -62,7 +62,7 @@ struct Options {
     /// The ranks in allreduce, each on a CPU of its own
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..))]
     ranks: u16,
-    /// The command to measure [default: a fresh release build]
+    /// The command to measure, with libucp.so and examples/matching beside it [default: a fresh release build]
     #[arg(long, value_name = "FILE")]
     laneway: Option<PathBuf>,
     /// A variable for every contender. The libraries' own are otherwise removed
@@ -103,17 +103,11 @@ fn run(options: &Options) -> Result<()> {
     if options.publish {
         return publish::run();
     }
-    let is_own_kind = options.sets.contains(&Set::Allreduce) || options.sets.contains(&Set::Matching);
-    ensure!(options.save.is_none() || !is_own_kind, "--save keeps no figures of allreduce or matching; use --json");
-    if options.sets.contains(&Set::Allreduce) {
-        ensure!(options.sets.len() == 1 && !options.list, "allreduce runs by itself, with a row for each of --sizes");
-        return allreduce::run(options);
-    }
     let is_wanted = |name: &str| rows::passes(name, &options.filter);
     let cpus = line::choose_cpus(&options.cpus)?;
     let mut rows = Vec::new();
     for &set in &options.sets {
-        for mut row in set.rows(&options.sizes, cpus.len()) {
+        for mut row in set.rows(&options.sizes, cpus.len(), options.ranks.into()) {
             let name = row.name();
             row.rivals.retain(|(rival, _)| is_wanted(&format!("{name} {}", rival.word())));
             rows.extend((!row.rivals.is_empty()).then_some((set, row)));
@@ -128,16 +122,17 @@ fn run(options: &Options) -> Result<()> {
         return names.chain(cases.iter().map(|case| case.join(" "))).try_for_each(report::line);
     }
     if !cases.is_empty() {
-        matching::run(&cases, options.json)?;
+        matching::run(&cases, options)?;
     }
     if rows.is_empty() { Ok(()) } else { compare(options, &rows, cpus) }
 }
 
 fn compare(options: &Options, rows: &[(Set, Row)], cpus: Vec<usize>) -> Result<()> {
-    let mut sheet = options.save.as_deref().map_or(Ok(Sheet::default()), Sheet::load)?;
-    sheet.hardware = records::hardware()?;
     let contenders = &Contenders::gather(options, &rows.iter().map(|(_, row)| row).collect::<Vec<_>>(), cpus)?;
     process::leave_network().context("the peers listen on every interface, so they run only in a network namespace")?;
+    if let Some((_, row)) = rows.iter().find(|(_, row)| row.has_rival(Contender::Ucc)) {
+        contenders.check_ucc(row)?;
+    }
     if !options.json {
         report::head(contenders)?;
     }
@@ -152,7 +147,7 @@ fn compare(options: &Options, rows: &[(Set, Row)], cpus: Vec<usize>) -> Result<(
                         true => report::line(serde_json::to_string(&record)?)?,
                         false => report::record(&row.name(), &record, wanted)?,
                     }
-                    sheet.put(record);
+                    records::keep(options.save.as_deref(), record)?;
                     continue;
                 }
                 Ok(_) => "the cores moved during every pair".into(),
@@ -161,7 +156,6 @@ fn compare(options: &Options, rows: &[(Set, Row)], cpus: Vec<usize>) -> Result<(
             eprintln!("{:<28} {:<16} failed: {problem}", row.name(), rival.0.word());
             failures += 1;
         }
-        options.save.iter().try_for_each(|file| sheet.save(file))?;
     }
     ensure!(failures == 0, "{failures} comparisons gave no figure");
     Ok(())

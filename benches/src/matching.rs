@@ -5,10 +5,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::json;
 
+use crate::records::{self, Record, rounded};
 use crate::report::{line, verdict};
-use crate::{process, tools};
+use crate::sets::Set;
+use crate::{Options, process, tools};
 
 const FEW: u32 = 10;
 const MANY: u32 = 100_000;
@@ -25,9 +26,12 @@ pub fn cases() -> impl Iterator<Item = Case> {
     orders.flat_map(|(queue, order)| ["plain", "high", "middle"].map(|tags| [queue, order, tags]))
 }
 
-pub fn run(cases: &[Case], json: bool) -> Result<()> {
-    let example = tools::build(&["--package", "laneway-benches", "--example", "matching"])?;
-    if !json {
+pub fn run(cases: &[Case], options: &Options) -> Result<()> {
+    let example = match &options.laneway {
+        Some(laneway) => tools::find(&laneway.with_file_name("examples/matching"))?,
+        None => tools::build(&["--package", "laneway-benches", "--example", "matching"])?,
+    };
+    if !options.json {
         line(format_args!(
             "{:<28} {:>9} {:>13} {:>7}  target",
             "instructions a match", "among 10", "among 100,000", "ratio"
@@ -35,14 +39,36 @@ pub fn run(cases: &[Case], json: bool) -> Result<()> {
     }
     for case in cases {
         let (name, few, many) = (case.join(" "), count(&example, case, FEW)?, count(&example, case, MANY)?);
-        let (ratio, verdict) = (many / few, verdict(many / few <= TARGET));
-        if json {
-            line(json!({ "row": name, "few": few, "many": many, "ratio": ratio, "target": TARGET, "verdict": verdict }))
+        let (ratio, record) = (many / few, record(case, few, many));
+        if options.json {
+            line(serde_json::to_string(&record)?)?;
         } else {
-            line(format_args!("{name:<28} {few:>9.0} {many:>13.0} {ratio:>6.2}x  ≤ {TARGET}     {verdict}"))
-        }?;
+            let verdict = verdict(!record.misses_target());
+            line(format_args!("{name:<28} {few:>9.0} {many:>13.0} {ratio:>6.2}x  ≤ {TARGET}     {verdict}"))?;
+        }
+        records::keep(options.save.as_deref(), record)?;
     }
     Ok(())
+}
+
+/// The long queue, with the short one for its rival.
+fn record([queue, order, tags]: &Case, few: f64, many: f64) -> Record {
+    let speed_up = rounded(few / many);
+    Record {
+        set: Set::Matching.word(),
+        test: (*queue).into(),
+        size: MANY.into(),
+        variant: format!("{order}-{tags}"),
+        rival: "short-queue".into(),
+        unit: "instructions".into(),
+        ours: many.round(),
+        theirs: few.round(),
+        speed_up,
+        least: speed_up,
+        most: speed_up,
+        target: Some(rounded(TARGET.recip())),
+        ..Record::default()
+    }
 }
 
 fn count(example: &Path, case: &Case, queued: u32) -> Result<f64> {

@@ -10,9 +10,9 @@ use crate::line;
 use crate::rows::{Contender, ROTATED, Row, Variant};
 
 /// The slowest line time round some runs over the fastest, above which the cores are taken to have moved.
-pub const MOST_DRIFT: f64 = 1.3;
+const MOST_DRIFT: f64 = 1.3;
 /// How many rounds may be run for each that is wanted.
-pub const TRIES: usize = 3;
+const TRIES: usize = 3;
 const FEWEST_ITERATIONS: u64 = 4;
 /// How many rounds choose among a rival's settings, and by how much one may trail in them before it is out.
 const TRIALS: usize = 2;
@@ -106,8 +106,7 @@ impl<'a> Contest<'a> {
     fn time(&self, run: &mut Run) -> Result<Timed> {
         let time_line = || line::time(self.contenders.cpus[0], self.contenders.cpus[1]);
         let (before, figures, after) = (time_line()?, self.contenders.run(*run)?, time_line()?);
-        let ways = if self.row.is_latency() || self.row.test == "tag_bibw" { 2 } else { 1 };
-        let iterations = figures.rate * self.time.as_secs_f64() / (ways * self.row.width()) as f64;
+        let iterations = figures.rate * self.time.as_secs_f64() / self.row.messages_an_iteration() as f64;
         run.count = run.count.max(iterations as u64);
         Ok((figures, [before, after]))
     }

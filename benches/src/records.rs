@@ -78,7 +78,8 @@ impl Record {
     }
 
     pub fn is_of_a_peer(&self) -> bool {
-        ![Contender::Bare, Contender::Processes].map(Contender::word).contains(&self.rival.as_str())
+        let is_peer = |rival| ![Contender::Bare, Contender::Processes].contains(rival);
+        Contender::NAMES.iter().any(|(rival, word, _)| *word == self.rival && is_peer(rival))
     }
 
     pub fn rival_name(&self) -> &str {
@@ -87,7 +88,7 @@ impl Record {
 }
 
 /// To four significant digits.
-fn rounded(figure: f64) -> f64 {
+pub fn rounded(figure: f64) -> f64 {
     format!("{figure:.3e}").parse().unwrap_or(figure)
 }
 
@@ -112,24 +113,34 @@ impl Sheet {
     }
 
     /// Adds a record, in the place of any for the same row and rival.
-    pub fn put(&mut self, record: Record) {
+    fn put(&mut self, record: Record) {
         match self.records.iter_mut().find(|it| it.is_same_row(&record) && it.rival == record.rival) {
             Some(old) => *old = record,
             None => self.records.push(record),
         }
     }
 
-    pub fn save(&self, file: &Path) -> Result<()> {
+    fn save(&self, file: &Path) -> Result<()> {
         let mut text = Vec::new();
         writeln!(text, "# {}", self.hardware)?;
         let mut writer = csv::Writer::from_writer(text);
         self.records.iter().try_for_each(|record| writer.serialize(record))?;
-        std::fs::write(file, writer.into_inner()?).with_context(|| format!("cannot write {}", file.display()))
+        let text = writer.into_inner()?;
+        let folder = file.parent().map_or(Ok(()), std::fs::create_dir_all);
+        folder.and_then(|()| std::fs::write(file, text)).with_context(|| format!("cannot write {}", file.display()))
     }
 }
 
+/// Puts a record in a file at once, if there is a file, so that a run which is cut short loses nothing.
+pub fn keep(file: Option<&Path>, record: Record) -> Result<()> {
+    let Some(file) = file else { return Ok(()) };
+    let mut sheet = Sheet { hardware: hardware()?, ..Sheet::load(file)? };
+    sheet.put(record);
+    sheet.save(file)
+}
+
 /// This machine's processor and kernel.
-pub fn hardware() -> Result<String> {
+fn hardware() -> Result<String> {
     let (about, kernel) = (std::fs::read_to_string("/proc/cpuinfo")?, rustix::system::uname());
     let value = |key| about.lines().filter_map(move |line| Some(line.strip_prefix(key)?.split_once(": ")?.1));
     let model = value("model name").next().unwrap_or(std::env::consts::ARCH);
@@ -160,14 +171,12 @@ mod tests {
     #[test]
     fn saving_again_replaces_only_the_rows_that_ran() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, row) = (folder.path().join("figures.csv"), Row::new("mm", "tag_lat", 8));
+        let (file, row) = (folder.path().join("new/figures.csv"), Row::new("mm", "tag_lat", 8));
         let runs = [(Contender::Ucx, 2.0), (Contender::Bare, 3.0), (Contender::Ucx, 4.0)];
         let [old, other, new] = runs.map(|(rival, theirs)| record(&row, rival, &[[1.0, theirs]]));
         for record in [&old, &other, &new] {
-            let mut sheet = Sheet { hardware: "a, b".into(), ..Sheet::load(&file).unwrap() };
-            sheet.put(record.clone());
-            sheet.save(&file).unwrap();
+            keep(Some(&file), record.clone()).unwrap();
         }
-        assert_eq!(Sheet::load(&file).unwrap(), Sheet { hardware: "a, b".into(), records: vec![new, other] });
+        assert_eq!(Sheet::load(&file).unwrap(), Sheet { hardware: hardware().unwrap(), records: vec![new, other] });
     }
 }

@@ -23,16 +23,21 @@ pub enum Contender {
     UcxBest,
     Libfabric,
     OpenMpi,
+    OpenMpiOnUcx,
+    /// Open MPI, with UCC's collectives in place of its own.
+    Ucc,
     Bare,
 }
 
 impl Contender {
     /// Its word in filters and in the files of figures, and its name in the manual.
-    pub const NAMES: [(Contender, &str, &str); 10] = [
+    pub const NAMES: [(Contender, &str, &str); 12] = [
         (Contender::Ucx, "ucx", "UCX"),
         (Contender::UcxBest, "best-ucx", "UCX at its best"),
         (Contender::Libfabric, "libfabric", "libfabric"),
         (Contender::OpenMpi, "openmpi", "Open MPI"),
+        (Contender::OpenMpiOnUcx, "openmpi-on-ucx", "Open MPI on UCX"),
+        (Contender::Ucc, "ucc", "UCC"),
         (Contender::Bare, "bare", "no library"),
         (Contender::Processes, "processes", "Laneway's processes"),
         (Contender::Perftest, "perftest", "UCX"),
@@ -89,6 +94,8 @@ pub enum Variant {
     Threads(usize),
     /// This many pairs of processes at once.
     Pairs(usize),
+    /// A collective of this many processes.
+    Ranks(usize),
 }
 
 #[derive(Clone)]
@@ -127,6 +134,7 @@ impl Row {
             Variant::Rotate => "rotate".into(),
             Variant::Threads(count) => format!("{count}-threads"),
             Variant::Pairs(count) => format!("{count}-pairs"),
+            Variant::Ranks(count) => format!("{count}-ranks"),
         }
     }
 
@@ -136,16 +144,38 @@ impl Row {
     }
 
     pub fn is_latency(&self) -> bool {
-        self.test.contains("_lat")
+        self.test.contains("_lat") || self.is_collective()
+    }
+
+    pub fn is_collective(&self) -> bool {
+        matches!(self.variant, Variant::Ranks(_))
     }
 
     pub fn is_osu(&self) -> bool {
         self.test.starts_with("osu_")
     }
 
-    /// How many pairs of CPUs it keeps busy.
-    pub fn width(&self) -> usize {
-        if let Variant::Threads(count) | Variant::Pairs(count) = self.variant { count } else { 1 }
+    /// How many CPUs it keeps busy.
+    pub fn cpus(&self) -> usize {
+        match self.variant {
+            Variant::Threads(pairs) | Variant::Pairs(pairs) => 2 * pairs,
+            Variant::Ranks(ranks) => ranks,
+            _ => 2,
+        }
+    }
+
+    /// How much an iteration adds to what a rate counts.
+    pub fn messages_an_iteration(&self) -> usize {
+        match self.test {
+            _ if self.is_collective() => 1,
+            "tag_bibw" => self.cpus(),
+            _ if self.is_latency() => self.cpus(),
+            _ => self.cpus() / 2,
+        }
+    }
+
+    pub fn has_rival(&self, rival: Contender) -> bool {
+        self.rivals.iter().any(|it| it.0 == rival)
     }
 
     /// A list of transports, with what both libraries call their plugin for staging if the row needs that.

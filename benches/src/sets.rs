@@ -40,7 +40,7 @@ impl Set {
     }
 
     /// `sizes`, unless empty, replace those of a set that has the same ones for each test.
-    pub fn rows(self, sizes: &[u64], cpus: usize) -> Vec<Row> {
+    pub fn rows(self, sizes: &[u64], cpus: usize, ranks: usize) -> Vec<Row> {
         let or = |usual: &[u64]| if sizes.is_empty() { usual.to_vec() } else { sizes.to_vec() };
         let swept = or(&(3..=23).step_by(2).chain([24]).map(|power| 1 << power).collect::<Vec<_>>());
         match self {
@@ -53,7 +53,8 @@ impl Set {
             Set::Libucp => libucp().into_iter().map(on_libucp).collect(),
             Set::LibucpOperations => libucp_operations().map(on_libucp).collect(),
             Set::Gpu => gpu(),
-            Set::Matching | Set::Allreduce => Vec::new(),
+            Set::Allreduce => or(&[8, 64 * KIB, 16 * MIB]).into_iter().map(|size| allreduce(size, ranks)).collect(),
+            Set::Matching => Vec::new(),
         }
     }
 }
@@ -149,6 +150,12 @@ fn libucp() -> Vec<Row> {
 fn libucp_operations() -> impl Iterator<Item = Row> {
     let sized = [&["tag_sync_lat", "tag_sync_bw"][..], &OTHER_TESTS].concat();
     level(&["tag_lat"], &[MIB]).chain(level(&sized, &[8, MIB])).chain(level(&["add", "fadd", "swap", "cswap"], &[8]))
+}
+
+fn allreduce(size: u64, ranks: usize) -> Row {
+    let target = if (size, ranks) == (16 * MIB, 2) { 1.3 } else { 1.0 };
+    let row = Row::new("all", "allreduce", size).with(Variant::Ranks(ranks));
+    [OpenMpi, OpenMpiOnUcx, Ucc].into_iter().fold(row, |row, rival| row.against(rival, target))
 }
 
 fn gpu() -> Vec<Row> {

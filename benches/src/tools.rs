@@ -56,7 +56,7 @@ pub fn open_mpi(given: Option<&Path>) -> Result<PathBuf> {
     Ok(prefix)
 }
 
-fn find(given: &Path) -> Result<PathBuf> {
+pub fn find(given: &Path) -> Result<PathBuf> {
     given.canonicalize().with_context(|| format!("cannot find {}", given.display()))
 }
 
@@ -75,7 +75,7 @@ fn install_ucx() -> Result<PathBuf> {
 }
 
 /// Installs packages from conda-forge in a folder of `target`, unless that has been done, and returns it.
-pub fn install(folder: &str, packages: &[&str]) -> Result<PathBuf> {
+fn install(folder: &str, packages: &[&str]) -> Result<PathBuf> {
     let prefix = workspace().join("target").join(folder);
     if !prefix.join("lib").exists() {
         eprintln!("installing {} from conda-forge in {}", packages.join(" "), prefix.display());

@@ -1,6 +1,7 @@
 //! The manual's plots and tables, made from the files in `figures`.
 //!
-//! In a page, whatever lies between a line `<!-- figures: KIND MACHINE [SET] -->` and a line `<!-- end -->` is replaced.
+//! In a page, whatever lies between a line `<!-- figures: KIND MACHINE [SET...] -->` and a line `<!-- end -->` is
+//! replaced. A table may take several machines, with `+` between them.
 
 mod plot;
 mod tables;
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use crate::pairs::median;
+use crate::pairs::{extremes, median};
 use crate::records::{Record, Sheet};
 use crate::{report, tools};
 
@@ -56,9 +57,12 @@ fn fill(mut page: &str, mut block: impl FnMut(&str) -> Result<String>) -> Result
 /// What an order stands for. A plot that it shows is added to `files`.
 fn block(root: &Path, page: &Path, order: &str, files: &mut Files) -> Result<String> {
     let words: Vec<_> = order.split(' ').collect();
-    let [kind, machine, sets @ ..] = &words[..] else { bail!("{order:?} names no machine") };
-    let sheet = Sheet::load(&root.join(format!("benches/figures/{machine}.csv")))?;
-    let records: Vec<&Record> = sheet.records.iter().filter(|it| sets.is_empty() || sets.contains(&&*it.set)).collect();
+    let [kind, machines, sets @ ..] = &words[..] else { bail!("{order:?} names no machine") };
+    let load = |machine| Sheet::load(&root.join(format!("benches/figures/{machine}.csv")));
+    let sheets = machines.split('+').map(load).collect::<Result<Vec<_>>>()?;
+    let all = sheets.iter().flat_map(|sheet| &sheet.records);
+    let mut records: Vec<&Record> = all.filter(|it| sets.is_empty() || sets.contains(&&*it.set)).collect();
+    records.sort_by_key(|it| sets.iter().position(|set| *set == it.set));
     let mut show = |name: String, text: String| {
         let folder = if page.parent() == Some(root) { "docs/plots" } else { "plots" };
         files.push((root.join("docs/plots").join(&name), text));
@@ -67,16 +71,18 @@ fn block(root: &Path, page: &Path, order: &str, files: &mut Files) -> Result<Str
     Ok(match *kind {
         _ if records.is_empty() => "Not measured.".into(),
         "hardware" => {
-            let fewest = records.iter().map(|it| it.pairs).min().unwrap_or(0);
-            let usual = median(records.iter().map(|it| it.pairs as f64).collect()).floor();
-            format!("{}. Pairs of runs for each figure: {usual} as a rule, and at least {fewest}.", sheet.hardware)
+            let pairs = records.iter().map(|it| it.pairs as f64).filter(|&pairs| pairs > 0.0).collect::<Vec<_>>();
+            let ([fewest, _], usual, hardware) = (extremes(&pairs), median(pairs).floor(), &sheets[0].hardware);
+            format!("{hardware}. Pairs of runs for each figure: {usual} as a rule, and at least {fewest}.")
         }
-        "plot" => show(format!("{machine}.svg"), plot::full(&records)),
+        "plot" => show(format!("{machines}.svg"), plot::full(&records)),
         "headline" => show("headline.svg".into(), plot::compact(&records)),
+        "summary" => tables::summary(&records),
+        "matching" => tables::matching(&records),
         "rows" => tables::rows(&records),
         "rivals" => tables::rivals(&records),
         "losses" => tables::losses(&records),
-        _ => bail!("{kind:?} is none of hardware, plot, headline, rows, rivals and losses"),
+        _ => bail!("{kind:?} is none of hardware, plot, headline, summary, matching, rows, rivals and losses"),
     })
 }
 

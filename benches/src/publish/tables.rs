@@ -2,7 +2,46 @@
 
 use crate::records::Record;
 use crate::report::{figure, speed_up};
-use crate::rows::show_size;
+use crate::rows::{Contender, show_size};
+use crate::sets::Set;
+
+/// A line for each test that ran beside UCX's own tools on both transports, with the two speed-ups.
+pub fn summary(records: &[&Record]) -> String {
+    let is_plain = |it: &Record| [Contender::Perftest, Contender::Osu].map(Contender::word).contains(&&*it.rival);
+    let on = |transport| records.iter().filter(move |it| it.transport == transport && is_plain(it));
+    let cells = |mm: &&Record| {
+        let tcp = on("tcp").find(|it| (&it.set, &it.test, it.size) == (&mm.set, &mm.test, mm.size))?;
+        let program = match &*mm.variant {
+            "libucp" if mm.test.starts_with("osu_") => "OSU on MPICH, unmodified",
+            "libucp" => "`ucx_perftest`, unmodified",
+            _ => "Laneway's own API",
+        };
+        let measure = match &*mm.unit {
+            "µs" => "Latency",
+            "M/s" => "Message rate",
+            _ => "Bandwidth",
+        };
+        let cell = |it: &Record| format!("{}× ({})", speed_up(it.speed_up), quantity(it, it.ours));
+        Some(vec![program.into(), format!("{measure}, {}", show_size(mm.size)), cell(mm), cell(tcp)])
+    };
+    let mut lines: Vec<_> = on("mm").filter_map(cells).collect();
+    for at in (1..lines.len()).rev() {
+        if lines[at][0] == lines[at - 1][0] {
+            lines[at][0].clear();
+        }
+    }
+    table(&["Program", "Tagged messages", "Shared memory", "TCP on loopback"], lines.into_iter())
+}
+
+/// A line for each case of the set `matching`.
+pub fn matching(records: &[&Record]) -> String {
+    let cells = |it: &&Record| {
+        let (order, tags) = it.variant.split_once('-').unwrap_or_default();
+        let counts = [it.theirs.to_string(), it.ours.to_string(), bold_if_missed(it, it.speed_up.recip())];
+        [&*it.test, order, tags].map(String::from).into_iter().chain(counts).collect()
+    };
+    table(&["Queue", "Order", "Tags", "Among 10", "Among 100,000", "Ratio"], records.iter().map(cells))
+}
 
 /// A line for each record.
 pub fn rows(records: &[&Record]) -> String {
@@ -69,7 +108,8 @@ pub fn fastest_peer<'a>(row: &[&'a Record]) -> Option<&'a Record> {
 
 fn name(it: &Record) -> String {
     let variant = if it.variant.is_empty() { String::new() } else { format!(", {}", it.variant.replace('-', " ")) };
-    format!("{} `{}` {}{variant}", it.transport, it.test, show_size(it.size))
+    let transport = if it.set == Set::Allreduce.word() { String::new() } else { format!("{} ", it.transport) };
+    format!("{transport}`{}` {}{variant}", it.test, show_size(it.size))
 }
 
 fn quantity(it: &Record, value: f64) -> String {
@@ -77,8 +117,12 @@ fn quantity(it: &Record, value: f64) -> String {
 }
 
 fn marked(it: &Record) -> String {
+    bold_if_missed(it, it.speed_up)
+}
+
+fn bold_if_missed(it: &Record, ratio: f64) -> String {
     let stars = if it.misses_target() { "**" } else { "" };
-    format!("{stars}{}{stars}", speed_up(it.speed_up))
+    format!("{stars}{}{stars}", speed_up(ratio))
 }
 
 fn range(it: &Record) -> String {
@@ -88,4 +132,48 @@ fn range(it: &Record) -> String {
 fn table(head: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     let lines: String = rows.map(|cells| format!("| {} |\n", cells.join(" | "))).collect();
     format!("| {} |\n|{}\n{lines}", head.join(" | "), "---|".repeat(head.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(set: &str, transport: &str, size: u64, rival: Contender, speed_up: f64) -> Record {
+        let variant = if set == "libucp" { set } else { "" };
+        let [set, transport, variant, rival] = [set, transport, variant, rival.word()].map(String::from);
+        let (test, unit) = ("tag_bw".into(), "M/s".into());
+        Record { set, transport, test, size, variant, rival, unit, ours: 10.0, speed_up, ..Record::default() }
+    }
+
+    #[test]
+    fn the_summary_pairs_each_test_with_its_own_figure_on_the_other_transport() {
+        let records = [
+            record("libucp", "mm", 8, Contender::Perftest, 0.5),
+            record("headline", "mm", 8, Contender::Perftest, 2.0),
+            record("headline", "mm", 64, Contender::Perftest, 3.0),
+            record("headline", "tcp", 8, Contender::PerftestByPuts, 4.0),
+            record("headline", "tcp", 8, Contender::Perftest, 5.0),
+            record("libucp", "tcp", 8, Contender::Perftest, 6.0),
+        ];
+        let summary = summary(&records.each_ref());
+        let lines = [
+            "| `ucx_perftest`, unmodified | Message rate, 8 B | 0.50× (10.0 M/s) | 6.00× (10.0 M/s) |",
+            "| Laneway's own API | Message rate, 8 B | 2.00× (10.0 M/s) | 5.00× (10.0 M/s) |",
+        ];
+        assert_eq!(summary.lines().skip(2).collect::<Vec<_>>(), lines);
+    }
+
+    #[test]
+    fn every_lost_row_is_listed_once_with_its_fastest_peer_and_the_worst_first() {
+        let records = [
+            record("sweep", "mm", 8, Contender::Ucx, 0.9),
+            record("sweep", "mm", 8, Contender::Libfabric, 0.8),
+            record("sweep", "mm", 16, Contender::Ucx, 1.1),
+            record("sweep", "mm", 16, Contender::Bare, 0.1),
+            record("sweep", "mm", 32, Contender::Ucx, 0.7),
+        ];
+        let losses = losses(&records.each_ref());
+        let lines: Vec<_> = losses.lines().skip(2).filter_map(|line| Some(line.split_once(" | 0.00")?.0)).collect();
+        assert_eq!(lines, ["| mm `tag_bw` 32 B | UCX | 0.70", "| mm `tag_bw` 8 B | libfabric | 0.80"]);
+    }
 }
