@@ -72,12 +72,16 @@ pub fn output(command: &mut Command, limit: Duration) -> Result<String> {
 
 /// Moves this process, which must have one thread, to a network namespace with only loopback.
 pub fn leave_network() -> Result<()> {
-    let (user, group) = (getuid().as_raw(), getgid().as_raw());
-    // SAFETY: these flags leave the table of descriptors shared.
-    unsafe { unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNET) }?;
-    std::fs::write("/proc/self/setgroups", "deny")?;
-    std::fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
-    std::fs::write("/proc/self/gid_map", format!("0 {group} 1"))?;
+    // SAFETY: no flag below unshares the table of descriptors.
+    let unshare = |flags| unsafe { unshare_unsafe(flags) };
+    // Only root may do without a user namespace, which some systems forbid.
+    if unshare(UnshareFlags::NEWNET).is_err() {
+        let (user, group) = (getuid().as_raw(), getgid().as_raw());
+        unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNET)?;
+        std::fs::write("/proc/self/setgroups", "deny")?;
+        std::fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
+        std::fs::write("/proc/self/gid_map", format!("0 {group} 1"))?;
+    }
 
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     // SAFETY: zeros are a valid request, and the call reads no more than that.
