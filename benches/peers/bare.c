@@ -6,7 +6,8 @@
  *     pull      one copy, by the receiver's process_vm_readv
  *     split     one copy, of which the receiver pulls half while the sender pushes the rest
  *     socket    TCP on loopback, straight between the buffers
- *     batched   the same through a buffer at each side, so that a system call moves many messages
+ *     roomy     the same, with a send buffer that the kernel sizes
+ *     batched   TCP through a buffer at each side, so that a system call moves many messages
  *
  * A send returns once its buffer is free, and a receive happens as it is finished. So tag_bibw cannot run.
  */
@@ -26,8 +27,8 @@ typedef struct iovec Request;
 
 enum { RING_BYTES = 256 << 10, MOST_SLOTS = 1024, CHUNK = 8 << 10, BATCH = 64 << 10 };
 
-static enum { RING, STREAMED, PULL, SPLIT, SOCKET, BATCHED, WAYS } way;
-static const char *const NAMES[WAYS] = {"ring", "streamed", "pull", "split", "socket", "batched"};
+static enum { RING, STREAMED, PULL, SPLIT, SOCKET, ROOMY, BATCHED, WAYS } way;
+static const char *const NAMES[WAYS] = {"ring", "streamed", "pull", "split", "socket", "roomy", "batched"};
 
 typedef struct {
     _Alignas(128) atomic_long count;
@@ -164,7 +165,7 @@ static void connect_on_loopback(int ends[2]) {
     for (int end = 0; end < 2; end++) {
         NEED(!setsockopt(ends[end], IPPROTO_TCP, TCP_NODELAY, &on, sizeof on));
         NEED(!setsockopt(ends[end], IPPROTO_TCP, TCP_CONGESTION, "reno", 4));
-        NEED(!setsockopt(ends[end], SOL_SOCKET, SO_SNDBUF, &buffer, sizeof buffer));
+        NEED(way == ROOMY || !setsockopt(ends[end], SOL_SOCKET, SO_SNDBUF, &buffer, sizeof buffer));
     }
 }
 
@@ -197,7 +198,7 @@ static inline bool start_send(void *from, size_t length, int tag, Request *reque
     (void)tag, (void)request;
     if (way < PULL || (way < SOCKET && !length)) ring_send(from, length);
     else if (way < SOCKET) offer(from, length);
-    else (way == SOCKET ? socket_send : batched_send)(length ? from : &filler, length ? length : 1);
+    else (way < BATCHED ? socket_send : batched_send)(length ? from : &filler, length ? length : 1);
     return false;
 }
 
@@ -210,7 +211,7 @@ static inline void finish(Request *request) {
     size_t length = request->iov_len;
     if (way < PULL || (way < SOCKET && !length)) ring_receive(request->iov_base, length);
     else if (way < SOCKET) fetch(request->iov_base, length);
-    else (way == SOCKET ? socket_receive : batched_receive)(length ? request->iov_base : &filler, length ? length : 1);
+    else (way < BATCHED ? socket_receive : batched_receive)(length ? request->iov_base : &filler, length ? length : 1);
 }
 
 static void leave(void) {}

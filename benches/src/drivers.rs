@@ -114,7 +114,7 @@ mod tests {
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();
         let cpus: Vec<_> = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
         let cpus = format!("{},{}", cpus[0], cpus[cpus.len() - 1]);
-        for way in ["ring", "streamed", "pull", "split", "socket", "batched"] {
+        for way in ["ring", "streamed", "pull", "split", "socket", "roomy", "batched"] {
             for test in ["tag_lat", "tag_bw"] {
                 let mut command = Command::new(drivers.program(BARE));
                 command.env("BARE_WAY", way).args([test, "20001", "5", "1", "0", &cpus]);

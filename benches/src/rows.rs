@@ -73,7 +73,11 @@ impl Contender {
                 ("BARE_WAY=pull", (8 * KIB..=32 * KIB).contains(&size)),
                 ("BARE_WAY=split", size >= 8 * KIB),
             ],
-            Contender::Bare => &[("BARE_WAY=socket", true), ("BARE_WAY=batched", is_one_way && size <= 32 * KIB)],
+            Contender::Bare => &[
+                ("BARE_WAY=socket", true),
+                ("BARE_WAY=roomy", size >= 32 * KIB),
+                ("BARE_WAY=batched", is_one_way && size <= 32 * KIB),
+            ],
             _ => &[("", true)],
         };
         choices.iter().filter_map(|&(settings, applies)| applies.then_some(settings)).collect()
