@@ -17,8 +17,9 @@ const FRAMES: Capability = Capability {
     piece_size: 8 << 10,
     ..Capability::new(Operation::FRAMES, 100.0, 15.0, 9.0)
 };
+/// It overtakes frames at about 56 KiB. A stream gains by it sooner, and a lone message between near cores much later.
 const OFFER: Capability =
-    Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 1500.0, 300.0, 16.0) };
+    Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 2450.0, 300.0, 16.0) };
 const MAP: Capability = Capability::new(Operation::MAP, 80.0, 2.0, 20.0);
 
 /// The host's memory, as a device.
