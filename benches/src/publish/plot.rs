@@ -12,7 +12,7 @@ const WIDTH: f64 = 880.0;
 const INK: &str = "#787f88";
 const LEGEND_HEIGHT: f64 = 54.0;
 /// The room left of a panel's axes, above, right and below.
-const MARGINS: [f64; 4] = [42.0, 26.0, 22.0, 30.0];
+const MARGINS: [f64; 4] = [42.0, 26.0, 26.0, 30.0];
 
 const PANELS: [(&str, &str, &str); 4] = [
     ("mm", "tag_lat", "Shared memory, latency"),
@@ -67,7 +67,7 @@ fn draw(records: &[&Record], series: &[Series], columns: usize, height: f64, tic
         let own: Vec<_> = records.iter().copied().filter(|it| it.transport == transport && it.test == test).collect();
         let (x, y) = (width * (at % columns) as f64, LEGEND_HEIGHT + height * (at / columns) as f64);
         svg.push(format!(r#"<g transform="translate({x} {y})">"#));
-        svg.push(format!(r#"<text x="{}" y="14" font-weight="bold">{title}</text>"#, MARGINS[0] - 18.0));
+        svg.push(format!(r#"<text x="{}" y="14" font-weight="bold">{title}</text>"#, MARGINS[0] - 30.0));
         svg.extend(panel(&own, series, [width, height], ticks));
         svg.push("</g>".into());
     }
