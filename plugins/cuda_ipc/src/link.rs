@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use laneway_cuda::Driver;
 use laneway_plugin_api::abi::Bytes;
-use laneway_plugin_api::{Armed, Code, Error, Events, Head, Key, LinkId, Posted, Result, Span, Token};
+use laneway_plugin_api::{Armed, Code, Error, Events, Head, LinkId, Posted, Result, Span, Token};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -17,7 +17,7 @@ use crate::exports::RECHECK;
 use crate::lobby::Guest;
 use crate::mail::{Message, Outbox};
 use crate::socket::{Address, failed, peer_of};
-use crate::transfers::{Relation, Transfers};
+use crate::transfers::{Relation, Ticket, Transfers};
 
 /// How often a sleeper looks for what has no descriptor: room in the socket, and the end of a closing link's copies.
 const RETRY: Duration = Duration::from_millis(1);
@@ -101,13 +101,13 @@ impl Link {
         Posted::Done
     }
 
-    pub fn offer(&mut self, from: &[Span], token: Token) -> Result<Option<Key>> {
+    pub fn offer(&mut self, from: &[Span], token: Token) -> Result<Option<Ticket>> {
         let ticket = self.transfers.offer(from, token, &mut self.outbox);
         self.flush();
         ticket
     }
 
-    pub fn fetch(&mut self, ticket: &Key, into: &[Span], token: Token) -> Result<()> {
+    pub fn fetch(&mut self, ticket: Ticket, into: &[Span], token: Token) -> Result<()> {
         let fetched = self.transfers.fetch(ticket, into, token, &mut self.outbox);
         self.flush();
         fetched

@@ -146,10 +146,11 @@ impl Transport for IpcPort {
     }
 
     unsafe fn offer(&mut self, link: LinkId, from: &[Span], _: &Class, token: Token) -> Result<Option<Key>> {
-        self.open_link(link)?.offer(from, token)
+        Ok(self.open_link(link)?.offer(from, token)?.and_then(|ticket| Key::new(&ticket)))
     }
 
     unsafe fn fetch(&mut self, link: LinkId, ticket: &Key, into: &[Span], _: &Class, token: Token) -> Result<Posted> {
+        let ticket = ticket.as_bytes().try_into().map_err(|_| Code::Invalid.because("the ticket is damaged"))?;
         self.open_link(link)?.fetch(ticket, into, token).map(|()| Posted::Pending)
     }
 

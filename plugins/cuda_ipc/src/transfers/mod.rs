@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use laneway_cuda::{Driver, nap};
-use laneway_plugin_api::{Armed, Code, Error, Events, Key, Result, Span, Token};
+use laneway_plugin_api::{Armed, Code, Error, Events, Result, Span, Token};
 
 use self::buffers::Buffer;
 use self::copying::Crew;
@@ -21,6 +21,9 @@ use crate::slot::{Failure, Phase, Role, Slot};
 
 /// A side looks this seldom for transfers that the peer has left waiting, unless its poll is thorough.
 const POLLS_PER_ROUND: u8 = 64;
+
+/// An offer's slot and serial number. A `Key` is 128 bytes to copy, so only the port makes one of it.
+pub type Ticket = [u8; 5];
 
 /// What the peer is to this side.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -141,7 +144,7 @@ impl Transfers {
     }
 
     /// Gives a ticket, or `None` if every slot is taken.
-    pub fn offer(&mut self, from: &[Span], token: Token, outbox: &mut Outbox) -> Result<Option<Key>> {
+    pub fn offer(&mut self, from: &[Span], token: Token, outbox: &mut Outbox) -> Result<Option<Ticket>> {
         let is_free =
             |&slot: &u8| !self.is_taken[usize::from(slot)] && self.board.ours().slots[usize::from(slot)].is_released();
         let Some(slot) = (0..=u8::MAX).map(|step| self.last_taken.wrapping_add(step)).find(is_free) else {
@@ -154,13 +157,11 @@ impl Transfers {
         // Until it is fetched, the other GPU may turn out to be this one.
         self.add(Transfer::new(token, Role::Sender, (slot, serial), buffer), None);
         let [a, b, c, d] = serial.to_le_bytes();
-        Ok(Key::new(&[slot, a, b, c, d]))
+        Ok(Some([slot, a, b, c, d]))
     }
 
-    pub fn fetch(&mut self, ticket: &Key, into: &[Span], token: Token, outbox: &mut Outbox) -> Result<()> {
-        let Ok([slot, serial @ ..]) = <[u8; 5]>::try_from(ticket.as_bytes()) else {
-            return Err(Code::Invalid.because("the ticket is damaged"));
-        };
+    pub fn fetch(&mut self, ticket: Ticket, into: &[Span], token: Token, outbox: &mut Outbox) -> Result<()> {
+        let [slot, serial @ ..] = ticket;
         let serial = u32::from_le_bytes(serial);
         let transfer = Transfer::new(token, Role::Receiver, (slot, serial), self.describe(into, outbox)?);
         transfer.accept(&self.board).inspect_err(|_| transfer.buffer.release(&mut self.sheets))?;
