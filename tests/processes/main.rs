@@ -17,4 +17,3 @@ mod shortages;
 mod stops;
 mod strangers;
 mod trust;
-mod warnings;

@@ -7,7 +7,6 @@ use laneway_testing::pair::settings;
 use laneway_testing::sandbox::alone;
 
 use crate::rig::*;
-use crate::warnings;
 
 /// Cargo leaves each plugin's library beside the test's executable.
 fn built(name: &str) -> PathBuf {
@@ -54,7 +53,7 @@ fn a_plugin_on_the_path_wins_over_the_built_in_one() {
 #[test]
 fn a_broken_file_is_skipped_with_its_reason_and_the_built_in_plugin_serves() {
     alone(|| {
-        warnings::record();
+        take_warnings();
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("liblaneway_tcp.so");
         std::fs::write(&file, "not a library").unwrap();
@@ -64,7 +63,7 @@ fn a_broken_file_is_skipped_with_its_reason_and_the_built_in_plugin_serves() {
             assert_eq!((broken.file.as_ref(), &built_in.file, &built_in.problem), (Some(&file), &None, &None));
             let problem = broken.problem.as_ref().unwrap();
             assert_says(problem, &["cannot load it", "too short"]);
-            let [warning] = &warnings::take()[..] else { panic!("there is not one warning") };
+            let [warning] = &take_warnings()[..] else { panic!("there is not one warning") };
             assert_says(warning, &[file.to_str().unwrap(), problem]);
             talk(&context, "tcp");
         }

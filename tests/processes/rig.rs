@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use laneway::{Access, Address, Endpoint, Outcome, Region, Request, Source, Worker};
 use laneway_testing::pair::{DEADLINE, pattern, worker};
+pub use laneway_testing::sandbox::log::take_warnings;
 use laneway_testing::sandbox::{Child, Line};
 
 pub type Changes<'a> = &'a [(&'a str, &'a str)];

@@ -5,7 +5,6 @@ use laneway_testing::pair::{pattern, step_until, worker};
 use laneway_testing::sandbox::{Child, Line, alone, become_root_of_a_namespace};
 
 use crate::rig::*;
-use crate::warnings;
 
 const LENGTH: usize = 32 * MIB;
 
@@ -26,7 +25,7 @@ fn become_an_ordinary_user() {
 fn a_sender_that_turns_undumpable_in_mid_message_falls_to_two_copies_and_each_side_warns_once() {
     alone(|| {
         become_an_ordinary_user();
-        warnings::record();
+        take_warnings();
         let ours = worker(&[]);
         let (mut sender, endpoint) = connected_peer(&ours, &[], |worker, endpoint, line| {
             let send = endpoint.send(1, pattern(1, LENGTH));
@@ -36,7 +35,7 @@ fn a_sender_that_turns_undumpable_in_mid_message_falls_to_two_copies_and_each_si
             end(send).unwrap();
             (2..10).for_each(|tag| send_pattern(endpoint, tag, 4 * MIB));
             echo(worker);
-            line.say(warnings::take().join("\n").as_bytes());
+            line.say(take_warnings().join("\n").as_bytes());
             line.say(format!("{:?}", endpoint.explain(Class::HOST, Class::HOST).unwrap().rejected).as_bytes());
             line.say(endpoint.route(LENGTH as u64).unwrap().as_bytes());
         });
@@ -53,7 +52,7 @@ fn a_sender_that_turns_undumpable_in_mid_message_falls_to_two_copies_and_each_si
         (2..10).for_each(|tag| _ = receive_pattern(&ours, tag, 4 * MIB));
         try_out(&ours, endpoint);
         let [logged, rejected, route] = [(); 3].map(|()| String::from_utf8(sender.line.hear()).unwrap());
-        for log in [warnings::take().join("\n"), logged] {
+        for log in [take_warnings().join("\n"), logged] {
             assert_eq!(log.lines().count(), 1, "{log}");
             assert_says(log, &["mm/memory offer", "dumpable"]);
         }
@@ -67,17 +66,17 @@ fn a_sender_that_turns_undumpable_in_mid_message_falls_to_two_copies_and_each_si
 fn a_receiver_that_turns_undumpable_still_gets_everything() {
     alone(|| {
         become_an_ordinary_user();
-        warnings::record();
+        take_warnings();
         let ours = worker(&[]);
         let (receiver, endpoint) = connected_peer(&ours, &[], |worker, _, _| {
             receive_pattern(worker, 1, LENGTH);
             set_dumpable(false);
             (2..10).for_each(|tag| _ = receive_pattern(worker, tag, 4 * MIB));
-            assert!(warnings::take().len() <= 1);
+            assert!(take_warnings().len() <= 1);
         });
         send_pattern(endpoint, 1, LENGTH);
         (2..10).for_each(|tag| send_pattern(endpoint, tag, 4 * MIB));
-        assert!(warnings::take().len() <= 1);
+        assert!(take_warnings().len() <= 1);
         receiver.join();
     });
 }

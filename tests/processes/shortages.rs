@@ -6,7 +6,6 @@ use laneway_testing::pair::{DEADLINE, pattern, settings, step_until, worker};
 use laneway_testing::sandbox::alone;
 
 use crate::rig::*;
-use crate::warnings;
 
 /// Connects, and has a short message answered by a peer in [`answer_all`].
 fn ask(ours: &Worker, peer: &laneway::Address) -> Result<()> {
@@ -72,12 +71,12 @@ fn a_region_beyond_the_address_space_limit_is_an_error() {
 #[test]
 fn a_worker_that_finds_no_free_port_says_so_once_and_uses_what_is_left() {
     alone(|| {
-        warnings::record();
+        take_warnings();
         let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let port = taken.local_addr().unwrap().port().to_string();
         let context = laneway::open_with(settings(&[("tcp.port_range", &port)])).unwrap();
         let [one, other] = [(); 2].map(|()| context.worker().unwrap());
-        let [warning] = &warnings::take()[..] else { panic!("there is not one warning") };
+        let [warning] = &take_warnings()[..] else { panic!("there is not one warning") };
         assert_says(warning, &[&port, "tcp.port_range"]);
         finish!([&one, &other], one.connect(&other.address()).unwrap().send(1, "by mm")).unwrap();
         assert_says(one.connect(&worker(TCP).address()).unwrap_err(), &["tcp.port_range"]);

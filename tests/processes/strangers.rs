@@ -11,7 +11,6 @@ use laneway_testing::sandbox::alone;
 
 use crate::handshakes::{GREETING, read_to_end, record_hello};
 use crate::rig::*;
-use crate::warnings;
 
 /// Where this process listens for tcp connections.
 fn own_ports() -> Vec<SocketAddr> {
@@ -31,7 +30,7 @@ fn own_ports() -> Vec<SocketAddr> {
 #[test]
 fn strangers_are_dropped_and_disturb_nobody() {
     alone(|| {
-        warnings::record();
+        take_warnings();
         let (inherited, hello) = (own_ports(), record_hello());
         let ours = worker(&[("transports", "tcp"), ("handshake_timeout", "500ms")]);
         let (peer, endpoint) = connected_peer(&ours, TCP, |worker, _, _| (0..2).for_each(|_| echo(worker)));
@@ -58,7 +57,7 @@ fn strangers_are_dropped_and_disturb_nobody() {
         assert!(listener.try_next().is_none());
         try_out(&ours, endpoint);
         peer.join();
-        let logged = warnings::take();
+        let logged = take_warnings();
         assert!(logged.len() <= 3, "{logged:#?}");
     });
 }

@@ -2,7 +2,6 @@
 
 #[macro_use]
 mod memory;
-mod log;
 mod rig;
 mod transfer;
 
@@ -13,6 +12,9 @@ mod leaving;
 mod limits;
 mod local;
 mod order;
+mod plugins;
 mod rails;
 mod refusals;
 mod routes;
+
+use laneway_testing::sandbox::log;

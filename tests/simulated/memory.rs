@@ -137,6 +137,12 @@ impl Memory {
         self.view(|image| image[self.parts[0].clone()][range].to_vec())
     }
 
+    /// Whether its first byte has been written.
+    #[allow(dead_code, reason = "only the simulator, which shares this file, calls it")]
+    pub fn is_begun(&self) -> bool {
+        self.view(|image| image[self.parts[0].start] != BLANK)
+    }
+
     /// Makes any later use show. The world notices it in device memory; host memory is blanked, and handed back to be
     /// looked at again.
     pub fn retire(mut self) -> Option<Memory> {

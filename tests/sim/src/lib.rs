@@ -32,5 +32,5 @@ pub use faults::{Call, Fault};
 pub use heap::Heap;
 pub use spec::{DEVICE_MEMORY, DeviceSpec, PINNED_HOST, Reach, Spec};
 pub use state::Tally;
-pub use transport::entry as transport_entry;
+pub use transport::{Madness, entry as transport_entry};
 pub use world::{DeviceBuffer, Process, World};

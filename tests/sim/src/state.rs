@@ -9,7 +9,7 @@ use laneway_plugin_api::{Class, Code, Error, Result};
 use crate::faults::{Doom, Faults};
 use crate::memory::Memory;
 use crate::transport::Network;
-use crate::{Call, DeviceSpec, Spec};
+use crate::{Call, DeviceSpec, Madness, Spec};
 
 const MAX_VIOLATIONS: usize = 100;
 
@@ -43,6 +43,7 @@ pub(crate) struct SimDevice {
     pub(crate) spec: DeviceSpec,
     pub(crate) is_engine: bool,
     pub(crate) paused: bool,
+    pub(crate) madness: Option<Madness>,
 }
 
 /// How many more polls something waits.
@@ -85,7 +86,9 @@ pub(crate) fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl State {
     pub(crate) fn new(id: u64, spec: Spec) -> State {
-        let device = |is_engine| move |spec: &DeviceSpec| SimDevice { spec: spec.clone(), is_engine, paused: false };
+        let device = |is_engine| {
+            move |spec: &DeviceSpec| SimDevice { spec: spec.clone(), is_engine, paused: false, madness: None }
+        };
         State {
             id,
             devices: spec.transport.iter().map(device(false)).chain(spec.engine.iter().map(device(true))).collect(),

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use laneway_plugin_api::{Class, Code, Span};
 
 use crate::state::{Shared, State, lock};
-use crate::{Call, DEVICE_MEMORY, Fault, Spec, Tally};
+use crate::{Call, DEVICE_MEMORY, Fault, Madness, Spec, Tally};
 
 static WORLDS: Mutex<BTreeMap<u64, Shared>> = Mutex::new(BTreeMap::new());
 
@@ -127,6 +127,22 @@ impl World {
     pub fn resume(&self, device: &str) {
         let device = self.device(device);
         lock(&self.state).devices[device].paused = false;
+    }
+
+    /// Has the next link that is started wait at its far end, as in a kernel's backlog, with whatever is sent on it.
+    pub fn hold_next_accept(&self) {
+        lock(&self.state).network.holds_next_accept = true;
+    }
+
+    /// Lets every link that was held be accepted.
+    pub fn release_accepts(&self) {
+        lock(&self.state).network.release_accepts();
+    }
+
+    /// Has a transport's device break the contract, or keep it again.
+    pub fn madden(&self, device: &str, madness: Option<Madness>) {
+        let device = self.device(device);
+        lock(&self.state).devices[device].madness = madness;
     }
 
     /// Keeps one of the application's streams on the engine busy. All others are idle.

@@ -14,8 +14,7 @@ mod settings;
 
 #[path = "../../../api/layouts.rs"]
 mod layouts;
-#[path = "../../../simulated/log.rs"]
-mod log;
+use laneway_testing::sandbox::log;
 #[path = "../../../api/operations.rs"]
 mod operations;
 #[allow(dead_code, unused_imports, unused_macros, reason = "it serves more tests than these")]

@@ -188,6 +188,7 @@ impl State {
                 self.open_soon(near, Opening::Up);
                 let peer = (Ipv4Addr::LOCALHOST, FIRST_FREE_PORT.saturating_add(near as u16)).into();
                 self.open_soon(far, Opening::Accepted { listener, peer });
+                self.network.links[far].is_held = std::mem::take(&mut self.network.holds_next_accept);
             }
         }
         Ok(self.network.links[near].id)
@@ -202,6 +203,7 @@ impl State {
             peer: None,
             awaits: None,
             opening: None,
+            is_held: false,
             patience: None,
             up: false,
             closed: false,

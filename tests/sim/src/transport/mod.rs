@@ -2,6 +2,7 @@
 
 mod frames;
 mod links;
+mod madness;
 mod offers;
 mod poll;
 mod port;
@@ -12,6 +13,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use laneway_plugin_api::{Code, Error, LinkId, Result, Token, export_plugin};
+pub use madness::Madness;
 use slab::Slab;
 
 use crate::domain::SimDomain;
@@ -29,6 +31,7 @@ pub(crate) struct Network {
     links: Slab<Link>,
     /// By port number, since a world has one socket address space: the port, and its name for the listener.
     listeners: BTreeMap<u16, (u64, u64)>,
+    pub(crate) holds_next_accept: bool,
 }
 
 struct PortState {
@@ -50,6 +53,8 @@ struct Link {
     awaits: Option<links::Awaited>,
     /// Its first event, until that is reported.
     opening: Option<(Delay, Opening)>,
+    /// That event waits for the test.
+    is_held: bool,
     /// How long a link that gets no answer goes on trying.
     patience: Option<Delay>,
     up: bool,
@@ -83,6 +88,11 @@ enum News {
 impl Network {
     pub(crate) fn held(&self) -> impl Iterator<Item = (Site, String)> {
         self.links.iter().filter(|(_, link)| !link.down).map(|(_, link)| (link.site, format!("link {}", link.id)))
+    }
+
+    pub(crate) fn release_accepts(&mut self) {
+        self.holds_next_accept = false;
+        self.links.iter_mut().for_each(|(_, link)| link.is_held = false);
     }
 
     pub(crate) fn cut(&mut self, device: usize) {

@@ -2,6 +2,7 @@
 
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{Code, Events};
+use smallvec::SmallVec;
 
 use super::remote::pop_if;
 use super::{At, Link, News, Opening};
@@ -17,7 +18,7 @@ impl State {
         let links = &mut self.network.links;
         own.links.retain(|_, &mut at| !links[at].down || links.try_remove(at).is_none());
         own.polls += 1;
-        let mut ends: Vec<At> = own.links.iter().map(|(_, &at)| at).collect();
+        let mut ends: SmallVec<[At; 8]> = own.links.iter().map(|(_, &at)| at).collect();
         // Links take turns to go first, so that none is starved of room.
         let first = own.polls % ends.len().max(1);
         ends.rotate_left(first);
@@ -28,9 +29,13 @@ impl State {
                 self.network.links[at].frames.unplaced.clear();
             }
         }
-        for at in ends {
+        for &at in &ends {
             let running = self.is_running(at);
             self.network.links[at].report(events, running, lent);
+        }
+        let device = ends.first().map(|&at| self.network.links[at].site.device);
+        if let Some(madness) = device.and_then(|device| self.devices[device].madness) {
+            self.act_madly(port, madness, events);
         }
     }
 
@@ -101,7 +106,7 @@ impl Link {
         if !running || events.room() == 0 {
             return;
         }
-        if let Some((_, opening)) = self.opening.take_if(|(delay, _)| delay.is_over()) {
+        if let Some((_, opening)) = self.opening.take_if(|(delay, _)| !self.is_held && delay.is_over()) {
             self.up = true;
             match opening {
                 Opening::Up => events.link_up(self.id),

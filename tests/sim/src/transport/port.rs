@@ -53,11 +53,11 @@ impl Drop for SimPort {
 
 impl Port for SimPort {
     fn poll(&mut self, events: &mut Events<'_>, _thorough: bool) {
-        self.stale = std::mem::take(&mut self.lent);
+        self.stale.clear();
+        std::mem::swap(&mut self.stale, &mut self.lent);
         self.stale.iter_mut().for_each(|data| data.fill(POISON));
-        let mut lent = Vec::new();
-        self.with(|state, port| state.poll(port, events, &mut lent));
-        self.lent = lent;
+        self.reserved = None;
+        lock(&self.state).poll(self.serial, events, &mut self.lent);
     }
 
     fn arm(&mut self) -> Armed {

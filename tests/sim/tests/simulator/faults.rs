@@ -5,6 +5,8 @@ use std::time::Duration;
 use laneway_plugin_api::Code;
 use laneway_sim::{Call, Fault};
 
+use crate::memory::Memory;
+use crate::requests::Op;
 use crate::run::Run;
 use crate::setup::{Hazards, Meeting};
 
@@ -52,7 +54,8 @@ impl Run<'_> {
                 self.done.refusals = true;
                 self.refuse(&FAILING, code);
             }
-            20..24 if hazards.closes => self.close(side),
+            20..23 if hazards.closes => self.close(side),
+            23 if hazards.closes => self.part(),
             24..26 if hazards.departures => {
                 self.done.departures = true;
                 self.replace(side, false);
@@ -77,6 +80,43 @@ impl Run<'_> {
         tell!(self, "{number} is cancelled");
         let op = &self.ops[number];
         self.sides[op.side].worker.cancel(op.request.unwrap());
+    }
+
+    /// A cancel at a random moment rarely finds a buffer half filled.
+    pub fn spring_ambushes(&mut self) {
+        let is_due = |op: &Op| op.is_ambushed && op.memory.as_ref().is_some_and(Memory::is_begun);
+        for number in self.pending().filter(|(_, op)| is_due(op)).map(|(number, _)| number).collect::<Vec<_>>() {
+            (self.ops[number].is_ambushed, self.done.cancels) = (false, true);
+            self.cancel(number);
+        }
+    }
+
+    /// Both sides close, and have time to end their connection.
+    fn part(&mut self) {
+        (0..2).for_each(|side| self.close(side));
+        (0..self.rng.usize(..60)).for_each(|_| _ = self.step());
+    }
+
+    /// Both sides connect at once and part with nothing sent, which leaves stragglers for their next connection.
+    pub fn meet_briefly(&mut self) {
+        (0..2).for_each(|side| _ = self.endpoint(side));
+        (0..self.rng.usize(..40)).for_each(|_| _ = self.step());
+        self.part();
+    }
+
+    /// A side is about to connect. Its first link may be accepted late, even after its connection has come and gone.
+    pub fn tamper_with_accepts(&mut self) {
+        match self.hazards.pauses.then(|| self.rng.u8(..3)) {
+            Some(0) => {
+                tell!(self, "the next accept is held");
+                self.world.hold_next_accept();
+            }
+            Some(1) => {
+                tell!(self, "accepts go on");
+                self.world.release_accepts();
+            }
+            _ => {}
+        }
     }
 
     fn abort(&mut self, side: usize) {
@@ -107,6 +147,7 @@ impl Run<'_> {
 
     fn resume_all(&self) {
         tell!(self, "every device resumes");
+        self.world.release_accepts();
         let spec = &self.setup.spec;
         spec.transport.iter().chain(&spec.engine).for_each(|device| self.world.resume(&device.name));
     }

@@ -3,8 +3,6 @@
 //! One seed draws a world, settings, a workload and faults. Then the faults stop, and everything has to finish.
 //! `LANEWAY_TEST_SEEDS` is a count of seeds, or a range such as `17..18`; a single seed prints its story.
 
-#[path = "../../../simulated/log.rs"]
-mod log;
 #[allow(dead_code, unused_macros, reason = "the other tests on simulated plugins use the rest")]
 #[path = "../../../simulated/memory.rs"]
 mod memory;
@@ -24,6 +22,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 use std::process::Command;
 
+use laneway_sandbox::log;
 use laneway_sim::Heap;
 
 #[global_allocator]

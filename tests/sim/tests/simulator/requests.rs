@@ -101,6 +101,8 @@ pub struct Op {
     pub source: Option<Memory>,
     /// While the device works on its buffer: whether that is to produce a payload.
     pub work: Option<bool>,
+    /// It is to be cancelled as soon as its buffer has been written to.
+    pub is_ambushed: bool,
     pub ended: Option<Ended>,
     /// What a read took from the stream, or a get brought back.
     pub bytes: Vec<u8>,
@@ -132,6 +134,7 @@ impl Run<'_> {
             memory,
             source: None,
             work: None,
+            is_ambushed: false,
             ended: None,
             bytes: Vec::new(),
             is_settled: false,

@@ -61,6 +61,9 @@ impl Run<'_> {
             has_moved |= side == 1 && self.answer_door();
             self.collect(side);
         }
+        if self.hazards.cancels {
+            self.spring_ambushes();
+        }
         has_moved
     }
 
@@ -93,6 +96,9 @@ impl Run<'_> {
     fn play(&mut self) {
         // Short and stormy runs spend most of their time connecting and closing.
         let (turns, harm) = [(60, 0.05), (60, 0.25), (30, 0.3), (30, 0.6), (12, 0.7), (12, 0.4)][self.rng.usize(..6)];
+        if self.hazards.closes && self.hazards.pauses && self.rng.bool() {
+            self.meet_briefly();
+        }
         for _ in 0..if self.rng.u8(..30) == 0 { 5 * turns } else { turns } {
             let side = self.rng.usize(..2);
             if self.rng.f32() < harm {

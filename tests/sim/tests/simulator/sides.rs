@@ -147,6 +147,7 @@ impl Run<'_> {
             self.sides[side].life += 1;
         }
         if self.sides[side].endpoint.is_none() {
+            self.tamper_with_accepts();
             let made = match self.setup.meeting {
                 Meeting::ByAddress => worker.connect(&self.sides[1 - side].worker.address()),
                 _ if side == 0 => worker.dial(DOOR, &self.sides[0].generation.to_le_bytes()),

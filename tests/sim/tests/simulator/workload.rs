@@ -48,7 +48,9 @@ impl Run<'_> {
     /// Enters an operation with room for one.
     fn taking(&mut self, side: usize, kind: Kind, length: usize) -> usize {
         let (place, shape) = self.form();
-        self.enter(side, kind, Some(Memory::blank(self.world, place, shape, length)))
+        let number = self.enter(side, kind, Some(Memory::blank(self.world, place, shape, length)));
+        self.ops[number].is_ambushed = self.hazards.cancels && self.rng.u8(..3) == 0;
+        number
     }
 
     /// Ranges with gaps between them, from `start` on.

@@ -1,8 +1,9 @@
-//! Child processes and namespaces for tests. It knows nothing of Laneway, so that plugins' tests can use it too.
+//! Child processes, namespaces and a log for tests. It knows nothing of Laneway, so that plugins' tests can use it too.
 
 mod calls;
 mod child;
 mod hosts;
+pub mod log;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};

@@ -12,7 +12,7 @@ thread_local! {
     static WARNINGS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The warnings since the last call.
+/// This thread's warnings since the last call. The first call starts the recording, which a forked child inherits.
 pub fn take_warnings() -> Vec<String> {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| tracing::subscriber::set_global_default(Recorder).unwrap());
