@@ -5,7 +5,7 @@ mod peers;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use laneway::{Endpoint, Worker};
+use laneway::{Endpoint, Error, Worker};
 use peers::{ECHO, Peers, open};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -88,15 +88,41 @@ fn idle(transport: &str, count: usize) -> Result<()> {
     Ok(())
 }
 
+/// The seconds that it takes to connect to peers, to close half of them, and to lose the rest.
+fn lifetime(transport: &str, count: usize) -> Result<[f64; 3]> {
+    let (hub, peers) = (open(transport)?.worker()?, Peers::start(transport, count)?);
+    let start = Instant::now();
+    let endpoints = greet(&hub, &peers)?;
+    let connecting = start.elapsed();
+
+    // Each peer has a receive and a synchronous send pending, which the end of every other must not look at.
+    let (closed, lost) = endpoints.split_at(count / 2);
+    let receives: Vec<_> = endpoints.iter().map(|peer| peer.receive(0, ())).collect();
+    let sends: Vec<_> = lost.iter().map(|peer| peer.send_synchronous(0, ())).collect();
+    hub.flush().timeout(PATIENCE).wait()?;
+    let start = Instant::now();
+    let closes: Vec<_> = closed.iter().map(|peer| peer.close().timeout(PATIENCE)).collect();
+    closes.into_iter().try_for_each(|close| close.wait().map(drop))?;
+    let closing = start.elapsed();
+
+    drop(peers);
+    let start = Instant::now();
+    for request in sends.into_iter().chain(receives) {
+        let error = request.timeout(PATIENCE).wait().err().map(Error::from);
+        ensure!(matches!(error, Some(Error::Closed | Error::PeerLost(_))), "a request ended with {error:?}");
+    }
+    Ok([connecting, closing, start.elapsed()].map(|time| time.as_secs_f64()))
+}
+
 fn connect(transport: &str, count: usize) -> Result<()> {
-    let seconds = |count| {
-        let (hub, peers) = (open(transport)?.worker()?, Peers::start(transport, count)?);
-        let start = Instant::now();
-        greet(&hub, &peers)?;
-        anyhow::Ok(start.elapsed().as_secs_f64())
-    };
-    let (few, many) = (median((0..3).map(|_| seconds(count)).collect::<Result<_>>()?), seconds(10 * count)?);
-    println!("{transport}: connecting {count} takes {few:.3} s, and ten times as many {many:.3} s: {:.1}x", many / few);
+    let pair = |_| Ok([lifetime(transport, count)?, lifetime(transport, 10 * count)?]);
+    let pairs = (0..3).map(pair).collect::<Result<Vec<_>>>()?;
+    for (stage, (name, count)) in
+        [("connecting", count), ("closing", count / 2), ("losing", count / 2)].iter().enumerate()
+    {
+        let [few, many] = [0, 1].map(|size| median(pairs.iter().map(|pair| pair[size][stage]).collect()));
+        println!("{transport}: {name} {count} takes {few:.4} s, and {} {many:.4} s: {:.1}x", 10 * count, many / few);
+    }
     Ok(())
 }
 
