@@ -111,3 +111,16 @@ fn the_logger_hears_the_log_and_a_panic_stays_inside() {
     );
     assert_says(&output, &["2 skipping the plugin empty", "4 connected by mm/"]);
 }
+
+#[test]
+#[ignore = "needs a release build and pkg-config"]
+fn a_host_may_unload_the_library_while_its_threads_are_inside_it() {
+    let folder = installed();
+    folder.write("unload.c", include_str!("../../c/unload.c"));
+    folder.run(&format!("cc {STRICT} unload.c $(pkg-config --cflags laneway) -pthread -ldl -o unload"));
+    for transport in ["self", "mm", "tcp"] {
+        folder.run(&format!(
+            "LANEWAY_TRANSPORTS={transport} ./unload \"$(pkg-config --variable=libdir laneway)/liblaneway.so\""
+        ));
+    }
+}
