@@ -79,12 +79,20 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Address> {
+        let digits = text.trim().as_bytes();
+        if digits.len() > 2 * Seal::LONGEST {
+            return Err(SEAL.damaged(&format!(
+                "it has {} digits, and none has over {}",
+                digits.len(),
+                2 * Seal::LONGEST
+            )));
+        }
         let byte = |pair: &[u8]| match pair.iter().map(|&digit| char::from(digit).to_digit(16)).collect::<Vec<_>>()[..]
         {
             [Some(high), Some(low)] => Ok((high * 16 + low) as u8),
             _ => Err(SEAL.damaged(&format!("\"{}\" is not two hexadecimal digits", printable(pair)))),
         };
-        Address::from_bytes(&text.trim().as_bytes().chunks(2).map(byte).collect::<Result<Vec<_>>>()?)
+        Address::from_bytes(&digits.chunks(2).map(byte).collect::<Result<Vec<_>>>()?)
     }
 }
 
@@ -93,5 +101,20 @@ impl fmt::Debug for Address {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let ports: Vec<_> = self.0.ports.iter().map(|port| format!("{}/{}", port.plugin, port.device)).collect();
         write!(out, "Address({:016x} by {})", self.0.worker, ports.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_address_is_read_and_longer_text_is_refused_unread() {
+        let name = "n".repeat(255);
+        let port = PortAddress { index: 0, plugin: (*name).into(), device: (*name).into(), bytes: [7; 255].into() };
+        let longest = Address(Contact { worker: 1, secret: 2, ports: vec![port; Contact::MAX_PORTS] });
+        assert_eq!(longest.to_string().parse(), Ok(longest));
+        let error = "?".repeat(1 << 20).parse::<Address>().unwrap_err();
+        assert!(error.to_string().contains("1048576 digits"), "{error}");
     }
 }

@@ -16,6 +16,9 @@ const LEAD: usize = 6;
 const CHECKSUM: usize = 4;
 
 impl Seal {
+    /// The most bytes that anything sealed has.
+    pub const LONGEST: usize = LEAD + u16::MAX as usize + CHECKSUM;
+
     pub fn wrap(&self, value: &impl Serialize) -> Vec<u8> {
         let body = super::encode(value);
         let mut bytes = [&self.magic[..], &[self.version], &(body.len() as u16).to_le_bytes(), &body].concat();
