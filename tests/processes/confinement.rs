@@ -49,6 +49,10 @@ fn a_seccomp_rule_against_any_optional_call_costs_only_speed() {
         ("userfaultfd", libc::SYS_userfaultfd, "mm"),
         ("timerfd_create", libc::SYS_timerfd_create, "mm"),
         ("eventfd2", libc::SYS_eventfd2, "mm"),
+        ("madvise", libc::SYS_madvise, "mm"),
+        ("fallocate", libc::SYS_fallocate, "mm"),
+        ("prlimit64", libc::SYS_prlimit64, "mm"),
+        ("clone3", libc::SYS_clone3, "mm"),
         ("memfd_create", libc::SYS_memfd_create, "tcp"),
     ];
     alone(|| {
@@ -73,6 +77,18 @@ fn a_process_with_no_sockets_is_told_why_it_has_no_peers_and_still_reaches_itsel
             let myself = ours.connect(&ours.address()).unwrap();
             send_pattern(myself, 1, 8);
             receive_pattern(&ours, 1, 8);
+        });
+        confined.join();
+    });
+}
+
+#[test]
+fn a_process_with_no_random_numbers_is_told_so_and_makes_no_guessable_secret() {
+    alone(|| {
+        let context = worker(&[]).context().clone();
+        let confined = Child::fork(|_| {
+            forbid(libc::SYS_getrandom, libc::ENOSYS);
+            assert_says(context.worker().unwrap_err(), &["random number"]);
         });
         confined.join();
     });
@@ -156,6 +172,16 @@ fn another_user_gets_no_shared_memory_but_is_reached_by_tcp() {
             talk();
         });
         assert_eq!(lanes, ["tcp/lo"; 2]);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_process_with_no_threads_or_locked_memory_to_spare_still_has_peers() {
+    alone(|| {
+        // SAFETY: this only changes the credentials of the test's own process, for which the limits then hold.
+        assert_eq!(unsafe { libc::setuid(65534) }, 0);
+        meet(&[], |talk| with_limit(libc::RLIMIT_NPROC, 0, || with_limit(libc::RLIMIT_MEMLOCK, 0, talk)));
     });
 }
 

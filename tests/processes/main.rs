@@ -5,6 +5,7 @@ mod exits;
 mod footprint;
 mod guests;
 mod handshakes;
+mod hosts;
 mod huge;
 mod kills;
 mod networks;

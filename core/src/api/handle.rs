@@ -100,7 +100,7 @@ impl Handle {
 
     /// Starts any operation on the worker's thread: `post` is given the worker and `buffer`.
     ///
-    /// If `post` panics, the buffer is gone and the result never ends.
+    /// If `post` panics, the buffer is gone, and the panic goes on in whoever waits for the result.
     pub fn post<B: Buffer + Send + 'static>(
         &self,
         buffer: B,
@@ -109,11 +109,14 @@ impl Handle {
         let (reply, answer) = Reply::new();
         self.0.post(Box::new(move |worker| {
             let Some(worker) = worker else {
-                return answer.fill(outcome(buffer, (Status::default(), Some(Error::Closed))));
+                return answer.fill(Ok(outcome(buffer, (Status::default(), Some(Error::Closed)))));
             };
-            let (request, done) = (post(worker, buffer), answer.clone());
-            let is_input = request.is_input();
-            answer.note_request(request.then_by_key(move |_, outcome| done.fill(outcome)), is_input);
+            let request = match catch_unwind(AssertUnwindSafe(|| post(worker, buffer))) {
+                Ok(request) => request,
+                Err(panic) => return answer.fill(Err(panic)),
+            };
+            let (is_input, done) = (request.is_input(), answer.clone());
+            answer.note_request(request.then_by_key(move |_, outcome| done.fill(Ok(outcome))), is_input);
         }));
         Pending { reply, handle: self.clone() }
     }

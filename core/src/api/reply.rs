@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomPinned;
+use std::panic::resume_unwind;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
@@ -112,14 +113,14 @@ impl<T> fmt::Debug for Reply<T> {
 /// Dropping it does what dropping the request does.
 #[must_use = "a request that is dropped reports no error, and a receive is cancelled"]
 pub struct Pending<B: Send + 'static> {
-    pub(super) reply: Reply<Outcome<B>>,
+    pub(super) reply: Reply<std::thread::Result<Outcome<B>>>,
     pub(super) handle: Handle,
 }
 
 impl<B: Send + 'static> Pending<B> {
     /// Blocks until it ends.
     pub fn wait(self) -> Outcome<B> {
-        self.reply.slot.wait()
+        self.reply.slot.wait().unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Whether it has ended.
@@ -145,7 +146,7 @@ impl<B: Send + 'static> Future for Pending<B> {
     type Output = Outcome<B>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
-        self.reply.slot.poll(context.waker())
+        self.reply.slot.poll(context.waker()).map(|ended| ended.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! What each test's thread logs. All of it is printed, and the warnings are kept.
+//! What each test's thread logs.
 
 use std::cell::RefCell;
 use std::fmt::Debug;
@@ -12,26 +12,32 @@ thread_local! {
     static WARNINGS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
-/// This thread's warnings since the last call. The first call starts the recording, which a forked child inherits.
+/// This thread's warnings since the last call. From the first call on, every line is printed, in forked children too.
 pub fn take_warnings() -> Vec<String> {
     static INSTALL: Once = Once::new();
-    INSTALL.call_once(|| tracing::subscriber::set_global_default(Recorder).unwrap());
+    INSTALL.call_once(|| {
+        install(|level, text| {
+            println!("{level} {text:?}");
+            WARNINGS.with_borrow_mut(|all| all.extend((level <= Level::WARN).then(|| format!("{text:?}"))));
+        })
+    });
     WARNINGS.take()
 }
 
-struct Recorder;
+/// Has `hear` take every line that the process logs. A process can call this or [`take_warnings`], but not both.
+pub fn install(hear: fn(Level, &dyn Debug)) {
+    tracing::subscriber::set_global_default(Listener(hear)).unwrap();
+}
 
-impl Subscriber for Recorder {
+struct Listener(fn(Level, &dyn Debug));
+
+impl Subscriber for Listener {
     fn enabled(&self, _: &Metadata) -> bool {
         true
     }
 
     fn event(&self, event: &Event) {
-        let level = *event.metadata().level();
-        event.record(&mut |_: &Field, text: &dyn Debug| {
-            println!("{level} {text:?}");
-            WARNINGS.with_borrow_mut(|all| all.extend((level <= Level::WARN).then(|| format!("{text:?}"))));
-        });
+        event.record(&mut |_: &Field, text: &dyn Debug| self.0(*event.metadata().level(), text));
     }
 
     fn new_span(&self, _: &Attributes) -> Id {
@@ -39,10 +45,7 @@ impl Subscriber for Recorder {
     }
 
     fn record(&self, _: &Id, _: &Record) {}
-
     fn record_follows_from(&self, _: &Id, _: &Id) {}
-
     fn enter(&self, _: &Id) {}
-
     fn exit(&self, _: &Id) {}
 }
