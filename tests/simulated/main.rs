@@ -12,6 +12,7 @@ mod leaving;
 mod limits;
 mod local;
 mod order;
+mod partings;
 mod plugins;
 mod rails;
 mod refusals;

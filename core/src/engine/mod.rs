@@ -30,7 +30,7 @@ use std::sync::{Arc, Weak};
 
 use classify::Witness;
 pub(crate) use connection::Knock;
-use connection::{Connection, Listeners, Planning, Room, Strangers};
+use connection::{Bygones, Connection, Listeners, Planning, Room, Strangers};
 pub use connection::{Counters, EndpointId, LaneCounters};
 use grouped::Grouped;
 use link::Link;
@@ -102,8 +102,7 @@ pub(crate) struct Engine {
     connections: SlotMap<ConnectionKey, Connection>,
     by_peer: Map<u64, ConnectionKey>,
     by_number: Map<u64, ConnectionKey>,
-    /// Peers, with their numbers for connections that ended lately. A hello for one of those may still be on its way.
-    bygones: VecDeque<(u64, u64)>,
+    bygones: Bygones,
     /// Connections with a step of closing to take once they are idle.
     closing: Vec<ConnectionKey>,
     listeners: Listeners,
@@ -173,7 +172,7 @@ impl Engine {
             connections: SlotMap::default(),
             by_peer: Map::default(),
             by_number: Map::default(),
-            bygones: VecDeque::with_capacity(connection::BYGONES),
+            bygones: Bygones::default(),
             closing: Vec::new(),
             listeners: Listeners::default(),
             strangers: Strangers::default(),

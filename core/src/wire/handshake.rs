@@ -33,6 +33,8 @@ pub(crate) struct Introduction {
     pub port: u8,
     /// Eager bytes that the peer may send.
     pub credit: u64,
+    /// This side takes the peer's endpoint for closed, as their last connection left it, until it hears otherwise.
+    pub recalls_close: bool,
     /// For the user of a listener, or from it.
     pub private_data: Vec<u8>,
 }

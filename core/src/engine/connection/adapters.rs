@@ -43,7 +43,10 @@ impl Engine {
                 !connection.plans.is_struck(lane)
                     || connection.links.iter().any(|&link| engine.links[link].lane() == Some(lane))
             };
-            match is_alive(self).then(|| self.link_on(key, lane, End::Sender)) {
+            // No other lane can stand in for this one, so the race does not have the last word.
+            let outrun = &mut self.connections[key].plans.outrun;
+            let is_retried = outrun.iter().position(|&it| it == lane).map(|at| outrun.swap_remove(at)).is_some();
+            match (is_retried || is_alive(self)).then(|| self.link_on(key, lane, End::Sender)) {
                 Some(Some((link, _))) => return Ok(Some((link, remote_key))),
                 Some(None) if is_alive(self) => return Ok(None),
                 _ => {}

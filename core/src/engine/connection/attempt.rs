@@ -50,6 +50,7 @@ impl Attempt {
 
 impl Engine {
     pub fn connect(&mut self, contact: &Contact) -> Result<EndpointId> {
+        self.resume_with(contact.worker);
         let known = self.by_peer.get(&contact.worker).copied().filter(|&key| self.connections[key].can_be_shared());
         let key = match known {
             Some(key) => key,
@@ -73,6 +74,13 @@ impl Engine {
         let error = error.clone();
         self.remove_connection(key);
         Err(error)
+    }
+
+    /// A connection that has parted stays while its stream is unread. It goes on when either side connects again.
+    pub(super) fn resume_with(&mut self, worker: u64) {
+        if let Some(&key) = self.by_peer.get(&worker).filter(|&&key| self.connections[key].closure.has_parted) {
+            self.restart(key);
+        }
     }
 
     /// Starts afresh a connection whose links have ended, for the operations that wait on it.
@@ -154,7 +162,7 @@ impl Engine {
                 attempt.failed_dials.push(Rejection::new(address.to_string(), reason));
             }
         } else if let Some(lane) = link.lane().filter(|_| link.opened_here && leads && !try_again) {
-            self.strike_lane(key, lane, reason, true);
+            self.strike_candidate(key, lane, reason, true);
         }
         self.advance_attempt(key);
     }
@@ -194,7 +202,7 @@ impl Engine {
             let it = &self.links[link];
             if link != control && !it.is_bulk && (it.opened_here || !self.connections[key].is_loop) {
                 if let Some(slow) = it.lane().filter(|&other| it.phase == link::Phase::Opening && other != lane) {
-                    self.strike_lane(key, slow, "it did not answer as soon as another lane", false);
+                    self.strike_candidate(key, slow, "it did not answer as soon as another lane", false);
                 }
                 self.discard_link(link, "another link became the control lane");
             }

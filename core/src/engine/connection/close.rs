@@ -22,14 +22,17 @@ pub(super) struct Closure {
     /// The peer wants to stay, and will ask again itself.
     peer_stays: bool,
     pub peer_is_leaving: bool,
+    /// Its links were ended by agreement, so all that either side had written has arrived.
+    pub has_parted: bool,
     /// It is among the engine's closing connections.
     is_listed: bool,
 }
 
 impl Closure {
     pub fn reset(&mut self) {
-        let Closure { is_held, request, is_listed, .. } = std::mem::take(self);
-        *self = Closure { is_held, request, is_listed, ..Closure::default() };
+        let Closure { is_held, request, is_listed, has_parted, .. } = std::mem::take(self);
+        // The end of a stream that has outlived its connection still follows its last byte.
+        *self = Closure { is_held, request, is_listed, peer_has_closed: has_parted, ..Closure::default() };
     }
 }
 
@@ -37,6 +40,11 @@ impl Connection {
     /// Whether the user still has a use for it.
     pub(super) fn is_wanted(&self) -> bool {
         self.closure.is_held || self.has_queue() || !self.stream.is_empty()
+    }
+
+    /// Whether the user has closed it for good. One by address can be opened again, and its stream read then.
+    pub fn is_abandoned(&self) -> bool {
+        self.is_private && !self.closure.is_held
     }
 
     /// Whether connecting to its peer should return it. A failed one still serves for the stream that it received.
@@ -226,6 +234,7 @@ impl Engine {
             self.end_transfers(key, &Error::PeerClosed);
             self.restart(key);
         } else {
+            self.connections[key].closure.has_parted = true;
             self.fail(key, Error::PeerClosed);
         }
     }

@@ -11,9 +11,6 @@ use crate::engine::link::{self, Link};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, LinkKey, Started, Status};
 
-/// How many ended connections a worker remembers.
-pub(in crate::engine) const BYGONES: usize = 1024;
-
 impl Connection {
     #[inline]
     pub fn has_failed(&self) -> bool {
@@ -24,14 +21,18 @@ impl Connection {
     #[inline]
     pub fn end_of_input(&self) -> Option<Error> {
         match &self.phase {
+            _ if self.closure.peer_has_closed => Some(Error::PeerClosed),
             Phase::Failed(error) => Some(error.clone()),
-            _ => self.closure.peer_has_closed.then_some(Error::PeerClosed),
+            _ => None,
         }
     }
 
     /// Why nothing more can be sent, if that is so.
     pub fn end_of_output(&self) -> Option<Error> {
-        self.end_of_input().filter(|_| self.is_private || self.has_failed())
+        match &self.phase {
+            Phase::Failed(error) => Some(error.clone()),
+            _ => self.end_of_input().filter(|_| self.is_private),
+        }
     }
 
     /// The error that the end of its links stands for, if that end was foreseen.
@@ -99,6 +100,9 @@ impl Engine {
         if let Some(request) = closer {
             self.finish(request, if was_clean { Ok(()) } else { Err(error) });
         }
+        if self.connections[key].is_abandoned() {
+            self.discard_stream(key);
+        }
         if !self.connections[key].is_wanted() {
             self.remove_connection(key);
         }
@@ -109,8 +113,7 @@ impl Engine {
         let connection = &mut self.connections[key];
         if !std::mem::take(&mut connection.control).is_null() {
             self.ports[connection.fast.port].lanes -= 1;
-            self.bygones.truncate(BYGONES - 1);
-            self.bygones.push_front((connection.peer.contact.worker, connection.peer.number.unwrap_or(0)));
+            self.bygones.add(connection);
         }
         (connection.inbound, connection.fast.below) = (LinkKey::null(), 0);
         let links = connection.links.to_vec();

@@ -28,6 +28,7 @@ impl Engine {
             number: connection.number,
             port: self.links[link].port as u8,
             credit: connection.allowance.at_first,
+            recalls_close: connection.closure.peer_has_closed,
             private_data,
         }
     }
@@ -39,6 +40,7 @@ impl Engine {
         if connection.peer.number.replace(from.number).is_some() {
             return;
         }
+        connection.closure.has_told |= from.recalls_close;
         let is_news = connection.peer.contact != from.contact;
         (connection.peer.contact, connection.peer.side) = (from.contact, Some(side));
         (connection.peer.private_data, connection.credit) = (from.private_data, Credit::of(from.credit));
@@ -124,15 +126,21 @@ impl Engine {
     /// The connection that a peer's first hello is for.
     fn find_or_add(&mut self, from: &Introduction) -> Result<ConnectionKey, Reject> {
         // A link that lost a race can be accepted after its connection has ended. Messages sent on it would be lost.
-        if self.bygones.contains(&(from.contact.worker, from.number)) {
+        if self.bygones.has(from.contact.worker, from.number) {
             return Err(Reject::Later);
         }
+        self.resume_with(from.contact.worker);
         let known = self.by_peer.get(&from.contact.worker).map(|&key| (key, &self.connections[key]));
         match known {
             Some((key, it)) if it.is_connecting() && it.peer.number.is_none_or(|it| it == from.number) => Ok(key),
             Some((_, it)) if !it.has_failed() => Err(Reject::Later),
             _ if from.contact.worker == self.contact.worker => Err(Reject::Later),
-            _ => {
+            failed => {
+                // What is left of a broken stream could never be read now.
+                if let Some((key, _)) = failed.filter(|(_, it)| it.can_be_shared()) {
+                    self.discard_stream(key);
+                    self.remove_connection(key);
+                }
                 let added = self.add_connection(from.contact.clone(), false, Attempt::default());
                 added.inspect(|&key| self.survey(key)).map_err(|error| Reject::Never(error.to_string()))
             }

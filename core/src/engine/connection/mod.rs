@@ -6,11 +6,12 @@
 //! |---|---|
 //! | Meeting | `attempt`, `race`, `handshake`, `admission`, `relay`; by socket address, `listener` and `dial` |
 //! | In use | `queue`, `credit`, `control`, `lanes`, `adapters`, `planning`, `strikes`, `counters` |
-//! | Ending | `close`, `failure` |
+//! | Ending | `close`, `failure`, `bygones` |
 
 mod adapters;
 mod admission;
 mod attempt;
+mod bygones;
 mod close;
 mod control;
 mod counters;
@@ -32,11 +33,11 @@ use std::sync::Arc;
 
 pub(super) use admission::Strangers;
 use attempt::Attempt;
+pub(super) use bygones::Bygones;
 use counters::Tally;
 pub use counters::{Counters, LaneCounters};
 use credit::{Allowance, Credit};
 pub(super) use credit::{Room, cost_of};
-pub(super) use failure::BYGONES;
 use laneway_plugin_api::host::Sender;
 pub(crate) use listener::Knock;
 pub(super) use listener::Listeners;

@@ -20,6 +20,8 @@ pub(in crate::engine) type Query = (Goal, Buffer, Buffer);
 pub(super) struct Plans {
     /// With this side as the sender.
     pub lanes: Vec<(Lane, Arc<str>)>,
+    /// Those of them that only did badly in the race for the control lane.
+    pub outrun: Vec<Lane>,
     /// Each with the end that this side is.
     pub hops: Vec<(End, Strike)>,
     tables: SmallVec<[(Query, Arc<Table>); 2]>,

@@ -17,6 +17,13 @@ impl Engine {
         }
     }
 
+    /// Strikes out a lane that has lost the race. Its link may only have been slow, or closed by a peer that chose another.
+    pub(super) fn strike_candidate(&mut self, key: ConnectionKey, lane: Lane, reason: &str, is_a_fall: bool) {
+        let plans = &mut self.connections[key].plans;
+        plans.outrun.extend((!plans.outrun.contains(&lane)).then_some(lane));
+        self.strike_lane(key, lane, reason, is_a_fall);
+    }
+
     /// Strikes out, on both sides, a hop of the transfers in which this side is `end`.
     pub(in crate::engine) fn strike_hop(&mut self, key: ConnectionKey, end: End, hop: Hop, reason: &str) {
         if self.note_strike(key, end, hop, reason) {

@@ -233,7 +233,7 @@ impl Engine {
     }
 
     /// The error for what was on a link when it ended.
-    fn loss_of(&self, connection: ConnectionKey, key: LinkKey, reason: &str) -> Error {
+    pub(super) fn loss_of(&self, connection: ConnectionKey, key: LinkKey, reason: &str) -> Error {
         let model = &self.ports[self.links[key].port].model;
         match self.connections.get(connection) {
             Some(connection) => connection

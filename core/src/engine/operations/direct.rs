@@ -327,9 +327,16 @@ impl Engine {
             }
             // A flush may have passed it by now, so a put must itself last until it is in place.
             return match served {
-                Served::Message(put) => self.send_message(connection, request, put, Way::Announced(None), false),
+                Served::Message(put) => {
+                    self.send_message(connection, request, put, Way::Announced(None), false);
+                    // The adapter may have written some of it.
+                    self.commit_send(request)
+                }
                 get => drop(self.start(connection, request, get, false)),
             };
+        }
+        if let Some(ended) = self.links.get(link).filter(|link| is_refused && !link.is_open()) {
+            result = Err(self.loss_of(ended.connection, link, "the link has ended"));
         }
         if let (false, Err(error)) = (is_get, &result) {
             self.blame_put(request, error);

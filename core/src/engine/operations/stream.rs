@@ -174,6 +174,8 @@ impl Engine {
         let key = arrival.source.connection;
         arrival.word = arrival.length as u64;
         match self.connections.get_mut(key) {
+            // Its writer's own close may be waiting for it.
+            Some(connection) if connection.is_abandoned() => return self.decline(arrival, Some(&Error::Closed)),
             Some(connection) if arrival.length > 0 => connection.stream.segments.push_back(arrival),
             _ => return self.decline(arrival, None),
         }

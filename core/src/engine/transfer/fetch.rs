@@ -107,8 +107,7 @@ impl Engine {
                 return self.conclude_fetch(key, why.map_or(Ok(()), Err), Receipt::AtOnce);
             }
             None if send.is_some() => {
-                let end = self.connections.get(connection).and_then(|peer| peer.end_of_input());
-                let why = end.unwrap_or(Error::PeerLost("it went away before its message was received".into()));
+                let why = self.why_payload_is_gone(connection);
                 return self.conclude_fetch(key, Err(why), Receipt::AtOnce);
             }
             None => {}

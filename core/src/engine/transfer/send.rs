@@ -88,6 +88,13 @@ impl Engine {
         }
     }
 
+    /// Keeps a cancel from promising that a send has had no effect.
+    pub(in crate::engine) fn commit_send(&mut self, request: RequestKey) {
+        if let State::Sending(send) = self.requests.state(request) {
+            self.transfers.sends[send].is_committed = true;
+        }
+    }
+
     /// Gives a send up, and tells its receiver unless that knows the outcome.
     pub(in crate::engine) fn withdraw(&mut self, key: SendKey, why: Error) {
         if let Some(send) = self.transfers.sends.get_mut(key).filter(|send| send.outcome.is_none()) {

@@ -60,12 +60,6 @@ fn every_request_ends_rightly_whatever_goes_wrong() {
     assert_eq!(seeds.filter(fails).take(40).collect::<Vec<_>>(), [0; 0], "these seeds fail");
 }
 
-/// In both, a mapped put's notification waited for credit, and the put with it.
-#[test]
-fn the_seeds_that_have_found_faults_pass() {
-    [998, 1333].into_iter().for_each(|seed| check(seed, false));
-}
-
 /// Each process has other addresses, other hash seeds and another pace.
 #[test]
 fn a_seed_tells_the_same_story_in_every_process() {

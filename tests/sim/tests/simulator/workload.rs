@@ -124,7 +124,9 @@ impl Run<'_> {
     /// Fences, and then gets back what the endpoint's last put wrote.
     fn fence(&mut self, side: usize, endpoint: Endpoint) {
         tell!(self, "side {side} fences");
-        endpoint.fence().unwrap();
+        if let Err(error) = endpoint.fence() {
+            return assert!(self.done.losses && self.done.explain(&error, false), "a fence failed: {error:?}");
+        }
         let own = self.ops.iter().enumerate().rev().filter(|(_, op)| op.endpoint == self.sides[side].endpoint);
         let last = own.filter(|(_, op)| op.side == side).find_map(|(put, op)| match &op.kind {
             Kind::Put { window, ranges } => Some((put, *window, ranges.clone())),

@@ -1,0 +1,111 @@
+//! Connections that begin or end at an awkward moment. The simulator found each.
+
+use laneway::{Access, AtomicOp, Endpoint, Error};
+use laneway_plugin_api::Code;
+use laneway_sim::{Call, Fault, Spec};
+
+use crate::memory::{is_blank, noise};
+use crate::rig::{ACTIVE, Rig, with_rig, worker};
+
+const LONG: usize = 3 << 20;
+
+fn dialed(rig: &Rig) -> [Endpoint<'_>; 2] {
+    let listener = rig.workers[1].listen("127.0.0.1:7").unwrap();
+    let out = rig.workers[0].dial("127.0.0.1:7", &[]).unwrap();
+    rig.succeed(Box::new(listener.ready()));
+    let back = listener.try_next().unwrap().accept(&[]).unwrap();
+    [out, back].map(|endpoint| (rig.succeed(Box::new(endpoint.connected())), endpoint).1)
+}
+
+#[test]
+fn two_closes_do_not_wait_for_each_others_unread_writes() {
+    with_rig(Spec::offer(), &[], |rig| {
+        let endpoints = dialed(rig);
+        let writes = endpoints.map(|endpoint| endpoint.write(noise(1, LONG)));
+        endpoints.map(|endpoint| endpoint.close()).into_iter().for_each(|close| drop(rig.succeed(Box::new(close))));
+        assert!(writes.into_iter().all(|write| write.wait().is_err()));
+    });
+}
+
+#[test]
+fn a_message_that_outlives_a_clean_close_does_not_report_its_sender_lost() {
+    with_rig(Spec::offer(), &[], |rig| {
+        let [out, back] = dialed(rig);
+        let (send, mut kept) = (out.send_active(ACTIVE, &[], noise(1, LONG)), None);
+        rig.until(|| rig.take_active(1).pop().map(|message| kept = Some(message)).is_some());
+        rig.succeed(Box::new(back.close()));
+        assert_eq!(rig.finish(Box::new(send)).error, Some(Error::PeerClosed));
+        rig.until(|| rig.world.leaks().iter().all(|held| !held.contains("link")));
+        let receive = kept.unwrap().resume(&rig.workers[1]).unwrap().receive(vec![0; LONG]);
+        assert_eq!(rig.finish(Box::new(receive)).error, Some(Error::PeerClosed));
+    });
+}
+
+#[test]
+fn a_write_that_crosses_its_readers_close_is_kept_for_a_connection_that_works() {
+    for first in [0, 1] {
+        with_rig(Spec::frames(), &[], |rig| {
+            let [out, back] = rig.connected();
+            back.close().detach();
+            out.write("kept").detach();
+            out.close().detach();
+            rig.until(|| rig.world.leaks().is_empty());
+
+            let early = rig.connect(first);
+            rig.succeed(Box::new(early.send(1, "by a new link")));
+            let back = rig.connect(1);
+            assert_eq!(rig.succeed(Box::new(back.read(vec![0; 9]))).length, 4);
+            if first == 1 {
+                assert_eq!(rig.finish(Box::new(back.read(vec![0; 9]))).error, Some(Error::PeerClosed));
+            }
+            rig.succeed(Box::new(rig.connect(0).write("again")));
+            rig.succeed(Box::new(rig.connect(0).flush()));
+            assert_eq!(rig.succeed(Box::new(back.read(vec![0; 9]))).length, 5);
+        });
+    }
+}
+
+#[test]
+fn a_put_that_its_adapter_has_begun_is_never_reported_as_taken_back() {
+    with_rig(Spec::rdma(), &[], |rig| {
+        let ([out, _], region) = (rig.connected(), rig.workers[1].context().allocate(LONG, Access::ALL).unwrap());
+        let (remote, mut landed) = (rig.workers[0].context().unpack(&region.key()).unwrap(), [0; 64]);
+        region.write(0, &[crate::memory::BLANK; 64]).unwrap();
+        rig.world.refuse(Fault::next(Call::Put, Code::RefusedBuffer).after(1).by_completion());
+        let put = out.put(&remote, 0, noise(1, LONG));
+        (0..100).for_each(|_| _ = rig.workers[0].progress());
+        put.cancel();
+        assert_eq!(rig.finish(Box::new(put)).error, Some(Error::Abandoned));
+        region.read(0, &mut landed).unwrap();
+        assert!(!is_blank(&landed));
+    });
+}
+
+#[test]
+fn a_refusal_that_meets_a_closing_worker_is_reported_as_the_close() {
+    with_rig(Spec::rdma(), &[("close_timeout", "1s")], |rig| {
+        let (leaving, region) = (worker(&rig.world, &[]), rig.workers[1].context().allocate(64, Access::ALL).unwrap());
+        let (out, (report, reported)) =
+            (leaving.connect(&rig.workers[1].address()).unwrap(), std::sync::mpsc::channel());
+        laneway_testing::finish!([&leaving, &rig.workers[1]], out.connected()).unwrap();
+        rig.world.refuse(Fault::next(Call::Put, Code::RefusedBuffer).by_completion());
+        let put = out.put(&leaving.context().unpack(&region.key()).unwrap(), 0, "late");
+        put.then(move |_, outcome| report.send(outcome.err().map(Error::from)).unwrap());
+        drop(leaving);
+        assert_eq!(reported.try_recv(), Ok(Some(Error::Closed)));
+    });
+}
+
+#[test]
+fn an_adapter_whose_link_lost_the_race_still_does_a_regions_atomics() {
+    with_rig(Spec::rdma().with_rails(2), &[], |rig| {
+        let region = rig.workers[1].context().allocate(64, Access::ADAPTER_ATOMIC).unwrap();
+        rig.world.pause("sim0");
+        let out = rig.connect(0);
+        rig.succeed(Box::new(out.connected()));
+        rig.world.resume("sim0");
+        let remote = rig.workers[0].context().unpack(&region.key()).unwrap();
+        rig.succeed(Box::new(out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64))));
+        assert_eq!(rig.world.calls(Call::Atomic), 1);
+    });
+}
