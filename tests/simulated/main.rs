@@ -11,6 +11,7 @@ mod devices;
 mod leaving;
 mod limits;
 mod local;
+mod notifications;
 mod order;
 mod partings;
 mod plugins;

@@ -140,6 +140,9 @@ impl<'w> Endpoint<'w> {
     }
 
     /// Puts, and gives the peer an empty message with `tag` that it can receive only once the data is in place.
+    ///
+    /// Such messages count against the peer's `unexpected_limit`, which 65,536 of them may exceed. Past that, the peer
+    /// refuses one that no receive waits for, and the put or the next flush fails.
     pub fn put_notify<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B, tag: u64) -> Request<'w, B> {
         self.worker.start(buffer, false, |engine, data| {
             engine.put_list(self.id, &region.0, &[(offset, data.length as u64)], data, Some(tag))

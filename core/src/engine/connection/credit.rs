@@ -14,6 +14,8 @@ use crate::wire::{Control, Violation};
 const OVERHEAD: u64 = 160;
 /// How many of the longest eager payloads the widest window holds.
 const EAGER_PER_WINDOW: u64 = 8;
+/// How many notifications of puts may be held beyond the cap. They need no credit, so nothing else holds them back.
+const SPARE_NOTIFICATIONS: u64 = 1 << 16;
 
 #[inline]
 pub(in crate::engine) fn cost_of(bytes: usize) -> u64 {
@@ -103,6 +105,10 @@ impl Room {
 
     fn free(&self) -> u64 {
         self.cap.saturating_sub(self.held + self.granted)
+    }
+
+    pub fn has_room_for_notification(&self) -> bool {
+        self.held < self.cap.saturating_add(SPARE_NOTIFICATIONS * OVERHEAD)
     }
 
     pub(super) fn admit(&mut self) -> Allowance {

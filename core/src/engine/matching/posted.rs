@@ -65,6 +65,12 @@ impl Posted {
         self.unindex(found.filter(suits)?.request)
     }
 
+    /// Whether any receive matches.
+    pub fn awaits(&mut self, tag: u64, origin: u64) -> bool {
+        self.index_recent();
+        self.look_up(tag, origin).is_some()
+    }
+
     /// Whether a glance shows that no receive matches.
     #[inline]
     pub fn lacks(&self, tag: u64, origin: u64) -> bool {

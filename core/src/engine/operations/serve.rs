@@ -1,7 +1,7 @@
 //! Put, get and atomics, at the target.
 
 use super::{Arrival, Goal};
-use crate::engine::connection::{Message, Way};
+use crate::engine::connection::{Message, Way, cost_of};
 use crate::engine::requests::{Internal, State};
 use crate::engine::{ConnectionKey, Engine, Status};
 use crate::memory::{Access, Data, Served};
@@ -23,7 +23,17 @@ impl Engine {
         if served.data.length != put.length {
             return Err(Error::failed("a put's pieces are not as long as its data"));
         }
+        if access.notify.is_some_and(|tag| !self.can_notify(tag, put.source.origin)) {
+            return Err(Error::failed(
+                "too many notifications are unreceived; receive them, or raise unexpected_limit",
+            ));
+        }
         Ok((served.data, Goal::Region { served, notify: access.notify, is_eager: !put.is_announced(), probe: None }))
+    }
+
+    /// Whether there is room to keep a notification, or a receive that waits for it.
+    fn can_notify(&mut self, tag: u64, origin: u64) -> bool {
+        self.room.has_room_for_notification() || self.queues(Kind::TAGGED).0.awaits(tag, origin)
     }
 
     pub(super) fn put_has_landed(
@@ -37,7 +47,9 @@ impl Engine {
         let Some(connection) = self.connections.get_mut(key) else { return };
         match (result, notify) {
             (Ok(()), Some(tag)) => {
-                let notification = Arrival::eager(connection.id, Kind::TAGGED, tag, 0, Bytes::new());
+                let mut notification = Arrival::eager(connection.id, Kind::TAGGED, tag, 0, Bytes::new());
+                notification.charge = cost_of(0);
+                self.room.hold(notification.charge);
                 self.match_or_keep(notification);
             }
             (Err(error), _) if is_eager => connection.order.blame_peer(probe, &error),
