@@ -207,6 +207,8 @@ impl Run<'_> {
         let mut ends = std::mem::take(&mut *self.ends.lock().unwrap());
         let reports = std::iter::from_fn(|| self.sides[side].worker.next_report());
         ends.extend(reports.map(|(token, outcome)| (token.get() as usize - 1, ended(outcome))));
+        // The two ways keep no order between them, and a flush counts on what earlier ones have reported.
+        ends.sort_by_key(|&(number, _)| number);
         for (number, ended) in &ends {
             tell!(self, "{number} has ended: {ended:?}");
             assert!(self.ops[*number].ended.replace(ended.clone()).is_none(), "{number} has ended twice");
