@@ -109,3 +109,14 @@ fn an_adapter_whose_link_lost_the_race_still_does_a_regions_atomics() {
         assert_eq!(rig.world.calls(Call::Atomic), 1);
     });
 }
+
+/// Two sides that connect at once have two links to set others up by. The one that breaks may hold a message.
+#[test]
+fn a_link_is_set_up_again_if_any_frame_of_its_set_up_is_lost() {
+    for spared in 0..12 {
+        with_rig(Spec::rdma().relayed(), &[], |rig| {
+            rig.world.refuse(Fault::next(Call::Frame, Code::Failed).on("setup").after(spared));
+            rig.connected();
+        });
+    }
+}

@@ -151,6 +151,9 @@ impl Engine {
         if !self.forget_silent_peer(key) {
             return self.fail(key, Error::PeerLost(format!("it went away while connecting: {reason}").into()));
         }
+        if link.is_known || (link.opened_here && was != link::Phase::Opening) {
+            self.give_up_setups(key);
+        }
         let leads = self.connections[key].leads;
         let Some(attempt) = self.attempt(key) else { return };
         // An acceptor drops a link that stays silent, as one does while this side is not polling.

@@ -27,6 +27,19 @@ impl Engine {
         }
     }
 
+    /// A link that may have had set-up messages on it is lost. Those that this side was setting up have to start again.
+    pub(super) fn give_up_setups(&mut self, key: ConnectionKey) {
+        const REASON: &str = "a message that set it up may be lost";
+        for link in self.connections[key].links.clone() {
+            let it = &self.links[link];
+            let is_unfinished = it.opened_here && it.was_relayed && it.is_open() && it.phase != link::Phase::Ready;
+            if let Some((_, setup)) = it.setup(SetupStep::Failed(REASON.into())).filter(|_| is_unfinished) {
+                self.relay(key, setup);
+                self.discard_link(link, REASON);
+            }
+        }
+    }
+
     fn relay(&mut self, key: ConnectionKey, setup: Setup) -> bool {
         let Some(connection) = self.connections.get(key) else { return true };
         let mut carriers = [connection.control].into_iter().chain(connection.links.iter().copied());
