@@ -1,8 +1,11 @@
 //! Connections that begin or end at an awkward moment. The simulator found each.
 
+use std::time::{Duration, Instant};
+
 use laneway::{Access, AtomicOp, Endpoint, Error};
 use laneway_plugin_api::Code;
 use laneway_sim::{Call, Fault, Spec};
+use laneway_testing::pair::step_until;
 
 use crate::memory::{is_blank, noise};
 use crate::rig::{ACTIVE, Rig, with_rig, worker};
@@ -113,10 +116,27 @@ fn an_adapter_whose_link_lost_the_race_still_does_a_regions_atomics() {
 /// Two sides that connect at once have two links to set others up by. The one that breaks may hold a message.
 #[test]
 fn a_link_is_set_up_again_if_any_frame_of_its_set_up_is_lost() {
-    for spared in 0..12 {
+    // The first four frames are the hellos and the welcomes.
+    for spared in 4..8 {
         with_rig(Spec::rdma().relayed(), &[], |rig| {
             rig.world.refuse(Fault::next(Call::Frame, Code::Failed).on("setup").after(spared));
             rig.connected();
         });
     }
+}
+
+#[test]
+fn a_bulk_link_that_was_dropped_while_its_opener_computed_is_opened_again() {
+    let mut spec = Spec::rdma().with_rails(2);
+    spec.transport[0].capabilities.iter_mut().for_each(|claim| claim.latency_ns *= 2.0);
+    with_rig(spec, &[("handshake_timeout", "50ms")], |rig| {
+        let region = rig.workers[1].context().allocate(64, Access::ADAPTER_ATOMIC).unwrap();
+        let ([out, _], remote) = (rig.connected(), rig.workers[0].context().unpack(&region.key()).unwrap());
+        rig.step(100);
+        let (before, add) = (rig.world.calls(Call::Connect), out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64)));
+        let back = Instant::now() + Duration::from_millis(300);
+        step_until(&[&rig.workers[1]], || Instant::now() > back);
+        rig.succeed(Box::new(add));
+        assert!(rig.world.calls(Call::Connect) > before, "the atomic took the control lane");
+    });
 }

@@ -19,7 +19,7 @@ use crate::{Error, Rejection, Result};
 /// The pause before trying again a peer that has said "later".
 const PAUSE: Time = 5 * MILLISECOND;
 /// How often a link that was dropped before its welcome is opened again.
-const RETRIES: u8 = 2;
+pub(super) const RETRIES: u8 = 2;
 
 #[derive(Default)]
 pub(in crate::engine) struct Attempt {

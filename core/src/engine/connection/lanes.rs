@@ -2,6 +2,7 @@
 
 use laneway_plugin_api::DeviceFlags;
 
+use super::attempt::RETRIES;
 use super::race::PATIENCE;
 use super::{Connection, Phase};
 use crate::engine::link::{self, Link};
@@ -183,11 +184,24 @@ impl Engine {
 
     /// A bulk link has come up.
     pub(super) fn on_lane_ready(&mut self, key: ConnectionKey, link: LinkKey) {
-        if self.links[link].lane().is_some_and(|lane| self.connections[key].plans.pardon(lane)) {
+        let (lane, plans) = (self.links[link].lane(), &mut self.connections[key].plans);
+        plans.dropped.retain(|&other| Some(other) != lane);
+        if lane.is_some_and(|lane| plans.pardon(lane)) {
             self.plan_fast_path(key);
         }
         self.reschedule_fetches(key);
         self.wake_link(self.connections[key].control);
+    }
+
+    /// An acceptor drops a link that stays silent, as one does while this side is not polling. Says whether to go on.
+    pub(super) fn forgive_drop(&mut self, key: ConnectionKey, lane: Lane) -> bool {
+        let plans = &mut self.connections[key].plans;
+        let is_forgiven = plans.dropped.iter().filter(|&&other| other == lane).count() < RETRIES.into();
+        if is_forgiven {
+            plans.dropped.push(lane);
+            plans.pardon(lane);
+        }
+        is_forgiven
     }
 
     /// A bulk link is slow to come up. Transfers go on without it, and its lane is pardoned if it does.

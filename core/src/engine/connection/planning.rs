@@ -22,6 +22,8 @@ pub(super) struct Plans {
     pub lanes: Vec<(Lane, Arc<str>)>,
     /// Those of them that only did badly in the race for the control lane.
     pub outrun: Vec<Lane>,
+    /// A lane is here once for each of its bulk links in a row that was dropped before its welcome.
+    pub dropped: Vec<Lane>,
     /// Each with the end that this side is.
     pub hops: Vec<(End, Strike)>,
     tables: SmallVec<[(Query, Arc<Table>); 2]>,
