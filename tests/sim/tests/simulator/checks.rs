@@ -148,8 +148,11 @@ impl Run<'_> {
         (writes, true)
     }
 
+    /// A side's reads of its first stream, up to one whose outcome went with its worker.
     fn reads(&self, side: usize) -> impl Iterator<Item = &Op> {
-        self.ops.iter().filter(move |op| op.side == side && op.kind == Kind::Read && op.is_before_any_end)
+        let is_first_stream = !(self.were_unmet[side] && self.has_any_ended);
+        let reads = self.ops.iter().filter(move |op| op.side == side && op.kind == Kind::Read && op.is_before_any_end);
+        reads.take_while(move |op| is_first_stream && op.error() != Some(&Error::Abandoned))
     }
 
     pub fn lacks_of_stream(&self, side: usize) -> bool {

@@ -61,7 +61,9 @@ impl Run<'_> {
                 self.replace(side, false);
             }
             choice @ 26.. if hazards.losses => {
-                self.done.losses = true;
+                if !std::mem::replace(&mut self.done.losses, true) {
+                    self.were_unmet = self.sides.each_ref().map(|side| !side.is_connected());
+                }
                 match choice {
                     26 => self.abort(side),
                     27 => self.replace(side, true),

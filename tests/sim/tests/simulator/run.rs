@@ -34,6 +34,8 @@ pub struct Run<'w> {
     pub retired: Vec<(usize, Memory)>,
     /// An endpoint has been closed, or has failed.
     pub has_any_ended: bool,
+    /// Which sides were still connecting at the first loss. Such a side may never learn of the connection that it ended.
+    pub were_unmet: [bool; 2],
     /// A message was dropped at its receiver, as the API says that it is.
     pub has_dropped: bool,
     /// How often a worker has been away for longer than a handshake may take.
@@ -163,6 +165,7 @@ pub fn run(seed: u64, is_told: bool) {
         ends: Arc::default(),
         retired: Vec::new(),
         has_any_ended: false,
+        were_unmet: [false; 2],
         has_dropped: false,
         absences: 0,
         is_over: false,
