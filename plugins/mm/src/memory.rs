@@ -156,8 +156,8 @@ impl Pages {
     pub fn populate_first(&self, length: usize) -> Result<()> {
         // SAFETY: the pages are mapped, and their contents stay.
         match unsafe { mm::madvise(self.base.cast(), length.min(self.length), Advice::LinuxPopulateWrite) } {
-            // Kernels before 5.14 take each page when it is first touched.
-            Ok(()) | Err(Errno::INVAL) => Ok(()),
+            // Before Linux 5.14, or where seccomp forbids this, each page is taken when it is first touched.
+            Ok(()) | Err(Errno::INVAL | Errno::PERM | Errno::NOSYS) => Ok(()),
             Err(errno) => Err(Code::Exhausted.while_doing("reserve shared memory", errno)),
         }
     }
