@@ -89,11 +89,11 @@ fn a_program_may_exit_while_its_threads_are_in_mid_call() {
                 line.hear();
                 std::process::exit(0);
             });
-            let threads = [0, 1, 2, 3].map(|tag| receive_pattern(&ours, tag, MIB));
+            let receives = [0, 1, 2, 3].map(|tag| receive_pattern(&ours, tag, MIB).receive(4, ()));
             host.line.say(b"exit");
             host.join();
-            for thread in threads {
-                assert!(matches!(end(thread.receive(4, ())).unwrap_err().error, Error::PeerLost(_)));
+            for error in receives.map(|receive| end(receive).unwrap_err().error) {
+                assert!(matches!(error, Error::PeerLost(_)), "{error:?}");
             }
         }
     });
