@@ -18,6 +18,7 @@ mod clock;
 mod context;
 mod engine;
 mod error;
+mod limits;
 mod memory;
 mod planner;
 #[cfg(feature = "simulation")]

@@ -9,15 +9,17 @@ use laneway_plugin_api::{Code, Result};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
 
 use crate::atomic::AtomicU64;
 use crate::system::failed;
 
 /// Makes a file of `length` zeros, which takes no memory yet and can never change its size.
 pub fn sealed_file(name: &str, length: usize) -> Result<OwnedFd> {
+    let mut sizes = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the structure is valid during the call. If seccomp forbids that, it stays as it is.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut sizes) };
     // Passing this limit raises a fatal signal.
-    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < length as u64) {
+    if let Some(limit) = Some(sizes.rlim_cur).filter(|&limit| limit < length as u64) {
         let text = format!("cannot share {length} bytes, as files are limited to {limit}; raise `ulimit -f`");
         return Err(Code::Exhausted.because(text));
     }

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 
 use hmac_sha256::HMAC;
-use rustix::process::{Resource, getrlimit};
 
 use crate::engine::link::Packet;
 use crate::engine::{Engine, LinkKey};
@@ -20,7 +19,7 @@ pub(in crate::engine) struct Strangers {
 impl Default for Strangers {
     /// Strangers get at most a quarter of the process's descriptors.
     fn default() -> Strangers {
-        let quarter = getrlimit(Resource::Nofile).current.and_then(|limit| usize::try_from(limit / 4).ok());
+        let quarter = crate::limits::descriptors().and_then(|limit| usize::try_from(limit / 4).ok());
         Strangers { links: VecDeque::new(), limit: quarter.unwrap_or(MAX_STRANGERS).clamp(4, MAX_STRANGERS) }
     }
 }

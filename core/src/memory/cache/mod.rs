@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use entries::{Entries, Proof};
 use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{self as plugin, Class, DeviceFlags, Pointer, Registration, Span};
-use rustix::process::{Pid, Resource, getpid, getrlimit};
+use rustix::process::{Pid, getpid};
 use watcher::Watcher;
 
 use crate::context::Shared;
@@ -80,7 +80,7 @@ impl Cache {
 
     /// The most bytes to keep registered, given the setting. The program needs locked memory too.
     pub fn limit(setting: u64) -> usize {
-        let lockable = getrlimit(Resource::Memlock).current.filter(|_| !rustix::process::geteuid().is_root());
+        let lockable = crate::limits::locked_memory().filter(|_| !rustix::process::geteuid().is_root());
         usize::try_from(setting.min(lockable.map_or(u64::MAX, |bytes| bytes / 2))).unwrap_or(usize::MAX)
     }
 
