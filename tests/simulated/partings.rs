@@ -140,3 +140,17 @@ fn a_bulk_link_that_was_dropped_while_its_opener_computed_is_opened_again() {
         assert!(rig.world.calls(Call::Connect) > before, "the atomic took the control lane");
     });
 }
+
+#[test]
+fn a_link_that_was_being_set_up_with_a_peers_aborted_connection_is_not_waited_for() {
+    for (side, steps, seed) in
+        (0..2).flat_map(|side| (0..12).flat_map(move |steps| (0..8).map(move |it| (side, steps, it))))
+    {
+        with_rig(Spec { seed, max_delay: 3, ..Spec::rdma().relayed() }, &[], |rig| {
+            let endpoints = [0, 1].map(|side| rig.connect(side));
+            rig.step(steps);
+            endpoints[side].abort();
+            rig.succeed(Box::new(rig.connect(side).connected()));
+        });
+    }
+}

@@ -196,7 +196,8 @@ impl Engine {
             Some(number) if number < welcome.from.number && connection.is_connecting() => {
                 connection.peer.number = None;
                 for stale in connection.links.clone() {
-                    if self.links[stale].phase == link::Phase::Ready {
+                    if self.links[stale].phase == link::Phase::Ready || (stale != link && self.links[stale].was_relayed)
+                    {
                         self.discard_link(stale, "its connection has ended");
                     }
                 }
