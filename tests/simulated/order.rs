@@ -126,3 +126,19 @@ fn a_flush_waits_for_an_offered_put_that_its_target_stages() {
         rig.until(|| region.is_quiet());
     });
 }
+
+#[test]
+fn a_workers_flush_that_is_cancelled_leaves_a_puts_failure_to_the_next() {
+    with_rig(Spec::frames(), &[], |rig| {
+        let ([out, _], target) = (rig.connected(), Memory::blank(&rig.world, Place::Host, Shape::Flat(0), 8));
+        let (revoked, remote) = rig.expose(1, &target);
+        drop(revoked);
+        rig.succeed(Box::new(out.put(&remote, 0, "too late")));
+        let flush = rig.workers[0].flush();
+        flush.cancel();
+        assert_eq!(rig.finish(Box::new(flush)).error, Some(Error::Cancelled));
+        rig.step(AMPLE);
+        assert!(matches!(rig.finish(Box::new(rig.workers[0].flush())).error, Some(Error::Denied(_))));
+        rig.succeed(Box::new(out.flush()));
+    });
+}

@@ -104,7 +104,7 @@ pub(super) enum Internal {
     /// The reply to a get, which holds its region.
     Reply(#[expect(dead_code, reason = "it is held, never read")] Served),
     /// One endpoint's part of a worker's flush.
-    Member(GroupKey),
+    Member(GroupKey, ConnectionKey),
 }
 
 impl Request {
@@ -207,8 +207,8 @@ impl Engine {
         }
         if let Some(internal) = internal {
             self.collect(key);
-            if let Internal::Member(group) = internal {
-                self.leave_group(group, result);
+            if let Internal::Member(group, connection) = internal {
+                self.end_member(group, connection, result);
             }
         }
     }

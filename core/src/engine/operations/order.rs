@@ -120,7 +120,8 @@ impl Order {
 pub(in crate::engine) struct Group {
     request: RequestKey,
     members: usize,
-    result: Result<()>,
+    /// Each stays its connection's to report until this flush has done so, since the user may cancel it.
+    faults: Vec<(ConnectionKey, Error)>,
 }
 
 impl Engine {
@@ -179,10 +180,10 @@ impl Engine {
     pub fn flush_all(&mut self) -> Started {
         fence(Ordering::SeqCst);
         let request = self.requests.add(State::Detached, Status::default());
-        let group = self.groups.insert(Group { request, members: 1, result: Ok(()) });
+        let group = self.groups.insert(Group { request, members: 1, faults: Vec::new() });
         for key in self.connections.keys().filter(|&key| self.needs_flush(key)).collect::<Vec<_>>() {
             let member = self.requests.add(State::Waiting(key), Status::default());
-            self.requests.update(member, |it| it.extra().internal = Some(Internal::Member(group)));
+            self.requests.update(member, |it| it.extra().internal = Some(Internal::Member(group, key)));
             self.groups[group].members += 1;
             let connection = &mut self.connections[key];
             match connection.end_of_output() {
@@ -199,19 +200,31 @@ impl Engine {
                 }
             }
         }
-        self.leave_group(group, Ok(()));
+        self.leave_group(group);
         self.settle();
         Started::from(request)
     }
 
-    pub(in crate::engine) fn leave_group(&mut self, key: GroupKey, result: Result<()>) {
-        let group = &mut self.groups[key];
-        group.members -= 1;
-        group.result = group.result.clone().and(result);
-        if group.members == 0
-            && let Some(group) = self.groups.remove(key)
+    pub(in crate::engine) fn end_member(&mut self, group: GroupKey, key: ConnectionKey, result: Result<()>) {
+        if let Err(error) = result {
+            if let Some(connection) = self.connections.get_mut(key) {
+                connection.order.fault.get_or_insert_with(|| error.clone());
+            }
+            self.groups[group].faults.push((key, error));
+        }
+        self.leave_group(group);
+    }
+
+    fn leave_group(&mut self, key: GroupKey) {
+        self.groups[key].members -= 1;
+        if self.groups[key].members == 0
+            && let Some(Group { request, faults, .. }) = self.groups.remove(key)
+            && self.requests.state(request) != State::Done
         {
-            self.finish(group.request, group.result);
+            for (key, error) in &faults {
+                self.connections.get_mut(*key).and_then(|it| it.order.fault.take_if(|fault| fault == error));
+            }
+            self.finish(request, faults.into_iter().next().map_or(Ok(()), |(_, error)| Err(error)));
         }
     }
 
