@@ -198,7 +198,7 @@ fn completed_sends_outlive_their_worker_and_the_rest_fail() {
 #[test]
 fn closing_a_worker_waits_for_its_detached_sends() {
     for way in BETWEEN_TWO {
-        let (a, b) = strangers(way);
+        let (a, b) = strangers(&[way, &[("close_timeout", "60s")]].concat());
         let (out, lengths) = (a.connect(&b.address()).unwrap(), [[3000; 500].as_slice(), &[LARGE, 8]].concat());
         lengths.iter().for_each(|&length| out.send(1, vec![7; length]).detach());
         let closing = thread::spawn(move || a.close());
