@@ -44,7 +44,7 @@ pub(crate) const CORE: &[Core] = &[
         show: |settings| settings.plugin_path.iter().map(|it| it.to_string_lossy()).collect::<Vec<_>>().join(":"),
     },
     setting!("log", "word", log, values::log_level, text,
-        "`off`, `error`, `warn`, `info`, `debug` or `trace`: what the `laneway` command prints. \
+        "`off`, `error`, `warn`, `info`, `debug` or `trace`: what the `laneway` command and libucp print. \
          The Rust library only emits `tracing` events."),
     setting!("route", "word", route, ForcedRoute::parse, auto,
         "Forces a transport (`tcp`), an operation (`frames`, `bulk`, `offer`, `get`, `put` or `map`) or both \
