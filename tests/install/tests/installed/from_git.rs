@@ -19,12 +19,26 @@ pub static URL: LazyLock<String> = LazyLock::new(|| {
     format!("file://{repository}")
 });
 
+/// Where every build here keeps its parts. It starts with the other projects' crates that the workspace has built,
+/// which cargo takes wherever the version, the features and the profile are the same.
+static BUILD: LazyLock<String> = LazyLock::new(|| {
+    let build = format!("{KEPT}/build");
+    Folder::default().run(&format!(
+        "if [[ -d {build:?} ]]; then exit; fi
+        mkdir -p {build:?}/debug; cd {KEPT:?}/../debug
+        cp --archive .fingerprint build {build:?}/debug
+        find deps -name 'lib*-*' -not -name 'liblaneway*' -exec cp --link --parents -t {build:?}/debug {{}} +"
+    ));
+    build
+});
+
 /// A folder whose builds are quick: unoptimised, and sharing what they have in common.
 pub fn building() -> Folder {
     Folder::default().with(&format!(
-        "export CARGO_BUILD_BUILD_DIR={KEPT:?}/build CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+        "export CARGO_BUILD_BUILD_DIR={:?} CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
         export CARGO_INSTALL_ROOT=$PWD PATH=$PWD/bin:$PATH
-        cargo() {{ if [[ $1 == install ]]; then command cargo \"$@\" --debug; else command cargo \"$@\"; fi; }}"
+        cargo() {{ if [[ $1 == install ]]; then command cargo \"$@\" --debug; else command cargo \"$@\"; fi; }}",
+        *BUILD
     ))
 }
 
