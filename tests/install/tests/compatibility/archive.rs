@@ -40,9 +40,8 @@ fn flags(folder: &Folder, command: &str) -> Lines {
     }
     let words = between(&help, "[possible values: ", "]").flat_map(|words| words.split(", "));
     lines.extend(words.map(|word| format!("{command} takes {word}")));
-    // Subcommands are listed under any heading but these.
-    let is_list = |section: &&str| !["Usage:", "Arguments:", "Options:"].iter().any(|it| section.starts_with(it));
-    let listed = help.split("\n\n").skip(1).filter(is_list).flat_map(|section| section.lines().skip(1));
+    let is_list = |section: &&str| ["Commands:\n", "Collectives:\n"].iter().any(|it| section.starts_with(it));
+    let listed = help.split("\n\n").filter(is_list).flat_map(|section| section.lines().skip(1));
     for below in listed.filter_map(|line| line.split_whitespace().next()).filter(|&it| it != "help") {
         lines.extend(flags(folder, &format!("{command} {below}")));
     }

@@ -17,7 +17,7 @@ const INCIDENTAL: [&str; 7] =
 fn plain(html: &str) -> String {
     let html = without(&html.replace("<div", " <div").replace("</div>", " "), "<summary", "</summary>");
     let code = without(&html, "<", ">").replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&");
-    let code = one_line(&without(&code.replace("&#39;", "'").replace('ⓘ', ""), "//", "\n"));
+    let code = one_line(&without(&code.replace("&#39;", "'").replace("&quot;", "\"").replace('ⓘ', ""), "//", "\n"));
     // A function's name, generics and parameters have no space between them.
     let call = split(&code, ' ').into_iter().skip_while(|&word| word != "fn").nth(1);
     let Some(list) = call.and_then(|call| call.strip_suffix(')')).map(parameters) else { return code };
