@@ -30,17 +30,15 @@ static HEAP: Heap = Heap;
 
 const SEEDS: &str = "LANEWAY_TEST_SEEDS";
 
-fn check(seed: u64, is_told: bool) {
-    let leaks = |tells| {
-        // This has the log printed, and empties what is kept of it.
-        let live = || (is_told.then(log::take_warnings).map(drop), Heap::live()).1;
-        let before = live();
-        run::run(seed, tells);
-        live() - before
+fn check(seed: u64) {
+    let leaks = || {
+        let before = Heap::live();
+        run::run(seed, false);
+        Heap::live() - before
     };
     // A first run may have filled a static.
-    if leaks(is_told) != 0 {
-        assert_eq!(leaks(false), 0, "bytes of the heap were leaked");
+    if leaks() != 0 {
+        assert_eq!(leaks(), 0, "bytes of the heap were leaked");
     }
 }
 
@@ -53,11 +51,15 @@ fn every_request_ends_rightly_whatever_goes_wrong() {
     let seeds = std::env::var(SEEDS).unwrap_or("200".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     let seeds: Range<u64> = first.parse().unwrap()..end.parse().unwrap();
-    let is_told = seeds.end - seeds.start == 1;
-    let fails = |&seed: &u64| {
-        catch_unwind(|| check(seed, is_told)).inspect_err(|_| eprintln!("{SEEDS}={seed}..{}", seed + 1)).is_err()
-    };
-    assert_eq!(seeds.filter(fails).take(40).collect::<Vec<_>>(), [0; 0], "these seeds fail");
+    let fails =
+        |&seed: &u64| catch_unwind(|| check(seed)).inspect_err(|_| eprintln!("{SEEDS}={seed}..{}", seed + 1)).is_err();
+    let failing: Vec<_> = seeds.clone().filter(fails).take(40).collect();
+    // The story has a run of its own, since printing may take memory.
+    if seeds.end - seeds.start == 1 {
+        log::take_warnings();
+        run::run(seeds.start, true);
+    }
+    assert_eq!(failing, [0; 0], "these seeds fail");
 }
 
 /// Each process has other addresses, other hash seeds and another pace.
