@@ -67,10 +67,10 @@ impl Engine {
             _ => {
                 // When the peer closes or dies, its bulk links may end a moment before its control lane.
                 let is_news = connection.transfers > 0 && connection.parting_error().is_none();
-                if let Some(lane) = link.lane().filter(|&lane| link.is_bulk && connection.lane != Some(lane)) {
-                    if was != link::Phase::Greeting || !self.forgive_drop(key, lane) {
-                        self.strike_lane(key, lane, reason, is_news);
-                    }
+                if let Some(lane) = link.lane().filter(|&lane| link.is_bulk && connection.lane != Some(lane))
+                    && (was != link::Phase::Greeting || !self.forgive_drop(key, lane))
+                {
+                    self.strike_lane(key, lane, reason, is_news);
                 }
                 self.wake_link(self.connections[key].control);
             }
