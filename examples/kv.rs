@@ -67,7 +67,7 @@ impl Store<'_> {
 /// Races the other clients to insert the same keys, and returns how many it won.
 fn client(context: &laneway::Context, server: &laneway::Address, key: &[u8]) -> Result<usize> {
     let worker = context.worker()?;
-    let store = Store { server: worker.connect(server)?, table: context.unpack(key)? };
+    let store = Store { server: worker.connect(server)?, table: context.open_remote(key)? };
     let mut won = 0;
     for number in 1..=100 {
         if store.insert(number * number, format!("{number} squared"))? {

@@ -138,7 +138,7 @@ fn both_sides_can_cancel_at_once() {
 fn a_cancelled_get_leaves_its_buffer_alone() {
     at_each_step(|pair, advance, payload| {
         let region = pair.receiver().context().register(payload.to_vec(), Access::READ).unwrap();
-        let remote = pair.sender.context().unpack(&region.key()).unwrap();
+        let remote = pair.sender.context().open_remote(&region.key()).unwrap();
         let get = pair.out().get(&remote, 0, vec![0; payload.len()]);
         advance();
         let was_over = get.is_done();

@@ -151,7 +151,7 @@ fn a_damaged_or_future_address_or_key_is_named_as_such() {
     let worker = worker(&[]);
     let region = worker.context().allocate(64, Access::ALL).unwrap();
     assert_damage_is_named(&worker.address().to_bytes(), |bytes| Address::from_bytes(bytes).err());
-    assert_damage_is_named(&region.key(), |bytes| worker.context().unpack(bytes).err());
+    assert_damage_is_named(&region.key(), |bytes| worker.context().open_remote(bytes).err());
     assert_matches!(Address::from_bytes(&region.key()), Err(Error::Malformed(_)));
 }
 

@@ -127,7 +127,7 @@ impl Layout for Datatype {
 }
 
 impl Pack for Guarded {
-    fn packed_len(&self) -> usize {
+    fn packed_length(&self) -> usize {
         self.pieces[0].len()
     }
 
@@ -138,7 +138,7 @@ impl Pack for Guarded {
 }
 
 impl Unpack for Guarded {
-    fn packed_len(&self) -> usize {
+    fn packed_length(&self) -> usize {
         self.pieces[0].len()
     }
 

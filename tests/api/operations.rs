@@ -169,7 +169,7 @@ impl<From: Layout, To: Layout> Case<'_, From, To> {
 
     fn target(&self, backing: Backing, cuts: &[usize]) -> (Guarded, RemoteRegion) {
         let target = Guarded::new(self.payload.len(), cuts, |size| self.pair.region(backing, size, Access::ALL).0);
-        let remote = self.pair.sender.context().unpack(&target.region.key()).unwrap();
+        let remote = self.pair.sender.context().open_remote(&target.region.key()).unwrap();
         (target, remote)
     }
 

@@ -77,7 +77,7 @@ fn a_list_put_is_routed_by_its_total_length() {
         for is_queued in [false, true] {
             let (a, b) = strangers(&[("transports", "mm"), ("rendezvous_threshold", threshold)]);
             let region = b.context().register(vec![0; 16 << 10], Access::ALL).unwrap();
-            let (remote, out) = (a.context().unpack(&region.key()).unwrap(), a.connect(&b.address()).unwrap());
+            let (remote, out) = (a.context().open_remote(&region.key()).unwrap(), a.connect(&b.address()).unwrap());
             if !is_queued {
                 finish!([&a, &b], out.connected()).unwrap();
             }
@@ -144,7 +144,7 @@ fn a_vector_taken_back_in_mid_put_is_not_written_again() {
 fn a_mapped_target_need_never_poll() {
     let (a, b) = strangers(&[]);
     let region = b.context().allocate(LARGE, Access::ALL).unwrap();
-    let (remote, out) = (a.context().unpack(&region.key()).unwrap(), a.connect(&b.address()).unwrap());
+    let (remote, out) = (a.context().open_remote(&region.key()).unwrap(), a.connect(&b.address()).unwrap());
     assert!(remote.mapped().is_some());
     finish!([&a], out.put(&remote, 8, pattern(1, LARGE - 8))).unwrap();
     out.fence().unwrap();
@@ -198,7 +198,7 @@ fn one_word_stays_atomic_when_reached_by_every_transport_at_once() {
     let deadline = std::time::Instant::now() + DEADLINE;
     let add_one = |way: Changes, rounds: usize, is_over: &dyn Fn() -> bool| {
         let worker = worker(way);
-        let (remote, out) = (worker.context().unpack(&region.key()).unwrap(), worker.connect(&address).unwrap());
+        let (remote, out) = (worker.context().open_remote(&region.key()).unwrap(), worker.connect(&address).unwrap());
         assert_eq!(remote.mapped().is_some(), way == MM);
         let mut added = 0;
         while (added < rounds as u64 || !is_over()) && std::time::Instant::now() < deadline {

@@ -120,7 +120,7 @@ impl Faulty {
 }
 
 impl Pack for Faulty {
-    fn packed_len(&self) -> usize {
+    fn packed_length(&self) -> usize {
         self.length
     }
 
@@ -130,7 +130,7 @@ impl Pack for Faulty {
 }
 
 impl Unpack for Faulty {
-    fn packed_len(&self) -> usize {
+    fn packed_length(&self) -> usize {
         self.length
     }
 

@@ -119,7 +119,7 @@ impl Pair {
             Backing::Allocated => context.allocate(length, access).unwrap(),
             Backing::Registered => context.register(vec![0; length], access).unwrap(),
         };
-        let remote = self.sender.context().unpack(&region.key()).unwrap();
+        let remote = self.sender.context().open_remote(&region.key()).unwrap();
         (region, remote)
     }
 }

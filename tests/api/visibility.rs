@@ -74,7 +74,7 @@ fn a_workers_flush_covers_every_endpoint_even_while_connecting() {
     let regions = targets.each_ref().map(|target| {
         let region = target.context().register(vec![0; 2 * LARGE], Access::ALL).unwrap();
         let (remote, out) =
-            (origin.context().unpack(&region.key()).unwrap(), origin.connect(&target.address()).unwrap());
+            (origin.context().open_remote(&region.key()).unwrap(), origin.connect(&target.address()).unwrap());
         out.put(&remote, 8, vec![1; 2 * LARGE - 8]).detach();
         out.put(&remote, 0, vec![1; 8]).detach();
         region

@@ -181,7 +181,7 @@ fn kill_in_each_protocol(survivor: &Worker, changes: Changes) {
             let sleeps = (place + turns).is_multiple_of(2);
             println!("{kind:?} after {turns} turns, sleeping: {sleeps}");
             let (mut victim, endpoint) = connected_peer(survivor, changes, be_the_victim);
-            let remote = survivor.context().unpack(&victim.line.hear()).unwrap();
+            let remote = survivor.context().open_remote(&victim.line.hear()).unwrap();
             let mut outcomes = Outcomes::new();
             (0..PENDING).for_each(|number| outcomes.post(kind, number, endpoint, &buffer, &remote));
             outcomes.watch(endpoint.receive(!TAG, ()));
@@ -222,7 +222,7 @@ fn kill_while_connecting(survivor: &Worker, changes: Changes) {
         println!("{changes:?} after {turns} turns, sleeping: {sleeps}");
         let (mut victim, theirs) =
             spawn(changes, |worker, line| be_the_victim(worker, worker.connect(&address).unwrap(), line));
-        let remote = survivor.context().unpack(&victim.line.hear()).unwrap();
+        let remote = survivor.context().open_remote(&victim.line.hear()).unwrap();
         let endpoint = survivor.connect(&theirs).unwrap();
         let mut outcomes = Outcomes::new();
         outcomes.watch(endpoint.connected());

@@ -37,7 +37,7 @@ fn a_mapped_region_needs_no_polling_from_its_owner() {
                 end(endpoint.connected()).unwrap();
                 owner.line.say(b"connected");
             }
-            use_every_operation(endpoint, &ours.context().unpack(&owner.line.hear()).unwrap());
+            use_every_operation(endpoint, &ours.context().open_remote(&owner.line.hear()).unwrap());
             end(ours.flush()).unwrap();
             owner.line.say(b"look");
             owner.join();
@@ -55,7 +55,7 @@ fn atomics_on_one_word_stay_atomic_across_transports() {
         // Peers that map the word keep adding for as long as the others do, and each reports the old values it saw.
         let adder = |transport| {
             spawn(transport, |worker, line| {
-                let (endpoint, word) = (worker.connect(&address).unwrap(), worker.context().unpack(&key).unwrap());
+                let (endpoint, word) = (worker.connect(&address).unwrap(), worker.context().open_remote(&key).unwrap());
                 assert_eq!(word.mapped().is_some(), transport == MM);
                 let mut seen = Vec::new();
                 while if transport == MM { seen.is_empty() || !line.has_news() } else { seen.len() < 8 * REMOTE_ADDS } {

@@ -42,7 +42,7 @@ fn a_burst_of_short_puts_registers_nothing_and_keeps_its_fences() {
     with_rig(Spec::rdma(), &[], |rig| {
         let [out, _] = rig.connected();
         let region = rig.workers[1].context().allocate(8000, Access::ALL).unwrap();
-        let remote = rig.workers[0].context().unpack(&region.key()).unwrap();
+        let remote = rig.workers[0].context().open_remote(&region.key()).unwrap();
         out.put(&remote, 0, "first").detach();
         rig.world.clear_tallies();
         for round in 1..=2 {
@@ -95,7 +95,7 @@ fn a_put_that_the_adapter_fails_also_fails_the_flush() {
         let [out, _] = rig.connected();
         let region = rig.workers[1].context().allocate(64, Access::ALL).unwrap();
         rig.world.refuse(Fault::next(Call::Put, Code::Denied).by_completion());
-        let put = out.put(&rig.workers[0].context().unpack(&region.key()).unwrap(), 0, "lost");
+        let put = out.put(&rig.workers[0].context().open_remote(&region.key()).unwrap(), 0, "lost");
         assert!(matches!(alone(rig, Box::new(out.flush())).error, Some(Error::Denied(_))));
         assert!(matches!(put.wait().unwrap_err().error, Error::Denied(_)));
     });
@@ -110,11 +110,11 @@ fn everyone_goes_through_the_adapter_that_does_a_regions_atomics() {
             assert!(region.atomic(8, AtomicOp::Add(1_u64)).unwrap_err().to_string().contains("adapter"));
             let myself = owner.connect(&owner.address()).unwrap();
             for (endpoint, side) in [(out, 0), (myself, 1)] {
-                let remote = rig.workers[side].context().unpack(&region.key()).unwrap();
+                let remote = rig.workers[side].context().open_remote(&region.key()).unwrap();
                 (0..50).for_each(|_| endpoint.atomic(&remote, 8, AtomicOp::Add(2_u64)).detach());
                 rig.succeed(Box::new(endpoint.flush()));
             }
-            let remote = rig.workers[0].context().unpack(&region.key()).unwrap();
+            let remote = rig.workers[0].context().open_remote(&region.key()).unwrap();
             assert_eq!(alone(rig, Box::new(out.fetch_atomic(&remote, 8, AtomicOp::Swap(0_u64)))).value, 200);
             assert_eq!(rig.world.calls(Call::Atomic), 101);
         });
@@ -129,7 +129,7 @@ fn an_adapters_atomics_fail_clearly_where_there_is_none() {
     });
     with_unlike_rig(Spec::rdma().relayed(), [&[("devices", "setup")], &[]], |rig| {
         let region = rig.workers[1].context().allocate(64, Access::ADAPTER_ATOMIC).unwrap();
-        let remote = rig.workers[0].context().unpack(&region.key()).unwrap();
+        let remote = rig.workers[0].context().open_remote(&region.key()).unwrap();
         let ended = rig.finish(Box::new(rig.connect(0).atomic(&remote, 0, AtomicOp::Add(1_u64))));
         assert!(matches!(ended.error, Some(Error::NoRoute(text)) if text.contains("adapter sim0")));
     });

@@ -21,7 +21,7 @@ fn with_cache(spec: Spec, limit: &str, test: impl FnOnce(&Rig, &dyn Fn(*mut u8) 
     with_unlike_rig(spec, [&[("registration_cache", limit)], &[]], |rig| {
         let [out, _] = rig.connected();
         let region = rig.workers[1].context().allocate(LENGTH, Access::ALL).unwrap();
-        let remote = rig.workers[0].context().unpack(&region.key()).unwrap();
+        let remote = rig.workers[0].context().open_remote(&region.key()).unwrap();
         // Puts from an address, and counts the registrations that this took.
         test(rig, &|address| {
             rig.world.clear_tallies();

@@ -188,7 +188,7 @@ impl Datatype {
 }
 
 impl Pack for Datatype {
-    fn packed_len(&self) -> usize {
+    fn packed_length(&self) -> usize {
         self.length
     }
 
@@ -199,7 +199,7 @@ impl Pack for Datatype {
 }
 
 impl Unpack for Datatype {
-    fn packed_len(&self) -> usize {
+    fn packed_length(&self) -> usize {
         self.length
     }
 

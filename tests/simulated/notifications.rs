@@ -13,7 +13,7 @@ fn unreceived_notifications_are_refused_past_their_limit_but_an_awaited_one_is_n
     with_rig(Spec::frames(), &[("unexpected_limit", "16000")], |rig| {
         let ([out, _], target) = (rig.connected(), &rig.workers[1]);
         let region = target.context().allocate(LONG, Access::WRITE).unwrap();
-        let remote = rig.workers[0].context().unpack(&region.key()).unwrap();
+        let remote = rig.workers[0].context().open_remote(&region.key()).unwrap();
         let notify = |tags: std::ops::Range<u64>| {
             tags.for_each(|tag| out.put_notify(&remote, 0, (), tag).detach());
             rig.finish(Box::new(out.flush())).error

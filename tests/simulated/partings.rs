@@ -72,7 +72,7 @@ fn a_write_that_crosses_its_readers_close_is_kept_for_a_connection_that_works() 
 fn a_put_that_its_adapter_has_begun_is_never_reported_as_taken_back() {
     with_rig(Spec::rdma(), &[], |rig| {
         let ([out, _], region) = (rig.connected(), rig.workers[1].context().allocate(LONG, Access::ALL).unwrap());
-        let (remote, mut landed) = (rig.workers[0].context().unpack(&region.key()).unwrap(), [0; 64]);
+        let (remote, mut landed) = (rig.workers[0].context().open_remote(&region.key()).unwrap(), [0; 64]);
         region.write(0, &[crate::memory::BLANK; 64]).unwrap();
         rig.world.refuse(Fault::next(Call::Put, Code::RefusedBuffer).after(1).by_completion());
         let put = out.put(&remote, 0, noise(1, LONG));
@@ -92,7 +92,7 @@ fn a_refusal_that_meets_a_closing_worker_is_reported_as_the_close() {
             (leaving.connect(&rig.workers[1].address()).unwrap(), std::sync::mpsc::channel());
         laneway_testing::finish!([&leaving, &rig.workers[1]], out.connected()).unwrap();
         rig.world.refuse(Fault::next(Call::Put, Code::RefusedBuffer).by_completion());
-        let put = out.put(&leaving.context().unpack(&region.key()).unwrap(), 0, "late");
+        let put = out.put(&leaving.context().open_remote(&region.key()).unwrap(), 0, "late");
         put.then(move |_, outcome| report.send(outcome.err().map(Error::from)).unwrap());
         drop(leaving);
         assert_eq!(reported.try_recv(), Ok(Some(Error::Closed)));
@@ -107,7 +107,7 @@ fn an_adapter_whose_link_lost_the_race_still_does_a_regions_atomics() {
         let out = rig.connect(0);
         rig.succeed(Box::new(out.connected()));
         rig.world.resume("sim0");
-        let remote = rig.workers[0].context().unpack(&region.key()).unwrap();
+        let remote = rig.workers[0].context().open_remote(&region.key()).unwrap();
         rig.succeed(Box::new(out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64))));
         assert_eq!(rig.world.calls(Call::Atomic), 1);
     });
@@ -131,7 +131,7 @@ fn a_bulk_link_that_was_dropped_while_its_opener_computed_is_opened_again() {
     spec.transport[0].capabilities.iter_mut().for_each(|claim| claim.latency_ns *= 2.0);
     with_rig(spec, &[("handshake_timeout", "50ms")], |rig| {
         let region = rig.workers[1].context().allocate(64, Access::ADAPTER_ATOMIC).unwrap();
-        let ([out, _], remote) = (rig.connected(), rig.workers[0].context().unpack(&region.key()).unwrap());
+        let ([out, _], remote) = (rig.connected(), rig.workers[0].context().open_remote(&region.key()).unwrap());
         rig.step(100);
         let (before, add) = (rig.world.calls(Call::Connect), out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64)));
         let back = Instant::now() + Duration::from_millis(300);

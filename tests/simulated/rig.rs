@@ -106,7 +106,7 @@ impl Rig {
         // SAFETY: the caller keeps the memory, and only ever copies out of it.
         let region = unsafe { self.workers[side].context().register_raw(memory.address(), length, Access::ALL) };
         let region = region.unwrap();
-        let remote = self.workers[1 - side].context().unpack(&region.key()).unwrap();
+        let remote = self.workers[1 - side].context().open_remote(&region.key()).unwrap();
         (region, remote)
     }
 }

@@ -58,7 +58,7 @@ fn main() -> laneway::Result<()> {
         count.store(count.load(Relaxed) + usize::from(message.payload().is_some()), Relaxed);
     });
     let target = context.allocate(SIZE, Access::ALL)?;
-    let (region, buffer) = (context.unpack(&target.key())?, Box::into_raw(Box::new([0_u8; SIZE])).cast());
+    let (region, buffer) = (context.open_remote(&target.key())?, Box::into_raw(Box::new([0_u8; SIZE])).cast());
     let posted = VecDeque::with_capacity(BURST);
     let mut rig = Rig { sender, receiver, forth, back, region, buffer, posted, handled };
 

@@ -51,7 +51,7 @@ impl Codec {
 }
 
 impl Pack for Codec {
-    fn packed_len(&self) -> usize {
+    fn packed_length(&self) -> usize {
         self.length
     }
 
@@ -62,7 +62,7 @@ impl Pack for Codec {
 }
 
 impl Unpack for Codec {
-    fn packed_len(&self) -> usize {
+    fn packed_length(&self) -> usize {
         self.length
     }
 

@@ -122,7 +122,7 @@ pub unsafe extern "C" fn laneway_remote_open(
     guard(|| unsafe {
         let (context, memory, remote) =
             (input(context, "context")?, output(memory, "memory")?, output(remote, "remote")?);
-        let opened = context.0.unpack(bytes(key, length, "key")?)?;
+        let opened = context.0.open_remote(bytes(key, length, "key")?)?;
         memory.write(Span { address: opened.mapped().unwrap_or_default().cast(), length: opened.length() as usize });
         remote.write(Box::into_raw(Box::new(Remote(opened))));
         Ok(OK)

@@ -47,7 +47,7 @@ impl Mapped {
         unsafe { mmap_anonymous(address.cast(), length, rights, flags) }.map_err(|cause| refused(cause.into()))?;
         let (placed, mut region) = (Placed(address, length), context.allocate(length, access)?);
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-        if context.unpack(&region.key())?.mapped().is_some() {
+        if context.open_remote(&region.key())?.mapped().is_some() {
             // SAFETY: with an old length of zero this maps shared pages a second time, in the range that is ours.
             if unsafe { libc::mremap(region.as_ptr().cast(), 0, length, flags, address) } == libc::MAP_FAILED {
                 return Err(refused(std::io::Error::last_os_error()));
@@ -169,7 +169,7 @@ extern "C" fn ucp_ep_rkey_unpack(endpoint: Option<&Endpoint>, buffer: Opaque, ke
         // SAFETY: the client passes a whole key.
         let packed = unsafe { KEY.open(buffer) }?;
         let (&base, rest) = packed.split_first_chunk().ok_or_else(|| invalid("the remote key is cut short"))?;
-        let region = given(endpoint, "endpoint")?.worker.context.inner.unpack(rest)?;
+        let region = given(endpoint, "endpoint")?.worker.context.inner.open_remote(rest)?;
         key.set(Box::into_raw(Box::new(RemoteKey { region, base: u64::from_le_bytes(base), packed: packed.into() })));
         Ok(())
     })

@@ -73,7 +73,7 @@ extern "C" fn ucp_mem_print_info(size: Text, context: Option<&Context>, file: Fi
     let (digits, unit) = size.split_at(size.find(|it: char| !it.is_ascii_digit()).unwrap_or(size.len()));
     let power = ['k', 'm', 'g'].iter().position(|&letter| unit.starts_with(letter)).map_or(0, |at| at + 1);
     let length = digits.parse().unwrap_or(0_usize).saturating_mul(1 << (10 * power));
-    let is_mapped = |region: laneway::Region| Ok(inner.unpack(&region.key())?.mapped().is_some());
+    let is_mapped = |region: laneway::Region| Ok(inner.open_remote(&region.key())?.mapped().is_some());
     let finding = match inner.allocate(length, Access::ALL).and_then(is_mapped) {
         Ok(true) => "peers on this host map it".into(),
         Ok(false) => "this process's workers serve every access".into(),

@@ -77,7 +77,7 @@ impl Player {
     }
 
     pub fn accept_card(&mut self, context: &Context, (class, key): &Card) -> Result<()> {
-        (self.classes[1], self.region) = (*class, (!key.is_empty()).then(|| context.unpack(key)).transpose()?);
+        (self.classes[1], self.region) = (*class, (!key.is_empty()).then(|| context.open_remote(key)).transpose()?);
         Ok(())
     }
 

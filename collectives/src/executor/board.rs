@@ -23,7 +23,7 @@ impl Board {
     }
 
     pub fn map(context: &Context, key: &[u8], size: usize) -> Option<Board> {
-        let (mapped, half) = (context.unpack(key).ok()?, half_of_board(size));
+        let (mapped, half) = (context.open_remote(key).ok()?, half_of_board(size));
         let start = mapped.mapped().filter(|start| start.cast::<u64>().is_aligned())?;
         let halves = [start, start.wrapping_add(half)];
         (mapped.length() == 2 * half as u64).then_some(Board { _mapped: mapped, halves, queue: VecDeque::new() })

@@ -70,7 +70,7 @@ macro_rules! datatype {
         // SAFETY: it owns the datatype and the codec, which stay in place.
         unsafe impl<T: $codec> sealed::Buffer for $name<T> {
             fn describe(&mut self) -> Result<Data> {
-                self.0.describe(T::packed_len)
+                self.0.describe(T::packed_length)
             }
 
             fn outlast(self) -> Box<dyn Send> {

@@ -107,7 +107,7 @@ impl Context {
     }
 
     /// Reads a peer's [key](Region::key), and maps its region if that is possible.
-    pub fn unpack(&self, key: &[u8]) -> Result<RemoteRegion> {
+    pub fn open_remote(&self, key: &[u8]) -> Result<RemoteRegion> {
         let key: Key = Key::SEAL.open(key)?;
         let mapping = key.mappable.as_ref().filter(|_| key.class.is_host()).and_then(|(plugin, bytes)| {
             let able = self
@@ -132,7 +132,7 @@ pub struct Region {
 }
 
 impl Region {
-    /// The key for [`Context::unpack`]. Whoever has it, and can reach a worker of this context, has its rights.
+    /// The key for [`Context::open_remote`]. Whoever has it, and can reach a worker of this context, has its rights.
     pub fn key(&self) -> Vec<u8> {
         Key::SEAL.wrap(&self.exposed.key)
     }
@@ -271,7 +271,7 @@ impl fmt::Debug for RegionSlice {
     }
 }
 
-/// A peer's region, from [`Context::unpack`]. Use it with an endpoint to any worker of the context that owns it.
+/// A peer's region, from [`Context::open_remote`]. Use it with an endpoint to any worker of the context that owns it.
 #[derive(Clone)]
 pub struct RemoteRegion(pub(super) Remote);
 

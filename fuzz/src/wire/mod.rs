@@ -63,7 +63,7 @@ pub fn connect_to(address: &Address) {
 /// Puts, gets and applies an atomic with a key.
 pub fn access_by(key: &[u8]) {
     with_player(key.len() as u8 & 1, peer(), &[], |player| {
-        let Ok(region) = player.host.worker.context().unpack(key).map_err(assert_printable) else { return };
+        let Ok(region) = player.host.worker.context().open_remote(key).map_err(assert_printable) else { return };
         player.regions = vec![region];
         play(player, opening());
         for (post, length) in [(Post::Put, 100), (Post::Get, 9000), (Post::Notify, 5001)] {

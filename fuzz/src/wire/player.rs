@@ -185,7 +185,7 @@ pub struct Player<'w> {
 
 impl<'w> Player<'w> {
     pub fn new(host: &'w Host, clock: &'w Simulation, peer: &Card) -> Player<'w> {
-        let regions = peer.keys.iter().map(|key| host.worker.context().unpack(key).unwrap()).collect();
+        let regions = peer.keys.iter().map(|key| host.worker.context().open_remote(key).unwrap()).collect();
         let (peer, listener) = (peer.address.clone(), host.worker.listen("127.0.0.1:1").unwrap());
         let pending = Default::default();
         Player { host, clock, peer, regions, listener, endpoint: None, pending, posted: 0, successes: 0 }

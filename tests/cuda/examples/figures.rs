@@ -125,7 +125,7 @@ fn list_put(party: &Party) {
     let (context, buffer) = (party.worker.context(), Buffer::new(Kind::Plain, 4096 * 4096));
     // SAFETY: the buffer outlives the region and its accesses.
     let region = unsafe { context.register_raw(buffer.address as *mut u8, buffer.length, Access::ALL) }.unwrap();
-    let remote = context.unpack(&party.meet(&region.key())[1]).unwrap();
+    let remote = context.open_remote(&party.meet(&region.key())[1]).unwrap();
     let ranges: Vec<_> = (0..4096).map(|at| at * 4096..at * 4096 + 2048).collect();
     let mut list = Some(List::new(ranges.iter().map(|range| buffer.part(range.start as usize..range.end as usize))));
     let each = time(party, 100, || {

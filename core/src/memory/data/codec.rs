@@ -7,7 +7,7 @@ use crate::{Error, Result};
 /// A datatype that turns itself into bytes, a part at a time. See [`Packed`](crate::Packed).
 pub trait Pack: Send + 'static {
     /// How many bytes it packs to.
-    fn packed_len(&self) -> usize;
+    fn packed_length(&self) -> usize;
 
     /// Fills `into` with the bytes from `offset` on. Parts may come in any order, and more than once.
     ///
@@ -18,7 +18,7 @@ pub trait Pack: Send + 'static {
 /// A datatype that fills itself from bytes, a part at a time. See [`Unpacked`](crate::Unpacked).
 pub trait Unpack: Send + 'static {
     /// The most bytes that it takes.
-    fn packed_len(&self) -> usize;
+    fn packed_length(&self) -> usize;
 
     /// Takes the bytes from `offset` on. Parts may come in any order.
     ///

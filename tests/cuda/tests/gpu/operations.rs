@@ -77,7 +77,7 @@ fn with_region(party: &Party, buffer: &Buffer, access: impl FnOnce(&laneway::Rem
     let region = unsafe { context.register_raw(buffer.address as *mut u8, buffer.length, Access::ALL) }.unwrap();
     let keys = party.meet(&region.key());
     if party.is_first() {
-        access(&context.unpack(&keys[1]).unwrap());
+        access(&context.open_remote(&keys[1]).unwrap());
     }
     party.meet(&[]);
     buffer.read()

@@ -110,7 +110,7 @@ fn a_put_waits_for_the_work_that_fills_it(rank: &Rank) {
         let context = party.worker.context();
         // SAFETY: the buffer outlives the region and its accesses.
         let region = unsafe { context.register_raw(buffer.address as *mut u8, LENGTH, Access::ALL) }.unwrap();
-        let remote = context.unpack(&party.meet(&region.key())[1]).unwrap();
+        let remote = context.open_remote(&party.meet(&region.key())[1]).unwrap();
         if party.is_first() {
             let work = Work::start(&result, &buffer, is_event);
             let (put, flush) = (party.peer().put(&remote, 0, work.after(buffer.whole())), party.peer().flush());

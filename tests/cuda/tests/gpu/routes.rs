@@ -126,7 +126,7 @@ fn put_and_get_within_the_process(gpus: [i32; 2]) {
     let target = Buffer::new(Kind::Plain, bytes.len());
     // SAFETY: the buffer outlives the region and its accesses.
     let region = unsafe { far.context().register_raw(target.address as *mut u8, target.length, Access::ALL) }.unwrap();
-    let (peer, remote) = (near.connect(&far.address()).unwrap(), near.context().unpack(&region.key()).unwrap());
+    let (peer, remote) = (near.connect(&far.address()).unwrap(), near.context().open_remote(&region.key()).unwrap());
     finish!([&near, &far], peer.put(&remote, 0, source.whole())).unwrap();
     finish!([&near, &far], peer.flush()).unwrap();
     finish!([&near, &far], peer.get(&remote, 0, sink.whole())).unwrap();

@@ -67,7 +67,7 @@ pub fn carry_everything(near: &Worker, far: &Worker, lane: &str, source: Holding
                 }
                 _ => {
                     let region = open(if operation == "put" { &*got } else { &*sent }).unwrap();
-                    let remote = near.context().unpack(&region.key()).unwrap();
+                    let remote = near.context().open_remote(&region.key()).unwrap();
                     let access =
                         if operation == "put" { to.put(&remote, 0, from_raw) } else { to.get(&remote, 0, into_raw) };
                     finish!(both, to.flush()).unwrap();
@@ -82,7 +82,7 @@ pub fn carry_everything(near: &Worker, far: &Worker, lane: &str, source: Holding
         }
     }
     let word = far.context().register(vec![0; 16], Access::ALL).unwrap();
-    let (remote, offset) = (near.context().unpack(&word.key()).unwrap(), word.as_ptr().align_offset(8) as u64);
+    let (remote, offset) = (near.context().open_remote(&word.key()).unwrap(), word.as_ptr().align_offset(8) as u64);
     let add = || finish!(both, to.fetch_atomic(&remote, offset, AtomicOp::Add(5_u64))).unwrap().value;
     assert_eq!([add(), add()], [0, 5]);
 

@@ -58,7 +58,7 @@ fn a_remote_key_opens_with_its_length_and_rights() {
     for (name, length, rights) in
         [("registered", 5000, [true, false, false]), ("allocated", 70_000, [false, true, true])]
     {
-        let region = worker.context().unpack(keys.get(name).unwrap()).unwrap();
+        let region = worker.context().open_remote(keys.get(name).unwrap()).unwrap();
         assert_eq!(region.length(), length);
         // What the key allows goes on to the target, which no longer has the region.
         let is_allowed = |error: Option<Error>| error.is_none_or(|error| error.to_string().contains("revoked"));

@@ -19,7 +19,7 @@ const SIZES: [usize; 6] = [8, 150, 5000, 20_000, 300_000, 8];
 fn work(workers: [&Worker; 2], out: Endpoint, back: Endpoint) -> bool {
     let region = workers[1].context().register(vec![0; 50_000], Access::ALL | Access::ADAPTER_ATOMIC).unwrap();
     region.write(8, &pattern(1, 10_000)).unwrap();
-    let remote = workers[0].context().unpack(&region.key()).unwrap();
+    let remote = workers[0].context().open_remote(&region.key()).unwrap();
     let receives = SIZES.map(|size| back.receive(1, vec![0; size]));
     let sends = SIZES.map(|size| out.send(1, pattern(size as u64, size)));
     let (put, get) = (out.put(&remote, 20_000, pattern(2, 30_000)), out.get(&remote, 8, vec![0; 10_000]));

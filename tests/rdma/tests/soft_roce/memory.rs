@@ -68,7 +68,7 @@ fn the_adapter_denies_a_put_to_a_revoked_region() {
     let guest = Guest::enter();
     let pair = guest.pair(&[]);
     let region = pair.receiver().context().register(vec![0; LENGTH], Access::ALL).unwrap();
-    let remote = pair.sender.context().unpack(&region.key()).unwrap();
+    let remote = pair.sender.context().open_remote(&region.key()).unwrap();
     region.revoke();
     let put = end!(pair, pair.out().put(&remote, 0, vec![1; LENGTH])).map(drop).map_err(|failed| failed.error);
     let outcome = put.and_then(|()| end!(pair, pair.out().flush()).map(drop).map_err(|failed| failed.error));

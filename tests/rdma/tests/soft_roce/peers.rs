@@ -66,7 +66,7 @@ fn a_stopped_peer_is_not_dead_and_its_regions_still_serve() {
             (0..MESSAGES).for_each(|tag| _ = receive_pattern(worker, tag, LENGTH));
             assert_same(&contents(&region)[8..], &pattern(1, MIB - 8));
         });
-        let remote = ours.context().unpack(&serve_and_hear(&ours, &mut peer.line)).unwrap();
+        let remote = ours.context().open_remote(&serve_and_hear(&ours, &mut peer.line)).unwrap();
         // A flush vouches for messages too, which only the peer's worker can do.
         end(endpoint.flush()).unwrap();
         peer.stop();
@@ -124,7 +124,7 @@ fn atomics_that_verbs_lacks_lose_no_update_to_a_rival() {
     let [first, owner] = guest.workers(&[]);
     let second = first.context().worker().unwrap();
     let region = owner.context().register(vec![0; 8], Access::ADAPTER_ATOMIC | Access::READ).unwrap();
-    let remote = first.context().unpack(&region.key()).unwrap();
+    let remote = first.context().open_remote(&region.key()).unwrap();
     let rivals = [&first, &second].map(|rival| rival.connect(&owner.address()).unwrap());
     rivals.iter().for_each(|rival| _ = finish!([&first, &second, &owner], rival.connected()).unwrap());
 

@@ -95,7 +95,7 @@ impl Side {
                 None => context.allocate(bytes.len(), access).inspect(|it| it.write(0, bytes).unwrap()).unwrap(),
             };
             Window {
-                remote: contexts[1 - at].unpack(&region.key()).unwrap(),
+                remote: contexts[1 - at].open_remote(&region.key()).unwrap(),
                 region,
                 memory,
                 used: setup.fixed() as u64,

@@ -80,7 +80,7 @@ pub fn run(folder: &Path, name: &str, seed: u64) {
                     let lost = known.traffic.as_ref().err();
                     assert!(lost.is_none_or(|lost| lost.elapsed() < PATIENCE), "{place} has lost {other}, which lives");
                 } else if peers.get(&other).is_none_or(|earlier| earlier.traffic.is_err()) {
-                    let (endpoint, region) = (worker.connect(&address).ok(), context.unpack(&key).unwrap());
+                    let (endpoint, region) = (worker.connect(&address).ok(), context.open_remote(&key).unwrap());
                     let traffic =
                         endpoint.map(|peer| Traffic { peer, region, window, checked: &checked }.run(random.u64(..)));
                     let traffic = traffic.map(|it| Box::pin(it) as Task).ok_or_else(Instant::now);
