@@ -143,14 +143,19 @@ fn a_bulk_link_that_was_dropped_while_its_opener_computed_is_opened_again() {
 
 #[test]
 fn a_link_that_was_being_set_up_with_a_peers_aborted_connection_is_not_waited_for() {
-    for (side, steps, seed) in
-        (0..2).flat_map(|side| (0..12).flat_map(move |steps| (0..8).map(move |it| (side, steps, it))))
-    {
-        with_rig(Spec { seed, max_delay: 3, ..Spec::rdma().relayed() }, &[], |rig| {
-            let endpoints = [0, 1].map(|side| rig.connect(side));
-            rig.step(steps);
-            endpoints[side].abort();
-            rig.succeed(Box::new(rig.connect(side).connected()));
+    for (seed, steps) in (0..24).flat_map(|seed| (0..16).map(move |steps| (seed, steps))) {
+        with_rig(Spec { seed, max_delay: 2, ..Spec::rdma().relayed() }, &[], |rig| {
+            // The stayer's own hello reaches the other's second connection, whose welcome overtakes the first's end.
+            rig.world.hold_next_accept();
+            let [stayer, aborter] = [1, 0].map(|side| rig.connect(side));
+            let poll_every_port = |side: usize| _ = (rig.workers[side].arm(), rig.workers[side].progress());
+            (0..steps).for_each(|turn| poll_every_port(turn % 2));
+            aborter.abort();
+            rig.world.release_accepts();
+            (0..20).for_each(|_| poll_every_port(0));
+            poll_every_port(1);
+            let error = rig.finish(Box::new(stayer.connected())).error;
+            assert!(matches!(error, None | Some(Error::PeerLost(_))), "{error:?}");
         });
     }
 }
