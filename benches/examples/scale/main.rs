@@ -66,7 +66,7 @@ fn idle(transport: &str, count: usize) -> Result<()> {
         hubs[1].wait(Some(Duration::from_millis(100)));
     }
     let each = (peers::kibibytes(std::process::id(), "Rss:")? - before) / count as f64;
-    println!("{transport}: an idle peer keeps {each:.1} KiB resident");
+    println!("{transport}: an idle peer keeps {each:.2} KiB resident");
 
     let active = Peers::spin(transport)?;
     let endpoints = [greet(&hubs[0], &active)?[0], greet(&hubs[1], &active)?[0]];

@@ -44,7 +44,7 @@ impl Engine {
                     || connection.links.iter().any(|&link| engine.links[link].lane() == Some(lane))
             };
             // No other lane can stand in for this one, so the race does not have the last word.
-            let outrun = &mut self.connections[key].plans.outrun;
+            let outrun = &mut self.connections[key].plans.retries().outrun;
             let is_retried = outrun.iter().position(|&it| it == lane).map(|at| outrun.swap_remove(at)).is_some();
             match (is_retried || is_alive(self)).then(|| self.link_on(key, lane, End::Sender)) {
                 Some(Some((link, _))) => return Ok(Some((link, remote_key))),

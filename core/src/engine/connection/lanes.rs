@@ -185,7 +185,7 @@ impl Engine {
     /// A bulk link has come up.
     pub(super) fn on_lane_ready(&mut self, key: ConnectionKey, link: LinkKey) {
         let (lane, plans) = (self.links[link].lane(), &mut self.connections[key].plans);
-        plans.dropped.retain(|&other| Some(other) != lane);
+        plans.retries().dropped.retain(|&other| Some(other) != lane);
         if lane.is_some_and(|lane| plans.pardon(lane)) {
             self.plan_fast_path(key);
         }
@@ -196,9 +196,9 @@ impl Engine {
     /// An acceptor drops a link that stays silent, as one does while this side is not polling. Says whether to go on.
     pub(super) fn forgive_drop(&mut self, key: ConnectionKey, lane: Lane) -> bool {
         let plans = &mut self.connections[key].plans;
-        let is_forgiven = plans.dropped.iter().filter(|&&other| other == lane).count() < RETRIES.into();
+        let is_forgiven = plans.retries().dropped.iter().filter(|&&other| other == lane).count() < RETRIES.into();
         if is_forgiven {
-            plans.dropped.push(lane);
+            plans.retries().dropped.push(lane);
             plans.pardon(lane);
         }
         is_forgiven

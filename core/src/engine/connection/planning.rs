@@ -20,20 +20,31 @@ pub(in crate::engine) type Query = (Goal, Buffer, Buffer);
 pub(super) struct Plans {
     /// With this side as the sender.
     pub lanes: Vec<(Lane, Arc<str>)>,
-    /// Those of them that only did badly in the race for the control lane.
-    pub outrun: Vec<Lane>,
-    /// A lane is here once for each of its bulk links in a row that was dropped before its welcome.
-    pub dropped: Vec<Lane>,
+    /// Absent for most peers, each of whose bytes counts.
+    retries: Option<Box<Retries>>,
     /// Each with the end that this side is.
     pub hops: Vec<(End, Strike)>,
-    tables: SmallVec<[(Query, Arc<Table>); 2]>,
+    tables: SmallVec<[(Query, Arc<Table>); 1]>,
     /// Shorter payloads of host memory go eagerly, in one frame.
     pub one_frame_below: usize,
     /// Counts changes, so that a transfer knows when to route again.
     pub revision: u32,
 }
 
+/// Lanes that get another chance.
+#[derive(Default)]
+pub(super) struct Retries {
+    /// Those that were struck out only for doing badly in the race for the control lane.
+    pub outrun: Vec<Lane>,
+    /// A lane is here once for each of its bulk links in a row that was dropped before its welcome.
+    pub dropped: Vec<Lane>,
+}
+
 impl Plans {
+    pub fn retries(&mut self) -> &mut Retries {
+        self.retries.get_or_insert_default()
+    }
+
     pub fn is_struck(&self, lane: Lane) -> bool {
         self.lanes.iter().any(|&(struck, _)| struck == lane)
     }

@@ -19,8 +19,8 @@ impl Engine {
 
     /// Strikes out a lane that has lost the race. Its link may only have been slow, or closed by a peer that chose another.
     pub(super) fn strike_candidate(&mut self, key: ConnectionKey, lane: Lane, reason: &str, is_a_fall: bool) {
-        let plans = &mut self.connections[key].plans;
-        plans.outrun.extend((!plans.outrun.contains(&lane)).then_some(lane));
+        let outrun = &mut self.connections[key].plans.retries().outrun;
+        outrun.extend((!outrun.contains(&lane)).then_some(lane));
         self.strike_lane(key, lane, reason, is_a_fall);
     }
 

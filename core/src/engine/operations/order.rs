@@ -86,7 +86,7 @@ pub(in crate::engine) struct Order {
     fault: Option<Error>,
 
     /// As the target: the peer's probes, which wait for earlier puts that are still being copied into place.
-    probes: Epochs<()>,
+    probes: Option<Box<Epochs<()>>>,
 }
 
 impl Order {
@@ -104,13 +104,17 @@ impl Order {
         self.settled == self.issued
     }
 
+    fn probes(&mut self) -> &mut Epochs<()> {
+        self.probes.get_or_insert_default()
+    }
+
     pub fn take_fault(&mut self) -> Option<Error> {
         self.fault.take()
     }
 
     /// Has this probe, or else the next, report that one of the peer's operations failed.
     pub fn blame_peer(&mut self, probe: Option<u64>, error: &Error) {
-        if let Some(epoch) = self.probes.get(probe.unwrap_or(u64::MAX)) {
+        if let Some(epoch) = self.probes().get(probe.unwrap_or(u64::MAX)) {
             epoch.fault.get_or_insert_with(|| error.clone());
         }
     }
@@ -314,26 +318,26 @@ impl Engine {
     }
 
     pub(in crate::engine) fn on_flush(&mut self, key: ConnectionKey) {
-        self.connections[key].order.probes.close(());
+        self.connections[key].order.probes().close(());
         self.answer_probes(key);
     }
 
     /// An eager put is still to be copied into place, and a probe must not be answered before that.
     pub(super) fn delay_flushes(&mut self, key: ConnectionKey, goal: &mut Goal) {
         if let (Goal::Region { probe, .. }, Some(connection)) = (goal, self.connections.get_mut(key)) {
-            *probe = Some(connection.order.probes.enter());
+            *probe = Some(connection.order.probes().enter());
         }
     }
 
     pub(super) fn resume_flushes(&mut self, key: ConnectionKey, probe: u64) {
-        if let Some(epoch) = self.connections[key].order.probes.get(probe) {
+        if let Some(epoch) = self.connections[key].order.probes().get(probe) {
             epoch.outstanding -= 1;
         }
         self.answer_probes(key);
     }
 
     fn answer_probes(&mut self, key: ConnectionKey) {
-        while let Some((fault, ())) = self.connections[key].order.probes.pop(|()| true) {
+        while let Some((fault, ())) = self.connections[key].order.probes().pop(|()| true) {
             self.tell(key, &Control::Flushed(fault.as_ref().map(Fault::from)));
         }
     }
