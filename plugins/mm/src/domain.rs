@@ -12,15 +12,25 @@ use crate::region::{self, Regions};
 use crate::{offer, ring, setup};
 
 const POLL_NS: u32 = 5;
-const FRAMES: Capability = Capability {
-    max_size: ring::MAX_FRAME as u64,
-    piece_size: 8 << 10,
-    ..Capability::new(Operation::FRAMES, 100.0, 15.0, 9.0)
-};
-/// It overtakes frames at about 56 KiB. A stream gains by it sooner, and a lone message between near cores much later.
 const OFFER: Capability =
     Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 2450.0, 300.0, 16.0) };
 const MAP: Capability = Capability::new(Operation::MAP, 80.0, 2.0, 20.0);
+
+/// A ring moves at the speed of lines between cores, which is about twice as high on an EPYC as on a Xeon. So an offer
+/// overtakes it at about 56 KiB on AMD's processors, and 20 KiB on others.
+fn frames() -> Capability {
+    let bandwidth = if is_amd() { 9.0 } else { 5.0 };
+    let costs = Capability::new(Operation::FRAMES, 100.0, 15.0, bandwidth);
+    Capability { max_size: ring::MAX_FRAME as u64, piece_size: 8 << 10, ..costs }
+}
+
+/// Only they have SSE4a.
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
 
 /// The host's memory, as a device.
 pub struct Memory {
@@ -51,7 +61,7 @@ impl Domain for Memory {
         let directory = Some(settings.text("directory")).filter(|text| !text.is_empty()).map(PathBuf::from);
         directory.as_deref().map(setup::check_directory).transpose()?;
         let cross_memory = settings.switch("cross_memory");
-        let capabilities = if cross_memory { vec![FRAMES, OFFER, MAP] } else { vec![FRAMES, MAP] };
+        let capabilities = if cross_memory { vec![frames(), OFFER, MAP] } else { vec![frames(), MAP] };
         let memory = Memory { directory, cross_memory, regions: Regions::default() };
         let mut device = Device::usable("memory", memory, capabilities);
         device.flags = DeviceFlags::SAME_HOST;
