@@ -25,6 +25,8 @@ use crate::{Address, Context, EndpointId, Error, Result, Selector};
 ///
 /// A worker can move to another thread but not be shared; other threads post through a [`Handle`]. Dropping it gives
 /// up its unfinished requests, and waits until the sends that it reported complete no longer depend on this process.
+// Threads' workers often lie side by side in a vector, where they must not share a cache line.
+#[repr(align(128))]
 pub struct Worker {
     /// Leaked if dropping it could do harm.
     engine: ManuallyDrop<RefCell<Engine>>,
