@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Armed, Code, Head, Posted};
+use laneway_plugin_api::{Code, Head, Posted};
 
 use crate::rig::{PATIENCE, Side, isolated, link_mappings, linked, new_mappings, pattern, span};
 
@@ -90,7 +90,7 @@ fn an_idle_link_gives_its_memory_back_and_can_grow_again() {
                 far.poll(true);
             }
         }
-        near.until(|side| side.port.arm() == Ok(Armed::Asleep(None)));
+        near.fall_asleep(|limit| limit.is_none());
     });
 }
 
@@ -131,7 +131,8 @@ fn only_so_many_links_get_large_rings_and_all_are_served_in_turn() {
 fn a_frame_on_an_unwatched_link_is_found_without_a_thorough_poll() {
     let (mut near, mut far) = (Side::new(), Side::new());
     let links: Vec<_> = (0..70).map(|_| near.connect(far.port.address())).collect();
-    far.until(|side| side.up.len() == links.len() && side.port.arm() == Ok(Armed::Asleep(None)));
+    far.until(|side| side.up.len() == links.len());
+    far.fall_asleep(|limit| limit.is_none());
     far.poll(true);
     near.poll(true);
     for link in links {
@@ -145,7 +146,7 @@ fn a_frame_on_an_unwatched_link_is_found_without_a_thorough_poll() {
 fn a_blocked_sender_is_woken_by_room() {
     let (mut near, mut far) = Side::pair();
     while near.try_send(0, Head(0, 0), &[0; 100]).is_some() {}
-    near.until(|side| matches!(side.port.arm(), Ok(Armed::Asleep(_))));
+    near.fall_asleep(|_| true);
     assert!(!near.wakes_within(Duration::from_millis(20)));
     while far.poll(false) + far.poll(false) > 0 {}
     assert!(near.wakes_within(PATIENCE));

@@ -115,6 +115,23 @@ impl Side {
         }
     }
 
+    /// Polls until the port is armed, with a limit to its sleep that `suits`.
+    ///
+    /// This cannot be a condition of [`Side::until`], whose own arming could be the first to suit, and sleep for good.
+    #[track_caller]
+    pub fn fall_asleep(&mut self, suits: impl Fn(Option<Duration>) -> bool) {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            match self.port.arm().unwrap() {
+                Armed::Asleep(limit) if suits(limit) => return,
+                Armed::Asleep(limit) => _ = self.wakes_within(limit.unwrap_or(PATIENCE)),
+                Armed::Busy => {}
+            }
+            assert!(Instant::now() < deadline, "the port does not fall asleep");
+            self.poll(true);
+        }
+    }
+
     /// Whether the descriptor turns readable in time.
     pub fn wakes_within(&self, time: Duration) -> bool {
         let descriptor = self.port.descriptor().unwrap();
