@@ -1,6 +1,6 @@
 //! Counts the instructions of an 8-byte send with callgrind, on the software adapter, whose own work is left out.
 //!
-//! `cargo run --release -p laneway-mlx5-tests --example instructions` prints the table, and fails if a target is
+//! `cargo run --release -p laneway-mlx5-tests --example mlx5_instructions` prints the table, and fails if a target is
 //! missed. It keeps each profile beside the program, for `callgrind_annotate`.
 
 #[allow(dead_code, reason = "it serves the tests too")]
