@@ -30,7 +30,7 @@ extern "C" {
 /* The ABI's major version. A host refuses a plugin with another. */
 #define LWP_MAJOR 1
 /* The ABI's minor version, which rises when something is appended. */
-#define LWP_MINOR 0
+#define LWP_MINOR 1
 
 /* What a call answers: LWP_DONE, LWP_PENDING, LWP_BUSY, or a negative LWP_CODE_*. */
 typedef int32_t lwp_status;
@@ -101,6 +101,11 @@ typedef int32_t lwp_status;
 #define LWP_DEVICE_FLAGS_OPT_IN 16
 /* A peer's put may land after this end of its link is down, so hosts take no messages by puts. */
 #define LWP_DEVICE_FLAGS_CONNECTIONLESS 32
+/*
+ * It knows the right LWP_REGISTRATION_LOCAL_WRITE. Not for an adapter whose gets land only in memory that peers may
+ * write, such as iWARP's. Since version 1.1.
+ */
+#define LWP_DEVICE_FLAGS_LOCAL_WRITE 64
 
 /* A class of memory: a kind that a plugin names, the device that holds it, and flags. */
 typedef struct lwp_class {
@@ -248,6 +253,11 @@ typedef struct lwp_registration {
 #define LWP_REGISTRATION_WRITE 2
 /* Peers may apply atomics. */
 #define LWP_REGISTRATION_ATOMIC 4
+/*
+ * This side's gets may write, which gives peers no right. Asked only of a device with LWP_DEVICE_FLAGS_LOCAL_WRITE;
+ * others are asked for LWP_REGISTRATION_WRITE, which includes it. Since version 1.1.
+ */
+#define LWP_REGISTRATION_LOCAL_WRITE 8
 
 /* What a memory engine knows about an address. */
 typedef struct lwp_pointer {
@@ -445,7 +455,7 @@ typedef struct lwp_table {
     lwp_bytes name;
     /* LWP_TABLE_LISTENS, or zero. */
     uint64_t flags;
-    /* A Rust plugin's `abi_stable` layouts, one for each minor version's part of the table. Empty from C. */
+    /* A Rust plugin's `abi_stable` layouts, one for the table of each minor version. Empty from C. */
     lwp_array /* of const void * */ layouts;
 
     /* The plugin's settings. */
@@ -680,6 +690,22 @@ typedef struct lwp_table {
      */
     lwp_status (*reduce)(lwp_handle port, lwp_array /* of lwp_reduction */ work, const lwp_class *class_,
         lwp_token token);
+
+    /*
+     * As `dial`, from a local address whose port may be zero for any. An address that is not this host's is invalid.
+     *
+     * Since version 1.1.
+     */
+    lwp_status (*dial_from)(lwp_handle port, const lwp_socket_address *address, const lwp_socket_address *from,
+        lwp_link_id *link);
+
+    /*
+     * This end's socket address of a link that was dialled, or that a listener accepted. It may change until the link
+     * is up.
+     *
+     * Since version 1.1.
+     */
+    lwp_status (*local_address)(lwp_handle port, lwp_link_id link, lwp_socket_address *address);
 } lwp_table;
 /* The plugin can listen on socket addresses and dial them. */
 #define LWP_TABLE_LISTENS 1
@@ -737,7 +763,7 @@ LWP_HAS_SIZE(lwp_setting, 56);
 LWP_HAS_SIZE(lwp_value, 32);
 LWP_HAS_SIZE(lwp_device, 96);
 LWP_HAS_SIZE(lwp_host, 16);
-LWP_HAS_SIZE(lwp_table, 368);
+LWP_HAS_SIZE(lwp_table, 384);
 
 #ifdef __cplusplus
 }

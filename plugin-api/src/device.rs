@@ -21,6 +21,9 @@ impl DeviceFlags {
     pub const OPT_IN: DeviceFlags = DeviceFlags(16);
     /// A peer's put may land after this end of its link is down, so hosts take no messages by puts.
     pub const CONNECTIONLESS: DeviceFlags = DeviceFlags(32);
+    /// It knows the right [`Registration::LOCAL_WRITE`](crate::Registration::LOCAL_WRITE). Not for an adapter whose gets
+    /// land only in memory that peers may write, such as iWARP's. Since version 1.1.
+    pub const LOCAL_WRITE: DeviceFlags = DeviceFlags(64);
 
     /// Whether all of `flags` are set.
     pub fn has(self, flags: DeviceFlags) -> bool {

@@ -144,6 +144,18 @@ pub trait Transport: Port {
         Err(Error::unsupported())
     }
 
+    /// As [`Transport::dial`], from a local address whose port may be zero for any. An address that is not this host's
+    /// is [invalid](crate::Code::Invalid).
+    fn dial_from(&mut self, address: SocketAddr, from: SocketAddr) -> Result<LinkId> {
+        Err(Error::unsupported())
+    }
+
+    /// This end's socket address of a link that was dialled, or that a listener accepted. It may change until the link
+    /// is up.
+    fn local_address(&mut self, link: LinkId) -> Result<SocketAddr> {
+        Err(Error::unsupported())
+    }
+
     /// Ends a link, which a later poll reports down once it is quiet. No more of its frames are reported.
     ///
     /// A `graceful` close first delivers every frame that was taken, however long the peer leaves them unread, and

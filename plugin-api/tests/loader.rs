@@ -89,6 +89,16 @@ fn a_shorter_table_loads_and_lacks_what_lies_beyond_it() {
 }
 
 #[test]
+fn a_rust_plugin_of_the_first_version_loads_and_says_what_it_lacks() {
+    const FIRST_LAYOUT: Array<*const c_void> = Array { count: 1, ..SOUND.layouts };
+    let mut port = open(link!(minor: 0, size: offset_of!(Table, dial_from) as u32, layouts: FIRST_LAYOUT));
+    let address = "127.0.0.1:1".parse().unwrap();
+    for error in [port.dial_from(address, address).unwrap_err(), port.local_address(0).unwrap_err()] {
+        assert!(error.code() == Code::Unsupported && error.text().contains("local"), "{error}");
+    }
+}
+
+#[test]
 fn a_longer_table_of_a_later_minor_version_loads() {
     let mut port = open(link!(minor: abi::MINOR + 1, size: SOUND.size + 64));
     assert_eq!(copy_nothing(&mut port), Ok(Posted::Done));

@@ -178,6 +178,10 @@ impl Registration {
     pub const WRITE: u32 = 2;
     /// Peers may apply atomics.
     pub const ATOMIC: u32 = 4;
+    /// This side's gets may write, which gives peers no right. Asked only of a device with
+    /// [`DeviceFlags::LOCAL_WRITE`](crate::DeviceFlags::LOCAL_WRITE); others are asked for [`Registration::WRITE`],
+    /// which includes it. Since version 1.1.
+    pub const LOCAL_WRITE: u32 = 8;
 }
 
 /// What a memory engine knows about an address.

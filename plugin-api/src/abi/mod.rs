@@ -7,6 +7,7 @@
 
 mod capability;
 mod data;
+mod first;
 mod table;
 
 pub use capability::{Capability, Class, Operation};
@@ -20,7 +21,7 @@ pub use table::{Entry, Handle, Host, Table};
 /// The ABI's major version. A host refuses a plugin with another.
 pub const MAJOR: u16 = 1;
 /// The ABI's minor version, which rises when something is appended.
-pub const MINOR: u16 = 0;
+pub const MINOR: u16 = 1;
 
 /// What a call answers: [`DONE`], [`PENDING`], [`BUSY`], or a negative [`Code`](crate::Code).
 pub type Status = i32;

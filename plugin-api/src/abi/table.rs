@@ -46,7 +46,7 @@ pub struct Table {
     pub name: Bytes,
     /// [`Table::LISTENS`], or zero.
     pub flags: u64,
-    /// A Rust plugin's `abi_stable` layouts, one for each minor version's part of the table. Empty from C.
+    /// A Rust plugin's `abi_stable` layouts, one for the table of each minor version. Empty from C.
     pub layouts: Array<*const c_void>,
     /// The plugin's settings.
     pub settings: Option<unsafe extern "C" fn() -> Array<RawSetting>>,
@@ -205,6 +205,18 @@ pub struct Table {
     /// [`MemoryEngine::reduce`](crate::MemoryEngine::reduce).
     pub reduce:
         Option<unsafe extern "C" fn(port: Handle, work: Array<Reduction>, class: *const Class, token: Token) -> Status>,
+
+    /// [`Transport::dial_from`](crate::Transport::dial_from). Since version 1.1.
+    pub dial_from: Option<
+        unsafe extern "C" fn(
+            port: Handle,
+            address: *const SocketAddress,
+            from: *const SocketAddress,
+            link: *mut LinkId,
+        ) -> Status,
+    >,
+    /// [`Transport::local_address`](crate::Transport::local_address). Since version 1.1.
+    pub local_address: Option<unsafe extern "C" fn(port: Handle, link: LinkId, address: *mut SocketAddress) -> Status>,
 }
 
 // SAFETY: a table is immutable, and points only to immutable statics and to functions.
@@ -216,12 +228,13 @@ impl Table {
     /// The plugin can listen on socket addresses and dial them.
     pub const LISTENS: u64 = 1;
 
-    /// The layout of each minor version's part of the table, with all that it reaches.
+    /// The layout of each minor version's table, with all that it reaches.
     ///
-    /// A later minor version wraps each structure that it extends in a new one and appends that layout here, so two
-    /// builds agree when the entries that both have agree.
-    pub(crate) const LAYOUTS: &[*const c_void] = &[(&raw const FIRST_LAYOUT).cast()];
+    /// An earlier version's comes from a copy of its declaration, so two builds agree when the entries that both have
+    /// agree.
+    pub(crate) const LAYOUTS: &[*const c_void] = &[(&raw const LAYOUT_1_0).cast(), (&raw const LAYOUT_1_1).cast()];
 }
 
-/// A static, so that its address tells a plugin that is linked in, which needs no check.
-static FIRST_LAYOUT: TypeLayout = *<Table as StableAbi>::LAYOUT;
+// Statics, so that their addresses tell a plugin that is linked in, which needs no check.
+static LAYOUT_1_0: TypeLayout = *<super::first::Table as StableAbi>::LAYOUT;
+static LAYOUT_1_1: TypeLayout = *<Table as StableAbi>::LAYOUT;

@@ -41,6 +41,8 @@ impl Table {
             listen: Some(port::listen::<D::Port>),
             unlisten: Some(port::unlisten::<D::Port>),
             dial: Some(port::dial::<D::Port>),
+            dial_from: Some(port::dial_from::<D::Port>),
+            local_address: Some(port::local_address::<D::Port>),
             close: Some(port::close::<D::Port>),
             send: Some(port::send::<D::Port>),
             reserve: Some(port::reserve::<D::Port>),

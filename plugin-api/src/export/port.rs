@@ -122,6 +122,25 @@ pub(super) unsafe extern "C" fn dial<T: Transport>(
     guard(|| unsafe { answer(link, opened::<T>(port).dial((*to).into())?) })
 }
 
+pub(super) unsafe extern "C" fn dial_from<T: Transport>(
+    port: Handle,
+    to: *const SocketAddress,
+    from: *const SocketAddress,
+    link: *mut LinkId,
+) -> Status {
+    // SAFETY: the host keeps the ABI.
+    guard(|| unsafe { answer(link, opened::<T>(port).dial_from((*to).into(), (*from).into())?) })
+}
+
+pub(super) unsafe extern "C" fn local_address<T: Transport>(
+    port: Handle,
+    link: LinkId,
+    address: *mut SocketAddress,
+) -> Status {
+    // SAFETY: the host keeps the ABI.
+    guard(|| unsafe { answer(address, opened::<T>(port).local_address(link)?.into()) })
+}
+
 pub(super) unsafe extern "C" fn close<T: Transport>(port: Handle, link: LinkId, graceful: u32) {
     // SAFETY: the host keeps the ABI.
     guard_unit(|| unsafe { opened::<T>(port) }.close(link, graceful != 0));

@@ -9,7 +9,7 @@ use std::{ptr, slice};
 
 use super::{Domain, call};
 use crate::abi::{self, Array, Bytes, Event, Handle, SocketAddress, Status, Table};
-use crate::{Armed, Atomic, Class, Code, Head, Key, LinkId, Piece, Posted, Reduction, Result, Span, Token};
+use crate::{Armed, Atomic, Class, Code, Error, Head, Key, LinkId, Piece, Posted, Reduction, Result, Span, Token};
 
 /// A plugin's open [`Port`](crate::Port), of either role. A call that its role lacks is unsupported.
 ///
@@ -117,6 +117,23 @@ impl Port {
     pub fn dial(&mut self, address: SocketAddr) -> Result<LinkId> {
         // SAFETY: the port is open.
         self.new_link(LinkId::MAX, |link| unsafe { call!(self.table, dial(self.handle, &address.into(), link)) })
+    }
+
+    /// See [`Transport::dial_from`](crate::Transport::dial_from).
+    pub fn dial_from(&mut self, address: SocketAddr, from: SocketAddr) -> Result<LinkId> {
+        let (to, from) = (&address.into(), &from.into());
+        // SAFETY: the port is open.
+        self.new_link(LinkId::MAX, |link| unsafe { call!(self.table, dial_from(self.handle, to, from, link)) })
+            .map_err(or_lacks("the plugin cannot dial from a chosen local address; leave it unset, or use tcp"))
+    }
+
+    /// See [`Transport::local_address`](crate::Transport::local_address).
+    pub fn local_address(&mut self, link: LinkId) -> Result<SocketAddr> {
+        let mut address = SocketAddress::default();
+        // SAFETY: the port is open.
+        let status = unsafe { call!(self.table, local_address(self.handle, link, &mut address)) };
+        self.table.done(status).map_err(or_lacks("the plugin cannot tell a link's local socket address; tcp can"))?;
+        Ok(address.into())
     }
 
     fn new_link(&self, mut link: LinkId, make: impl FnOnce(*mut LinkId) -> Status) -> Result<LinkId> {
@@ -311,6 +328,11 @@ impl Drop for Port {
     fn drop(&mut self) {
         self.shut();
     }
+}
+
+/// Says what it is that a plugin lacks, and leaves other errors as they are.
+fn or_lacks(text: &'static str) -> impl Fn(Error) -> Error {
+    move |error| if error == Error::unsupported() { Code::Unsupported.because(text) } else { error }
 }
 
 /// See [`Port::sender`]. The default is always busy.

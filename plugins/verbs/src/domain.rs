@@ -23,7 +23,7 @@ impl<P: DataPath> Domain<P> {
         let paging = if registrar.pages_on_demand { DeviceFlags::ON_DEMAND } else { DeviceFlags::default() };
         let capabilities = capabilities(&site, &profile, &registrar);
         let mut device = Device::usable(name, Domain { site, registrar, options }, capabilities);
-        (device.flags, device.poll_ns) = (profile.flags | paging, POLL_NS);
+        (device.flags, device.poll_ns) = (profile.flags | paging | DeviceFlags::LOCAL_WRITE, POLL_NS);
         Ok(Some(device))
     }
 }

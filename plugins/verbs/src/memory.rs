@@ -129,6 +129,8 @@ impl Registrar {
     fn rights(&self, access: u32) -> u32 {
         let granted = [
             (Registration::READ, IBV_ACCESS_REMOTE_READ),
+            // Enough for a read's destination, except on iWARP, whose adapters are never opened.
+            (Registration::LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE),
             (Registration::WRITE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE),
             (Registration::ATOMIC, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC),
         ];

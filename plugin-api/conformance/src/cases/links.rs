@@ -134,3 +134,23 @@ pub(super) fn a_listener_accepts_dialled_links(rig: &mut Rig) -> Check {
     rig.send(far, 8, false)?;
     rig.drain()
 }
+
+pub(super) fn a_link_is_dialled_from_the_chosen_address(rig: &mut Rig) -> Check {
+    applies_if(rig.listens && !rig.device.flags.has(DeviceFlags::RELAYED), "it does not listen")?;
+    let (side, from) = (rig.far(), SocketAddr::from(([127, 0, 0, 2], 0)));
+    let bound = rig.sides[side].port()?.listen(1, (Ipv4Addr::LOCALHOST, 0).into())?;
+    let dialled = rig.sides[NEAR].port()?.dial_from(bound, from);
+    let is_lacking = dialled.as_ref().is_err_and(|error| error.code() == Code::Unsupported);
+    applies_if(!is_lacking, "it does not dial from a chosen address")?;
+    let (near, far) = rig.open_link(|_| dialled)?;
+    let seen = rig[far].accepted.as_ref().and_then(|(_, peer)| peer.parse::<SocketAddr>().ok());
+    require!(seen.is_some_and(|seen| seen.ip() == from.ip()), "a link from {from} was accepted from {seen:?}");
+    for (end, expected) in [(near, seen), (far, Some(bound))] {
+        let (port, link) = rig.port_of(end)?;
+        match port.local_address(link) {
+            Err(error) if error.code() == Code::Unsupported => {}
+            told => require!(told.as_ref().ok() == expected.as_ref(), "the end at {expected:?} is said to be {told:?}"),
+        }
+    }
+    Ok(())
+}

@@ -1,9 +1,9 @@
 //! Access to a peer's registered memory.
 
-use laneway_plugin_api::{Atomic, Capability, Class, Key, Operation, Registration};
+use laneway_plugin_api::{Atomic, Capability, Class, DeviceFlags, Key, Operation, Registration};
 
 use super::{size_near, sizes};
-use crate::report::{Check, require};
+use crate::report::{Check, applies_if, require};
 use crate::rig::{Memory, NEAR, Rig, pattern};
 
 /// Memory on the far side, with exactly these rights.
@@ -41,12 +41,29 @@ pub(super) fn gets_read_the_peer(rig: &mut Rig) -> Check {
 }
 
 pub(super) fn a_put_without_the_right_fails(rig: &mut Rig) -> Check {
+    put_is_denied(rig, Registration::READ)
+}
+
+pub(super) fn memory_for_gets_is_closed_to_puts(rig: &mut Rig) -> Check {
+    applies_if(rig.device.flags.has(DeviceFlags::LOCAL_WRITE), "it does not know the right to write locally")?;
+    let (claim, (near, _)) = (rig.claim(Operation::GET)?, rig.connect()?);
+    let length = size_near(&claim, 100);
+    let local = rig.buffer(NEAR, &Capability { flags: 0, ..claim }, length)?;
+    let local = rig.register(NEAR, local, Registration::LOCAL_WRITE)?;
+    let remote = region(rig, &claim, length, Registration::READ)?;
+    remote.write(&pattern(1, length));
+    rig.access(near, &claim, &local, &remote).and_then(|getting| rig.succeed(getting))?;
+    require!(local.read() == remote.read(), "a get into memory that only this side may write read other data");
+    put_is_denied(rig, Registration::LOCAL_WRITE)
+}
+
+fn put_is_denied(rig: &mut Rig, access: u32) -> Check {
     let (claim, (near, _)) = (rig.claim(Operation::PUT)?, rig.connect()?);
     let length = size_near(&claim, 100);
-    let (local, remote) = (rig.filled(NEAR, &claim, length)?, region(rig, &claim, length, Registration::READ)?);
+    let (local, remote) = (rig.filled(NEAR, &claim, length)?, region(rig, &claim, length, access)?);
     let (putting, flushing) = (rig.access(near, &claim, &local, &remote)?, rig.flush(near)?);
     let (put, flush) = (rig.outcome(putting)?, rig.outcome(flushing)?);
-    require!(remote.is_untouched(), "memory that is open only to reads was written");
+    require!(remote.is_untouched(), "memory that is not open to writes was written");
     require!(put.is_err() || flush.is_err(), "neither a denied put nor its flush failed");
     Ok(())
 }

@@ -26,15 +26,11 @@ impl Attempt {
 
     /// Starts on the next path, or fails with what went wrong on each.
     pub fn start_next(&mut self) -> Result<(Socket, SocketAddr)> {
-        while let Some(Path { to, from }) = self.untried.next() {
+        while let Some(path) = self.untried.next() {
             self.deadline = Instant::now() + self.timeout;
-            match Socket::connect(to, from) {
-                Ok(socket) => return Ok((socket, to)),
-                Err(cause @ (Errno::ADDRNOTAVAIL | Errno::ADDRINUSE)) => self.note(Code::Unreachable.because(format!(
-                    "cannot connect to {to}: {cause}; the interface has lost its address, or local ports have run \
-                     out: widen net.ipv4.ip_local_port_range"
-                ))),
-                Err(cause) => self.note(failure(Code::Unreachable, format_args!("connect to {to}"), cause)),
+            match start(path) {
+                Ok(socket) => return Ok((socket, path.to)),
+                Err(error) => self.note(error),
             }
         }
         Err(self.failures.take().unwrap_or_else(|| Code::Unreachable.because("the peer has no address")))
@@ -62,4 +58,35 @@ impl Attempt {
             None => error,
         });
     }
+}
+
+fn start(Path { to, from }: Path) -> Result<Socket> {
+    let failed = |cause| failure(Code::Unreachable, format_args!("connect to {to}"), cause);
+    let socket = Socket::new(to).map_err(failed)?;
+    if let Some(from) = from {
+        socket.bind(from).map_err(|cause| cannot_bind(from, cause))?;
+    }
+    socket.connect(to).map_err(|cause| match (cause, from) {
+        (Errno::ADDRNOTAVAIL | Errno::ADDRINUSE, Some(from)) if from.port() != 0 => cannot_bind(from, Errno::ADDRINUSE),
+        (Errno::ADDRNOTAVAIL | Errno::ADDRINUSE, _) => Code::Unreachable.because(format!(
+            "cannot connect to {to}: {cause}; the interface has lost its address, or local ports have run out: widen \
+             net.ipv4.ip_local_port_range"
+        )),
+        _ => failed(cause),
+    })?;
+    // The kernel lets a socket bind a broadcast or multicast address, and then connects from another.
+    let is_replaced = |from: &SocketAddr| socket.local_address().is_ok_and(|local| local.ip() != from.ip());
+    match from.filter(|from| !from.ip().to_canonical().is_unspecified() && is_replaced(from)) {
+        Some(from) => Err(cannot_bind(from, Errno::ADDRNOTAVAIL)),
+        None => Ok(socket),
+    }
+}
+
+fn cannot_bind(from: SocketAddr, cause: Errno) -> Error {
+    let why = match cause {
+        Errno::ADDRNOTAVAIL => "it is not an address of this host; use one that `ip address` lists",
+        Errno::ADDRINUSE => "it is in use; choose another port, or 0 for any",
+        _ => return failure(Code::Invalid, format_args!("connect from {from}"), cause),
+    };
+    Code::Invalid.because(format!("cannot connect from {from}: {why}"))
 }

@@ -24,7 +24,7 @@ pub use serve::{Served, Turn};
 use wire::Greeting;
 pub use wire::{MAX_BODY, MAX_FRAME, MAX_LIST};
 
-use crate::net::{Path, failure};
+use crate::net::{Path, canonical, failure};
 use crate::pool::Pool;
 use crate::sys::{Descriptor, Socket};
 
@@ -121,6 +121,11 @@ impl Link {
         if let Err(cause) = self.socket.tune(self.peer.ip()).and_then(|()| shared.keepalive.apply(&self.socket)) {
             self.fail(Code::LinkDown.while_doing(format_args!("set up the link to {}", self.peer), cause));
         }
+    }
+
+    pub fn local_address(&self) -> Result<SocketAddr> {
+        let address = self.socket.local_address();
+        address.map(canonical).map_err(|cause| Code::Failed.while_doing("read the link's local address", cause))
     }
 
     pub fn close(&mut self, graceful: bool) {

@@ -77,8 +77,16 @@ impl Scope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Path {
     pub to: SocketAddr,
-    /// The address to bind, unless the system is to choose.
-    pub from: Option<IpAddr>,
+    /// The address to bind, unless the system is to choose. Its port may be zero for any.
+    pub from: Option<SocketAddr>,
+}
+
+/// Turns an IPv4 address that a socket of both versions shows as IPv6 back into one.
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        ip @ IpAddr::V4(_) => SocketAddr::new(ip, address.port()),
+        IpAddr::V6(_) => address,
+    }
 }
 
 /// Refuses a link-local address that does not say which link.

@@ -32,7 +32,10 @@ pub fn paths(site: &Site, peer: &Address) -> Result<Vec<Path>> {
     let (mut found, mut reasons) = (Vec::new(), Vec::new());
     for to in candidates(site, peer)? {
         match check(site, &routes, to.ip(), is_neighbour.is_some()) {
-            Ok(from) => found.push(Path { to: site.socket_address(to.ip(), to.port()), from }),
+            Ok(from) => {
+                let from = from.map(|ip| site.socket_address(ip, 0));
+                found.push(Path { to: site.socket_address(to.ip(), to.port()), from });
+            }
             Err(reason) => reasons.push(reason),
         }
     }

@@ -9,7 +9,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use slab::Slab;
 
-use crate::net::{Site, failure, require_zone};
+use crate::net::{Site, canonical, failure, require_zone};
 use crate::sys::{Descriptor, Socket};
 
 /// Marks a name in the epoll set as a listener's key, not a link's number.
@@ -92,10 +92,7 @@ impl Listeners {
     pub fn accept(&mut self, key: usize, epoll: &Descriptor) -> Option<(u64, Socket, SocketAddr)> {
         let listener = self.all.get(key)?;
         match listener.socket.accept() {
-            Ok(Some((socket, SocketAddr::V6(peer)))) if peer.ip().to_ipv4_mapped().is_some() => {
-                Some((listener.name, socket, SocketAddr::new(peer.ip().to_canonical(), peer.port())))
-            }
-            Ok(accepted) => accepted.map(|(socket, peer)| (listener.name, socket, peer)),
+            Ok(accepted) => accepted.map(|(socket, peer)| (listener.name, socket, canonical(peer))),
             Err(cause) => {
                 self.pause(&failure(Code::Failed, "accept a link", cause), epoll);
                 None

@@ -84,6 +84,19 @@ impl Transport for TcpPort {
         self.start(vec![Path { to, from: None }], false)
     }
 
+    fn dial_from(&mut self, to: SocketAddr, from: SocketAddr) -> Result<LinkId> {
+        net::require_zone(to).and(net::require_zone(from))?;
+        if to.is_ipv4() != from.is_ipv4() {
+            let text = format!("cannot connect from {from} to {to}; give two addresses of one IP version");
+            return Err(Code::Invalid.because(text));
+        }
+        self.start(vec![Path { to, from: Some(from) }], false)
+    }
+
+    fn local_address(&mut self, id: LinkId) -> Result<SocketAddr> {
+        self.links.get(id)?.0.local_address()
+    }
+
     fn close(&mut self, id: LinkId, graceful: bool) {
         self.links.release();
         if let Ok((link, _)) = self.links.get(id) {

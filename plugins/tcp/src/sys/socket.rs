@@ -45,7 +45,8 @@ pub struct TcpInfo {
 }
 
 impl Socket {
-    fn new(address: SocketAddr) -> Result<Socket> {
+    /// A socket of the same IP version as `address`.
+    pub fn new(address: SocketAddr) -> Result<Socket> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         Descriptor::new(|| net::socket_with(family, SocketType::STREAM, FLAGS, None)).map(Socket)
     }
@@ -81,17 +82,19 @@ impl Socket {
         }
     }
 
+    /// Chooses where a connection will come from.
+    pub fn bind(&self, from: SocketAddr) -> Result<()> {
+        // Without the first, each link would take a local port for itself. The second frees a chosen one for reuse.
+        self.hint(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+        sockopt::set_socket_reuseaddr(self, from.port() != 0)?;
+        net::bind(self, &from)
+    }
+
     /// Starts to connect.
-    pub fn connect(to: SocketAddr, from: Option<IpAddr>) -> Result<Socket> {
-        let socket = Socket::new(to)?;
-        if let Some(from) = from {
-            // Without this, each link would take a local port for itself.
-            socket.hint(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
-            net::bind(&socket, &SocketAddr::new(from, 0))?;
-        }
-        match net::connect(&socket, &to) {
-            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(socket),
-            Err(error) => Err(error),
+    pub fn connect(&self, to: SocketAddr) -> Result<()> {
+        match net::connect(self, &to) {
+            Err(Errno::INPROGRESS | Errno::INTR) => Ok(()),
+            outcome => outcome,
         }
     }
 
