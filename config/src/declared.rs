@@ -62,7 +62,8 @@ pub(crate) const CORE: &[Core] = &[
     setting!("max_rails", "count", max_rails, values::rails, text,
         "The most devices that one transfer is striped over. At least 1."),
     setting!("unexpected_limit", "size", unexpected_limit, forms::size, show_size,
-        "The most bytes of unexpected messages that a worker holds."),
+        "The most bytes of unexpected messages that a worker holds. \
+         Under libucp it holds senders up only if it is set."),
     setting!("registration_cache", "size", registration_cache, forms::size, show_size,
         "The most bytes of memory that stay registered with adapters between transfers; 0 for none. \
          At most half of the locked-memory limit is used."),
@@ -73,7 +74,8 @@ pub(crate) const CORE: &[Core] = &[
     Core {
         name: "shared_key",
         kind: Secret::KIND,
-        help: "A secret of at least 16 bytes that listeners demand and dialling proves. It is never sent or printed.",
+        help: "A secret of at least 16 bytes that a listener and its diallers prove to each other. \
+               It is never sent or printed.",
         read: |settings, given| Secret::read(given).map(|key| settings.shared_key = key),
         show: |settings| if settings.shared_key.is_some() { Secret::HIDDEN } else { "none" }.into(),
     },

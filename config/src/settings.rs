@@ -160,7 +160,7 @@ impl Settings {
         self.close_timeout
     }
 
-    /// The secret that listeners demand and dialling proves: at least 16 bytes.
+    /// The secret that a listener and its diallers prove to each other: at least 16 bytes.
     pub fn shared_key(&self) -> Option<&[u8]> {
         self.shared_key.as_ref().map(|key| key.0.as_bytes())
     }

@@ -44,6 +44,11 @@ impl Contact {
         self.ports.iter().find(|port| port.index == index)
     }
 
+    /// What names one of this worker's channels at its peers. It is never zero.
+    pub fn origin(&self, channel: u32) -> u64 {
+        self.worker.wrapping_add(channel.into()).max(1)
+    }
+
     /// Whether a peer's contact stays within the limits, with names that are fit to print.
     pub fn is_sane(&self) -> bool {
         self.worker != 0

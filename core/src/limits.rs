@@ -1,5 +1,14 @@
 //! The process's limits on resources.
 
+/// A bound of the core's own. A simulation may shrink it.
+pub(crate) fn bound(usual: u64) -> u64 {
+    #[cfg(feature = "simulation")]
+    if crate::simulation::is_tight() {
+        return usual >> 12;
+    }
+    usual
+}
+
 /// The most descriptors that it may open.
 pub(crate) fn descriptors() -> Option<u64> {
     soft(libc::RLIMIT_NOFILE as _)

@@ -20,6 +20,7 @@ thread_local! {
     static SEED: Cell<Option<u64>> = const { Cell::new(None) };
     static TIME: Cell<Time> = const { Cell::new(0) };
     static SECRETS: Cell<u64> = const { Cell::new(0) };
+static IS_TIGHT: Cell<bool> = const { Cell::new(false) };
 }
 
 /// While it lives, what the core does on this thread follows from the seed and the calls.
@@ -32,6 +33,16 @@ impl Simulation {
         TIME.set(1000 * MILLISECOND);
         SECRETS.set(0);
         Simulation(PhantomData)
+    }
+
+    /// Shrinks the bounds on what a peer can have a worker hold, so that a short run reaches them.
+    pub fn tighten_bounds(&self) {
+        IS_TIGHT.set(true);
+    }
+
+    /// What a worker holds against its `unexpected_limit`.
+    pub fn held_by(&self, worker: &crate::Worker) -> u64 {
+        worker.held()
     }
 
     /// Lets time pass.
@@ -48,7 +59,12 @@ impl Simulation {
 impl Drop for Simulation {
     fn drop(&mut self) {
         SEED.set(None);
+        IS_TIGHT.set(false);
     }
+}
+
+pub(crate) fn is_tight() -> bool {
+    IS_TIGHT.get()
 }
 
 pub(crate) fn now() -> Option<Time> {

@@ -143,7 +143,7 @@ fn assert_damage_is_named(valid: &[u8], read: impl Fn(&[u8]) -> Option<Error>) {
     }
     let mut future = valid.to_vec();
     future[3] = 77;
-    assert_matches!(read(&future), Some(Error::Malformed(text)) if text.contains("version 77") && text.contains("version 1"));
+    assert_matches!(read(&future), Some(Error::Malformed(text)) if text.contains("version 77") && text.contains(&format!("version {}", valid[3])));
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! The public API on the real plugins, within one process.
 
 mod active;
+mod bounds;
 mod cancel;
+mod causes;
 mod closing;
 mod connecting;
 mod layouts;

@@ -154,7 +154,50 @@ fn a_mapped_target_need_never_poll() {
     assert_same(&contents(&region), &expected);
     assert_same(&bytes(finish!([&a], out.get(&remote, 0, vec![0; LARGE]))), &expected);
     drop(region);
-    finish!([&a], out.put(&remote, 0, vec![1; LARGE])).unwrap();
+    assert_matches!(error(finish!([&a], out.put(&remote, 0, vec![1; LARGE]))), Error::Denied(_));
+}
+
+#[test]
+fn every_access_to_a_region_that_was_dropped_fails_however_it_was_backed() {
+    for (pair, backing) in BACKINGS.into_iter().flat_map(|it| pairs(TRANSPORTS).map(move |pair| (pair, it))) {
+        let (out, (region, remote)) = (pair.out(), pair.region(backing, 4096, Access::ALL));
+        region.write(0, b"stale").unwrap();
+        drop(region);
+        assert_matches!(error(end!(pair, out.get(&remote, 0, vec![0; 8]))), Error::Denied(_));
+        assert_matches!(error(end!(pair, out.get_list(&remote, &[0..1, 2..3], vec![0; 2]))), Error::Denied(_));
+        assert_matches!(error(end!(pair, out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64)))), Error::Denied(_));
+        end!(pair, out.flush()).unwrap();
+
+        // Nobody looks at these, so the flush has to tell.
+        let unobserved: [&dyn Fn(); 6] = [
+            &|| out.put(&remote, 8, "8 bytes.").detach(),
+            &|| out.put_notify(&remote, 8, "new", 5).detach(),
+            &|| out.atomic(&remote, 0, AtomicOp::Add(1_u64)).detach(),
+            &|| out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64)).detach(),
+            &|| out.get(&remote, 0, vec![0; 8]).detach(),
+            &|| out.get(&remote, 4096, vec![0; 8]).detach(),
+        ];
+        for (start, is_by_worker) in unobserved.into_iter().flat_map(|start| [(start, false), (start, true)]) {
+            start();
+            let flush = if is_by_worker { pair.sender.flush() } else { out.flush() };
+            assert_matches!(error(end!(pair, flush)), Error::Denied(_));
+            end!(pair, out.flush()).unwrap();
+        }
+    }
+}
+
+#[test]
+fn threads_may_read_and_write_a_region_while_it_is_sent() {
+    let pair = Pair::new(MM);
+    let (region, _) = pair.region(Backing::Registered, 64, Access::NONE);
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..10_000).for_each(|round| region.write(0, &[round as u8 % 2; 64]).unwrap()));
+        for _ in 0..1000 {
+            pair.out().send(1, region.slice(0..64).unwrap()).detach();
+            let received = bytes(end!(pair, pair.back().receive(1, vec![9; 64])));
+            assert!(received.into_iter().chain(contents(&region)).all(|byte| byte < 2));
+        }
+    });
 }
 
 #[test]

@@ -50,6 +50,23 @@ fn only_a_receive_that_nothing_has_matched_is_retracted() {
 }
 
 #[test]
+fn a_retracted_receive_that_is_still_held_ends_as_cancelled() {
+    let worker = worker(TCP);
+    let receive = worker.receive(1, vec![7; 8]);
+    assert!(worker.retract(receive.id()));
+    let failed = receive.wait().unwrap_err();
+    assert_eq!((failed.error, failed.buffer), (Error::Cancelled, vec![7; 8]));
+}
+
+#[test]
+fn the_id_of_a_request_means_nothing_to_another_worker() {
+    let (a, b) = strangers(TCP);
+    let (of_a, of_b) = (a.receive(1, ()), b.receive(1, ()));
+    b.cancel(of_a.id());
+    assert!(!b.retract(of_a.id()) && !of_a.is_done() && !of_b.is_done());
+}
+
+#[test]
 fn one_handler_takes_the_active_messages_of_every_id_in_order() {
     for pair in pairs(TRANSPORTS) {
         let (ids, mut seen) = ([4, 9, 4, 70_000], Vec::new());

@@ -66,10 +66,12 @@ fn record_welcome(server: &Worker, listener: &Listener) -> Vec<u8> {
     welcome
 }
 
-fn with_future_version(handshake: &[u8], place: usize) -> Vec<u8> {
+/// Also gives the version that it had.
+fn with_future_version(handshake: &[u8], place: usize) -> (Vec<u8>, String) {
     let mut changed = handshake.to_vec();
-    assert_eq!(std::mem::replace(&mut changed[place], FUTURE), 1);
-    changed
+    let present = std::mem::replace(&mut changed[place], FUTURE);
+    assert!((1..10).contains(&present));
+    (changed, format!("version {present}"))
 }
 
 /// Every way to cut its data short within a frame that is still well formed.
@@ -108,9 +110,10 @@ fn dial_error(dialer: &Worker, answer: &[u8]) -> Error {
 fn a_hello_from_a_future_version_is_answered_with_both_versions() {
     let server = worker(TCP);
     let listener = server.listen("127.0.0.1:0").unwrap();
-    let answer = read_to_end(&server, &mut play(&listener, &with_future_version(&record_hello(), WIRE_VERSION)));
+    let (hello, present) = with_future_version(&record_hello(), WIRE_VERSION);
+    let answer = read_to_end(&server, &mut play(&listener, &hello));
     assert!(listener.try_next().is_none());
-    assert_says(dial_error(&worker(TCP), &answer), &["version 77", "version 1"]);
+    assert_says(dial_error(&worker(TCP), &answer), &["version 77", &present]);
 }
 
 #[test]
@@ -134,7 +137,8 @@ fn a_dial_answered_by_a_future_version_fails_naming_both() {
     let server = worker(TCP);
     let welcome = record_welcome(&server, &server.listen("127.0.0.1:0").unwrap());
     for place in [WIRE_VERSION, TRANSPORT_VERSION] {
-        assert_says(dial_error(&worker(TCP), &with_future_version(&welcome, place)), &["version 77", "version 1"]);
+        let (welcome, present) = with_future_version(&welcome, place);
+        assert_says(dial_error(&worker(TCP), &welcome), &["version 77", &present]);
     }
 }
 

@@ -3,6 +3,7 @@
 mod confinement;
 mod exits;
 mod footprint;
+mod greed;
 mod guests;
 mod handshakes;
 mod hosts;
@@ -11,6 +12,7 @@ mod kills;
 mod networks;
 mod patience;
 mod plugins;
+mod referrals;
 mod regions;
 mod rig;
 mod rights;

@@ -60,6 +60,27 @@ fn a_listener_with_a_key_admits_only_its_holders() {
 }
 
 #[test]
+fn a_dialler_with_a_key_tells_nothing_to_a_listener_that_cannot_prove_it() {
+    let (client, keyless) = (holder(KEY), worker(TCP));
+    let listener = keyless.listen("127.0.0.1:0").unwrap();
+    let refused = finish!([&client, &keyless], client.dial(&listener.address().to_string(), &[]).unwrap().connected());
+    assert_says(refused.unwrap_err().error, &["the listener has no `shared_key`"]);
+    assert!(listener.try_next().is_none());
+
+    // An impostor plays back all that a true listener once said.
+    let server = holder(KEY);
+    let [_, recording] = overhear(&client, &server, &server.listen("127.0.0.1:0").unwrap());
+    let impostor = TcpListener::bind("127.0.0.1:0").unwrap();
+    let connected = client.dial(&impostor.local_addr().unwrap().to_string(), b"private").unwrap().connected();
+    let mut socket = impostor.accept().unwrap().0;
+    socket.write_all(&recording).unwrap();
+    let heard = read_to_end(&client, &mut socket);
+    assert_says(finish!([&client], connected).unwrap_err().error, &["differs"]);
+    let secret = &client.address().to_bytes()[14..22];
+    assert!(!heard.windows(7).any(|it| it == b"private" || it == &secret[..7]));
+}
+
+#[test]
 fn the_key_never_crosses_the_wire_and_a_recording_opens_nothing() {
     let (client, server) = (holder(KEY), holder(KEY));
     let listener = server.listen("127.0.0.1:0").unwrap();

@@ -1,7 +1,7 @@
 //! What an RDMA adapter adds: accesses that need no polling target, its own atomics, and set-up over another network.
 
 use laneway::{Access, AtomicOp, Error, Raw};
-use laneway_plugin_api::Code;
+use laneway_plugin_api::{Code, DeviceFlags, Operation, Registration};
 use laneway_sim::{Call, Fault, Spec};
 use laneway_testing::pair::step_until;
 
@@ -35,6 +35,24 @@ fn puts_gets_and_flushes_need_no_polling_target() {
             }
         });
     }
+}
+
+#[test]
+fn what_an_adapter_only_gets_into_is_not_opened_to_the_peer() {
+    let mut spec = Spec::rdma();
+    spec.transport[0].flags = spec.transport[0].flags | DeviceFlags::LOCAL_WRITE;
+    spec.transport[0].capabilities.retain(|it| it.operation != Operation::PUT);
+    with_rig(spec, &[], |rig| {
+        let ([out, back], sink) = (rig.connected(), vec![0; 1 << 20]);
+        let (first, mut rights) = (sink.as_ptr(), 0);
+        let (send, receive) = (out.send(1, noise(1, 1 << 20).to_vec()), back.receive(1, sink));
+        rig.until(|| {
+            rights |= rig.world.rights_at(first);
+            send.is_done() && receive.is_done()
+        });
+        assert_eq!(rights, Registration::LOCAL_WRITE);
+        assert_same(&receive.wait().unwrap().buffer, noise(1, 1 << 20), "received");
+    });
 }
 
 #[test]

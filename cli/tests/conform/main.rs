@@ -154,7 +154,7 @@ fn what_a_plugin_prints_changes_no_verdict() {
 
 #[test]
 fn a_table_of_another_version_or_layout_is_refused() {
-    with_fault("unix", "NEWER_MAJOR", "").assert_fails(1, "ABI version 2.0 and this host has version 1");
+    with_fault("unix", "NEWER_MAJOR", "").assert_fails(1, "ABI version 2.1 and this host has version 1");
     with_fault("unix", "SHIFTED_TABLE", "").assert_fails(1, "laid out differently");
     with_fault("unix", "MISSING_FUNCTION", "").assert_fails(1, "lacks commit");
 }

@@ -39,7 +39,7 @@ pub(super) struct Notices {
 impl State {
     fn tell(&self, peer: Endpoint, notice: &Notice) {
         if let Ok(bytes) = postcard::to_allocvec(notice) {
-            peer.send_library(self.id, bytes).timeout(NOTICE_PATIENCE).detach();
+            peer.send_in_group(self.id, self.id, bytes).timeout(NOTICE_PATIENCE).detach();
         }
     }
 
@@ -109,6 +109,7 @@ impl State {
             self.runs[at].under_way().for_each(|(_, request)| site.worker.cancel(request));
             self.advance(site, at);
         }
+        site.worker.retire_group(self.id);
         // A subscriber that panics must not unwind through a step.
         drop(catch_unwind(AssertUnwindSafe(|| tracing::error!("a group has failed on rank {}: {error}", self.rank))));
     }
@@ -132,6 +133,7 @@ impl State {
         self.runs.iter_mut().for_each(|run| run.scratch.free());
         if self.failure.is_some() || self.notices.left_after.is_some() || self.peers.len() == 1 {
             site.worker.cancel(self.notices.listener);
+            site.worker.retire_group(self.id);
         }
     }
 }

@@ -90,7 +90,7 @@ impl State {
     fn take_steps(&mut self, site: Site, at: usize) -> bool {
         let Run { stage, program: Some(program), cursor, .. } = &mut self.runs[at] else { return false };
         if *stage == Stage::Running {
-            let mut setting = Setting { site, peers: &mut self.peers, program, rank: self.rank, at };
+            let mut setting = Setting { site, peers: &mut self.peers, program, group: self.id, rank: self.rank, at };
             while let Some(step) = program.schedule.steps.get(cursor.next).filter(|it| it.after & cursor.busy == 0) {
                 if cursor.stop(&step.action).is_some_and(|flag| !flag.is_raised()) {
                     return false;

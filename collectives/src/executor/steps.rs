@@ -42,6 +42,7 @@ pub(super) struct Setting<'a> {
     pub site: Site<'a>,
     pub peers: &'a mut Peers,
     pub program: &'a Program,
+    pub group: u64,
     pub rank: usize,
     /// Which run it is.
     pub at: usize,
@@ -131,7 +132,11 @@ impl Cursor {
     #[inline(never)]
     fn send(&mut self, setting: &mut Setting, to: usize, from: Span) -> Stepped {
         let peer = setting.peers.endpoint(setting.site.worker, to)?;
-        self.follow(setting, from, peer.send_library(self.tag_from(setting.rank), self.raw(setting, from)))
+        self.follow(
+            setting,
+            from,
+            peer.send_in_group(setting.group, self.tag_from(setting.rank), self.raw(setting, from)),
+        )
     }
 
     #[inline(never)]

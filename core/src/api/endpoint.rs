@@ -27,10 +27,21 @@ impl<'w> Endpoint<'w> {
         self.id
     }
 
+    #[inline(always)]
+    fn for_messages(self) -> (EndpointId, bool) {
+        (self.id, false)
+    }
+
+    #[inline(always)]
+    fn for_accesses(self) -> (EndpointId, bool) {
+        (self.id, true)
+    }
+
     /// Sends a tagged message. A large one completes only once it has been received.
     #[inline(always)]
     pub fn send<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(
+        self.worker.start_on(
+            self.for_messages(),
             buffer,
             false,
             #[inline(always)]
@@ -50,7 +61,8 @@ impl<'w> Endpoint<'w> {
 
     /// Sends a tagged message that completes only once a receive or a claim has matched it.
     pub fn send_synchronous<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |engine, data| engine.send_synchronous(self.id, tag, data))
+        self.worker
+            .start_on(self.for_messages(), buffer, false, |engine, data| engine.send_synchronous(self.id, tag, data))
     }
 
     /// Receives a tagged message from this peer alone, and fails if the peer dies or closes first.
@@ -79,7 +91,8 @@ impl<'w> Endpoint<'w> {
     /// Sends an active message to the peer's [handler](Worker::set_handler) `id`. The header, at most 1 MiB, is copied.
     #[inline(always)]
     pub fn send_active<B: Source>(self, id: u32, header: &[u8], payload: B) -> Request<'w, B> {
-        self.worker.start(
+        self.worker.start_on(
+            self.for_messages(),
             payload,
             false,
             #[inline(always)]
@@ -90,7 +103,8 @@ impl<'w> Endpoint<'w> {
     /// Appends to the endpoint's byte stream.
     #[inline(always)]
     pub fn write<B: Source>(self, buffer: B) -> Request<'w, B> {
-        self.worker.start(
+        self.worker.start_on(
+            self.for_messages(),
             buffer,
             false,
             #[inline(always)]
@@ -131,7 +145,8 @@ impl<'w> Endpoint<'w> {
     /// data is in place, or that the key was revoked.
     #[inline(always)]
     pub fn put<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(
+        self.worker.start_on(
+            self.for_accesses(),
             buffer,
             false,
             #[inline(always)]
@@ -144,14 +159,14 @@ impl<'w> Endpoint<'w> {
     /// Such messages count against the peer's `unexpected_limit`, which 65,536 of them may exceed. Past that, the peer
     /// refuses one that no receive waits for, and the put or the next flush fails.
     pub fn put_notify<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B, tag: u64) -> Request<'w, B> {
-        self.worker.start(buffer, false, |engine, data| {
+        self.worker.start_on(self.for_accesses(), buffer, false, |engine, data| {
             engine.put_list(self.id, &region.0, &[(offset, data.length as u64)], data, Some(tag))
         })
     }
 
     /// Puts a buffer across up to 65,536 ranges of the region, which together are as long as it.
     pub fn put_list<B: Source>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |engine, data| match pieces(ranges) {
+        self.worker.start_on(self.for_accesses(), buffer, false, |engine, data| match pieces(ranges) {
             Ok(pieces) => engine.put_list(self.id, &region.0, &pieces, data, None),
             Err(error) => engine.refuse(error),
         })
@@ -160,7 +175,8 @@ impl<'w> Endpoint<'w> {
     /// Fills a buffer from the peer's region.
     #[inline(always)]
     pub fn get<B: Sink>(self, region: &RemoteRegion, offset: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(
+        self.worker.start_on(
+            self.for_accesses(),
             buffer,
             true,
             #[inline(always)]
@@ -170,7 +186,7 @@ impl<'w> Endpoint<'w> {
 
     /// Fills a buffer from up to 65,536 ranges of the region, which together are as long as it.
     pub fn get_list<B: Sink>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, true, |engine, sink| match pieces(ranges) {
+        self.worker.start_on(self.for_accesses(), buffer, true, |engine, sink| match pieces(ranges) {
             Ok(pieces) => engine.get_list(self.id, &region.0, &pieces, sink),
             Err(error) => engine.refuse(error),
         })
@@ -179,7 +195,8 @@ impl<'w> Endpoint<'w> {
     /// Applies an atomic to an aligned word of the region. Like a put, it is known to be done after a flush.
     #[inline(always)]
     pub fn atomic<W: Word>(self, region: &RemoteRegion, offset: u64, operation: AtomicOp<W>) -> Request<'w, ()> {
-        self.worker.start(
+        self.worker.start_on(
+            self.for_accesses(),
             (),
             false,
             #[inline(always)]
@@ -190,7 +207,8 @@ impl<'w> Endpoint<'w> {
     /// Applies an atomic, and completes with the word's old [value](crate::Completed::value).
     #[inline(always)]
     pub fn fetch_atomic<W: Word>(self, region: &RemoteRegion, offset: u64, operation: AtomicOp<W>) -> Request<'w, ()> {
-        self.worker.start(
+        self.worker.start_on(
+            self.for_accesses(),
             (),
             false,
             #[inline(always)]
@@ -206,9 +224,10 @@ impl<'w> Endpoint<'w> {
     }
 
     /// Completes once earlier puts, gets and atomics have taken effect and earlier messages have reached the peer's
-    /// worker. It does not wait for a message to be matched. It reports the first put or atomic that failed there.
+    /// worker. It does not wait for a message to be matched. It reports the first put or atomic that failed
+    /// there, and the first failure of any request on it that was dropped or detached.
     pub fn flush(self) -> Request<'w, ()> {
-        self.worker.start((), false, |engine, _| engine.flush(self.id))
+        self.worker.start_on(self.for_messages(), (), false, |engine, _| engine.flush(self.id))
     }
 
     /// Completes once the endpoint has its lanes, and fails if it cannot get them. Nothing needs to wait for this.
@@ -221,12 +240,13 @@ impl<'w> Endpoint<'w> {
         self.worker.start((), true, |engine, _| engine.await_loss(self.id))
     }
 
-    /// Closes the endpoint, and completes once its operations have. Receives that name it fail at once.
+    /// Closes the endpoint, and completes once its operations have, and what they sent no longer depends on this process.
+    /// Receives that name it fail at once.
     ///
     /// The peer's receives from this side then fail with [`Error::PeerClosed`]. The peer can go on sending, unless
     /// the two met through a listener.
     pub fn close(self) -> Request<'w, ()> {
-        self.worker.start((), false, |engine, _| engine.close(self.id))
+        self.worker.start((), false, |engine, _| engine.close(self.id, None))
     }
 
     /// Closes the endpoint at once. Its requests fail with [`Error::Closed`], and the peer's with [`Error::PeerLost`].

@@ -1,7 +1,7 @@
 //! Giving active messages to their handlers, in order. A handler that makes progress is never entered again.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::{Message, Worker};
 use crate::Map;
@@ -17,17 +17,38 @@ struct Inbox {
     is_running: bool,
     /// The running handler has been replaced or removed, and is not to be put back.
     is_replaced: bool,
-    /// Messages that found no handler, or found it running.
-    backlog: VecDeque<Box<Arrival>>,
+    /// Messages that found no handler, or found it running, each with its place in the order of arrival.
+    backlog: VecDeque<(u64, Box<Arrival>)>,
 }
 
 #[derive(Default)]
 pub(super) struct Handlers {
     inboxes: RefCell<Map<u64, Inbox>>,
-    /// Ids whose backlog may have a handler to go to.
-    reopened: RefCell<Vec<u64>>,
-    /// Counts changes to inboxes, so that a run of messages need not look at its own after each.
+    /// The ids whose backlog may have a handler to go to, by the place of its first message.
+    ready: RefCell<BTreeMap<u64, u64>>,
+    has_ready: Cell<bool>,
+    /// Counts changes to inboxes, so that a run of messages need not look at its own after each. It also numbers the
+    /// messages that have to wait.
     changes: Cell<u64>,
+}
+
+impl Handlers {
+    #[inline(always)]
+    pub fn has_ready(&self) -> bool {
+        self.has_ready.get()
+    }
+
+    fn change(&self) -> u64 {
+        self.changes.replace(self.changes.get() + 1)
+    }
+
+    /// Lists an inbox whose handler is free, if it has a backlog.
+    fn offer(&self, id: u64, inbox: &Inbox) {
+        if let Some(&(place, _)) = inbox.backlog.front() {
+            self.ready.borrow_mut().insert(place, id);
+            self.has_ready.set(true);
+        }
+    }
 }
 
 /// A handler out of its inbox. It goes back even if it panics.
@@ -41,21 +62,23 @@ impl Running<'_> {
     #[inline(always)]
     fn call(&mut self, arrival: Box<Arrival>) {
         if let Some(handler) = &mut self.handler {
-            handler(self.worker, Message::new(self.worker, arrival));
+            handler(self.worker, self.worker.hand_over(arrival));
         }
     }
 }
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
-        if let Some(inbox) = self.worker.handlers.inboxes.borrow_mut().get_mut(&self.id) {
+        let handlers = &self.worker.handlers;
+        if let Some(inbox) = handlers.inboxes.borrow_mut().get_mut(&self.id) {
             inbox.is_running = false;
             if !std::mem::take(&mut inbox.is_replaced) {
                 inbox.handler = self.handler.take();
             }
+            handlers.offer(self.id, inbox);
         }
         if std::thread::panicking() {
-            self.worker.reopen(self.id);
+            self.worker.mailbox.knock();
         }
     }
 }
@@ -67,56 +90,56 @@ impl Worker {
         let _earlier = std::mem::replace(&mut inbox.handler, handler);
         inbox.is_replaced = inbox.is_running;
         if !inbox.backlog.is_empty() {
-            self.reopen(id.into());
+            self.handlers.offer(id.into(), inbox);
+            self.mailbox.knock();
         }
-        self.handlers.changes.update(|changes| changes + 1);
+        self.handlers.change();
         // Dropping the earlier handler runs user code.
         drop(inboxes);
     }
 
-    fn reopen(&self, id: u64) {
-        self.handlers.reopened.borrow_mut().push(id);
-        self.mailbox.knock();
-    }
-
+    /// Handles the messages that have waited and now can be, oldest first.
+    #[cold]
     pub(super) fn handle_backlogs(&self) {
-        let reopened = self.handlers.reopened.borrow().len();
-        for _ in 0..reopened {
-            let Some(id) = self.handlers.reopened.borrow_mut().pop() else { break };
-            self.handle_active(id, &mut 0);
+        loop {
+            let Some((place, id)) = self.handlers.ready.borrow_mut().pop_first() else {
+                return self.handlers.has_ready.set(false);
+            };
+            let mut inboxes = self.handlers.inboxes.borrow_mut();
+            let is_next = |inbox: &&mut Inbox| inbox.backlog.front().is_some_and(|&(first, _)| first == place);
+            if let Some(inbox) = inboxes.get_mut(&id).filter(is_next)
+                && let Some(mut running) = self.check_out(id, inbox)
+                && let Some((_, arrival)) = inbox.backlog.pop_front()
+            {
+                drop(inboxes);
+                running.call(arrival);
+            }
         }
     }
 
-    /// Takes an id's handler out, with the oldest message of its backlog.
-    fn check_out(&self, id: u64) -> Option<(Running<'_>, Option<Box<Arrival>>)> {
-        let mut inboxes = self.handlers.inboxes.borrow_mut();
-        let inbox = inboxes.get_mut(&id).filter(|inbox| inbox.handler.is_some() && !inbox.is_running)?;
+    /// Takes an inbox's handler out, if it has one that is free.
+    fn check_out(&self, id: u64, inbox: &mut Inbox) -> Option<Running<'_>> {
+        let handler = inbox.handler.take_if(|_| !inbox.is_running)?;
         inbox.is_running = true;
-        Some((Running { worker: self, id, handler: inbox.handler.take() }, inbox.backlog.pop_front()))
+        Some(Running { worker: self, id, handler: Some(handler) })
     }
 
-    /// Handles an id's backlog, and then the engine's next messages while they have this id and any are `due`.
-    pub(super) fn handle_active(&self, id: u64, due: &mut usize) {
-        while let Some((mut running, oldest)) = self.check_out(id) {
-            if let Some(arrival) = oldest {
-                let arrival = self.engine().hand_over_active(arrival);
-                running.call(arrival);
-                continue;
+    /// Handles a message, and then the engine's next upcalls while they are messages with its id and any are `due`.
+    pub(super) fn handle_active(&self, arrival: Box<Arrival>, due: &mut usize) {
+        let (id, mut inboxes) = (arrival.word, self.handlers.inboxes.borrow_mut());
+        let inbox = inboxes.entry(id).or_default();
+        let Some(mut running) = self.check_out(id, inbox) else {
+            return inbox.backlog.push_back((self.handlers.change(), arrival));
+        };
+        drop(inboxes);
+        let (changes, mut arrival) = (self.handlers.changes.get(), arrival);
+        loop {
+            running.call(arrival);
+            if *due == 0 || self.handlers.changes.get() != changes {
+                return;
             }
-            let changes = self.handlers.changes.get();
-            while self.handlers.changes.get() == changes {
-                let mut engine = self.engine();
-                let Some(arrival) = (*due > 0).then(|| engine.next_active(id)).flatten() else { return };
-                let arrival = engine.hand_over_active(arrival);
-                drop(engine);
-                *due -= 1;
-                running.call(arrival);
-            }
-        }
-        while let Some(arrival) = (*due > 0).then(|| self.engine().next_active(id)).flatten() {
-            *due -= 1;
-            self.handlers.inboxes.borrow_mut().entry(id).or_default().backlog.push_back(arrival);
-            self.handlers.changes.update(|changes| changes + 1);
+            let Some(next) = self.engine().next_active(id) else { return };
+            (arrival, *due) = (next, *due - 1);
         }
     }
 }

@@ -18,6 +18,13 @@ impl<'w> Endpoint<'w> {
         )
     }
 
+    /// The same for a message of a group, which its receiver can [retire](Worker::retire_group).
+    #[doc(hidden)]
+    #[inline]
+    pub fn send_in_group<B: Source>(self, group: u64, tag: u64, buffer: B) -> Request<'w, B> {
+        self.worker.start(buffer, false, |engine, data| engine.send_in_group(self.id, group, tag, data))
+    }
+
     /// Like [`Endpoint::receive`], for what [`Endpoint::send_library`] sent.
     #[inline]
     pub fn receive_library<B: Sink>(self, tag: u64, buffer: B) -> Request<'w, B> {
@@ -31,6 +38,13 @@ impl<'w> Endpoint<'w> {
 }
 
 impl Worker {
+    /// Drops a group's messages that no receive waits for, now and as they come.
+    #[doc(hidden)]
+    pub fn retire_group(&self, group: u64) {
+        self.engine().retire_group(group);
+        self.disturb();
+    }
+
     /// Like [`Worker::receive`], for what [`Endpoint::send_library`] sent.
     pub fn receive_library<B: Sink>(&self, tag: u64, buffer: B) -> Request<'_, B> {
         self.start(buffer, true, |engine, sink| Started::from(engine.receive(Tags::Library, tag.into(), None, sink)))

@@ -22,7 +22,7 @@ impl Worker {
     /// Each call makes a new endpoint.
     pub fn dial(&self, address: &str, private_data: &[u8]) -> Result<Endpoint<'_>> {
         let addresses = resolve(address)?;
-        let id = self.engine().dial(addresses, private_data)?;
+        let id = self.engine().dial(addresses, None, private_data)?;
         self.disturb();
         Ok(self.endpoint(id))
     }
@@ -114,6 +114,12 @@ impl<'w> Incoming<'w> {
         self.knock.as_ref().map_or("", |knock| &knock.from)
     }
 
+    /// The socket address here that it came to, if its transport tells.
+    #[doc(hidden)]
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.knock.as_ref()?.to
+    }
+
     /// What the peer passed to [`Worker::dial`].
     pub fn private_data(&self) -> &[u8] {
         self.knock.as_ref().map_or(&[], Knock::private_data)
@@ -127,8 +133,7 @@ impl<'w> Incoming<'w> {
     }
 
     /// Accepts it on any worker, so that one listener can feed many. The listener's worker has no more part in it.
-    ///
-    /// On another worker, the endpoint fails unless the peer polls within the setting `handshake_timeout`.
+
     pub fn accept_on(mut self, worker: &Worker) -> Result<Endpoint<'_>> {
         if std::ptr::eq(worker, self.worker) {
             return Ok(worker.endpoint(self.accept(&[])?.id()));

@@ -75,8 +75,15 @@ impl<'w> Message<'w> {
         self.worker.start(buffer, true, |engine, sink| Started::from(engine.receive_claimed(self.arrival.take(), sink)))
     }
 
+    /// Counts it against `unexpected_limit` again, for a binding that holds it until it has a handler.
+    #[doc(hidden)]
+    pub fn charge(&mut self) {
+        self.worker.engine().charge(&mut self.arrival);
+    }
+
     /// Frees it from its borrow of the worker, so that a handler can put it aside.
     pub fn keep(mut self) -> KeptMessage {
+        self.worker.engine().uncharge(&mut self.arrival);
         KeptMessage { mailbox: self.worker.mailbox.clone(), arrival: self.arrival.take() }
     }
 }

@@ -1,5 +1,6 @@
 //! The safe API. It owns the engine, and runs handlers, callbacks and wakers with no borrow of it held.
 
+mod bindings;
 mod buffer;
 mod datatype;
 mod device;

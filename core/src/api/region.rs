@@ -10,7 +10,7 @@ use laneway_plugin_api::{Class, Operation, Span};
 use super::buffer::sealed::Buffer;
 use super::{Sink, Source};
 use crate::engine::Remote;
-use crate::memory::{Adapters, Backing, Data, Exposed, Key, Mapping, copy};
+use crate::memory::{Adapters, Backing, Data, Exposed, Key, RegionMapping, copy_shared};
 use crate::planner::DeviceModel;
 use crate::wire::Bytes;
 use crate::{Access, AtomicOp, Context, Error, Result};
@@ -109,16 +109,18 @@ impl Context {
     /// Reads a peer's [key](Region::key), and maps its region if that is possible.
     pub fn open_remote(&self, key: &[u8]) -> Result<RemoteRegion> {
         let key: Key = Key::SEAL.open(key)?;
-        let mapping = key.mappable.as_ref().filter(|_| key.class.is_host()).and_then(|(plugin, bytes)| {
-            let able = self
-                .0
-                .devices
-                .iter()
-                .filter(|it| it.model.plugin == *plugin && it.model.on_host(Operation::MAP).is_some());
-            let mut mapped = able.map(|device| Mapping::new(&device.domain, bytes, key.length));
-            mapped
-                .find_map(|mapped| mapped.inspect_err(|error| tracing::debug!("a region is not mapped: {error}")).ok())
-        });
+        let mapping =
+            key.mappable.as_ref().filter(|_| key.class.is_host() && key.access != 0).and_then(|(plugin, bytes)| {
+                let able = self
+                    .0
+                    .devices
+                    .iter()
+                    .filter(|it| it.model.plugin == *plugin && it.model.on_host(Operation::MAP).is_some());
+                let mut mapped = able.map(|device| RegionMapping::new(&device.domain, bytes, &key));
+                mapped.find_map(|mapped| {
+                    mapped.inspect_err(|error| tracing::debug!("a region is not mapped: {error}")).ok()
+                })
+            });
         Ok(RemoteRegion(Remote { key, mapping: mapping.map(Arc::new) }))
     }
 }
@@ -174,7 +176,7 @@ impl Region {
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let from = self.locate_on_host(offset, into.len())?;
         // SAFETY: the range was checked, and the region is held.
-        unsafe { copy(from, into.as_mut_ptr(), into.len()) };
+        unsafe { copy_shared(from, into.as_mut_ptr(), into.len()) };
         fence(Ordering::Acquire);
         Ok(())
     }
@@ -184,7 +186,7 @@ impl Region {
         let to = self.locate_on_host(offset, from.len())?;
         fence(Ordering::Release);
         // SAFETY: the range was checked, and the region is held.
-        unsafe { copy(from.as_ptr(), to, from.len()) };
+        unsafe { copy_shared(from.as_ptr(), to, from.len()) };
         Ok(())
     }
 
@@ -205,9 +207,9 @@ impl Region {
         Ok(RegionSlice { exposed: self.exposed.clone(), span })
     }
 
-    /// Makes its key useless. Accesses that had begun still finish. A peer that has mapped an allocated region can go
-    /// on changing those pages, which harms nothing once the region is dropped. One that uses the key through an RDMA
-    /// adapter may lose its endpoint.
+    /// Makes its key useless. Accesses that had begun still finish, and later ones fail. A peer that stores through
+    /// [its own pointer](RemoteRegion::mapped) can go on changing those pages, which harms nothing once the region is
+    /// dropped. One that uses the key through an RDMA adapter may lose its endpoint.
     pub fn revoke(&self) {
         self.context.0.regions.revoke(&self.exposed);
     }
@@ -253,8 +255,12 @@ unsafe impl Buffer for RegionSlice {
     #[inline]
     fn describe(&mut self) -> Result<Data> {
         // SAFETY: as above.
-        let data = unsafe { Data::host(self.span.address, self.span.length) };
-        Ok(if self.exposed.key.class.is_host() { data } else { data.of_unknown_class() })
+        Ok(unsafe {
+            match self.exposed.key.class.is_host() {
+                true => Data::shared(self.span),
+                false => Data::host(self.span.address, self.span.length).of_unknown_class(),
+            }
+        })
     }
 
     fn outlast(self) -> Box<dyn Send> {
@@ -282,8 +288,10 @@ impl RemoteRegion {
     }
 
     /// Its first byte in this process, if it is mapped. Then a put is a store, and an atomic one instruction.
+    ///
+    /// The mapping is read-only if the key allows neither writes nor atomics.
     pub fn mapped(&self) -> Option<*mut u8> {
-        self.0.mapping.as_ref().map(|mapping| mapping.span.address)
+        self.0.mapping.as_ref().map(|mapping| mapping.span().address)
     }
 }
 

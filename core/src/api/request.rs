@@ -96,7 +96,7 @@ enum Stage {
 /// Dropping a receive or a get cancels it. Anything else goes on, and its buffer is dropped when it ends.
 #[must_use = "a request that is dropped reports no error, and a receive is cancelled"]
 pub struct Request<'w, B: Buffer> {
-    worker: &'w Worker,
+    pub(super) worker: &'w Worker,
     stage: Stage,
     word: u64,
     /// Its length if it succeeded as it was posted.
@@ -129,7 +129,7 @@ impl<'w, B: Buffer> Request<'w, B> {
     }
 
     #[inline(always)]
-    fn key(&self) -> Option<RequestKey> {
+    pub(super) fn key(&self) -> Option<RequestKey> {
         matches!(self.stage, Stage::Input | Stage::Output).then(|| RequestKey::of(self.word))
     }
 
@@ -207,7 +207,8 @@ impl<'w, B: Buffer> Request<'w, B> {
         self
     }
 
-    /// Lets it run to its end unobserved, even if it is a receive.
+    /// Lets it run to its end unobserved, even if it is a receive. If a send or a remote access then fails, so does the
+    /// next flush of its endpoint.
     pub fn detach(mut self) {
         if self.is_input() {
             self.stage = Stage::Output;

@@ -1,5 +1,7 @@
-//! Running user code: callbacks, wakers, handlers, and what other threads post.
+//! Running user code, in the order of its causes: callbacks, wakers, handlers, and what other threads post.
 
+use std::cell::Cell;
+use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::task::Waker;
 
@@ -9,7 +11,12 @@ use super::buffer::sealed::Buffer;
 use super::request::outcome;
 use super::{Message, Outcome, RequestId, Worker};
 use crate::Error;
-use crate::engine::{RequestKey, Status};
+use crate::engine::{Arrival, RequestKey, Status, Upcall};
+
+/// The stack that a callback has at least, if it runs within another's wait.
+const STACK_FOR_A_CALLBACK: usize = 512 << 10;
+/// How much stack is added when less is left.
+const STACK_SEGMENT: usize = 8 << 20;
 
 pub(super) type Callback = Box<dyn FnOnce(&Worker, (Status, Option<Error>)) + Send>;
 
@@ -24,6 +31,18 @@ pub(super) enum Watcher {
 #[derive(Default)]
 pub(super) struct Upcalls {
     watchers: SecondaryMap<RequestKey, Watcher>,
+    /// Reports that came before a callback or a handler that has run. They are older than any in the engine.
+    reports: VecDeque<(RequestKey, NonZeroU64)>,
+}
+
+/// Marks a worker as running upcalls, and puts back what it found.
+struct Nesting<'w>(&'w Cell<bool>, bool);
+
+impl Drop for Nesting<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.set(self.1);
+    }
 }
 
 impl Worker {
@@ -47,23 +66,42 @@ impl Worker {
 
     /// Takes back a tagged receive that no message has matched, as MPI cancels, and says whether it was one.
     ///
-    /// Its callback or token is dropped unused. Any other request goes on.
+    /// Its callback or token is dropped unused, and a request that is still held fails with [`Error::Cancelled`]. Any
+    /// other request goes on.
     pub fn retract(&self, request: RequestId) -> bool {
-        let is_retracted = self.engine().retract(request.0);
-        let watcher = is_retracted.then(|| self.upcalls.borrow_mut().watchers.remove(request.0));
-        if let Some(Some(Watcher::Task(waker))) = watcher {
-            waker.wake();
+        if !self.engine().retract(request.0) {
+            return false;
         }
-        is_retracted
+        let watcher = self.upcalls.borrow_mut().watchers.remove(request.0);
+        match watcher {
+            Some(Watcher::Task(waker)) => waker.wake(),
+            Some(Watcher::Callback(_) | Watcher::Orphan(_)) => drop(self.engine().collect(request.0)),
+            None => {}
+        }
+        true
     }
 
     /// The oldest token whose [request](crate::Request::report) has ended. Take them all after each step of progress:
     /// the worker does not sleep while any is left.
+    ///
+    /// A callback or a handler finds here the tokens of all requests that ended before its own cause.
     #[inline(always)]
     pub fn next_report(&self) -> Option<(NonZeroU64, Outcome<()>)> {
         let mut engine = self.engine();
-        let (key, token) = engine.next_report()?;
+        let (key, token) = if self.has_older_reports.get() { self.older_report() } else { engine.next_report() }?;
         Some((token, outcome((), engine.collect(key))))
+    }
+
+    #[cold]
+    fn older_report(&self) -> Option<(RequestKey, NonZeroU64)> {
+        let reports = &mut self.upcalls.borrow_mut().reports;
+        self.has_older_reports.set(reports.len() > 1);
+        reports.pop_front()
+    }
+
+    fn keep_report(&self, key: RequestKey, token: NonZeroU64) {
+        self.upcalls.borrow_mut().reports.push_back((key, token));
+        self.has_older_reports.set(true);
     }
 
     /// A request was dropped. If it is not done, its buffer is kept until it is.
@@ -72,7 +110,9 @@ impl Worker {
         if self.is_reentered() {
             return std::mem::forget(buffer);
         }
-        if cancels && !self.engine().is_done(key) && self.is_own() {
+        if !cancels {
+            self.engine().forsake(key);
+        } else if !self.engine().is_done(key) && self.is_own() {
             self.cancel(RequestId(key));
         }
         if self.engine().is_done(key) {
@@ -108,47 +148,107 @@ impl Worker {
         tasks.into_iter().for_each(Waker::wake);
     }
 
-    /// Runs what was due when it was called. What that causes waits for the next call, so that this one ends.
+    /// Runs the upcalls that are due, with each active message going to the handler of its id.
     #[inline(never)]
     pub(super) fn run_upcalls(&self) {
-        let mut active = self.run_callbacks();
-        while active > 0 {
-            let Some(id) = self.engine().next_active_id() else { break };
-            self.handle_active(id, &mut active);
-        }
+        self.dispatch(|arrival, due| self.handle_active(arrival, due), |key, token| self.keep_report(key, token));
     }
 
     /// The same, with one handler for every active message.
     #[inline(always)]
     pub(super) fn run_upcalls_with<'w>(&'w self, mut handler: impl FnMut(Message<'w>)) {
-        let (ended, active) = self.engine().upcall_counts();
-        for _ in 0..if ended > 0 || self.mailbox.has_mail() { self.run_callbacks() } else { active } {
-            let Some(arrival) = self.engine().next_of_any_id() else { break };
-            handler(Message::new(self, arrival));
+        self.dispatch(|arrival, _| handler(self.hand_over(arrival)), |key, token| self.keep_report(key, token));
+    }
+
+    /// The same, and with one function for every token.
+    #[inline(always)]
+    pub(super) fn run_upcalls_and_reports<'w>(
+        &'w self,
+        mut handler: impl FnMut(Message<'w>),
+        mut report: impl FnMut(NonZeroU64, Outcome<()>),
+    ) {
+        self.dispatch(
+            #[inline(always)]
+            |arrival, _| handler(self.hand_over(arrival)),
+            #[inline(always)]
+            |key, token| {
+                let ended = self.engine().collect(key);
+                report(token, outcome((), ended));
+            },
+        );
+    }
+
+    #[inline(always)]
+    pub(super) fn hand_over(&self, arrival: Box<Arrival>) -> Message<'_> {
+        Message::new(self, self.engine().hand_over_active(arrival))
+    }
+
+    /// Runs what was due when it was called. What that causes waits for the next call, so that this one ends.
+    ///
+    /// A callback that waits runs the next, which may wait in turn. Holding those back could deadlock the first, so the
+    /// stack grows instead.
+    #[inline(always)]
+    fn dispatch(
+        &self,
+        mut active: impl FnMut(Box<Arrival>, &mut usize),
+        mut report: impl FnMut(RequestKey, NonZeroU64),
+    ) {
+        let nesting = Nesting(&self.is_in_upcall, self.is_in_upcall.replace(true));
+        if nesting.1 {
+            self.dispatch_nested(&mut active, &mut report);
+        } else {
+            self.dispatch_here(active, report);
         }
     }
 
-    /// Runs all but the handlers, and returns how many active messages were due.
-    #[inline(never)]
-    fn run_callbacks(&self) -> usize {
+    #[cold]
+    fn dispatch_nested(
+        &self,
+        active: &mut dyn FnMut(Box<Arrival>, &mut usize),
+        report: &mut dyn FnMut(RequestKey, NonZeroU64),
+    ) {
+        stacker::maybe_grow(STACK_FOR_A_CALLBACK, STACK_SEGMENT, || self.dispatch_here(active, report));
+    }
+
+    #[inline(always)]
+    fn dispatch_here(
+        &self,
+        mut active: impl FnMut(Box<Arrival>, &mut usize),
+        mut report: impl FnMut(RequestKey, NonZeroU64),
+    ) {
         if self.mailbox.has_mail() {
             self.mailbox.deliver(Some(self));
-            self.handle_backlogs();
         }
-        let (ended, active) = self.engine().upcall_counts();
-        for _ in 0..ended {
-            let Some(key) = self.engine().next_ended() else { break };
-            let watcher = self.upcalls.borrow_mut().watchers.remove(key);
-            match watcher {
-                Some(Watcher::Callback(callback)) => {
-                    let ended = self.engine().collect(key);
-                    callback(self, ended);
-                }
-                Some(Watcher::Task(waker)) => waker.wake(),
-                Some(Watcher::Orphan(_)) => drop(self.engine().collect(key)),
-                None => {}
+        let mut due = self.engine().upcalls();
+        loop {
+            if self.handlers.has_ready() {
+                self.handle_backlogs();
+            }
+            if due == 0 {
+                return;
+            }
+            due -= 1;
+            let upcall = self.engine().next_upcall();
+            match upcall {
+                Some(Upcall::Report(key, token)) => report(key, token),
+                Some(Upcall::Active(arrival)) => active(arrival, &mut due),
+                Some(Upcall::Ended(key)) => self.tell_watcher(key),
+                None => return,
             }
         }
-        active
+    }
+
+    #[inline(never)]
+    fn tell_watcher(&self, key: RequestKey) {
+        let watcher = self.upcalls.borrow_mut().watchers.remove(key);
+        match watcher {
+            Some(Watcher::Callback(callback)) => {
+                let ended = self.engine().collect(key);
+                callback(self, ended);
+            }
+            Some(Watcher::Task(waker)) => waker.wake(),
+            Some(Watcher::Orphan(_)) => drop(self.engine().collect(key)),
+            None => {}
+        }
     }
 }

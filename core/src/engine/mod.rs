@@ -1,6 +1,7 @@
 //! One worker's state machine. It runs no user code but pack and unpack, and no call on it blocks.
 //!
 //! - `ports` and `progress` poll the plugins and dispatch their events.
+//! - `requests` and `upcalls` end each operation once, and queue what the layer above is to hear.
 //! - `link` writes packets to a link and reads them back.
 //! - `connection` makes and ends connections, and queues their operations in order.
 //! - `operations` gives tags, active messages, streams and remote memory their meaning, with `matching` for tags.
@@ -24,13 +25,14 @@ mod requests;
 mod shutdown;
 mod sleep;
 mod transfer;
+mod upcalls;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 
 use classify::Witness;
 pub(crate) use connection::Knock;
-use connection::{Bygones, Connection, Listeners, Planning, Room, Strangers};
+use connection::{Bygones, Connection, EarlySeries, Listeners, Planning, Room, Strangers};
 pub use connection::{Counters, EndpointId, LaneCounters};
 use grouped::Grouped;
 use link::Link;
@@ -38,7 +40,7 @@ use matching::Queues;
 pub use matching::Selector;
 pub(crate) use matching::Tags;
 pub use operations::Work;
-use operations::{Accesses, Group, Jobs, Mailroom};
+use operations::{Accesses, Group, IdleBoxes, Jobs};
 pub(crate) use operations::{Arrival, Remote};
 use ports::Ports;
 use progress::Timer;
@@ -48,6 +50,7 @@ pub(crate) use requests::{Started, Status};
 pub(crate) use sleep::Sleeper;
 use slotmap::{Key, KeyData, SlotMap, new_key_type};
 use transfer::Transfers;
+pub(crate) use upcalls::Upcall;
 
 use crate::address::{Contact, PortAddress};
 use crate::clock::Time;
@@ -114,8 +117,7 @@ pub(crate) struct Engine {
     groups: SlotMap<GroupKey, Group>,
     /// For the caller's tags and for libraries', whose standing receives so stay off the caller's fast path.
     matching: [Queues; 2],
-    /// Active messages for the layer above.
-    active: Mailroom,
+    boxes: IdleBoxes,
     transfers: Transfers,
     accesses: Accesses,
     jobs: Jobs,
@@ -128,6 +130,13 @@ pub(crate) struct Engine {
     /// Where a header and its payload are put together, to go as one frame.
     joined: Vec<u8>,
     last_region: Weak<Exposed>,
+    /// A long write to a stream is fetched even if no read waits for it.
+    pub prefetches_streams: bool,
+    /// Short messages within the host do not wait for their connection to open.
+    pub sends_early: bool,
+    early_series: EarlySeries,
+    /// The newest groups whose library messages nobody will receive.
+    retired_groups: VecDeque<u64>,
 }
 
 impl Engine {
@@ -178,10 +187,10 @@ impl Engine {
             strangers: Strangers::default(),
             planning: Planning::default(),
             room,
-            requests: Requests::default(),
+            requests: Requests::new(crate::secret()? as u32),
             groups: SlotMap::default(),
             matching: Default::default(),
-            active: Mailroom::default(),
+            boxes: IdleBoxes::default(),
             transfers,
             accesses: Accesses::default(),
             jobs: Jobs::default(),
@@ -191,6 +200,10 @@ impl Engine {
             spares: Spares::default(),
             joined: Vec::new(),
             last_region: Weak::new(),
+            prefetches_streams: false,
+            sends_early: false,
+            early_series: EarlySeries::default(),
+            retired_groups: VecDeque::new(),
         })
     }
 

@@ -18,6 +18,8 @@ pub(super) enum Timer {
     Attempt(ConnectionKey),
     /// A link has been silent for too long.
     Link(LinkKey),
+    /// A close waits no longer for unmatched sends.
+    Close(ConnectionKey),
 }
 
 impl Engine {
@@ -68,9 +70,12 @@ impl Engine {
                 Timer::Deadline(request) => self.cancel(request, Error::TimedOut),
                 Timer::Attempt(connection) => self.advance_attempt(connection),
                 Timer::Link(link) => self.link_is_silent(link),
+                // Catching up, below, takes the step.
+                Timer::Close(_) => {}
             }
         }
         self.context.0.sweep_cache(now);
+        self.expire_reservations(now);
         self.narrow_windows();
         self.feed_the_starved();
         self.ports.replan(now);
@@ -162,6 +167,10 @@ impl Engine {
         self.ports.hot.retain(|&hot| hot != port);
         if let Some(sleeper) = &self.sleeper {
             sleeper.forget(&self.ports[port].plugin);
+        }
+        // Their fast paths point into the plugin's port.
+        for connection in self.connections.values_mut().filter(|it| it.fast.port == port) {
+            connection.shut_fast_path();
         }
         self.ports[port].plugin.shut();
         for link in self.ports[port].links.clone() {

@@ -58,14 +58,24 @@ struct Slot {
     request: Request,
 }
 
-#[derive(Default)]
 pub(super) struct RequestTable {
     slots: Vec<Slot>,
     /// One past the end if there is none.
     first_free: usize,
+    /// The version of a new slot. It differs between workers, so that one's key finds nothing on another.
+    first_version: u32,
 }
 
 impl RequestTable {
+    pub fn new(random: u32) -> RequestTable {
+        RequestTable { slots: Vec::new(), first_free: 0, first_version: random & !1 }
+    }
+
+    /// The most requests that it has held at once.
+    pub fn peak(&self) -> usize {
+        self.slots.len()
+    }
+
     #[inline(always)]
     pub fn add(&mut self, state: State, status: Status) -> RequestKey {
         let slot = loop {
@@ -76,13 +86,15 @@ impl RequestTable {
         };
         let word = slot.word.wrapping_add(VERSION_STEP);
         (self.first_free, slot.word, slot.request.state, slot.request.status) = (slot.next_free, word, state, status);
+        slot.request.connection = Default::default();
         RequestKey(word)
     }
 
     #[cold]
     fn grow(&mut self) {
         let index = self.slots.len();
-        self.slots.push(Slot { word: index as u64, next_free: index + 1, request: Request::default() });
+        let word = u64::from(self.first_version) * VERSION_STEP + index as u64;
+        self.slots.push(Slot { word, next_free: index + 1, request: Request::default() });
     }
 
     #[inline(always)]

@@ -1,11 +1,12 @@
 //! Requests: where each one is, and its one completion.
 
-use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
-use super::fifo::Fifo;
+use slotmap::Key;
+
 use super::progress::Timer;
 use super::request_table::RequestTable;
+use super::upcalls::Upcalls;
 use super::{ConnectionKey, EndpointId, Engine, FetchKey, GroupKey, JobKey, LinkKey, RequestKey, SendKey, Tags};
 use crate::clock::Time;
 use crate::memory::{Data, Served};
@@ -80,6 +81,13 @@ pub(super) struct Request {
     token: Option<NonZeroU64>,
     /// The layer above wants to hear when it ends.
     is_watched: bool,
+    /// It has a place among the upcalls already.
+    is_reserved: bool,
+    /// Nobody will look at its outcome.
+    is_forsaken: bool,
+    /// The connection that it sends on, if any, and whether it is a put, a get or an atomic there.
+    pub connection: ConnectionKey,
+    is_access: bool,
     extra: Option<Box<Extra>>,
 }
 
@@ -101,8 +109,13 @@ pub(super) struct Extra {
 pub(super) enum Internal {
     /// Only its end matters.
     Plain,
-    /// The reply to a get, which holds its region.
-    Reply(#[expect(dead_code, reason = "it is held, never read")] Served),
+    /// The reply to a get, which holds its region and its share of the connection's window.
+    Reply {
+        #[expect(dead_code, reason = "it is held, never read")]
+        served: Served,
+        connection: ConnectionKey,
+        cost: u64,
+    },
     /// One endpoint's part of a worker's flush.
     Member(GroupKey, ConnectionKey),
 }
@@ -119,18 +132,18 @@ impl Request {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Requests {
     pub all: RequestTable,
-    /// Watched requests that have ended.
-    ended: VecDeque<RequestKey>,
-    /// Requests with a token that have ended.
-    reports: Fifo<(RequestKey, Option<NonZeroU64>)>,
+    pub upcalls: Upcalls,
     /// Unfinished requests whose buffer a scope lent.
     loans: usize,
 }
 
 impl Requests {
+    pub fn new(random: u32) -> Requests {
+        Requests { all: RequestTable::new(random), upcalls: Upcalls::default(), loans: 0 }
+    }
+
     #[inline(always)]
     pub fn add(&mut self, state: State, status: Status) -> RequestKey {
         self.all.add(state, status)
@@ -148,9 +161,9 @@ impl Requests {
         let Some(request) = self.all.get_mut(key).filter(|request| request.extra.is_none()) else { return false };
         (request.status, request.state) = (fill(), State::Done);
         let (token, is_watched) = (request.token, request.is_watched);
-        if token.is_some() {
+        if let Some(token) = token {
             request.token = None;
-            self.reports.push((key, token));
+            self.upcalls.push_report(key, token);
         }
         if is_watched {
             self.tell_watcher(key);
@@ -161,7 +174,23 @@ impl Requests {
     #[cold]
     fn tell_watcher(&mut self, key: RequestKey) {
         self.all.get_mut(key).into_iter().for_each(|request| request.is_watched = false);
-        self.ended.push_back(key);
+        self.upcalls.push_ended(key);
+    }
+
+    /// Marks a request as having a place among the upcalls, and says whether it needs one.
+    pub fn reserve(&mut self, key: RequestKey) -> bool {
+        let is_awaited = |it: &&mut Request| !it.state.is_done() && (it.is_watched || it.token.is_some());
+        self.all.get_mut(key).filter(is_awaited).is_some_and(|it| !std::mem::replace(&mut it.is_reserved, true))
+    }
+
+    /// The turn has come of a request that had a place. Returns its token.
+    pub fn unreserve(&mut self, key: RequestKey) -> Option<NonZeroU64> {
+        self.all.get_mut(key)?.token.take()
+    }
+
+    /// Takes a request's place away unless it has ended, and says whether it did.
+    pub fn give_up_place(&mut self, key: RequestKey) -> bool {
+        self.all.get_mut(key).filter(|it| !it.state.is_done()).map(|it| it.is_reserved = false).is_some()
     }
 
     /// Says whether a request's buffer may be touched. One that waited for the caller's work is put in place first.
@@ -189,10 +218,16 @@ impl Engine {
             return;
         };
         request.state = State::Done;
-        if request.token.is_some() {
-            self.requests.reports.push((key, request.token.take()));
+        let is_watched = std::mem::take(&mut request.is_watched);
+        let is_forsaken = std::mem::take(&mut request.is_forsaken);
+        if !std::mem::take(&mut request.is_reserved) {
+            if let Some(token) = request.token.take() {
+                self.requests.upcalls.push_report(key, token);
+            }
+            if is_watched {
+                self.requests.upcalls.push_ended(key);
+            }
         }
-        self.requests.ended.extend(std::mem::take(&mut request.is_watched).then_some(key));
         if result.is_ok() && request.extra.is_none() {
             return;
         }
@@ -202,14 +237,49 @@ impl Engine {
         if let Some(deadline) = deadline {
             self.timers.remove(&(deadline, Timer::Deadline(key)));
         }
+        if is_forsaken {
+            self.blame_forsaken(key, epoch);
+        }
         if let Some(epoch) = epoch {
             self.leave_epoch(epoch);
         }
         if let Some(internal) = internal {
             self.collect(key);
-            if let Internal::Member(group, connection) = internal {
-                self.end_member(group, connection, result);
+            match internal {
+                Internal::Plain => {}
+                Internal::Reply { connection, cost, .. } => self.end_serving(connection, cost),
+                Internal::Member(group, connection) => self.end_member(group, connection, result),
             }
+        }
+    }
+
+    /// Notes which connection's flush is to report a request's failure, should nobody look at the request itself.
+    #[inline]
+    pub fn attribute(&mut self, key: RequestKey, connection: ConnectionKey, is_access: bool) {
+        if let Some(request) = self.requests.all.get_mut(key) {
+            (request.connection, request.is_access) = (connection, is_access);
+        }
+    }
+
+    /// Nobody will look at a request's outcome, so a failure has to fail the next flush.
+    pub fn forsake(&mut self, key: RequestKey) {
+        if self.is_done(key) {
+            self.blame_forsaken(key, None);
+        } else {
+            self.requests.update(key, |request| request.is_forsaken = !request.connection.is_null());
+        }
+    }
+
+    fn blame_forsaken(&mut self, key: RequestKey, epoch: Option<(ConnectionKey, u64)>) {
+        let Some(request) = self.requests.all.get_mut(key) else { return };
+        let Some(error) = request.extra.as_ref().and_then(|extra| extra.error.as_deref()).cloned() else { return };
+        let (connection, is_access) = (std::mem::take(&mut request.connection), request.is_access);
+        match error {
+            // The user asked for these.
+            Error::Cancelled | Error::Abandoned | Error::Closed => {}
+            // The endpoint tells of these. A worker's flush need not, unless memory was left wrong.
+            Error::PeerClosed | Error::PeerLost(_) | Error::Unreachable(_) | Error::Rejected(_) if !is_access => {}
+            error => self.blame(connection, epoch.map(|(_, number)| number), &error),
         }
     }
 
@@ -231,6 +301,10 @@ impl Engine {
         self.requests.all.get(key).is_none_or(|request| request.state.is_done())
     }
 
+    pub fn is_queued(&self, key: RequestKey) -> bool {
+        matches!(self.requests.state(key), State::Waiting(_))
+    }
+
     /// Forgets a request that is done, and returns its outcome.
     #[inline(always)]
     pub fn collect(&mut self, key: RequestKey) -> (Status, Option<Error>) {
@@ -238,18 +312,14 @@ impl Engine {
         (request.status, if request.extra.is_some() { request.take_extra().map(|error| *error) } else { None })
     }
 
-    /// Has [`Engine::next_ended`] report the request once it is done.
+    /// Has an upcall tell of the request once it is done.
     pub fn watch(&mut self, key: RequestKey) {
         let Some(request) = self.requests.all.get_mut(key) else { return };
         if request.state.is_done() {
-            self.requests.ended.push_back(key);
+            self.requests.upcalls.push_ended(key);
         } else {
             request.is_watched = true;
         }
-    }
-
-    pub fn next_ended(&mut self) -> Option<RequestKey> {
-        self.requests.ended.pop_front()
     }
 
     /// Has [`Engine::next_report`] return `token` once the request is done.
@@ -257,39 +327,22 @@ impl Engine {
     pub fn report(&mut self, key: RequestKey, token: NonZeroU64) {
         match self.requests.all.get_mut(key) {
             Some(request) if !request.state.is_done() => request.token = Some(token),
-            _ => self.requests.reports.push((key, Some(token))),
+            _ => self.requests.upcalls.push_report(key, token),
         }
     }
 
-    #[inline(always)]
-    pub fn next_report(&mut self) -> Option<(RequestKey, NonZeroU64)> {
-        self.requests.reports.pop().and_then(|(key, token)| Some((key, token?)))
-    }
-
-    #[inline(always)]
-    pub fn has_reports(&self) -> bool {
-        !self.requests.reports.is_empty()
-    }
-
-    /// Forgets a receive if no message has matched it, and says whether that was so.
+    /// Cancels a receive with no upcall if no message has matched it, and says whether that was so.
     pub fn retract(&mut self, key: RequestKey) -> bool {
         let Some(request) = self.requests.all.get_mut(key).filter(|it| it.state == State::Posted(Tags::Caller)) else {
             return false;
         };
-        (request.token, request.is_watched) = (None, false);
+        request.is_watched = false;
+        let had_token = request.token.take().is_some();
         self.cancel(key, Error::Cancelled);
-        self.collect(key);
+        if had_token {
+            self.collect(key);
+        }
         true
-    }
-
-    /// How many completions and active messages wait for the layer above.
-    #[inline]
-    pub fn upcalls(&self) -> usize {
-        self.requests.ended.len() + self.active.len()
-    }
-
-    pub fn upcall_counts(&self) -> (usize, usize) {
-        (self.requests.ended.len(), self.active.len())
     }
 
     pub fn set_deadline(&mut self, key: RequestKey, deadline: Time) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use laneway_plugin_api::host::Domain;
-use laneway_plugin_api::{Class, Registration, Span};
+use laneway_plugin_api::{Class, Span};
 
 use super::{Backing, Data, Registered};
 use crate::context::Shared;
@@ -38,9 +38,9 @@ impl Bounce {
     pub const SLOT: usize = 4096;
     const SLOTS: usize = 64;
 
-    pub fn new(context: &Shared, domain: &Arc<Domain>) -> Result<Bounce> {
+    pub fn new(context: &Shared, domain: &Arc<Domain>, access: u32) -> Result<Bounce> {
         let memory = Backing::heap(Bounce::SLOTS * Bounce::SLOT)?;
-        let access = Registration::READ | Registration::WRITE;
+
         // SAFETY: the result holds the memory for longer than the registration.
         let registered = unsafe { Registered::new(context, domain, memory.span(), Class::HOST, access) };
         let registered = registered.map_err(Error::failed)?;

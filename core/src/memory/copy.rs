@@ -1,6 +1,9 @@
 //! The CPU's copy.
 
+use std::ffi::c_void;
 use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Up to this length, C libraries copy by a loop, and beyond it by the processor's string instruction.
 const LOOPED: usize = 2048;
@@ -19,23 +22,55 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
                 to.add(at).cast::<u64>().write_unaligned(word);
             }
         } else {
-            copy_any(from, to, length);
+            copy_shared(from, to, length);
         }
     }
 }
 
+/// The C library's `memmove`, called so that the compiler cannot know it for a copy. To Rust it is then foreign code
+/// that may move each byte atomically, and a race with it tears the bytes but is not undefined.
+#[inline(always)]
+unsafe fn move_opaquely(from: *const u8, to: *mut u8, length: usize) {
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+    // SAFETY: a static is always readable, and the caller vouches for `length` bytes.
+    unsafe { ptr::read_volatile(&MEMMOVE)(to.cast(), from.cast(), length) };
+}
+
+/// A put to `shared` memory or a get from it: [`copy_shared`], with no call for one aligned word.
+///
+/// # Safety
+/// Both must be valid for `length` bytes.
+#[inline(always)]
+pub(crate) unsafe fn copy_mapped<const IS_PUT: bool>(local: *mut u8, shared: *mut u8, length: usize) {
+    // SAFETY: the caller vouches for `length` bytes, and the word is aligned.
+    unsafe {
+        match (length == 8 && shared.addr().is_multiple_of(8), IS_PUT) {
+            (true, true) => AtomicU64::from_ptr(shared.cast()).store(local.cast::<u64>().read_unaligned(), Relaxed),
+            (true, false) => local.cast::<u64>().write_unaligned((*shared.cast::<AtomicU64>()).load(Relaxed)),
+            (false, true) => copy_shared(local, shared, length),
+            (false, false) => copy_shared(shared, local, length),
+        }
+    }
+}
+
+/// Copies bytes that another thread or a peer may be changing meanwhile, as a region's can be.
+///
+
 /// On AMD's Zen 3, the string instruction runs at a tenth of its speed or less if the destination lies under 32 bytes
 /// further into its page than the source. So does a long block from `malloc`, against a region.
+///
+/// # Safety
+/// Both must be valid for `length` bytes.
 #[inline(never)]
-unsafe fn copy_any(from: *const u8, to: *mut u8, length: usize) {
+pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, length: usize) {
     let ahead = to.addr().wrapping_sub(from.addr());
     // SAFETY: the caller vouches for `length` bytes. Pieces go in order only if none overwrites a later one's source.
     unsafe {
         if length <= LOOPED || !(1..32).contains(&(ahead % 4096)) || ahead < length {
-            return ptr::copy(from, to, length);
+            return move_opaquely(from, to, length);
         }
         for at in (0..length).step_by(LOOPED) {
-            ptr::copy(from.add(at), to.add(at), LOOPED.min(length - at));
+            move_opaquely(from.add(at), to.add(at), LOOPED.min(length - at));
         }
     }
 }

@@ -9,7 +9,8 @@ use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{Class, Registration, Span};
 use serde::{Deserialize, Serialize};
 
-use super::{Adapters, Cache, Data, List, Registered};
+use super::mapping::Rights;
+use super::{Adapters, Cache, Data, List, RegionMapping, Registered};
 use crate::wire::{Bytes, Seal};
 use crate::{Error, Map, Result};
 
@@ -49,6 +50,8 @@ impl BitOr for Access {
 pub(crate) struct Backing {
     span: Span,
     owner: Owner,
+    /// Present if peers can map it.
+    rights: Option<Rights>,
 }
 
 enum Owner {
@@ -67,7 +70,7 @@ impl Backing {
         if address.is_null() {
             Err(too_much())
         } else {
-            Ok(Backing { span: Span { address, length }, owner: Owner::Heap(layout) })
+            Ok(Backing { span: Span { address, length }, owner: Owner::Heap(layout), rights: None })
         }
     }
 
@@ -76,12 +79,19 @@ impl Backing {
         if class.is_host() {
             Cache::own(whole);
         }
-        Ok(Backing { span: Span { length, ..whole }, owner: Owner::Plugin(domain.clone(), whole, None) })
+        Ok(Backing { span: Span { length, ..whole }, owner: Owner::Plugin(domain.clone(), whole, None), rights: None })
     }
 
     /// Host memory that peers can map, with the key to do so.
     pub fn mappable(domain: &Arc<Domain>, length: usize, access: Access) -> Result<(Backing, Bytes)> {
-        let mut backing = Backing::allocate(domain, &Class::HOST, length)?;
+        let too_much = || Error::failed(format_args!("cannot allocate {length} bytes"));
+        let whole = Backing::allocate(domain, &Class::HOST, Rights::end_after(length).ok_or_else(too_much)?);
+        let mut backing = whole?;
+        let rights =
+            Rights::after(length, backing.span).ok_or_else(|| Error::failed("the plugin's memory is not aligned"))?;
+        // SAFETY: the backing holds the word.
+        unsafe { rights.grant(access) };
+        (backing.span.length, backing.rights) = (length, Some(rights));
         let mut key = Bytes::new();
         if let Owner::Plugin(_, whole, registration) = &mut backing.owner {
             let about = laneway_plugin_api::Pointer::of(Class::HOST, *whole);
@@ -95,7 +105,7 @@ impl Backing {
     /// # Safety
     /// The memory must outlive the result.
     pub unsafe fn borrowed(span: Span) -> Backing {
-        Backing { span, owner: Owner::User }
+        Backing { span, owner: Owner::User, rights: None }
     }
 
     #[inline]
@@ -139,7 +149,7 @@ pub(crate) struct Key {
 }
 
 impl Key {
-    pub const SEAL: Seal = Seal { what: "remote key", magic: *b"LWk", version: 1 };
+    pub const SEAL: Seal = Seal { what: "remote key", magic: *b"LWk", version: 2 };
 
     /// The initiator checks each access for a quick error, and the target again because it cannot trust that.
     #[inline]
@@ -217,6 +227,8 @@ impl Regions {
 
     pub fn revoke(&self, region: &Exposed) {
         region.revoked.store(true, Ordering::SeqCst);
+        // SAFETY: the region's backing holds the word.
+        region.backing.rights.inspect(|rights| unsafe { rights.revoke() });
         region.registrations.lock().unwrap_or_else(PoisonError::into_inner).clear();
         self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&region.key.id);
     }
@@ -229,8 +241,12 @@ impl Regions {
         });
         region
             .filter(|region| region.key.secret == secret && !region.revoked.load(Ordering::SeqCst))
-            .ok_or_else(|| Error::Denied("the key was revoked, or is not this peer's".into()))
+            .ok_or_else(revoked)
     }
+}
+
+pub(crate) fn revoked() -> Error {
+    Error::Denied("the key was revoked, or is not this peer's".into())
 }
 
 /// Checked pieces of a region or of a mapping, which this keeps valid.
@@ -246,8 +262,8 @@ impl Served {
         Served::new(&region.key, region.backing.span(), needed, pieces, region.clone())
     }
 
-    pub fn mapping(mapping: &Arc<Mapping>, key: &Key, needed: Access, pieces: &[(u64, u64)]) -> Result<Served> {
-        Served::new(key, mapping.span, needed, pieces, mapping.clone())
+    pub fn mapping(mapping: &Arc<RegionMapping>, key: &Key, needed: Access, pieces: &[(u64, u64)]) -> Result<Served> {
+        Served::new(key, mapping.span(), needed, pieces, mapping.clone())
     }
 
     fn new(
@@ -267,35 +283,7 @@ impl Served {
             _ => Some(Box::new(List::new(pieces.iter().map(span))?)),
         };
         // SAFETY: the pieces lie within the memory, and the result holds that and the boxed list.
-        let data = unsafe {
-            list.as_deref()
-                .map_or_else(|| Data::host(span(&pieces[0]).address, span(&pieces[0]).length), |list| Data::list(list))
-        };
+        let data = unsafe { list.as_deref().map_or_else(|| Data::shared(span(&pieces[0])), |list| Data::list(list)) };
         Ok(Served { data, class: key.class, _list: list, _memory: owner })
-    }
-}
-
-/// A peer's region in this process's address space, at least as long as its key says.
-pub(crate) struct Mapping {
-    domain: Arc<Domain>,
-    pub span: Span,
-}
-
-impl Mapping {
-    pub fn new(domain: &Arc<Domain>, key: &[u8], length: u64) -> Result<Mapping> {
-        let key = laneway_plugin_api::Key::new(key).ok_or_else(|| Error::failed("the plugin's key is too long"))?;
-        let mapping = Mapping { domain: domain.clone(), span: domain.map(&key).map_err(Error::failed)? };
-        if (mapping.span.length as u64) < length {
-            Err(Error::failed("the mapping is shorter than the region"))
-        } else {
-            Ok(mapping)
-        }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this domain mapped it, and whatever used it held the mapping alive.
-        unsafe { self.domain.unmap(self.span) }
     }
 }

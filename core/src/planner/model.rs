@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use laneway_config::{Cost, ForcedRoute};
-use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, Span};
+use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, Registration, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::address::{Contact, is_name};
@@ -43,6 +43,11 @@ impl Side {
 }
 
 impl DeviceModel {
+    /// The least right with which its gets can write to memory here.
+    pub fn right_to_get_into(&self) -> u32 {
+        if self.has(DeviceFlags::LOCAL_WRITE) { Registration::LOCAL_WRITE } else { Registration::WRITE }
+    }
+
     pub const MAX_CAPABILITIES: usize = 64;
     pub const MAX_STAGING: usize = 8;
 

@@ -137,12 +137,17 @@ pub(crate) enum Control {
     /// The sender's worker is closing.
     Leave,
 
-    /// A message of this cost waits for credit.
-    Need(u64),
-    /// More credit. If `full`, the receiver is at its cap: announce what the credit does not cover.
+    /// A message waits for credit. It costs `whole`, or `header` if it is announced.
+    Need {
+        whole: u64,
+        header: u32,
+    },
+    /// More credit. If `full`, the receiver is at its cap: announce every message.
     Grant {
         credit: u64,
         full: bool,
+        /// The receiver cannot cover even a header yet, and will grant that unasked.
+        more_follows: bool,
     },
 
     /// The receiver wants back all credit beyond this much, which `Return` gives.
@@ -160,7 +165,7 @@ pub(crate) enum Control {
     Pushed {
         piece: u64,
     },
-    /// The receiver no longer reads this piece of this send.
+    /// The receiver no longer reads, or no longer wants, this piece of this send.
     Taken {
         send: u64,
         piece: u64,

@@ -6,7 +6,7 @@ use crate::address::Contact;
 use crate::planner::Side;
 
 const MAGIC: u64 = u32::from_be_bytes(*b"Lane") as u64;
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub(crate) fn version_word() -> u64 {
     MAGIC << 32 | u64::from(VERSION)
@@ -16,7 +16,7 @@ pub(crate) fn check_version(word: u64) -> Result<(), String> {
     match (word >> 32, word as u32) {
         (MAGIC, VERSION) => Ok(()),
         (MAGIC, theirs) => Err(format!(
-            "one side speaks wire version {theirs} and the other version {VERSION}; upgrade the older Laneway"
+            "one side speaks wire version {theirs} and the other version {VERSION}; upgrade all processes of the job together"
         )),
         _ => Err("the peer does not speak Laneway's protocol".into()),
     }
@@ -29,6 +29,8 @@ pub(crate) struct Introduction {
     pub side: Side,
     /// This side's number for the connection. Each that a worker makes has a higher one.
     pub number: u64,
+    /// Which of the two workers' connections by address it is.
+    pub channel: u32,
     /// The port at this side of the link.
     pub port: u8,
     /// Eager bytes that the peer may send.
@@ -53,13 +55,18 @@ pub(crate) struct Hello {
     pub secret: u64,
     pub purpose: Purpose,
     pub from: Introduction,
-    pub proof: Option<Proof>,
 }
 
-/// Random bytes from a listener that has a shared key.
-pub(crate) type Challenge = [u8; 16];
-/// HMAC-SHA-256, under that key, of `laneway dial 1` and the challenge.
-pub(crate) type Proof = [u8; 32];
+/// Random bytes that make a proof worthless on any other link.
+pub(crate) type Nonce = [u8; 16];
+
+/// Before its hello, a dialler that has a shared key exchanges nonces with the listener, and then proofs.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Proof {
+    Nonce(Nonce),
+    /// HMAC-SHA-256, under the key, of `laneway dialler` or `laneway listener`, the dialler's nonce and the listener's.
+    Mac([u8; 32]),
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Purpose {
@@ -88,6 +95,4 @@ pub(crate) enum Reject {
     Refused(Vec<u8>),
     /// The listener's user has accepted it on another worker, whose connection has this number.
     Referred(Contact, u64),
-    /// Not yet: the link stays, for another hello with a proof.
-    Prove(Challenge),
 }

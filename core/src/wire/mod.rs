@@ -13,9 +13,7 @@ mod seal;
 
 pub(crate) use announcement::Announcement;
 pub(crate) use control::{AtomicRequest, Control, Fault, Locator, RemoteAccess, Scope, Setup, SetupStep, Want};
-pub(crate) use handshake::{
-    Challenge, Hello, Introduction, Proof, Purpose, Reject, Welcome, check_version, version_word,
-};
+pub(crate) use handshake::{Hello, Introduction, Nonce, Proof, Purpose, Reject, Welcome, check_version, version_word};
 use laneway_plugin_api::Head;
 pub(crate) use seal::Seal;
 use serde::Serialize;
@@ -52,11 +50,12 @@ impl Kind {
     pub const PUT: Kind = Kind(4);
     /// The data of a get, whose id is the word.
     pub const REPLY: Kind = Kind(5);
-    /// The word is a library's tag.
+    /// The word is a library's tag. The prefix is empty, or the id of its group in 8 bytes.
     pub const LIBRARY: Kind = Kind(6);
     /// An eager tagged message whose prefix is an id of 8 bytes, which its sender awaits in [`Kind::MATCHED`].
     pub const SYNCHRONOUS: Kind = Kind(7);
-    /// The data of a wanted piece, whose id is the word.
+    /// The data of a wanted piece, whose id is the word. The prefix is empty, or in 8 bytes an offset of the payload at
+    /// which the sender's datatype has an element's end.
     pub const PIECE: Kind = Kind(8);
     /// The prefix is a [`Control`].
     pub const CONTROL: Kind = Kind(9);
@@ -64,10 +63,14 @@ impl Kind {
     pub const MORE: Kind = Kind(10);
     /// The prefix is the ids of synchronous messages that have been matched.
     pub const MATCHED: Kind = Kind(11);
+    /// A message that was sent before its connection opened. All of it is in the prefix.
+    pub const EARLY: Kind = Kind(12);
     /// The word is the [`version_word`]. This number and the next two stand in every version.
     pub const HELLO: Kind = Kind(16);
     pub const WELCOME: Kind = Kind(17);
     pub const REJECT: Kind = Kind(18);
+    /// The word is the [`version_word`], and the prefix a [`Proof`].
+    pub const PROOF: Kind = Kind(19);
 
     /// The prefix begins with an [`Announcement`], and the payload stays with the sender.
     pub const ANNOUNCED: u8 = 0x80;
@@ -88,7 +91,7 @@ impl Kind {
         (Kind::TAGGED.0..=Kind::LIBRARY.0).contains(&self.base().0) || self == Kind::SYNCHRONOUS
     }
 
-    /// Whether the receiver may have to hold such a message until its user asks, so that an eager one costs credit.
+    /// Whether the receiver may have to hold such a message until its user asks, so that it costs credit.
     #[inline]
     pub fn needs_credit(self) -> bool {
         matches!(self.base(), Kind::TAGGED | Kind::ACTIVE | Kind::STREAM | Kind::LIBRARY | Kind::SYNCHRONOUS)

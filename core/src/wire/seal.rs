@@ -35,7 +35,9 @@ impl Seal {
         }
         if version != self.version {
             let Seal { what, version: ours, .. } = self;
-            let text = format!("the {what} has version {version}, and this Laneway reads version {ours}; upgrade it");
+            let text = format!(
+                "the {what} has version {version}, and this Laneway reads version {ours}; upgrade all processes of the job together"
+            );
             return Err(Error::Malformed(text.into()));
         }
         let end = LEAD + usize::from(u16::from_le_bytes([low, high]));

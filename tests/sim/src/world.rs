@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use laneway_plugin_api::{Class, Code, Span};
 
+use crate::memory::covers;
 use crate::state::{Shared, State, lock};
 use crate::{Call, DEVICE_MEMORY, Fault, Madness, Spec, Tally};
 
@@ -55,6 +56,17 @@ impl World {
         let state = lock(&self.state);
         let held = state.memory.held().chain(state.network.held());
         held.map(|(site, what)| format!("{}: {what}", state.name(site))).collect()
+    }
+
+    /// All the rights with which a byte is registered.
+    pub fn rights_at(&self, byte: *const u8) -> u32 {
+        let state = lock(&self.state);
+        let holding = state
+            .memory
+            .registrations
+            .values()
+            .filter(|it| covers(it.span, Span { address: byte.cast_mut(), length: 1 }));
+        holding.fold(0, |all, it| all | it.access)
     }
 
     /// What the devices have been asked to do.

@@ -42,6 +42,7 @@ impl Worker {
             self.progress_until(clock::after(self.context.settings().close_timeout().max(ABORT)), is_quiet);
         }
         // A callback that posts again, whatever its outcome, must not keep the worker alive.
+        self.engine().cancel_reservations();
         self.run_upcalls();
         has_delivered
     }

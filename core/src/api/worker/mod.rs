@@ -6,6 +6,7 @@ mod waiting;
 use std::cell::{Cell, RefCell, RefMut};
 use std::fmt;
 use std::mem::ManuallyDrop;
+
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
@@ -41,6 +42,10 @@ pub struct Worker {
     driver_sleeps: Cell<bool>,
     /// A step has moved since the last arm.
     was_busy: Cell<bool>,
+    /// A callback or a handler is running.
+    pub(super) is_in_upcall: Cell<bool>,
+    /// Reports have been taken out of the engine's order, and come first.
+    pub(super) has_older_reports: Cell<bool>,
     process: Pid,
 }
 
@@ -56,6 +61,8 @@ impl Worker {
             drivers: Cell::new(0),
             driver_sleeps: Cell::new(false),
             was_busy: Cell::new(false),
+            is_in_upcall: Cell::new(false),
+            has_older_reports: Cell::new(false),
             process: getpid(),
         })
     }
@@ -87,6 +94,22 @@ impl Worker {
         Request::new(self, started, length, is_input, buffer)
     }
 
+    /// Starts an operation that sends to a peer or accesses its memory. Its failure is never lost, even if it is dropped.
+    #[inline(always)]
+    pub(super) fn start_on<B: Buffer>(
+        &self,
+        (endpoint, is_access): (EndpointId, bool),
+        buffer: B,
+        is_input: bool,
+        post: impl FnOnce(&mut Engine, Data) -> Started,
+    ) -> Request<'_, B> {
+        let request = self.start(buffer, is_input, post);
+        if let Some(key) = request.key() {
+            self.engine().attribute(key, endpoint.connection, is_access);
+        }
+        request
+    }
+
     #[inline(never)]
     fn start_any<B: Buffer>(
         &self,
@@ -112,6 +135,11 @@ impl Worker {
         }
     }
 
+    #[cfg(feature = "simulation")]
+    pub(crate) fn held(&self) -> u64 {
+        self.engine().held()
+    }
+
     /// The context that made it.
     pub fn context(&self) -> &Context {
         &self.context
@@ -127,9 +155,7 @@ impl Worker {
     /// Two workers have one endpoint to each other, whichever connects and however often. This fails if no transport
     /// can even try; if trying fails, the endpoint's operations do, with [`Error::Unreachable`].
     pub fn connect(&self, address: &Address) -> Result<Endpoint<'_>> {
-        let id = self.engine().connect(&address.0)?;
-        self.disturb();
-        Ok(self.endpoint(id))
+        self.connect_channel(address, 0)
     }
 
     /// The endpoint with this id, such as the source of a message. If it has ended, its operations fail.
@@ -192,29 +218,30 @@ impl Worker {
     /// Polls once, runs the handlers and callbacks that are due, and says whether anything happened.
     #[inline]
     pub fn progress(&self) -> bool {
-        self.step(|| self.run_upcalls())
+        self.step(Engine::has_calls, || self.run_upcalls())
     }
 
     /// The same for a runtime that dispatches by itself: every active message goes to `handler`, whatever its id.
     #[inline]
     pub fn progress_with<'w>(&'w self, handler: impl FnMut(Message<'w>)) -> bool {
-        self.step(|| self.run_upcalls_with(handler))
+        self.step(Engine::has_calls, || self.run_upcalls_with(handler))
     }
 
     #[inline(always)]
-    fn step(&self, run_upcalls: impl FnOnce()) -> bool {
+    pub(super) fn step(&self, must_run: impl FnOnce(&Engine) -> bool, run_upcalls: impl FnOnce()) -> bool {
         let mut engine = self.engine();
-        let moved = engine.progress() || engine.has_reports();
-        let has_upcalls = engine.upcalls() > 0 || self.mailbox.has_mail();
+        let moved = engine.progress();
+        let (has_upcalls, has_mail) = (engine.upcalls() > 0, self.mailbox.has_mail());
+        let must_run = has_mail || (has_upcalls && must_run(&engine));
         drop(engine);
-        if has_upcalls {
+        if must_run {
             run_upcalls();
         }
         self.disturb();
         if moved {
             self.was_busy.set(true);
         }
-        moved | has_upcalls
+        moved | has_upcalls | has_mail | self.has_older_reports.get()
     }
 }
 

@@ -111,7 +111,7 @@ impl Worker {
     fn arm_now(&self) -> Result<bool> {
         self.shared_descriptor()?;
         let mut engine = self.engine();
-        Ok(engine.arm()? && engine.upcalls() == 0 && !engine.has_reports() && self.mailbox.arm())
+        Ok(engine.arm()? && engine.upcalls() == 0 && !self.has_older_reports.get() && self.mailbox.arm())
     }
 
     /// Makes progress for the tasks that await this worker's requests, so that they and it can sleep.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use laneway_plugin_api::DeviceFlags;
 use slotmap::Key;
@@ -36,31 +37,43 @@ pub(in crate::engine) struct Attempt {
     pub private_data: Vec<u8>,
     /// The number of the connection that waits at the worker to which a listener has referred this one.
     pub referral: Option<u64>,
+    /// The local address to dial from, if the user chose one.
+    pub dials_from: Option<SocketAddr>,
+    /// At the worker that a dialler was referred to: how often it may still be asked whether it is alive.
+    checks_left: u8,
 }
 
 impl Attempt {
-    pub fn dialing(dials: VecDeque<SocketAddr>, private_data: Vec<u8>) -> Attempt {
-        Attempt { dials, private_data, ..Attempt::default() }
+    pub fn dialing(dials: VecDeque<SocketAddr>, dials_from: Option<SocketAddr>, private_data: Vec<u8>) -> Attempt {
+        Attempt { dials, dials_from, private_data, ..Attempt::default() }
     }
 
-    pub fn pause(&mut self) {
-        self.paused_until = clock::now() + PAUSE;
+    /// It waits for a dialler that a listener has referred here.
+    pub fn adopting(patience: Duration) -> Attempt {
+        Attempt { checks_left: 2, paused_until: clock::after(patience), ..Attempt::default() }
+    }
+
+    /// The peer has said "later". A dialler that says so is polling, and gets `patience` to come by itself.
+    pub fn pause(&mut self, patience: Duration) {
+        self.paused_until = if self.checks_left > 0 { clock::after(patience) } else { clock::now() + PAUSE };
     }
 }
 
 impl Engine {
-    pub fn connect(&mut self, contact: &Contact) -> Result<EndpointId> {
-        self.resume_with(contact.worker);
-        let known = self.by_peer.get(&contact.worker).copied().filter(|&key| self.connections[key].can_be_shared());
+    pub fn connect(&mut self, contact: &Contact, channel: u32) -> Result<EndpointId> {
+        let origin = contact.origin(channel);
+        self.resume_with(origin);
+        let known = self.by_peer.get(&origin).copied().filter(|&key| self.connections[key].can_be_shared());
         let key = match known {
             Some(key) => key,
             None => {
-                let key = self.add_connection(contact.clone(), false, Attempt::default())?;
+                let key = self.add_connection(contact.clone(), Some(channel), Attempt::default())?;
                 self.connections[key].leads = true;
                 self.survey(key);
                 key
             }
         };
+        self.begin_early(key);
         self.hold_open(key);
         if known.is_some() { Ok(self.connections[key].id) } else { self.begin(key) }
     }
@@ -77,8 +90,8 @@ impl Engine {
     }
 
     /// A connection that has parted stays while its stream is unread. It goes on when either side connects again.
-    pub(super) fn resume_with(&mut self, worker: u64) {
-        if let Some(&key) = self.by_peer.get(&worker).filter(|&&key| self.connections[key].closure.has_parted) {
+    pub(super) fn resume_with(&mut self, origin: u64) {
+        if let Some(&key) = self.by_peer.get(&origin).filter(|&&key| self.connections[key].closure.has_parted) {
             self.restart(key);
         }
     }
@@ -118,7 +131,7 @@ impl Engine {
             if connection.is_wanted() && !connection.is_private {
                 return self.restart(key);
             }
-            return self.fail(key, Error::PeerLost("it went away while connecting".into()));
+            self.check_on_dialler(key, now)
         } else if now < paused_until {
             Verdict::Wait(Some(paused_until))
         } else if connection.peer.contact.worker == 0 {
@@ -139,6 +152,25 @@ impl Engine {
         }
     }
 
+    /// A dialler that was referred here has no link yet, so only a link to it can tell one that computes from one that
+    /// has died: that link stays up, unanswered, for as long as it lives and does not poll.
+    fn check_on_dialler(&mut self, key: ConnectionKey, now: Time) -> Verdict {
+        if let Some(attempt) = self.attempt(key).filter(|attempt| attempt.checks_left > 0) {
+            if now < attempt.paused_until {
+                return Verdict::Wait(Some(attempt.paused_until));
+            }
+            attempt.checks_left -= 1;
+            for lane in self.candidates(key) {
+                let is_direct = !self.ports[lane.sender.into()].model.has(DeviceFlags::RELAYED);
+                if is_direct && self.open_link(key, lane, false).is_some() {
+                    return Verdict::Wait(None);
+                }
+            }
+        }
+        self.fail(key, Error::PeerLost("it went away while connecting".into()));
+        Verdict::Wait(None)
+    }
+
     /// A candidate's link has ended before the connection opened.
     pub(super) fn on_candidate_lost(
         &mut self,
@@ -148,6 +180,15 @@ impl Engine {
         was: link::Phase,
         reason: &str,
     ) {
+        let connection = &self.connections[key];
+        if connection.is_private && !connection.leads && link.opened_here && !link.is_known {
+            // It was a check on a dialler, which another lane may still reach.
+            if let Some((lane, attempt)) = link.lane().zip(self.attempt(key)) {
+                attempt.checks_left += 1;
+                self.strike_candidate(key, lane, reason, false);
+            }
+            return self.advance_attempt(key);
+        }
         if !self.forget_silent_peer(key) {
             return self.fail(key, Error::PeerLost(format!("it went away while connecting: {reason}").into()));
         }
@@ -157,7 +198,7 @@ impl Engine {
         let leads = self.connections[key].leads;
         let Some(attempt) = self.attempt(key) else { return };
         // An acceptor drops a link that stays silent, as one does while this side is not polling.
-        let try_again = was == link::Phase::Greeting && attempt.retries < RETRIES;
+        let try_again = matches!(was, link::Phase::Greeting | link::Phase::Proving) && attempt.retries < RETRIES;
         attempt.retries += u8::from(try_again);
         if lost == attempt.dialed {
             attempt.dialed = LinkKey::null();
@@ -220,6 +261,7 @@ impl Engine {
             self.listen_on(key, control);
         }
         log!(debug, "connected by {}", self.lane_name(&self.connections[key], lane));
+        self.end_early(key);
         self.plan_fast_path(key);
         self.wake_link(control);
     }

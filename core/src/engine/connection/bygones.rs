@@ -10,6 +10,7 @@ const REMEMBERED: usize = 1024;
 
 struct Bygone {
     key: ConnectionKey,
+    origin: u64,
     /// The peer's worker, and its number for the connection.
     peer: (u64, u64),
     was_lost: bool,
@@ -29,7 +30,11 @@ impl Bygones {
         let peer = (connection.peer.contact.worker, connection.peer.number.unwrap_or(0));
         let was_lost = connection.parting_error().is_some_and(|error| error != Error::PeerClosed);
         self.0.truncate(REMEMBERED - 1);
-        self.0.push_front(Bygone { key: connection.id.connection, peer, was_lost });
+        self.0.push_front(Bygone { key: connection.id.connection, origin: connection.id.origin, peer, was_lost });
+    }
+
+    pub(super) fn has_origin(&self, origin: u64) -> bool {
+        self.0.iter().any(|it| it.origin == origin)
     }
 
     pub(super) fn has(&self, worker: u64, number: u64) -> bool {

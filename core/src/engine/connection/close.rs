@@ -3,9 +3,15 @@
 //! Closing an endpoint ends this side's use of the connection. The peer may still be sending on it, so the links end
 //! only once neither side holds it and both are idle. A connection through a listener ends when either side closes.
 
+use std::num::NonZeroU64;
+
+use slotmap::Key;
+
 use super::{Connection, EndpointId, Phase};
 use crate::Error;
+use crate::clock::{self, Time};
 use crate::engine::link::{Owner, Packet};
+use crate::engine::progress::Timer;
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, RequestKey, Started, Status};
 use crate::wire::{self, Control, Kind, Violation};
@@ -14,8 +20,10 @@ use crate::wire::{self, Control, Kind, Violation};
 pub(super) struct Closure {
     /// The user has connected or accepted, and not closed.
     is_held: bool,
-    /// The user's close, until the peer is told.
+    /// The user's close, until the peer is told. It is the null key if the user waits no longer.
     pub request: Option<RequestKey>,
+    /// From then on, that close does not wait for sends that the peer has not matched.
+    patience_ends: Option<NonZeroU64>,
     /// The peer was told of a close, and of no use since.
     pub has_told: bool,
     pub peer_has_closed: bool,
@@ -30,9 +38,10 @@ pub(super) struct Closure {
 
 impl Closure {
     pub fn reset(&mut self) {
-        let Closure { is_held, request, is_listed, has_parted, .. } = std::mem::take(self);
+        let Closure { is_held, request, patience_ends, is_listed, has_parted, .. } = std::mem::take(self);
         // The end of a stream that has outlived its connection still follows its last byte.
-        *self = Closure { is_held, request, is_listed, peer_has_closed: has_parted, ..Closure::default() };
+        *self =
+            Closure { is_held, request, patience_ends, is_listed, peer_has_closed: has_parted, ..Closure::default() };
     }
 }
 
@@ -85,7 +94,8 @@ impl Engine {
         Ok(id.connection)
     }
 
-    pub fn close(&mut self, id: EndpointId) -> Started {
+    /// With `patience_ends`, it waits only until then for sends that the peer has not matched.
+    pub fn close(&mut self, id: EndpointId, patience_ends: Option<Time>) -> Started {
         let key = match self.let_go(id) {
             Ok(key) => key,
             Err(error) => return self.refuse(error),
@@ -95,16 +105,39 @@ impl Engine {
             self.remove_connection(key);
             return Started::Done(0);
         }
+        if let Some(time) = patience_ends.filter(|_| !connection.is_idle()) {
+            self.timers.insert((time, Timer::Close(key)));
+        }
+        connection.closure.patience_ends = patience_ends.and_then(NonZeroU64::new);
         let request = self.requests.add(State::Detached, Status::default());
+        self.begin_close(key, request);
+        Started::from(request)
+    }
+
+    fn begin_close(&mut self, key: ConnectionKey, request: RequestKey) {
         // An earlier close that is still waiting has been overtaken by a new use of the endpoint.
-        if let Some(earlier) = connection.closure.request.replace(request) {
+        if let Some(earlier) = self.connections[key].closure.request.replace(request) {
             self.finish(earlier, Err(Error::Abandoned));
         }
         self.list_as_closing(key);
         self.settle();
         self.advance_close(key);
         self.settle();
-        Started::from(request)
+    }
+
+    /// Gives up this side's operations and closes. The peer's endpoint goes on, unless they met through a listener.
+    pub fn abandon(&mut self, id: EndpointId) {
+        if !self.connection(id).is_ok_and(|connection| !connection.is_private && !connection.has_failed()) {
+            return self.abort(id);
+        }
+        let Ok(key) = self.let_go(id) else { return };
+        self.fail_queue(key, &Error::Closed);
+        let own = self.requests.all.iter().filter(|(_, it)| it.connection == key && it.state != State::Done);
+        for request in own.map(|(request, _)| request).collect::<Vec<_>>() {
+            self.cancel(request, Error::Closed);
+            self.reserve_upcall(request);
+        }
+        self.begin_close(key, RequestKey::null());
     }
 
     pub fn abort(&mut self, id: EndpointId) {
@@ -137,9 +170,10 @@ impl Engine {
     }
 
     fn advance_close(&mut self, key: ConnectionKey) -> bool {
-        let Some(connection) = self.connections.get_mut(key).filter(|connection| connection.is_idle()) else {
-            return false;
-        };
+        let Some(connection) = self.connections.get_mut(key) else { return false };
+        if !connection.is_idle() {
+            return self.lose_patience(key);
+        }
         let closure = &mut connection.closure;
         match connection.phase {
             Phase::Open if !connection.order.is_settled() => self.start_barrier(key, None),
@@ -158,8 +192,8 @@ impl Engine {
                 match (request, fault) {
                     (Some(request), Some(fault)) => self.finish(request, Err(fault)),
                     // What was sent before has left once this has.
-                    (Some(request), None) => packet.owner = Owner::Request(request),
-                    (None, _) => {}
+                    (Some(request), None) if !request.is_null() => packet.owner = Owner::Close(request, control),
+                    _ => {}
                 }
                 self.push(control, packet);
             }
@@ -169,6 +203,40 @@ impl Engine {
                 return request.map(|request| self.finish(request, Ok(()))).is_some();
             }
             Phase::Open | Phase::Failed(_) => return false,
+        }
+        true
+    }
+
+    /// Ends a close whose patience has run out, if only unmatched sends hold it up. Says whether it took a step.
+    ///
+    /// Those sends go on, and may still be received, unless the connection came through a listener and so has to end.
+    fn lose_patience(&mut self, key: ConnectionKey) -> bool {
+        let connection = &self.connections[key];
+        let Closure { request: Some(request), patience_ends: Some(ends), .. } = connection.closure else {
+            return false;
+        };
+        let is_due = matches!(connection.phase, Phase::Open) && clock::now() >= ends.get();
+        if !is_due || !connection.only_awaits_matches() || !self.are_transfers_unmatched(key) {
+            return false;
+        }
+        let connection = &mut self.connections[key];
+        if !connection.order.is_settled() {
+            self.start_barrier(key, None);
+            return true;
+        }
+        connection.closure.patience_ends = None;
+        if connection.is_private {
+            self.withdraw_sends(key, &Error::Closed);
+            self.fail_matches(key, &Error::Closed);
+            self.advance_close(key);
+            return true;
+        }
+        connection.closure.request = Some(RequestKey::null());
+        let (fault, control) = (connection.order.take_fault(), connection.control);
+        if let Some(fault) = fault {
+            self.finish(request, Err(fault));
+        } else {
+            self.push(control, Packet::marker(Owner::Close(request, control)));
         }
         true
     }

@@ -33,8 +33,8 @@ impl Engine {
             Control::Reopen => self.on_reopen(key),
             Control::Leave => self.on_leave(key),
 
-            Control::Need(cost) => self.on_need(key, cost),
-            Control::Grant { credit, full } => self.on_grant(key, credit, full),
+            Control::Need { whole, header } => self.on_need(key, whole, header)?,
+            Control::Grant { credit, full, more_follows } => self.on_grant(key, credit, full, more_follows),
 
             Control::Reclaim(keep) => self.on_reclaim(key, keep),
             Control::Return(credit) => self.on_return(key, credit)?,
@@ -54,7 +54,7 @@ impl Engine {
             Control::Get { id, region, access } => self.serve_get(key, id, region, &access),
             Control::Atomic { id, region, secret, request } => self.serve_atomic(key, id, region, secret, &request),
             Control::Answer { id, result } => self.on_answer(key, key_of(id), result.map_err(Into::into)),
-            Control::Flush => self.on_flush(key),
+            Control::Flush => self.on_flush(key)?,
             Control::Flushed(fault) => self.on_flushed(key, fault.map(Into::into))?,
         }
         Ok(())

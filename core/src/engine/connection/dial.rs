@@ -18,18 +18,30 @@ impl Connection {
 }
 
 impl Engine {
-    pub fn dial(&mut self, addresses: Vec<SocketAddr>, private_data: &[u8]) -> Result<EndpointId> {
-        let attempt = Attempt::dialing(addresses.into(), check_private_data(private_data)?);
+    pub fn dial(
+        &mut self,
+        addresses: Vec<SocketAddr>,
+        from: Option<SocketAddr>,
+        private_data: &[u8],
+    ) -> Result<EndpointId> {
+        let attempt = Attempt::dialing(addresses.into(), from, check_private_data(private_data)?);
         if self.contact.ports.is_empty() {
             return Err(Error::Unreachable(
                 format!("no transport here may carry data:{}", Rejection::list(&self.unused())).into(),
             ));
         }
         self.socket_port()?;
-        let key = self.add_connection(Contact::default(), true, attempt)?;
+        let key = self.add_connection(Contact::default(), None, attempt)?;
         self.connections[key].leads = true;
         self.hold_open(key);
         self.begin(key)
+    }
+
+    /// The local address of the link that an endpoint is dialling on.
+    pub fn dialling_address(&mut self, id: EndpointId) -> Option<SocketAddr> {
+        let dialed = self.attempt(id.connection)?.dialed;
+        let link = self.links.get(dialed)?;
+        self.ports[link.port].plugin.local_address(link.id).ok()
     }
 
     /// Makes sure that one of the listener's addresses is being tried, and says whether any was left.
@@ -41,7 +53,10 @@ impl Engine {
             return true;
         }
         while let Some(&address) = attempt.dials.front() {
-            match self.ports.make_link(port, |plugin| plugin.dial(address)) {
+            match self.ports.make_link(port, |plugin| match attempt.dials_from {
+                Some(from) => plugin.dial_from(address, from),
+                None => plugin.dial(address),
+            }) {
                 Ok(id) => {
                     let link = self.add_link(port, id, true);
                     self.attach(key, link, None);

@@ -4,12 +4,19 @@ use std::borrow::Cow;
 
 use laneway_plugin_api::Posted;
 
-use super::{EndpointId, Phase, cost_of};
+use super::{Connection, EndpointId, Phase, cost_of};
 use crate::engine::link::{Owner, Packet};
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, Started, Status};
 use crate::memory::Data;
 use crate::wire::{Bytes, Header, Kind};
+
+impl Connection {
+    /// Shuts the fast path until the connection has a new control lane.
+    pub fn shut_fast_path(&mut self) {
+        (self.fast.below, self.fast.sender, self.plans.one_frame_below) = Default::default();
+    }
+}
 
 impl Engine {
     /// Sends a message if nothing stands in its way. `data` is `prefix` bytes of header, then the payload.
@@ -126,6 +133,8 @@ impl Engine {
             && !connection.closure.has_told
             && !(connection.is_private && connection.closure.peer_has_closed)
             && self.links.get(connection.control).is_some_and(|link| link.is_open() && !link.has_queue());
-        connection.fast.below = if is_clear { connection.plans.one_frame_below } else { 0 };
+        // A full receiver's credit is for headers, so only empty messages go at once.
+        let limit = if connection.credit.receiver_is_full { 1 } else { usize::MAX };
+        connection.fast.below = if is_clear { connection.plans.one_frame_below.min(limit) } else { 0 };
     }
 }

@@ -26,6 +26,7 @@ impl Engine {
             contact: self.contact.clone(),
             side: (*self.side).clone(),
             number: connection.number,
+            channel: connection.channel(),
             port: self.links[link].port as u8,
             credit: connection.allowance.at_first,
             recalls_close: connection.closure.peer_has_closed,
@@ -62,9 +63,9 @@ impl Engine {
             _ => Vec::new(),
         };
         let (worker, secret) = (connection.peer.contact.worker, connection.peer.contact.secret);
-        let (from, proof) = (self.introduce(it.connection, link, private_data), self.proof(link));
-        let hello = Hello { worker, secret, purpose, from, proof };
+        let hello = Hello { worker, secret, purpose, from: self.introduce(it.connection, link, private_data) };
         self.push(link, Packet::new(Kind::HELLO, wire::version_word(), wire::encode(&hello)));
+        self.carry_early(self.links[link].connection, link);
     }
 
     pub(in crate::engine) fn on_hello(&mut self, link: LinkKey, word: u64, prefix: &[u8]) {
@@ -76,8 +77,8 @@ impl Engine {
     }
 
     fn admit(&mut self, link: LinkKey, hello: Hello) -> Result<(), Reject> {
-        if self.links[link].knock.is_some() && !self.check_key(link, hello.proof)? {
-            return Ok(());
+        if self.links[link].knock.is_some() {
+            self.check_key(link)?;
         }
         if let Some(knock) = self.links[link].knock.take() {
             return self.on_knock(link, knock.0, knock.1, hello.from);
@@ -129,8 +130,9 @@ impl Engine {
         if self.bygones.has(from.contact.worker, from.number) {
             return Err(Reject::Later);
         }
-        self.resume_with(from.contact.worker);
-        let known = self.by_peer.get(&from.contact.worker).map(|&key| (key, &self.connections[key]));
+        let origin = from.contact.origin(from.channel);
+        self.resume_with(origin);
+        let known = self.by_peer.get(&origin).map(|&key| (key, &self.connections[key]));
         match known {
             Some((key, it)) if it.is_connecting() && it.peer.number.is_none_or(|it| it == from.number) => Ok(key),
             Some((_, it)) if !it.has_failed() => Err(Reject::Later),
@@ -141,7 +143,7 @@ impl Engine {
                     self.discard_stream(key);
                     self.remove_connection(key);
                 }
-                let added = self.add_connection(from.contact.clone(), false, Attempt::default());
+                let added = self.add_connection(from.contact.clone(), Some(from.channel), Attempt::default());
                 added.inspect(|&key| self.survey(key)).map_err(|error| Reject::Never(error.to_string()))
             }
         }
@@ -165,6 +167,7 @@ impl Engine {
         if self.links[link].is_bulk {
             return self.on_lane_ready(key, link);
         }
+        self.carry_early(key, link);
         // A lane that the peer could open works, whatever this side found.
         if let Some(lane) = self.links[link].lane().filter(|_| !self.connections[key].is_private) {
             self.connections[key].plans.pardon(lane);
@@ -217,7 +220,6 @@ impl Engine {
         match wire::decode(prefix) {
             Ok((Reject::Never(reason), _)) => self.break_link(link, &printable(reason)),
             Ok((Reject::Later, _)) => self.try_later(key, link),
-            Ok((Reject::Prove(challenge), _)) => self.on_challenge(link, challenge),
             Ok((Reject::Refused(data), _)) => self.fail(key, Error::Rejected(data.into())),
             Ok((Reject::Referred(contact, number), _)) if contact.is_sane() => self.follow(link, contact, number),
             _ => self.break_link(link, "the peer turned the link down"),
@@ -232,7 +234,7 @@ impl Engine {
         if attempt.referral.is_some() {
             return self.fail(key, Error::PeerLost("the worker that accepted the connection has given it up".into()));
         }
-        attempt.pause();
+        attempt.pause(self.context.settings().handshake_timeout());
         self.discard_link(link, "the peer asked to try later");
         self.forget_silent_peer(key);
         self.advance_attempt(key);

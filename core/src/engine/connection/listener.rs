@@ -6,11 +6,11 @@ use std::net::SocketAddr;
 use super::EndpointId;
 use super::attempt::Attempt;
 use crate::address::Contact;
-use crate::engine::progress::Timer;
+
 use crate::engine::requests::State;
 use crate::engine::{Engine, LinkKey, RequestKey, Status, link};
 use crate::wire::{Introduction, MAX_PRIVATE_DATA, Reject};
-use crate::{Error, Map, Rejection, Result, clock};
+use crate::{Error, Map, Rejection, Result};
 
 /// The most connection requests that wait for one listener's user.
 const BACKLOG: usize = 4096;
@@ -19,6 +19,8 @@ const BACKLOG: usize = 4096;
 pub(crate) struct Knock {
     link: LinkKey,
     pub from: String,
+    /// The address here that it came to.
+    pub to: Option<SocketAddr>,
     peer: Introduction,
 }
 
@@ -109,7 +111,8 @@ impl Engine {
             return Err(Reject::Later);
         }
         (self.links[link].phase, self.links[link].is_known) = (link::Phase::Knocking, true);
-        listener.knocks.push_back(Knock { link, from, peer });
+        let to = self.ports[self.links[link].port].plugin.local_address(self.links[link].id).ok();
+        listener.knocks.push_back(Knock { link, from, to, peer });
         for watcher in std::mem::take(&mut listener.watchers) {
             self.finish(watcher, Ok(()));
         }
@@ -143,7 +146,7 @@ impl Engine {
             return Err(Error::PeerLost("it went away before it was accepted".into()));
         }
         let added = check_private_data(private_data)
-            .and_then(|data| Ok((self.add_connection(Contact::default(), true, Attempt::default())?, data)));
+            .and_then(|data| Ok((self.add_connection(Contact::default(), None, Attempt::default())?, data)));
         let (key, private_data) = added.inspect_err(|_| drop(self.reject(&knock, &[])))?;
         self.hold_open(key);
         self.welcome(key, knock.link, knock.peer, private_data);
@@ -153,11 +156,11 @@ impl Engine {
 
     /// Makes this side of a connection that another worker's listener was asked for. Returns what to refer the peer to.
     fn adopt(&mut self, peer: Introduction) -> Result<(EndpointId, Reject)> {
-        let key = self.add_connection(Contact::default(), true, Attempt::default())?;
+        let attempt = Attempt::adopting(self.context.settings().handshake_timeout());
+        let key = self.add_connection(Contact::default(), None, attempt)?;
         self.hold_open(key);
         self.meet(key, peer);
-        // With no link yet, nothing else would tell that the peer has died.
-        self.timers.insert((clock::after(self.context.settings().handshake_timeout()), Timer::Attempt(key)));
+        self.advance_attempt(key);
         Ok((self.connections[key].id, Reject::Referred(self.contact.clone(), self.connections[key].number)))
     }
 

@@ -1,10 +1,11 @@
 //! A connection: what stands behind the endpoints of two workers, whichever of them connected.
 //!
-//! Two workers have at most one connection by address, and one more for each that goes through a listener.
+//! Two workers have at most one connection by address on each channel, and one more for each that goes through a
+//! listener. Only libucp uses a channel other than the first.
 //!
 //! | Stage | Files |
 //! |---|---|
-//! | Meeting | `attempt`, `race`, `handshake`, `admission`, `relay`; by socket address, `listener` and `dial` |
+//! | Meeting | `attempt`, `race`, `handshake`, `admission`, `relay`, `early`; by socket address, `listener`, `dial` and `shared_key` |
 //! | In use | `queue`, `credit`, `control`, `lanes`, `adapters`, `planning`, `strikes`, `counters` |
 //! | Ending | `close`, `failure`, `bygones` |
 
@@ -17,6 +18,7 @@ mod control;
 mod counters;
 mod credit;
 mod dial;
+mod early;
 mod failure;
 mod fast;
 mod handshake;
@@ -26,6 +28,7 @@ mod planning;
 mod queue;
 mod race;
 mod relay;
+mod shared_key;
 mod strikes;
 
 use std::collections::VecDeque;
@@ -38,12 +41,15 @@ use counters::Tally;
 pub use counters::{Counters, LaneCounters};
 use credit::{Allowance, Credit};
 pub(super) use credit::{Room, cost_of};
+use early::Early;
+pub(super) use early::EarlySeries;
 use laneway_plugin_api::host::Sender;
 pub(crate) use listener::Knock;
 pub(super) use listener::Listeners;
 use planning::Plans;
 pub(super) use planning::{Planning, Query};
 pub(super) use queue::{Message, Operation, Way};
+pub(super) use shared_key::Proving;
 use slotmap::Key;
 use smallvec::SmallVec;
 
@@ -60,7 +66,7 @@ pub struct EndpointId {
     pub(crate) connection: ConnectionKey,
     /// Changes when the user closes the endpoint.
     handle: u64,
-    /// What a receive from this peer names: the peer's worker, so that its messages outlive the connection.
+    /// What a receive from this peer names: the peer's worker and the channel, so that its messages outlive the connection.
     pub(crate) origin: u64,
 }
 
@@ -136,6 +142,9 @@ pub(super) struct Connection {
     links_named: u32,
     plans: Plans,
     closure: close::Closure,
+    /// Present while messages may go early. The other is how far the peer's have been taken.
+    early: Option<Box<Early>>,
+    early_taken: early::Place,
     /// Requests that fail once nothing more can be sent.
     watchers: Vec<RequestKey>,
 
@@ -158,7 +167,23 @@ pub(super) struct Connection {
 impl Connection {
     /// Whether nothing that this side began, or has matched, is under way.
     pub fn is_idle(&self) -> bool {
-        self.waiting.len() == self.cancelled && self.transfers == 0 && self.questions.is_empty() && self.order.is_idle()
+        self.waiting.len() == self.cancelled
+            && self.transfers == 0
+            && self.questions.is_empty()
+            && self.order.is_idle()
+            && self.early.as_ref().is_none_or(|early| early.leaving.is_none())
+    }
+
+    /// Whether nothing is under way but transfers, and synchronous sends that wait to be matched.
+    fn only_awaits_matches(&self) -> bool {
+        self.waiting.len() == self.cancelled
+            && self.order.is_idle()
+            && self.questions.values().all(|question| matches!(question, Question::Match))
+    }
+
+    /// Which of the two workers' connections by address it is.
+    fn channel(&self) -> u32 {
+        if self.is_private { 0 } else { self.id.origin.wrapping_sub(self.peer.contact.worker) as u32 }
     }
 
     fn is_connecting(&self) -> bool {
@@ -171,8 +196,10 @@ impl Connection {
 }
 
 impl Engine {
-    fn add_connection(&mut self, contact: Contact, is_private: bool, attempt: Attempt) -> Result<ConnectionKey> {
-        let origin = if is_private { crate::secret()? } else { contact.worker };
+    /// One that comes through a listener has no channel.
+    fn add_connection(&mut self, contact: Contact, channel: Option<u32>, attempt: Attempt) -> Result<ConnectionKey> {
+        let is_private = channel.is_none();
+        let origin = channel.map_or_else(crate::secret, |channel| Ok(contact.origin(channel)))?;
         let (number, allowance) = (self.next_serial(), self.room.admit());
         let is_loop = !is_private && contact.worker == self.contact.worker;
         let key = self.connections.insert_with_key(|key| Connection {
@@ -196,6 +223,8 @@ impl Engine {
             links_named: 0,
             plans: Plans::default(),
             closure: close::Closure::default(),
+            early: None,
+            early_taken: early::Place::default(),
             watchers: Vec::new(),
             // A queue's first growth is to four, which most of many peers never need.
             waiting: VecDeque::with_capacity(1),

@@ -2,7 +2,7 @@
 
 use laneway_plugin_api::{Class, Operation as Hop};
 
-use super::{EndpointId, Phase, cost_of};
+use super::{Connection, EndpointId, Phase, cost_of};
 use crate::Error;
 use crate::engine::link::{Owner, Packet};
 use crate::engine::operations::{Direct, Mapped, Question};
@@ -19,11 +19,18 @@ pub(in crate::engine) struct Message {
     pub data: Data,
     /// The receiver's class, if it is known.
     pub destination: Option<Class>,
+    /// How many remote pieces a put has.
+    pub pieces: usize,
 }
 
 impl Message {
     pub fn new(kind: Kind, word: u64, header: Bytes, data: Data) -> Message {
-        Message { kind, word, header, data, destination: None }
+        Message { kind, word, header, data, destination: None, pieces: 1 }
+    }
+
+    /// The header that follows its announcement. Being announced is all that a synchronous message asks.
+    pub fn announced_header(&self) -> &[u8] {
+        if self.kind == Kind::SYNCHRONOUS { &[] } else { &self.header }
     }
 }
 
@@ -109,7 +116,7 @@ impl Engine {
     /// Starts a connection's operations in order, until one has to wait.
     pub(in crate::engine) fn run_queue(&mut self, key: ConnectionKey, is_posting: bool) {
         if !self.connections.get(key).is_some_and(|connection| matches!(connection.phase, Phase::Open)) {
-            return;
+            return self.send_early(key);
         }
         self.reopen(key);
         loop {
@@ -143,6 +150,9 @@ impl Engine {
         if operation.buffer().is_some_and(|data| !self.requests.claim_buffer(request, data)) {
             return Some(operation);
         }
+        if !self.enter_window(key, operation.window_cost()) {
+            return Some(operation);
+        }
         match operation {
             Operation::Message(message) => match self.choose_way(key, &message) {
                 Some(way) => self.send_message(key, request, message, way, may_hold),
@@ -151,7 +161,7 @@ impl Engine {
             Operation::Ask(control, question) => self.ask(key, request, *control, question, may_hold),
             Operation::Mapped(_) | Operation::Direct(_) if !self.may_bypass_target(key) => return Some(operation),
             Operation::Direct(direct) => return self.run_direct(key, request, direct, may_hold),
-            Operation::Mapped(mapped) => self.run_mapped(request, &mapped),
+            Operation::Mapped(mapped) => self.run_mapped(key, request, &mapped),
             Operation::Fence if !self.pass_fence(key) => return Some(operation),
             Operation::Fence => {}
             Operation::Flush => self.start_barrier(key, Some(request)),
@@ -160,7 +170,7 @@ impl Engine {
         None
     }
 
-    /// Looks a message up in the threshold table. `None` means that it has to wait for credit.
+    /// Looks a message up in the threshold table. `None` means that it has to wait, for credit or for the window.
     pub(in crate::engine) fn choose_way(&mut self, key: ConnectionKey, message: &Message) -> Option<Way> {
         let source = self.classes.buffer(&message.data);
         // Until the receiver knows better, its buffer is taken to be like the sender's.
@@ -170,10 +180,19 @@ impl Engine {
             Some(route) if route.eager => Way::Eager { as_bulk: route.operation == Hop::BULK },
             route => Way::Announced(route.and_then(Route::lane_of_whole_offer)),
         });
-        let cost = cost_of(message.header.len() + message.data.length);
-        if matches!(way, Way::Eager { .. }) && message.kind.needs_credit() && !self.connections[key].credit.covers(cost)
-        {
-            return (!self.must_wait_for_credit(key, cost)).then_some(Way::Announced(None));
+        if !message.kind.needs_credit() {
+            return self.enter_window(key, message.window_cost(&way)).then_some(way);
+        }
+        let (whole, header) =
+            (cost_of(message.header.len() + message.data.length), cost_of(message.announced_header().len()));
+        let (way, cost) = match way {
+            Way::Eager { .. } if self.may_be_eager(key, whole) => (way, whole),
+            Way::Eager { .. } => (Way::Announced(None), header),
+            Way::Announced(_) => (way, header),
+        };
+        if !self.connections[key].credit.covers(cost) {
+            self.ask_for_credit(key, cost, header);
+            return None;
         }
         Some(way)
     }
@@ -191,7 +210,10 @@ impl Engine {
             Way::Eager { as_bulk } => return self.send_eagerly(key, request, message, as_bulk, may_hold),
             Way::Announced(lane) => lane,
         };
-        let sent = &mut self.connections[key].sent;
+        let Connection { sent, credit, .. } = &mut self.connections[key];
+        if message.kind.needs_credit() {
+            credit.spend(cost_of(message.announced_header().len()));
+        }
         sent.messages += 1;
         sent.announced_bytes += message.data.length as u64;
         if message.kind == Kind::PUT {
@@ -254,7 +276,10 @@ impl Engine {
     pub(super) fn fail_queue(&mut self, key: ConnectionKey, error: &Error) {
         let connection = &mut self.connections[key];
         (connection.cancelled, connection.order.fences_waiting, connection.fast.below) = (0, 0, 0);
-        for (request, _) in std::mem::take(&mut connection.waiting) {
+        let early = connection.early.as_mut().and_then(|early| early.leaving.take());
+        for request in
+            early.into_iter().chain(std::mem::take(&mut connection.waiting).into_iter().map(|(request, _)| request))
+        {
             self.finish(request, Err(error.clone()));
         }
     }

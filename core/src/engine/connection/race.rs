@@ -89,7 +89,7 @@ impl Engine {
     }
 
     /// The lanes that are not struck out, cheapest first.
-    fn candidates(&self, key: ConnectionKey) -> Vec<Lane> {
+    pub(super) fn candidates(&self, key: ConnectionKey) -> Vec<Lane> {
         let cost = |lane: &Lane| {
             let frames = self.ports[lane.sender.into()].model.on_host(Operation::FRAMES);
             frames.map_or((f64::MAX, 0.0), |it| {

@@ -73,8 +73,9 @@ impl Engine {
     /// # Safety
     /// The frame's data must be readable. It is only ever copied, since a peer may be changing it.
     pub(in crate::engine) unsafe fn on_frame(&mut self, key: LinkKey, frame: &Event) {
+        let queued = self.links.get(key).map_or(0, |link| link.queue.len());
         // SAFETY: the caller vouches for the data.
-        if let Err(violation) = unsafe { self.read_frame(key, frame) } {
+        if let Err(violation) = unsafe { self.read_frame(key, frame) }.and_then(|()| self.count_answers(key, queued)) {
             self.punish(key, violation);
         }
     }
@@ -147,13 +148,20 @@ impl Engine {
         let (phase, connection) = (link.phase, link.connection);
         match header.kind {
             kind if kind.is_message() && link.is_inbound => return self.on_message(key, connection, header, prefix),
-            Kind::PIECE if phase == Phase::Ready => return self.on_piece(key, header).map(Some),
+            Kind::PIECE if phase == Phase::Ready => return self.on_piece(key, header, &prefix).map(Some),
             _ if header.payload > 0 => return Err(Violation("a payload is out of place")),
             Kind::CONTROL if phase == Phase::Ready => self.on_control(key, wire::decode(&prefix)?.0)?,
-            Kind::MATCHED if link.is_inbound => self.on_matched(connection, &prefix),
+            Kind::MATCHED if link.is_inbound || (phase == Phase::Ready && prefix.is_empty()) => {
+                self.on_matched(connection, &prefix)
+            }
+            Kind::EARLY if phase == Phase::Ready => self.on_early(connection, header.word, &prefix)?,
             Kind::HELLO if phase == Phase::Stranger => self.on_hello(key, header.word, &prefix),
             Kind::WELCOME if phase == Phase::Greeting => self.on_welcome(key, header.word, &prefix),
             Kind::REJECT if phase == Phase::Greeting => self.on_reject(key, &prefix),
+            Kind::REJECT if phase == Phase::Proving => self.on_refusal_of_proof(key, &prefix),
+            Kind::PROOF if matches!(phase, Phase::Stranger | Phase::Proving) => {
+                self.on_proof(key, header.word, &prefix)
+            }
             _ => return Err(Violation("a packet is out of place")),
         }
         Ok(None)

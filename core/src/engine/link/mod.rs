@@ -13,12 +13,12 @@ use outflow::Leaving;
 pub(super) use outflow::{Owner, Packet};
 use slotmap::Key;
 
+use super::connection::Proving;
 use super::progress::Timer;
 use super::{ConnectionKey, Engine, LinkKey};
 use crate::Error;
 use crate::clock::{self, Time};
 use crate::error::printable;
-use crate::wire::Challenge;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -28,6 +28,8 @@ pub(super) enum Phase {
     Greeting,
     /// The peer opened it, and has yet to say hello.
     Stranger,
+    /// This side dialled, and the two are proving that they hold the shared key.
+    Proving,
     /// It came through a listener, whose user has yet to answer.
     Knocking,
     Ready,
@@ -58,8 +60,8 @@ pub(super) struct Link {
     pub knock: Option<Box<(u64, String)>>,
     /// Its hello was admitted.
     pub is_known: bool,
-    /// What its listener has asked for the proof of.
-    pub challenge: Option<Box<Challenge>>,
+    /// Its proof of the shared key, once that has begun.
+    pub proving: Option<Box<Proving>>,
     /// Why this side ended it.
     reason: Option<Box<str>>,
     /// The error of the connection that it was parted from.
@@ -68,6 +70,8 @@ pub(super) struct Link {
 
     inflow: Inflow,
     queue: VecDeque<Packet>,
+    /// How many of those are answers to the peer's packets.
+    answers: u32,
     /// What the plugin has taken but not yet sent, in order.
     leaving: VecDeque<Leaving>,
     /// It is among the engine's unsent or blocked links.
@@ -108,12 +112,13 @@ impl Engine {
             was_relayed: false,
             knock: None,
             is_known: false,
-            challenge: None,
+            proving: None,
             reason: None,
             parting: None,
             timer: None,
             inflow: Inflow::Idle,
             queue: VecDeque::with_capacity(1),
+            answers: 0,
             leaving: VecDeque::new(),
             is_unsent: false,
             is_blocked: false,
@@ -144,7 +149,9 @@ impl Engine {
         let Some(link) = self.links.get_mut(key).filter(|link| link.phase == Phase::Opening) else { return };
         if link.opened_here {
             link.phase = Phase::Greeting;
-            self.say_hello(key);
+            if !self.begin_proof(key) {
+                self.say_hello(key);
+            }
         } else {
             link.phase = Phase::Stranger;
             // A relayed link belongs to a known peer, which may take as long as it likes to poll.

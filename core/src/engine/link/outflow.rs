@@ -3,12 +3,12 @@
 use laneway_plugin_api::abi::MIN_FRAME;
 use laneway_plugin_api::{self as plugin, Class, Code, Operation, Posted, Span};
 
-use super::Phase;
+use super::{Link, Phase};
 use crate::Result;
 use crate::engine::ports::{Called, Purpose};
-use crate::engine::{CallKey, Engine, LinkKey, RequestKey, SendPieceKey};
+use crate::engine::{CallKey, Engine, FetchPieceKey, LinkKey, RequestKey, SendPieceKey};
 use crate::memory::{Data, copy};
-use crate::wire::{Bytes, Header, Kind};
+use crate::wire::{Bytes, Header, Kind, Violation};
 
 /// Who waits for a packet to leave.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,6 +16,10 @@ pub(in crate::engine) enum Owner {
     Nobody,
     Request(RequestKey),
     Piece(SendPieceKey),
+    /// It asks for this piece, and may be taken back.
+    Want(FetchPieceKey),
+    /// A close, which ends once all up to this packet no longer depends on this process.
+    Close(RequestKey, LinkKey),
 }
 
 pub(in crate::engine) struct Packet {
@@ -32,13 +36,31 @@ pub(in crate::engine) struct Packet {
     as_bulk: bool,
     /// The plugin may hold it back to batch it with more.
     pub may_hold: bool,
+    /// A packet from the peer has caused it.
+    is_answer: bool,
 }
 
 impl Packet {
     pub fn new(kind: Kind, word: u64, prefix: Bytes) -> Packet {
         let header = Header { kind, prefix: prefix.len(), payload: 0, word };
         let (data, kept) = (Data::EMPTY, Vec::new());
-        Packet { header, prefix, data, offset: 0, sent: 0, kept, owner: Owner::Nobody, as_bulk: false, may_hold: false }
+        Packet {
+            header,
+            prefix,
+            data,
+            offset: 0,
+            sent: 0,
+            kept,
+            owner: Owner::Nobody,
+            as_bulk: false,
+            may_hold: false,
+            is_answer: false,
+        }
+    }
+
+    /// It says nothing. Its owner learns when all before it has left.
+    pub fn marker(owner: Owner) -> Packet {
+        Packet { owner, ..Packet::new(Kind::MATCHED, 0, Bytes::new()) }
     }
 
     /// Adds a range of a host buffer as the payload. A packed one is packed now.
@@ -54,6 +76,10 @@ impl Packet {
     pub fn carrying_copy(mut self, data: Data) -> Result<Packet> {
         (self.header.payload, self.data) = (data.length, data);
         self.keep_payload().map(|()| self)
+    }
+
+    pub fn set_prefix(&mut self, prefix: Bytes) {
+        (self.header.prefix, self.prefix) = (prefix.len(), prefix);
     }
 
     pub fn bulk_if(self, as_bulk: bool) -> Packet {
@@ -109,7 +135,38 @@ pub(super) struct Leaving {
     bulk: Option<(CallKey, Vec<u8>)>,
 }
 
+impl Link {
+    fn take_packet(&mut self, at: usize) -> Option<Packet> {
+        self.queue.remove(at).inspect(|packet| self.answers -= u32::from(packet.is_answer))
+    }
+}
+
 impl Engine {
+    /// Counts the packets that a link's queue has gained beyond `before` as answers to the peer, which must read them.
+    ///
+    /// The windows keep a peer that follows the protocol well below this limit, however long it does not poll.
+    pub(super) fn count_answers(&mut self, key: LinkKey, before: usize) -> Result<(), Violation> {
+        const MOST_ANSWERS: usize = 1 << 18;
+        const PER_REQUEST: usize = 32;
+        let Some(link) = self.links.get_mut(key).filter(|link| link.queue.len() > before) else { return Ok(()) };
+        for packet in link.queue.range_mut(before..) {
+            link.answers += u32::from(!std::mem::replace(&mut packet.is_answer, true));
+        }
+        if link.answers as usize > MOST_ANSWERS + PER_REQUEST * self.requests.all.peak() {
+            return Err(Violation("it goes on asking, and does not read the answers"));
+        }
+        Ok(())
+    }
+
+    /// Drops an owner's packet if it is among a link's newest and none of it has left, and says whether it did.
+    pub(in crate::engine) fn unqueue(&mut self, key: LinkKey, owner: Owner) -> bool {
+        const NEWEST: usize = 64;
+        let Some(link) = self.links.get_mut(key) else { return false };
+        let mut newest = link.queue.iter().enumerate().rev().take(NEWEST);
+        let found = newest.find(|(_, packet)| packet.owner == owner && packet.sent == 0).map(|(at, _)| at);
+        found.and_then(|at| link.take_packet(at)).is_some()
+    }
+
     /// Queues a packet, to be written before the current call on the engine returns.
     pub(in crate::engine) fn push(&mut self, key: LinkKey, packet: Packet) {
         let Some(link) = self.links.get_mut(key) else {
@@ -206,7 +263,7 @@ impl Engine {
         }
         let is_last = packet.sent == packet.header.prefix + packet.header.payload;
         let owner =
-            if is_last { link.queue.pop_front().map_or(Owner::Nobody, |packet| packet.owner) } else { Owner::Nobody };
+            if is_last { link.take_packet(0).map_or(Owner::Nobody, |packet| packet.owner) } else { Owner::Nobody };
         match posted {
             Posted::Done => self.release(owner, Ok(())),
             Posted::Pending => link.leaving.push_back(Leaving { owner, bulk: None }),
@@ -243,7 +300,7 @@ impl Engine {
             }
         };
         let (owner, kept) = (packet.owner, std::mem::take(&mut packet.kept));
-        link.queue.pop_front();
+        link.take_packet(0);
         match call {
             Some(call) => link.leaving.push_back(Leaving { owner, bulk: Some((call, kept)) }),
             None => self.release(owner, Ok(())),
@@ -280,7 +337,7 @@ impl Engine {
         let Some(leaving) = link.leaving.iter().position(which).and_then(|at| link.leaving.remove(at)) else {
             return false;
         };
-        if link.phase == Phase::Draining {
+        if link.phase == Phase::Draining || !link.is_inbound && !link.is_bulk {
             self.wake_link(key);
         }
         self.release(leaving.owner, Ok(()));
@@ -289,7 +346,9 @@ impl Engine {
 
     pub(super) fn release(&mut self, owner: Owner, result: Result<()>) {
         match owner {
-            Owner::Nobody => {}
+            Owner::Nobody | Owner::Want(_) => {}
+            Owner::Close(request, link) if result.is_ok() => self.confirm_delivery(link, request),
+            Owner::Close(request, _) => self.finish(request, result),
             Owner::Request(request) => self.finish(request, result),
             Owner::Piece(piece) => self.end_send_piece(piece),
         }
@@ -301,7 +360,7 @@ impl Engine {
         if let Some(at) = link.queue.iter().position(|packet| packet.owner == owner) {
             let packet = &mut link.queue[at];
             if packet.header.kind == Kind::PIECE && packet.sent == 0 {
-                return link.queue.remove(at).is_some();
+                return link.take_packet(at).is_some();
             }
             let is_free = packet.keep_payload().is_ok();
             packet.owner = if is_free { Owner::Nobody } else { owner };

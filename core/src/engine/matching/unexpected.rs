@@ -95,6 +95,12 @@ impl Unexpected {
         self.find(pattern).and_then(|key| self.remove(key))
     }
 
+    /// Takes the messages that were [pushed](Unexpected::push) and are `wanted`.
+    pub fn take_all(&mut self, wanted: impl Fn(&Arrival) -> bool) -> Vec<Arrival> {
+        let keys: Vec<_> = self.order.from(self.ends.first).filter(|&key| wanted(&self.messages[key].0)).collect();
+        keys.into_iter().filter_map(|key| self.remove(key)).collect()
+    }
+
     pub fn get(&self, key: UnexpectedKey) -> Option<&Arrival> {
         self.messages.get(key).map(|(arrival, _)| arrival)
     }

@@ -1,37 +1,25 @@
 //! Active messages. The engine only queues them: their handlers run above it.
 
-use std::collections::VecDeque;
-
 use super::Arrival;
 use crate::Error;
-use crate::engine::connection::Message;
+use crate::engine::connection::{Message, cost_of};
 use crate::engine::{EndpointId, Engine, Started};
 use crate::memory::Data;
 use crate::wire::{Kind, MAX_HEADER};
 
 const IDLE_BOXES: usize = 256;
 
-/// Active messages for the layer above. Each is boxed, so that its way to its handler moves one word.
+/// An active message is boxed, so that its way to its handler moves one word. These are used boxes, with nothing on the
+/// heap.
 #[derive(Default)]
-pub(in crate::engine) struct Mailroom {
-    queue: VecDeque<Box<Arrival>>,
-    /// Used boxes, with nothing on the heap.
-    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
-    idle: Vec<Box<Arrival>>,
-}
+pub(in crate::engine) struct IdleBoxes(
+    #[expect(clippy::vec_box, reason = "the boxes are what is reused")] Vec<Box<Arrival>>,
+);
 
-impl Mailroom {
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.queue.len()
-    }
-
-    /// Queues a message, and has `fill` write it in place.
+impl IdleBoxes {
     #[inline(always)]
-    pub fn push(&mut self, fill: impl FnOnce(&mut Arrival)) {
-        let mut arrival = self.idle.pop().unwrap_or_else(Arrival::blank);
-        fill(&mut arrival);
-        self.queue.push_back(arrival);
+    pub fn take(&mut self) -> Box<Arrival> {
+        self.0.pop().unwrap_or_else(Arrival::blank)
     }
 }
 
@@ -41,52 +29,58 @@ impl Engine {
         if header.is_empty() {
             self.send_plain(id, Kind::ACTIVE, handler.into(), data)
         } else {
-            self.send_with_header(id, handler.into(), header, data)
+            self.send_with_header(id, Kind::ACTIVE, handler.into(), header, data)
         }
     }
 
-    fn send_with_header(&mut self, id: EndpointId, word: u64, header: &[u8], data: Data) -> Started {
+    pub(super) fn send_with_header(
+        &mut self,
+        id: EndpointId,
+        kind: Kind,
+        word: u64,
+        header: &[u8],
+        data: Data,
+    ) -> Started {
         if header.len() > MAX_HEADER {
             return self.refuse(Error::invalid(format_args!(
                 "a header of {} bytes is longer than the {MAX_HEADER} allowed; send more as payload",
                 header.len()
             )));
         }
-        match self.send_joined(id, Kind::ACTIVE, word, header, data) {
+        match self.send_joined(id, kind, word, header, data) {
             Some(posted) => self.own_frame(id.connection, posted, data.length),
-            None => self.post_message(id, Message::new(Kind::ACTIVE, word, header.into(), data)),
+            None => self.post_message(id, Message::new(kind, word, header.into(), data)),
         }
     }
 
-    #[inline]
-    pub fn next_active_id(&self) -> Option<u64> {
-        self.active.queue.front().map(|arrival| arrival.word)
-    }
-
-    /// The oldest active message, if it has this id. It counts against the cap until it is handed over.
-    #[inline(always)]
-    pub fn next_active(&mut self, id: u64) -> Option<Box<Arrival>> {
-        self.active.queue.front().filter(|arrival| arrival.word == id)?;
-        self.active.queue.pop_front()
-    }
-
-    /// The oldest of any id, handed over.
-    #[inline(always)]
-    pub fn next_of_any_id(&mut self) -> Option<Box<Arrival>> {
-        self.active.queue.pop_front().map(|arrival| self.hand_over_active(arrival))
+    pub(super) fn queue_active(&mut self, arrival: Arrival) {
+        let mut boxed = self.boxes.take();
+        *boxed = arrival;
+        self.requests.upcalls.push_active(boxed);
     }
 
     #[inline(always)]
     pub fn hand_over_active(&mut self, mut arrival: Box<Arrival>) -> Box<Arrival> {
-        self.room.release(std::mem::take(&mut arrival.charge));
+        self.uncharge(&mut arrival);
         arrival
+    }
+
+    #[inline(always)]
+    pub fn uncharge(&mut self, arrival: &mut Arrival) {
+        self.room.release(std::mem::take(&mut arrival.charge));
+    }
+
+    /// Counts a message that was handed over against the cap again, until it is received or dropped.
+    pub fn charge(&mut self, arrival: &mut Arrival) {
+        self.room.release(std::mem::replace(&mut arrival.charge, cost_of(arrival.bytes.len())));
+        self.room.hold(arrival.charge);
     }
 
     /// Takes back a message that was handed over and needs no answer.
     #[inline(always)]
     pub fn reuse(&mut self, arrival: Box<Arrival>) {
-        let idle = &mut self.active.idle;
-        if !arrival.is_on_heap() && idle.len() < idle.capacity() {
+        let idle = &mut self.boxes.0;
+        if !arrival.is_on_heap() && arrival.charge == 0 && idle.len() < idle.capacity() {
             return idle.push(arrival);
         }
         self.reuse_slowly(arrival);
@@ -94,9 +88,9 @@ impl Engine {
 
     #[inline(never)]
     fn reuse_slowly(&mut self, mut arrival: Box<Arrival>) {
-        self.spares.give(std::mem::take(&mut arrival.bytes));
-        if self.active.idle.len() < IDLE_BOXES {
-            self.active.idle.push(arrival);
+        self.recycle(arrival.take());
+        if self.boxes.0.len() < IDLE_BOXES {
+            self.boxes.0.push(arrival);
         }
     }
 }

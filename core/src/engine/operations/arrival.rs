@@ -18,7 +18,7 @@ pub(crate) struct Arrival {
     pub length: usize,
     /// The header, and then the payload if it is held.
     pub(in crate::engine) bytes: Bytes,
-    header: u32,
+    pub(in crate::engine) header: u32,
     pub(super) kind: Kind,
     pub(in crate::engine) body: Body,
     /// What it takes of the worker's cap.
@@ -90,6 +90,8 @@ pub(in crate::engine) enum Goal {
     Receive(RequestKey, usize),
     /// Part of a stream's first receive.
     Stream(RequestKey),
+    /// The send with this id, which is a stream's segment that is to be held in this vector.
+    Segment(u64, Vec<u8>),
     /// A put.
     Region {
         #[expect(dead_code, reason = "it is held, never read")]
@@ -99,6 +101,8 @@ pub(in crate::engine) enum Goal {
         is_eager: bool,
         /// The probe that waits for it, if it is placed only after later packets have been read.
         probe: Option<u64>,
+        /// Its share of the peer's window, while a transfer places it.
+        cost: u64,
     },
 }
 
@@ -106,8 +110,12 @@ impl Goal {
     pub fn request(&self) -> Option<RequestKey> {
         match *self {
             Goal::Receive(request, _) | Goal::Stream(request) => Some(request),
-            Goal::Region { .. } => None,
+            Goal::Segment(..) | Goal::Region { .. } => None,
         }
+    }
+
+    pub fn window_cost(&self) -> u64 {
+        if let Goal::Region { cost, .. } = *self { cost } else { 0 }
     }
 }
 
@@ -128,10 +136,16 @@ impl Engine {
                 return Err(Violation("an announcement has a payload"));
             }
             let (announcement, own) = Announcement::read(&prefix)?;
+            let grant_is_due = kind.needs_credit() && connection.debit(own.len())?;
             self.on_announcement(key, kind, &announcement)?;
             let bytes = if own.is_empty() { Bytes::new() } else { Bytes::from_slice(own) };
             let eager = Arrival::eager(source, kind, header.word, announcement.length, bytes);
-            self.arrive(Arrival { header: own.len() as u32, body: Body::Announced(announcement.send), ..eager });
+            let (body, charge) = (Body::Announced(announcement.send), cost_of(own.len()));
+            self.room.hold(charge);
+            self.arrive(Arrival { header: own.len() as u32, body, charge, ..eager });
+            if grant_is_due {
+                self.grant(key);
+            }
             return Ok(None);
         }
         let mut arrival = Arrival::eager(source, kind, header.word, header.payload, prefix);
@@ -198,7 +212,7 @@ impl Engine {
     pub(in crate::engine) fn arrive(&mut self, arrival: Arrival) {
         match arrival.kind {
             Kind::TAGGED | Kind::LIBRARY => self.match_or_keep(arrival),
-            Kind::ACTIVE => self.active.push(|slot| *slot = arrival),
+            Kind::ACTIVE => self.queue_active(arrival),
             Kind::STREAM => self.append_to_stream(arrival),
             Kind::PUT => match self.put_place(&arrival) {
                 Ok((sink, goal)) => self.deliver(arrival, sink, goal),
@@ -312,6 +326,7 @@ impl Engine {
                 self.finish(request, result);
             }
             Goal::Stream(request) => self.stream_has_moved(key, request, length, result),
+            Goal::Segment(send, bytes) => self.segment_has_come(key, send, bytes, length, result),
             Goal::Region { notify, is_eager, probe, .. } => self.put_has_landed(key, notify, is_eager, probe, result),
         }
     }

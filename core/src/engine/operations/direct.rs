@@ -46,12 +46,26 @@ struct Access {
     is_refused: bool,
     /// How the target's worker would do it.
     served: Option<Served>,
+    /// It is only the flush that a close waits for.
+    is_close: bool,
 }
 
 impl Access {
     fn new(request: RequestKey, link: LinkKey, key: plugin::Key, steps: VecDeque<Step>) -> Access {
         let (local, result) = (Local::None, Ok(()));
-        Access { request, link, key, local, is_get: false, steps, pending: 0, result, is_refused: false, served: None }
+        Access {
+            request,
+            link,
+            key,
+            local,
+            is_get: false,
+            steps,
+            pending: 0,
+            result,
+            is_refused: false,
+            served: None,
+            is_close: false,
+        }
     }
 
     /// Notes a call's failure, and says whether the link has to be given up.
@@ -155,7 +169,7 @@ impl Engine {
         } else {
             // Registering each crumb of a list would cost more than the target's help.
             let spans = (!self.classes.buffer(&data).scattered).then(|| data.spans(0, data.length))?;
-            let access = if is_get { Registration::WRITE } else { Registration::READ };
+            let access = if is_get { self.ports[port].model.right_to_get_into() } else { Registration::READ };
             // SAFETY: the request keeps its memory valid until the access ends, and with it the registrations.
             let register = |&span| unsafe { self.ports[port].register(span, class, access) }.ok();
             let registered = spans.iter().map(register).collect::<Option<Vec<_>>>()?;
@@ -167,7 +181,8 @@ impl Engine {
     }
 
     fn bounce(&mut self, port: usize) -> Option<&mut Bounce> {
-        let make = || Bounce::new(&self.context.0, self.ports[port].plugin.domain()).ok();
+        let access = Registration::READ | self.ports[port].model.right_to_get_into();
+        let make = || Bounce::new(&self.context.0, self.ports[port].plugin.domain(), access).ok();
         self.accesses.bounces.entry(port).or_insert_with(make).as_mut()
     }
 
@@ -204,11 +219,27 @@ impl Engine {
         );
     }
 
+    /// Ends a close once what its link has taken no longer depends on this process, which may then exit. If the link
+    /// ends first, there is nobody left to wait for.
+    pub(in crate::engine) fn confirm_delivery(&mut self, link: LinkKey, close: RequestKey) {
+        if !self.links.get(link).is_some_and(|link| link.is_open()) {
+            return self.finish(close, Ok(()));
+        }
+        self.run_access(Access {
+            is_close: true,
+            ..Access::new(close, link, plugin::Key::EMPTY, [Step::Flush].into())
+        });
+    }
+
     fn add_access(&mut self, connection: ConnectionKey, access: Access) {
-        let (request, link) = (access.request, access.link);
-        self.note_one_sided(connection, Some(request), false);
+        self.note_one_sided(connection, Some(access.request), false);
+        self.requests.set_state(access.request, State::Accessing);
+        self.run_access(access);
+    }
+
+    fn run_access(&mut self, access: Access) {
+        let link = access.link;
         let key = self.accesses.all.insert(link, access);
-        self.requests.set_state(request, State::Accessing);
         if self.accesses.backlogs.contains_key(&link) || !self.advance_access(key) {
             self.accesses.backlogs.entry(link).or_default().push_back(key);
         }
@@ -311,7 +342,10 @@ impl Engine {
 
     fn end_access(&mut self, key: AccessKey, port: usize) {
         let Some(access) = self.accesses.all.remove(key) else { return };
-        let Access { request, link, local, is_get, mut result, is_refused, served, .. } = access;
+        let Access { request, link, local, is_get, mut result, is_refused, served, is_close, .. } = access;
+        if is_close {
+            return self.finish(request, Ok(()));
+        }
         if let Local::Bounced(data, Some(slot)) = local {
             if is_get {
                 result = result.and_then(|()| copy_on_host(&slot.data(data.length), &data));
@@ -332,7 +366,9 @@ impl Engine {
                     // The adapter may have written some of it.
                     self.commit_send(request)
                 }
-                get => drop(self.start(connection, request, get, false)),
+                // It is under way already, so it cannot wait for the window.
+                Served::Ask(get, question) => self.ask(connection, request, *get, question, false),
+                _ => {}
             };
         }
         if let Some(ended) = self.links.get(link).filter(|link| is_refused && !link.is_open()) {

@@ -14,8 +14,9 @@ mod serve;
 mod stream;
 mod synchronous;
 mod tagged;
+mod window;
 
-pub(super) use active::Mailroom;
+pub(super) use active::IdleBoxes;
 pub(crate) use arrival::Arrival;
 pub(super) use arrival::{Body, Goal};
 pub(super) use direct::Accesses;

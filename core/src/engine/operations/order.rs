@@ -9,6 +9,7 @@ use std::sync::atomic::{Ordering, fence};
 use slotmap::Key;
 
 use super::Goal;
+use super::window::MOST_FLUSHES;
 use crate::engine::connection::Operation;
 use crate::engine::requests::{Internal, State};
 use crate::engine::{ConnectionKey, EndpointId, Engine, GroupKey, RequestKey, Started, Status};
@@ -20,6 +21,8 @@ use crate::{Error, Result};
 struct Epoch {
     outstanding: usize,
     fault: Option<Error>,
+    /// Their share of the window.
+    cost: u64,
 }
 
 /// Epochs in order. Each but the last was closed by a flush, which is a `T`.
@@ -53,10 +56,10 @@ impl<T> Epochs<T> {
     }
 
     /// Takes the first epoch, if nothing in it is under way and its flush `is_ready`.
-    fn pop(&mut self, is_ready: impl Fn(&T) -> bool) -> Option<(Option<Error>, T)> {
+    fn pop(&mut self, is_ready: impl Fn(&T) -> bool) -> Option<(Epoch, T)> {
         self.closed.front().filter(|(epoch, flush)| epoch.outstanding == 0 && is_ready(flush))?;
         self.first += 1;
-        self.closed.pop_front().map(|(epoch, flush)| (epoch.fault, flush))
+        self.closed.pop_front()
     }
 }
 
@@ -82,7 +85,10 @@ pub(in crate::engine) struct Order {
     /// How many messages had been sent at the last probe.
     probed: u64,
     barriers: Epochs<Barrier>,
-    /// The first failure of a put or an atomic that no flush of the user's has reported yet.
+    /// How much of the window is in use: by this side as the initiator, and by the peer here.
+    pub(super) unconfirmed: u64,
+    pub(super) serving: u64,
+    /// The first failure that a flush of the user's has yet to report.
     fault: Option<Error>,
 
     /// As the target: the peer's probes, which wait for earlier puts that are still being copied into place.
@@ -102,6 +108,16 @@ impl Order {
 
     pub fn is_settled(&self) -> bool {
         self.settled == self.issued
+    }
+
+    pub(super) fn cost_since_barrier(&self) -> u64 {
+        self.barriers.open.cost
+    }
+
+    /// Takes a share of the window, until the next barrier ends.
+    pub(super) fn count(&mut self, cost: u64) {
+        self.barriers.open.cost += cost;
+        self.unconfirmed += cost;
     }
 
     fn probes(&mut self) -> &mut Epochs<()> {
@@ -160,10 +176,18 @@ impl Engine {
 
     /// Nobody may be waiting for a put's request, so the flush that follows it reports its failure too.
     pub(in crate::engine) fn blame_put(&mut self, request: RequestKey, error: &Error) {
-        let place = self.requests.all.get_mut(request).and_then(|request| request.extra().epoch);
-        if let Some(epoch) = place.and_then(|place| self.epoch(place)) {
-            epoch.fault.get_or_insert_with(|| error.clone());
+        let Some(request) = self.requests.all.get_mut(request) else { return };
+        if let Some((key, number)) = request.extra().epoch {
+            request.connection = ConnectionKey::null();
+            self.blame(key, Some(number), error);
         }
+    }
+
+    /// Has the flush that closes this epoch report a failure, or else the next flush.
+    pub(in crate::engine) fn blame(&mut self, key: ConnectionKey, epoch: Option<u64>, error: &Error) {
+        let Some(order) = self.connections.get_mut(key).map(|connection| &mut connection.order) else { return };
+        let epoch = epoch.and_then(|number| order.barriers.get(number));
+        epoch.map_or(&mut order.fault, |epoch| &mut epoch.fault).get_or_insert_with(|| error.clone());
     }
 
     fn needs_flush(&self, key: ConnectionKey) -> bool {
@@ -295,10 +319,13 @@ impl Engine {
     fn end_barriers(&mut self, key: ConnectionKey) {
         while let Some(connection) = self.connections.get_mut(key).filter(|connection| !connection.has_failed()) {
             let (order, control) = (&mut connection.order, connection.control);
-            let Some((fault, Barrier { request, covers, .. })) = order.barriers.pop(|it| it.is_answered) else {
+            let Some((Epoch { fault, cost, .. }, Barrier { request, covers, .. })) =
+                order.barriers.pop(|it| it.is_answered)
+            else {
                 return;
             };
             (order.fault, order.settled) = (order.fault.take().or(fault), covers);
+            order.unconfirmed -= cost;
             if let Some(request) = request.filter(|&request| self.requests.state(request) != State::Done) {
                 let result = order.take_fault().map_or(Ok(()), Err);
                 self.finish(request, result);
@@ -308,18 +335,28 @@ impl Engine {
     }
 
     pub(in crate::engine) fn fail_barriers(&mut self, key: ConnectionKey, error: &Error) {
-        let barriers = &mut self.connections[key].order.barriers;
+        let Order { barriers, unconfirmed, .. } = &mut self.connections[key].order;
+        *unconfirmed = 0;
         // Requests that end later find their epochs gone.
         let after = Epochs { first: barriers.enter() + 1, ..Epochs::default() };
-        for request in std::mem::replace(barriers, after).closed.into_iter().filter_map(|(_, barrier)| barrier.request)
-        {
-            self.finish(request, Err(error.clone()));
+        let Epochs { closed, open, .. } = std::mem::replace(barriers, after);
+        for (epoch, barrier) in closed {
+            match barrier.request.filter(|&request| !self.is_done(request)) {
+                Some(request) => self.finish(request, Err(error.clone())),
+                None => epoch.fault.iter().for_each(|fault| self.blame(key, None, fault)),
+            }
         }
+        open.fault.iter().for_each(|fault| self.blame(key, None, fault));
     }
 
-    pub(in crate::engine) fn on_flush(&mut self, key: ConnectionKey) {
-        self.connections[key].order.probes().close(());
+    pub(in crate::engine) fn on_flush(&mut self, key: ConnectionKey) -> Result<(), Violation> {
+        let probes = self.connections[key].order.probes();
+        if probes.closed.len() >= MOST_FLUSHES {
+            return Err(Violation("too many flushes are under way at once"));
+        }
+        probes.close(());
         self.answer_probes(key);
+        Ok(())
     }
 
     /// An eager put is still to be copied into place, and a probe must not be answered before that.
@@ -337,7 +374,7 @@ impl Engine {
     }
 
     fn answer_probes(&mut self, key: ConnectionKey) {
-        while let Some((fault, ())) = self.connections[key].order.probes().pop(|()| true) {
+        while let Some((Epoch { fault, .. }, ())) = self.connections[key].order.probes().pop(|()| true) {
             self.tell(key, &Control::Flushed(fault.as_ref().map(Fault::from)));
         }
     }

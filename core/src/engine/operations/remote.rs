@@ -8,7 +8,7 @@ use super::Question;
 use super::mapped::Action;
 use crate::engine::connection::{Message, Operation};
 use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started};
-use crate::memory::{Access, Adapters, Data, Key, Mapping, Served, copy};
+use crate::memory::{Access, Adapters, Data, Key, RegionMapping, copy_mapped};
 use crate::wire::{self, AtomicRequest, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
 use crate::{Error, Result};
 
@@ -16,7 +16,7 @@ use crate::{Error, Result};
 #[derive(Clone)]
 pub(crate) struct Remote {
     pub key: Key,
-    pub mapping: Option<Arc<Mapping>>,
+    pub mapping: Option<Arc<RegionMapping>>,
 }
 
 /// An access that an adapter may be able to carry out.
@@ -27,6 +27,12 @@ pub(in crate::engine) enum Direct {
 }
 
 impl Remote {
+    /// Whether what was just read through the mapping is the region's.
+    #[inline(always)]
+    fn is_still_mapped(&self) -> bool {
+        self.mapping.as_ref().is_some_and(|mapping| mapping.is_live())
+    }
+
     fn direct_or(&self, pieces: &[(u64, u64)], served: Operation) -> Operation {
         match &self.key.adapters {
             Some(adapters) => Operation::Direct(Box::new(Direct::Transfer(adapters.clone(), pieces.into(), served))),
@@ -59,18 +65,20 @@ impl Engine {
             return self.put_list(id, remote, &[(offset, data.length as u64)], data.rebuilt(), None);
         };
         // SAFETY: the range was checked against the key, and the mapping is as long as that says.
-        unsafe { copy(local, mapped, data.length) };
+        unsafe { copy_mapped::<true>(local, mapped, data.length) };
         Started::Done(0)
     }
 
     #[inline(always)]
     pub fn get(&mut self, id: EndpointId, remote: &Remote, offset: u64, sink: Data) -> Started {
-        let Some((local, mapped)) = self.plain_copy(id, remote, Access::READ, offset, &sink) else {
-            return self.get_list(id, remote, &[(offset, sink.length as u64)], sink.rebuilt());
-        };
-        // SAFETY: as for a put.
-        unsafe { copy(mapped, local, sink.length) };
-        Started::Done(0)
+        if let Some((local, mapped)) = self.plain_copy(id, remote, Access::READ, offset, &sink) {
+            // SAFETY: as for a put.
+            unsafe { copy_mapped::<false>(local, mapped, sink.length) };
+            if remote.is_still_mapped() {
+                return Started::Done(0);
+            }
+        }
+        self.get_list(id, remote, &[(offset, sink.length as u64)], sink.rebuilt())
     }
 
     #[inline(never)]
@@ -89,8 +97,7 @@ impl Engine {
         let is_clear = self.connection(id).is_ok_and(|connection| connection.fast.below > 0);
         let can_map = data.is_host() && (notify.is_none() || (is_clear && self.open_mapping(id, remote).is_some()));
         if let Some(mapping) = remote.mapping.as_ref().filter(|_| can_map) {
-            let stored =
-                self.access_mapped(id, Served::mapping(mapping, &remote.key, Access::WRITE, pieces), Action::Put(data));
+            let stored = self.access_mapped(id, (mapping, &remote.key), pieces, Action::Put(data));
             let (Started::Done(_), Some(_)) = (stored, notify) else { return stored };
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
             // An empty put needs no credit, where a tagged message might wait for the target to receive it.
@@ -100,8 +107,11 @@ impl Engine {
         }
         let header =
             wire::encode(&RemoteAccess { secret: remote.key.secret, pieces: SmallVec::from_slice(pieces), notify });
-        let message =
-            Message { destination: Some(remote.key.class), ..Message::new(Kind::PUT, remote.key.id, header, data) };
+        let message = Message {
+            destination: Some(remote.key.class),
+            pieces: pieces.len(),
+            ..Message::new(Kind::PUT, remote.key.id, header, data)
+        };
         let served = Operation::Message(message);
         // Only the target's worker can deliver a notification, so it may as well serve the data.
         self.post(id, data.length, if notify.is_some() { served } else { remote.direct_or(pieces, served) })
@@ -113,11 +123,7 @@ impl Engine {
             return self.refuse(error);
         }
         if let Some(mapping) = remote.mapping.as_ref().filter(|_| sink.is_host()) {
-            return self.access_mapped(
-                id,
-                Served::mapping(mapping, &remote.key, Access::READ, pieces),
-                Action::Get(sink),
-            );
+            return self.access_mapped(id, (mapping, &remote.key), pieces, Action::Get(sink));
         }
         let access = RemoteAccess { secret: remote.key.secret, pieces: SmallVec::from_slice(pieces), notify: None };
         let get = Control::Get { id: 0, region: remote.key.id, access };
@@ -131,9 +137,10 @@ impl Engine {
             .filter(|_| remote.key.allows(Access::ATOMIC, request.offset, request.width.into()))
             .filter(|_| remote.key.atomic_adapters().is_none());
         // SAFETY: the word was checked against the key, and the mapping is as long as that says.
-        match mapping.and_then(|mapping| unsafe { request.apply(mapping.address) }) {
-            Some(old) => Started::Done(if fetches { old } else { 0 }),
-            None => self.post_atomic(id, remote, request, fetches),
+        match mapping.and_then(|mapping| unsafe { request.apply(mapping.span().address) }) {
+            Some(_) if !fetches => Started::Done(0),
+            Some(old) if remote.is_still_mapped() => Started::Done(old),
+            _ => self.post_atomic(id, remote, request, fetches),
         }
     }
 
@@ -147,8 +154,8 @@ impl Engine {
             return self.post(id, 0, Operation::Direct(Box::new(Direct::Atomic(adapters.clone(), request))));
         }
         if let Some(mapping) = mapping {
-            let word = Served::mapping(mapping, key, Access::ATOMIC, &[(request.offset, request.width.into())]);
-            return self.access_mapped(id, word, Action::Atomic(AtomicRequest { offset: 0, ..request }));
+            let word = [(request.offset, request.width.into())];
+            return self.access_mapped(id, (mapping, key), &word, Action::Atomic(request, fetches));
         }
         let atomic = Control::Atomic { id: None, region: key.id, secret: key.secret, request };
         self.post(id, 0, Operation::Ask(Box::new(atomic), fetches.then_some(Question::Atomic)))

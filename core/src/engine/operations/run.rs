@@ -134,7 +134,7 @@ impl Engine {
                 return taken;
             }
             match kind {
-                Kind::TAGGED | Kind::LIBRARY => self.tagged_run(key, kind, events),
+                Kind::TAGGED | Kind::LIBRARY => self.tagged_run(key, (kind, prefix), events),
                 Kind::ACTIVE => self.active_run(key, prefix, events),
                 Kind::STREAM => self.stream_run(key, events),
                 Kind::SYNCHRONOUS => self.synchronous_run(key, events),
@@ -164,7 +164,7 @@ impl Engine {
 
     /// Tagged messages that match in any order, or not yet.
     #[inline(never)]
-    unsafe fn tagged_run(&mut self, key: ConnectionKey, kind: Kind, events: &[Event]) -> usize {
+    unsafe fn tagged_run(&mut self, key: ConnectionKey, (kind, prefix): (Kind, usize), events: &[Event]) -> usize {
         let Engine { connections, matching, requests, spares, room, .. } = self;
         let Queues { posted, unexpected } = &mut matching[Tags::of(kind) as usize];
         let Some(connection) = connections.get_mut(key) else { return 0 };
@@ -176,12 +176,15 @@ impl Engine {
             if !posted.lacks(frame.word, peer.origin) {
                 return match_out_of_turn(posted, requests, peer, frame);
             }
-            keep(unexpected, spares, room, (peer, kind), frame);
-            true
+            // One that names a group may have to be dropped.
+            if prefix == 0 {
+                keep(unexpected, spares, room, (peer, kind), frame);
+            }
+            prefix == 0
         };
         // SAFETY: the caller vouches for the data.
-        let taken = unsafe { take_run(events, (kind, 0), connection.allowance.left(), take) };
-        let is_due = connection.count_run(taken, 0);
+        let taken = unsafe { take_run(events, (kind, prefix), connection.allowance.left(), take) };
+        let is_due = connection.count_run(taken, prefix);
         self.end_run(key, taken, is_due)
     }
 
@@ -228,7 +231,7 @@ impl Engine {
     /// Active messages whose headers have one length.
     #[inline(never)]
     unsafe fn active_run(&mut self, key: ConnectionKey, header: usize, events: &[Event]) -> usize {
-        let Engine { connections, active, spares, room, .. } = self;
+        let Engine { connections, boxes, requests, spares, room, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         // SAFETY: the caller vouches for the data.
         let taken = unsafe {
@@ -238,13 +241,10 @@ impl Engine {
                 connection.allowance.left(),
                 #[inline(always)]
                 |frame| {
-                    active.push(
-                        #[inline(always)]
-                        |arrival| {
-                            arrival.refill(connection.id, frame.word, header, frame.payload().length);
-                            hold(arrival, spares, room, frame);
-                        },
-                    );
+                    let mut arrival = boxes.take();
+                    arrival.refill(connection.id, frame.word, header, frame.payload().length);
+                    hold(&mut arrival, spares, room, frame);
+                    requests.upcalls.push_active(arrival);
                     true
                 },
             )

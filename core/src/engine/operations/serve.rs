@@ -1,5 +1,6 @@
 //! Put, get and atomics, at the target.
 
+use super::window::cost_of_pieces;
 use super::{Arrival, Goal};
 use crate::engine::connection::{Message, Way, cost_of};
 use crate::engine::requests::{Internal, State};
@@ -9,7 +10,8 @@ use crate::wire::{self, AtomicRequest, Bytes, Control, Fault, Kind, RemoteAccess
 use crate::{Error, Result};
 
 impl Engine {
-    fn open_region(&mut self, id: u64, needed: Access, access: &RemoteAccess) -> Result<Served> {
+    fn open_region(&mut self, key: ConnectionKey, id: u64, needed: Access, access: &RemoteAccess) -> Result<Served> {
+        self.check_window(key)?;
         let region = self.context.0.regions.find(id, access.secret, &mut self.last_region)?;
         let mut served = Served::region(region, needed, &access.pieces)?;
         served.data = self.classes.assign(served.data, served.class)?;
@@ -19,7 +21,7 @@ impl Engine {
     pub(super) fn put_place(&mut self, put: &Arrival) -> Result<(Data, Goal)> {
         let (access, _): (RemoteAccess, _) =
             wire::decode(put.header()).map_err(|violation| Error::failed(violation.0))?;
-        let served = self.open_region(put.word, Access::WRITE, &access)?;
+        let served = self.open_region(put.source.connection, put.word, Access::WRITE, &access)?;
         if served.data.length != put.length {
             return Err(Error::failed("a put's pieces are not as long as its data"));
         }
@@ -28,12 +30,14 @@ impl Engine {
                 "too many notifications are unreceived; receive them, or raise unexpected_limit",
             ));
         }
-        Ok((served.data, Goal::Region { served, notify: access.notify, is_eager: !put.is_announced(), probe: None }))
+        let is_eager = !put.is_announced();
+        let cost = cost_of_pieces(access.pieces.len()) + if is_eager { put.length as u64 } else { 0 };
+        Ok((served.data, Goal::Region { served, notify: access.notify, is_eager, probe: None, cost }))
     }
 
     /// Whether there is room to keep a notification, or a receive that waits for it.
     fn can_notify(&mut self, tag: u64, origin: u64) -> bool {
-        self.room.has_room_for_notification() || self.queues(Kind::TAGGED).0.awaits(tag, origin)
+        self.room.is_within(1) || self.queues(Kind::TAGGED).0.awaits(tag, origin)
     }
 
     pub(super) fn put_has_landed(
@@ -63,13 +67,16 @@ impl Engine {
     /// A reply does not wait in the connection's queue: a fence there may be waiting for the peer's own reply.
     pub(in crate::engine) fn serve_get(&mut self, key: ConnectionKey, id: u64, region: u64, access: &RemoteAccess) {
         self.connections[key].received.messages += 1;
-        let served = match self.open_region(region, Access::READ, access) {
+        let served = match self.open_region(key, region, Access::READ, access) {
             Ok(served) => served,
             Err(error) => return self.tell(key, &Control::Answer { id, result: Err(Fault::from(&error)) }),
         };
         let reply = Message::new(Kind::REPLY, id, Bytes::new(), served.data);
         let request = self.requests.add(State::Detached, Status::default());
-        self.requests.update(request, |it| it.extra().internal = Some(Internal::Reply(served)));
+        let cost = cost_of_pieces(access.pieces.len());
+        self.begin_serving(key, cost);
+        self.requests
+            .update(request, |it| it.extra().internal = Some(Internal::Reply { served, connection: key, cost }));
         let way = self.choose_way(key, &reply).unwrap_or(Way::Announced(None));
         self.send_message(key, request, reply, way, false);
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use laneway_plugin_api::Span;
 
 use super::{Arrival, Body, Goal};
-use crate::engine::connection::{Room, cost_of};
+use crate::engine::connection::{Connection, Room, cost_of};
 use crate::engine::link::append;
 use crate::engine::requests::{Requests, State};
 use crate::engine::transfer::Source;
@@ -31,6 +31,10 @@ pub(in crate::engine) struct Stream {
     moving: Option<Moving>,
     /// A transfer that ends as it starts must not pump in turn, or many would overflow the stack.
     is_pumping: bool,
+    /// How many of the first segments need not be fetched ahead of their reads, or have been.
+    examined: u32,
+    /// The next of them is being fetched.
+    is_prefetching: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -189,6 +193,9 @@ impl Engine {
         };
         if set_pumping(self, true) == Some(false) {
             self.serve_stream_receives(key);
+            while self.prefetches_streams && self.prefetch(key, false) {
+                self.serve_stream_receives(key);
+            }
             set_pumping(self, false);
         }
     }
@@ -207,6 +214,9 @@ impl Engine {
             if receive.filled == receive.sink.length || (receive.filled > 0 && !receive.wants_all && !can_go_on_now) {
                 self.end_stream_receive(key, Ok(()));
                 continue;
+            }
+            if stream.is_prefetching && stream.examined == 0 {
+                return;
             }
             let Some(segment) = segment.filter(|it| !(has_failed && it.is_announced())) else {
                 let Some(end) = end else { return };
@@ -233,6 +243,81 @@ impl Engine {
         }
     }
 
+    /// Starts to fetch the first segment if its bytes wait at the writer, and says whether a read would have to wait.
+    pub fn prefetch_first(&mut self, id: EndpointId) -> bool {
+        let is_away =
+            |it: &mut Connection| it.stream.segments.front().is_some_and(Arrival::is_announced) && !it.has_failed();
+        if self.connection(id).is_ok_and(is_away) {
+            self.prefetch(id.connection, true);
+            self.settle();
+        }
+        self.connection(id).is_ok_and(|it| it.stream.is_prefetching && it.stream.examined == 0)
+    }
+
+    /// Starts to fetch the next announced segment that no read waits for, so that its write can end. Unless it is
+    /// `forced`, it has to fit under the cap. Says whether it started.
+    fn prefetch(&mut self, key: ConnectionKey, forced: bool) -> bool {
+        let Some(Connection { stream, .. }) = self.connections.get_mut(key).filter(|it| !it.has_failed()) else {
+            return false;
+        };
+        if stream.is_prefetching || stream.moving.is_some() || !stream.receives.is_empty() {
+            return false;
+        }
+        let (send, from, length) = loop {
+            let Some(segment) = stream.segments.get(stream.examined as usize) else { return false };
+            if let Body::Announced(send) = segment.body {
+                let from = if stream.examined == 0 { stream.consumed } else { 0 };
+                break (send, from, segment.length - from);
+            }
+            stream.examined += 1;
+        };
+        let mut bytes = Vec::new();
+        if !(forced || length as u64 <= self.room.free()) || bytes.try_reserve_exact(length).is_err() {
+            return false;
+        }
+        stream.is_prefetching = true;
+        stream.segments[stream.examined as usize].charge += length as u64;
+        self.room.hold(length as u64);
+        // SAFETY: the vector has the room, and the fetch's goal holds it.
+        let sink = unsafe { Data::host(bytes.as_mut_ptr(), length) };
+        self.start_fetch(key, Source::Peer(send), from, (sink, 0), length, Goal::Segment(send, bytes));
+        true
+    }
+
+    pub(super) fn segment_has_come(
+        &mut self,
+        key: ConnectionKey,
+        send: u64,
+        mut bytes: Vec<u8>,
+        length: usize,
+        result: Result<()>,
+    ) {
+        let Some(Connection { stream, .. }) = self.connections.get_mut(key).filter(|it| it.stream.is_prefetching)
+        else {
+            return;
+        };
+        let at = stream.examined as usize;
+        let Some(segment) = stream.segments.get_mut(at).filter(|it| it.body == Body::Announced(send)) else { return };
+        let is_untouched = segment.length == length;
+        stream.is_prefetching = false;
+        match result {
+            Ok(()) => {
+                // SAFETY: the fetch has filled this much of the vector's room.
+                unsafe { bytes.set_len(length) };
+                (segment.body, segment.length, segment.word) = (Body::Eager, length, length as u64);
+                segment.bytes = Bytes::from_vec(bytes);
+                stream.consumed = if at == 0 { 0 } else { stream.consumed };
+            }
+            // A send that was cancelled before any of it was received leaves no gap.
+            Err(Error::CancelledByPeer) if is_untouched => {
+                stream.segments.remove(at).into_iter().for_each(|segment| self.recycle(segment));
+            }
+            // The read that comes to it finds its payload gone.
+            Err(_) => stream.examined += 1,
+        }
+        self.pump_stream(key);
+    }
+
     fn advance_stream(&mut self, key: ConnectionKey, length: usize, moved: Moving) {
         let stream = &mut self.connections[key].stream;
         stream.receives[0].filled += length;
@@ -246,7 +331,7 @@ impl Engine {
 
     fn drop_segment(&mut self, key: ConnectionKey) {
         let stream = &mut self.connections[key].stream;
-        stream.consumed = 0;
+        (stream.consumed, stream.examined) = (0, stream.examined.saturating_sub(1));
         if let Some(segment) = stream.segments.pop_front() {
             self.recycle(segment);
         }
@@ -301,7 +386,11 @@ impl Engine {
 
     /// The user has closed the endpoint, so nothing will read its stream.
     pub(in crate::engine) fn discard_stream(&mut self, key: ConnectionKey) {
-        let Stream { mut segments, receives, moving, .. } = std::mem::take(&mut self.connections[key].stream);
+        let Stream { mut segments, receives, moving, examined, is_prefetching, .. } =
+            std::mem::take(&mut self.connections[key].stream);
+        if is_prefetching && let Some(segment) = segments.remove(examined as usize) {
+            self.recycle(segment);
+        }
         if moving == Some(Moving::FromSegment)
             && let Some(segment) = segments.pop_front()
         {

@@ -40,6 +40,27 @@ impl Engine {
         self.send_plain(id, tags.kind(), tag, data)
     }
 
+    /// Sends a library's message that belongs to a group.
+    pub fn send_in_group(&mut self, id: EndpointId, group: u64, tag: u64, data: Data) -> Started {
+        self.send_with_header(id, Kind::LIBRARY, tag, &group.to_le_bytes(), data)
+    }
+
+    /// Drops a group's messages that no receive waits for: those that are held, and those that come later.
+    pub fn retire_group(&mut self, group: u64) {
+        const REMEMBERED: usize = 1024;
+        if self.retired_groups.contains(&group) {
+            return;
+        }
+        self.retired_groups.truncate(REMEMBERED - 1);
+        self.retired_groups.push_front(group);
+        for arrival in
+            self.matching[Tags::Library as usize].unexpected.take_all(|it| it.header() == group.to_le_bytes())
+        {
+            self.decline(arrival, Some(&Error::Cancelled));
+        }
+        self.settle();
+    }
+
     /// Sends a message only if it can be copied out at once.
     #[inline]
     pub fn send_copy(&mut self, id: EndpointId, tag: u64, bytes: &[u8]) -> Option<Started> {
@@ -125,12 +146,15 @@ impl Engine {
     }
 
     pub(super) fn match_or_keep(&mut self, arrival: Arrival) {
-        let (posted, unexpected) = self.queues(arrival.kind);
-        if let Some(receive) = posted.take(arrival.word, arrival.source.origin, |_| true) {
+        if let Some(receive) = self.queues(arrival.kind).0.take(arrival.word, arrival.source.origin, |_| true) {
             return self.receive_into(receive.request, arrival, receive.sink);
         }
+        let group = arrival.header().try_into().map(u64::from_le_bytes);
+        if arrival.kind == Kind::LIBRARY && group.is_ok_and(|group| self.retired_groups.contains(&group)) {
+            return self.decline(arrival, Some(&Error::Cancelled));
+        }
         let (connection, body) = (arrival.source.connection, arrival.body);
-        let key = unexpected.push(arrival);
+        let key = self.queues(arrival.kind).1.push(arrival);
         if let Body::Announced(send) = body
             && let Some(announced) = self.connections.get_mut(connection).and_then(|it| it.announced.get_mut(&send))
         {

@@ -46,7 +46,11 @@ impl Exposure {
         let (from, to) = hops.on_lane();
         let needs_registration =
             fitting(port, hops.operation, (from, to), &[span])?.flags & Capability::REGISTERED != 0;
-        let (class, access) = if end == End::Sender { (from, Registration::READ) } else { (to, Registration::WRITE) };
+        let (class, access) = match (end, hops.operation) {
+            (End::Sender, _) => (from, Registration::READ),
+            (End::Receiver, Operation::GET) => (to, port.model.right_to_get_into()),
+            (End::Receiver, _) => (to, Registration::WRITE),
+        };
         // SAFETY: the caller keeps the memory valid as long as the registration is held.
         let registered = needs_registration.then(|| unsafe { port.register(span, class, access) }).transpose();
         Ok(Exposure { span, end, registered: registered.map_err(|cause| Refusal::by_memory(false, cause))? })

@@ -25,10 +25,8 @@ pub(in crate::engine) enum Source {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Receipt {
     AtOnce,
-    /// It learns from its early offer, unless it loses that link first.
+    /// At the end of this step of progress, and so before any user code can answer it.
     WithOthers,
-    /// It learns from its early offer on the control lane.
-    Never,
 }
 
 pub(super) struct Fetch {
@@ -75,6 +73,7 @@ impl Engine {
         goal: Goal,
     ) {
         let (send, request) = (if let Source::Peer(send) = source { Some(send) } else { None }, goal.request());
+        self.begin_serving(connection, goal.window_cost());
         let mut peer = self.connections.get_mut(connection);
         peer.iter_mut().for_each(|peer| peer.transfers += 1);
         let announced = peer.zip(send).and_then(|(peer, send)| peer.announced.get_mut(&send));
@@ -152,6 +151,7 @@ impl Engine {
         let Some(Fetch { connection, source, is_last, length, goal, .. }) = self.transfers.fetches.remove(key) else {
             return;
         };
+        self.end_serving(connection, goal.window_cost());
         if let Some(peer) = self.connections.get_mut(connection) {
             peer.transfers -= 1;
             let goes_on = match result {
@@ -165,7 +165,6 @@ impl Engine {
             {
                 announced.remove();
                 match (if goes_on { Some(Fault::Closed) } else { result.as_ref().err().map(Fault::from) }, receipt) {
-                    (None, Receipt::Never) => {}
                     (None, Receipt::WithOthers) => self.transfers.receipts.push((connection, send)),
                     (fault, _) => self.tell(connection, &Control::Finish { send, fault }),
                 }

@@ -25,6 +25,7 @@ impl Engine {
         &mut self,
         link: LinkKey,
         header: Header,
+        prefix: &[u8],
     ) -> Result<(Target, Data, usize), Violation> {
         let key = key_of(header.word);
         let Some(piece) = self.wanted_piece(self.links[link].connection, key) else {
@@ -34,6 +35,11 @@ impl Engine {
             return Err(Violation("a piece is not what was wanted"));
         }
         piece.step = Step::Landing;
+        let (fetch, boundary) = (piece.fetch, prefix.try_into().map(u64::from_le_bytes));
+        let fetch = &self.transfers.fetches[fetch];
+        if let Some(within) = boundary.ok().and_then(|at| (at as usize).checked_sub(fetch.from)) {
+            fetch.sink.note_boundary(fetch.at + within.min(fetch.length));
+        }
         let (sink, offset) = self.landing_place(key);
         Ok((Target::Piece(key), sink, offset))
     }

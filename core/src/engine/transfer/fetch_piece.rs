@@ -10,11 +10,12 @@ use super::fetch::Source;
 use super::hops::Hops;
 use super::refusal::Refusal;
 use super::staged::Staged;
+use crate::engine::link::{Owner, Packet};
 use crate::engine::ports::{Called, Purpose};
 use crate::engine::{CallKey, Engine, FetchKey, FetchPieceKey, LinkKey, id_of};
 use crate::memory::Data;
 use crate::planner::End;
-use crate::wire::{Control, Locator, Want};
+use crate::wire::{self, Control, Kind, Locator, Want};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Step {
@@ -93,7 +94,9 @@ impl Engine {
             Ok(locator) => {
                 let (piece, stage, operation, landing) = (id_of(key), hops.stage_out, hops.operation, hops.on_lane().1);
                 let want = Want { send, piece, offset, length, stage, link, operation, landing, locator };
-                self.tell(connection, &Control::Want(want));
+                let mut packet = Packet::new(Kind::CONTROL, 0, wire::encode(&Control::Want(want)));
+                packet.owner = Owner::Want(key);
+                self.push(self.connections.get(connection).map(|it| it.control).unwrap_or_default(), packet);
             }
             Err(refusal) => self.heed_at_receiver(key, End::Receiver, refusal),
         }
@@ -181,13 +184,27 @@ impl Engine {
         let is_quiet = match piece.step {
             Step::Pull => true,
             // The sender may be putting already, and will say when it is done.
-            Step::Wanted => piece.hops.operation != Operation::PUT,
+            Step::Wanted if piece.hops.operation == Operation::PUT => false,
+            Step::Wanted => {
+                self.unwant(key);
+                true
+            }
             Step::Landing => self.void_landing(piece.link),
             Step::Pulling(call) => self.recall(piece.link, call),
             Step::Unstage | Step::Copying | Step::Doomed => false,
         };
         if is_quiet {
             self.end_fetch_piece(key, false);
+        }
+    }
+
+    /// Takes back the request for a piece. A stream asks again for the same send, whose pieces must not pile up.
+    fn unwant(&mut self, key: FetchPieceKey) {
+        let fetch = &self.transfers.fetches[self.transfers.fetch_pieces[key].fetch];
+        let (connection, &Source::Peer(send)) = (fetch.connection, &fetch.source) else { return };
+        let control = self.connections.get(connection).map(|it| it.control).unwrap_or_default();
+        if !self.unqueue(control, Owner::Want(key)) {
+            self.tell(connection, &Control::Taken { send, piece: id_of(key) });
         }
     }
 

@@ -145,7 +145,7 @@ impl Engine {
         if let Some((connection, lane)) = self.connections.get_mut(fetch.connection).zip(link.lane()) {
             connection.count_piece(lane, true, fetch.length);
         }
-        self.conclude_fetch(key, Ok(()), if link.is_inbound { Receipt::Never } else { receipt });
+        self.conclude_fetch(key, Ok(()), receipt);
     }
 
     /// It becomes a piece, to be refused like any other.

@@ -39,11 +39,7 @@ impl Engine {
         may_hold: bool,
     ) {
         let (data, buffer) = (message.data, self.classes.buffer(&message.data));
-        // It ends only once it has been received, which is all that a synchronous message asks.
-        let (kind, header) = match message.kind {
-            Kind::SYNCHRONOUS => (Kind::TAGGED, &[][..]),
-            kind => (kind, &message.header[..]),
-        };
+        let kind = if message.kind == Kind::SYNCHRONOUS { Kind::TAGGED } else { message.kind };
         let key = self.transfers.sends.insert_with_key(connection, |_| Send {
             connection,
             request,
@@ -62,9 +58,10 @@ impl Engine {
         let (landing, mut ticket) = (message.destination.as_ref().unwrap_or(&buffer.class), Key::EMPTY);
         let link = lane.and_then(|lane| self.offer_early(key, lane, landing, &mut ticket));
         let offer = link.map(|name| (name, ticket.as_bytes()));
-        Announcement { send: id_of(key), length: data.length, buffer, offer }.with_prefix(header, |prefix| {
-            self.send_prefix(connection, kind.with(Kind::ANNOUNCED), message.word, prefix, may_hold)
-        });
+        Announcement { send: id_of(key), length: data.length, buffer, offer }
+            .with_prefix(message.announced_header(), |prefix| {
+                self.send_prefix(connection, kind.with(Kind::ANNOUNCED), message.word, prefix, may_hold)
+            });
     }
 
     pub(super) fn live_send(&mut self, key: ConnectionKey, send: SendKey) -> Option<&mut Send> {
@@ -77,12 +74,24 @@ impl Engine {
         send.outcome = fault.map_or(Some(Ok(())), |fault| send.outcome.take().or(Some(Err(fault.into()))));
         send.is_released = true;
         self.wind_down(send_key);
+        self.expect_end(send_key);
     }
 
-    /// The receiver has fetched an early offer. That ends by itself, and this tells the outcome if its link ends first.
+    /// The receiver may answer a send that it has taken before the plugin here reports the buffer free.
+    fn expect_end(&mut self, key: SendKey) {
+        if let Some(send) = self.transfers.sends.get(key) {
+            self.reserve_upcall(send.request);
+        }
+    }
+
+    /// The receiver has fetched an early offer. That ends by itself. This gives the end its place among the peer's
+    /// messages, and tells the outcome if the offer's link ends first.
     pub(in crate::engine) fn on_fetched(&mut self, key: ConnectionKey, send_key: SendKey) {
         match self.live_send(key, send_key) {
-            Some(send) if send.early.is_some() && send.pieces.is_empty() => send.outcome = Some(Ok(())),
+            Some(send) if send.early.is_some() && send.pieces.is_empty() => {
+                send.outcome = Some(Ok(()));
+                self.expect_end(send_key);
+            }
             Some(_) => self.on_finish(key, send_key, None),
             None => {}
         }
@@ -110,6 +119,19 @@ impl Engine {
         for send in self.transfers.sends.of(key) {
             self.withdraw(send, error.clone());
         }
+    }
+
+    /// Whether all of a connection's transfers are sends of which the receiver has asked for nothing.
+    pub(in crate::engine) fn are_transfers_unmatched(&self, key: ConnectionKey) -> bool {
+        let is_unmatched = |send: &Send| {
+            !send.is_put
+                && send.outcome.is_none()
+                && send.pieces.is_empty()
+                && (!send.is_committed || send.data.length == 0)
+        };
+        let sends = self.transfers.sends.of(key);
+        sends.len() == self.connections[key].transfers
+            && sends.into_iter().all(|send| is_unmatched(&self.transfers.sends[send]))
     }
 
     /// Stops all that uses the memory of a send whose outcome is known.

@@ -59,6 +59,9 @@ impl Engine {
         let (send, link, as_bulk) = (piece.send, piece.link, piece.hops.operation == Operation::BULK);
         match Packet::new(Kind::PIECE, piece.id, Bytes::new()).carrying(data, offset, piece.length) {
             Ok(mut packet) => {
+                if let Some(boundary) = data.boundary() {
+                    packet.set_prefix(Bytes::from_slice(&(boundary as u64).to_le_bytes()));
+                }
                 (piece.step, packet.owner) = (Step::InPacket, Owner::Piece(key));
                 self.count_sent(key);
                 self.push(link, packet.bulk_if(as_bulk));

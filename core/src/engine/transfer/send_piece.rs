@@ -70,7 +70,7 @@ impl Send {
             _ => false,
         };
         let is_within = want.offset.checked_add(want.length).is_some_and(|end| end <= self.data.length as u64);
-        want.length > 0 && is_within && self.pieces.len() < MAX_PIECES && want.stage.is_none_or(can_stage) && can_cross
+        want.length > 0 && is_within && want.stage.is_none_or(can_stage) && can_cross
     }
 }
 
@@ -86,6 +86,10 @@ impl Engine {
         };
         if !send.can_serve(&want, &self.side) {
             return Err(Violation("a wanted piece makes no sense"));
+        }
+        if send.pieces.len() >= MAX_PIECES {
+            self.tell(connection, &refuse(Scope::Buffer, "too many pieces are under way"));
+            return Ok(());
         }
         send.is_committed = true;
         let source = send.class;
@@ -171,7 +175,7 @@ impl Engine {
         }
     }
 
-    /// The receiver no longer reads the piece that it calls `id`.
+    /// The receiver no longer reads, or wants, the piece that it calls `id`.
     pub(in crate::engine) fn on_taken(&mut self, connection: ConnectionKey, send: SendKey, id: u64) {
         let pieces = self.live_send(connection, send).map(|send| send.pieces.clone()).unwrap_or_default();
         match pieces.into_iter().find(|&piece| self.transfers.send_pieces[piece].id == id) {

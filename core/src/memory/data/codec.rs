@@ -13,6 +13,13 @@ pub trait Pack: Send + 'static {
     ///
     /// It runs inside the worker, which it must not call. An error fails the request.
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> Result<(), Box<dyn std::error::Error>>;
+
+    /// For a receiver that unpacks only whole elements: the last offset, up to the end of the part just packed, at which
+    /// one ends.
+    #[doc(hidden)]
+    fn boundary(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// A datatype that fills itself from bytes, a part at a time. See [`Unpacked`](crate::Unpacked).
@@ -24,6 +31,10 @@ pub trait Unpack: Send + 'static {
     ///
     /// It runs inside the worker, which it must not call. An error fails the request.
     fn unpack(&mut self, offset: usize, from: &[u8]) -> Result<(), Box<dyn std::error::Error>>;
+
+    /// Learns the sender's [`Pack::boundary`], before the part that it came with.
+    #[doc(hidden)]
+    fn note_boundary(&mut self, _offset: usize) {}
 }
 
 /// What a packed buffer's description points to.

@@ -2,6 +2,7 @@
 
 mod classes;
 mod codec;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
 pub(crate) use classes::Classes;
@@ -11,7 +12,7 @@ pub use codec::{Pack, Unpack};
 use laneway_plugin_api::Span;
 use smallvec::{SmallVec, smallvec};
 
-use super::copy;
+use super::copy_shared;
 use crate::{Error, Result};
 
 pub(crate) type Spans = SmallVec<[Span; 2]>;
@@ -23,6 +24,8 @@ pub(crate) struct List {
     /// The list's length up to the end of each span.
     ends: Vec<usize>,
     class: u32,
+    /// The shape of its span, if it has only one.
+    shape_of_one: Shape,
 }
 
 impl List {
@@ -42,16 +45,22 @@ impl List {
         if all > isize::MAX as usize {
             return Err(Error::invalid("the lengths in a list overflow when added up"));
         }
-        Ok(List { spans, ends, class: HOST })
+        Ok(List { spans, ends, class: HOST, shape_of_one: Shape::Shared })
     }
 
     /// The list of contiguous buffers.
     pub fn join(parts: &[Data]) -> Result<List> {
-        if parts.iter().any(|part| part.shape != Shape::Contiguous) {
+        if parts.iter().any(|part| !matches!(part.shape, Shape::Contiguous | Shape::Shared)) {
             return Err(Error::invalid("a list can hold only contiguous buffers"));
         }
         let class = if parts.iter().all(Data::is_host) { HOST } else { UNKNOWN };
-        Ok(List { class, ..List::new(parts.iter().map(|part| Span { address: part.address, length: part.length }))? })
+        let is_shared = parts.iter().any(|part| part.shape == Shape::Shared);
+        let shape_of_one = if is_shared { Shape::Shared } else { Shape::Contiguous };
+        Ok(List {
+            class,
+            shape_of_one,
+            ..List::new(parts.iter().map(|part| Span { address: part.address, length: part.length }))?
+        })
     }
 }
 
@@ -59,6 +68,8 @@ impl List {
 #[repr(u32)]
 enum Shape {
     Contiguous,
+    /// Contiguous, and part of a region. Others may write it at any time, so it never becomes a slice.
+    Shared,
     List,
     Packed,
 }
@@ -92,12 +103,19 @@ impl Data {
     }
 
     /// # Safety
+    /// The memory must stay valid as long as the description is used.
+    #[inline]
+    pub(crate) unsafe fn shared(Span { address, length }: Span) -> Data {
+        Data { address, length, shape: Shape::Shared, class: HOST }
+    }
+
+    /// # Safety
     /// The list and its memory must stay valid, and in place, as long as the description is used.
     pub(crate) unsafe fn list(list: &List) -> Data {
         let length = list.ends.last().copied().unwrap_or(0);
         match list.spans[..] {
             [] => Data::EMPTY,
-            [only] => Data { address: only.address, length, class: list.class, ..Data::EMPTY },
+            [only] => Data { address: only.address, length, shape: list.shape_of_one, class: list.class },
             _ => Data { address: ptr::from_ref(list).cast_mut().cast(), length, shape: Shape::List, class: list.class },
         }
     }
@@ -153,7 +171,7 @@ impl Data {
         self.is_host() && !self.is_packed()
     }
 
-    /// The address, if it is one run of host memory.
+    /// The address, if it is one run of host memory that nothing else changes.
     #[inline]
     pub(crate) fn flat(&self) -> Option<*mut u8> {
         (self.shape == Shape::Contiguous && self.is_host()).then_some(self.address)
@@ -243,7 +261,7 @@ impl Data {
     pub(crate) unsafe fn read(&self, offset: usize, into: Span) {
         // SAFETY: the maker keeps the spans valid, and the caller vouches for the rest.
         self.each_span(offset, into.length, |span, at| unsafe {
-            copy(span.address, into.address.add(at), span.length)
+            copy_shared(span.address, into.address.add(at), span.length)
         });
     }
 
@@ -255,7 +273,7 @@ impl Data {
     pub(crate) unsafe fn write(&self, offset: usize, from: Span) {
         // SAFETY: the maker keeps the spans valid, and the caller vouches for the rest.
         self.each_span(offset, from.length, |span, at| unsafe {
-            copy(from.address.add(at), span.address, span.length)
+            copy_shared(from.address.add(at), span.address, span.length)
         });
     }
 
@@ -285,6 +303,21 @@ impl Data {
             None => unsafe { self.write(offset, Span { address: from.as_ptr().cast_mut(), length: from.len() }) },
         }
         Ok(())
+    }
+
+    /// After a range was packed: an offset in it at which the datatype has an element's end, if it says.
+    pub(crate) fn boundary(&self) -> Option<usize> {
+        let &Codec::Pack(datatype) = self.codec()? else { return None };
+        // SAFETY: the maker leaves the datatype to the engine.
+        catch_unwind(AssertUnwindSafe(|| unsafe { (*datatype).boundary() })).ok()?
+    }
+
+    /// Before a range is unpacked: passes on the sender's [boundary](Data::boundary).
+    pub(crate) fn note_boundary(&self, offset: usize) {
+        if let Some(&Codec::Unpack(datatype)) = self.codec() {
+            // SAFETY: the maker leaves the datatype to the engine.
+            drop(catch_unwind(AssertUnwindSafe(|| unsafe { (*datatype).note_boundary(offset) })));
+        }
     }
 
     #[inline]

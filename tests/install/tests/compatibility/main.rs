@@ -4,10 +4,8 @@ mod archive;
 mod c;
 #[path = "../common/mod.rs"]
 mod common;
-mod conversations;
 mod record;
 mod rust;
 mod sealed;
 mod settings;
 mod text;
-mod wire;

@@ -1,9 +1,9 @@
 //! Addresses and remote keys of the first release. Their workers are long gone, so nothing here connects to one.
 
-use laneway::{Access, Address, AtomicOp, BUNDLED, Error, Settings};
+use laneway::{Address, BUNDLED, Error, Settings};
 use laneway_plugin_api::host::{Logger, Plugin, Port};
 use laneway_plugin_api::{Code, Level};
-use laneway_testing::finish;
+
 use laneway_testing::pair::{settings, worker};
 
 use crate::record::{Parts, sample};
@@ -44,29 +44,12 @@ fn each_transport_reads_its_own_part_of_an_address() {
 }
 
 #[test]
-fn a_remote_key_opens_with_its_length_and_rights() {
-    let keys = Parts::sample("keys.txt", || {
-        let context = laneway::open_with(settings(&[("transports", "mm")])).unwrap();
-        let registered = context.register(vec![0; 5000], Access::READ).unwrap().key();
-        let allocated = context.allocate(70_000, Access::WRITE | Access::ATOMIC).unwrap().key();
-        Parts(vec![("registered".into(), registered), ("allocated".into(), allocated)])
-    });
-    // With no mm, it does not look for the memory of whichever process has that id by now.
-    let worker = worker(&[("transports", "self")]);
-    let myself = worker.connect(&worker.address()).unwrap();
-    finish!([&worker], myself.connected()).unwrap();
-    for (name, length, rights) in
-        [("registered", 5000, [true, false, false]), ("allocated", 70_000, [false, true, true])]
-    {
-        let region = worker.context().open_remote(keys.get(name).unwrap()).unwrap();
-        assert_eq!(region.length(), length);
-        // What the key allows goes on to the target, which no longer has the region.
-        let is_allowed = |error: Option<Error>| error.is_none_or(|error| error.to_string().contains("revoked"));
-        let errors = [
-            finish!([&worker], myself.get(&region, 0, vec![0; 8])).err().map(Error::from),
-            finish!([&worker], myself.put(&region, 0, "8 bytes.")).err().map(Error::from),
-            finish!([&worker], myself.fetch_atomic(&region, 0, AtomicOp::Add(1_u64))).err().map(Error::from),
-        ];
-        assert_eq!(errors.clone().map(is_allowed), rights, "{name}: {errors:?}");
+fn a_remote_key_is_refused_naming_both_versions() {
+    let keys = Parts::sample("keys.txt", || unreachable!("only the first release could make these"));
+    let context = laneway::open_with(settings(&[("transports", "self")])).unwrap();
+    for name in ["registered", "allocated"] {
+        let error = context.open_remote(keys.get(name).unwrap()).unwrap_err();
+        let says = |part| error.to_string().contains(part);
+        assert!(matches!(error, Error::Malformed(_)) && says("version 1") && says("version 2"), "{error}");
     }
 }

@@ -14,7 +14,7 @@ use crate::Call;
 use crate::domain::serial_in;
 use crate::faults::Doom;
 use crate::limits::{Side, classes, split};
-use crate::memory::{covers, span, total};
+use crate::memory::{Registered, covers, span, total};
 use crate::state::{Delay, Site, State};
 
 #[derive(Default)]
@@ -72,6 +72,12 @@ impl State {
         let right = if is_put { Registration::WRITE } else { Registration::READ };
         let target = Target { key: serial_in(key), spans: remote, right };
 
+        let may_write = |known: &Registered| known.access & (Registration::WRITE | Registration::LOCAL_WRITE) != 0;
+        if !is_put
+            && pieces.iter().filter_map(|it| self.memory.registrations.get(&it.registration)).any(|it| !may_write(it))
+        {
+            return Err(self.violation(site, "a get was given memory that it may not write"));
+        }
         let named = pieces.iter().zip(&local).filter(|&(piece, &span)| {
             let known = self.memory.registrations.get(&piece.registration);
             known.is_some_and(|known| known.site == site && covers(known.span, span))

@@ -9,12 +9,19 @@ use crate::requests::{Kind, Op};
 use crate::run::Run;
 use crate::workload::NOTICES;
 
+impl Kind {
+    /// Whether it reports the failures of other operations.
+    pub fn is_barrier(&self) -> bool {
+        matches!(self, Kind::Flush | Kind::FlushOfGet { .. } | Kind::Close)
+    }
+}
+
 impl Op {
     pub fn error(&self) -> Option<&Error> {
         self.ended.as_ref()?.error.as_ref()
     }
 
-    fn has_succeeded(&self) -> bool {
+    pub fn has_succeeded(&self) -> bool {
         self.ended.is_some() && self.error().is_none()
     }
 
@@ -56,6 +63,9 @@ impl Run<'_> {
             self.world.end_work(number as u64, true);
         }
         self.check_outcome(number, bytes);
+        if matches!(self.ops[number].kind, Kind::FlushOfGet { .. }) && !self.ops[number].has_succeeded() {
+            return self.lingering.extend(memory);
+        }
         let memories = memory.into_iter().chain(self.ops[number].source.take());
         self.retired.extend(memories.filter_map(|memory| Some((number, memory.retire()?))));
     }
@@ -74,6 +84,7 @@ impl Run<'_> {
             assert_same(&bytes[..length], noise(send, length), format_args!("{number} of {send}"));
             assert!(is_blank(&bytes[length..]), "{number} was written beyond its message");
             assert!(!std::mem::replace(&mut self.ops[send].is_settled, true), "{send} was received twice");
+            self.ops[send].received_at = Some(self.ops.len());
             return;
         }
         let lacks_route = matches!(ended.error, Some(Error::NoRoute(_)));
@@ -94,7 +105,12 @@ impl Run<'_> {
             Kind::GetBack { .. } => self.ops[number].bytes = bytes,
             Kind::Read => self.ops[number].bytes = bytes[..ended.length].into(),
             Kind::Flush if op.has_succeeded() => self.check_flush(number),
-            Kind::Flush | Kind::Close if !op.has_succeeded() && !op.was_taken_back() => self.forget_puts(side),
+            Kind::FlushOfGet { window, ranges } if op.has_succeeded() => {
+                let ranges = ranges.as_ref().unwrap_or_else(|| panic!("{number} passed over a get that was denied"));
+                assert_same(&bytes, &self.sides[1 - side].windows[*window].read(ranges), number);
+                self.check_flush(number);
+            }
+            kind if kind.is_barrier() && !op.has_succeeded() && !op.was_taken_back() => self.forget_puts(side),
             _ => {}
         }
     }
@@ -126,6 +142,34 @@ impl Run<'_> {
     fn check_put(&self, number: usize, after: &str) {
         let put = &self.ops[number];
         assert_same(&self.at_target(put), noise(number, put.length), format_args!("the put {number} after {after}"));
+    }
+
+    /// An active message is being handled. Every send that its sender had received whole before sending it has been
+    /// reported by now: in an earlier step, or among the first `earlier_ends` of this one.
+    pub fn check_causes(&self, active: usize, earlier_ends: usize) {
+        let (it, ends) = (&self.ops[active], self.ends.lock().unwrap());
+        // A device that stands still for long keeps its buffers, and then nothing waits for them any more.
+        if self.setup.hazards.pauses || self.has_any_ended || self.done.losses {
+            return;
+        }
+        for (send, op) in
+            self.pending().filter(|(_, op)| op.side != it.side && op.received_at.is_some_and(|at| at <= active))
+        {
+            let is_polled_for = op.has_token && !self.setup.is_like_ucx;
+            let is_reported = ends[..earlier_ends].iter().any(|&(number, _)| number == send);
+            assert!(is_reported || is_polled_for, "{active} was handled before the end of {send}, which came first");
+        }
+    }
+
+    /// A worker holds no more than its cap, two reserves and the last grant out of them, and what needs no credit.
+    pub fn check_bound(&self, side: usize) {
+        let worker = &self.sides[side].worker;
+        let (held, cap) = (self.clock.held_by(worker), worker.context().settings().unexpected_limit());
+        let is_put = |op: &&Op| op.side != side && matches!(op.kind, Kind::Put { .. });
+        let uncredited = self.ops.iter().filter(is_put).count() as u64 * 1000 + cap / 256;
+        if self.setup.is_tight && !self.setup.is_like_ucx && !self.has_any_ended {
+            assert!(held <= cap + 2 * 2560 + 10_240 + uncredited, "side {side} holds {held} bytes");
+        }
     }
 
     /// Messages may overtake only those of an endpoint that was lost.
@@ -207,6 +251,11 @@ impl Run<'_> {
                     Some(later)
                 });
             }
+            let held = self.clock.held_by(&self.sides[side].worker);
+            assert!(
+                held == 0 || self.has_any_ended || self.done.losses,
+                "side {side} still counts {held} bytes as held"
+            );
             self.check_stream(side);
             self.check_counter(side);
             for window in &self.sides[side].windows {

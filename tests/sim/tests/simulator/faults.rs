@@ -8,7 +8,7 @@ use laneway_sim::{Call, Fault};
 use crate::memory::Memory;
 use crate::requests::Op;
 use crate::run::Run;
-use crate::setup::{Hazards, Meeting};
+use crate::setup::Hazards;
 
 const REFUSABLE: [Call; 7] =
     [Call::Offer, Call::Fetch, Call::Put, Call::Get, Call::Register, Call::Allocate, Call::Copy];
@@ -58,7 +58,10 @@ impl Run<'_> {
             23 if hazards.closes => self.part(),
             24..26 if hazards.departures => {
                 self.done.departures = true;
-                self.replace(side, false);
+                // After a graceful close, a process may exit with no more ado and lose nothing.
+                let has_closed = self.sides[side].last_close.is_some_and(|close| self.ops[close].has_succeeded());
+                let may_exit = has_closed && self.pending().all(|(_, op)| op.side != side);
+                self.replace(side, may_exit);
             }
             choice @ 26.. if hazards.losses => {
                 if !std::mem::replace(&mut self.done.losses, true) {
@@ -131,7 +134,7 @@ impl Run<'_> {
 
     /// Long enough for each of the core's timers. A link that is dropped as silent is opened again only twice.
     fn pass_time(&mut self) {
-        let is_long = self.absences < 1 && self.setup.meeting != Meeting::Referral && self.rng.u8(..3) == 0;
+        let is_long = self.absences < 1 && self.rng.u8(..3) == 0;
         self.absences += u8::from(is_long);
         let time = Duration::from_millis(if is_long { 3_600_000 } else { [6, 60, 260][self.rng.usize(..3)] });
         tell!(self, "{time:?} pass");

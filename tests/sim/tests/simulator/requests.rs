@@ -81,6 +81,11 @@ pub enum Kind {
         fetches: bool,
     },
     Flush,
+    /// A flush behind a get that nobody waits for. There are no ranges if the get's key was revoked.
+    FlushOfGet {
+        window: usize,
+        ranges: Option<Vec<Range<u64>>>,
+    },
     Close,
     Copy,
 }
@@ -95,7 +100,7 @@ pub struct Op {
     pub endpoint: Option<(EndpointId, usize)>,
     pub is_before_any_end: bool,
     pub request: Option<RequestId>,
-    has_token: bool,
+    pub has_token: bool,
     pub memory: Option<Memory>,
     /// What a copy reads.
     pub source: Option<Memory>,
@@ -108,9 +113,11 @@ pub struct Op {
     pub bytes: Vec<u8>,
     /// For a message, whether it arrived; for a put, whether a flush or a close has had its say.
     pub is_settled: bool,
+    /// For a message: how many operations had been posted when its receive was seen to succeed.
+    pub received_at: Option<usize>,
 }
 
-fn ended<B>(outcome: Outcome<B>) -> Ended {
+pub fn ended<B>(outcome: Outcome<B>) -> Ended {
     match outcome {
         Ok(it) => Ended { error: None, length: it.length, value: it.value },
         Err(it) => Ended { error: Some(it.error), length: it.length, value: it.value },
@@ -138,6 +145,7 @@ impl Run<'_> {
             ended: None,
             bytes: Vec::new(),
             is_settled: false,
+            received_at: None,
         });
         self.pending.push(number);
         number

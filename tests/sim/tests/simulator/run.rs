@@ -9,7 +9,7 @@ use laneway_core::simulation::Simulation;
 use laneway_sim::World;
 
 use crate::memory::{Ended, Memory};
-use crate::requests::{Kind, Op};
+use crate::requests::{Kind, Op, ended};
 use crate::setup::{Hazards, Setup};
 use crate::sides::{self, Side};
 
@@ -32,6 +32,8 @@ pub struct Run<'w> {
     pub ends: Arc<Mutex<Vec<(usize, Ended)>>>,
     /// Host buffers that have come back, each with its operation.
     pub retired: Vec<(usize, Memory)>,
+    /// The buffers of gets that may be under way until their workers end.
+    pub lingering: Vec<Memory>,
     /// An endpoint has been closed, or has failed.
     pub has_any_ended: bool,
     /// Which sides were still connecting at the first loss. Such a side may never learn of the connection that it ended.
@@ -58,8 +60,18 @@ impl Run<'_> {
                 continue;
             }
             let (worker, mut messages) = (self.sides[side].worker.clone(), Vec::new());
-            has_moved |= worker.progress_with(|message| messages.push(message));
-            messages.into_iter().for_each(|message| self.receive_active(side, message));
+            let ends = self.ends.clone();
+            let handler = |message| messages.push((message, ends.lock().unwrap().len()));
+            has_moved |= match self.setup.is_like_ucx {
+                true => worker.progress_with_reports(handler, |token, outcome| {
+                    ends.lock().unwrap().push((token.get() as usize - 1, ended(outcome)))
+                }),
+                false => worker.progress_with(handler),
+            };
+            for (message, earlier_ends) in messages {
+                self.receive_active(side, message, earlier_ends);
+            }
+            self.check_bound(side);
             has_moved |= side == 1 && self.answer_door();
             self.collect(side);
         }
@@ -147,6 +159,9 @@ pub fn run(seed: u64, is_told: bool) {
     if is_told {
         println!("{setup:?}");
     }
+    if setup.is_tight {
+        clock.tighten_bounds();
+    }
     let world = World::new(setup.spec.clone());
     let contexts = setup.settings.each_ref().map(|changes| sides::context(&world, changes));
     let sides = [0, 1].map(|side| Side::new(&world, &setup, &mut rng, &contexts, side));
@@ -164,6 +179,7 @@ pub fn run(seed: u64, is_told: bool) {
         pending: Vec::new(),
         ends: Arc::default(),
         retired: Vec::new(),
+        lingering: Vec::new(),
         has_any_ended: false,
         were_unmet: [false; 2],
         has_dropped: false,
@@ -173,8 +189,8 @@ pub fn run(seed: u64, is_told: bool) {
     });
     run.play();
     tell!(run, "{:?}", world.tallies());
-    let Run { sides, ends, .. } = ManuallyDrop::into_inner(run);
-    drop((sides.map(Side::end), contexts));
+    let Run { sides, ends, lingering, .. } = ManuallyDrop::into_inner(run);
+    drop((sides.map(Side::end), lingering, contexts));
     assert!(ends.lock().unwrap().is_empty(), "a request has ended twice");
     assert_eq!(world.violations(), [""; 0], "violations");
     assert_eq!(world.leaks(), [""; 0], "leaks");

@@ -18,6 +18,8 @@ pub struct Hazards {
     pub departures: bool,
     /// Aborts, cuts, deaths, and failures that end a link.
     pub losses: bool,
+    /// Accesses with a key that was revoked.
+    pub denials: bool,
 }
 
 impl Hazards {
@@ -30,6 +32,7 @@ impl Hazards {
             Error::NoRoute(_) => has_devices && (self.refusals || self.losses),
             Error::Closed | Error::PeerClosed | Error::Rejected(_) => parts,
             Error::PeerLost(_) | Error::Unreachable(_) => self.departures || self.losses,
+            Error::Denied(_) => self.denials,
             Error::Failed(text) => self.refusals && text.contains("the stream's work failed"),
             _ => false,
         }
@@ -56,13 +59,17 @@ pub struct Setup {
     pub channels: [usize; 3],
     /// Whether an adapter does the atomics.
     pub adapter_counts: bool,
+    /// Whether the workers are run as libucp runs its own.
+    pub is_like_ucx: bool,
+    /// Whether the bounds on what a peer can have a worker hold are shrunk.
+    pub is_tight: bool,
 }
 
 impl Setup {
     pub fn draw(rng: &mut Rng) -> Setup {
         let mut one_in = |count| rng.u8(..count) == 0;
-        let [cancels, pauses, refusals, closes, departures, losses] = [2, 2, 2, 3, 5, 3].map(&mut one_in);
-        let hazards = Hazards { cancels, pauses, refusals, closes, departures, losses };
+        let [cancels, pauses, refusals, closes, departures, losses, denials] = [2, 2, 2, 3, 5, 3, 4].map(&mut one_in);
+        let hazards = Hazards { cancels, pauses, refusals, closes, departures, losses, denials };
         // Small limits reach the same states as large ones with fewer bytes.
         let channels = if one_in(25) { [300, 20_000, 150_000] } else { [100, 2000, 16_000] };
         let meeting = [Meeting::Listener, Meeting::Referral].get(rng.usize(..8)).copied().unwrap_or(Meeting::ByAddress);
@@ -78,7 +85,16 @@ impl Setup {
         }
         let mut claims = spec.transport.iter().flat_map(|device| &device.capabilities);
         let adapter_counts = is_whole && claims.any(|it| it.operation == Operation::ATOMIC) && rng.bool();
-        Setup { spec, settings, hazards, meeting, channels, adapter_counts }
+        Setup {
+            spec,
+            settings,
+            hazards,
+            meeting,
+            channels,
+            adapter_counts,
+            is_like_ucx: rng.u8(..3) == 0,
+            is_tight: rng.bool(),
+        }
     }
 }
 
@@ -110,6 +126,9 @@ fn spec(rng: &mut Rng, longest: u64) -> Spec {
     }
     if rng.u8(..6) == 0 {
         claims.push(Capability::new(Operation::MAP, 80.0, 2.0, 20.0));
+    }
+    if rng.u8(..4) == 0 {
+        spec.transport[0].flags = spec.transport[0].flags | DeviceFlags::SAME_HOST;
     }
     spec = spec.with_engine(devices).with_rails(rng.usize(1..4));
     // Cheap set-up brings rendezvous, rails and pipelines down to these sizes.

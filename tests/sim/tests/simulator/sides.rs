@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use laneway_config::Settings;
@@ -78,6 +79,10 @@ pub struct Side {
     /// Host memory and device memory, where there is any. Gets read the first part, and puts fill the rest.
     pub windows: Vec<Window>,
     pub counter: Window,
+    /// Its key was opened, and then revoked.
+    pub revoked: Window,
+    /// The close of its last endpoint, if that was graceful.
+    pub last_close: Option<usize>,
     /// The last active message from the other side.
     pub last_active: Option<usize>,
 }
@@ -107,14 +112,29 @@ impl Side {
         let counter =
             window(Place::Host, &[0; 8], if setup.adapter_counts { Access::ADAPTER_ATOMIC } else { Access::ALL });
 
-        let (worker, process) = world.spawn(|| Rc::new(context.worker().unwrap()));
+        let revoked = window(Place::Host, &[0; 128], Access::ALL);
+        revoked.region.revoke();
+        let (worker, process) = world.spawn(|| setup.worker(context));
         let door = match setup.meeting {
             Meeting::Listener if at == 1 => Some(Door::open(worker.clone())),
             Meeting::Referral if at == 1 => Some(Door::open(Rc::new(context.worker().unwrap()))),
             _ => None,
         };
         let (generation, endpoint, life, nap, last_active) = Default::default();
-        Side { door, worker, process, generation, endpoint, life, nap, windows, counter, last_active }
+        Side {
+            door,
+            worker,
+            process,
+            generation,
+            endpoint,
+            life,
+            nap,
+            windows,
+            counter,
+            revoked,
+            last_close: None,
+            last_active,
+        }
     }
 
     pub fn is_connected(&self) -> bool {
@@ -123,12 +143,21 @@ impl Side {
 
     /// Drops its workers, and returns its memory.
     pub fn end(mut self) -> Vec<Window> {
-        self.windows.push(self.counter);
+        self.windows.extend([self.counter, self.revoked]);
         self.windows
     }
 }
 
 impl Setup {
+    fn worker(&self, context: &Context) -> Rc<Worker> {
+        let worker = context.worker().unwrap();
+        if self.is_like_ucx {
+            worker.prefetch_streams();
+            worker.send_early();
+        }
+        Rc::new(worker)
+    }
+
     /// The length of a window's first part.
     pub fn fixed(&self) -> usize {
         self.channels[2] + 1100
@@ -147,6 +176,7 @@ impl Run<'_> {
             self.sides[side].life += 1;
         }
         if self.sides[side].endpoint.is_none() {
+            self.sides[side].last_close = None;
             self.tamper_with_accepts();
             let made = match self.setup.meeting {
                 Meeting::ByAddress => worker.connect(&self.sides[1 - side].worker.address()),
@@ -176,7 +206,7 @@ impl Run<'_> {
         match accepted {
             Ok(id) => {
                 self.close(1);
-                self.sides[1].endpoint = Some((id, generation));
+                (self.sides[1].endpoint, self.sides[1].last_close) = (Some((id, generation)), None);
             }
             Err(error) => assert!(self.done.explain(&error, false), "accepting failed for no reason: {error:?}"),
         }
@@ -188,7 +218,21 @@ impl Run<'_> {
         (self.done.closes, self.has_any_ended) = (true, true);
         self.forget_puts(side);
         let (worker, number) = (self.sides[side].worker.clone(), self.enter(side, Kind::Close, None));
-        self.watch_plain(number, worker.endpoint(id).close());
+        let endpoint = worker.endpoint(id);
+        self.sides[side].last_close = Some(number);
+        match self.setup.is_like_ucx.then(|| self.rng.u8(..3)) {
+            Some(0) if self.setup.meeting == Meeting::ByAddress => {
+                tell!(self, "  by force");
+                endpoint.abandon();
+                self.sides[side].last_close = None;
+                self.watch_plain(number, worker.copy((), ()));
+            }
+            Some(_) => {
+                let patience = Duration::from_micros(self.rng.u64(..2000));
+                self.watch_plain(number, endpoint.close_within(patience));
+            }
+            None => self.watch_plain(number, endpoint.close()),
+        }
         self.sides[side].endpoint = None;
         self.sides[side].life += usize::from(self.setup.meeting != Meeting::ByAddress);
     }
@@ -203,10 +247,10 @@ impl Run<'_> {
             self.world.kill(&it.process);
         }
         let listens = it.door.take_if(|door| Rc::ptr_eq(&door.worker, &it.worker)).is_some();
-        let (worker, process) = self.world.spawn(|| Rc::new(it.worker.context().worker().unwrap()));
+        let (worker, process) = self.world.spawn(|| self.setup.worker(it.worker.context()));
         drop(std::mem::replace(&mut it.worker, worker));
         it.door = it.door.take().or_else(|| listens.then(|| Door::open(it.worker.clone())));
-        (it.process, it.endpoint, it.last_active) = (process, None, None);
+        (it.process, it.endpoint, it.last_active, it.last_close) = (process, None, None, None);
         (it.generation, it.life) = (it.generation + 1, it.life + 1);
 
         self.has_any_ended = true;

@@ -65,7 +65,7 @@ impl Run<'_> {
         let (channel, number) = (self.rng.usize(..3), self.ops.len());
         let (longest, channel) = (self.setup.channels[channel], channel as u64);
         let length = self.length(longest);
-        match self.rng.u8(..27) {
+        match self.rng.u8(..28) {
             choice @ 0..5 => {
                 let (send, tag) = (self.giving(side, Kind::Send { channel }, length), tag(channel, number));
                 submit!(self, send, Packed, it => if choice == 0 { endpoint.send_synchronous(tag, it) } else { endpoint.send(tag, it) });
@@ -99,6 +99,7 @@ impl Run<'_> {
             21..23 => drop(self.add(side)),
             23 => self.flush(side),
             24 => self.copy(side, length),
+            25 => self.get_and_flush(side, endpoint, length),
             _ => self.fence(side, endpoint),
         }
     }
@@ -119,6 +120,24 @@ impl Run<'_> {
         let number = self.enter(side, Kind::Flush, None);
         let request = if self.rng.u8(..4) == 0 { worker.flush() } else { worker.endpoint(id).flush() };
         self.watch_plain(number, request);
+    }
+
+    /// Lets a get go unobserved, and trusts the flush behind it, as NIXL does.
+    fn get_and_flush(&mut self, side: usize, endpoint: Endpoint, length: usize) {
+        // An earlier flush that ends later would be the one to report the failure.
+        if self.pending().any(|(_, op)| op.side == side && op.kind.is_barrier()) {
+            return;
+        }
+        let (is_denied, window) =
+            (self.hazards.denials && self.rng.bool(), self.rng.usize(..self.sides[side].windows.len()));
+        let (length, target) = (if is_denied { 100 } else { length }, &self.sides[1 - side]);
+        let remote = if is_denied { &target.revoked } else { &target.windows[window] }.remote.clone();
+        let (ranges, (place, _)) = (self.ranges(0, length), self.form());
+        let sink = Memory::blank(self.world, place, Shape::Flat(0), length);
+        self.done.denials |= is_denied;
+        endpoint.get_list(&remote, &ranges, sink.parts()[0]).detach();
+        let number = self.enter(side, Kind::FlushOfGet { window, ranges: (!is_denied).then_some(ranges) }, Some(sink));
+        self.watch_plain(number, endpoint.flush());
     }
 
     /// Fences, and then gets back what the endpoint's last put wrote.
@@ -201,10 +220,12 @@ impl Run<'_> {
         submit!(self, self.taking(side, Kind::Take { send }, message.length()), Unpacked, it => message.receive(it));
     }
 
-    pub fn receive_active(&mut self, side: usize, message: Message) {
+    /// `earlier_ends` of this step's were reported before it.
+    pub fn receive_active(&mut self, side: usize, message: Message, earlier_ends: usize) {
         let (number, rest) = message.header().split_first_chunk().unwrap();
         let send = usize::from_le_bytes(*number);
         assert!(rest == noise(send, rest.len()), "{send} has the wrong header");
+        self.check_causes(send, earlier_ends);
         self.check_order(self.sides[side].last_active, send);
         self.sides[side].last_active = Some(send);
         self.take(side, send, message);
