@@ -2,13 +2,17 @@
 
 use std::mem::ManuallyDrop;
 
-use laneway::{Buffer, List, Raw, RequestId};
+use laneway::{Buffer, List, Packed, Raw, RequestId, Unpacked};
 
 use crate::abi::*;
-use crate::datatype::{self, Layout};
+use crate::datatype;
+use crate::generic::{Packer, Session, Shared, Unpacker};
 use crate::request::{Ending, Kind, Request};
-use crate::status::{Answer, Result, answer, unsupported};
+use crate::status::{Answer, Failure, Result, answer};
 use crate::worker::Worker;
+
+/// The longest payload that UCX sends in one fragment, and that its clients expect to be eager.
+pub const SHORT: usize = 8192;
 
 pub type Started<B> = laneway::Request<'static, B>;
 
@@ -42,19 +46,42 @@ impl Data {
     }
 }
 
+/// Data of any type, as a buffer of Laneway's.
+pub enum Described {
+    List(List<Raw>),
+    /// Each with its twin, which keeps the client's session until the client's request ends.
+    Packed(Packed<Shared<Packer>>, Shared<Packer>),
+    Unpacked(Unpacked<Shared<Unpacker>>, Shared<Unpacker>),
+}
+
 /// Starts `$start` on a call's data, as `$buffer`, and returns the answer. A closure could take only one type of buffer.
 macro_rules! post {
-    ($call:expr, $data:expr, |$buffer:ident| $start:expr) => {{
-        let (call, data): ($crate::call::Call, $crate::call::Data) = ($call, $data);
+    ($call:expr, $way:ident($memory:expr, $count:expr), |$buffer:ident| $start:expr) => {{
+        let (call, data): ($crate::call::Call, _) = ($call, $crate::call::Data::$way($memory, $count));
         Ok(match call.on_host(data) {
             Some($buffer) => call.conclude($start),
             None => call.aside(data, move |call, data| match call.flat(data) {
                 Some($buffer) => Ok(call.conclude($start)),
-                None => call.post_part(data, Ok, move |$buffer| $start),
+                None => post!(@$way call, call.describe(data, Ok)?, |$buffer| $start),
             }),
         })
     }};
+    (@source $call:expr, $described:expr, |$buffer:ident| $start:expr) => {
+        match $described {
+            $crate::call::Described::List($buffer) => Ok($call.conclude_with($start, |ending| ending)),
+            $crate::call::Described::Packed($buffer, packer) => Ok($call.conclude_with($start, move |ending| { drop(packer); ending })),
+            $crate::call::Described::Unpacked(..) => Err($crate::status::invalid("a sink cannot be sent")),
+        }
+    };
+    (@sink $call:expr, $described:expr, |$buffer:ident| $start:expr) => {
+        match $described {
+            $crate::call::Described::List($buffer) => Ok($call.conclude_with($start, |ending| ending)),
+            $crate::call::Described::Unpacked($buffer, unpacker) => Ok($call.conclude_with($start, |ending| unpacker.finish(ending))),
+            $crate::call::Described::Packed(..) => Err($crate::status::invalid("a source cannot be received into")),
+        }
+    };
 }
+
 pub(crate) use post;
 
 impl Call {
@@ -74,21 +101,46 @@ impl Call {
     }
 
     #[inline(always)]
-    fn may_be_on_device(self) -> bool {
+    pub fn may_be_on_device(self) -> bool {
         self.worker.knows_devices && self.params.memory_type().get() != Some(UCS_MEMORY_TYPE_HOST)
     }
 
     #[inline(always)]
-    fn raw(self, memory: Memory, length: usize) -> Raw {
+    pub fn raw(self, memory: Memory, length: usize) -> Raw {
         // SAFETY: the client leaves an operation's memory alone until that has ended.
         unsafe { if self.may_be_on_device() { Raw::new(memory.0, length) } else { Raw::host(memory.0, length) } }
     }
 
-    /// The length of the buffer, if that is contiguous and the call asks for nothing rare.
+    /// The length of the buffer, if that is contiguous.
     #[inline(always)]
     fn flat_length(self, data: Data) -> Option<usize> {
-        let is_usual = self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL == 0;
-        datatype::contiguous(self.datatype(), data.count).filter(|_| is_usual)
+        datatype::contiguous(self.datatype(), data.count)
+    }
+
+    /// Whether the operation is to end within the call, or else not to start.
+    #[inline(always)]
+    pub fn is_forced(self) -> bool {
+        self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0
+    }
+
+    /// Sends a copy of a short buffer, unless it would have to queue.
+    #[cold]
+    pub fn send_now(
+        self,
+        memory: Memory,
+        count: usize,
+        send: impl FnOnce(Vec<u8>) -> Started<Vec<u8>>,
+    ) -> Result<Answer> {
+        let (_entered, data) = (self.worker.enter(), Data::source(memory, count));
+        let length = self.flat_length(data).filter(|&length| length <= SHORT).ok_or(Failure(UCS_ERR_NO_RESOURCE))?;
+        let copied = self.worker.inner.copy(self.raw(memory, length), vec![0; length]).wait_quietly();
+        let started = send(copied.map_err(|failed| failed.error)?.buffer.1);
+        self.worker.wakeup.stir();
+        if started.is_queued() {
+            started.cancel();
+            return Err(Failure(UCS_ERR_NO_RESOURCE));
+        }
+        Ok(Answer::of(if started.is_done() { Ending::of(started.wait()).status } else { UCS_OK }))
     }
 
     #[inline(always)]
@@ -125,7 +177,7 @@ impl Call {
 
     #[inline(always)]
     fn is_receive(self) -> bool {
-        matches!(self.kind, Kind::Tagged | Kind::Counted)
+        matches!(self.kind, Kind::Tagged | Kind::Counted | Kind::Payload)
     }
 
     #[inline(always)]
@@ -133,15 +185,21 @@ impl Call {
         self.params.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0
     }
 
-    /// Only a receive may call back before its call returns: clients fill a send's request afterwards.
+    /// Only a receive may call back before its call returns, and only if no other callback is due first. Clients fill a
+    /// send's request afterwards, and UCXX would complete the fetch of an active message's payload twice.
     #[inline(always)]
     fn ends_now(self, started: &Started<impl Buffer>) -> bool {
-        started.is_done() && (self.is_receive() || !self.wants_request())
+        started.is_done()
+            && (!self.wants_request() || (matches!(self.kind, Kind::Tagged | Kind::Counted) && !self.worker.has_due()))
     }
 
     #[inline(always)]
     fn begin(self, id: RequestId) -> Request {
         self.worker.wakeup.stir();
+        // Clients free these unread, even once they have ended, and trust the flush.
+        if matches!(self.kind, Kind::Access | Kind::Fetched32 | Kind::Fetched64) {
+            self.worker.inner.forsake(id);
+        }
         Request::begin(self.worker, self.params, self.kind, id)
     }
 
@@ -164,30 +222,52 @@ impl Call {
         self.conclude(self.worker.nothing())
     }
 
-    /// Starts an operation on data of any type: on as many of its first bytes as `limit` says, given their number.
-    pub fn post_part<B: Buffer + Send + 'static>(
-        self,
-        data: Data,
-        limit: impl FnOnce(usize) -> Result<usize>,
-        start: impl FnOnce(List<Raw>) -> Started<B>,
-    ) -> Result<Answer> {
-        if self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0 {
-            return Err(unsupported("UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL"));
+    /// Answers with a request that ends after the callbacks that are due, if there are any.
+    pub fn succeed_in_turn(self) -> Answer {
+        if !self.worker.has_due() {
+            return self.succeed();
         }
-        let Layout { pieces, length, staged } = Layout::of(self.datatype(), data)?;
-        let pieces = pieces.iter().scan(limit(length)?, |left, piece| {
-            let taken = piece.length.min(*left);
-            *left -= taken;
-            Some(self.raw(piece.buffer, taken))
-        });
-        let started = start(List::new(pieces));
+        let request = self.begin(RequestId::default());
+        self.worker.nothing().report(request.token());
+        request.answer()
+    }
+
+    /// Describes data of any type: as many of its first bytes as `limit` says, given their number.
+    pub fn describe(self, data: Data, limit: impl FnOnce(usize) -> Result<usize>) -> Result<Described> {
+        Ok(match Session::start(self.datatype(), data)? {
+            Some(session) if data.is_sink => {
+                let capacity = limit(session.length)?;
+                let [ours, theirs] = Shared::pair(Unpacker::new(session, capacity));
+                Described::Unpacked(Unpacked::new(theirs), ours)
+            }
+            Some(session) => {
+                let [ours, theirs] = Shared::pair(Packer::new(session));
+                Described::Packed(Packed::new(theirs), ours)
+            }
+            None => {
+                let pieces = datatype::pieces(self.datatype(), data)?;
+                let taken = pieces.iter().scan(limit(datatype::total(&pieces)?)?, |left, piece| {
+                    let taken = piece.length.min(*left);
+                    *left -= taken;
+                    Some(self.raw(piece.buffer, taken))
+                });
+                Described::List(List::new(taken))
+            }
+        })
+    }
+
+    /// Answers for any operation. `finish` has the last word on its ending, once its buffer is gone.
+    pub fn conclude_with<B: Buffer + Send + 'static>(
+        self,
+        started: Started<B>,
+        finish: impl FnOnce(Ending) -> Ending + 'static,
+    ) -> Answer {
         if self.ends_now(&started) {
-            return Ok(self.end(staged.finish(Ending::of(started.wait()))));
+            return self.end(finish(Ending::of(started.wait())));
         }
         let request = self.begin(started.id());
-        let later = self.worker.later(move |_, outcome| request.complete(staged.finish(Ending::of(outcome))));
-        started.then(later);
-        Ok(request.answer())
+        started.then(self.worker.later(move |_, outcome| request.complete(finish(Ending::of(outcome)))));
+        request.answer()
     }
 
     /// Answers for an operation that has ended within its call.

@@ -24,6 +24,8 @@ pub struct Context {
     pub inner: laneway::Context,
     pub area: ClientArea,
     pub prints_tables: bool,
+    /// The operator has set `unexpected_limit`. UCX has none, and its clients count on that.
+    pub has_limit: bool,
     name: Name,
 }
 
@@ -100,7 +102,9 @@ extern "C" fn ucp_init_version(
         let config = config.map_or_else(|| Config::read(None, None), |config| Ok(config.clone()))?;
         let settings = config.settings()?;
         log::start(settings.log(), config.log_file());
+        let has_limit = settings.describe().iter().any(|it| it.name == "unexpected_limit" && it.origin.is_some());
         let made = Context {
+            has_limit,
             inner: laneway::open_with(settings)?,
             area: ClientArea::new(params)?,
             prints_tables: config.prints_tables(),

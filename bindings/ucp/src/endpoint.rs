@@ -1,9 +1,10 @@
-//! Endpoints. A client may make several to one address, which all stand for Laneway's one.
+//! Endpoints. As in UCX, a worker's nth endpoint to an address is paired with that peer's nth endpoint back.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
+use std::time::Duration;
 
 use laneway::{Address, EndpointId, RequestId};
 
@@ -12,25 +13,26 @@ use crate::call::Call;
 use crate::envelope::ADDRESS;
 use crate::listener::Knock;
 use crate::request::Kind;
-use crate::status::{Answer, Failure, Result, answer, given, status};
-use crate::stream::Prefetch;
-use crate::worker::Worker;
+use crate::status::{Answer, Failure, Result, answer, given, invalid, status, unsupported};
+
+use crate::worker::{self, Worker};
 use crate::{context, print, socket};
+
+/// How long a graceful close waits for the peer to match a send. UCX's does not wait, and `MPI_Finalize` counts on that.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Endpoint {
     pub worker: &'static Worker,
     pub inner: laneway::Endpoint<'static>,
     /// It has had a put, a get or an atomic since the last fence.
     is_unfenced: Cell<bool>,
-    /// It was made for a reply, and the client has yet to ask for one to this peer.
-    is_implicit: Cell<bool>,
+    error_handler: Cell<Option<ErrorCallback>>,
     /// The request that calls its error handler.
     watcher: Cell<RequestId>,
     pub user_data: Cell<Opaque>,
     pub name: Cell<Name>,
     /// This side's and the peer's, if they met through a listener.
     pub sockets: Cell<Option<[SocketAddr; 2]>>,
-    pub prefetch: Prefetch,
 }
 
 impl Endpoint {
@@ -62,63 +64,48 @@ impl Endpoint {
 /// A worker's endpoints. A client's handle points into this, which alone holds them for longer than a call.
 #[derive(Default)]
 pub struct Endpoints {
-    /// No list is empty.
-    by_id: RefCell<HashMap<EndpointId, Vec<Rc<Endpoint>>>>,
+    by_id: RefCell<HashMap<EndpointId, Rc<Endpoint>>>,
     unfenced: RefCell<Vec<EndpointId>>,
+    /// How many the client has made to each address, by its hash.
+    made: RefCell<HashMap<u64, u32>>,
 }
 
 impl Endpoints {
-    /// One for each peer.
-    pub fn distinct(&self) -> Vec<Rc<Endpoint>> {
-        self.by_id.borrow().values().map(|aliases| aliases[0].clone()).collect()
+    pub fn all(&self) -> Vec<Rc<Endpoint>> {
+        self.by_id.borrow().values().cloned().collect()
     }
 
-    /// Forgets one, and says whether it was the last to its peer.
-    fn remove(&self, id: EndpointId, handle: Opaque) -> bool {
-        let mut by_id = self.by_id.borrow_mut();
-        let aliases = by_id.entry(id).or_default();
-        aliases.retain(|alias| alias.handle() != handle);
-        let is_last = aliases.is_empty();
-        if is_last {
-            by_id.remove(&id);
+    fn remove(&self, id: EndpointId) {
+        let removed = self.by_id.borrow_mut().remove(&id);
+        if removed.is_some_and(|endpoint| endpoint.is_unfenced.get()) {
             self.unfenced.borrow_mut().retain(|&unfenced| unfenced != id);
         }
-        is_last
     }
 
     pub fn clear(&self) {
-        self.by_id.take().values().for_each(|aliases| print::log_traffic(aliases[0].inner));
+        self.by_id.take().values().for_each(|endpoint| print::log_traffic(endpoint.inner));
     }
 }
 
 impl Worker {
-    fn add_endpoint(&'static self, inner: laneway::Endpoint<'static>) -> Rc<Endpoint> {
-        let endpoint = Rc::new(Endpoint {
+    /// The client's handle to an endpoint, made if the peer has begun it.
+    pub fn reply_endpoint(&'static self, inner: laneway::Endpoint<'static>) -> Rc<Endpoint> {
+        let make = || Endpoint {
             worker: self,
             inner,
             is_unfenced: Cell::new(false),
-            is_implicit: Cell::new(true),
+            error_handler: Cell::new(None),
             watcher: Cell::default(),
             user_data: Cell::default(),
             name: Cell::new(context::name(Place::NOWHERE, "laneway")),
             sockets: Cell::new(None),
-            prefetch: Prefetch::default(),
-        });
-        self.endpoints.by_id.borrow_mut().entry(inner.id()).or_default().push(endpoint.clone());
-        endpoint
-    }
-
-    /// Any endpoint to this peer, made if need be.
-    pub fn reply_endpoint(&'static self, inner: laneway::Endpoint<'static>) -> Rc<Endpoint> {
-        let known = self.endpoints.by_id.borrow().get(&inner.id()).map(|aliases| aliases[0].clone());
-        known.unwrap_or_else(|| self.add_endpoint(inner))
+        };
+        self.endpoints.by_id.borrow_mut().entry(inner.id()).or_insert_with(|| Rc::new(make())).clone()
     }
 
     /// An endpoint that the client will close.
     pub fn own_endpoint(&'static self, inner: laneway::Endpoint<'static>) -> Rc<Endpoint> {
-        let first = self.reply_endpoint(inner);
-        let endpoint = if first.is_implicit.get() { first } else { self.add_endpoint(inner) };
-        endpoint.is_implicit.set(false);
+        let endpoint = self.reply_endpoint(inner);
         if self.context.prints_tables {
             inner.connected().then(self.later(move |_, _| eprint!("{}", print::describe_endpoint(inner))));
         }
@@ -127,15 +114,29 @@ impl Worker {
     }
 }
 
+/// Takes on the parameters that may also be changed later.
+fn configure(endpoint: &Rc<Endpoint>, params: Masked<EndpointParams>) {
+    let handler = params.err_handler().get();
+    params.user_data().get().or(handler.map(|it| it.arg)).inspect(|&data| endpoint.user_data.set(data));
+    if params.name().exists() {
+        endpoint.name.set(context::name(params.name(), "laneway"));
+    }
+    if let Some(handler) = handler {
+        endpoint.error_handler.set(handler.cb);
+        if handler.cb.is_some() && endpoint.watcher.get() == RequestId::default() {
+            watch(endpoint);
+        }
+    }
+}
+
 /// Tells the client once if the endpoint fails, after the requests that failed with it.
-fn watch(endpoint: &Rc<Endpoint>, handler: ErrorHandler) {
-    let (Some(callback), weak) = (handler.cb, Rc::downgrade(endpoint)) else { return };
-    let lost = endpoint.inner.lost();
+fn watch(endpoint: &Rc<Endpoint>) {
+    let (lost, weak) = (endpoint.inner.lost(), Rc::downgrade(endpoint));
     endpoint.watcher.set(lost.id());
-    lost.then(endpoint.worker.later(move |worker, outcome: laneway::Outcome<()>| {
-        worker.complete_requests();
-        if let Some((handle, failed)) = weak.upgrade().map(|endpoint| endpoint.handle()).zip(outcome.err()) {
-            callback(handler.arg, handle, Failure::from(failed.error).0);
+    lost.then(endpoint.worker.later(move |_, outcome: laneway::Outcome<()>| {
+        let told = weak.upgrade().and_then(|it| Some((it.error_handler.get()?, it.user_data.get(), it.handle())));
+        if let Some(((callback, argument, handle), failed)) = told.zip(outcome.err()) {
+            callback(argument, handle, Failure::from(failed.error).0);
         }
     }));
 }
@@ -149,6 +150,12 @@ extern "C" fn ucp_ep_create(
 ) -> Status {
     status(|| {
         let worker = given(worker, "worker")?;
+        if let Some(mode) = params.err_mode().get().filter(|&mode| mode > UCP_ERR_HANDLING_MODE_FAILOVER) {
+            return Err(unsupported(format_args!("the mode of error handling {mode}")));
+        }
+        if params.local_sockaddr().exists() && !params.sockaddr().exists() {
+            return Err(invalid("only an endpoint that dials a socket address can choose its local one"));
+        }
         // SAFETY: a connection request is a box that the client was given, and answers once.
         let knock = params.conn_request().get().and_then(|knock| unsafe { Knock::take(knock) });
         let _entered = (knock.as_ref().map(|knock| knock.worker.enter()), worker.enter());
@@ -157,16 +164,39 @@ extern "C" fn ucp_ep_create(
         } else if params.sockaddr().exists() {
             dial(worker, params)?
         } else {
-            // SAFETY: the client passes a whole address.
-            let address = unsafe { ADDRESS.open(given(params.address().get(), "address to connect to")?) }?;
-            worker.own_endpoint(worker.inner.connect(&Address::from_bytes(address)?)?)
+            connect(worker, params)?
         };
-        let handler = params.err_handler().get();
-        endpoint.user_data.set(params.user_data().get().or(handler.map(|it| it.arg)).unwrap_or_default());
-        endpoint.name.set(context::name(params.name(), "laneway"));
-        handler.inspect(|&handler| watch(&endpoint, ErrorHandler { arg: endpoint.user_data.get(), ..handler }));
+        configure(&endpoint, params);
         handle.set(endpoint.handle());
         Ok(())
+    })
+}
+
+fn connect(worker: &'static Worker, params: Masked<EndpointParams>) -> Result<Rc<Endpoint>> {
+    // SAFETY: the client passes a whole address.
+    let bytes = unsafe { ADDRESS.open(given(params.address().get(), "address to connect to")?) }?;
+    let address = Address::from_bytes(bytes)?;
+    if params.flags().get().unwrap_or(0) & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && address == worker.inner.address() {
+        return Err(unsupported("UCP_EP_PARAMS_FLAGS_NO_LOOPBACK on an endpoint from a worker to itself"));
+    }
+    let (id, mut made) = (worker::id_of(bytes), worker.endpoints.made.borrow_mut());
+    let channel = made.get(&id).copied().unwrap_or(0);
+    let inner = worker.inner.connect_channel(&address, channel)?;
+    made.insert(id, channel.wrapping_add(1));
+    Ok(worker.own_endpoint(inner))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_modify_nb(endpoint: Option<&Endpoint>, params: Masked<EndpointParams>) -> Answer {
+    answer(|| {
+        let endpoint = given(endpoint, "endpoint")?;
+        if params.address().exists() || params.sockaddr().exists() || params.err_mode().exists() {
+            return Err(invalid("an endpoint's peer and its mode of error handling cannot be changed"));
+        }
+        let _entered = endpoint.worker.enter();
+        configure(&endpoint.worker.reply_endpoint(endpoint.inner), params);
+        endpoint.worker.wakeup.stir();
+        Ok(Answer::of(UCS_OK))
     })
 }
 
@@ -174,13 +204,15 @@ fn dial(worker: &'static Worker, params: Masked<EndpointParams>) -> Result<Rc<En
     let remote = socket::read(params.sockaddr().get())?;
     let sends_id = params.flags().get().unwrap_or(0) & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0;
     let id = if sends_id { worker.client_id } else { 0 };
-    let endpoint = worker.own_endpoint(worker.inner.dial(&remote.to_string(), &id.to_le_bytes())?);
-    let local = if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    endpoint.sockets.set(Some([SocketAddr::new(local, 0), remote]));
+    let from = params.local_sockaddr().get().map(|address| socket::read(Some(address))).transpose()?;
+    let (inner, local) = worker.inner.dial_from(remote, from, &id.to_le_bytes())?;
+    let anywhere = if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let endpoint = worker.own_endpoint(inner);
+    endpoint.sockets.set(Some([local.unwrap_or(SocketAddr::new(anywhere, 0)), remote]));
     Ok(endpoint)
 }
 
-/// The handle is void from this call on. Until the last endpoint to a peer is closed, closing only flushes.
+/// The handle is void from this call on.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Masked<Params>) -> Answer {
     answer(|| {
@@ -189,18 +221,14 @@ pub extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Masked<Par
         let _entered = worker.enter();
         let call = Call::new(worker, params, Kind::Plain);
         worker.inner.cancel(watcher.get());
-        let is_last = worker.endpoints.remove(inner.id(), endpoint.cast_mut().cast());
+        worker.endpoints.remove(inner.id());
         worker.wakeup.stir();
-        if is_last {
-            print::log_traffic(inner);
-        }
+        print::log_traffic(inner);
         if params.flags().get().unwrap_or(0) & UCP_EP_CLOSE_FLAG_FORCE == 0 {
-            return Ok(call.conclude(if is_last { inner.close() } else { inner.flush() }));
+            return Ok(call.conclude(inner.close_within(PATIENCE)));
         }
-        if is_last {
-            inner.abort();
-        }
-        Ok(call.succeed())
+        inner.abandon();
+        Ok(call.succeed_in_turn())
     })
 }
 
@@ -230,7 +258,7 @@ extern "C" fn ucp_worker_fence(worker: Option<&'static Worker>) -> Status {
         worker.wakeup.stir();
         let by_id = worker.endpoints.by_id.borrow();
         for id in worker.endpoints.unfenced.borrow_mut().drain(..) {
-            by_id.get(&id).into_iter().flatten().for_each(|alias| alias.is_unfenced.set(false));
+            by_id.get(&id).inspect(|endpoint| endpoint.is_unfenced.set(false));
             // An endpoint that has failed has nothing left to order, and its operations say why.
             let _ = worker.inner.endpoint(id).fence();
         }

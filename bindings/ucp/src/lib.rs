@@ -3,7 +3,8 @@
 //! Only C calls the exported functions, and UCX's headers are their contract. The types of their parameters, from
 //! `abi`, stand for what that contract promises of each pointer, so most of the functions need no `unsafe`.
 //!
-//! No borrow is held while a client's code runs: any callback may call any function.
+//! No borrow is held while a client's code runs: any callback may call any function, except a datatype's `pack` and
+//! `unpack`, which run inside the worker as they do in UCX.
 
 mod abi;
 mod active;
@@ -14,6 +15,7 @@ mod datatype;
 mod deprecated;
 mod endpoint;
 mod envelope;
+mod generic;
 mod listener;
 mod log;
 mod memory;

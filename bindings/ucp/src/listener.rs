@@ -61,7 +61,8 @@ fn serve(weak: Weak<Listener>) {
             return listener.inner.ready().then(worker.later(move |_, _| serve(weak)));
         };
         let peer = incoming.peer().parse().unwrap_or(SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)));
-        let knock = Knock { worker, incoming, sockets: [listener.inner.address(), peer] };
+        let sockets = [incoming.local_address().unwrap_or(listener.inner.address()), peer];
+        let knock = Knock { worker, incoming, sockets };
         drop(listener);
         let connection = if accepts_all {
             knock.accept_on(worker).ok().map(|endpoint| endpoint.handle())

@@ -1,14 +1,55 @@
 //! Put, get and atomics.
 
-use laneway::{AtomicOp, Word};
+use laneway::{AtomicOp, Raw, Word};
 
 use crate::abi::*;
-use crate::call::{Data, post};
+use crate::call::{Call, post};
 use crate::datatype;
 use crate::endpoint::Endpoint;
 use crate::memory::RemoteKey;
-use crate::request::Kind;
-use crate::status::{Answer, Result, answer, given, invalid};
+use crate::request::{Ending, Kind};
+use crate::status::{Answer, Failure, Result, answer, given, invalid, unsupported};
+use crate::worker::Worker;
+
+/// The key of a put or a get whose remote memory is one run at its address.
+#[inline(always)]
+fn plain_key(key: Option<&RemoteKey>, params: Masked<Params>) -> Result<&RemoteKey> {
+    if params.remote_datatype().exists() || params.remote().exists() || params.remote_count().exists() {
+        return Err(unsupported("a datatype for the remote side of a put or a get"));
+    }
+    given(key, "remote key")
+}
+
+/// A word of the client's, which may be on a device.
+#[derive(Clone, Copy)]
+struct Operand<W> {
+    place: Place<W>,
+    on_device: Option<Raw>,
+}
+
+impl<W: Word + Copy + Default> Operand<W> {
+    /// # Safety
+    /// `address` must be null, or hold the word for as long as the result is used.
+    #[inline(always)]
+    unsafe fn new(endpoint: &Endpoint, call: Call, address: Opaque) -> Operand<W> {
+        let is_on_device = call.may_be_on_device()
+            && !address.is_null()
+            && !endpoint.worker.context.inner.class_of(address.cast()).is_host();
+        // SAFETY: the caller vouches for it.
+        let place = unsafe { Place::new(address) };
+        Operand { place, on_device: is_on_device.then(|| call.raw(Memory(address.cast()), size_of::<W>())) }
+    }
+
+    #[inline(always)]
+    fn read(self, worker: &Worker, name: &str) -> Result<W> {
+        let Some(on_device) = self.on_device else { return given(self.place.get(), name) };
+        let mut word = W::default();
+        // SAFETY: the word outlives the wait.
+        let on_host = unsafe { Raw::host((&raw mut word).cast(), size_of::<W>()) };
+        worker.inner.copy(on_device, on_host).wait_quietly().map_err(|failed| failed.error)?;
+        Ok(word)
+    }
+}
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_put_nbx(
@@ -21,13 +62,16 @@ pub extern "C" fn ucp_put_nbx(
 ) -> Answer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
-        let (_entered, call) = (endpoint.worker.enter(), endpoint.call(params, Kind::Plain));
+        let (_entered, call) = (endpoint.worker.enter(), endpoint.call(params, Kind::Access));
         // Clients put nothing to any address, with any key.
         if count == 0 {
             return Ok(call.succeed());
         }
-        let (key, inner) = (given(key, "remote key")?, endpoint.for_remote_access());
-        post!(call, Data::source(memory, count), |data| inner.put(&key.region, key.offset_of(address), data))
+        let (key, inner) = (plain_key(key, params)?, endpoint.for_remote_access());
+        if call.is_forced() {
+            return call.send_now(memory, count, move |data| inner.put(&key.region, key.offset_of(address), data));
+        }
+        post!(call, source(memory, count), |data| inner.put(&key.region, key.offset_of(address), data))
     })
 }
 
@@ -42,12 +86,15 @@ pub extern "C" fn ucp_get_nbx(
 ) -> Answer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
-        let (_entered, call) = (endpoint.worker.enter(), endpoint.call(params, Kind::Plain));
+        let (_entered, call) = (endpoint.worker.enter(), endpoint.call(params, Kind::Access));
         if count == 0 {
             return Ok(call.succeed());
         }
-        let (key, inner) = (given(key, "remote key")?, endpoint.for_remote_access());
-        post!(call, Data::sink(memory, count), |data| inner.get(&key.region, key.offset_of(address), data))
+        let (key, inner) = (plain_key(key, params)?, endpoint.for_remote_access());
+        if call.is_forced() {
+            return Err(Failure(UCS_ERR_NO_RESOURCE));
+        }
+        post!(call, sink(memory, count), |data| inner.get(&key.region, key.offset_of(address), data))
     })
 }
 
@@ -86,12 +133,13 @@ struct Atomic<'a> {
 
 impl Atomic<'_> {
     #[inline(always)]
-    fn post<W: Word + Copy>(self, fetching: Kind) -> Result<Answer> {
+    fn post<W: Word + Copy + Default + 'static>(self, fetching: Kind) -> Result<Answer> {
         let Atomic { endpoint, key, params, .. } = self;
+        let (worker, call) = (endpoint.worker, endpoint.call(params, Kind::Access));
         // SAFETY: the client's operand and reply buffer are words of its datatype.
-        let [operand, reply] =
-            [self.operand, params.reply_buffer().get().unwrap_or_default()].map(|it| unsafe { Place::<W>::new(it) });
-        let operand = given(operand.get(), "operand")?;
+        let [operand, reply] = [self.operand, params.reply_buffer().get().unwrap_or_default()]
+            .map(|it| unsafe { Operand::<W>::new(endpoint, call, it) });
+        let operand = operand.read(worker, "operand")?;
         let operation = match self.operation {
             UCP_ATOMIC_OP_ADD => AtomicOp::Add(operand),
             UCP_ATOMIC_OP_AND => AtomicOp::And(operand),
@@ -99,15 +147,22 @@ impl Atomic<'_> {
             UCP_ATOMIC_OP_XOR => AtomicOp::Xor(operand),
             UCP_ATOMIC_OP_SWAP => AtomicOp::Swap(operand),
             UCP_ATOMIC_OP_CSWAP => {
-                AtomicOp::CompareSwap { expected: operand, new: given(reply.get(), "reply buffer")? }
+                AtomicOp::CompareSwap { expected: operand, new: reply.read(worker, "reply buffer")? }
             }
             unknown => return Err(invalid(format_args!("there is no atomic operation {unknown}"))),
         };
         let (inner, offset) = (endpoint.for_remote_access(), key.offset_of(self.address));
-        Ok(if reply.exists() {
-            endpoint.call(params, fetching).conclude(inner.fetch_atomic(&key.region, offset, operation))
-        } else {
-            endpoint.call(params, Kind::Plain).conclude(inner.atomic(&key.region, offset, operation))
-        })
+        if !reply.place.exists() {
+            return Ok(call.conclude(inner.atomic(&key.region, offset, operation)));
+        }
+        let started = inner.fetch_atomic(&key.region, offset, operation);
+        let Some(on_device) = reply.on_device else { return Ok(endpoint.call(params, fetching).conclude(started)) };
+        Ok(call.conclude_with(started, move |ending| {
+            if ending.status != UCS_OK {
+                return ending;
+            }
+            let old = ending.word.to_le_bytes()[..size_of::<W>()].to_vec();
+            Ending::of(worker.inner.copy(old, on_device).wait_quietly())
+        }))
     }
 }

@@ -3,10 +3,10 @@
 use laneway::{Message, Selector};
 
 use crate::abi::*;
-use crate::call::{Call, Data, post};
+use crate::call::{Call, post};
 use crate::endpoint::Endpoint;
 use crate::request::Kind;
-use crate::status::{Answer, answer, given};
+use crate::status::{Answer, Failure, answer, given};
 use crate::worker::Worker;
 
 /// What a probe returns for a message that it has left in place.
@@ -22,7 +22,11 @@ pub extern "C" fn ucp_tag_send_nbx(
 ) -> Answer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
-        post!(endpoint.call(params, Kind::Plain), Data::source(memory, count), |data| endpoint.inner.send(tag, data))
+        let call = endpoint.call(params, Kind::Plain);
+        if call.is_forced() {
+            return call.send_now(memory, count, move |data| endpoint.inner.send(tag, data));
+        }
+        post!(call, source(memory, count), |data| endpoint.inner.send(tag, data))
     })
 }
 
@@ -37,7 +41,7 @@ pub extern "C" fn ucp_tag_send_sync_nbx(
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let call = endpoint.call(params, Kind::Plain);
-        post!(call, Data::source(memory, count), |data| endpoint.inner.send_synchronous(tag, data))
+        post!(call, source(memory, count), |data| endpoint.inner.send_synchronous(tag, data))
     })
 }
 
@@ -53,7 +57,10 @@ pub extern "C" fn ucp_tag_recv_nbx(
     answer(|| {
         let worker = given(worker, "worker")?;
         let call = Call::new(worker, params, Kind::Tagged);
-        post!(call, Data::sink(memory, count), |data| worker.inner.receive(Selector::masked(tag, mask), data))
+        if call.is_forced() && ucp_tag_probe_nb(Some(worker), tag, mask, 0, Place::NOWHERE).is_none() {
+            return Err(Failure(UCS_ERR_NO_RESOURCE));
+        }
+        post!(call, sink(memory, count), |data| worker.inner.receive(Selector::masked(tag, mask), data))
     })
 }
 
@@ -90,6 +97,6 @@ pub extern "C" fn ucp_tag_msg_recv_nbx(
         let is_claimed = !message.is_null() && message != SEEN;
         // SAFETY: a probe that removes a message returns a box, which the client receives once.
         let message = given(is_claimed.then(|| unsafe { Box::from_raw(message) }), "message that a probe has removed")?;
-        post!(Call::new(worker, params, Kind::Tagged), Data::sink(memory, count), |data| message.receive(data))
+        post!(Call::new(worker, params, Kind::Tagged), sink(memory, count), |data| message.receive(data))
     })
 }

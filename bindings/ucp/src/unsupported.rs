@@ -3,7 +3,7 @@
 //! They are exported all the same. A client that bundles its own UCX would otherwise call that with Laneway's handles.
 
 use crate::abi::*;
-use crate::status::{Answer, unsupported};
+use crate::status::unsupported;
 
 macro_rules! refuse {
     ($($name:ident -> $type:ty = $value:expr;)*) => {$(
@@ -22,6 +22,6 @@ refuse! {
     ucp_device_local_mem_list_create -> Status = UCS_ERR_UNSUPPORTED;
     ucp_device_mem_list_release -> () = ();
     ucp_device_remote_mem_list_create -> Status = UCS_ERR_UNSUPPORTED;
-    ucp_ep_modify_nb -> Answer = Answer::of(UCS_ERR_UNSUPPORTED);
+
     ucp_request_alloc -> Opaque = std::ptr::null_mut();
 }

@@ -9,6 +9,7 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::abi::*;
 use crate::active::Active;
+use crate::call::SHORT;
 use crate::context::{self, Context};
 use crate::endpoint::Endpoints;
 use crate::envelope::{self, ADDRESS};
@@ -16,9 +17,6 @@ use crate::listener::Listeners;
 use crate::request::{Ending, Pool, Request};
 use crate::status::{Result, given, invalid, status};
 use crate::wakeup::Wakeup;
-
-/// The longest header of an active message that clients are told of. MPICH takes it for its eager limit.
-const MAX_HEADER: usize = 8192;
 
 /// One thread is in it at a time: by the client's word, or else by its lock.
 pub struct Worker {
@@ -88,7 +86,10 @@ impl Worker {
         move |_, outcome| match entrusted.into_inner() {
             // Even dropping it could call the client, which may have taken its datatypes down.
             (worker, callback) if worker.is_closing.get() => forget(callback),
-            (worker, callback) => callback(worker, outcome),
+            (worker, callback) => {
+                worker.handle_due();
+                callback(worker, outcome)
+            }
         }
     }
 
@@ -96,19 +97,22 @@ impl Worker {
     pub fn progress(&'static self) -> bool {
         let _entered = self.enter();
         self.wakeup.stir_others();
-        let moved = self.inner.progress_with(|message| self.on_active_message(message));
-        if moved {
-            self.complete_requests();
-        }
-        moved
+        self.inner.progress_with_reports(
+            #[inline(always)]
+            |message| self.on_active_message(message),
+            #[inline(always)]
+            |token, outcome| {
+                self.handle_due();
+                // SAFETY: every token is a request's, and is reported once.
+                unsafe { Request::from_token(token) }.complete(Ending::of(outcome));
+            },
+        )
     }
 
+    /// Whether a callback or a handler waits for its turn.
     #[inline(always)]
-    pub fn complete_requests(&self) {
-        while let Some((token, outcome)) = self.inner.next_report() {
-            // SAFETY: every token is a request's, and is reported once.
-            unsafe { Request::from_token(token) }.complete(Ending::of(outcome));
-        }
+    pub fn has_due(&self) -> bool {
+        self.inner.has_upcalls()
     }
 
     pub fn lend_address(&self, address: Place<Opaque>, length: Place<usize>) -> Result<()> {
@@ -130,6 +134,11 @@ extern "C" fn ucp_worker_create(
             return Err(invalid(format_args!("there is no thread mode {thread_mode}")));
         }
         let (active, inner) = (Active::new(params)?, context.inner.worker()?);
+        inner.prefetch_streams();
+        inner.send_early();
+        if !context.has_limit {
+            inner.soften_unexpected_limit();
+        }
         worker.set(Box::into_raw(Box::new(Worker {
             wakeup: Wakeup::new(&inner, params)?,
             inner: ManuallyDrop::new(inner),
@@ -157,7 +166,7 @@ extern "C" fn ucp_worker_destroy(pointer: *mut Worker) {
     let Some(worker) = (unsafe { pointer.as_ref() }) else { return };
     worker.is_closing.set(true);
     worker.listeners.clear();
-    worker.active.clear();
+    worker.active.waiting.clear();
     worker.endpoints.clear();
     // SAFETY: it came from a box. Nothing borrows the inner worker any more, and its last callbacks look only at
     // `is_closing`. The pool goes last, since requests point into it.
@@ -178,7 +187,8 @@ extern "C" fn ucp_worker_query(worker: Option<&'static Worker>, attributes: Mask
     status(|| {
         let worker = given(worker, "worker")?;
         attributes.thread_mode().set(worker.thread_mode);
-        attributes.max_am_header().set(MAX_HEADER);
+        // MPICH takes it for its eager limit.
+        attributes.max_am_header().set(SHORT);
         attributes.name().set(worker.name);
         attributes.max_debug_string().set(1);
         if attributes.address().exists() {
@@ -197,10 +207,15 @@ extern "C" fn ucp_worker_release_address(_: Opaque, address: Opaque) {
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_address_query(address: Opaque, attributes: Masked<AddressAttributes>) -> Status {
     status(|| {
-        let mut hasher = DefaultHasher::new();
         // SAFETY: the client passes a whole address.
-        hasher.write(unsafe { ADDRESS.open(address) }?);
-        attributes.worker_uid().set(hasher.finish());
+        attributes.worker_uid().set(id_of(unsafe { ADDRESS.open(address) }?));
         Ok(())
     })
+}
+
+/// A number for the worker that has this address.
+pub fn id_of(address: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(address);
+    hasher.finish()
 }

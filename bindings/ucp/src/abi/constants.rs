@@ -7,6 +7,7 @@ constants! {
     Status {
         UCS_OK = 0,
         UCS_INPROGRESS = 1,
+        UCS_ERR_NO_RESOURCE = -2,
         UCS_ERR_IO_ERROR = -3,
         UCS_ERR_NO_MEMORY = -4,
         UCS_ERR_INVALID_PARAM = -5,
@@ -42,6 +43,8 @@ constants! {
 
         UCP_WAKEUP_EDGE = 1 << 16,
 
+        UCP_ERR_HANDLING_MODE_FAILOVER = 2,
+        UCP_EP_PARAMS_FLAGS_NO_LOOPBACK = 1 << 1,
         UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID = 1 << 2,
         UCP_EP_CLOSE_FLAG_FORCE = 1,
         UCP_EP_CLOSE_MODE_FORCE = 0,

@@ -10,6 +10,7 @@ use super::{Masked, Memory, Opaque, Place, Status, Text};
 pub type Name = [u8; 32];
 
 pub type RequestHook = extern "C" fn(request: Opaque);
+pub type ErrorCallback = extern "C" fn(argument: Opaque, endpoint: Opaque, Status);
 pub type SendCallback = extern "C" fn(request: Opaque, Status, user_data: Opaque);
 pub type TagCallback = extern "C" fn(request: Opaque, Status, info: *mut TagInfo, user_data: Opaque);
 pub type LengthCallback = extern "C" fn(request: Opaque, Status, length: usize, user_data: Opaque);
@@ -71,19 +72,19 @@ structures! {
         addrlen: socklen_t,
     }
     ErrorHandler = "ucp_err_handler_t" {
-        cb: Option<extern "C" fn(argument: Opaque, endpoint: Opaque, Status)>,
+        cb: Option<ErrorCallback>,
         arg: Opaque,
     }
     EndpointParams = "ucp_ep_params_t" by field_mask: u64 {
         address: Opaque = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS @ 0,
-        err_mode: u32,
+        err_mode: u32 = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE @ 1,
         err_handler: ErrorHandler = UCP_EP_PARAM_FIELD_ERR_HANDLER @ 2,
         user_data: Opaque = UCP_EP_PARAM_FIELD_USER_DATA @ 3,
         flags: u32 = UCP_EP_PARAM_FIELD_FLAGS @ 5,
         sockaddr: SocketAddress = UCP_EP_PARAM_FIELD_SOCK_ADDR @ 4,
         conn_request: Opaque = UCP_EP_PARAM_FIELD_CONN_REQUEST @ 6,
         name: Text = UCP_EP_PARAM_FIELD_NAME @ 7,
-        local_sockaddr: SocketAddress,
+        local_sockaddr: SocketAddress = UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR @ 8,
     }
     Transport = "ucp_transport_entry_t" {
         transport_name: Text,
@@ -141,9 +142,9 @@ structures! {
         memory_type: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE @ 6,
         recv_info: Opaque = UCP_OP_ATTR_FIELD_RECV_INFO @ 7,
         memh: Opaque,
-        remote_datatype: u64,
-        remote: Opaque,
-        remote_count: usize,
+        remote_datatype: u64 = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE @ 9,
+        remote: Opaque = UCP_OP_ATTR_FIELD_REMOTE @ 10,
+        remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT @ 11,
     }
     RequestAttributes = "ucp_request_attr_t" by field_mask: u64 {
         debug_string: Opaque = UCP_REQUEST_ATTR_FIELD_INFO_STRING @ 0,

@@ -1,24 +1,17 @@
 //! The way of an active message to its handler.
-//!
-//! An old handler, and any handler of a message that was sent as eager, must be given the whole payload. If that waits
-//! at the sender, it is fetched first, and later messages from that peer queue behind it.
 
-use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, VecDeque};
+use std::cell::RefCell;
 use std::ptr;
-use std::rc::Rc;
 
-use laneway::{EndpointId, Message};
+use laneway::Message;
 
+use super::waiting::Waiting;
 use super::{ID_BITS, check_id};
 use crate::abi::*;
-use crate::log;
+use crate::call::SHORT;
 use crate::parcel::Parcel;
 use crate::status::{Result, invalid};
 use crate::worker::Worker;
-
-/// How many messages may wait for a handler to be set.
-const MOST_EARLY: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub enum Callback {
@@ -34,16 +27,35 @@ pub struct Handler {
     pub keeps_data: bool,
 }
 
+impl Handler {
+    fn is_old(self) -> bool {
+        matches!(self.callback, Callback::Old(_))
+    }
+
+    /// Whether a message's payload waits at the sender, though the handler must be given it whole. Clients take it for
+    /// granted that a short one is eager, as it is not when the receiver is full or the payload is on a device.
+    pub(super) fn must_fetch(self, message: &Message<'static>) -> bool {
+        let stamp = Stamp::of(message);
+        let is_short = message.length() <= SHORT && !stamp.has(UCP_AM_SEND_FLAG_RNDV);
+        message.payload().is_none() && (self.is_old() || stamp.has(UCP_AM_SEND_FLAG_EAGER) || is_short)
+    }
+}
+
 /// Who sent a message, and to which id with which flags.
 #[derive(Clone, Copy)]
-struct Stamp {
-    source: laneway::Endpoint<'static>,
+pub(super) struct Stamp {
+    pub source: laneway::Endpoint<'static>,
     word: u32,
 }
 
 impl Stamp {
     #[inline(always)]
-    fn of(message: &Message<'static>) -> Stamp {
+    pub fn id(self) -> u16 {
+        self.word as u16
+    }
+
+    #[inline(always)]
+    pub fn of(message: &Message<'static>) -> Stamp {
         Stamp { source: message.source(), word: message.tag() as u32 }
     }
 
@@ -53,20 +65,10 @@ impl Stamp {
     }
 }
 
-enum Queued {
-    Ready(Message<'static>),
-    /// With its header, and a place for its payload once that has come or failed to.
-    Fetching(Stamp, Vec<u8>, Rc<RefCell<Option<Result<Parcel>>>>),
-}
-
 pub struct Active {
     handlers: RefCell<Vec<Option<Handler>>>,
-    /// No queue is empty.
-    queues: RefCell<HashMap<EndpointId, VecDeque<Queued>>>,
-    has_queues: Cell<bool>,
-    /// Messages that came before their handler.
-    early: RefCell<Vec<Message<'static>>>,
-    alignment: usize,
+    pub waiting: Waiting,
+    pub(super) alignment: usize,
 }
 
 impl Active {
@@ -75,33 +77,12 @@ impl Active {
         if !alignment.is_power_of_two() {
             return Err(invalid(format_args!("the alignment of active messages, {alignment}, is not a power of two")));
         }
-        let (handlers, queues, has_queues, early) = Default::default();
-        Ok(Active { handlers, queues, has_queues, early, alignment })
-    }
-
-    pub fn clear(&self) {
-        self.queues.take();
-        self.early.take();
+        Ok(Active { handlers: RefCell::default(), waiting: Waiting::default(), alignment })
     }
 
     #[inline(always)]
-    fn handler(&self, stamp: Stamp) -> Option<Handler> {
-        *self.handlers.borrow().get(usize::from(stamp.word as u16))?
-    }
-
-    /// The first of a peer's queue, unless its payload is still on its way.
-    fn pop(&self, source: EndpointId) -> Option<Queued> {
-        let mut queues = self.queues.borrow_mut();
-        let queue = queues.get_mut(&source)?;
-        if matches!(queue.front(), Some(Queued::Fetching(.., payload)) if payload.borrow().is_none()) {
-            return None;
-        }
-        let first = queue.pop_front();
-        if queue.is_empty() {
-            queues.remove(&source);
-            self.has_queues.set(!queues.is_empty());
-        }
-        first
+    pub(super) fn handler(&self, stamp: Stamp) -> Option<Handler> {
+        *self.handlers.borrow().get(usize::from(stamp.id()))?
     }
 }
 
@@ -112,101 +93,45 @@ impl Worker {
         let length = handlers.len().max(id + 1);
         handlers.resize(length, None);
         handlers[id] = handler;
-        if handler.is_some() && !self.active.early.borrow().is_empty() {
-            // Callbacks run before the next messages are handled.
-            self.nothing().then(self.later(|worker, _| {
-                worker.active.early.take().into_iter().for_each(|message| worker.queue_or_dispatch(message));
-            }));
+        if handler.is_some() && self.active.waiting.release(id as u16) {
+            // Any callback handles them first, and this one sees to it that there is one.
+            self.nothing().then(self.later(|_, _| ()));
+            self.wakeup.stir();
         }
         Ok(())
     }
 
     #[inline(always)]
     pub fn on_active_message(&'static self, message: Message<'static>) {
-        if message.payload().is_some() && !self.active.has_queues.get() {
-            self.dispatch(message);
-        } else {
-            self.queue_or_dispatch(message);
-        }
-    }
-
-    #[inline(never)]
-    fn queue_or_dispatch(&'static self, message: Message<'static>) {
-        let stamp = Stamp::of(&message);
-        let is_old = matches!(self.active.handler(stamp), Some(Handler { callback: Callback::Old(_), .. }));
-        let queued = if message.payload().is_none() && (is_old || stamp.has(UCP_AM_SEND_FLAG_EAGER)) {
-            self.fetch(message)
-        } else if self.active.queues.borrow().contains_key(&stamp.source.id()) {
-            Some(Queued::Ready(message))
-        } else {
-            return self.dispatch(message);
-        };
-        if let Some(queued) = queued {
-            self.active.queues.borrow_mut().entry(stamp.source.id()).or_default().push_back(queued);
-            self.active.has_queues.set(true);
-        }
-    }
-
-    fn fetch(&'static self, message: Message<'static>) -> Option<Queued> {
-        let (stamp, header) = (Stamp::of(&message), message.header().to_vec());
-        let parcel = Parcel::new(message.length(), self.active.alignment).ok()?;
-        let payload = Rc::new(RefCell::new(None));
-        let queued = Queued::Fetching(stamp, header, payload.clone());
-        // SAFETY: the callback holds the parcel until the request has ended.
-        message.receive(unsafe { parcel.raw() }).then(self.later(move |worker, outcome: laneway::Outcome<_>| {
-            payload.replace(Some(outcome.map(|_| parcel).map_err(|failed| failed.error.into())));
-            worker.drain(stamp.source.id());
-        }));
-        Some(queued)
-    }
-
-    fn drain(&'static self, source: EndpointId) {
-        while let Some(queued) = self.active.pop(source) {
-            match queued {
-                Queued::Ready(message) => self.dispatch(message),
-                Queued::Fetching(stamp, header, payload) => {
-                    if let Some((handler, Ok(parcel))) = self.active.handler(stamp).zip(payload.take()) {
-                        self.lend(handler, stamp, &header, parcel, UCP_AM_RECV_ATTR_FLAG_DATA, None);
-                    }
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn dispatch(&'static self, message: Message<'static>) {
         let stamp = Stamp::of(&message);
         match (self.active.handler(stamp), message.payload()) {
             (Some(handler), Some(payload))
-                if !handler.keeps_data
+                if !self.active.waiting.is_busy()
+                    && !handler.keeps_data
                     && !stamp.has(UCP_AM_SEND_FLAG_RNDV)
                     && payload.as_ptr().addr() & (self.active.alignment - 1) == 0 =>
             {
                 self.call(handler, stamp, message.header(), (payload.as_ptr(), payload.len()), 0);
             }
-            (handler, _) => self.dispatch_as_parcel(handler, message),
+            _ => self.take_in(message),
         }
     }
 
-    #[inline(never)]
-    fn dispatch_as_parcel(&'static self, handler: Option<Handler>, message: Message<'static>) {
+    /// Calls a handler with a copy of the payload, or with the means to fetch it.
+    pub(super) fn deliver(&'static self, handler: Handler, message: Message<'static>) {
         let stamp = Stamp::of(&message);
-        let is_old = matches!(handler, Some(Handler { callback: Callback::Old(_), .. }));
-        match (handler, message.payload().filter(|_| is_old || !stamp.has(UCP_AM_SEND_FLAG_RNDV))) {
-            (Some(handler), Some(payload)) => {
-                if let Ok(parcel) = Parcel::copy_of(payload, self.active.alignment) {
-                    self.lend(handler, stamp, message.header(), parcel, UCP_AM_RECV_ATTR_FLAG_DATA, None);
-                }
+        if let Some(payload) = message.payload().filter(|_| handler.is_old() || !stamp.has(UCP_AM_SEND_FLAG_RNDV)) {
+            if let Ok(parcel) = Parcel::copy_of(payload, self.active.alignment) {
+                self.deliver_fetched(handler, stamp, message.header(), parcel);
             }
-            (Some(handler), None) if !is_old => {
-                if let Ok(parcel) = Parcel::new(0, 1) {
-                    let header = message.header().to_vec();
-                    self.lend(handler, stamp, &header, parcel, UCP_AM_RECV_ATTR_FLAG_RNDV, Some(message));
-                }
-            }
-            (None, _) if self.active.early.borrow().len() < MOST_EARLY => self.active.early.borrow_mut().push(message),
-            _ => log::fault(&format_args!("an active message was dropped: id {} has no handler", stamp.word as u16)),
+        } else if let Ok(parcel) = Parcel::new(0, 1) {
+            let header = message.header().to_vec();
+            self.lend(handler, stamp, &header, parcel, UCP_AM_RECV_ATTR_FLAG_RNDV, Some(message));
         }
+    }
+
+    pub(super) fn deliver_fetched(&'static self, handler: Handler, stamp: Stamp, header: &[u8], parcel: Parcel) {
+        self.lend(handler, stamp, header, parcel, UCP_AM_RECV_ATTR_FLAG_DATA, None);
     }
 
     /// Calls a handler with data that it may keep.

@@ -1,6 +1,7 @@
 //! Active messages, by both of UCX's interfaces.
 
 mod delivery;
+mod waiting;
 
 use std::mem::ManuallyDrop;
 
@@ -69,7 +70,10 @@ pub extern "C" fn ucp_am_send_nbx(
             _ => unsafe { std::slice::from_raw_parts(header, header_length) },
         };
         let call = endpoint.call(params, Kind::Plain);
-        post!(call, Data::source(memory, count), |data| endpoint.inner.send_active(word, header, data))
+        if call.is_forced() {
+            return call.send_now(memory, count, move |data| endpoint.inner.send_active(word, header, data));
+        }
+        post!(call, source(memory, count), |data| endpoint.inner.send_active(word, header, data))
     })
 }
 
@@ -84,15 +88,15 @@ extern "C" fn ucp_am_recv_data_nbx(
     answer(|| {
         let worker = given(worker, "worker")?;
         let _entered = worker.enter();
-        let (call, sink) = (Call::new(worker, params, Kind::Counted), Data::sink(memory, count));
+        let call = Call::new(worker, params, Kind::Payload);
         let content = |parcel: &Parcel| parcel.label().message.take().ok_or_else(|| parcel.to_vec());
         // SAFETY: the client passes what its handler was given, once.
         match given(unsafe { give_back(data, content) }, "data descriptor")? {
-            Ok(message) => post!(call, sink, |data| message.receive(data)),
+            Ok(message) => post!(call, sink(memory, count), |data| message.receive(data)),
             Err(bytes) => {
                 let length = bytes.len();
                 let fits = |room| if room >= length { Ok(length) } else { Err(Failure(UCS_ERR_MESSAGE_TRUNCATED)) };
-                call.post_part(sink, fits, |data| worker.inner.copy(bytes, data))
+                post!(@sink call, call.describe(Data::sink(memory, count), fits)?, |data| worker.inner.copy(bytes, data))
             }
         }
     })

@@ -11,10 +11,14 @@ use crate::status::Failure;
 pub enum Kind {
     /// A status.
     Plain,
+    /// The same, for a put, a get or an atomic.
+    Access,
     /// A tag and a length too.
     Tagged,
     /// A length too.
     Counted,
+    /// The same, for an active message's payload.
+    Payload,
     /// An atomic's old value, in the reply buffer.
     Fetched32,
     Fetched64,

@@ -144,7 +144,7 @@ impl Request {
                     Kind::Tagged => {
                         transmute::<Opaque, TagCallback>(callback)(handle, ending.status, &mut ending.info(), user_data)
                     }
-                    Kind::Counted => {
+                    Kind::Counted | Kind::Payload => {
                         transmute::<Opaque, LengthCallback>(callback)(handle, ending.status, ending.length, user_data)
                     }
                     _ => transmute::<Opaque, SendCallback>(callback)(handle, ending.status, user_data),
@@ -166,6 +166,9 @@ impl Request {
             Owner::Client => {
                 header.owner.set(Owner::Nobody);
                 header.callback.update(|callback| if keeps_callback { callback } else { ptr::null_mut() });
+                if header.callback.get().is_null() {
+                    header.worker.inner.forsake(header.id);
+                }
             }
             Owner::Nobody | Owner::Stack => {}
         }

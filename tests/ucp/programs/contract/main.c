@@ -15,7 +15,7 @@ static struct {
     const char *name;
     void (*run)(void);
     int is_shared;
-} cases[64];
+} cases[128];
 static size_t count;
 
 void add_case(const char *name, void (*run)(void), int is_shared) {
@@ -57,6 +57,16 @@ ucp_ep_h join(ucp_worker_h from, ucp_worker_h to) {
     return endpoint;
 }
 
+void handle(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t callback, void *argument) {
+    ucp_am_handler_param_t params = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = id,
+        .cb = callback,
+        .arg = argument,
+    };
+    OK(ucp_worker_set_am_recv_handler(worker, &params));
+}
+
 void step(void) {
     ucp_worker_progress(sender);
     ucp_worker_progress(receiver);
@@ -71,7 +81,7 @@ ucs_status_t finish(ucs_status_ptr_t request) {
     return status;
 }
 
-static void set_up(void) {
+void set_up(void) {
     ucp_params_t params = {
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_REQUEST_SIZE | UCP_PARAM_FIELD_REQUEST_INIT |
                       UCP_PARAM_FIELD_REQUEST_CLEANUP | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -94,7 +104,7 @@ static void set_up(void) {
         source[at] = (char)(at % 127 + 1);
 }
 
-static void take_down(void) {
+void take_down(void) {
     OK(finish(ucp_ep_close_nbx(out, &plain)));
     OK(finish(ucp_disconnect_nb(back)));
     ucp_worker_destroy(sender);

@@ -120,8 +120,29 @@ LANEWAY_CASE(the_blocking_calls_wait_for_the_target) {
     close_window(window);
 }
 
-LANEWAY_CASE(an_access_outside_its_window_fails) {
+/* NIXL frees its requests unread, and trusts the flush. */
+LANEWAY_CASE(a_flush_fails_if_an_access_has_failed_whose_request_was_freed) {
+    static char own[64];
+    struct window closed[] = {open_window(own, 64, 0), open_window(NULL, 64, UCP_MEM_MAP_ALLOCATE)};
+    for (int at = 0; at < 2; at++) {
+        OK(ucp_mem_unmap(context, closed[at].memory));
+        for (int is_put = 0; is_put < 2; is_put++) {
+            ucp_request_param_t later = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+            void *access = is_put ? ucp_put_nbx(out, source, 8, closed[at].address, closed[at].key, &later)
+                                  : ucp_get_nbx(out, sink, 8, closed[at].address, closed[at].key, &later);
+            CHECK(UCS_PTR_IS_PTR(access));
+            ucp_request_free(access);
+            CHECK(finish(ucp_ep_flush_nbx(out, &plain)) != UCS_OK);
+            OK(finish(ucp_ep_flush_nbx(out, &plain)));
+        }
+        ucp_rkey_destroy(closed[at].key);
+    }
+}
+
+LANEWAY_CASE(an_access_outside_its_window_or_with_a_remote_datatype_fails) {
+    ucp_request_param_t listed = {.op_attr_mask = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE, .remote_datatype = BYTES};
     struct window window = open_window(NULL, 64, UCP_MEM_MAP_ALLOCATE);
+    CHECK(finish(ucp_put_nbx(out, source, 8, window.address, window.key, &listed)) == UCS_ERR_UNSUPPORTED);
     CHECK(ucp_put_nbi(out, source, 8, window.address - 1, window.key) == UCS_ERR_INVALID_ADDR);
     CHECK(ucp_get_nbi(out, sink, 8, window.address + 57, window.key) == UCS_ERR_INVALID_ADDR);
     CHECK(ucp_atomic_post(out, UCP_ATOMIC_POST_OP_ADD, 1, 3, window.address, window.key) == UCS_ERR_INVALID_PARAM);

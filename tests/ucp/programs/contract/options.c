@@ -59,15 +59,10 @@ LANEWAY_CASE(a_worker_joins_the_clients_event_set_and_aligns_active_messages) {
         .user_data = &count,
         .am_alignment = 256,
     };
-    ucp_am_handler_param_t handler = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .cb = check_alignment,
-        .arg = &count,
-    };
     ucp_worker_h worker;
     struct epoll_event event;
     OK(ucp_worker_create(context, &params, &worker));
-    OK(ucp_worker_set_am_recv_handler(worker, &handler));
+    handle(worker, 0, check_alignment, &count);
     UNTIL(!ucp_worker_progress(worker) && ucp_worker_arm(worker) == UCS_OK);
 
     ucp_ep_h endpoint = join(sender, worker);

@@ -1,4 +1,4 @@
-/* What clients expect of requests, tags and datatypes, and no header says. */
+/* What clients expect of requests and tags, and no header says. */
 #include "rig.h"
 
 static int callbacks;
@@ -164,83 +164,6 @@ CASE(a_probe_that_removes_hides_the_message_from_receives) {
     CHECK(memcmp(sink, source, 8) == 0);
 }
 
-/* A generic datatype of elements of three bytes, which packs only whole ones. */
-struct walk {
-    char *bytes;
-    size_t length;
-};
-static int open_walks;
-
-static void *start_unpack(void *unused, void *buffer, size_t count) {
-    struct walk *walk = malloc(sizeof *walk);
-    CHECK(walk && !unused);
-    *walk = (struct walk){buffer, 3 * count};
-    open_walks++;
-    return walk;
-}
-
-static void *start_pack(void *unused, const void *buffer, size_t count) {
-    return start_unpack(unused, (void *)buffer, count);
-}
-
-static size_t packed_size(void *walk) { return ((struct walk *)walk)->length; }
-
-static size_t pack(void *state, size_t offset, void *into, size_t room) {
-    const struct walk *walk = state;
-    size_t left = walk->length - offset, most = room < 3000 ? room / 3 * 3 : 3000, length = left < most ? left : most;
-    CHECK(offset % 3 == 0);
-    memcpy(into, walk->bytes + offset, length);
-    return length;
-}
-
-static ucs_status_t unpack(void *walk, size_t offset, const void *from, size_t length) {
-    CHECK(offset % 3 == 0 && length % 3 == 0);
-    memcpy(((struct walk *)walk)->bytes + offset, from, length);
-    return UCS_OK;
-}
-
-static void end_walk(void *walk) {
-    free(walk);
-    open_walks--;
-}
-
-static ucp_datatype_t triples(void) {
-    ucp_generic_dt_ops_t functions = {start_pack, start_unpack, packed_size, pack, unpack, end_walk};
-    ucp_datatype_t datatype;
-    OK(ucp_dt_create_generic(&functions, NULL, &datatype));
-    return datatype;
-}
-
-LANEWAY_CASE(a_generic_datatype_gets_whole_elements_and_is_finished_once) {
-    ucp_datatype_t datatype = triples();
-    for (size_t count = 1; count < LARGE / 3; count *= 500) {
-        void *request = ucp_tag_recv_nb(receiver, sink, LARGE / 3, datatype, 1, EVERY_BIT, on_received);
-        OK(finish(ucp_tag_send_nb(out, source, count, datatype, 1, on_sent)));
-        OK(finish(request));
-        CHECK(memcmp(sink, source, 3 * count) == 0 && sink[3 * count] == 0 && open_walks == 0);
-    }
-    void *request = ucp_tag_recv_nb(receiver, sink, 5, datatype, 1, EVERY_BIT, on_received);
-    ucp_request_cancel(receiver, request);
-    CHECK(finish(request) == UCS_ERR_CANCELED && open_walks == 0);
-
-    ucp_datatype_attr_t about = {
-        .field_mask = UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE | UCP_DATATYPE_ATTR_FIELD_COUNT,
-        .count = 7,
-    };
-    OK(ucp_dt_query(datatype, &about));
-    CHECK(about.packed_size == 21 && open_walks == 0);
-    ucp_dt_destroy(datatype);
-}
-
-CASE(lists_are_gathered_and_scattered) {
-    ucp_dt_iov_t from[] = {{source, 10}, {NULL, 0}, {source + 10, LARGE - 10}};
-    ucp_dt_iov_t to[] = {{sink + 1000, LARGE - 1000}, {sink, 1000}};
-    void *request = ucp_tag_recv_nb(receiver, to, 2, ucp_dt_make_iov(), 1, EVERY_BIT, on_received);
-    OK(finish(ucp_tag_send_nb(out, from, 3, ucp_dt_make_iov(), 1, on_sent)));
-    OK(finish(request));
-    CHECK(memcmp(sink + 1000, source, LARGE - 1000) == 0 && memcmp(sink, source + LARGE - 1000, 1000) == 0);
-}
-
 LANEWAY_CASE(bad_arguments_are_refused_and_the_endpoint_still_works) {
     ucp_dt_iov_t endless[] = {{source, SIZE_MAX / 2 + 1}, {source, SIZE_MAX / 2 + 1}};
     CHECK(finish(ucp_tag_send_nbx(NULL, source, 8, 1, &plain)) == UCS_ERR_INVALID_PARAM);
@@ -249,7 +172,6 @@ LANEWAY_CASE(bad_arguments_are_refused_and_the_endpoint_still_works) {
     CHECK(finish(ucp_tag_send_nb(out, endless, 2, ucp_dt_make_iov(), 1, NULL)) == UCS_ERR_INVALID_PARAM);
     CHECK(finish(ucp_tag_send_nb(out, source, 1, UCP_DATATYPE_STRIDED, 1, NULL)) == UCS_ERR_UNSUPPORTED);
     CHECK(finish(ucp_am_send_nbx(out, 1 << 16, NULL, 0, source, 8, &plain)) == UCS_ERR_INVALID_PARAM);
-    CHECK(finish(ucp_ep_modify_nb(out, NULL)) == UCS_ERR_UNSUPPORTED);
 
     ucp_ep_h endpoint;
     ucp_ep_params_t foreign = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = (ucp_address_t *)source};

@@ -39,6 +39,26 @@ CASE(closing_one_of_two_endpoints_to_a_peer_leaves_the_other) {
     carries(out, receiver);
 }
 
+CASE(a_forced_close_leaves_the_peers_own_endpoint) {
+    ucp_ep_h second = join(sender, receiver), second_back = join(receiver, sender);
+    carries(second, receiver);
+    carries(second_back, sender);
+    finish(ucp_ep_close_nb(second, UCP_EP_CLOSE_MODE_FORCE));
+    for (int turn = 0; turn < 10000; turn++)
+        step();
+    carries(second_back, sender);
+    OK(finish(ucp_ep_close_nbx(second_back, &plain)));
+}
+
+LANEWAY_CASE(each_endpoint_has_its_own_stream_from_the_peers_endpoint_of_the_same_number) {
+    ucp_ep_h second = join(sender, receiver), second_back = join(receiver, sender);
+    OK(finish(ucp_stream_send_nbx(second, "second", 6, &plain)));
+    OK(finish(ucp_stream_send_nbx(out, "first.", 6, &plain)));
+    OK(finish(ucp_stream_recv_nbx(back, sink, 6, &(size_t){0}, &plain)));
+    OK(finish(ucp_stream_recv_nbx(second_back, sink + 6, 6, &(size_t){0}, &plain)));
+    CHECK(strcmp(sink, "first.second") == 0);
+}
+
 static ucp_conn_request_h knock;
 
 static void on_knock(ucp_conn_request_h request, void *unused) {

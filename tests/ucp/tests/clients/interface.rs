@@ -43,5 +43,15 @@ fn what_clients_expect_holds_on_ucx_and_on_laneway() {
     }
     let cases = shell(60, &[], r#"cat "$PROGRAMS"/contract/*.c | grep -cE '^(LANEWAY_)?CASE'"#).trim().parse().unwrap();
     assert!((cases / 2..cases).contains(&shared));
-    on_laneway(120, cases, &format!("{BUILD}; laneway run -- ./contract laneway"));
+    for said in on_laneway(120, cases, &format!("{BUILD}; laneway run -- ./contract laneway")) {
+        assert_eq!(said.matches("it goes on taking them").count(), 1, "{said}");
+    }
+}
+
+#[test]
+#[ignore = "needs UCX's headers"]
+fn a_sender_that_closes_and_exits_loses_nothing() {
+    let script = r#"build "$OMPI" -Wall -Wextra -Werror "$PROGRAMS"/last_messages.c -lucp -o last
+        for _ in 1 2 3 4 5 6 7 8 9 10; do laneway run -- ./last; done"#;
+    shell(120, &[("UCX_TLS", "tcp")], script);
 }
