@@ -76,6 +76,8 @@ pub(crate) enum Purpose {
     Candidate { number: u64 },
     /// A bulk lane of that connection, which both sides will call `name`.
     Bulk { number: u64, name: u32 },
+    /// Asks a referred dialler whether its connection `number` is still coming. It is never welcomed.
+    Check { number: u64 },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use laneway_plugin_api::DeviceFlags;
 use slotmap::Key;
 
 use super::race::Verdict;
-use super::{Credit, EndpointId, Phase, Plans};
+use super::{Connection, Credit, EndpointId, Phase, Plans};
 use crate::address::Contact;
 use crate::clock::{self, MILLISECOND, Time};
 use crate::engine::link::{self, Link};
@@ -39,8 +39,8 @@ pub(in crate::engine) struct Attempt {
     pub referral: Option<u64>,
     /// The local address to dial from, if the user chose one.
     pub dials_from: Option<SocketAddr>,
-    /// At the worker that a dialler was referred to: how often it may still be asked whether it is alive.
-    checks_left: u8,
+    /// This is the worker that a dialler was referred to.
+    is_adoption: bool,
 }
 
 impl Attempt {
@@ -50,12 +50,18 @@ impl Attempt {
 
     /// It waits for a dialler that a listener has referred here.
     pub fn adopting(patience: Duration) -> Attempt {
-        Attempt { checks_left: 2, paused_until: clock::after(patience), ..Attempt::default() }
+        Attempt { is_adoption: true, paused_until: clock::after(patience), ..Attempt::default() }
     }
 
     /// The peer has said "later". A dialler that says so is polling, and gets `patience` to come by itself.
     pub fn pause(&mut self, patience: Duration) {
-        self.paused_until = if self.checks_left > 0 { clock::after(patience) } else { clock::now() + PAUSE };
+        self.paused_until = if self.is_adoption { clock::after(patience) } else { clock::now() + PAUSE };
+    }
+}
+
+impl Connection {
+    pub(super) fn awaits_dialler(&self) -> bool {
+        matches!(&self.phase, Phase::Connecting(attempt) if attempt.is_adoption)
     }
 }
 
@@ -155,11 +161,11 @@ impl Engine {
     /// A dialler that was referred here has no link yet, so only a link to it can tell one that computes from one that
     /// has died: that link stays up, unanswered, for as long as it lives and does not poll.
     fn check_on_dialler(&mut self, key: ConnectionKey, now: Time) -> Verdict {
-        if let Some(attempt) = self.attempt(key).filter(|attempt| attempt.checks_left > 0) {
+        if let Some(attempt) = self.attempt(key).filter(|attempt| attempt.is_adoption) {
             if now < attempt.paused_until {
                 return Verdict::Wait(Some(attempt.paused_until));
             }
-            attempt.checks_left -= 1;
+
             for lane in self.candidates(key) {
                 let is_direct = !self.ports[lane.sender.into()].model.has(DeviceFlags::RELAYED);
                 if is_direct && self.open_link(key, lane, false).is_some() {
@@ -181,10 +187,9 @@ impl Engine {
         reason: &str,
     ) {
         let connection = &self.connections[key];
-        if connection.is_private && !connection.leads && link.opened_here && !link.is_known {
-            // It was a check on a dialler, which another lane may still reach.
-            if let Some((lane, attempt)) = link.lane().zip(self.attempt(key)) {
-                attempt.checks_left += 1;
+        if connection.awaits_dialler() && link.opened_here {
+            // It was a check on the dialler, which another lane may still reach.
+            if let Some(lane) = link.lane() {
                 self.strike_candidate(key, lane, reason, false);
             }
             return self.advance_attempt(key);

@@ -55,6 +55,7 @@ impl Engine {
         let Some(connection) = self.connections.get(it.connection) else { return };
         let purpose = match connection.peer.number.or(connection.referral()) {
             Some(number) if it.is_bulk => Purpose::Bulk { number, name: it.name },
+            Some(number) if connection.awaits_dialler() => Purpose::Check { number },
             Some(number) => Purpose::Candidate { number },
             None => Purpose::Connect,
         };
@@ -90,6 +91,10 @@ impl Engine {
         let key = match hello.purpose {
             Purpose::Connect if self.links[link].was_relayed => return Err(Reject::Later),
             Purpose::Connect => self.find_or_add(&from)?,
+            Purpose::Check { number } => {
+                let is_coming = self.by_number.get(&number).is_some_and(|&key| self.connections[key].is_connecting());
+                return Err(if is_coming { Reject::Later } else { Reject::Never("it is not coming".into()) });
+            }
             Purpose::Candidate { number } | Purpose::Bulk { number, .. } => {
                 let is_bulk = matches!(hello.purpose, Purpose::Bulk { .. });
                 let is_its = |key: &ConnectionKey| {
@@ -187,6 +192,9 @@ impl Engine {
     pub(in crate::engine) fn on_welcome(&mut self, link: LinkKey, word: u64, prefix: &[u8]) {
         let key = self.links[link].connection;
         let Some(connection) = self.connections.get_mut(key) else { return };
+        if connection.awaits_dialler() {
+            return self.break_link(link, "a check was welcomed");
+        }
         let welcome = match read(word, prefix, |welcome: &Welcome| &welcome.from) {
             Ok(welcome) => welcome,
             Err(reason) => return self.break_link(link, &reason),

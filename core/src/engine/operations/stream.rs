@@ -35,6 +35,8 @@ pub(in crate::engine) struct Stream {
     examined: u32,
     /// The next of them is being fetched.
     is_prefetching: bool,
+    /// Why that failed, for the read that comes to it.
+    failure: Option<Box<Error>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -209,8 +211,7 @@ impl Engine {
             if !self.requests.claim_buffer(receive.request, &mut receive.sink) {
                 return;
             }
-            let segment = stream.segments.front();
-            let can_go_on_now = segment.is_some_and(|segment| !segment.is_announced());
+            let can_go_on_now = stream.segments.front().is_some_and(|segment| !segment.is_announced());
             if receive.filled == receive.sink.length || (receive.filled > 0 && !receive.wants_all && !can_go_on_now) {
                 self.end_stream_receive(key, Ok(()));
                 continue;
@@ -218,6 +219,12 @@ impl Engine {
             if stream.is_prefetching && stream.examined == 0 {
                 return;
             }
+            if let Some(error) = stream.failure.take_if(|_| stream.examined == 0) {
+                self.drop_segment(key);
+                self.end_stream_receive(key, Err(*error));
+                continue;
+            }
+            let segment = stream.segments.front();
             let Some(segment) = segment.filter(|it| !(has_failed && it.is_announced())) else {
                 let Some(end) = end else { return };
                 self.end_stream_receive(key, Err(end));
@@ -260,7 +267,7 @@ impl Engine {
         let Some(Connection { stream, .. }) = self.connections.get_mut(key).filter(|it| !it.has_failed()) else {
             return false;
         };
-        if stream.is_prefetching || stream.moving.is_some() || !stream.receives.is_empty() {
+        if stream.is_prefetching || stream.failure.is_some() || stream.moving.is_some() || !stream.receives.is_empty() {
             return false;
         }
         let (send, from, length) = loop {
@@ -312,8 +319,7 @@ impl Engine {
             Err(Error::CancelledByPeer) if is_untouched => {
                 stream.segments.remove(at).into_iter().for_each(|segment| self.recycle(segment));
             }
-            // The read that comes to it finds its payload gone.
-            Err(_) => stream.examined += 1,
+            Err(error) => stream.failure = Some(Box::new(error)),
         }
         self.pump_stream(key);
     }
@@ -386,9 +392,11 @@ impl Engine {
 
     /// The user has closed the endpoint, so nothing will read its stream.
     pub(in crate::engine) fn discard_stream(&mut self, key: ConnectionKey) {
-        let Stream { mut segments, receives, moving, examined, is_prefetching, .. } =
+        let Stream { mut segments, receives, moving, examined, is_prefetching, failure, .. } =
             std::mem::take(&mut self.connections[key].stream);
-        if is_prefetching && let Some(segment) = segments.remove(examined as usize) {
+        if (is_prefetching || failure.is_some())
+            && let Some(segment) = segments.remove(examined as usize)
+        {
             self.recycle(segment);
         }
         if moving == Some(Moving::FromSegment)

@@ -252,8 +252,10 @@ impl Run<'_> {
                 });
             }
             let held = self.clock.held_by(&self.sides[side].worker);
+            // A write that failed leaves its place in the stream until a read comes to it.
+            let has_gap = self.ops.iter().any(|op| op.side != side && op.kind == Kind::Write && op.error().is_some());
             assert!(
-                held == 0 || self.has_any_ended || self.done.losses,
+                held == 0 || has_gap || self.has_any_ended || self.done.losses,
                 "side {side} still counts {held} bytes as held"
             );
             self.check_stream(side);
