@@ -131,6 +131,7 @@ impl Engine {
             return self.abort(id);
         }
         let Ok(key) = self.let_go(id) else { return };
+        self.give_up_flushes(key);
         self.fail_queue(key, &Error::Closed);
         let own = self.requests.all.iter().filter(|(_, it)| it.connection == key && it.state != State::Done);
         for request in own.map(|(request, _)| request).collect::<Vec<_>>() {
@@ -311,6 +312,7 @@ impl Engine {
     pub(in crate::engine) fn say_goodbye(&mut self, key: ConnectionKey) {
         self.tell(key, &Control::Leave);
         self.pump(self.connections[key].control);
+        self.give_up_flushes(key);
         self.end_transfers(key, &Error::Closed);
         for link in self.release_links(key) {
             // A send completes only once its pieces have arrived, so no bulk link holds anything that was promised.

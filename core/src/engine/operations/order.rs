@@ -334,6 +334,14 @@ impl Engine {
         }
     }
 
+    /// The user is giving up what these flushes wait for, so its end must not count as their success.
+    pub(in crate::engine) fn give_up_flushes(&mut self, key: ConnectionKey) {
+        let barriers = self.connections[key].order.barriers.closed.iter_mut();
+        for request in barriers.filter_map(|(_, barrier)| barrier.request.take()).collect::<Vec<_>>() {
+            self.finish(request, Err(Error::Closed));
+        }
+    }
+
     pub(in crate::engine) fn fail_barriers(&mut self, key: ConnectionKey, error: &Error) {
         let Order { barriers, unconfirmed, .. } = &mut self.connections[key].order;
         *unconfirmed = 0;

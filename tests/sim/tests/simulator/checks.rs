@@ -252,8 +252,9 @@ impl Run<'_> {
                 });
             }
             let held = self.clock.held_by(&self.sides[side].worker);
-            // A write that failed leaves its place in the stream until a read comes to it.
-            let has_gap = self.ops.iter().any(|op| op.side != side && op.kind == Kind::Write && op.error().is_some());
+            // Nothing takes what such a send has left, if it failed.
+            let is_left = |op: &Op| matches!(op.kind, Kind::Write | Kind::SendLibrary) && op.error().is_some();
+            let has_gap = self.ops.iter().any(|op| op.side != side && is_left(op));
             assert!(
                 held == 0 || has_gap || self.has_any_ended || self.done.losses,
                 "side {side} still counts {held} bytes as held"
