@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -41,12 +42,84 @@ fn the_library_is_preloaded_from_a_build_or_an_archive_and_the_status_is_the_com
     }
 }
 
+/// The variables that differ from those given, as the command sees them.
+fn changes(program: &Path, arguments: &[&str], given: &[(&str, &str)]) -> BTreeMap<String, String> {
+    let mut command = Command::new(program);
+    command.env_clear().envs(given.iter().copied()).args(["run", "/bin/sh", "-c", "/bin/cat /proc/$$/environ"]);
+    let said = run(command.args(arguments)).stdout;
+    let variables = said.split('\0').filter_map(|it| it.split_once('=')).filter(|it| !given.contains(it));
+    let root = program.ancestors().nth(2).unwrap().to_str().unwrap();
+    variables.map(|(name, value)| (name.into(), value.replace(root, ""))).collect()
+}
+
+const AGENT: &str = "OMPI_MCA_orte_fork_agent";
+const PASSED: &str = "PMIX_MCA_pmdl_ompi_include_envars";
+
+#[test]
+fn only_what_loads_the_library_is_set() {
+    let (_root, program) = installed("run", &["bin/libucp.so"]);
+    let expected = [
+        ("LD_PRELOAD", "/bin/libucp.so"),
+        ("MPIR_CVAR_CH4_NETMOD", "ucx"),
+        ("NIXL_UCX_DEEPBIND", "0"),
+        (AGENT, "/bin/laneway run --fork-agent --"),
+        ("OMPI_MCA_pml", "ucx"),
+        ("OMPI_MCA_pml_ucx_tls", "any"),
+        (PASSED, "OMPI_*,OPAL_*,LD_PRELOAD,LANEWAY_*,NIXL_UCX_DEEPBIND"),
+    ];
+    let expected = BTreeMap::from(expected.map(|(name, value)| (name.into(), value.into())));
+    assert_eq!(changes(&program, &[], &[]), expected);
+
+    let inner = format!("{} run /usr/bin/env", program.display());
+    let nested = run(&mut shell(&program, &inner)).stdout;
+    assert_eq!(["libucp.so", "--fork-agent", "LANEWAY_*"].map(|it| nested.matches(it).count()), [1; 3], "{nested}");
+}
+
 #[test]
 fn the_users_own_choices_and_preloads_stay() {
     let (_root, program) = installed("run", &["bin/libucp.so"]);
-    let mut command = shell(&program, "echo $OMPI_MCA_pml $MPIR_CVAR_NOLOCAL $LD_PRELOAD");
-    let said = run(command.env("MPIR_CVAR_NOLOCAL", "0").env("LD_PRELOAD", "libm.so.6")).stdout;
-    assert!(said.starts_with("ucx 0 libm.so.6:/") && said.ends_with("/bin/libucp.so\n"), "{said}");
+    let choices = [("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_pml_ucx_tls", "tcp"), ("MPICH_CH4_NETMOD", "ofi")];
+    let lists = [("LD_PRELOAD", "libm.so.6"), (AGENT, "nice -n 1"), (PASSED, "OMPI_*,MINE")];
+    let set = changes(&program, &[], &[choices, lists].concat());
+    assert_eq!(set.keys().collect::<Vec<_>>(), ["LD_PRELOAD", "NIXL_UCX_DEEPBIND", AGENT, PASSED]);
+    assert_eq!(set["LD_PRELOAD"], "libm.so.6:/bin/libucp.so");
+    assert_eq!(set[AGENT], "/bin/laneway run --fork-agent -- nice -n 1");
+    assert!(set[PASSED].starts_with("OMPI_*,MINE,LD_PRELOAD,"), "{set:?}");
+}
+
+#[test]
+fn no_variable_hides_a_choice_in_open_mpis_files_but_for_a_sites_pml() {
+    let (root, program) = installed("run", &["bin/libucp.so"]);
+    let write = |file: &str, text: &str| {
+        let file = root.path().join(file);
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        fs::write(&file, text).unwrap();
+        file.to_str().unwrap().to_owned()
+    };
+    let launcher = root.path().join("bin/mpiexec.openmpi");
+    fs::hard_link(&program, &launcher).unwrap();
+    let (launcher, home) = (launcher.to_str().unwrap(), [("HOME", root.path().to_str().unwrap())]);
+
+    write("etc/openmpi-mca-params.conf", "pml = ^ucx\norte_fork_agent = old\norte_fork_agent=site -v # why\n");
+    write("etc/pmix-mca-params.conf", "# pmdl_ompi_include_envars = NO\npmdl_ompi_include_envars = SITE_*\n");
+    let set = changes(&program, &[launcher], &home);
+    assert!(set["OMPI_MCA_pml"] == "ucx" && set[AGENT].ends_with("-- site -v"), "{set:?}");
+    assert!(set[PASSED].starts_with("SITE_*,LD_PRELOAD,"), "{set:?}");
+
+    let tuned = write("tuned", "-x A=1 --mca pml cm -mca orte_fork_agent \"tuned -v\" -x B\n");
+    let set = changes(&program, &[launcher, "--tune", &tuned], &home);
+    assert!(!set.contains_key("OMPI_MCA_pml") && set[AGENT].ends_with("-- tuned -v"), "{set:?}");
+
+    write(".openmpi/mca-params.conf", "pml = ob1\norte_fork_agent = mine\n");
+    let set = changes(&program, &[launcher], &home);
+    assert!(!set.contains_key("OMPI_MCA_pml") && set[AGENT].ends_with("-- mine"), "{set:?}");
+}
+
+#[test]
+fn nixl_is_kept_from_binding_to_its_own_ucx() {
+    let (_root, program) = installed("run", &["bin/libucp.so"]);
+    let set = changes(&program, &[], &[("NIXL_UCX_DEEPBIND", "1"), ("NIXL_UCX_EXPECTED_SONAME", "libucp-nixl")]);
+    assert_eq!([&set["NIXL_UCX_DEEPBIND"], &set["NIXL_UCX_EXPECTED_SONAME"]], ["0", "/bin/libucp.so"]);
 }
 
 #[test]

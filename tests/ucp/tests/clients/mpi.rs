@@ -2,6 +2,9 @@
 
 use laneway_ucp_tests::{on_laneway, shell};
 
+/// MPICH otherwise keeps the messages within a host to itself.
+const MPICH_ALL_ON_UCX: &str = r#"env MPIR_CVAR_NOLOCAL=1 PATH="$MPICH/bin:$PATH" mpiexec"#;
+
 /// Runs mpi4py's tests on two ranks, but for those that are only slow, or that fail on UCX too.
 fn mpi4py(launcher: &str, left_out: &str, passing_on_ucx: usize) {
     let script = format!(
@@ -28,7 +31,7 @@ fn mpi4py_passes_on_open_mpi() {
 #[test]
 #[ignore = "needs MPICH and mpi4py"]
 fn mpi4py_passes_on_mpich() {
-    mpi4py(r#"env PATH="$MPICH/bin:$PATH" mpiexec"#, "-x testDistgraphcomm", 1976);
+    mpi4py(MPICH_ALL_ON_UCX, "-x testDistgraphcomm", 1976);
 }
 
 /// Builds a program, and runs it on `ranks`, each of which says that it is right.
@@ -50,7 +53,7 @@ fn four_ranks_of_open_mpi_reduce() {
 #[ignore = "needs MPICH"]
 fn four_ranks_of_mpich_reduce() {
     let build = r#"build "$MPICH" "$PROGRAMS/collectives.c" -lmpi"#;
-    every_rank_is_right(build, 4, r#""$MPICH/bin/mpiexec" -n 4 ./program"#);
+    every_rank_is_right(build, 4, &format!("{MPICH_ALL_ON_UCX} -n 4 ./program"));
 }
 
 #[test]
@@ -59,6 +62,51 @@ fn debians_open_mpi_and_mpich_reduce() {
     let build = |mpi| format!(r#"mpicc.{mpi} "$PROGRAMS/collectives.c""#);
     every_rank_is_right(&build("openmpi"), 4, "mpiexec.openmpi -n 4 --mca osc ucx ./program");
     every_rank_is_right(&build("mpich"), 2, "mpiexec.mpich -n 2 ./program");
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn the_ranks_of_mpich_share_their_host_and_receive_from_any_source() {
+    let script = r#"build "$MPICH" -Wall -Wextra -Werror "$PROGRAMS/any_source.c" -lmpi -o program
+        laneway run -- "$MPICH/bin/mpiexec" -n 2 ./program"#;
+    let text = shell(60, &[("LANEWAY_LOG", "info")], script);
+    assert_eq!(["is right", "libucp is Laneway"].map(|words| text.matches(words).count()), [2, 2], "{text}");
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn open_mpi_finalizes_after_a_send_that_nobody_receives() {
+    every_rank_is_right(r#"build "$OMPI" "$PROGRAMS/unreceived.c" -lmpi"#, 2, r#""$OMPI/bin/mpiexec" -n 2 ./program"#);
+}
+
+/// The program is named as Open MPI allows and a shell does not: without its folder, which is not on the path.
+#[test]
+#[ignore = "needs both versions of Open MPI"]
+fn a_program_has_the_same_name_and_one_sided_component_as_without_laneway() {
+    for (build, launcher) in [("mpicc.openmpi", "mpiexec.openmpi"), (r#"build "$OMPI""#, r#""$OMPI/bin/mpiexec""#)] {
+        let build = format!(r#"{build} -Wall -Wextra -Werror "$PROGRAMS/windows.c" -lmpi -o program"#);
+        let seen = |text: &str| text.lines().find_map(|line| Some(line.split_once("seen: ")?.1.to_owned()));
+        let without = seen(&shell(60, &[], &format!("{build}; {launcher} -n 2 program"))).unwrap();
+        for text in on_laneway(60, 2, &format!("{build}; laneway run -- {launcher} -n 2 program")) {
+            assert_eq!((seen(&text).as_ref(), text.matches("is right").count()), (Some(&without), 2), "{text}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs both versions of Open MPI"]
+fn a_user_who_chooses_another_pml_gets_it() {
+    for (build, launcher) in [("mpicc.openmpi", "mpiexec.openmpi"), (r#"build "$OMPI""#, r#""$OMPI/bin/mpiexec""#)] {
+        let run = format!("laneway run -- {launcher} -n 2 $option ./program collectives-only");
+        let script = format!(
+            r#"{build} "$PROGRAMS/collectives.c" -lmpi -o program
+            option="--mca pml ob1"; {run}
+            mkdir .openmpi; echo "pml = ob1" >.openmpi/mca-params.conf
+            option=; {run}"#
+        );
+        let text = shell(60, &[("LANEWAY_LOG", "info")], &script);
+        assert!(text.matches("is right").count() == 4 && !text.contains("an endpoint sent"), "{text}");
+    }
 }
 
 /// Open MPI's own messages go another way here, so whatever Laneway carries is UCC's.
@@ -94,7 +142,7 @@ fn the_osu_benchmarks_validate() {
     ];
     let run = |test| {
         let program = format!("$MPICH/libexec/osu-micro-benchmarks/mpi/{test}");
-        format!("laneway run -- \"$MPICH/bin/mpiexec\" -n 2 \"{program}\" --validation -m 4:1048576 -i 2 -x 1\n")
+        format!("laneway run -- {MPICH_ALL_ON_UCX} -n 2 \"{program}\" --validation -m 4:1048576 -i 2 -x 1\n")
     };
     for text in on_laneway(120, 2 * tests.len(), &tests.map(run).concat()) {
         let largest = text.lines().filter(|line| line.starts_with("1048576 "));
@@ -113,10 +161,13 @@ fn open_mpi_passes_the_library_to_ranks_on_another_host() {
         printf '%s\n' '#!/bin/sh' 'while [ "$1" != elsewhere ]; do shift; done; shift' \
             'exec env -i PATH="$PATH" HOME="$HOME" TMPDIR="$TMPDIR" sh -c "$*"' >ssh
         chmod +x ssh
+        mkdir .openmpi .pmix
+        echo 'orte_fork_agent = env MINE=kept' >.openmpi/mca-params.conf
+        echo 'pmdl_ompi_include_envars = OMPI_*,MINE' >.pmix/mca-params.conf
         for launcher in mpiexec.openmpi "$OMPI/bin/mpiexec"; do
-            PATH=$PWD:$PATH laneway run -- "$launcher" -x HOME -H localhost,elsewhere -n 2 \
-                sh -c 'grep -m 1 libucp /proc/$$/maps && echo "chose $OMPI_MCA_pml"'
+            MINE=kept PATH=$PWD:$PATH laneway run -- "$launcher" -x HOME -H localhost,elsewhere -n 2 \
+                sh -c 'grep -m 1 libucp /proc/$$/maps && echo "chose $OMPI_MCA_pml, $MINE"'
         done"#;
     let text = shell(60, &[], script);
-    assert_eq!((text.matches("release/libucp.so").count(), text.matches("chose ucx").count()), (4, 4), "{text}");
+    assert_eq!((text.matches("release/libucp.so").count(), text.matches("chose ucx, kept").count()), (4, 4), "{text}");
 }

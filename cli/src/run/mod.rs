@@ -1,0 +1,108 @@
+//! `laneway run`: a program that was built for UCX, with Laneway's libucp in place of UCX's.
+//!
+//! It sets only what makes the program load that library, and nothing that changes what the program sees.
+
+mod mca;
+mod open_mpi;
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Error, Result, bail};
+
+use crate::output;
+
+/// Where the library is, from the command's folder: in a build, and in an unpacked archive.
+const PLACES: [&str; 2] = ["libucp.so", "../lib/laneway/libucp.so.0"];
+
+/// MPICH's names for its choice of network library.
+const NETMOD: [&str; 3] = ["MPIR_CVAR_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD", "MPICH_CH4_NETMOD"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Start a rank for Open MPI 4, which has made its choices already
+    #[arg(long, hide = true)]
+    fork_agent: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// Becomes the command, so that its status and its signals are its own. It returns only if that cannot start.
+pub fn run(options: &Options) -> ExitCode {
+    let Some((program, arguments)) = options.command.split_first() else { return ExitCode::FAILURE };
+    let mut command = match prepare(options, program) {
+        Ok(command) => command,
+        Err(error) => return output::report(&error).into(),
+    };
+    let cause = command.arg0(program).args(arguments).exec();
+    // A shell's statuses for the same.
+    let status = if cause.kind() == ErrorKind::NotFound { 127 } else { 126 };
+    output::report(&Error::new(cause).context(format!("cannot run {program:?}")));
+    status.into()
+}
+
+fn prepare(options: &Options, program: &OsStr) -> Result<Command> {
+    let laneway = env::current_exe().context("cannot find this command's own file")?;
+    let library = library(&laneway)?;
+    let file = options.fork_agent.then(|| open_mpi::find_rank(program)).flatten();
+    let mut command = Command::new(file.as_ref().map_or(program, |file| file.as_os_str()));
+    command.env("LD_PRELOAD", preload(&library));
+    // With this on, NIXL binds to the copy of UCX in its wheel, whatever is preloaded. The variable wins over its file.
+    command.env("NIXL_UCX_DEEPBIND", "0");
+    // NIXL would refuse to start on any other library than the one named.
+    command.envs(env::var_os("NIXL_UCX_EXPECTED_SONAME").map(|_| ("NIXL_UCX_EXPECTED_SONAME", &library)));
+    if !options.fork_agent {
+        command.envs(open_mpi::variables(&plain(&laneway)?, &options.command));
+        command.envs(NETMOD.iter().all(|name| env::var_os(name).is_none()).then_some((NETMOD[0], "ucx")));
+    }
+    Ok(command)
+}
+
+fn library(laneway: &Path) -> Result<String> {
+    let places = PLACES.map(|place| laneway.with_file_name(place));
+    let Some(found) = places.iter().find_map(|place| place.canonicalize().ok()) else {
+        bail!(
+            "Laneway's libucp is neither at {:?} nor at {:?}; `cargo build --release` builds it",
+            places[0],
+            places[1]
+        )
+    };
+    plain(&found)
+}
+
+/// The loader splits its list at spaces and colons, and expands dollars. Launchers pass paths through a shell.
+fn plain(file: &Path) -> Result<String> {
+    match file.to_str().filter(|path| path.chars().all(|it| it.is_alphanumeric() || "/._+-@,".contains(it))) {
+        Some(path) => Ok(path.into()),
+        None => bail!("{file:?} cannot be preloaded; move it to a path of letters, digits and any of /._+-@,"),
+    }
+}
+
+/// What is preloaded already stays first, as a sanitizer's library must.
+fn preload(library: &str) -> OsString {
+    let mut list = env::var_os("LD_PRELOAD").unwrap_or_default();
+    if !list.to_string_lossy().split([':', ' ']).any(|entry| entry == library) {
+        list.push(if list.is_empty() { library.into() } else { format!(":{library}") });
+    }
+    list
+}
+
+/// The folders in a variable such as `PATH`.
+fn folders(variable: &str) -> Vec<PathBuf> {
+    env::var_os(variable).map(|list| env::split_paths(&list).collect()).unwrap_or_default()
+}
+
+/// The file of a program that is named by its path, or else is in one of `folders`.
+fn find_program(name: &OsStr, folders: &[PathBuf]) -> Option<PathBuf> {
+    let can_run = |file: &PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+    if name.as_encoded_bytes().contains(&b'/') {
+        return Some(name.into()).filter(can_run);
+    }
+    folders.iter().map(|folder| Path::new(".").join(folder).join(name)).find(can_run)
+}
