@@ -197,3 +197,24 @@ fn the_native_settings_take_nothing_from_ucx() {
     let settings = laneway_config::Settings::load_from(Path::new("/dev/null"), [("UCX_TLS", "tcp")]).unwrap();
     assert_eq!(settings.transports().to_string(), "all");
 }
+
+#[test]
+fn every_name_has_one_value_which_is_its_default_until_it_is_set() {
+    let unset = read(&[]).unwrap();
+    assert_eq!(["TLS", "NET_DEVICES", "RNDV_THRESH"].map(|name| unset.values()[name]), ["all", "all", "auto"]);
+    let mut explicit = unset.clone();
+    for (name, value) in unset.values() {
+        explicit.modify(name, value).unwrap();
+    }
+    let shown = |config: &Config| {
+        let settings = config.settings_alone().unwrap();
+        (settings.transports().to_string(), settings.max_rails(), settings.staging_memory().map(String::from))
+    };
+    assert_eq!(shown(&explicit), shown(&unset));
+
+    let variables = [("UCX_TLS", "tcp"), ("MPI_UCX_TLS", "sm"), ("UCX_MAX_RNDV_LANES", "2"), ("UCX_SEG_SIZE", "2M")];
+    let mut config = Config::read_from(Some("MPI"), None, variables).unwrap();
+    config.modify("SEG_SIZE", "3M").unwrap();
+    let names = ["TLS", "MAX_RNDV_LANES", "MAX_RNDV_RAILS", "SEG_SIZE"];
+    assert_eq!(names.map(|name| config.values()[name]), ["sm", "2", "2", "3M"]);
+}

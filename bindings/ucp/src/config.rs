@@ -37,6 +37,8 @@ extern "C" fn ucp_config_print(config: Option<&Config>, file: File, title: Text,
         file.write(&format!("#\n# {}\n#\n", title.get().unwrap_or_default().escape_debug()));
     }
     if let Some(config) = config.filter(|_| flags & UCS_CONFIG_PRINT_CONFIG != 0) {
-        config.entries().iter().for_each(|entry| file.write(&format!("{}={}\n", entry.name, entry.value)));
+        // Clients split this into lines, and each of those at its first `=`.
+        let line = |(name, value): (&str, &str)| format!("UCX_{name}={value}").replace('\n', " ") + "\n";
+        file.write(&config.values().into_iter().map(line).collect::<String>());
     }
 }

@@ -32,13 +32,57 @@ impl Meaning {
     }
 }
 
-/// The name that UCX's manual gives to a setting with several.
+/// Settings with two names: the other one, and the one that UCX's manual gives.
+pub(super) const FORMER_NAMES: [(&str, &str); 2] =
+    [("MAX_RNDV_LANES", "MAX_RNDV_RAILS"), ("RNDV_FRAG_MEM_TYPE", "RNDV_FRAG_MEM_TYPES")];
+
 pub(super) fn current_name(key: &str) -> &str {
-    match key {
-        "MAX_RNDV_LANES" => "MAX_RNDV_RAILS",
-        "RNDV_FRAG_MEM_TYPE" => "RNDV_FRAG_MEM_TYPES",
-        key => key,
-    }
+    FORMER_NAMES.iter().find(|names| names.0 == key).map_or(key, |names| names.1)
+}
+
+/// Reads a value, given the settings so far.
+type Reader = fn(&str, &Settings) -> Outcome;
+
+/// Each name that has a meaning, the value that stands for leaving it unset, and its reader.
+const KNOWN: [(&str, &str, Reader); 17] = [
+    ("TLS", "all", |text, _| transports::meaning(text)),
+    ("NET_DEVICES", "all", |text, _| Ok(Meaning::one("devices", NameList::of_devices(text)?))),
+    ("LOG_LEVEL", "WARN", |text, _| log_level(text)),
+    ("LOG_FILE", "", |_, _| Ok(Meaning::none("the libucp layer logs to this file"))),
+    ("PROTO_INFO", "auto", |_, _| Ok(Meaning::none("tells the libucp layer whether to print threshold tables"))),
+    ("RNDV_THRESH", "auto", |text, _| threshold(text)),
+    ("RNDV_SCHEME", "auto", scheme),
+    ("MAX_RNDV_RAILS", "4", |text, _| rails(text)),
+    ("RNDV_FRAG_MEM_TYPES", "host,cuda", |text, _| staging_memory(text)),
+    ("TCP_PORT_RANGE", "0", |text, _| Ok(Meaning::one("tcp.port_range", forms::show_ports(forms::ports(text)?)))),
+    ("KEEPALIVE_INTERVAL", "auto", |text, _| keepalive(text)),
+    ("IB_GID_INDEX", "auto", |text, _| rdma("gid_index", number(text)?)),
+    ("IB_TRAFFIC_CLASS", "auto", |text, _| rdma("traffic_class", number(text)?)),
+    ("IB_SL", "auto", |text, _| rdma("service_level", number(text)?)),
+    ("IB_PKEY", "auto", |text, _| rdma("pkey", number(text)?)),
+    ("IB_GPU_DIRECT_RDMA", "try", |text, _| rdma("gpu_direct", switch(text)?)),
+    ("IB_PCI_RELAXED_ORDERING", "auto", |text, _| rdma("relaxed_ordering", switch(text)?)),
+];
+
+/// Names with no effect that a client may look up, and the value that describes what Laneway does.
+const FIXED: [(&str, &str); 12] = [
+    ("SHM_DEVICES", "all"),
+    ("ACC_DEVICES", "all"),
+    ("SELF_DEVICES", "all"),
+    ("BCOPY_THRESH", "auto"),
+    ("ZCOPY_THRESH", "auto"),
+    ("SEG_SIZE", "auto"),
+    ("RNDV_FRAG_SIZE", "auto"),
+    ("MAX_EAGER_RAILS", "1"),
+    ("SOCKADDR_TLS_PRIORITY", "tcp"),
+    ("MEMTYPE_CACHE", "n"),
+    ("CUDA_IPC_CACHE", "y"),
+    ("PROTO_ENABLE", "y"),
+];
+
+/// The names that are listed even if nothing sets them, and their values then.
+pub(super) fn defaults() -> impl Iterator<Item = (&'static str, &'static str)> {
+    KNOWN.iter().map(|&(key, default, _)| (key, default)).chain(FIXED)
 }
 
 pub(super) fn is_known(key: &str) -> bool {
@@ -52,27 +96,8 @@ pub(super) fn of(key: &str, value: &str, so_far: &Settings) -> Outcome {
     }
 }
 
-fn reader(key: &str) -> Option<fn(&str, &Settings) -> Outcome> {
-    Some(match key {
-        "TLS" => |text, _| transports::meaning(text),
-        "NET_DEVICES" => |text, _| Ok(Meaning::one("devices", NameList::of_devices(text)?)),
-        "LOG_LEVEL" => |text, _| log_level(text),
-        "LOG_FILE" => |_, _| Ok(Meaning::none("the libucp layer logs to this file")),
-        "PROTO_INFO" => |_, _| Ok(Meaning::none("tells the libucp layer whether to print threshold tables")),
-        "RNDV_THRESH" => |text, _| threshold(text),
-        "RNDV_SCHEME" => scheme,
-        "MAX_RNDV_RAILS" => |text, _| rails(text),
-        "RNDV_FRAG_MEM_TYPES" => |text, _| staging_memory(text),
-        "TCP_PORT_RANGE" => |text, _| Ok(Meaning::one("tcp.port_range", forms::show_ports(forms::ports(text)?))),
-        "KEEPALIVE_INTERVAL" => |text, _| keepalive(text),
-        "IB_GID_INDEX" => |text, _| rdma("gid_index", number(text)?),
-        "IB_TRAFFIC_CLASS" => |text, _| rdma("traffic_class", number(text)?),
-        "IB_SL" => |text, _| rdma("service_level", number(text)?),
-        "IB_PKEY" => |text, _| rdma("pkey", number(text)?),
-        "IB_GPU_DIRECT_RDMA" => |text, _| rdma("gpu_direct", switch(text)?),
-        "IB_PCI_RELAXED_ORDERING" => |text, _| rdma("relaxed_ordering", switch(text)?),
-        _ => return None,
-    })
+fn reader(key: &str) -> Option<Reader> {
+    KNOWN.iter().find(|known| known.0 == key).map(|known| known.2)
 }
 
 fn why_unused(key: &str) -> &'static str {

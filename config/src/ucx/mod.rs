@@ -17,7 +17,7 @@ mod host;
 mod meanings;
 mod transports;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -116,6 +116,17 @@ impl Config {
     /// Everything that was read, the weakest first.
     pub fn entries(&self) -> Vec<Entry> {
         self.translate().map(|(_, entries)| entries).unwrap_or_default()
+    }
+
+    /// The value in force, or else the default, of every name that has a default or was set. Names have no prefix.
+    pub fn values(&self) -> BTreeMap<&str, &str> {
+        let typed = self.typed.iter().map(|typed| (typed.key.as_str(), typed.value.as_str()));
+        let mut values: BTreeMap<&str, &str> = meanings::defaults().collect();
+        values.extend(typed);
+        for (former, current) in meanings::FORMER_NAMES {
+            values.extend(values.get(current).map(|&value| (former, value)));
+        }
+        values
     }
 
     /// The file in `UCX_LOG_FILE`, with this process's id for `%p` and this host's name for `%h`.
