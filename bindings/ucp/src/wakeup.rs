@@ -1,4 +1,7 @@
 //! Sleeping until a worker has something to do.
+//!
+//! UCX's descriptor stays readable from an event until the next arm, so a client may arm once and rely on it for ever.
+//! Laneway's own is of use only until the next step of progress. So from then on the client's is held readable.
 
 use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
@@ -20,18 +23,36 @@ pub struct Wakeup {
     /// Only arming silences it. Laneway's own would be silenced by progress, perhaps before a sleeper has heard it.
     bell: OwnedFd,
     has_rung: AtomicBool,
-    /// The bell and Laneway's descriptor as one, for a client that sleeps by itself.
-    both: OnceCell<OwnedFd>,
+    /// Readable while `is_awake`. Only a worker whose client sleeps by itself has one.
+    awake: OnceCell<OwnedFd>,
+    /// The client has tried to arm the worker, which is not armed now.
+    is_awake: Cell<bool>,
+    /// Those two and Laneway's descriptor as one, for a client that sleeps by itself.
+    all: OnceCell<OwnedFd>,
 }
 
 fn refused(cause: Errno) -> Failure {
     Failure::new(UCS_ERR_IO_ERROR, format_args!("cannot set up a descriptor to sleep on: {cause}"))
 }
 
+fn new_eventfd() -> Result<OwnedFd> {
+    eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(refused)
+}
+
+fn raise(eventfd: &OwnedFd) {
+    // It fails only if the counter is full, and then it is readable already.
+    let _ = rustix::io::write(eventfd, &1_u64.to_ne_bytes());
+}
+
+/// Says whether it was readable.
+fn lower(eventfd: &OwnedFd) -> bool {
+    rustix::io::read(eventfd, &mut [0; 8]).is_ok()
+}
+
 impl Wakeup {
     pub fn new(worker: &laneway::Worker, params: Masked<WorkerParams>) -> Result<Wakeup> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(refused)?;
-        let wakeup = Wakeup { sleeper: Cell::new(None), bell, has_rung: AtomicBool::new(false), both: OnceCell::new() };
+        let (sleeper, has_rung, awake, is_awake, all) = Default::default();
+        let wakeup = Wakeup { sleeper, bell: new_eventfd()?, has_rung, awake, is_awake, all };
         if let Some(set) = params.event_fd().get() {
             let is_edge = params.events().get().unwrap_or(0) & UCP_WAKEUP_EDGE != 0;
             // SAFETY: the client's descriptor is open during the call.
@@ -43,8 +64,15 @@ impl Wakeup {
     }
 
     fn add_to(&self, set: BorrowedFd, worker: &laneway::Worker, data: Opaque, flags: EventFlags) -> Result<()> {
+        let awake = match self.awake.get() {
+            Some(awake) => awake,
+            None => new_eventfd().map(|made| self.awake.get_or_init(|| made))?,
+        };
+        if self.is_awake.get() {
+            raise(awake);
+        }
         let add = |descriptor| epoll::add(set, descriptor, EventData::new_ptr(data), flags).map_err(refused);
-        [worker.descriptor()?, self.bell.as_fd()].into_iter().try_for_each(add)
+        [worker.descriptor()?, self.bell.as_fd(), awake.as_fd()].into_iter().try_for_each(add)
     }
 
     /// The worker is about to change, so whoever has armed it must arm it again.
@@ -60,27 +88,38 @@ impl Wakeup {
     #[inline(always)]
     pub fn stir_others(&self) {
         if self.sleeper.get().is_some() {
-            self.wake_other();
+            self.end_sleep();
         }
     }
 
     #[cold]
-    fn wake_other(&self) {
-        if self.sleeper.take() != Some(thread::current().id()) {
+    fn end_sleep(&self) {
+        if self.sleeper.take() == Some(thread::current().id()) {
+            self.set_awake(true);
+        } else {
             self.ring();
         }
     }
 
+    /// Unlike the bell, this does not make the next arm fail.
+    fn set_awake(&self, is_awake: bool) {
+        match self.awake.get().filter(|_| self.is_awake.get() != is_awake) {
+            Some(awake) if is_awake => raise(awake),
+            Some(awake) => drop(lower(awake)),
+            None => {}
+        }
+        self.is_awake.set(is_awake);
+    }
+
     #[cold]
     fn ring(&self) {
-        // It fails only if the counter is full, and then the bell is ringing already.
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+        raise(&self.bell);
         self.has_rung.store(true, Ordering::SeqCst);
     }
 
     /// Says whether the bell had rung.
     fn silence(&self) -> bool {
-        self.has_rung.swap(false, Ordering::SeqCst) && rustix::io::read(&self.bell, &mut [0; 8]).is_ok()
+        self.has_rung.swap(false, Ordering::SeqCst) && lower(&self.bell)
     }
 }
 
@@ -88,7 +127,9 @@ impl Worker {
     /// Laneway's descriptor, if the caller may sleep.
     fn arm(&self) -> Result<Option<BorrowedFd<'_>>> {
         let _entered = self.enter();
-        if self.wakeup.silence() || !self.inner.arm()? {
+        let is_busy = self.wakeup.silence() || !self.inner.arm()?;
+        self.wakeup.set_awake(is_busy);
+        if is_busy {
             return Ok(None);
         }
         self.wakeup.sleeper.set(Some(thread::current().id()));
@@ -101,15 +142,15 @@ extern "C" fn ucp_worker_get_efd(worker: Option<&'static Worker>, descriptor: Pl
     status(|| {
         let worker = given(worker, "worker")?;
         let (_entered, wakeup) = (worker.enter(), &worker.wakeup);
-        let both = match wakeup.both.get() {
-            Some(both) => both,
+        let all = match wakeup.all.get() {
+            Some(all) => all,
             None => {
-                let both = epoll::create(CreateFlags::CLOEXEC).map_err(refused)?;
-                wakeup.add_to(both.as_fd(), &worker.inner, Opaque::default(), EventFlags::IN)?;
-                wakeup.both.get_or_init(|| both)
+                let all = epoll::create(CreateFlags::CLOEXEC).map_err(refused)?;
+                wakeup.add_to(all.as_fd(), &worker.inner, Opaque::default(), EventFlags::IN)?;
+                wakeup.all.get_or_init(|| all)
             }
         };
-        descriptor.set(both.as_raw_fd());
+        descriptor.set(all.as_raw_fd());
         Ok(())
     })
 }
