@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs clients of UCX in target/clients: Open MPI, UCC, MPICH, mpi4py and the OSU benchmarks.
+# Installs clients of UCX in target/clients: Open MPI, UCC, MPICH, mpi4py, the OSU benchmarks, UCXX, Dask and NIXL.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -24,4 +24,11 @@ if [[ ! -d $clients/mpi4py ]]; then
     "$clients/ompi/bin/python" -m pip download --quiet --no-deps --no-build-isolation --no-binary mpi4py \
         --dest "$clients" mpi4py==4.1.2
     tar --extract --file "$clients/mpi4py-4.1.2.tar.gz" --directory "$clients" --transform 's/-4.1.2//' mpi4py-4.1.2/test
+fi
+
+# Each of UCXX's and NIXL's wheels brings a UCX of its own.
+if ! cmp --quiet tests/ucp/requirements.txt "$clients/wheels/requirements.txt"; then
+    "$clients/ompi/bin/python" -m venv --clear "$clients/wheels"
+    "$clients/wheels/bin/pip" install --quiet --no-deps --requirement tests/ucp/requirements.txt
+    cp tests/ucp/requirements.txt "$clients/wheels"
 fi

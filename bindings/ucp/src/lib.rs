@@ -14,6 +14,7 @@ mod datatype;
 mod deprecated;
 mod endpoint;
 mod envelope;
+mod libucs;
 mod listener;
 mod log;
 mod memory;

@@ -3,7 +3,7 @@
 set -eu
 exec 2>&1
 export PATH=$BUILD:/usr/sbin:/usr/bin:/sbin:/bin
-export OMPI=$CLIENTS/ompi MPICH=$CLIENTS/mpich UCX_NET_DEVICES=lo
+export OMPI=$CLIENTS/ompi MPICH=$CLIENTS/mpich WHEELS=$CLIENTS/wheels UCX_NET_DEVICES=lo
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_mpi_yield_when_idle=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 ip link set lo up

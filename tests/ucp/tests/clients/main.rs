@@ -6,3 +6,4 @@ mod abi;
 mod interface;
 mod mpi;
 mod tools;
+mod wheels;
