@@ -1,5 +1,7 @@
 //! Forming groups, and keeping them apart.
 
+mod admission;
+
 use std::net::TcpListener;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -126,7 +128,7 @@ fn a_caller_that_is_no_rank_is_turned_away_and_harms_nobody() {
     threads(2, move |rank| {
         let worker = worker(&[]);
         for (data, words) in
-            [(&b"hi"[..], "for the ranks"), (b"LWg\x01\xff", "for the ranks"), (b"LWg\x09", "version 9")]
+            [(&b"hi"[..], "for the ranks"), (b"LWg\x02\xff", "for the ranks"), (b"LWg\x09", "version 9")]
         {
             if rank == 1 {
                 let error = worker.dial(address.wait(), data).unwrap().connected().wait().unwrap_err();
@@ -134,6 +136,25 @@ fn a_caller_that_is_no_rank_is_turned_away_and_harms_nobody() {
             }
         }
         meet(&worker, rank, 2, shared(&address)).unwrap().barrier().wait().unwrap();
+    });
+}
+
+#[test]
+fn a_rank_joins_with_one_port_to_itself_and_serves_its_peers_meanwhile() {
+    let (address, first, port) = (OnceLock::new(), OnceLock::new(), free_port(17_500).to_string());
+    threads(2, move |rank| {
+        let worker = worker(&[("transports", "tcp"), ("tcp.port_range", if rank == 1 { &port } else { "any" })]);
+        if rank == 1 {
+            let long = worker.receive(1, vec![0_u8; 1 << 24]);
+            first.set(worker.address()).unwrap();
+            let group = meet(&worker, rank, 2, shared(&address)).unwrap();
+            assert_eq!(long.wait().unwrap().length, 1 << 24);
+            return group.barrier().wait().unwrap();
+        }
+        let listener = worker.listen("127.0.0.1:0").unwrap();
+        address.set(listener.address().to_string()).unwrap();
+        worker.connect(first.wait()).unwrap().send(1, vec![7_u8; 1 << 24]).wait().unwrap();
+        Group::host(&worker, listener, 2).unwrap().barrier().wait().unwrap();
     });
 }
 

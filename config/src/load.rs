@@ -39,9 +39,16 @@ impl Settings {
         Settings::default().overlay(system_file, variables(environment))
     }
 
+    /// Laneway's folder in the user's config folder, which need not exist.
+    #[doc(hidden)]
+    pub fn user_folder() -> Option<PathBuf> {
+        user_folder(&variables(std::env::vars_os()))
+    }
+
     /// Lays the files and the variables over these settings.
     pub(crate) fn overlay(mut self, system_file: &Path, variables: Variables) -> Result<Settings, Error> {
-        for usual in [Some(system_file.to_owned()), user_file(&variables)].into_iter().flatten() {
+        let user_file = user_folder(&variables).map(|folder| folder.join("laneway.toml"));
+        for usual in [Some(system_file.to_owned()), user_file].into_iter().flatten() {
             if usual.exists() {
                 self.apply_file(&usual)?;
             }
@@ -84,9 +91,9 @@ impl Settings {
     }
 }
 
-/// The user's file. A relative folder would depend on the working directory, so it counts as unset.
-fn user_file(variables: &Variables) -> Option<PathBuf> {
+/// A relative folder would depend on the working directory, so it counts as unset.
+fn user_folder(variables: &Variables) -> Option<PathBuf> {
     let folder = |name: &str| variables.get(OsStr::new(name)).map(PathBuf::from).filter(|path| path.is_absolute());
     let config = folder("XDG_CONFIG_HOME").or_else(|| Some(folder("HOME")?.join(".config")))?;
-    Some(config.join("laneway/laneway.toml"))
+    Some(config.join("laneway"))
 }

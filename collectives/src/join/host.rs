@@ -4,9 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway::{Endpoint, Incoming, Listener, Worker};
+use laneway::{Endpoint, Listener, Worker};
 
-use super::{ANSWER_TIME, Hello, MAGIC, Member, Roster, after, encode, until};
+use super::admission::Admission;
+use super::{ANSWER_TIME, HELLO_ROOM, Hello, Invitation, Member, Roster, after, encode, until};
 use crate::error::Report;
 use crate::{Error, ErrorKind, Result, error};
 
@@ -20,7 +21,6 @@ pub(super) fn draw_id() -> u64 {
 struct Gathering<'w> {
     members: Vec<Option<Member>>,
     guests: Vec<Endpoint<'w>>,
-    job: u64,
     /// When the first rank's time is up.
     deadline: Instant,
     fault: Option<Error>,
@@ -30,13 +30,24 @@ struct Gathering<'w> {
 pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize, job: u64) -> Result<Roster> {
     let deadline = after(worker.context().settings().join_timeout());
     let members = (0..size).map(|rank| (rank == 0).then(|| Member::of(worker))).collect();
-    let mut gathering = Gathering { members, guests: Vec::new(), job, deadline, fault: None };
+    let mut gathering = Gathering { members, guests: Vec::new(), deadline, fault: None };
+    let invitation = Invitation { address: worker.address().to_bytes(), tag: draw_id() };
+    let mut admission = Admission::new(worker.context().settings(), job, listener.address().port(), &invitation)?;
+    let receive = || worker.receive_library(invitation.tag, vec![0; HELLO_ROOM]);
+    let mut hello = receive();
     while gathering.guests.len() + 1 < size && !until(gathering.deadline).is_zero() {
-        match listener.try_next() {
-            Some(incoming) => gathering.admit(incoming),
-            None => drop(listener.ready().timeout(until(gathering.deadline)).wait()),
+        if hello.is_done() {
+            // A rank that died as it sent its hello counts as absent.
+            if let Ok(came) = std::mem::replace(&mut hello, receive()).wait() {
+                gathering.admit(worker.endpoint(came.source), &came.buffer[..came.length]);
+            }
+        } else if let Some(incoming) = listener.try_next() {
+            admission.answer(incoming);
+        } else {
+            worker.wait(Some(until(gathering.deadline)));
         }
     }
+    hello.cancel();
     let Gathering { members, guests, fault, .. } = gathering;
     let absent: Vec<_> = (0..size).filter(|&rank| members[rank].is_none()).collect();
     let roster = match fault {
@@ -44,9 +55,10 @@ pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize
         None if absent.is_empty() => Ok(Roster { id: draw_id(), members: members.into_iter().flatten().collect() }),
         None => {
             let text = format!(
-                "{} of {size} did not join at {} within `join_timeout`",
+                "{} of {size} did not join at {} within `join_timeout`{}",
                 error::list(&absent),
-                listener.address()
+                listener.address(),
+                admission.advice().map(|advice| format!("; {advice}")).unwrap_or_default()
             );
             Err(Error::new(ErrorKind::Absent, absent, text))
         }
@@ -67,12 +79,8 @@ pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize
 }
 
 impl<'w> Gathering<'w> {
-    fn admit(&mut self, incoming: Incoming<'w>) {
-        let hello = match self.read(incoming.private_data()) {
-            Ok(hello) => hello,
-            Err(why) => return drop(incoming.reject(why.as_bytes())),
-        };
-        let Ok(guest) = incoming.accept(&[]) else { return };
+    fn admit(&mut self, guest: Endpoint<'w>, hello: &[u8]) {
+        let Ok(hello) = postcard::from_bytes::<Hello>(hello) else { return guest.abort() };
         let (rank, size) = (hello.rank, self.members.len());
         self.guests.push(guest);
         self.deadline = self.deadline.min(after(hello.patience));
@@ -86,21 +94,5 @@ impl<'w> Gathering<'w> {
         };
         self.fault.get_or_insert(fault);
         self.deadline = self.deadline.min(after(LAST_CALL));
-    }
-
-    /// A stranger is turned away, and does the others no harm.
-    fn read(&self, bytes: &[u8]) -> Result<Hello, String> {
-        let ([magic @ .., ours], stranger) = (MAGIC, || "this address is for the ranks of a group".to_string());
-        let (theirs, body) = bytes.strip_prefix(&magic).and_then(<[u8]>::split_first).ok_or_else(stranger)?;
-        if *theirs != ours {
-            return Err(format!(
-                "rank 0 has version {ours} of the collectives' protocol, and this rank version {theirs}"
-            ));
-        }
-        let hello: Hello = postcard::from_bytes(body).map_err(|_| stranger())?;
-        if hello.job != self.job {
-            return Err("another job meets at this address; set `join_address` to a free one".into());
-        }
-        Ok(hello)
     }
 }

@@ -1,32 +1,45 @@
-//! Forming a group from one address. Each rank dials rank 0 and says who it is; rank 0 answers with the roster.
+//! Forming a group from one address. Each rank dials rank 0 for an invitation, which only the job can get. It then
+//! connects to the worker that this names and says who it is, and rank 0 answers with the roster.
 
+mod admission;
 mod cpus;
 mod form;
 mod guest;
 mod host;
+mod key;
 mod launcher;
+mod local;
 
 use std::time::{Duration, Instant};
 
 use cpus::Cpus;
 use laneway::{Address, Listener, Worker};
 use launcher::Launch;
+use rustix::io::retry_on_intr;
+use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Group, Result};
+use crate::{Error, ErrorKind, Group, Result};
 
 /// The most ranks in a group.
 const MOST_RANKS: usize = 1 << 16;
-/// Begins a hello. Its last byte is the version of all that ranks say to each other, schedules included.
-const MAGIC: [u8; 4] = *b"LWg\x01";
+/// Begins the private data of a dial, and of its answer. Its last byte is the version of all that ranks say to each other, schedules included.
+const MAGIC: [u8; 4] = *b"LWg\x02";
 /// How long after the last rank's time is up rank 0's answer may take.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 
-/// A rank's private data as it dials.
+/// The most bytes in a hello.
+const HELLO_ROOM: usize = 8192;
+
+/// Where to send a hello. Rank 0's address holds its secret, so whoever has this is admitted.
+#[derive(Serialize, Deserialize)]
+struct Invitation {
+    address: Vec<u8>,
+    tag: u64,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Hello {
-    /// Tells apart two launches that were given the same port.
-    job: u64,
     rank: usize,
     size: usize,
     /// How much longer it will wait.
@@ -40,7 +53,7 @@ struct Member {
     cpus: Cpus,
 }
 
-/// It goes on the stream of each connection to the listener, in a `Result`, after that's length in eight bytes.
+/// It goes on the stream of each connection that brought a hello, in a `Result`, after that's length in eight bytes.
 #[derive(Serialize, Deserialize)]
 struct Roster {
     id: u64,
@@ -57,7 +70,8 @@ impl<'w> Group<'w> {
     /// Joins the `size` ranks that meet at `address`, a `host:port` on which rank 0 listens.
     ///
     /// They may start in any order. It blocks until all have come, or fails after the setting `join_timeout` and names
-    /// those that have not.
+    /// those that have not. Only the same user on one host is admitted, and the holders of the job's key: the setting
+    /// `shared_key`, or else a file that Laneway keeps in the user's config folder.
     pub fn join(worker: &'w Worker, address: &str, rank: usize, size: usize) -> Result<Group<'w>> {
         Group::launch(worker, &Launch { address: address.into(), rank, size, job: 0 })
     }
@@ -110,6 +124,14 @@ fn after(limit: Duration) -> Instant {
 
 fn until(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now())
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // So few bytes come whole.
+    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .map_err(|cause| Error::new(ErrorKind::Failed, [], format_args!("cannot draw random bytes: {cause}")))?;
+    Ok(bytes)
 }
 
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
