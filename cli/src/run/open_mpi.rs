@@ -34,7 +34,7 @@ pub fn variables(laneway: &str, command: &[OsString]) -> Vec<(&'static str, Stri
     variables
 }
 
-/// Finds a rank's program where Open MPI 4 would have, had it no fork agent: by `--path`, `PATH` and the working directory.
+/// Finds a rank's program as Open MPI 4 does without a fork agent: by `--path`, `PATH` and the working directory.
 pub fn find_rank(program: &OsStr) -> Option<PathBuf> {
     find_program(program, &[folders("OMPI_exec_path"), folders("PATH"), vec![".".into()]].concat())
 }

@@ -23,7 +23,8 @@ use crate::{Error, ErrorKind, Group, Result};
 
 /// The most ranks in a group.
 const MOST_RANKS: usize = 1 << 16;
-/// Begins the private data of a dial, and of its answer. Its last byte is the version of all that ranks say to each other, schedules included.
+/// Begins the private data of a dial, and of its answer. Its last byte is the version of all that ranks say to each
+/// other, schedules included.
 const MAGIC: [u8; 4] = *b"LWg\x02";
 /// How long after the last rank's time is up rank 0's answer may take.
 const ANSWER_TIME: Duration = Duration::from_secs(5);

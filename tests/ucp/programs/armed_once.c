@@ -49,12 +49,12 @@ static void pass(ucp_tag_t tag) {
 }
 
 int main(void) {
-    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP};
+    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP};
     ucp_worker_params_t none = {0};
     ucp_context_h context;
     ucp_address_t *address;
     size_t length;
-    CHECK(ucp_init(&features, NULL, &context) == UCS_OK);
+    CHECK(ucp_init(&wanted, NULL, &context) == UCS_OK);
     CHECK(ucp_worker_create(context, &none, &sender) == UCS_OK);
     CHECK(ucp_worker_create(context, &none, &receiver) == UCS_OK);
     CHECK(ucp_worker_get_efd(receiver, &descriptor.fd) == UCS_OK);

@@ -27,7 +27,7 @@ impl Real {
     fn get(&self) -> Option<NonNull<c_void>> {
         NonNull::new(self.address.load(Ordering::Acquire)).or_else(|| {
             let file = loaded_libucs()?;
-            // SAFETY: both texts end in a zero, and nothing new is loaded. The handle stays open, and so the address valid.
+            // SAFETY: both texts end in a zero, and nothing new is loaded. The library is never closed.
             let address = unsafe {
                 let library = NonNull::new(libc::dlopen(file.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
                 libc::dlsym(library.as_ptr(), self.name.as_ptr())

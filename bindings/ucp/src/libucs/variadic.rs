@@ -83,7 +83,8 @@ impl VaList {
     }
 }
 
-// SAFETY: it keeps the calling convention: the stack stays aligned, and it is restored with the frame and link registers.
+// SAFETY: it keeps the calling convention: the stack stays aligned, and is restored with the frame and link
+// registers.
 #[cfg(target_arch = "aarch64")]
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
