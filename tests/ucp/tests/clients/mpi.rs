@@ -15,7 +15,8 @@ fn mpi4py(launcher: &str, left_out: &str, passing_on_ucx: usize) {
             let after = text.split(mark).skip(1);
             after.filter_map(|rest| rest.split([' ', ')']).next()?.parse().ok()).collect::<Vec<usize>>()
         };
-        let (ran, skipped) = (numbers("Ran "), numbers("OK (skipped="));
+        // The other rank's output may come between the `OK` and this.
+        let (ran, skipped) = (numbers("Ran "), numbers("(skipped="));
         assert!(ran.len() == 2 && skipped.len() == 2, "{text}");
         assert!(ran[0] - skipped[0].min(skipped[1]) >= passing_on_ucx, "ran {ran:?}, skipped {skipped:?}");
     }
