@@ -16,6 +16,7 @@ mod deprecated;
 mod endpoint;
 mod envelope;
 mod generic;
+mod libucs;
 mod listener;
 mod log;
 mod memory;

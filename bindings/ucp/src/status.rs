@@ -28,7 +28,11 @@ impl From<Error> for Failure {
             Error::Settings(_) | Error::Invalid(_) => UCS_ERR_INVALID_PARAM,
             Error::Malformed(_) | Error::Denied(_) => UCS_ERR_INVALID_ADDR,
             Error::Unreachable(_) | Error::NoRoute(_) => UCS_ERR_UNREACHABLE,
-            Error::PeerLost(_) => UCS_ERR_CONNECTION_RESET,
+            // A peer that closes by force looks the same, and UCXX closes no other way.
+            Error::PeerLost(_) => {
+                tracing::info!(target: "laneway", "{error}");
+                return Failure(UCS_ERR_CONNECTION_RESET);
+            }
             // These are events in the life of a correct program, and their statuses say it all.
             Error::Rejected(_) => return Failure(UCS_ERR_REJECTED),
             Error::PeerClosed => return Failure(UCS_ERR_CONNECTION_RESET),

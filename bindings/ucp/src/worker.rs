@@ -96,8 +96,8 @@ impl Worker {
     #[inline(always)]
     pub fn progress(&'static self) -> bool {
         let _entered = self.enter();
-        self.wakeup.stir_others();
-        self.inner.progress_with_reports(
+        let was_armed = self.wakeup.stir_others();
+        let moved = self.inner.progress_with_reports(
             #[inline(always)]
             |message| self.on_active_message(message),
             #[inline(always)]
@@ -106,7 +106,11 @@ impl Worker {
                 // SAFETY: every token is a request's, and is reported once.
                 unsafe { Request::from_token(token) }.complete(Ending::of(outcome));
             },
-        )
+        );
+        if was_armed {
+            self.stay_armed(moved);
+        }
+        moved
     }
 
     /// Whether a callback or a handler waits for its turn.

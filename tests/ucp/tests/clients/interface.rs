@@ -20,12 +20,13 @@ fn every_size_offset_and_constant_is_that_of_the_headers() {
 #[ignore = "needs UCX's headers"]
 fn the_library_has_ucxs_name_and_exports_its_public_functions_and_nothing_else() {
     let names = |script| shell(60, &[], script).lines().map(String::from).collect::<BTreeSet<_>>();
-    let declared = names(
+    let mut declared = names(
         r#"echo '#include <ucp/api/device/ucp_host.h>' >host.c
         build "$OMPI" -include ucp/api/ucp.h -fsyntax-only -aux-info declared host.c
         grep '/ucp/api/.* extern ' declared | grep -o 'ucp_[a-z0-9_]* (' | tr -d ' ('"#,
     );
     assert!(declared.contains("ucp_tag_send_nbx"));
+    declared.extend(["ucs_log_dispatch", "ucs_status_string"].map(String::from));
     assert_eq!(names(r#"nm --dynamic --defined-only --format=just-symbols "$BUILD/libucp.so""#), declared);
 
     let linking = shell(60, &[], r#"readelf --dynamic "$BUILD/libucp.so""#);
