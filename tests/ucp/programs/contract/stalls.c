@@ -1,8 +1,8 @@
 /* What ends on UCX without the peer's help, which clients count on. */
 #include "rig.h"
 
-/* MPI_Finalize closes so. */
-CASE(a_close_does_not_wait_for_a_send_that_nobody_receives) {
+/* MPI_Finalize closes so. UCX leaks the send's request, which the rig does not allow. */
+LANEWAY_CASE(a_close_does_not_wait_for_a_send_that_nobody_receives) {
     ucp_ep_h second = join(sender, receiver);
     void *unmatched = ucp_tag_send_nbx(second, source, LARGE, 1, &plain);
     OK(finish(ucp_ep_close_nbx(second, &plain)));
