@@ -102,9 +102,10 @@ impl Worker {
             |message| self.on_active_message(message),
             #[inline(always)]
             |token, outcome| {
+                let ending = Ending::of(outcome);
                 self.handle_due();
                 // SAFETY: every token is a request's, and is reported once.
-                unsafe { Request::from_token(token) }.complete(Ending::of(outcome));
+                unsafe { Request::from_token(token) }.complete(ending);
             },
         );
         if was_armed {

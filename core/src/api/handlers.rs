@@ -58,11 +58,11 @@ struct Running<'w> {
     handler: Option<Handler>,
 }
 
-impl Running<'_> {
+impl<'w> Running<'w> {
     #[inline(always)]
-    fn call(&mut self, arrival: Box<Arrival>) {
+    fn call(&mut self, message: Message<'w>) {
         if let Some(handler) = &mut self.handler {
-            handler(self.worker, self.worker.hand_over(arrival));
+            handler(self.worker, message);
         }
     }
 }
@@ -112,7 +112,7 @@ impl Worker {
                 && let Some((_, arrival)) = inbox.backlog.pop_front()
             {
                 drop(inboxes);
-                running.call(arrival);
+                running.call(self.hand_over(arrival));
             }
         }
     }
@@ -132,14 +132,12 @@ impl Worker {
             return inbox.backlog.push_back((self.handlers.change(), arrival));
         };
         drop(inboxes);
-        let (changes, mut arrival) = (self.handlers.changes.get(), arrival);
-        loop {
-            running.call(arrival);
-            if *due == 0 || self.handlers.changes.get() != changes {
-                return;
-            }
-            let Some(next) = self.engine().next_active(id) else { return };
-            (arrival, *due) = (next, *due - 1);
+        let changes = self.handlers.changes.get();
+        running.call(self.hand_over(arrival));
+        while *due > 0 && self.handlers.changes.get() == changes {
+            let Some(next) = self.engine().next_active(|next| next == id) else { return };
+            *due -= 1;
+            running.call(Message::new(self, next));
         }
     }
 }

@@ -151,13 +151,13 @@ impl Worker {
     /// Runs the upcalls that are due, with each active message going to the handler of its id.
     #[inline(never)]
     pub(super) fn run_upcalls(&self) {
-        self.dispatch(|arrival, due| self.handle_active(arrival, due), |key, token| self.keep_report(key, token));
+        self.dispatch(|arrival, due| self.handle_active(arrival, due), |key, token, _| self.keep_report(key, token));
     }
 
     /// The same, with one handler for every active message.
     #[inline(always)]
     pub(super) fn run_upcalls_with<'w>(&'w self, mut handler: impl FnMut(Message<'w>)) {
-        self.dispatch(|arrival, _| handler(self.hand_over(arrival)), |key, token| self.keep_report(key, token));
+        self.dispatch(|arrival, _| handler(self.hand_over(arrival)), |key, token, _| self.keep_report(key, token));
     }
 
     /// The same, and with one function for every token.
@@ -169,11 +169,25 @@ impl Worker {
     ) {
         self.dispatch(
             #[inline(always)]
-            |arrival, _| handler(self.hand_over(arrival)),
+            |arrival, due| {
+                let mut message = self.hand_over(arrival);
+                loop {
+                    handler(message);
+                    let Some(next) = self.engine().next_active(|_| *due > 0) else { return };
+                    (message, *due) = (Message::new(self, next), *due - 1);
+                }
+            },
             #[inline(always)]
-            |key, token| {
-                let ended = self.engine().collect(key);
-                report(token, outcome((), ended));
+            |mut key, mut token, due| {
+                let mut engine = self.engine();
+                loop {
+                    let ended = engine.collect(key);
+                    drop(engine);
+                    report(token, outcome((), ended));
+                    engine = self.engine();
+                    let Some(next) = (*due > 0).then(|| engine.next_report()).flatten() else { return };
+                    ((key, token), *due) = (next, *due - 1);
+                }
             },
         );
     }
@@ -191,7 +205,7 @@ impl Worker {
     fn dispatch(
         &self,
         mut active: impl FnMut(Box<Arrival>, &mut usize),
-        mut report: impl FnMut(RequestKey, NonZeroU64),
+        mut report: impl FnMut(RequestKey, NonZeroU64, &mut usize),
     ) {
         let nesting = Nesting(&self.is_in_upcall, self.is_in_upcall.replace(true));
         if nesting.1 {
@@ -205,7 +219,7 @@ impl Worker {
     fn dispatch_nested(
         &self,
         active: &mut dyn FnMut(Box<Arrival>, &mut usize),
-        report: &mut dyn FnMut(RequestKey, NonZeroU64),
+        report: &mut dyn FnMut(RequestKey, NonZeroU64, &mut usize),
     ) {
         stacker::maybe_grow(STACK_FOR_A_CALLBACK, STACK_SEGMENT, || self.dispatch_here(active, report));
     }
@@ -214,7 +228,7 @@ impl Worker {
     fn dispatch_here(
         &self,
         mut active: impl FnMut(Box<Arrival>, &mut usize),
-        mut report: impl FnMut(RequestKey, NonZeroU64),
+        mut report: impl FnMut(RequestKey, NonZeroU64, &mut usize),
     ) {
         if self.mailbox.has_mail() {
             self.mailbox.deliver(Some(self));
@@ -230,7 +244,7 @@ impl Worker {
             due -= 1;
             let upcall = self.engine().next_upcall();
             match upcall {
-                Some(Upcall::Report(key, token)) => report(key, token),
+                Some(Upcall::Report(key, token)) => report(key, token, &mut due),
                 Some(Upcall::Active(arrival)) => active(arrival, &mut due),
                 Some(Upcall::Ended(key)) => self.tell_watcher(key),
                 None => return,

@@ -33,20 +33,34 @@ pub(super) struct Upcalls {
 }
 
 impl Upcalls {
+    /// With the growth out of line, the compiler inlines the rest.
+    #[inline(always)]
+    fn push(&mut self, upcall: Upcall) {
+        #[cold]
+        #[inline(never)]
+        fn grow(queue: &mut VecDeque<Entry>) {
+            queue.reserve(1);
+        }
+        while self.queue.len() == self.queue.capacity() {
+            grow(&mut self.queue);
+        }
+        self.queue.push_back(Entry::Ready(upcall));
+    }
+
     #[inline(always)]
     pub fn push_report(&mut self, key: RequestKey, token: NonZeroU64) {
-        self.queue.push_back(Entry::Ready(Upcall::Report(key, token)));
+        self.push(Upcall::Report(key, token));
     }
 
     pub fn push_ended(&mut self, key: RequestKey) {
         self.calls += 1;
-        self.queue.push_back(Entry::Ready(Upcall::Ended(key)));
+        self.push(Upcall::Ended(key));
     }
 
     #[inline(always)]
     pub fn push_active(&mut self, arrival: Box<Arrival>) {
         self.calls += 1;
-        self.queue.push_back(Entry::Ready(Upcall::Active(arrival)));
+        self.push(Upcall::Active(arrival));
     }
 }
 
@@ -114,18 +128,16 @@ impl Engine {
         self.requests.upcalls.queue = queue;
     }
 
-    /// The oldest upcall, if it is an active message with this id. It counts against the cap until it is handed over.
+    /// The oldest upcall, handed over, if it is an active message with a wanted id.
     #[inline(always)]
-    pub fn next_active(&mut self, id: u64) -> Option<Box<Arrival>> {
+    pub fn next_active(&mut self, is_wanted: impl FnOnce(u64) -> bool) -> Option<Box<Arrival>> {
         let upcalls = &mut self.requests.upcalls;
-        if !matches!(upcalls.queue.front(), Some(Entry::Ready(Upcall::Active(arrival))) if arrival.word == id) {
+        if !matches!(upcalls.queue.front(), Some(Entry::Ready(Upcall::Active(arrival))) if is_wanted(arrival.word)) {
             return None;
         }
         upcalls.calls -= 1;
-        match upcalls.queue.pop_front() {
-            Some(Entry::Ready(Upcall::Active(arrival))) => Some(arrival),
-            _ => None,
-        }
+        let Some(Entry::Ready(Upcall::Active(arrival))) = upcalls.queue.pop_front() else { return None };
+        Some(self.hand_over_active(arrival))
     }
 
     /// The oldest upcall, if it is a report.
