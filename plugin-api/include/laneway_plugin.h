@@ -504,7 +504,8 @@ typedef struct lwp_table {
 
     /*
      * Maps the memory that a peer's key names, with no help from that peer. The mapping stays safe to touch whatever
-     * the peer does later.
+     * the peer does later. It may be read-only if the key allows neither writes nor atomics, and a key with no rights
+     * may map nothing.
      */
     lwp_status (*map)(lwp_handle domain, const lwp_key *key, lwp_span *memory);
 

@@ -80,7 +80,8 @@ pub trait Domain: Sized + Send + Sync + 'static {
     fn deregister(&self, registration: u64) {}
 
     /// Maps the memory that a peer's key names, with no help from that peer. The mapping stays safe to touch
-    /// whatever the peer does later.
+    /// whatever the peer does later. It may be read-only if the key allows neither writes nor atomics, and a key with no
+    /// rights may map nothing.
     fn map(&self, key: &Key) -> Result<Span> {
         Err(Error::unsupported())
     }

@@ -8,7 +8,7 @@ use laneway_plugin_api::{
 };
 
 use crate::port::MemoryPort;
-use crate::region::{self, Regions};
+use crate::region::Regions;
 use crate::{offer, ring, setup};
 
 const POLL_NS: u32 = 5;
@@ -81,8 +81,8 @@ impl Domain for Memory {
         self.regions.free(memory);
     }
 
-    unsafe fn register(&self, memory: Span, _: &Pointer, _: u32) -> Result<Registration> {
-        self.regions.register(memory)
+    unsafe fn register(&self, memory: Span, _: &Pointer, access: u32) -> Result<Registration> {
+        self.regions.register(memory, access)
     }
 
     fn deregister(&self, registration: u64) {
@@ -90,10 +90,10 @@ impl Domain for Memory {
     }
 
     fn map(&self, key: &Key) -> Result<Span> {
-        region::open(key).map(|(mapping, length)| self.regions.keep(mapping, length))
+        self.regions.map(key)
     }
 
     unsafe fn unmap(&self, memory: Span) {
-        self.regions.forget(memory);
+        self.regions.unmap(memory);
     }
 }

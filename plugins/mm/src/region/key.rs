@@ -1,0 +1,96 @@
+//! A region's key, and what a peer does with it.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use laneway_plugin_api::{Code, Error, Key, Result};
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::extent::{Extent, FREED, Word};
+use super::files::{LONGEST, file_name};
+use crate::memory::Mapping;
+use crate::system::{boot, decode, encode, failed};
+
+const KEY_VERSION: u64 = 2;
+
+pub struct RegionKey {
+    pub pid: u64,
+    pub descriptor: u64,
+    /// The unguessable part of the file's name.
+    pub name: u64,
+    pub extent: Extent,
+    pub is_writable: bool,
+    /// Never zero. The owner keeps it after the region's bytes for as long as the key is good.
+    pub secret: u64,
+}
+
+impl RegionKey {
+    pub fn encode(&self) -> Key {
+        let RegionKey { pid, descriptor, name, extent: Extent { offset, length }, is_writable, secret } = *self;
+        let words = [KEY_VERSION, boot(), pid, descriptor, name, offset, length, is_writable.into(), secret];
+        Key::new(&encode(&words)).unwrap_or(Key::EMPTY)
+    }
+
+    pub fn decode(key: &Key) -> Result<RegionKey> {
+        let damaged = || Code::Invalid.because("the key is cut short or damaged");
+        if key.as_bytes().is_empty() {
+            return Err(Code::Denied.because("the memory's owner gives peers no right to it"));
+        }
+        let (version, words) = key.as_bytes().split_first_chunk().ok_or_else(damaged)?;
+        let version = u64::from_le_bytes(*version);
+        if version != KEY_VERSION {
+            let text = format!("the key has mm version {version} and this side {KEY_VERSION}; run one release on both");
+            return Err(Code::Invalid.because(text));
+        }
+        let [host, pid, descriptor, name, offset, length, writes, secret] = decode(words).ok_or_else(damaged)?;
+        if host != boot() {
+            return Err(Code::Unreachable.because("the key is from another host"));
+        }
+        if offset >= LONGEST || length >= LONGEST || writes > 1 || secret == 0 {
+            return Err(damaged());
+        }
+        Ok(RegionKey { pid, descriptor, name, extent: Extent { offset, length }, is_writable: writes == 1, secret })
+    }
+
+    pub fn map(&self) -> Result<Mapping> {
+        let file = self.open(if self.is_writable { OFlags::RDWR } else { OFlags::RDONLY })?;
+        let secret = self
+            .extent
+            .hold(file.as_fd())
+            .and_then(|()| self.extent.read(file.as_fd(), Word::secret_for(self.is_writable)));
+        if secret.map_err(|errno| failed("hold a peer's memory", errno))? != self.secret {
+            return Err(stale());
+        }
+        Mapping::part(file, self.extent.offset, self.extent.length.max(1) as usize, self.is_writable)
+    }
+
+    /// Follows the end of a mapping. If the owner has freed the region meanwhile, it had to leave the memory.
+    pub fn reclaim_if_freed(&self) {
+        let Ok(file) = self.open(OFlags::RDWR) else { return };
+        if self.extent.read(file.as_fd(), Word::State) == Ok(FREED) {
+            self.extent.reclaim(file.as_fd());
+        }
+    }
+
+    fn open(&self, rights: OFlags) -> Result<OwnedFd> {
+        let refused = |errno| match errno {
+            Errno::NOENT | Errno::SRCH => stale(),
+            Errno::ACCESS | Errno::PERM => Code::Unreachable
+                .because("the memory's owner is not dumpable, is another user, or is in another user namespace"),
+            _ => failed("open a peer's memory", errno),
+        };
+        // The number may by now stand for a device or a pipe, so it is identified before it is really opened.
+        let theirs = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
+        let handle = fs::open(theirs, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(refused)?;
+        let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
+        let target = fs::readlink(&path, Vec::new()).map_err(refused)?;
+        if target.as_bytes() != format!("/memfd:{} (deleted)", file_name(self.name)).as_bytes() {
+            return Err(stale());
+        }
+        fs::open(&path, rights | OFlags::CLOEXEC, Mode::empty()).map_err(refused)
+    }
+}
+
+fn stale() -> Error {
+    Code::Denied.because("the key is revoked, or its owner has exited or is in another pid namespace")
+}
