@@ -99,7 +99,7 @@ impl Link {
     /// Makes sure that the peer looks at what this side has just published.
     ///
     /// With no fence here, this may miss a flag that the peer is just setting while the peer misses the news. The peer
-    /// makes up for that by looking once more a little later.
+    /// makes up for that by looking again, for as long as the link lasts.
     #[inline(always)]
     pub fn notify(&self) {
         compiler_fence(SeqCst);

@@ -66,13 +66,18 @@ fn pair() -> [Port; 2] {
     let (mut ports, start) = ([sender, receiver], Instant::now());
     loop {
         ports.iter_mut().for_each(|port| drop(frames(port, true)));
-        if ports.iter_mut().all(|port| port.arm() == Ok(Armed::Asleep(None))) && !ports.iter().any(is_woken) {
+        if ports.iter_mut().all(rests) && !ports.iter().any(is_woken) {
             ports.iter_mut().for_each(|port| drop(frames(port, true)));
             return ports;
         }
         assert!(start.elapsed() < Duration::from_secs(30), "the ports never come to rest");
         std::thread::sleep(Duration::from_micros(300));
     }
+}
+
+/// Arms a port, and tells whether it has nothing to look at for a long time.
+fn rests(port: &mut Port) -> bool {
+    matches!(port.arm(), Ok(Armed::Asleep(limit)) if limit.is_none_or(|limit| limit > Duration::from_secs(1)))
 }
 
 /// Has a port poll its link directly, as any call on a transfer does.
@@ -223,7 +228,7 @@ fn a_writer_that_sleeps_for_room_is_woken_when_there_is_some() {
 #[test]
 fn a_frame_on_an_unwatched_link_rings_the_bell_and_wakes_the_reader() {
     check(|| {
-        let sleeps = |port: &mut Port| frames(port, false).is_empty() && port.arm() == Ok(Armed::Asleep(None));
+        let sleeps = |port: &mut Port| frames(port, false).is_empty() && matches!(port.arm(), Ok(Armed::Asleep(_)));
         let (_sender, (is_asleep, receiver)) = race(pair(), |port| send(port, 0), sleeps);
         assert!(!is_asleep || is_woken(&receiver));
     });

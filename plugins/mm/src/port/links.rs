@@ -1,9 +1,8 @@
 //! A port's links, and which of them it polls.
 //!
 //! A link is watched, and polled directly, from when something happens on it until it falls idle or the port sleeps.
-//! The peer of any other link rings the port's bell.
+//! The peer of any other link rings the port's bell, unless it has missed the change: see [`Rechecks`].
 
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -12,6 +11,7 @@ use laneway_plugin_api::abi::MAX_LINKS;
 use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
 use slab::Slab;
 
+use super::rechecks::Rechecks;
 use crate::atomic::fence;
 use crate::bell::{self, Bell};
 use crate::link::{Link, ended};
@@ -20,8 +20,6 @@ use crate::peer::Peer;
 use crate::segment::Segment;
 use crate::setup::Host;
 
-/// A store that a peer has issued is visible after this long, with or without a fence.
-const SETTLED: Duration = Duration::from_micros(500);
 /// Up to this many idle links cost a poll so little that they are watched for longer.
 const FEW: usize = 4;
 const IDLE_AMONG_FEW: Duration = Duration::from_millis(100);
@@ -34,8 +32,7 @@ pub struct Links {
     finished: Vec<LinkId>,
     pub bell: Bell,
     bell_file: OwnedFd,
-    /// Links that need one more look, and when, because their peers may have missed that they are unwatched.
-    settling: VecDeque<(Instant, LinkId)>,
+    rechecks: Rechecks,
     idle_checked_at: Instant,
     workshop: Workshop,
 }
@@ -49,7 +46,7 @@ impl Links {
             finished: Vec::new(),
             bell,
             bell_file,
-            settling: VecDeque::new(),
+            rechecks: Rechecks::default(),
             idle_checked_at: Instant::now(),
             workshop: Workshop::default(),
         })
@@ -172,25 +169,29 @@ impl Links {
             if link.is_due() {
                 link.set_watched(true);
             } else {
-                self.settling.push_back((Instant::now() + SETTLED, id));
+                self.rechecks.add(id, Instant::now());
             }
             link.watched
         });
     }
 
-    /// Takes the last look at links that have been unwatched for long enough.
-    pub fn settle(&mut self, now: Instant) {
-        while let Some(&(_, id)) = self.settling.front().filter(|(at, _)| *at <= now) {
-            self.settling.pop_front();
+    /// Looks again at unwatched links whose turn has come, and watches those that have something to do.
+    pub fn recheck(&mut self, now: Instant) {
+        while let Some(id) = self.rechecks.next_link(now) {
             if self.find(id).is_some_and(|link| link.is_due()) {
                 self.watch(id);
             }
         }
+        if self.rechecks.start_sweep(now) {
+            for (id, link) in self.all.iter_mut().filter(|(_, link)| link.is_due()) {
+                watch(link, id as LinkId, &mut self.watched);
+            }
+        }
     }
 
-    /// When [`Links::settle`] is next due.
+    /// When [`Links::recheck`] is next due.
     pub fn deadline(&self) -> Option<Instant> {
-        self.settling.front().map(|&(at, _)| at)
+        self.rechecks.deadline().filter(|_| !self.all.is_empty())
     }
 
     /// Ends a forked child's copy of every link.

@@ -1,6 +1,7 @@
 //! A worker's port: polling and sleeping.
 
 mod links;
+mod rechecks;
 mod transport;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -83,7 +84,7 @@ impl MemoryPort {
             self.links.bell.wake_up();
             self.check_descriptors(now);
             self.redial(now);
-            self.links.settle(now);
+            self.links.recheck(now);
             self.links.unwatch_idle(now);
             self.shrink(now);
         }
@@ -169,7 +170,7 @@ impl Port for MemoryPort {
         self.forget_unblocked();
         let has_room = self.blocked.iter().any(|&id| self.links.find(id).is_some_and(|link| !link.writer.may_sleep()));
         let now = Instant::now();
-        self.links.settle(now);
+        self.links.recheck(now);
         if has_room || self.links.need_care() || !self.links.unwatch_all() || !self.links.bell.fall_asleep() {
             return Armed::Busy;
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Code, Head, Posted};
 
-use crate::rig::{PATIENCE, Side, isolated, link_mappings, linked, new_mappings, pattern, span};
+use crate::rig::{PATIENCE, Side, is_long, isolated, link_mappings, linked, new_mappings, pattern, span};
 
 fn mixed_length(index: u64) -> usize {
     let mut random = fastrand::Rng::with_seed(index);
@@ -90,7 +90,7 @@ fn an_idle_link_gives_its_memory_back_and_can_grow_again() {
                 far.poll(true);
             }
         }
-        near.fall_asleep(|limit| limit.is_none());
+        near.fall_asleep(is_long);
     });
 }
 
@@ -132,7 +132,7 @@ fn a_frame_on_an_unwatched_link_is_found_without_a_thorough_poll() {
     let (mut near, mut far) = (Side::new(), Side::new());
     let links: Vec<_> = (0..70).map(|_| near.connect(far.port.address())).collect();
     far.until(|side| side.up.len() == links.len());
-    far.fall_asleep(|limit| limit.is_none());
+    far.fall_asleep(is_long);
     far.poll(true);
     near.poll(true);
     for link in links {
@@ -140,6 +140,19 @@ fn a_frame_on_an_unwatched_link_is_found_without_a_thorough_poll() {
         assert_eq!(far.poll(false), 1);
         assert_eq!(far.receive().0, Head(link.into(), 0));
     }
+}
+
+#[test]
+fn a_frame_that_rang_no_bell_is_found_however_late_it_shows() {
+    isolated(|| {
+        let ((mut near, mut far), mappings) = new_mappings(Side::pair);
+        far.fall_asleep(is_long);
+        // SAFETY: this is the accepting side's flag `unwatched`, in a live mapping. The sender now misses it.
+        unsafe { ((mappings[0] + 4096) as *mut u64).write_volatile(0) };
+        near.send(0, Head(1, 0), b"late");
+        assert_eq!(far.poll(true), 0);
+        assert_eq!(far.receive().1, b"late");
+    });
 }
 
 #[test]

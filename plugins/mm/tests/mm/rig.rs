@@ -191,6 +191,11 @@ impl Side {
     }
 }
 
+/// Whether a port that may sleep for so long has nothing left to tidy up.
+pub fn is_long(limit: Option<Duration>) -> bool {
+    limit.is_none_or(|limit| limit > Duration::from_secs(1))
+}
+
 pub fn fork(body: impl FnOnce(&mut Line)) -> Child {
     // The plugin's one-time set-up must not be caught halfway in another test's thread.
     drop(Side::new());
