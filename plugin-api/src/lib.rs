@@ -16,6 +16,7 @@ mod export;
 pub mod host;
 mod logging;
 mod settings;
+mod spare;
 mod traits;
 
 pub use abi::{
@@ -29,4 +30,6 @@ pub use logging::log;
 #[doc(hidden)]
 pub use settings::Value;
 pub use settings::{Setting, SettingKind, Values};
+#[doc(hidden)]
+pub use spare::SpareDescriptor;
 pub use traits::{Armed, Domain, MemoryEngine, Port, Posted, Transport};

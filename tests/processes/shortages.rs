@@ -1,5 +1,8 @@
 //! Resources that run out. Each shortage is an error that names it or a slower route, and passes when it does.
 
+use std::fs::File;
+use std::time::Duration;
+
 use laneway::{Access, Endpoint, Result, Worker};
 use laneway_testing::finish;
 use laneway_testing::pair::{DEADLINE, pattern, settings, step_until, worker};
@@ -40,6 +43,59 @@ fn running_out_of_descriptors_at_any_step_is_a_clear_error() {
         assert!((8..24).contains(&successes), "{successes} succeeded");
         peer.line.say(b"exit");
         peer.join();
+    });
+}
+
+#[test]
+fn a_server_that_is_out_of_descriptors_refuses_clients_says_so_once_and_recovers() {
+    alone(|| {
+        for transport in [MM, TCP] {
+            let (mut server, address) = spawn(transport, |worker, line| {
+                let listener = worker.listen("127.0.0.1:0").unwrap();
+                worker.wait(Some(Duration::ZERO));
+                take_warnings();
+                with_limit(libc::RLIMIT_NOFILE, 256, || {
+                    let _hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+                    line.say(listener.address().to_string().as_bytes());
+                    serve_and_hear(worker, line);
+                });
+                // A listener is tcp's, whichever transport carries the data.
+                let warnings = take_warnings();
+                assert_eq!(warnings.len(), if transport == MM { 2 } else { 1 }, "{warnings:?}");
+                warnings.iter().for_each(|warning| assert_says(warning, &["refused", "ulimit -n"]));
+                line.say(b"there is room");
+                answer_all(worker, line);
+            });
+            let listener = String::from_utf8(server.line.hear()).unwrap();
+            for _ in 0..3 {
+                let ours = worker(transport);
+                let dialled = end(ours.dial(&listener, &[]).unwrap().connected()).unwrap_err().error;
+                for error in [ask(&ours, &address).unwrap_err(), dialled] {
+                    assert_says(error, &["refuse", "out of descriptors", "ulimit -n"]);
+                }
+            }
+            server.line.say(b"make room");
+            server.line.hear();
+            ask(&worker(transport), &address).unwrap();
+            server.line.say(b"exit");
+            server.join();
+        }
+    });
+}
+
+#[test]
+fn allocated_regions_leave_the_program_its_descriptors() {
+    alone(|| {
+        with_limit(libc::RLIMIT_NOFILE, 256, || {
+            let ours = worker(&[]);
+            let (context, before) = (ours.context(), open_descriptors());
+            let regions: Vec<_> = (0..2000).map(|_| context.allocate(4096, Access::ALL).unwrap()).collect();
+            let remotes: Vec<_> = regions.iter().map(|region| context.open_remote(&region.key()).unwrap()).collect();
+            assert!(remotes.iter().all(|remote| remote.mapped().is_some()));
+            assert!(open_descriptors() <= before + 16);
+            drop(regions);
+            assert_eq!(open_descriptors(), before);
+        });
     });
 }
 

@@ -1,10 +1,11 @@
 //! The plugin's one device: its settings and capabilities.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use laneway_plugin_api::{
     Capability, Class, Device, DeviceFlags, Domain, Key, Operation, Pointer, Registration, Result, Setting,
-    SettingKind, Span, Values,
+    SettingKind, Span, SpareDescriptor, Values,
 };
 
 use crate::port::MemoryPort;
@@ -37,6 +38,7 @@ pub struct Memory {
     directory: Option<PathBuf>,
     cross_memory: bool,
     regions: Regions,
+    spare: Arc<SpareDescriptor>,
 }
 
 impl Domain for Memory {
@@ -62,7 +64,7 @@ impl Domain for Memory {
         directory.as_deref().map(setup::check_directory).transpose()?;
         let cross_memory = settings.switch("cross_memory");
         let capabilities = if cross_memory { vec![frames(), OFFER, MAP] } else { vec![frames(), MAP] };
-        let memory = Memory { directory, cross_memory, regions: Regions::default() };
+        let memory = Memory { directory, cross_memory, regions: Regions::default(), spare: Arc::default() };
         let mut device = Device::usable("memory", memory, capabilities);
         device.flags = DeviceFlags::SAME_HOST;
         device.poll_ns = POLL_NS;
@@ -70,7 +72,7 @@ impl Domain for Memory {
     }
 
     fn open_port(&self) -> Result<MemoryPort> {
-        MemoryPort::open(self.directory.clone(), self.cross_memory)
+        MemoryPort::open(self.directory.clone(), self.cross_memory, self.spare.clone())
     }
 
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {

@@ -9,7 +9,7 @@ use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
 
 use crate::memory::Shared;
 use crate::offer::{Transfers, Workshop};
-use crate::peer::Peer;
+use crate::peer::{Peer, gone};
 use crate::ring::{Baton, Corrupt, Reader, Writer};
 use crate::segment::{Notices, Segment};
 
@@ -72,12 +72,12 @@ impl Link {
 
     /// Opens the link. `bell` is this port's.
     pub fn connect(&mut self, peer: Peer, bell: BorrowedFd<'_>) {
-        let gone = peer.was_gone();
+        let was_gone = peer.was_gone();
         (self.peer, self.phase) = (Some(peer), Phase::Open);
         self.baton.set_open(true);
         self.share(bell);
-        if gone {
-            self.lose_peer();
+        if was_gone {
+            self.lose_peer(gone());
         }
     }
 
@@ -212,8 +212,8 @@ impl Link {
     /// Attends to a readable socket. `bell` is this port's.
     pub fn listen(&mut self, bell: BorrowedFd<'_>) {
         match self.peer.as_mut().map(|peer| peer.listen(&self.ours)) {
-            Some(true) => self.share(bell),
-            Some(false) => self.lose_peer(),
+            Some(Ok(())) => self.share(bell),
+            Some(Err(why)) => self.lose_peer(why),
             None => {}
         }
     }
@@ -225,10 +225,10 @@ impl Link {
     }
 
     /// Ends the link because the peer has hung up or exited.
-    pub fn lose_peer(&mut self) {
+    pub fn lose_peer(&mut self, why: Error) {
         self.peer_gone = true;
         if let Phase::Open = self.phase {
-            self.end(Code::LinkDown.because("the peer has closed the link or exited"), true);
+            self.end(why, true);
         }
         self.transfers.close();
     }
@@ -264,7 +264,8 @@ impl Link {
     pub fn wait_until_quiet(&mut self) {
         while !self.is_quiet() {
             std::thread::sleep(Duration::from_micros(100));
-            self.peer_gone = self.peer.as_mut().is_none_or(|peer| !peer.listen(&self.ours) || peer.has_exited());
+            self.peer_gone =
+                self.peer.as_mut().is_none_or(|peer| peer.listen(&self.ours).is_err() || peer.has_exited());
         }
     }
 

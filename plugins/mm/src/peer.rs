@@ -5,15 +5,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use laneway_plugin_api::{Code, LinkId, Result};
+use laneway_plugin_api::{Code, Error, LinkId, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, Shutdown};
+use rustix::net::Shutdown;
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 
 use crate::bell::Bell;
 use crate::segment::Notices;
-use crate::setup::{receive, send};
+use crate::setup::{LONGEST_MESSAGE, receive, refusal, send};
 use crate::system::{Epoll, Source, Watched, failed, last_errno};
 
 /// Who is at the other end of a socket.
@@ -106,17 +106,19 @@ impl Peer {
         let _ = send(self.socket.as_fd(), IoSlice::new(&[0]), &[bell]);
     }
 
-    /// Reads what the socket holds, and tells whether it is still open.
-    pub fn listen(&mut self, ours: &Notices) -> bool {
-        match receive(self.socket.as_fd(), &mut [0; 256], RecvFlags::empty()) {
-            Ok(message) => {
+    /// Reads what the socket holds. Fails if the peer has hung up.
+    pub fn listen(&mut self, ours: &Notices) -> Result<()> {
+        let mut bytes = [0; LONGEST_MESSAGE];
+        match receive(self.socket.as_fd(), &mut bytes) {
+            Ok(message) if message.length > 0 => {
                 if let (None, Some(file)) = (&self.bell, message.files.first()) {
                     self.bell = Bell::open(file).ok();
                     ours.has_bell.store(self.bell.is_some().into(), Relaxed);
                 }
-                message.length > 0
+                refusal(&bytes[..message.length]).map_or(Ok(()), Err)
             }
-            Err(errno) => matches!(errno, Errno::AGAIN | Errno::INTR | Errno::NOMEM),
+            Err(Errno::AGAIN | Errno::INTR | Errno::NOMEM) => Ok(()),
+            Ok(_) | Err(_) => Err(gone()),
         }
     }
 
@@ -124,4 +126,9 @@ impl Peer {
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
     }
+}
+
+/// The error of a link whose peer has left it.
+pub fn gone() -> Error {
+    Code::LinkDown.because("the peer has closed the link or exited")
 }

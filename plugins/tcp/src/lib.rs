@@ -13,7 +13,7 @@ mod sys;
 
 use std::sync::Arc;
 
-use laneway_plugin_api::{Code, Device, DeviceFlags, Domain, Result, Setting, Values, export_plugin};
+use laneway_plugin_api::{Code, Device, DeviceFlags, Domain, Result, Setting, SpareDescriptor, Values, export_plugin};
 
 use net::Site;
 use port::TcpPort;
@@ -26,6 +26,7 @@ export_plugin!(transport "tcp": TcpDomain);
 struct TcpDomain {
     site: Arc<Site>,
     settings: Settings,
+    spare: Arc<SpareDescriptor>,
 }
 
 impl Domain for TcpDomain {
@@ -41,7 +42,7 @@ impl Domain for TcpDomain {
     }
 
     fn open_port(&self) -> Result<TcpPort> {
-        TcpPort::open(self.site.clone(), &self.settings)
+        TcpPort::open(self.site.clone(), &self.settings, self.spare.clone())
     }
 }
 
@@ -52,7 +53,8 @@ fn device(interface: Interface, settings: &Settings) -> Device<TcpDomain> {
     let mut device = match Site::of(interface) {
         Ok(site) => {
             let capabilities = costs::capabilities(&site.interface);
-            Device::usable(name, TcpDomain { site: Arc::new(site), settings: settings.clone() }, capabilities)
+            let domain = TcpDomain { site: Arc::new(site), settings: settings.clone(), spare: Arc::default() };
+            Device::usable(name, domain, capabilities)
         }
         Err(problem) => Device::unusable(name, problem),
     };

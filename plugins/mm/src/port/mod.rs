@@ -9,10 +9,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Armed, Code, Error, Events, LinkId, Port, Result};
+use laneway_plugin_api::{Armed, Code, Error, Events, LinkId, Port, Result, SpareDescriptor};
 
 use self::links::Links;
 use crate::link::ended;
+use crate::peer::gone;
 use crate::ring::Allowance;
 use crate::setup::{Address, Dial, Lobby};
 use crate::system::{Epoll, Source};
@@ -42,14 +43,14 @@ pub struct MemoryPort {
 }
 
 impl MemoryPort {
-    pub fn open(directory: Option<PathBuf>, cross_memory: bool) -> Result<MemoryPort> {
+    pub fn open(directory: Option<PathBuf>, cross_memory: bool, spare: Arc<SpareDescriptor>) -> Result<MemoryPort> {
         let (epoll, address) = (Epoll::new()?, Address::new()?);
         Ok(MemoryPort {
             links: Links::new()?,
             allowance: Allowance::default(),
             blocked: Vec::new(),
             dials: Vec::new(),
-            lobby: Lobby::open(&address, directory.as_deref(), &epoll)?,
+            lobby: Lobby::open(&address, directory.as_deref(), &epoll, spare)?,
             epoll,
             shrink_at: Instant::now() + SHRINK_EVERY,
             has_slots: false,
@@ -96,7 +97,7 @@ impl MemoryPort {
             match source {
                 Source::Lobby => visitors = true,
                 Source::Socket(id) => self.links.update(id, |link, bell| link.listen(bell)),
-                Source::Process(id) => self.links.update(id, |link, _| link.lose_peer()),
+                Source::Process(id) => self.links.update(id, |link, _| link.lose_peer(gone())),
             }
         }
         if visitors {

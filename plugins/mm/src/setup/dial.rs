@@ -9,7 +9,7 @@ use laneway_plugin_api::{Code, LinkId, Result};
 use rustix::io::Errno;
 use rustix::net::{SocketAddrUnix, connect};
 
-use super::{greeting, send, socket};
+use super::{LONGEST_MESSAGE, greeting, receive, refusal, send, socket};
 use crate::peer::{Identity, Peer};
 use crate::system::{Epoll, Source, failed};
 
@@ -48,8 +48,14 @@ impl Dial {
         let socket = epoll.watch(socket, Source::Socket(self.link))?;
         match send(socket.as_fd(), IoSlice::new(&greeting(self.secret)), &[self.segment.as_fd(), bell]) {
             Ok(()) => Ok(Some(Peer::new(socket, identity, None))),
-            // The listener took this side for a silent stranger, or the user has too many files in transit.
-            Err(Errno::PIPE | Errno::CONNRESET | Errno::TOOMANYREFS | Errno::AGAIN | Errno::INTR) => Ok(None),
+            // The listener has refused this side, or taken it for a silent stranger.
+            Err(Errno::PIPE | Errno::CONNRESET) => {
+                let mut answer = [0; LONGEST_MESSAGE];
+                let length = receive(socket.as_fd(), &mut answer).map_or(0, |message| message.length);
+                refusal(&answer[..length]).map_or(Ok(None), Err)
+            }
+            // The first means that the user has too many files in transit.
+            Err(Errno::TOOMANYREFS | Errno::AGAIN | Errno::INTR) => Ok(None),
             Err(errno) => Err(failed("greet the peer", errno)),
         }
     }

@@ -1,16 +1,16 @@
 //! The side that listens, and the connections that have yet to greet it.
 
 use std::collections::VecDeque;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Code, Error, Level, LinkId, Result, log};
+use laneway_plugin_api::{Code, Error, Level, LinkId, Result, SpareDescriptor, log};
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, Shutdown};
+use rustix::net::{self, Shutdown};
 
-use super::{Address, SOCKET_FLAGS, greeting, receive, socket};
+use super::{Address, SOCKET_FLAGS, greeting, receive, refuse, socket};
 use crate::bell::Bell;
 use crate::peer::{Identity, Peer};
 use crate::segment::Segment;
@@ -20,7 +20,7 @@ use crate::system::{Epoll, Source, Watched, failed};
 const MAX_GUESTS: usize = 64;
 /// How long a connection may stay silent.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How long to rest when the system is out of descriptors or memory.
+/// How long to rest when a connection can be neither accepted nor refused.
 const BACK_OFF: Duration = Duration::from_millis(100);
 
 struct Guest {
@@ -36,6 +36,7 @@ pub struct Lobby {
     guests: VecDeque<Guest>,
     /// When to go on with work that was left undone.
     retry_at: Option<Instant>,
+    spare: Arc<SpareDescriptor>,
     warned: bool,
     greeting: Vec<u8>,
     epoll: Arc<Epoll>,
@@ -49,12 +50,19 @@ pub trait Host {
 }
 
 impl Lobby {
-    pub fn open(address: &Address, directory: Option<&Path>, epoll: &Arc<Epoll>) -> Result<Lobby> {
+    pub fn open(
+        address: &Address,
+        directory: Option<&Path>,
+        epoll: &Arc<Epoll>,
+        spare: Arc<SpareDescriptor>,
+    ) -> Result<Lobby> {
+        spare.restock();
         let mut lobby = Lobby {
             listeners: Vec::new(),
             path: directory.map(|directory| address.path_in(directory)),
             guests: VecDeque::new(),
             retry_at: None,
+            spare,
             warned: false,
             greeting: greeting(address.secret),
             epoll: epoll.clone(),
@@ -77,74 +85,81 @@ impl Lobby {
     /// Accepts connections, and hands over those that have greeted.
     pub fn serve(&mut self, host: &mut impl Host, now: Instant) {
         self.retry_at = None;
-        if let Err(error) = self.receive_guests(host, now).and_then(|()| self.accept(host, now)) {
-            self.retry_at = Some(now + BACK_OFF);
-            if !std::mem::replace(&mut self.warned, true) {
-                log(Level::WARN, &format!("peers are waiting to connect by mm: {error}"));
-            }
-        }
-    }
-
-    fn receive_guests(&mut self, host: &mut impl Host, now: Instant) -> Result<()> {
-        let mut outcome = Ok(());
+        self.spare.restock();
         for guest in std::mem::take(&mut self.guests) {
-            outcome = outcome.and(self.receive(guest, host, now));
+            self.receive(guest, host, now);
         }
-        outcome
+        for listener in 0..self.listeners.len() {
+            let pause = match (0..MAX_GUESTS).try_for_each(|_| self.accept(listener, host, now)) {
+                Err(Errno::AGAIN) => continue,
+                Ok(()) | Err(Errno::CONNABORTED | Errno::INTR) => Duration::ZERO,
+                Err(errno) => {
+                    self.warn("have to wait", &failed("accept a link", errno));
+                    BACK_OFF
+                }
+            };
+            self.retry_at = Some(now + pause);
+        }
     }
 
-    fn accept(&mut self, host: &mut impl Host, now: Instant) -> Result<()> {
-        for index in 0..self.listeners.len() {
-            for count in 1..=MAX_GUESTS {
-                let socket = match net::accept_with(&self.listeners[index], SOCKET_FLAGS) {
-                    Ok(socket) => socket,
-                    Err(Errno::AGAIN) => break,
-                    Err(Errno::CONNABORTED | Errno::INTR) => {
-                        self.retry_at = Some(now);
-                        break;
-                    }
-                    Err(errno) => return Err(failed("accept a link", errno)),
-                };
-                if count == MAX_GUESTS {
-                    self.retry_at = Some(now);
-                }
-                if Identity::check_user(socket.as_fd()).is_ok() {
-                    let guest = Guest { socket: self.epoll.watch(socket, Source::Lobby)?, deadline: now + PATIENCE };
-                    self.receive(guest, host, now)?;
-                }
-                if self.guests.len() > MAX_GUESTS {
-                    // Its last chance is now.
-                    let Some(oldest) = self.guests.pop_front() else { break };
-                    self.receive(Guest { deadline: now, ..oldest }, host, now)?;
-                }
+    /// Takes a listener's next connection, and makes a guest of it or refuses it.
+    fn accept(&mut self, listener: usize, host: &mut impl Host, now: Instant) -> rustix::io::Result<()> {
+        let accept = || net::accept_with(&self.listeners[listener], SOCKET_FLAGS);
+        match accept() {
+            Ok(socket) => self.admit(socket, host, now),
+            Err(errno @ (Errno::MFILE | Errno::NFILE)) => {
+                let why = failed("accept a link", errno);
+                self.spare.lend(|| accept().map(|socket| refuse(socket.as_fd(), &why))).unwrap_or(Err(errno))?;
+                self.warn("are refused", &why);
             }
+            Err(errno) => return Err(errno),
         }
         Ok(())
     }
 
-    /// Makes a link of a guest, keeps it waiting, or drops it. It fails only for lack of resources, and keeps it then.
-    fn receive(&mut self, guest: Guest, host: &mut impl Host, now: Instant) -> Result<()> {
+    fn admit(&mut self, socket: OwnedFd, host: &mut impl Host, now: Instant) {
+        if Identity::check_user(socket.as_fd()).is_err() {
+            return;
+        }
+        match self.epoll.watch(socket, Source::Lobby) {
+            Ok(socket) => self.receive(Guest { socket, deadline: now + PATIENCE }, host, now),
+            Err(why) => self.warn("are refused", &why),
+        }
+        if self.guests.len() > MAX_GUESTS
+            && let Some(oldest) = self.guests.pop_front()
+        {
+            // Its last chance is now.
+            self.receive(Guest { deadline: now, ..oldest }, host, now);
+        }
+    }
+
+    /// Makes a link of a guest, keeps it waiting, refuses it for lack of resources, or drops it.
+    fn receive(&mut self, guest: Guest, host: &mut impl Host, now: Instant) {
         match self.examine(&guest.socket, host) {
             Ok(Some((link, segment, identity, bell))) => {
-                let _ = net::recv(&guest.socket, &mut self.greeting.clone(), RecvFlags::empty());
                 guest.socket.reassign(Source::Socket(link));
                 host.admit(segment, Peer::new(guest.socket, identity, Some(bell)));
             }
             Ok(None) if now < guest.deadline => self.guests.push_back(guest),
-            Err(error) if error.code() == Code::Exhausted => {
-                self.guests.push_back(guest);
-                return Err(error);
+            Err(why) if why.code() == Code::Exhausted => {
+                refuse(guest.socket.as_fd(), &why);
+                self.warn("are refused", &why);
             }
             Ok(None) | Err(_) => {}
         }
-        Ok(())
     }
 
-    /// Gathers what a link needs. The greeting is only peeked at, so that its files outlast a failure.
+    fn warn(&mut self, fate: &str, why: &Error) {
+        if !std::mem::replace(&mut self.warned, true) {
+            log(Level::WARN, &format!("new mm links {fate}: {why}"));
+        }
+    }
+
+    /// Reads a greeting, if it has come, and gathers what a link needs.
     fn examine(&self, socket: &Watched, host: &impl Host) -> Result<Option<(LinkId, Segment, Identity, Bell)>> {
         let stranger = || -> Error { Code::Invalid.because("the greeting is wrong") };
         let mut bytes = vec![0; self.greeting.len()];
-        let message = match receive(socket.as_fd(), &mut bytes, RecvFlags::PEEK) {
+        let message = match receive(socket.as_fd(), &mut bytes) {
             Ok(message) if message.length == bytes.len() && bytes == self.greeting => message,
             Ok(_) => return Err(stranger()),
             Err(Errno::AGAIN) => return Ok(None),

@@ -1,7 +1,8 @@
 //! How links come about.
 //!
 //! The side that connects makes the link's memory, and sends it and its own bell with a greeting. The link is then up
-//! for that side, and what it sends waits in the memory, which the listener's queue keeps alive.
+//! for that side, and what it sends waits in the memory, which the listener's queue keeps alive. A listener that
+//! lacks the means to make a link answers with a refusal, and hangs up.
 
 mod address;
 mod dial;
@@ -13,7 +14,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub use address::{Address, check_directory};
 pub use dial::Dial;
-use laneway_plugin_api::Result;
+use laneway_plugin_api::{Code, Error, Result};
 pub use lobby::{Host, Lobby};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -29,6 +30,22 @@ const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLO
 /// The first bytes on a socket. The secret comes from the listener's address.
 fn greeting(secret: u64) -> Vec<u8> {
     encode(&[u64::from_le_bytes(*b"lanewymm"), VERSION, secret])
+}
+
+/// Leads a refusal, and is followed by its reason. Any other byte after the greeting is zero.
+const REFUSAL: u8 = 1;
+/// The most that one read takes from a socket.
+pub const LONGEST_MESSAGE: usize = 256;
+
+/// Tells the side that connects why it gets no link. It fails only if that side has gone.
+fn refuse(socket: BorrowedFd<'_>, why: &Error) {
+    let _ = send(socket, IoSlice::new(&[&[REFUSAL], why.text().as_bytes()].concat()), &[]);
+}
+
+/// The error that bytes from a socket stand for, if they are a refusal.
+pub fn refusal(bytes: &[u8]) -> Option<Error> {
+    let reason = bytes.strip_prefix(&[REFUSAL])?.escape_ascii();
+    Some(Code::Exhausted.because(format!("the peer has refused the link, for a shortage on its side: {reason}")))
 }
 
 fn socket() -> Result<OwnedFd> {
@@ -54,10 +71,10 @@ pub struct Message {
     pub truncated: bool,
 }
 
-pub fn receive(socket: BorrowedFd<'_>, into: &mut [u8], flags: RecvFlags) -> rustix::io::Result<Message> {
+pub fn receive(socket: BorrowedFd<'_>, into: &mut [u8]) -> rustix::io::Result<Message> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let got = net::recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, flags | RecvFlags::CMSG_CLOEXEC)?;
+    let got = net::recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
     let mut files = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(some) = message {

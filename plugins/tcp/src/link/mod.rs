@@ -22,7 +22,7 @@ use outbox::Outbox;
 use rustix::event::epoll::{self, EventData, EventFlags};
 pub use serve::{Served, Turn};
 use wire::Greeting;
-pub use wire::{MAX_BODY, MAX_FRAME, MAX_LIST};
+pub use wire::{MAX_BODY, MAX_FRAME, MAX_LIST, Refusal};
 
 use crate::net::{Path, canonical, failure};
 use crate::pool::Pool;

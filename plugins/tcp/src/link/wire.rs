@@ -1,4 +1,5 @@
 //! The bytes on a connection. Each direction is a greeting, which leaves with the first frame, and then frames.
+//! A side that cannot take the link sends a refusal in place of the greeting, and hangs up.
 //!
 //! A frame is a header, its data, and a bulk frame's body. Numbers are little-endian.
 
@@ -13,9 +14,38 @@ pub const MAX_BODY: u64 = u64::MAX >> DATA_BITS;
 pub const MAX_LIST: usize = 1024;
 
 const MAGIC: [u8; 5] = *b"LWtcp";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// The two lengths share a word, of which the data's takes these low bits.
 const DATA_BITS: u32 = 17;
+
+/// Why a side cannot take a link. It travels as a greeting whose `beat` no keepalive has.
+#[derive(Clone, Copy)]
+pub enum Refusal {
+    ProcessDescriptors = 0xffff,
+    HostDescriptors = 0xfffe,
+    Links = 0xfffd,
+}
+
+impl Refusal {
+    pub fn encode(self) -> [u8; Greeting::SIZE] {
+        Greeting { beat: self as u16 }.encode()
+    }
+
+    fn in_place_of(beat: u16) -> Option<Refusal> {
+        [Refusal::ProcessDescriptors, Refusal::HostDescriptors, Refusal::Links]
+            .into_iter()
+            .find(|&it| it as u16 == beat)
+    }
+
+    /// The cause and the remedy, as a sentence about the side that refuses.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Refusal::ProcessDescriptors => "is out of descriptors; raise its limit with `ulimit -n`",
+            Refusal::HostDescriptors => "is on a host that is out of descriptors; raise fs.file-max there",
+            Refusal::Links => "has as many links as a worker can; spread them over more workers",
+        }
+    }
+}
 
 /// The magic, the version, and `beat`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +65,11 @@ impl Greeting {
     pub fn decode(bytes: &[u8; Greeting::SIZE]) -> Result<Greeting> {
         match *bytes {
             [magic @ .., VERSION, low, high] if magic == MAGIC => {
-                Ok(Greeting { beat: u16::from_le_bytes([low, high]) })
+                let beat = u16::from_le_bytes([low, high]);
+                match Refusal::in_place_of(beat).map(Refusal::reason) {
+                    Some(reason) => Err(Code::Exhausted.because(format!("the peer refuses links, since it {reason}"))),
+                    None => Ok(Greeting { beat }),
+                }
             }
             [magic @ .., theirs, _, _] if magic == MAGIC => Err(Code::Invalid.because(format!(
                 "the peer speaks version {theirs} of the tcp transport and this side version {VERSION}; \

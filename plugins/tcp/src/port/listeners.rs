@@ -2,13 +2,15 @@
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Code, Error, Level, Result, log};
+use laneway_plugin_api::{Code, Level, Result, SpareDescriptor, log};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use slab::Slab;
 
+use crate::link::Refusal;
 use crate::net::{Site, canonical, failure, require_zone};
 use crate::sys::{Descriptor, Socket};
 
@@ -16,23 +18,30 @@ use crate::sys::{Descriptor, Socket};
 pub const LISTENER: u64 = 1 << 32;
 /// The name of the listeners behind a port's own address.
 pub const OWN: u64 = 0;
-/// How long connections are left waiting when one could not be accepted.
+/// How long connections are left waiting when one could be neither accepted nor refused.
 const BACK_OFF: Duration = Duration::from_millis(50);
+/// The most connections that one poll refuses for a listener.
+const MOST_REFUSED: usize = 64;
 
 struct Listener {
     name: u64,
     socket: Socket,
 }
 
-#[derive(Default)]
 pub struct Listeners {
     all: Slab<Listener>,
     /// When accepting resumes, while it backs off.
     pub paused_until: Option<Instant>,
+    spare: Arc<SpareDescriptor>,
     has_warned: bool,
 }
 
 impl Listeners {
+    pub fn new(spare: Arc<SpareDescriptor>) -> Listeners {
+        spare.restock();
+        Listeners { all: Slab::new(), paused_until: None, spare, has_warned: false }
+    }
+
     /// Listens on each address of an interface, and answers where.
     pub fn open_own(
         &mut self,
@@ -90,23 +99,46 @@ impl Listeners {
 
     /// The next connection to the listener with this key: the listener's name, the socket and the peer.
     pub fn accept(&mut self, key: usize, epoll: &Descriptor) -> Option<(u64, Socket, SocketAddr)> {
+        self.spare.restock();
         let listener = self.all.get(key)?;
         match listener.socket.accept() {
-            Ok(accepted) => accepted.map(|(socket, peer)| (listener.name, socket, canonical(peer))),
-            Err(cause) => {
-                self.pause(&failure(Code::Failed, "accept a link", cause), epoll);
-                None
+            Ok(accepted) => return accepted.map(|(socket, peer)| (listener.name, socket, canonical(peer))),
+            Err(Errno::MFILE) => self.refuse(key, Refusal::ProcessDescriptors, epoll),
+            Err(Errno::NFILE) => self.refuse(key, Refusal::HostDescriptors, epoll),
+            Err(cause) => self.pause(cause, epoll),
+        }
+        None
+    }
+
+    /// Tells the connections that wait at a listener why they get no link.
+    pub fn refuse(&mut self, key: usize, why: Refusal, epoll: &Descriptor) {
+        let Some(listener) = self.all.get(key) else { return };
+        let refuse_some = || {
+            for refused in 0..MOST_REFUSED {
+                let Some((socket, _)) = listener.socket.accept()? else { return Ok(refused) };
+                // It fails only if the peer has gone.
+                let _ = socket.write(&why.encode());
             }
+            Ok(MOST_REFUSED)
+        };
+        match self.spare.lend(refuse_some).unwrap_or_else(refuse_some) {
+            Ok(0) => {}
+            Ok(_) => self.warn(format_args!("new tcp links are refused, since this process {}", why.reason())),
+            Err(cause) => self.pause(cause, epoll),
         }
     }
 
     /// Leaves connections waiting for a while. They would otherwise keep the epoll set readable, and the worker awake.
-    pub fn pause(&mut self, why: &Error, epoll: &Descriptor) {
-        if !std::mem::replace(&mut self.has_warned, true) {
-            log(Level::WARN, &format!("new tcp links have to wait: {why}"));
-        }
+    fn pause(&mut self, cause: Errno, epoll: &Descriptor) {
+        self.warn(format_args!("new tcp links have to wait: {}", failure(Code::Failed, "accept a link", cause)));
         self.paused_until = Some(Instant::now() + BACK_OFF);
         self.watch_for(EventFlags::empty(), epoll);
+    }
+
+    fn warn(&mut self, text: std::fmt::Arguments) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            log(Level::WARN, &text.to_string());
+        }
     }
 
     pub fn resume_if_due(&mut self, now: Instant, epoll: &Descriptor) {

@@ -10,7 +10,7 @@ use rustix::event::epoll::{self, EventFlags};
 
 use super::TcpPort;
 use super::listeners::{LISTENER, OWN};
-use crate::link::Link;
+use crate::link::{Link, Refusal};
 
 /// While some link is hot and the others are quiet, only one poll in this many asks the epoll set.
 const EPOLL_EVERY: u64 = 8;
@@ -86,8 +86,8 @@ impl TcpPort {
     #[cold]
     fn accept(&mut self, key: usize, events: &mut Events, kept: usize) {
         while events.room() > kept {
-            if let Err(why) = self.links.check_room() {
-                return self.listeners.pause(&why, &self.links.shared.epoll);
+            if self.links.check_room().is_err() {
+                return self.listeners.refuse(key, Refusal::Links, &self.links.shared.epoll);
             }
             let Some((listener, socket, peer)) = self.listeners.accept(key, &self.links.shared.epoll) else { return };
             let id = self.links.insert(Link::accept(socket, peer, listener == OWN, &self.links.shared));

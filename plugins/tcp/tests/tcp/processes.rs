@@ -94,22 +94,64 @@ fn writing_to_a_closed_link_raises_no_signal() {
 }
 
 #[test]
-fn out_of_descriptors_is_a_back_off() {
+fn out_of_descriptors_a_port_and_a_listener_refuse_links_until_some_are_free() {
+    // More than one poll refuses.
+    const CLIENTS: usize = 70;
+    alone(|| {
+        let mut server = Child::fork(|line| {
+            let mut side = Side::new();
+            let address = side.listen();
+            let limit = libc::rlimit { rlim_cur: 64, rlim_max: 64 };
+            // SAFETY: the limit is a whole structure, and this process is the test's own.
+            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+            let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+            let refusal = side.port.dial(address).unwrap_err();
+            assert_eq!(refusal.code(), Code::Exhausted);
+            assert_says(&refusal, "ulimit -n");
+            line.say(side.port.address());
+            line.say(address.to_string().as_bytes());
+
+            line.hear();
+            side.sleep_until(|side| !side.is_readable_within(Duration::ZERO));
+            assert!(side.accepted.is_empty());
+            drop(hoard);
+            line.say(b"there is room");
+            side.sleep_until(|side| side.accepted.len() == 2);
+        });
+        let (own, mut client) = (server.line.hear(), Side::new());
+        let listener = String::from_utf8(server.line.hear()).unwrap().parse().unwrap();
+        let open_both = |client: &mut Side| [client.port.connect(&own), client.port.dial(listener)].map(Result::unwrap);
+        let links: Vec<_> = (0..CLIENTS).flat_map(|_| open_both(&mut client)).collect();
+        client.sleep_until(|client| client.up.len() == links.len());
+        // Unread input makes the server's close a reset, so that the second write fails before the refusal is read.
+        links.iter().for_each(|&link| _ = client.port.send(link, Head(0, 0), b"hello", false));
+        server.line.say(b"serve");
+        server.line.hear();
+        links.iter().step_by(3).for_each(|&link| _ = client.port.send(link, Head(0, 0), b"hello?", false));
+        client.sleep_until(|client| client.down.len() == links.len());
+        for (_, why) in &client.down {
+            assert_says(why, "refuses links, since it is out of descriptors; raise its limit with `ulimit -n`");
+        }
+        open_both(&mut client);
+        server.join();
+    });
+}
+
+#[test]
+fn a_port_that_cannot_even_refuse_backs_off() {
     alone(|| {
         let mut side = Side::new();
-        let address = side.listen();
-        let _waiting = TcpStream::connect(address).unwrap();
-        // SAFETY: the limit is a whole structure, and this process is the test's own.
-        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 64, rlim_max: 64 }) }, 0);
-        let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-
-        let refusal = side.port.dial(address).unwrap_err();
-        assert_eq!(refusal.code(), Code::Exhausted);
-        assert_says(&refusal, "ulimit -n");
+        let _waiting = TcpStream::connect(side.listen()).unwrap();
+        let set_limit = |rlim_cur| {
+            // SAFETY: the limit is a whole structure, and this process is the test's own.
+            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur, rlim_max: 64 }) }, 0);
+        };
+        // The descriptor in reserve lies beyond this limit too.
+        set_limit(1);
         let began = Instant::now();
         assert!(side.sleep_until(|_| began.elapsed() > Duration::from_millis(300)) < 30);
         assert!(side.accepted.is_empty());
-        drop(hoard);
+        set_limit(64);
         side.sleep_until(|side| side.accepted.len() == 1);
     });
 }
