@@ -551,7 +551,7 @@ typedef struct lwp_table {
     /* Fails, with the reason, if a link from this port to `address` is certain not to work. Sends nothing. */
     lwp_status (*reaches)(lwp_handle port, lwp_bytes address);
 
-    /* Starts a link, which a later poll reports up or down. One that the peer's kernel has accepted never times out. */
+    /* Starts a link, which a later poll reports up or down. It never times out because the peer does not poll. */
     lwp_status (*connect)(lwp_handle port, lwp_bytes address, lwp_link_id *link);
 
     /*

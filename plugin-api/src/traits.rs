@@ -124,7 +124,7 @@ pub trait Transport: Port {
         Ok(())
     }
 
-    /// Starts a link, which a later poll reports up or down. One that the peer's kernel has accepted never times out.
+    /// Starts a link, which a later poll reports up or down. It never times out because the peer does not poll.
     fn connect(&mut self, address: &[u8]) -> Result<LinkId>;
 
     /// Takes a set-up message from the peer of a [relayed](crate::DeviceFlags::RELAYED) link. The first makes the link.

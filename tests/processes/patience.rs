@@ -4,8 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use laneway::{Endpoint, Worker};
-use laneway_testing::pair::{pattern, worker};
-use laneway_testing::sandbox::{Child, alone};
+use laneway_testing::pair::{pattern, step_until, worker};
+use laneway_testing::sandbox::{Child, Host, alone, as_root_of_a_namespace};
 
 use crate::rig::*;
 
@@ -108,5 +108,45 @@ fn either_side_of_a_dial_may_compute() {
         let other = Child::fork(|_| dial(compute, &|_| {}));
         dial(&|_| {}, compute);
         other.join();
+    });
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_server_may_compute_while_more_clients_come_than_its_backlog_holds() {
+    const CLIENTS: u64 = 16;
+    as_root_of_a_namespace(|| {
+        let _host = Host::make();
+        std::fs::write("/proc/sys/net/core/somaxconn", "4").unwrap();
+        let case = |transport: Changes| {
+            let changes = [transport, LIMITS].concat();
+            let (mut server, address) = spawn(&changes, |worker, line| {
+                let listener = worker.listen("127.0.0.1:0").unwrap();
+                line.say(listener.address().to_string().as_bytes());
+                sleep(COMPUTATION);
+                for _ in 0..CLIENTS / 2 {
+                    end(listener.ready()).unwrap();
+                    listener.wait().unwrap().accept(&[]).unwrap();
+                }
+                (0..CLIENTS).for_each(|tag| _ = receive_pattern(worker, tag, 8));
+                line.say(b"all here");
+            });
+            let listener = String::from_utf8(server.line.hear()).unwrap();
+            let clients: Vec<_> = (0..CLIENTS).map(|_| worker(&changes)).collect();
+            let send = |(tag, client): (u64, _)| {
+                let endpoint =
+                    if tag % 2 == 0 { Worker::connect(client, &address) } else { client.dial(&listener, &[]) };
+                endpoint.unwrap().send(tag, pattern(tag, 8))
+            };
+            let sends: Vec<_> = (0..).zip(&clients).map(send).collect();
+            step_until(&Vec::from_iter(&clients), || {
+                sleep(Duration::from_millis(1));
+                sends.iter().all(|send| send.is_done())
+            });
+            sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+            server.line.hear();
+            server.join();
+        };
+        [MM, TCP, &[]].map(|transport| Child::fork(|_| case(transport))).into_iter().for_each(Child::join);
     });
 }

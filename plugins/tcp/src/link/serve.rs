@@ -6,6 +6,7 @@ use laneway_plugin_api::{Code, Events, LinkId};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
+use super::attempt::Outcome;
 use super::input::Intake;
 use super::{Link, Phase, Shared, closed, cut};
 
@@ -75,12 +76,12 @@ impl Link {
     fn advance_attempt(&mut self, turn: &mut Turn, shared: &Shared) {
         let Phase::Connecting(attempt) = &mut self.phase else { return };
         match attempt.outcome(&self.socket, self.peer) {
-            None => {}
-            Some(true) => {
+            Outcome::Waiting => {}
+            Outcome::Connected => {
                 self.open(shared);
                 turn.events.link_up(turn.link);
             }
-            Some(false) => match attempt.start_next() {
+            Outcome::Spent => match attempt.start_next() {
                 Ok(next) => {
                     self.watch_for(EventFlags::empty(), 0, &shared.epoll);
                     (self.socket, self.peer) = next;

@@ -26,6 +26,8 @@ const MOST_REFUSED: usize = 64;
 struct Listener {
     name: u64,
     socket: Socket,
+    /// Answers probes, where the kernel can steer them.
+    _twin: Option<Socket>,
 }
 
 pub struct Listeners {
@@ -81,8 +83,16 @@ impl Listeners {
     fn add(&mut self, name: u64, address: SocketAddr, epoll: &Descriptor) -> rustix::io::Result<SocketAddr> {
         let socket = Socket::listen(address, name == OWN)?;
         let bound = socket.local_address()?;
+        let _twin = match socket.answer_probes(name == OWN) {
+            Ok(twin) => Some(twin),
+            Err(cause @ (Errno::MFILE | Errno::NFILE)) => return Err(cause),
+            Err(cause) => {
+                log(Level::INFO, &format!("{bound} will seem unreachable while its backlog is full: {cause}"));
+                None
+            }
+        };
         epoll::add(epoll, &socket, name_in_set(self.all.vacant_key()), EventFlags::IN)?;
-        self.all.insert(Listener { name, socket });
+        self.all.insert(Listener { name, socket, _twin });
         Ok(bound)
     }
 

@@ -2,6 +2,7 @@
 
 mod descriptor;
 mod interfaces;
+mod probe;
 mod routes;
 mod socket;
 

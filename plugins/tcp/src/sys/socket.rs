@@ -53,6 +53,11 @@ impl Socket {
 
     /// Listens on `address`. If `is_own`, the address is known to be an interface's, though perhaps still tentative.
     pub fn listen(address: SocketAddr, is_own: bool) -> Result<Socket> {
+        let socket = Socket::for_listening(address, is_own)?;
+        socket.listen_on(address).map(|()| socket)
+    }
+
+    pub(super) fn for_listening(address: SocketAddr, is_own: bool) -> Result<Socket> {
         let socket = Socket::new(address)?;
         sockopt::set_socket_reuseaddr(&socket, true)?;
         if address.is_ipv6() {
@@ -61,10 +66,13 @@ impl Socket {
                 socket.hint(libc::IPPROTO_IP, libc::IP_FREEBIND, 1);
             }
         }
-        net::bind(&socket, &address)?;
-        // The kernel lowers the backlog to the most that it allows.
-        net::listen(&socket, i32::MAX)?;
         Ok(socket)
+    }
+
+    pub(super) fn listen_on(&self, address: SocketAddr) -> Result<()> {
+        net::bind(self, &address)?;
+        // The kernel lowers the backlog to the most that it allows.
+        net::listen(self, i32::MAX)
     }
 
     /// The next connection to a listening socket, and where it came from. `None` if there is none, or it has failed.
@@ -96,6 +104,12 @@ impl Socket {
             Err(Errno::INPROGRESS | Errno::INTR) => Ok(()),
             outcome => outcome,
         }
+    }
+
+    /// Resets the connection, or gives up making it, so that its pair of addresses is free at once.
+    pub fn abort(&self) {
+        // It fails only where there is nothing to give up.
+        let _ = net::connect_unspec(self);
     }
 
     /// Whether the peer's kernel has accepted the connection, even if it has ended since.
@@ -134,9 +148,17 @@ impl Socket {
     }
 
     /// Sets an option that an older kernel may lack, and that the socket works without.
-    fn hint(&self, level: c_int, name: c_int, value: c_int) {
-        // SAFETY: the value is an integer of the stated size, which is only read.
-        unsafe { libc::setsockopt(self.number(), level, name, (&raw const value).cast(), size_of::<c_int>() as _) };
+    pub(super) fn hint(&self, level: c_int, name: c_int, value: c_int) {
+        // SAFETY: the value is an integer, which holds no pointer.
+        let _ = unsafe { self.set_option(level, name, &value) };
+    }
+
+    /// # Safety
+    /// Whatever the option takes for a pointer in `value` must be valid during the call.
+    pub(super) unsafe fn set_option<T>(&self, level: c_int, name: c_int, value: &T) -> Result<()> {
+        let (value, size) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+        // SAFETY: the value has the stated size and is only read, and the caller vouches for what it points to.
+        outcome(unsafe { libc::setsockopt(self.number(), level, name, value, size) } as isize).map(drop)
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Devices, addresses, settings and listeners.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use laneway_plugin_api::{Code, DeviceFlags};
@@ -99,4 +99,16 @@ fn a_link_comes_from_the_chosen_port_and_an_unusable_address_says_why() {
         assert_eq!(error.code(), Code::Invalid);
         assert_says(&error, why);
     }
+}
+
+#[test]
+fn a_port_that_answers_nothing_is_unreachable_though_its_host_is_alive() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    rustix::net::listen(&silent, 0).unwrap();
+    let _fills_the_backlog = TcpStream::connect(silent.local_addr().unwrap()).unwrap();
+    let settings = Settings { connect_timeout: Duration::from_millis(100), ..Settings::default() };
+    let mut side = Side::open("lo", &settings).unwrap();
+    side.port.dial(silent.local_addr().unwrap()).unwrap();
+    side.sleep_until(|side| !side.down.is_empty());
+    assert_says(&side.down[0].1, "did not answer within 100ms");
 }

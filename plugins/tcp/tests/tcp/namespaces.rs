@@ -9,6 +9,8 @@ use laneway_sandbox::Host;
 use crate::support::{Settings, Side, assert_says, deliver, discover, drive, join};
 
 const KEEPALIVE: Duration = Duration::from_secs(4);
+/// More links than two backlogs hold.
+const CROWD: usize = 12;
 
 fn open(host: &Host, device: &str) -> Side {
     host.enter();
@@ -120,6 +122,57 @@ fn an_address_that_does_not_answer_times_out_and_the_next_is_tried() {
     near.sleep_until(|near| !near.down.is_empty());
     assert_eq!(near.down[0].1.code(), Code::Unreachable);
     assert_says(&near.down[0].1, "tcp.connect_timeout");
+}
+
+/// Starts links to a server with a backlog of two, and polls only the client for several times its `connect_timeout`.
+fn crowd(near: &Host, far: &Host, server_ip: &str) -> (Side, Side) {
+    const TIMEOUT: Duration = Duration::from_millis(600);
+    far.enter();
+    std::fs::write("/proc/sys/net/core/somaxconn", "2").unwrap();
+    let mut server = open(far, "eth0");
+    let port = server.port.listen(1, "[::]:0".parse().unwrap()).unwrap().port();
+    near.enter();
+    let mut client = Side::open("eth0", &Settings { connect_timeout: TIMEOUT, ..Settings::default() }).unwrap();
+    // The first link finds the peer's hardware address, for which the others would all wait and then start at once.
+    join(&mut client, &mut server);
+    let listener = SocketAddr::new(server_ip.parse().unwrap(), port);
+    for _ in 0..CROWD / 2 {
+        client.port.connect(server.port.address()).unwrap();
+        client.port.dial(listener).unwrap();
+    }
+    let began = Instant::now();
+    client.sleep_until(|client| !client.down.is_empty() || began.elapsed() > 4 * TIMEOUT);
+    assert!(client.up.len() < CROWD && client.down.is_empty(), "{:?} up, {:?} down", client.up, client.down);
+    (client, server)
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_peer_with_a_full_backlog_is_waited_for() {
+    for (near, far, prefix) in [("10.1.0.1", "10.1.0.2", 24), ("fd01::1", "fd01::2", 64)] {
+        let (a, b) = Host::pair(&format!("{near}/{prefix}"), &format!("{far}/{prefix}"));
+        let (mut client, mut server) = crowd(&a, &b, far);
+        drive(&mut client, &mut server, |client, _| client.up.len() == 1 + CROWD);
+        client.up.clone().into_iter().for_each(|link| deliver(&mut client, link, &mut server));
+        assert!(client.down.is_empty());
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn the_wait_for_a_full_backlog_ends_with_the_peer_or_the_way_to_it() {
+    for (is_cut, words) in [(false, "refused"), (true, "did not answer")] {
+        let (a, b) = Host::pair("10.1.0.1/24", "10.1.0.2/24");
+        let (mut client, server) = crowd(&a, &b, "10.1.0.2");
+        let waiting = 1 + CROWD - client.up.len();
+        if is_cut {
+            a.ip("neighbour replace 10.1.0.2 lladdr 02:00:00:00:00:99 dev eth0");
+        } else {
+            drop(server);
+        }
+        let failed = |client: &mut Side| client.down.iter().filter(|(_, why)| why.text().contains(words)).count();
+        client.sleep_until(|client| failed(client) == waiting);
+    }
 }
 
 /// Cuts a link between `before` and `after`, and requires that a sleeping worker notices within the bound.
