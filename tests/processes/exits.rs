@@ -67,6 +67,27 @@ fn completed_sends_arrive_from_a_sender_that_exits_with_full_buffers() {
 }
 
 #[test]
+fn completed_sends_reach_a_slow_receiver_that_still_sends_as_their_worker_is_dropped() {
+    const MESSAGES: u64 = 300;
+    const LENGTH: usize = 64 << 10;
+    alone(|| {
+        for transport in [MM, MM_BY_FRAMES, TCP] {
+            let ours = worker(transport);
+            let (sender, endpoint) = connected_peer(&ours, transport, |_, endpoint, _| {
+                let sends: Vec<_> = (0..MESSAGES).map(|tag| endpoint.send(tag, pattern(tag, LENGTH))).collect();
+                sends.into_iter().for_each(|send| drop(end(send).unwrap()));
+            });
+            for tag in 0..MESSAGES {
+                endpoint.send(0, "never read").detach();
+                sleep(Duration::from_millis(1));
+                receive_pattern(&ours, tag, LENGTH);
+            }
+            sender.join();
+        }
+    });
+}
+
+#[test]
 fn a_few_sends_followed_by_computation_all_leave_at_once() {
     const HALO: [usize; 6] = [8, 8, 512, 512, 2048, 2048];
     alone(|| {

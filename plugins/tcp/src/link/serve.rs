@@ -116,6 +116,8 @@ impl Link {
         };
         let peer = self.peer;
         let why = match (intake, &self.phase) {
+            // The read was interrupted or short of memory, and what has arrived must still be reported.
+            (Ok(Intake::Nothing), Phase::Failing(_)) if self.socket.has_unread() => return Intake::Nothing,
             (Ok(Intake::Nothing | Intake::End(_)), Phase::Failing(why)) => why.clone(),
             (Ok(Intake::End(None)), Phase::Closing(_)) => closed(),
             (Ok(Intake::End(None)), _) => Code::LinkDown.because(format!("{peer} has closed the link, or has exited")),

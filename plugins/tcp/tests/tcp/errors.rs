@@ -31,6 +31,17 @@ fn a_link_outlasts_a_kernel_that_is_short_of_memory_or_interrupted() {
 }
 
 #[test]
+fn a_read_that_fails_for_now_loses_no_frame_of_a_broken_link() {
+    let (mut a, ab, mut b, ba) = pair();
+    assert_eq!(a.port.send(ab, Head(0, 0), b"last words", false), Posted::Done);
+    assert!(b.is_readable_within(PATIENCE));
+    failing(libc::SYS_sendto, libc::ECONNRESET, || b.port.send(ba, Head(0, 0), b"anyone?", false));
+    failing(libc::SYS_recvfrom, libc::ENOMEM, || b.poll());
+    b.sleep_until(|b| !b.down.is_empty());
+    assert_eq!(b.frames.len(), 1);
+}
+
+#[test]
 fn one_connections_network_error_holds_up_no_other() {
     let mut side = Side::new();
     let _waiting = TcpStream::connect(side.listen()).unwrap();
