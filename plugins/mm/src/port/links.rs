@@ -94,12 +94,14 @@ impl Links {
         !self.finished.is_empty() | self.bell.has_rung()
     }
 
-    /// Drops the links that the last poll reported down.
-    pub fn retire(&mut self) {
-        if !self.finished.is_empty() {
+    /// Drops the links that the last poll reported down, and tells whether there were any.
+    pub fn retire(&mut self) -> bool {
+        let has_finished = !self.finished.is_empty();
+        if has_finished {
             self.finished.drain(..).for_each(|id| drop(self.all.try_remove(id as usize)));
             self.watched.retain(|&id| self.all.contains(id as usize));
         }
+        has_finished
     }
 
     pub fn answer_bell(&mut self) {

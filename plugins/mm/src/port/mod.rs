@@ -75,7 +75,10 @@ impl MemoryPort {
     #[cold]
     #[inline(never)]
     fn take_care(&mut self, thorough: bool) {
-        self.links.retire();
+        if self.links.retire() {
+            // A number that stayed in the list would be there twice once a new link had it.
+            self.forget_unblocked();
+        }
         if self.inherited || thorough && self.is_inherited() {
             return;
         }
