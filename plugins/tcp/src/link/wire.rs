@@ -14,7 +14,7 @@ pub const MAX_BODY: u64 = u64::MAX >> DATA_BITS;
 pub const MAX_LIST: usize = 1024;
 
 const MAGIC: [u8; 5] = *b"LWtcp";
-const VERSION: u8 = 2;
+const VERSION: u8 = 1;
 /// The two lengths share a word, of which the data's takes these low bits.
 const DATA_BITS: u32 = 17;
 

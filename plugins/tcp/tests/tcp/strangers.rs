@@ -6,7 +6,7 @@ use laneway_plugin_api::{Code, Head};
 
 use crate::support::{Side, assert_says, deliver, noise, pair};
 
-const GREETING: &[u8] = b"LWtcp\x02\0\0";
+const GREETING: &[u8] = b"LWtcp\x01\0\0";
 
 fn header(data: u64, body: u64) -> Vec<u8> {
     [3, 4, body << 17 | data].map(u64::to_le_bytes).concat()
@@ -18,7 +18,7 @@ fn nonsense_ends_only_its_own_link_and_is_named() {
     let listener = b.listen();
     let cases = [
         (b"GET / HTTP/1.1\r\n".to_vec(), "not Laneway"),
-        (b"LWtcp\x07\0\0".to_vec(), "version 7 of the tcp transport and this side version 2"),
+        (b"LWtcp\x07\0\0".to_vec(), "version 7 of the tcp transport and this side version 1"),
         ([GREETING, &header(65_537, 0)].concat(), "65537 bytes"),
         ([GREETING, &header(257, 1)].concat(), "257 bytes"),
     ];
