@@ -19,7 +19,7 @@ use self::spans::Spans;
 use crate::memory::{Pages, Shared};
 use crate::peer::Peer;
 use crate::segment::{Notices, Segment};
-use crate::system::decode;
+use crate::system::{decode, mix};
 
 /// The most spans in an offer or a fetch.
 pub const MAX_LIST: usize = 1024;
@@ -239,8 +239,7 @@ impl Transfers {
 
 /// Ties a ticket to the side that made it.
 fn stamp(sender: &Notices, slot: u64, serial: u64) -> u64 {
-    let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
-    [slot, serial].into_iter().fold(sender.secret.load(Relaxed), mix)
+    mix(sender.secret.load(Relaxed), [slot, serial])
 }
 
 fn describe(failure: Failure, cause: Option<Errno>) -> Error {

@@ -19,16 +19,16 @@ pub const FREED: u64 = u64::from_le_bytes(*b"lw freed");
 
 #[derive(Clone, Copy)]
 pub enum Word {
-    /// What a key for reading alone must hold, or zero while there is none.
-    ReadSecret,
-    /// The same for a key that allows writing.
-    WriteSecret,
+    /// The stamp of the key for reading alone, or zero while there is none.
+    ReadStamp,
+    /// The same for the key that allows writing.
+    WriteStamp,
     State,
 }
 
 impl Word {
-    pub fn secret_for(is_writable: bool) -> Word {
-        if is_writable { Word::WriteSecret } else { Word::ReadSecret }
+    pub fn stamp_for(is_writable: bool) -> Word {
+        if is_writable { Word::WriteStamp } else { Word::ReadStamp }
     }
 }
 

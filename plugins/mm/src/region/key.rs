@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::extent::{Extent, FREED, Word};
 use super::files::{LONGEST, file_name};
 use crate::memory::Mapping;
-use crate::system::{boot, decode, encode, failed};
+use crate::system::{boot, decode, encode, failed, mix};
 
 const KEY_VERSION: u64 = 2;
 
@@ -20,7 +20,7 @@ pub struct RegionKey {
     pub name: u64,
     pub extent: Extent,
     pub is_writable: bool,
-    /// Never zero. The owner keeps it after the region's bytes for as long as the key is good.
+    /// Zero in a key that gives no right.
     pub secret: u64,
 }
 
@@ -33,9 +33,6 @@ impl RegionKey {
 
     pub fn decode(key: &Key) -> Result<RegionKey> {
         let damaged = || Code::Invalid.because("the key is cut short or damaged");
-        if key.as_bytes().is_empty() {
-            return Err(Code::Denied.because("the memory's owner gives peers no right to it"));
-        }
         let (version, words) = key.as_bytes().split_first_chunk().ok_or_else(damaged)?;
         let version = u64::from_le_bytes(*version);
         if version != KEY_VERSION {
@@ -46,19 +43,27 @@ impl RegionKey {
         if host != boot() {
             return Err(Code::Unreachable.because("the key is from another host"));
         }
-        if offset >= LONGEST || length >= LONGEST || writes > 1 || secret == 0 {
+        if offset >= LONGEST || length >= LONGEST || writes > 1 {
             return Err(damaged());
         }
         Ok(RegionKey { pid, descriptor, name, extent: Extent { offset, length }, is_writable: writes == 1, secret })
     }
 
+    /// What the owner keeps after the region's bytes for as long as this key is good. It is never zero.
+    pub fn stamp(&self) -> u64 {
+        mix(self.secret, [self.extent.offset, self.extent.length, self.is_writable.into()]).max(1)
+    }
+
     pub fn map(&self) -> Result<Mapping> {
+        if self.secret == 0 {
+            return Err(Code::Denied.because("the memory's owner gives peers no right to it"));
+        }
         let file = self.open(if self.is_writable { OFlags::RDWR } else { OFlags::RDONLY })?;
-        let secret = self
+        let stamp = self
             .extent
             .hold(file.as_fd())
-            .and_then(|()| self.extent.read(file.as_fd(), Word::secret_for(self.is_writable)));
-        if secret.map_err(|errno| failed("hold a peer's memory", errno))? != self.secret {
+            .and_then(|()| self.extent.read(file.as_fd(), Word::stamp_for(self.is_writable)));
+        if stamp.map_err(|errno| failed("hold a peer's memory", errno))? != self.stamp() {
             return Err(stale());
         }
         Mapping::part(file, self.extent.offset, self.extent.length.max(1) as usize, self.is_writable)

@@ -84,7 +84,7 @@ impl Regions {
         if allocation.file.is_inherited() {
             return;
         }
-        for (word, value) in [(Word::ReadSecret, 0), (Word::WriteSecret, 0), (Word::State, FREED)] {
+        for (word, value) in [(Word::ReadStamp, 0), (Word::WriteStamp, 0), (Word::State, FREED)] {
             allocation.publish(word, value);
         }
         let Allocation { mapping, file, extent, .. } = allocation;
@@ -117,26 +117,29 @@ impl Regions {
             let text = "peers can map only a whole allocation that mm has made in this process";
             return Err(Code::RefusedBuffer.because(text));
         };
-        let is_writable = access & (Registration::WRITE | Registration::ATOMIC) != 0;
-        if !is_writable && access & Registration::READ == 0 {
-            return Ok(Registration { handle: CLOSED, key: Key::EMPTY });
-        }
-        let word = Word::secret_for(is_writable);
-        let opening = &mut allocation.openings[word as usize];
-        let secret = if opening.registrations == 0 { random()?.max(1) } else { opening.secret };
-        *opening = Opening { registrations: opening.registrations + 1, secret };
-        allocation.publish(word, secret);
-
         // `/proc` may belong to an outer pid namespace, where this process has another number.
         let listed = std::fs::read_link("/proc/self").ok().and_then(|pid| pid.to_str()?.parse().ok());
-        let Allocation { file, extent, .. } = allocation;
-        let (pid, descriptor) = (listed.unwrap_or(std::process::id().into()), file.as_fd().as_raw_fd() as u64);
-        let key = RegionKey { pid, descriptor, name: file.name, extent: *extent, is_writable, secret };
+        let mut key = RegionKey {
+            pid: listed.unwrap_or(std::process::id().into()),
+            descriptor: allocation.file.as_fd().as_raw_fd() as u64,
+            name: allocation.file.name,
+            extent: allocation.extent,
+            is_writable: access & (Registration::WRITE | Registration::ATOMIC) != 0,
+            secret: 0,
+        };
+        if !key.is_writable && access & Registration::READ == 0 {
+            return Ok(Registration { handle: CLOSED, key: key.encode() });
+        }
+        let word = Word::stamp_for(key.is_writable);
+        let opening = &mut allocation.openings[word as usize];
+        key.secret = if opening.registrations == 0 { random()?.max(1) } else { opening.secret };
+        *opening = Opening { registrations: opening.registrations + 1, secret: key.secret };
+        allocation.publish(word, key.stamp());
         Ok(Registration { handle: memory.address.addr() as u64 + word as u64, key: key.encode() })
     }
 
     pub fn deregister(&self, handle: u64) {
-        let (address, word) = (handle as usize & !1, Word::secret_for(handle & 1 == Word::WriteSecret as u64));
+        let (address, word) = (handle as usize & !1, Word::stamp_for(handle & 1 == Word::WriteStamp as u64));
         let mut tables = self.tables();
         let Some(allocation) = tables.allocations.get_mut(&address) else { return };
         let opening = &mut allocation.openings[word as usize];

@@ -32,6 +32,11 @@ pub fn random() -> Result<u64> {
     Ok(u64::from_le_bytes(bytes))
 }
 
+/// Ties some words to a secret, so that a mistake in any of them shows.
+pub fn mix<const N: usize>(secret: u64, words: [u64; N]) -> u64 {
+    words.into_iter().fold(secret, |sum, word| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+}
+
 /// A number for this boot of this host, or zero if `/proc` does not tell.
 pub fn boot() -> u64 {
     static BOOT: OnceLock<u64> = OnceLock::new();

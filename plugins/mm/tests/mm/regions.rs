@@ -96,6 +96,9 @@ fn a_damaged_or_revoked_key_maps_nothing() {
             damaged[byte] ^= 1;
             assert!(domain.map(&Key::new(&damaged).unwrap()).is_err());
         }
+        // A length and rights that lead to the same word after the region's bytes.
+        let shifted = [&key[..48], &4104_u64.to_le_bytes(), &[0; 8], &key[64..]].concat();
+        assert_eq!(domain.map(&Key::new(&shifted).unwrap()).unwrap_err().code(), Code::Denied);
         assert!((0..key.len()).all(|length| domain.map(&Key::new(&key[..length]).unwrap()).is_err()));
         // SAFETY: the registration is live and unused.
         unsafe { domain.deregister(made.handle) };
