@@ -6,7 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Armed, Code, Head, Operation};
-use laneway_sandbox::{Line, become_root_of_a_namespace};
+use laneway_sandbox::{Line, alone, become_root_of_a_namespace};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::rig::{PATIENCE, Side, discover, fork, is_long, isolated, link_mappings, linked, pattern, span};
@@ -114,39 +114,44 @@ fn strangers_are_dropped_and_hold_up_nobody() {
 
 #[test]
 fn a_lack_of_descriptors_at_any_step_refuses_links_and_passes() {
-    let mut server = fork(|line| {
-        let mut side = Side::new();
-        setrlimit(Resource::Nofile, Rlimit { current: Some(1024), ..getrlimit(Resource::Nofile) }).unwrap();
-        let mut hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
-        line.say(side.port.address());
-        for _ in 0..4 {
-            line.hear();
-            side.poll(true);
-            side.fall_asleep(is_long);
-            line.say(b"served");
-            hoard.pop();
+    alone(|| {
+        let mut server = fork(|line| {
+            let mut side = Side::new();
+            setrlimit(Resource::Nofile, Rlimit { current: Some(1024), ..getrlimit(Resource::Nofile) }).unwrap();
+            let mut hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+            line.say(side.port.address());
+            for _ in 0..4 {
+                line.hear();
+                side.poll(true);
+                side.fall_asleep(is_long);
+                line.say(b"served");
+                hoard.pop();
+            }
+            assert_eq!((side.receive().1, side.up.len()), (b"let in".to_vec(), 1));
+        });
+        let (address, mut near) = (server.line.hear(), Side::new());
+        let mut serve = || {
+            server.line.say(b"serve");
+            server.line.hear();
+        };
+        for _ in 0..3 {
+            // More than one poll accepts.
+            (0..70).for_each(|_| _ = near.connect(&address));
+            serve();
+            near.until(|side| side.down.len() == 70);
+            for (_, why) in near.down.drain() {
+                assert!(
+                    ["refused", "out of descriptors", "ulimit -n"].iter().all(|it| why.text().contains(it)),
+                    "{why}"
+                );
+            }
+            near.up.clear();
         }
-        assert_eq!((side.receive().1, side.up.len()), (b"let in".to_vec(), 1));
-    });
-    let (address, mut near) = (server.line.hear(), Side::new());
-    let mut serve = || {
-        server.line.say(b"serve");
-        server.line.hear();
-    };
-    for _ in 0..3 {
-        // More than one poll accepts.
-        (0..70).for_each(|_| _ = near.connect(&address));
+        let link = near.connect(&address);
+        near.send(link, Head(0, 0), b"let in");
         serve();
-        near.until(|side| side.down.len() == 70);
-        for (_, why) in near.down.drain() {
-            assert!(["refused", "out of descriptors", "ulimit -n"].iter().all(|it| why.text().contains(it)), "{why}");
-        }
-        near.up.clear();
-    }
-    let link = near.connect(&address);
-    near.send(link, Head(0, 0), b"let in");
-    serve();
-    server.join();
+        server.join();
+    });
 }
 
 #[test]

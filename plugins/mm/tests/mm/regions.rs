@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{Class, Code, Key, Pointer, Registration, Result, Span};
+use laneway_sandbox::alone;
 use rustix::mm::{MprotectFlags, mprotect};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
@@ -129,7 +130,7 @@ fn an_impossible_allocation_is_an_error() {
 
 #[test]
 fn thousands_of_regions_take_few_descriptors_from_their_owner_and_none_from_a_peer() {
-    isolated(|| {
+    alone(|| {
         setrlimit(Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
         let (owner, peer) = (domain(), domain());
         let regions: Vec<_> = (0..20_000).map(|at| region(&owner, 100, at as u8)).collect();
@@ -158,7 +159,7 @@ fn a_freed_region_keeps_its_bytes_for_its_mappings_and_shares_none_with_a_newer_
 
 #[test]
 fn memory_returns_once_it_is_freed_and_its_last_mapping_has_gone() {
-    isolated(|| {
+    alone(|| {
         let (owner, peer) = (domain(), domain());
         let _others: Vec<_> = (0..16).map(|_| region(&owner, 1, 9)).collect();
         let [unmapped, mapped, orphaned] = [4, 2, 1].map(|mib| region(&owner, mib * MIB, 1));

@@ -4,6 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use laneway_plugin_api::{Code, DeviceFlags};
+use laneway_sandbox::alone;
 
 use crate::support::{Settings, Side, assert_says, deliver, discover, drive};
 
@@ -79,26 +80,28 @@ fn a_link_local_address_needs_a_zone() {
 
 #[test]
 fn a_link_comes_from_the_chosen_port_and_an_unusable_address_says_why() {
-    let (mut client, mut server) = (Side::new(), Side::new());
-    let address = server.listen();
-    let holder = TcpListener::bind("127.0.0.3:0").unwrap();
-    let from = holder.local_addr().unwrap();
-    assert_says(&client.port.dial_from(address, from).unwrap_err(), "in use");
-    drop(holder);
-    let link = client.port.dial_from(address, from).unwrap();
-    drive(&mut client, &mut server, |client, server| client.up.len() == 1 && server.accepted.len() == 1);
-    assert_eq!((client.port.local_address(link), &server.accepted[0].2), (Ok(from), &from.to_string()));
+    alone(|| {
+        let (mut client, mut server) = (Side::new(), Side::new());
+        let address = server.listen();
+        let holder = TcpListener::bind("127.0.0.3:0").unwrap();
+        let from = holder.local_addr().unwrap();
+        assert_says(&client.port.dial_from(address, from).unwrap_err(), "in use");
+        drop(holder);
+        let link = client.port.dial_from(address, from).unwrap();
+        drive(&mut client, &mut server, |client, server| client.up.len() == 1 && server.accepted.len() == 1);
+        assert_eq!((client.port.local_address(link), &server.accepted[0].2), (Ok(from), &from.to_string()));
 
-    for (from, why) in [
-        (from.to_string().as_str(), "in use"),
-        ("192.0.2.1:0", "not an address of this host"),
-        ("127.255.255.255:0", "not an address of this host"),
-        ("[::1]:0", "one IP version"),
-    ] {
-        let error = client.port.dial_from(address, from.parse().unwrap()).unwrap_err();
-        assert_eq!(error.code(), Code::Invalid);
-        assert_says(&error, why);
-    }
+        for (from, why) in [
+            (from.to_string().as_str(), "in use"),
+            ("192.0.2.1:0", "not an address of this host"),
+            ("127.255.255.255:0", "not an address of this host"),
+            ("[::1]:0", "one IP version"),
+        ] {
+            let error = client.port.dial_from(address, from.parse().unwrap()).unwrap_err();
+            assert_eq!(error.code(), Code::Invalid);
+            assert_says(&error, why);
+        }
+    });
 }
 
 #[test]
