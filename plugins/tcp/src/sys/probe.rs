@@ -6,7 +6,7 @@
 
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET,
-    BPF_W, c_int, sock_filter, sock_fprog,
+    BPF_W, c_int, sock_filter,
 };
 use rustix::io::Result;
 use rustix::net::sockopt;
@@ -51,6 +51,14 @@ const ADMIT: [sock_filter; 6] = [
     step(BPF_RET, u32::MAX),
 ];
 
+/// The kernel's `sock_fprog`. With its padding left unset, valgrind would report every program that opens a port.
+#[repr(C)]
+struct Program {
+    length: u16,
+    padding: [u8; size_of::<usize>() - 2],
+    steps: *const sock_filter,
+}
+
 const fn step(code: u32, k: u32) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf: 0, k }
 }
@@ -80,7 +88,7 @@ impl Socket {
     }
 
     fn attach(&self, name: c_int, steps: &[sock_filter]) -> Result<()> {
-        let program = sock_fprog { len: steps.len() as u16, filter: steps.as_ptr().cast_mut() };
+        let program = Program { length: steps.len() as u16, padding: Default::default(), steps: steps.as_ptr() };
         // SAFETY: both options take a program, which the kernel copies.
         unsafe { self.set_option(libc::SOL_SOCKET, name, &program) }
     }
