@@ -133,8 +133,8 @@ fn crowd(near: &Host, far: &Host, server_ip: &str) -> (Side, Side) {
     let port = server.port.listen(1, "[::]:0".parse().unwrap()).unwrap().port();
     near.enter();
     let mut client = Side::open("eth0", &Settings { connect_timeout: TIMEOUT, ..Settings::default() }).unwrap();
-    // The first link finds the peer's hardware address, for which the others would all wait and then start at once.
-    join(&mut client, &mut server);
+    // Finding the peer's hardware address on a new cable can take longer than that.
+    join(&mut Side::open("eth0", &Settings::default()).unwrap(), &mut server);
     let listener = SocketAddr::new(server_ip.parse().unwrap(), port);
     for _ in 0..CROWD / 2 {
         client.port.connect(server.port.address()).unwrap();
@@ -152,7 +152,7 @@ fn a_peer_with_a_full_backlog_is_waited_for() {
     for (near, far, prefix) in [("10.1.0.1", "10.1.0.2", 24), ("fd01::1", "fd01::2", 64)] {
         let (a, b) = Host::pair(&format!("{near}/{prefix}"), &format!("{far}/{prefix}"));
         let (mut client, mut server) = crowd(&a, &b, far);
-        drive(&mut client, &mut server, |client, _| client.up.len() == 1 + CROWD);
+        drive(&mut client, &mut server, |client, _| client.up.len() == CROWD);
         client.up.clone().into_iter().for_each(|link| deliver(&mut client, link, &mut server));
         assert!(client.down.is_empty());
     }
@@ -164,7 +164,7 @@ fn the_wait_for_a_full_backlog_ends_with_the_peer_or_the_way_to_it() {
     for (is_cut, words) in [(false, "refused"), (true, "did not answer")] {
         let (a, b) = Host::pair("10.1.0.1/24", "10.1.0.2/24");
         let (mut client, server) = crowd(&a, &b, "10.1.0.2");
-        let waiting = 1 + CROWD - client.up.len();
+        let waiting = CROWD - client.up.len();
         if is_cut {
             a.ip("neighbour replace 10.1.0.2 lladdr 02:00:00:00:00:99 dev eth0");
         } else {
