@@ -504,7 +504,8 @@ typedef struct lwp_table {
 
     /*
      * Maps the memory that a peer's key names, with no help from that peer. The mapping stays safe to touch whatever
-     * the peer does later.
+     * the peer does later. It may be read-only if the key allows neither writes nor atomics, and a key with no rights
+     * may map nothing.
      */
     lwp_status (*map)(lwp_handle domain, const lwp_key *key, lwp_span *memory);
 
@@ -550,7 +551,7 @@ typedef struct lwp_table {
     /* Fails, with the reason, if a link from this port to `address` is certain not to work. Sends nothing. */
     lwp_status (*reaches)(lwp_handle port, lwp_bytes address);
 
-    /* Starts a link, which a later poll reports up or down. One that the peer's kernel has accepted never times out. */
+    /* Starts a link, which a later poll reports up or down. It never times out because the peer does not poll. */
     lwp_status (*connect)(lwp_handle port, lwp_bytes address, lwp_link_id *link);
 
     /*

@@ -80,7 +80,8 @@ pub trait Domain: Sized + Send + Sync + 'static {
     fn deregister(&self, registration: u64) {}
 
     /// Maps the memory that a peer's key names, with no help from that peer. The mapping stays safe to touch
-    /// whatever the peer does later.
+    /// whatever the peer does later. It may be read-only if the key allows neither writes nor atomics, and a key with no
+    /// rights may map nothing.
     fn map(&self, key: &Key) -> Result<Span> {
         Err(Error::unsupported())
     }
@@ -123,7 +124,7 @@ pub trait Transport: Port {
         Ok(())
     }
 
-    /// Starts a link, which a later poll reports up or down. One that the peer's kernel has accepted never times out.
+    /// Starts a link, which a later poll reports up or down. It never times out because the peer does not poll.
     fn connect(&mut self, address: &[u8]) -> Result<LinkId>;
 
     /// Takes a set-up message from the peer of a [relayed](crate::DeviceFlags::RELAYED) link. The first makes the link.

@@ -1,6 +1,7 @@
 //! A worker's port: polling and sleeping.
 
 mod links;
+mod rechecks;
 mod transport;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,10 +9,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Armed, Code, Error, Events, LinkId, Port, Result};
+use laneway_plugin_api::{Armed, Code, Error, Events, LinkId, Port, Result, SpareDescriptor};
 
 use self::links::Links;
 use crate::link::ended;
+use crate::peer::gone;
 use crate::ring::Allowance;
 use crate::setup::{Address, Dial, Lobby};
 use crate::system::{Epoll, Source};
@@ -41,14 +43,14 @@ pub struct MemoryPort {
 }
 
 impl MemoryPort {
-    pub fn open(directory: Option<PathBuf>, cross_memory: bool) -> Result<MemoryPort> {
+    pub fn open(directory: Option<PathBuf>, cross_memory: bool, spare: Arc<SpareDescriptor>) -> Result<MemoryPort> {
         let (epoll, address) = (Epoll::new()?, Address::new()?);
         Ok(MemoryPort {
             links: Links::new()?,
             allowance: Allowance::default(),
             blocked: Vec::new(),
             dials: Vec::new(),
-            lobby: Lobby::open(&address, directory.as_deref(), &epoll)?,
+            lobby: Lobby::open(&address, directory.as_deref(), &epoll, spare)?,
             epoll,
             shrink_at: Instant::now() + SHRINK_EVERY,
             has_slots: false,
@@ -73,7 +75,10 @@ impl MemoryPort {
     #[cold]
     #[inline(never)]
     fn take_care(&mut self, thorough: bool) {
-        self.links.retire();
+        if self.links.retire() {
+            // A number that stayed in the list would be there twice once a new link had it.
+            self.forget_unblocked();
+        }
         if self.inherited || thorough && self.is_inherited() {
             return;
         }
@@ -83,7 +88,7 @@ impl MemoryPort {
             self.links.bell.wake_up();
             self.check_descriptors(now);
             self.redial(now);
-            self.links.settle(now);
+            self.links.recheck(now);
             self.links.unwatch_idle(now);
             self.shrink(now);
         }
@@ -95,7 +100,7 @@ impl MemoryPort {
             match source {
                 Source::Lobby => visitors = true,
                 Source::Socket(id) => self.links.update(id, |link, bell| link.listen(bell)),
-                Source::Process(id) => self.links.update(id, |link, _| link.lose_peer()),
+                Source::Process(id) => self.links.update(id, |link, _| link.lose_peer(gone())),
             }
         }
         if visitors {
@@ -169,7 +174,7 @@ impl Port for MemoryPort {
         self.forget_unblocked();
         let has_room = self.blocked.iter().any(|&id| self.links.find(id).is_some_and(|link| !link.writer.may_sleep()));
         let now = Instant::now();
-        self.links.settle(now);
+        self.links.recheck(now);
         if has_room || self.links.need_care() || !self.links.unwatch_all() || !self.links.bell.fall_asleep() {
             return Armed::Busy;
         }

@@ -6,6 +6,7 @@ use laneway_plugin_api::{Code, Events, LinkId};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
+use super::attempt::Outcome;
 use super::input::Intake;
 use super::{Link, Phase, Shared, closed, cut};
 
@@ -75,12 +76,12 @@ impl Link {
     fn advance_attempt(&mut self, turn: &mut Turn, shared: &Shared) {
         let Phase::Connecting(attempt) = &mut self.phase else { return };
         match attempt.outcome(&self.socket, self.peer) {
-            None => {}
-            Some(true) => {
+            Outcome::Waiting => {}
+            Outcome::Connected => {
                 self.open(shared);
                 turn.events.link_up(turn.link);
             }
-            Some(false) => match attempt.start_next() {
+            Outcome::Spent => match attempt.start_next() {
                 Ok(next) => {
                     self.watch_for(EventFlags::empty(), 0, &shared.epoll);
                     (self.socket, self.peer) = next;
@@ -115,6 +116,8 @@ impl Link {
         };
         let peer = self.peer;
         let why = match (intake, &self.phase) {
+            // The read was interrupted or short of memory, and what has arrived must still be reported.
+            (Ok(Intake::Nothing), Phase::Failing(_)) if self.socket.has_unread() => return Intake::Nothing,
             (Ok(Intake::Nothing | Intake::End(_)), Phase::Failing(why)) => why.clone(),
             (Ok(Intake::End(None)), Phase::Closing(_)) => closed(),
             (Ok(Intake::End(None)), _) => Code::LinkDown.because(format!("{peer} has closed the link, or has exited")),
