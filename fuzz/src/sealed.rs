@@ -54,7 +54,7 @@ pub fn address(input: &[u8]) {
 
 pub fn key_seeds() -> Vec<Vec<u8>> {
     let keys = wire::peer().keys.iter().flat_map(|key| [0, 1].map(|way| [&[way], &key[..]].concat()));
-    keys.chain([[&[2][..], &[0; 48]].concat()]).collect()
+    keys.chain([[&[2][..], &[0; 72]].concat()]).collect()
 }
 
 pub fn key(input: &[u8]) {
@@ -76,7 +76,8 @@ fn map(damage: &[u8]) {
     let memory = mm.allocate(&Class::HOST, 5000).unwrap();
     // SAFETY: the memory is freed last, and a mapping is read only within its length.
     unsafe {
-        let registration = mm.register(memory, &Pointer::of(Class::HOST, memory), 0).unwrap();
+        let registration =
+            mm.register(memory, &Pointer::of(Class::HOST, memory), laneway_plugin_api::Registration::READ).unwrap();
         let whole = registration.key.as_bytes();
         assert_eq!(whole[PROCESS], u64::from(std::process::id()).to_le_bytes(), "the key's layout has changed");
         let flipped =

@@ -265,7 +265,8 @@ pub trait Transport: Port {
         Err(Error::unsupported())
     }
 
-    /// Ends once the link's earlier puts and atomics are visible in the peer's memory.
+    /// Ends once the link's earlier puts and atomics are visible in the peer's memory, and the frames that have left
+    /// would arrive even if this process were to exit.
     fn flush(&mut self, link: LinkId, token: Token) -> Result<Posted> {
         Ok(Posted::Done)
     }

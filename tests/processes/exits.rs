@@ -67,15 +67,20 @@ fn completed_sends_arrive_from_a_sender_that_exits_with_full_buffers() {
 }
 
 #[test]
-fn completed_sends_reach_a_slow_receiver_that_still_sends_as_their_worker_is_dropped() {
+fn completed_sends_reach_a_slow_receiver_that_still_sends_as_their_sender_leaves() {
     const MESSAGES: u64 = 300;
     const LENGTH: usize = 64 << 10;
     alone(|| {
-        for transport in [MM, MM_BY_FRAMES, TCP] {
+        for (transport, exits) in [MM, MM_BY_FRAMES, TCP].into_iter().flat_map(|it| [(it, false), (it, true)]) {
             let ours = worker(transport);
             let (sender, endpoint) = connected_peer(&ours, transport, |_, endpoint, _| {
                 let sends: Vec<_> = (0..MESSAGES).map(|tag| endpoint.send(tag, pattern(tag, LENGTH))).collect();
                 sends.into_iter().for_each(|send| drop(end(send).unwrap()));
+                if exits {
+                    end(endpoint.close()).unwrap();
+                    // SAFETY: it ends a forked child, with its worker as it is.
+                    unsafe { libc::_exit(0) };
+                }
             });
             for tag in 0..MESSAGES {
                 endpoint.send(0, "never read").detach();

@@ -58,7 +58,8 @@ impl Arena {
     }
 
     pub fn lendable(lender: &Arc<Domain>, engine: &Arc<Domain>, capacity: usize) -> Result<Arena> {
-        let (memory, key) = Backing::mappable(lender, Arena::with_stamps(capacity)?, Access::READ)?;
+        // A borrower only reads, but a device's driver pins only pages that can be written.
+        let (memory, key) = Backing::mappable(lender, Arena::with_stamps(capacity)?, Access::READ | Access::WRITE)?;
         Arena::shared(Span { length: capacity, ..memory.span() }, Box::new(memory), key, engine)
     }
 

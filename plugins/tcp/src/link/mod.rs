@@ -2,6 +2,7 @@
 
 mod attempt;
 mod burst;
+mod delivery;
 mod input;
 mod liveness;
 mod outbox;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use attempt::Attempt;
 use burst::Burst;
+use delivery::{Flushes, Wait};
 use input::{Inbox, Input};
 use laneway_plugin_api::{Code, Error, Result, Span, Token};
 pub use liveness::Keepalive;
@@ -65,19 +67,13 @@ enum Phase {
     Connecting(Box<Attempt>),
     Open,
     /// Closed gracefully: input is thrown away until the peer's kernel has all the output.
-    Closing(Closing),
+    Closing(Wait),
     /// Broken, but frames that arrived before are still to be reported.
     Failing(Error),
     /// Quiet, and to be reported down.
     Ended(Error),
     /// Reported down.
     Gone,
-}
-
-struct Closing {
-    began: Instant,
-    /// When to ask again whether all is acknowledged, for which there is no event. Unset while output remains.
-    due: Option<Instant>,
 }
 
 pub struct Link {
@@ -88,6 +84,11 @@ pub struct Link {
     /// This side's, until it is queued.
     greeting: Option<Greeting>,
     outbox: Option<Box<Outbox>>,
+    /// How many bytes the kernel has taken.
+    written: u64,
+    flushes: Option<Box<Flushes>>,
+    /// Reports of output took most of the last turn, and input was left. No more bulk is taken until the next.
+    is_input_waiting: bool,
     burst: Burst,
     pulse: Pulse,
     /// What the epoll set watches the socket for. If nothing, it is not in the set.
@@ -112,8 +113,9 @@ impl Link {
     fn new(socket: Socket, peer: SocketAddr, phase: Phase, is_direct: bool, shared: &Shared) -> Link {
         // A listener may be behind a proxy, which would not pass keepalive probes on.
         let greeting = Some(Greeting { beat: if is_direct { shared.keepalive.beat() } else { 0 } });
-        let (input, burst, pulse) = Default::default();
-        Link { socket, peer, phase, input, greeting, outbox: None, burst, pulse, watched: EventFlags::empty() }
+        let (input, outbox, written, flushes, is_input_waiting, burst, pulse) = Default::default();
+        let watched = EventFlags::empty();
+        Link { socket, peer, phase, input, greeting, outbox, written, flushes, is_input_waiting, burst, pulse, watched }
     }
 
     fn open(&mut self, shared: &Shared) {
@@ -129,9 +131,9 @@ impl Link {
     }
 
     pub fn close(&mut self, graceful: bool) {
-        self.flush();
+        self.write();
         match self.phase {
-            Phase::Open if graceful => self.phase = Phase::Closing(Closing { began: Instant::now(), due: None }),
+            Phase::Open if graceful => self.phase = Phase::Closing(Wait::new()),
             Phase::Closing(_) if graceful => {}
             Phase::Ended(_) | Phase::Gone => {}
             Phase::Failing(ref why) => self.phase = Phase::Ended(why.clone()),
@@ -182,7 +184,8 @@ impl Link {
     pub fn due(&self) -> Option<Instant> {
         match &self.phase {
             Phase::Connecting(attempt) => Some(attempt.deadline),
-            Phase::Closing(closing) => closing.due,
+            Phase::Closing(wait) => wait.due,
+            Phase::Open => self.flushes.as_ref().and_then(|flushes| flushes.wait.due),
             _ => None,
         }
     }

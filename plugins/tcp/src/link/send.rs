@@ -49,6 +49,9 @@ impl Link {
                 "a bulk frame is limited to a prefix of {MIN_FRAME} bytes and {MAX_BODY} bytes in {MAX_LIST} spans"
             )));
         }
+        if self.is_input_waiting {
+            return self.check_open().map(|()| Posted::Busy);
+        }
         let Some(outbox) = self.outbox_for(prefix.len(), true, shared)? else { return Ok(Posted::Busy) };
         let (header, data) = outbox.room().split_at_mut(Header::SIZE);
         header.copy_from_slice(&Header { head, data: prefix.len(), body: length }.encode());
@@ -69,7 +72,7 @@ impl Link {
         match &self.outbox {
             Some(outbox) if fits(outbox) => {}
             Some(_) => {
-                self.flush();
+                self.write();
                 self.check_open()?;
             }
             None => {
@@ -89,7 +92,7 @@ impl Link {
         if self.burst.continues(shared.polls) && may_hold && self.unsent() < MOST_HELD {
             return Ok(Posted::Pending);
         }
-        self.flush();
+        self.write();
         self.check_open()?;
         match self.outbox.as_deref_mut() {
             Some(outbox) if outbox.unsent() == 0 => {
@@ -102,11 +105,13 @@ impl Link {
 
     /// Gives the kernel as much as it takes.
     #[inline]
-    pub fn flush(&mut self) {
+    pub fn write(&mut self) {
         let (Phase::Open | Phase::Closing(_), Some(outbox)) = (&self.phase, &mut self.outbox) else { return };
-        if outbox.unsent() > 0 {
+        if let unsent @ 1.. = outbox.unsent() {
             self.pulse.note_output();
-            if let Err(cause) = outbox.write(&self.socket) {
+            let outcome = outbox.write(&self.socket);
+            self.written += unsent - outbox.unsent();
+            if let Err(cause) = outcome {
                 self.fail(Code::LinkDown.while_doing(format_args!("send to {}", self.peer), cause));
             }
         }

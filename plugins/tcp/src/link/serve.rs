@@ -1,7 +1,5 @@
 //! A link's turn in a poll.
 
-use std::time::{Duration, Instant};
-
 use laneway_plugin_api::{Code, Events, LinkId};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -9,10 +7,6 @@ use rustix::io::Errno;
 use super::attempt::Outcome;
 use super::input::Intake;
 use super::{Link, Phase, Shared, closed, cut};
-
-/// The bounds on the wait before a closing link asks again whether its output is acknowledged.
-const SHORTEST_WAIT: Duration = Duration::from_millis(1);
-const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 /// One link's share of a poll's events.
 pub struct Turn<'a, 'b> {
@@ -49,13 +43,15 @@ impl Link {
         if let Phase::Connecting(_) = self.phase {
             self.advance_attempt(turn, shared);
         }
-        // Neither direction can starve the other: the output has half of the turn, and whatever the input leaves.
-        self.report_output(turn, turn.room() / 2, shared);
-        if turn.room() == 0 {
-            return Served::Unfinished;
+        // The input may answer the output, whose end must be known first.
+        let half = turn.room() / 2;
+        self.report_output(turn, shared);
+        let is_crowded = turn.room() <= half;
+        let intake = if turn.room() == 0 { Intake::Backlog } else { self.take_in(turn, shared) };
+        self.is_input_waiting = is_crowded && matches!(intake, Intake::Backlog);
+        if self.flushes.is_some() {
+            self.advance_flushes(turn);
         }
-        let intake = self.take_in(turn, shared);
-        self.report_output(turn, 0, shared);
         if let Phase::Closing(_) = self.phase {
             self.advance_closing();
         }
@@ -91,14 +87,14 @@ impl Link {
         }
     }
 
-    /// Reports what has left, until the turn has only `kept` room.
+    /// Reports what has left, as far as the turn has room.
     #[inline]
-    fn report_output(&mut self, turn: &mut Turn, kept: usize, shared: &mut Shared) {
+    fn report_output(&mut self, turn: &mut Turn, shared: &mut Shared) {
         let Some(outbox) = &mut self.outbox else { return };
-        if outbox.sent > 0 && turn.room() > kept {
+        if outbox.sent > 0 && turn.room() > 0 {
             turn.events.sent(turn.link, std::mem::take(&mut outbox.sent));
         }
-        while turn.room() > kept
+        while turn.room() > 0
             && let Some(token) = outbox.completed.pop_front()
         {
             turn.events.completion(token, Ok(0));
@@ -128,20 +124,5 @@ impl Link {
         };
         self.phase = Phase::Ended(why);
         Intake::Nothing
-    }
-
-    /// Closing a socket that has unread input, or gets more, discards its output. So that must be acknowledged first.
-    #[cold]
-    fn advance_closing(&mut self) {
-        let (0, Phase::Closing(closing)) = (self.unsent(), &mut self.phase) else { return };
-        if closing.due.is_none() {
-            self.socket.finish();
-        }
-        if self.socket.unacknowledged().is_ok_and(|bytes| bytes > 1) {
-            let now = Instant::now();
-            closing.due = Some(now + ((now - closing.began) / 4).clamp(SHORTEST_WAIT, LONGEST_WAIT));
-        } else {
-            self.phase = Phase::Ended(closed());
-        }
     }
 }

@@ -111,7 +111,7 @@ impl Links {
         while let Some(id) = self.sending.pop() {
             if let Some(entry) = entry(&mut self.entries, id) {
                 entry.is_sending = false;
-                entry.link.flush();
+                entry.link.write();
                 entry.link.release_outbox(&mut self.shared);
                 self.settle(id);
             }
@@ -119,9 +119,9 @@ impl Links {
     }
 
     /// Continues a link's output, now that its socket has room.
-    pub fn flush(&mut self, id: LinkId) {
+    pub fn write(&mut self, id: LinkId) {
         if let Some(entry) = entry(&mut self.entries, id) {
-            entry.link.flush();
+            entry.link.write();
         }
     }
 
@@ -148,7 +148,7 @@ impl Links {
         for at in 0..self.hot.len() {
             let id = self.hot[at];
             if let Some(entry) = entry(&mut self.entries, id).filter(|entry| !entry.is_sending) {
-                entry.link.flush();
+                entry.link.write();
             }
             self.wake(id);
         }

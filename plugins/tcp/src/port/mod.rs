@@ -142,6 +142,11 @@ impl Transport for TcpPort {
         Ok(())
     }
 
+    fn flush(&mut self, id: LinkId, token: Token) -> Result<Posted> {
+        self.links.release();
+        self.links.get_to_send(id)?.0.flush(token)
+    }
+
     fn recall(&mut self, id: LinkId, token: Token) -> Option<u64> {
         let (link, shared) = self.links.get(id).ok()?;
         link.recall(token, shared)

@@ -76,7 +76,7 @@ impl TcpPort {
             }
             let id = data.u64() as LinkId;
             if flags.contains(EventFlags::OUT) {
-                self.links.flush(id);
+                self.links.write(id);
             }
             self.links.wake(id);
         }

@@ -27,6 +27,33 @@ fn a_graceful_close_with_unread_input_delivers_everything() {
 }
 
 #[test]
+fn after_a_flush_nothing_depends_on_the_sender() {
+    let (mut a, ab, mut b, ba) = pair();
+    let taken = a.fill(ab);
+    assert_eq!(a.port.flush(ab, 7).unwrap(), Posted::Pending);
+    (0..1000).for_each(|_| a.poll());
+    assert!(a.completed.is_empty());
+
+    drive(&mut a, &mut b, |a, _| a.completed == [7]);
+    assert_eq!(a.port.flush(ab, 8).unwrap(), Posted::Done);
+    b.port.send(ba, Head(0, 0), b"never read", false);
+    drop(a);
+    b.sleep_until(|b| !b.down.is_empty());
+    assert!(b.frames.iter().map(|frame| frame.head.0).eq(0..taken));
+}
+
+#[test]
+fn a_flush_wakes_a_sleeper_though_the_peer_never_polls() {
+    let (mut a, ab, _b, _) = pair();
+    for token in 0..30 {
+        a.port.send(ab, Head(0, 0), b"word", false);
+        if a.port.flush(ab, token).unwrap() == Posted::Pending {
+            a.sleep_until(|a| a.completed.last() == Some(&token));
+        }
+    }
+}
+
+#[test]
 fn a_graceful_close_needs_no_poll_of_the_peer() {
     let (mut a, mut b) = (Side::new(), Side::new());
     let link = a.port.connect(b.port.address()).unwrap();

@@ -156,3 +156,21 @@ fn an_idle_link_is_noticed_beside_a_hot_one_and_a_hot_one_wakes_a_sleeper() {
     a.port.send(hot, Head(0, 0), b"hot", false);
     assert!(b.is_readable_within(PATIENCE));
 }
+
+#[test]
+fn an_answer_is_reported_after_the_ends_of_the_sends_before_it() {
+    const SENDS: u64 = 300;
+    let (mut a, ab, mut b, ba) = pair();
+    let mut pending = 0;
+    for token in 0..SENDS {
+        // SAFETY: there is no body.
+        pending +=
+            usize::from(unsafe { a.port.send_bulk(ab, Head(0, 0), b"ask", &[], token) }.unwrap() == Posted::Pending);
+    }
+    a.poll();
+    b.sleep_until(|b| b.frames.len() as u64 == SENDS);
+    b.port.send(ba, Head(0, 0), b"answer", false);
+    assert!(a.completed.len() + 100 < pending);
+    a.sleep_until(|a| !a.frames.is_empty());
+    assert_eq!(a.completed.len(), pending);
+}

@@ -62,7 +62,6 @@ pub(super) struct Link<Q> {
     pub presence: Remote,
     /// An atomic that is a loop of compare-and-swaps.
     pub swap: Option<Box<Swap>>,
-    pub is_unflushed: bool,
     pub owes_ready: bool,
     pub owes_probe: bool,
     /// A request has failed, so no later completion says anything.
@@ -90,7 +89,6 @@ impl<Q> Link<Q> {
             burst: Burst::default(),
             presence: Remote::default(),
             swap: None,
-            is_unflushed: false,
             owes_ready: false,
             owes_probe: false,
             is_broken: false,

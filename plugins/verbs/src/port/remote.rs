@@ -3,7 +3,7 @@
 use laneway_plugin_api::{Atomic, Code, Key, LinkId, Piece, Posted, Registration, Result, Token};
 
 use super::Port;
-use super::stock::{Awaited, Hold, Then};
+use super::stock::{Hold, Then};
 use crate::memory::Registered;
 use crate::sys::ibv_sge;
 use crate::wire::Window;
@@ -77,7 +77,7 @@ impl<P: DataPath> Port<P> {
         if !self.admits_access(id, count + usize::from(needs_proof))? {
             return Ok(Posted::Busy);
         }
-        self.links.get(id).into_iter().for_each(|link| link.is_unflushed |= is_put);
+
         // A chain that is refused may be partly under way, so it ends only with its link, which the refusal stops.
         let then = if needs_proof { Then::AwaitProof(token) } else { Then::Complete(token) };
         // SAFETY: the caller vouches for the memory.
@@ -111,18 +111,17 @@ impl<P: DataPath> Port<P> {
         };
         let (true, Some(link)) = (self.admits_access(id, 1)?, self.links.get(id)) else { return Ok(Posted::Busy) };
         let then = if swap.is_some() { Then::CheckSwap } else { Then::Complete(token) };
-        (link.swap, link.is_unflushed) = (swap, true);
+        link.swap = swap;
         self.post_cell(id, action, [0; 8], then).map(|()| Posted::Pending)
     }
 
-    /// A write is complete once the peer's adapter has it. Only a read behind it shows that it has reached memory.
+    /// Only a read behind them shows that writes and frames have reached the peer's memory.
     pub(super) fn flush_link(&mut self, id: LinkId, token: Token) -> Result<Posted> {
-        let is_settled = |awaited: &Awaited| !matches!(awaited.then, Then::CheckPresence(Some(_)));
-        if self.links.open(id)?.is_none_or(|link| !link.is_unflushed && link.awaited.iter().all(is_settled)) {
+        if self.links.open(id)?.is_none() {
             return Ok(Posted::Done);
         }
         let (true, Some(link)) = (self.admits_access(id, 1)?, self.links.get(id)) else { return Ok(Posted::Busy) };
-        link.is_unflushed = false;
+
         let read = Action::Read(link.presence);
         self.post_cell(id, read, [0; 8], Then::CheckPresence(Some(token))).map(|()| Posted::Pending)
     }
