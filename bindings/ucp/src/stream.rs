@@ -10,6 +10,11 @@ use crate::status::{Answer, Failure, Result, answer, given};
 use crate::worker::Worker;
 
 impl Endpoint {
+    #[cold]
+    fn has_at_hand(&self, bytes: Option<usize>) -> bool {
+        !self.inner.prefetch() && bytes.is_some_and(|bytes| bytes <= self.inner.readable())
+    }
+
     /// The next bytes of the stream, if any are here.
     fn next_parcel(&self) -> Result<Option<Parcel>> {
         /// A long write is handed out in parts.
@@ -65,11 +70,10 @@ pub extern "C" fn ucp_stream_recv_nbx(
             Some(size @ 2..) if !wants_all => (count.min((inner.readable() / size).max(1)), true),
             _ => (count, wants_all),
         };
-        if call.is_forced() {
-            let least = if wants_all { datatype::contiguous(call.datatype(), count) } else { Some(1) };
-            if inner.prefetch() || least.is_none_or(|least| inner.readable() < least) {
-                return Err(Failure(UCS_ERR_NO_RESOURCE));
-            }
+        if call.is_forced()
+            && !endpoint.has_at_hand(if wants_all { datatype::contiguous(call.datatype(), count) } else { Some(1) })
+        {
+            return Err(Failure(UCS_ERR_NO_RESOURCE));
         }
         post!(call, sink(memory, count), |data| if wants_all { inner.read_exact(data) } else { inner.read(data) })
     })

@@ -99,9 +99,9 @@ impl Worker {
         let was_armed = self.wakeup.stir_others();
         let moved = self.inner.progress_with_reports(
             #[inline(always)]
-            |message| self.on_active_message(message),
+            move |message| self.on_active_message(message),
             #[inline(always)]
-            |token, outcome| {
+            move |token, outcome| {
                 let ending = Ending::of(outcome);
                 self.handle_due();
                 // SAFETY: every token is a request's, and is reported once.

@@ -11,13 +11,17 @@ use crate::{Address, Result, clock};
 #[doc(hidden)]
 impl Worker {
     /// Like [`Worker::progress_with`], for tokens that stand for callbacks: each goes to `report` in its turn.
-    #[inline]
+    #[inline(always)]
     pub fn progress_with_reports<'w>(
         &'w self,
         handler: impl FnMut(Message<'w>),
         report: impl FnMut(NonZeroU64, Outcome<()>),
     ) -> bool {
-        self.step(|_| true, || self.run_upcalls_and_reports(handler, report))
+        self.step(
+            |_| true,
+            #[inline(always)]
+            || self.run_upcalls_and_reports(handler, report),
+        )
     }
 
     /// Whether a callback, a handler or a token waits for its turn.

@@ -169,7 +169,7 @@ impl Worker {
     ) {
         self.dispatch(
             #[inline(always)]
-            |arrival, due| {
+            move |arrival, due| {
                 let mut message = self.hand_over(arrival);
                 loop {
                     handler(message);
@@ -178,7 +178,7 @@ impl Worker {
                 }
             },
             #[inline(always)]
-            |mut key, mut token, due| {
+            move |mut key, mut token, due| {
                 let mut engine = self.engine();
                 loop {
                     let ended = engine.collect(key);
@@ -204,22 +204,23 @@ impl Worker {
     #[inline(always)]
     fn dispatch(
         &self,
-        mut active: impl FnMut(Box<Arrival>, &mut usize),
-        mut report: impl FnMut(RequestKey, NonZeroU64, &mut usize),
+        active: impl FnMut(Box<Arrival>, &mut usize),
+        report: impl FnMut(RequestKey, NonZeroU64, &mut usize),
     ) {
         let nesting = Nesting(&self.is_in_upcall, self.is_in_upcall.replace(true));
         if nesting.1 {
-            self.dispatch_nested(&mut active, &mut report);
+            self.dispatch_nested(active, report);
         } else {
             self.dispatch_here(active, report);
         }
     }
 
     #[cold]
+    #[inline(never)]
     fn dispatch_nested(
         &self,
-        active: &mut dyn FnMut(Box<Arrival>, &mut usize),
-        report: &mut dyn FnMut(RequestKey, NonZeroU64, &mut usize),
+        active: impl FnMut(Box<Arrival>, &mut usize),
+        report: impl FnMut(RequestKey, NonZeroU64, &mut usize),
     ) {
         stacker::maybe_grow(STACK_FOR_A_CALLBACK, STACK_SEGMENT, || self.dispatch_here(active, report));
     }

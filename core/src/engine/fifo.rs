@@ -7,7 +7,12 @@ pub(super) struct Fifo<T> {
     end: usize,
 }
 
-impl<T: Copy + Default> Fifo<T> {
+impl<T: Default> Fifo<T> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.end - self.first
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.first == self.end
@@ -33,25 +38,32 @@ impl<T: Copy + Default> Fifo<T> {
             }
         };
         self.end += 1;
-        *place = item;
+        // What was there has been taken, or owns nothing.
+        std::mem::forget(std::mem::replace(place, item));
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
-        let item = *self.first()?;
+        let item = std::mem::take(if self.is_empty() { None } else { self.items.get_mut(self.first) }?);
         self.first += 1;
         Some(item)
     }
 
     #[inline(always)]
-    pub fn drop_first(&mut self) {
+    pub fn drop_first(&mut self)
+    where
+        T: Copy,
+    {
         if !self.is_empty() {
             self.first += 1;
         }
     }
 
     /// Takes out an item that exists. This moves all before it.
-    pub fn remove(&mut self, at: usize) -> T {
+    pub fn remove(&mut self, at: usize) -> T
+    where
+        T: Copy,
+    {
         let (first, item) = (self.first, self.as_slice()[at]);
         self.items[first..=first + at].rotate_right(1);
         self.first += 1;
@@ -62,9 +74,11 @@ impl<T: Copy + Default> Fifo<T> {
     #[cold]
     #[inline(never)]
     fn make_room(&mut self) {
-        self.items.copy_within(self.first..self.end, 0);
+        for at in self.first..self.end {
+            self.items.swap(at - self.first, at);
+        }
         (self.first, self.end) = (0, self.end - self.first);
-        self.items.resize(self.items.len().max(3 * self.end).max(64), T::default());
+        self.items.resize_with(self.items.len().max(3 * self.end).max(64), T::default);
     }
 }
 

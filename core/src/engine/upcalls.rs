@@ -1,8 +1,8 @@
 //! What waits for the layer above: ended requests and active messages, in one queue, in the order of their causes.
 
-use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
+use super::fifo::Fifo;
 use super::{Arrival, Engine, RequestKey};
 use crate::clock::{MILLISECOND, Time};
 
@@ -17,7 +17,10 @@ pub(crate) enum Upcall {
     Active(Box<Arrival>),
 }
 
+#[derive(Default)]
 enum Entry {
+    #[default]
+    Taken,
     Ready(Upcall),
     /// The place of a request whose end is certain, but whose plugin has yet to hand its buffer back.
     Reserved(RequestKey),
@@ -25,7 +28,7 @@ enum Entry {
 
 #[derive(Default)]
 pub(super) struct Upcalls {
-    queue: VecDeque<Entry>,
+    queue: Fifo<Entry>,
     /// How many entries are anything but a report.
     calls: usize,
     /// The reservation that was first at the last patrol, and since when.
@@ -33,34 +36,20 @@ pub(super) struct Upcalls {
 }
 
 impl Upcalls {
-    /// With the growth out of line, the compiler inlines the rest.
-    #[inline(always)]
-    fn push(&mut self, upcall: Upcall) {
-        #[cold]
-        #[inline(never)]
-        fn grow(queue: &mut VecDeque<Entry>) {
-            queue.reserve(1);
-        }
-        while self.queue.len() == self.queue.capacity() {
-            grow(&mut self.queue);
-        }
-        self.queue.push_back(Entry::Ready(upcall));
-    }
-
     #[inline(always)]
     pub fn push_report(&mut self, key: RequestKey, token: NonZeroU64) {
-        self.push(Upcall::Report(key, token));
+        self.queue.push(Entry::Ready(Upcall::Report(key, token)));
     }
 
     pub fn push_ended(&mut self, key: RequestKey) {
         self.calls += 1;
-        self.push(Upcall::Ended(key));
+        self.queue.push(Entry::Ready(Upcall::Ended(key)));
     }
 
     #[inline(always)]
     pub fn push_active(&mut self, arrival: Box<Arrival>) {
         self.calls += 1;
-        self.push(Upcall::Active(arrival));
+        self.queue.push(Entry::Ready(Upcall::Active(arrival)));
     }
 }
 
@@ -81,7 +70,7 @@ impl Engine {
     pub(super) fn reserve_upcall(&mut self, key: RequestKey) {
         if self.requests.reserve(key) {
             self.requests.upcalls.calls += 1;
-            self.requests.upcalls.queue.push_back(Entry::Reserved(key));
+            self.requests.upcalls.queue.push(Entry::Reserved(key));
         }
     }
 
@@ -89,22 +78,20 @@ impl Engine {
     #[inline(always)]
     pub fn next_upcall(&mut self) -> Option<Upcall> {
         let upcalls = &mut self.requests.upcalls;
-        match upcalls.queue.pop_front()? {
-            Entry::Ready(report @ Upcall::Report(..)) => Some(report),
-            Entry::Ready(call) => {
-                upcalls.calls -= 1;
-                Some(call)
-            }
-            Entry::Reserved(key) => self.take_reserved(key),
+        if let &Entry::Reserved(key) = upcalls.queue.first()? {
+            return self.take_reserved(key);
         }
+        let Some(Entry::Ready(upcall)) = upcalls.queue.pop() else { return None };
+        upcalls.calls -= usize::from(!matches!(upcall, Upcall::Report(..)));
+        Some(upcall)
     }
 
     #[cold]
     fn take_reserved(&mut self, key: RequestKey) -> Option<Upcall> {
         if !self.is_done(key) {
-            self.requests.upcalls.queue.push_front(Entry::Reserved(key));
             return None;
         }
+        self.requests.upcalls.queue.pop();
         self.requests.upcalls.calls -= 1;
         Some(self.requests.unreserve(key).map_or(Upcall::Ended(key), |token| Upcall::Report(key, token)))
     }
@@ -112,7 +99,7 @@ impl Engine {
     /// Gives up the reserved places, once one has held the others up for too long.
     pub(super) fn expire_reservations(&mut self, now: Time) {
         let upcalls = &mut self.requests.upcalls;
-        let Some(&Entry::Reserved(first)) = upcalls.queue.front() else { return };
+        let Some(&Entry::Reserved(first)) = upcalls.queue.first() else { return };
         match upcalls.blocker {
             Some((key, since)) if key == first && now - since >= RESERVATION => self.cancel_reservations(),
             Some((key, _)) if key == first => {}
@@ -123,20 +110,23 @@ impl Engine {
     /// The requests that have a place and have not ended take their turn when they do.
     pub fn cancel_reservations(&mut self) {
         let mut queue = std::mem::take(&mut self.requests.upcalls.queue);
-        queue.retain(|entry| !matches!(*entry, Entry::Reserved(key) if self.requests.give_up_place(key)));
-        self.requests.upcalls.calls = queue.iter().filter(|it| !matches!(it, Entry::Ready(Upcall::Report(..)))).count();
-        self.requests.upcalls.queue = queue;
+        while let Some(entry) = queue.pop() {
+            match entry {
+                Entry::Reserved(key) if self.requests.give_up_place(key) => self.requests.upcalls.calls -= 1,
+                kept => self.requests.upcalls.queue.push(kept),
+            }
+        }
     }
 
     /// The oldest upcall, handed over, if it is an active message with a wanted id.
     #[inline(always)]
     pub fn next_active(&mut self, is_wanted: impl FnOnce(u64) -> bool) -> Option<Box<Arrival>> {
         let upcalls = &mut self.requests.upcalls;
-        if !matches!(upcalls.queue.front(), Some(Entry::Ready(Upcall::Active(arrival))) if is_wanted(arrival.word)) {
+        if !matches!(upcalls.queue.first(), Some(Entry::Ready(Upcall::Active(arrival))) if is_wanted(arrival.word)) {
             return None;
         }
         upcalls.calls -= 1;
-        let Some(Entry::Ready(Upcall::Active(arrival))) = upcalls.queue.pop_front() else { return None };
+        let Some(Entry::Ready(Upcall::Active(arrival))) = upcalls.queue.pop() else { return None };
         Some(self.hand_over_active(arrival))
     }
 
@@ -144,8 +134,8 @@ impl Engine {
     #[inline(always)]
     pub fn next_report(&mut self) -> Option<(RequestKey, NonZeroU64)> {
         let queue = &mut self.requests.upcalls.queue;
-        let &Entry::Ready(Upcall::Report(key, token)) = queue.front()? else { return None };
-        queue.pop_front();
+        let &Entry::Ready(Upcall::Report(key, token)) = queue.first()? else { return None };
+        queue.pop();
         Some((key, token))
     }
 }
