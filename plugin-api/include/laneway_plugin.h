@@ -666,7 +666,10 @@ typedef struct lwp_table {
     lwp_status (*atomic)(lwp_handle port, lwp_link_id link, const lwp_atomic *atomic, const lwp_key *key,
         lwp_token token);
 
-    /* Ends once the link's earlier puts and atomics are visible in the peer's memory. */
+    /*
+     * Ends once the link's earlier puts and atomics are visible in the peer's memory, and the frames that have left
+     * would arrive even if this process were to exit.
+     */
     lwp_status (*flush)(lwp_handle port, lwp_link_id link, lwp_token token);
 
     /*

@@ -62,7 +62,6 @@ pub extern "C" fn ucp_stream_recv_nbx(
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let _entered = endpoint.worker.enter();
-
         let (inner, call) = (endpoint.inner, endpoint.call(params, Kind::Counted).telling(length));
         let wants_all = params.flags().get().unwrap_or(0) & UCP_STREAM_RECV_FLAG_WAITALL != 0;
         // A receive that may end early still ends on a whole element.

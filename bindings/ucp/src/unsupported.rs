@@ -22,6 +22,5 @@ refuse! {
     ucp_device_local_mem_list_create -> Status = UCS_ERR_UNSUPPORTED;
     ucp_device_mem_list_release -> () = ();
     ucp_device_remote_mem_list_create -> Status = UCS_ERR_UNSUPPORTED;
-
     ucp_request_alloc -> Opaque = std::ptr::null_mut();
 }

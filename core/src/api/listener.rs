@@ -133,7 +133,6 @@ impl<'w> Incoming<'w> {
     }
 
     /// Accepts it on any worker, so that one listener can feed many. The listener's worker has no more part in it.
-
     pub fn accept_on(mut self, worker: &Worker) -> Result<Endpoint<'_>> {
         if std::ptr::eq(worker, self.worker) {
             return Ok(worker.endpoint(self.accept(&[])?.id()));

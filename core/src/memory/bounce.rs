@@ -40,7 +40,6 @@ impl Bounce {
 
     pub fn new(context: &Shared, domain: &Arc<Domain>, access: u32) -> Result<Bounce> {
         let memory = Backing::heap(Bounce::SLOTS * Bounce::SLOT)?;
-
         // SAFETY: the result holds the memory for longer than the registration.
         let registered = unsafe { Registered::new(context, domain, memory.span(), Class::HOST, access) };
         let registered = registered.map_err(Error::failed)?;

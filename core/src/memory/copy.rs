@@ -55,7 +55,6 @@ pub(crate) unsafe fn copy_mapped<const IS_PUT: bool>(local: *mut u8, shared: *mu
 
 /// Copies bytes that another thread or a peer may be changing meanwhile, as a region's can be.
 ///
-
 /// On AMD's Zen 3, the string instruction runs at a tenth of its speed or less if the destination lies under 32 bytes
 /// further into its page than the source. So does a long block from `malloc`, against a region.
 ///

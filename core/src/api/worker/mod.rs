@@ -6,7 +6,6 @@ mod waiting;
 use std::cell::{Cell, RefCell, RefMut};
 use std::fmt;
 use std::mem::ManuallyDrop;
-
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 

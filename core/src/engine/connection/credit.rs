@@ -339,7 +339,6 @@ impl Engine {
     /// Whether a message of this cost may be eager once it has the credit.
     pub(super) fn may_be_eager(&self, key: ConnectionKey, cost: u64) -> bool {
         let Connection { credit, peer, .. } = &self.connections[key];
-
         let widest_window = peer.side.as_ref().map_or(0, |side| side.eager_limit.saturating_mul(EAGER_PER_WINDOW));
         !credit.receiver_is_full && (credit.covers(cost) || cost <= widest_window)
     }

@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use super::EndpointId;
 use super::attempt::Attempt;
 use crate::address::Contact;
-
 use crate::engine::requests::State;
 use crate::engine::{Engine, LinkKey, RequestKey, Status, link};
 use crate::wire::{Introduction, MAX_PRIVATE_DATA, Reject};

@@ -77,7 +77,6 @@ impl<P: DataPath> Port<P> {
         if !self.admits_access(id, count + usize::from(needs_proof))? {
             return Ok(Posted::Busy);
         }
-
         // A chain that is refused may be partly under way, so it ends only with its link, which the refusal stops.
         let then = if needs_proof { Then::AwaitProof(token) } else { Then::Complete(token) };
         // SAFETY: the caller vouches for the memory.
@@ -121,7 +120,6 @@ impl<P: DataPath> Port<P> {
             return Ok(Posted::Done);
         }
         let (true, Some(link)) = (self.admits_access(id, 1)?, self.links.get(id)) else { return Ok(Posted::Busy) };
-
         let read = Action::Read(link.presence);
         self.post_cell(id, read, [0; 8], Then::CheckPresence(Some(token))).map(|()| Posted::Pending)
     }

@@ -34,10 +34,14 @@ fn parameters(call: &str) -> &str {
 /// A declaration on one line, or else on one for each member if more may be added without harm.
 fn declaration(code: String) -> Vec<String> {
     const PRIVATE: &str = "/* private fields */";
+    /// The ABI's tables state their size, and grow at their end. The header's record holds their order.
+    const SIZE: &str = "pub size: u32";
     let code = code.replace(&format!("({PRIVATE});"), &format!(" {{ {PRIVATE} }}"));
     match members(&code, ',').map(|(head, members)| (head.trim_end_matches(','), members)) {
         Some((head, _)) if head.contains("trait ") => vec![head.into()],
-        Some((head, members)) if head.starts_with("#[non_exhaustive]") || members.contains(&PRIVATE) => {
+        Some((head, members))
+            if head.starts_with("#[non_exhaustive]") || [PRIVATE, SIZE].iter().any(|it| members.contains(it)) =>
+        {
             let public = members.into_iter().filter(|&member| member != PRIVATE);
             public.map(|member| format!("has {member}")).chain([format!("{head} {{ .. }}")]).collect()
         }

@@ -3,7 +3,6 @@
 use laneway::{Address, BUNDLED, Error, Settings};
 use laneway_plugin_api::host::{Logger, Plugin, Port};
 use laneway_plugin_api::{Code, Level};
-
 use laneway_testing::pair::{settings, worker};
 
 use crate::record::{Parts, sample};
