@@ -27,6 +27,7 @@ pub(in crate::engine) struct Attempt {
     /// Before this, no candidate starts while another is pending, or at all after a "later".
     pub(super) next_start: Time,
     paused_until: Time,
+    timer: Option<Time>,
     pub(super) first_answer: Option<Time>,
     retries: u8,
     /// A listener's addresses that are still to be tried, the current one first, and why the others failed.
@@ -150,12 +151,21 @@ impl Engine {
                 self.open(key, link);
                 self.tell(key, &Control::Start);
             }
-            Verdict::Wait(until) => self.timers.extend(until.map(|time| (time, Timer::Attempt(key)))),
+            Verdict::Wait(None) => {}
+            Verdict::Wait(until) => self.set_attempt_timer(key, until),
             Verdict::Hopeless => {
                 let error = self.unreachable(key);
                 self.fail(key, error);
             }
         }
+    }
+
+    pub(super) fn set_attempt_timer(&mut self, key: ConnectionKey, time: Option<Time>) {
+        let Some(attempt) = self.attempt(key) else { return };
+        if let Some(old) = std::mem::replace(&mut attempt.timer, time) {
+            self.timers.remove(&(old, Timer::Attempt(key)));
+        }
+        self.timers.extend(time.map(|time| (time, Timer::Attempt(key))));
     }
 
     /// A dialler that was referred here has no link yet, so only a link to it can tell one that computes from one that
@@ -256,6 +266,7 @@ impl Engine {
                 self.discard_link(link, "another link became the control lane");
             }
         }
+        self.set_attempt_timer(key, None);
         let connection = &mut self.connections[key];
         (connection.phase, connection.control, connection.lane) = (Phase::Open, control, Some(lane));
         let Link { port, id, .. } = self.links[control];

@@ -79,6 +79,7 @@ impl Engine {
 
     /// Ends the connection, and with `error` everything that is under way on it.
     pub(in crate::engine) fn fail(&mut self, key: ConnectionKey, error: Error) {
+        self.set_attempt_timer(key, None);
         let Some(connection) = self.connections.get_mut(key).filter(|it| !it.has_failed()) else {
             return;
         };
