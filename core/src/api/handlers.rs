@@ -91,6 +91,7 @@ impl Worker {
         inbox.is_replaced = inbox.is_running;
         if !inbox.backlog.is_empty() {
             self.handlers.offer(id.into(), inbox);
+            // This wakes a sleeper.
             self.mailbox.knock();
         }
         self.handlers.change();

@@ -274,11 +274,14 @@ impl Engine {
         let Some(request) = self.requests.all.get_mut(key) else { return };
         let Some(error) = request.extra.as_ref().and_then(|extra| extra.error.as_deref()).cloned() else { return };
         let (connection, is_access) = (std::mem::take(&mut request.connection), request.is_access);
+        let has_ended = self.connections.get(connection).is_none_or(|it| it.end_of_output().is_some());
         match error {
             // The user asked for these.
-            Error::Cancelled | Error::Abandoned | Error::Closed => {}
-            // The endpoint tells of these. A worker's flush need not, unless memory was left wrong.
-            Error::PeerClosed | Error::PeerLost(_) | Error::Unreachable(_) | Error::Rejected(_) if !is_access => {}
+            Error::Cancelled | Error::Closed => {}
+            // A message may yet arrive, and the endpoint tells of its own end. Only an access leaves memory wrong.
+            Error::Abandoned if !is_access => {}
+            Error::PeerClosed | Error::PeerLost(_) | Error::Unreachable(_) | Error::Rejected(_)
+                if !is_access && has_ended => {}
             error => self.blame(connection, epoch.map(|(_, number)| number), &error),
         }
     }

@@ -49,7 +49,13 @@ fn lasting(length: usize) -> Span {
 
 fn register(port: &Port, memory: Span) -> Result<Registration> {
     // SAFETY: the tests register only lasting memory.
-    unsafe { port.domain().register(memory, &Pointer::of(Class::HOST, memory), Registration::READ) }
+    unsafe {
+        port.domain().register(
+            memory,
+            &Pointer::of(Class::HOST, memory),
+            Registration::READ | Registration::LOCAL_WRITE,
+        )
+    }
 }
 
 fn piece(from: Span, to: Span) -> Piece {

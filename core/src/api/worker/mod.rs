@@ -230,7 +230,7 @@ impl Worker {
     pub(super) fn step(&self, must_run: impl FnOnce(&Engine) -> bool, run_upcalls: impl FnOnce()) -> bool {
         let mut engine = self.engine();
         let moved = engine.progress();
-        let (has_upcalls, has_mail) = (engine.upcalls() > 0, self.mailbox.has_mail());
+        let (has_upcalls, has_mail) = (engine.upcalls() > 0, self.mailbox.has_mail() | self.handlers.has_ready());
         let must_run = has_mail || (has_upcalls && must_run(&engine));
         drop(engine);
         if must_run {

@@ -111,7 +111,8 @@ impl Worker {
     fn arm_now(&self) -> Result<bool> {
         self.shared_descriptor()?;
         let mut engine = self.engine();
-        Ok(engine.arm()? && engine.upcalls() == 0 && !self.has_older_reports.get() && self.mailbox.arm())
+        let has_backlog = self.has_older_reports.get() || self.handlers.has_ready();
+        Ok(engine.arm()? && engine.upcalls() == 0 && !has_backlog && self.mailbox.arm())
     }
 
     /// Makes progress for the tasks that await this worker's requests, so that they and it can sleep.

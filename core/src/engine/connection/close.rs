@@ -13,7 +13,7 @@ use crate::clock::{self, Time};
 use crate::engine::link::{Owner, Packet};
 use crate::engine::progress::Timer;
 use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, Engine, RequestKey, Started, Status};
+use crate::engine::{ConnectionKey, Engine, LinkKey, RequestKey, Started, Status};
 use crate::wire::{self, Control, Kind, Violation};
 
 #[derive(Default)]
@@ -32,6 +32,8 @@ pub(super) struct Closure {
     pub peer_is_leaving: bool,
     /// Its links were ended by agreement, so all that either side had written has arrived.
     pub has_parted: bool,
+    /// The control lane that it had then, which may still be delivering.
+    pub last_link: LinkKey,
     /// It is among the engine's closing connections.
     is_listed: bool,
 }
@@ -102,8 +104,10 @@ impl Engine {
         };
         let connection = &mut self.connections[key];
         if connection.has_failed() {
+            let request = self.requests.add(State::Detached, Status::default());
+            self.end_close(key, request);
             self.remove_connection(key);
-            return Started::Done(0);
+            return Started::from(request);
         }
         if let Some(time) = patience_ends.filter(|_| !connection.is_idle()) {
             self.timers.insert((time, Timer::Close(key)));
@@ -112,6 +116,15 @@ impl Engine {
         let request = self.requests.add(State::Detached, Status::default());
         self.begin_close(key, request);
         Started::from(request)
+    }
+
+    /// Ends the close of a connection that has ended with nothing under way.
+    pub(super) fn end_close(&mut self, key: ConnectionKey, request: RequestKey) {
+        let Connection { order, closure, .. } = &mut self.connections[key];
+        match (order.take_fault(), closure.last_link) {
+            (Some(fault), _) => self.finish(request, Err(fault)),
+            (None, link) => self.confirm_delivery(link, request),
+        }
     }
 
     fn begin_close(&mut self, key: ConnectionKey, request: RequestKey) {
@@ -294,7 +307,8 @@ impl Engine {
 
     /// Both sides have agreed to end the connection.
     fn part(&mut self, key: ConnectionKey) {
-        let connection = &self.connections[key];
+        let connection = &mut self.connections[key];
+        connection.closure.last_link = connection.control;
         let is_wanted_again = !connection.is_private && (connection.closure.is_held || connection.has_queue());
         for link in self.release_links(key) {
             self.drain_link(link);

@@ -100,8 +100,10 @@ impl Engine {
         self.fail_receives(key, &error);
         self.pump_stream(key);
         self.fail_watchers(key, &error);
-        if let Some(request) = closer {
-            self.finish(request, if was_clean { Ok(()) } else { Err(error) });
+        match closer {
+            Some(request) if was_clean => self.end_close(key, request),
+            Some(request) => self.finish(request, Err(error)),
+            None => {}
         }
         if self.connections[key].is_abandoned() {
             self.discard_stream(key);

@@ -222,13 +222,14 @@ impl Engine {
     /// Ends a close once what its link has taken no longer depends on this process, which may then exit. If the link
     /// ends first, there is nobody left to wait for.
     pub(in crate::engine) fn confirm_delivery(&mut self, link: LinkKey, close: RequestKey) {
-        if !self.links.get(link).is_some_and(|link| link.is_open()) {
-            return self.finish(close, Ok(()));
+        let Some(it) = self.links.get(link) else { return self.finish(close, Ok(())) };
+        let access = Access { is_close: true, ..Access::new(close, link, plugin::Key::EMPTY, [Step::Flush].into()) };
+        if it.is_open() {
+            self.run_access(access);
+        } else {
+            // It is ending, which takes until it has delivered what it can.
+            self.accesses.all.insert(link, access);
         }
-        self.run_access(Access {
-            is_close: true,
-            ..Access::new(close, link, plugin::Key::EMPTY, [Step::Flush].into())
-        });
     }
 
     fn add_access(&mut self, connection: ConnectionKey, access: Access) {

@@ -16,7 +16,7 @@ pub(super) struct Send {
     request: RequestKey,
     pub data: Data,
     pub class: Class,
-    is_put: bool,
+    kind: Kind,
     /// Its early offer, until that ends.
     pub early: Option<(LinkKey, CallKey)>,
     pub pieces: SmallVec<[SendPieceKey; 4]>,
@@ -45,7 +45,7 @@ impl Engine {
             request,
             data,
             class: buffer.class,
-            is_put: kind == Kind::PUT,
+            kind,
             early: None,
             pieces: SmallVec::new(),
             outcome: None,
@@ -124,7 +124,8 @@ impl Engine {
     /// Whether all of a connection's transfers are sends of which the receiver has asked for nothing.
     pub(in crate::engine) fn are_transfers_unmatched(&self, key: ConnectionKey) -> bool {
         let is_unmatched = |send: &Send| {
-            !send.is_put
+            // These need no match, only a peer that polls.
+            !matches!(send.kind, Kind::PUT | Kind::STREAM)
                 && send.outcome.is_none()
                 && send.pieces.is_empty()
                 && (!send.is_committed || send.data.length == 0)
@@ -148,7 +149,7 @@ impl Engine {
         let is_quiet = |send: &&mut Send| send.early.is_none() && send.pieces.is_empty();
         let Some(send) = self.transfers.sends.get_mut(key).filter(is_quiet) else { return };
         let Some(outcome) = send.outcome.take() else { return };
-        let (request, is_put) = (send.request, send.is_put);
+        let (request, is_put) = (send.request, send.kind == Kind::PUT);
         if let Some(connection) = self.connections.get_mut(send.connection) {
             connection.transfers -= 1;
         }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use laneway_plugin_api::abi::MIN_FRAME;
-use laneway_plugin_api::{Class, Code, Head, LinkId, Operation, Posted, Result, Span, Token};
+use laneway_plugin_api::{Class, Code, DeviceFlags, Head, LinkId, Operation, Posted, Result, Span, Token};
 
 use super::{At, News};
 use crate::Call;
@@ -27,6 +27,8 @@ pub(super) struct Frame {
     pub(super) data: Vec<u8>,
     pub(super) unplaced: Vec<u8>,
     pub(super) delay: Delay,
+    /// It arrives even if its sender is killed: it is within a host, or has been flushed.
+    pub(super) is_safe: bool,
     /// The body of a bulk send, until it has been read.
     body: Option<Transfer>,
 }
@@ -63,6 +65,12 @@ impl State {
         Ok(Some(if short { self.random.usize(most.min(MIN_FRAME)..=most) } else { most }))
     }
 
+    fn frame(&mut self, port: u64, head: Head, data: &[u8], body: Option<Transfer>) -> Frame {
+        let site = self.site(port);
+        let is_safe = self.devices[site.device].spec.flags.has(DeviceFlags::SAME_HOST);
+        Frame { head, data: data.into(), unplaced: Vec::new(), delay: self.delay(site), is_safe, body }
+    }
+
     pub(super) fn commit(
         &mut self,
         port: u64,
@@ -73,8 +81,7 @@ impl State {
     ) -> Result<Posted> {
         let (at, peer) = self.usable(port, link)?;
         self.count(self.site(port), Call::Frame, (Class::HOST, Class::HOST), data.len() as u64);
-        let frame =
-            Frame { head, data: data.into(), unplaced: Vec::new(), delay: self.delay(self.site(port)), body: None };
+        let frame = self.frame(port, head, data, None);
         let held = may_hold && self.random.bool();
         if !may_hold {
             self.move_frames(at);
@@ -109,8 +116,7 @@ impl State {
         let body =
             Transfer { token, spans: body.into(), doom: self.strike(site, Call::Bulk)?, delay: self.delay(site) };
         self.count(site, Call::Bulk, classes(from, Side::default()), total(from.spans) as u64);
-        let frame =
-            Frame { head, data: prefix.into(), unplaced: Vec::new(), delay: self.delay(site), body: Some(body) };
+        let frame = self.frame(port, head, prefix, Some(body));
         self.network.links[at].frames.outbox.push_back(frame);
         self.network.links[at].tokens.insert(token);
         Ok(Posted::Pending)

@@ -111,7 +111,12 @@ impl Network {
             port.is_dead = true;
             ends.extend(port.links.iter().map(|(_, &at)| at));
         }
-        ends.into_iter().for_each(|at| self.sever(at, &Code::LinkDown.because("the process was killed")));
+        for at in ends {
+            if let Some(peer) = self.links[at].peer {
+                self.links[peer].frames.inbox.retain(|frame| frame.is_safe);
+            }
+            self.sever(at, &Code::LinkDown.because("the process was killed"));
+        }
     }
 
     /// Parts a link's ends and abandons their operations. What has reached either end stays there.

@@ -197,7 +197,11 @@ impl State {
                 self.write(site, &target.spans, &apply(&atomic, old).to_le_bytes())?;
                 return Ok(old);
             }
-            Work::Flush => {}
+            Work::Flush => {
+                if let Some(peer) = self.network.links[at].peer {
+                    self.network.links[peer].frames.inbox.iter_mut().for_each(|frame| frame.is_safe = true);
+                }
+            }
         }
         Ok(0)
     }

@@ -65,6 +65,9 @@ impl Run<'_> {
         let (channel, number) = (self.rng.usize(..3), self.ops.len());
         let (longest, channel) = (self.setup.channels[channel], channel as u64);
         let length = self.length(longest);
+        if self.setup.is_tight && self.rng.u8(..200) == 0 {
+            return self.flood(side, endpoint);
+        }
         match self.rng.u8(..28) {
             choice @ 0..5 => {
                 let (send, tag) = (self.giving(side, Kind::Send { channel }, length), tag(channel, number));
@@ -101,6 +104,14 @@ impl Run<'_> {
             24 => self.copy(side, length),
             25 => self.get_and_flush(side, endpoint, length),
             _ => self.fence(side, endpoint),
+        }
+    }
+
+    /// Sends more messages than a small cap and its reserves have room for, even as announcements.
+    fn flood(&mut self, side: usize, endpoint: Endpoint) {
+        for _ in 0..300 {
+            let send = self.giving(side, Kind::Send { channel: 0 }, 1);
+            submit!(self, send, Packed, it => endpoint.send(tag(0, send), it));
         }
     }
 
