@@ -50,7 +50,8 @@ pub(crate) const CORE: &[Core] = &[
         "Forces a transport (`tcp`), an operation (`frames`, `bulk`, `offer`, `get`, `put` or `map`) or both \
          (`mm/frames`), wherever that is possible."),
     setting!("rendezvous_threshold", "size", rendezvous_threshold, values::threshold, auto_size,
-        "The size from which messages go by rendezvous; `inf` for never."),
+        "The size from which messages go by rendezvous; `inf` for as late as can be, which is 1/256 of \
+         `unexpected_limit`."),
     setting!("local_rendezvous_threshold", "size", local_rendezvous_threshold, values::local_threshold,
         |it: Option<_>| it.map_or("same".into(), auto_size),
         "Takes the place of `rendezvous_threshold` for peers that share memory or a loopback device with this worker."),

@@ -113,3 +113,15 @@ fn twenty_thousand_callbacks_may_wait_within_each_other() {
     });
     assert!(order.into_iter().eq(0..COUNT));
 }
+
+#[test]
+fn a_handler_may_wait_for_a_message_that_had_waited_for_another() {
+    let (pair, log) = (Pair::new(TCP), Log::default());
+    [1, 2].into_iter().for_each(|id| pair.out().send_active(id, &[], ()).detach());
+    pair.settle();
+    let (seen, note) = (log.clone(), logger(&log));
+    pair.receiver().set_handler(1, move |worker, _| step_until(&[worker], || !seen.lock().unwrap().is_empty()));
+    pair.receiver().set_handler(2, move |_, _| note(2));
+    pair.receiver().progress();
+    assert_eq!(*log.lock().unwrap(), [2]);
+}

@@ -2,10 +2,11 @@
 
 use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
-use laneway::{Error, Selector};
+use laneway::{Access, Error, Selector};
 use laneway_testing::finish;
-use laneway_testing::pair::{DEADLINE, pattern};
+use laneway_testing::pair::{DEADLINE, pattern, step_until};
 
 use crate::rig::*;
 
@@ -217,4 +218,60 @@ fn closing_a_worker_gives_up_on_a_send_that_nobody_receives() {
         sender.endpoint(out).send(1, vec![0; LARGE]).detach();
         assert_eq!(sender.close(), Err(Error::TimedOut));
     }
+}
+
+#[test]
+fn an_impatient_close_loses_nothing_whose_receiver_is_only_computing() {
+    const PATIENCE: Duration = Duration::from_millis(1);
+    for (way, dials, is_stream) in [MM, TCP].into_iter().flat_map(|it| [0, 1, 2, 3].map(|at| (it, at > 1, at % 2 > 0)))
+    {
+        let (sender, receiver) = strangers(way);
+        let (workers, listener) = ([&sender, &receiver], receiver.listen("127.0.0.1:0").unwrap());
+        let (out, back) = if dials {
+            let out = sender.dial(&listener.address().to_string(), &[]).unwrap();
+            (out, find(&workers, || listener.try_next()).accept(&[]).unwrap())
+        } else {
+            (sender.connect(&receiver.address()).unwrap(), receiver.connect(&sender.address()).unwrap())
+        };
+        assert_carries(workers, out);
+        let (sink, out) = (vec![0; 4 * LARGE], out.id());
+        let receive = if is_stream { back.read_exact(sink) } else { receiver.receive(1, sink) };
+        let leaving = thread::spawn(move || {
+            let (out, source) = (sender.endpoint(out), pattern(1, 4 * LARGE));
+            if is_stream { out.write(source) } else { out.send(1, source) }.detach();
+            out.send(2, vec![0; LARGE]).detach();
+            out.close_within(PATIENCE).timeout(DEADLINE).wait().unwrap();
+        });
+        thread::sleep(100 * PATIENCE);
+        assert_same(&bytes(finish!([&receiver], receive)), &pattern(1, 4 * LARGE));
+        step_until(&[&receiver], || leaving.is_finished());
+        leaving.join().unwrap();
+    }
+}
+
+#[test]
+fn no_failure_that_nobody_saw_hides_behind_a_flush_or_a_close() {
+    // A put that times out half-way.
+    let pair = Pair::new(TCP);
+    let (region, remote) = pair.region(Backing::Registered, 64 * LARGE, Access::ALL);
+    let put = pair.out().put(&remote, 0, vec![1; 64 * LARGE]);
+    let (id, mut first) = (put.id(), [0]);
+    put.detach();
+    pair.until(|| region.read(0, &mut first).is_ok() && first == [1]);
+    pair.sender.cancel(id);
+    assert_eq!(error(end!(pair, pair.out().flush())), Error::Abandoned);
+
+    // A write that the peer declines as it closes its own endpoint.
+    pair.out().write(vec![1; LARGE]).detach();
+    pair.until(|| pair.back().readable() > 0);
+    end!(pair, pair.back().close()).unwrap();
+    assert_eq!(error(end!(pair, pair.out().flush())), Error::PeerClosed);
+
+    // A get whose target leaves.
+    let [(sender, out), (receiver, _)] = pair.split();
+    let out = sender.endpoint(out);
+    out.get(&remote, 0, vec![0; 8]).detach();
+    drop(receiver);
+    step_until(&[&sender], || out.error().is_some());
+    assert_matches!(error(finish!([&sender], out.close())), Error::PeerClosed | Error::PeerLost(_));
 }

@@ -26,6 +26,8 @@ pub struct Endpoint {
     pub inner: laneway::Endpoint<'static>,
     /// It has had a put, a get or an atomic since the last fence.
     is_unfenced: Cell<bool>,
+    /// It leads to itself, though the client wants it paired with another endpoint. Only a stream would show that.
+    pub is_mispaired: Cell<bool>,
     error_handler: Cell<Option<ErrorCallback>>,
     /// The request that calls its error handler.
     watcher: Cell<RequestId>,
@@ -94,6 +96,7 @@ impl Worker {
             worker: self,
             inner,
             is_unfenced: Cell::new(false),
+            is_mispaired: Cell::new(false),
             error_handler: Cell::new(None),
             watcher: Cell::default(),
             user_data: Cell::default(),
@@ -176,14 +179,14 @@ fn connect(worker: &'static Worker, params: Masked<EndpointParams>) -> Result<Rc
     // SAFETY: the client passes a whole address.
     let bytes = unsafe { ADDRESS.open(given(params.address().get(), "address to connect to")?) }?;
     let address = Address::from_bytes(bytes)?;
-    if params.flags().get().unwrap_or(0) & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && address == worker.inner.address() {
-        return Err(unsupported("UCP_EP_PARAMS_FLAGS_NO_LOOPBACK on an endpoint from a worker to itself"));
-    }
     let (id, mut made) = (worker::id_of(bytes), worker.endpoints.made.borrow_mut());
     let channel = made.get(&id).copied().unwrap_or(0);
     let inner = worker.inner.connect_channel(&address, channel)?;
     made.insert(id, channel.wrapping_add(1));
-    Ok(worker.own_endpoint(inner))
+    let endpoint = worker.own_endpoint(inner);
+    let shuns_itself = params.flags().get().unwrap_or(0) & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0;
+    endpoint.is_mispaired.set(shuns_itself && address == worker.inner.address());
+    Ok(endpoint)
 }
 
 #[unsafe(no_mangle)]

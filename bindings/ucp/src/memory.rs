@@ -83,6 +83,9 @@ extern "C" fn ucp_mem_map(context: Option<&Context>, params: Masked<MapParams>, 
         let (context, length) = (&given(context, "context")?.inner, given(params.length().get(), "length to map")?);
         let address = params.address().get().map_or(ptr::null_mut(), |memory| memory.0);
         let (flags, access) = (params.flags().get().unwrap_or(0), access(params.prot().get()));
+        if flags & UCP_MEM_MAP_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
+            return Err(invalid("memory cannot be both locked and mapped lazily"));
+        }
         let mapped = match (flags & UCP_MEM_MAP_ALLOCATE != 0 && length > 0, flags & UCP_MEM_MAP_FIXED != 0) {
             (true, true) => Mapped::place(context, address, length, access)?,
             (true, false) => {

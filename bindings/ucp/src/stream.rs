@@ -6,7 +6,7 @@ use crate::datatype;
 use crate::endpoint::Endpoint;
 use crate::parcel::Parcel;
 use crate::request::Kind;
-use crate::status::{Answer, Failure, Result, answer, given};
+use crate::status::{Answer, Failure, Result, answer, given, unsupported};
 use crate::worker::Worker;
 
 impl Endpoint {
@@ -43,6 +43,9 @@ pub extern "C" fn ucp_stream_send_nbx(
 ) -> Answer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
+        if endpoint.is_mispaired.get() {
+            return Err(unsupported("a stream from a worker to itself with UCP_EP_PARAMS_FLAGS_NO_LOOPBACK"));
+        }
         let call = endpoint.call(params, Kind::Plain);
         if call.is_forced() {
             return call.send_now(memory, count, move |data| endpoint.inner.write(data));

@@ -18,9 +18,14 @@ use crate::abi::*;
 use crate::status::{Failure, Result, given, status};
 use crate::worker::Worker;
 
+/// A client that makes more idle steps than this after arming is spinning, and should not pay for an arm in each.
+const LAST_LOOKS: u8 = 8;
+
 pub struct Wakeup {
     /// The thread that has armed the worker, until the next call that changes what it was armed for.
     sleeper: Cell<Option<ThreadId>>,
+    /// Its steps since then.
+    last_looks: Cell<u8>,
     /// Only arming silences it. Laneway's own would be silenced by progress, perhaps before a sleeper has heard it.
     bell: OwnedFd,
     has_rung: AtomicBool,
@@ -52,8 +57,8 @@ fn lower(eventfd: &OwnedFd) -> bool {
 
 impl Wakeup {
     pub fn new(worker: &laneway::Worker, params: Masked<WorkerParams>) -> Result<Wakeup> {
-        let (sleeper, has_rung, awake, is_awake, all) = Default::default();
-        let wakeup = Wakeup { sleeper, bell: new_eventfd()?, has_rung, awake, is_awake, all };
+        let (sleeper, last_looks, has_rung, awake, is_awake, all) = Default::default();
+        let wakeup = Wakeup { sleeper, last_looks, bell: new_eventfd()?, has_rung, awake, is_awake, all };
         if let Some(set) = params.event_fd().get() {
             let is_edge = params.events().get().unwrap_or(0) & UCP_WAKEUP_EDGE != 0;
             // SAFETY: the client's descriptor is open during the call.
@@ -127,7 +132,9 @@ impl Worker {
     #[cold]
     pub fn stay_armed(&self, moved: bool) {
         // Only a client that sleeps by itself can rely on an earlier arm.
-        let is_armed = !moved && self.wakeup.awake.get().is_some() && self.inner.arm().unwrap_or(false);
+        let may_sleep = !moved && self.wakeup.awake.get().is_some() && self.wakeup.last_looks.get() < LAST_LOOKS;
+        let is_armed = may_sleep && self.inner.arm().unwrap_or(false);
+        self.wakeup.last_looks.update(|looks| looks + 1);
         self.wakeup.sleeper.set(is_armed.then(|| thread::current().id()));
         self.wakeup.set_awake(!is_armed);
     }
@@ -137,11 +144,9 @@ impl Worker {
         let _entered = self.enter();
         let is_busy = self.wakeup.silence() || !self.inner.arm()?;
         self.wakeup.set_awake(is_busy);
-        if is_busy {
-            return Ok(None);
-        }
-        self.wakeup.sleeper.set(Some(thread::current().id()));
-        Ok(Some(self.inner.descriptor()?))
+        self.wakeup.sleeper.set((!is_busy).then(|| thread::current().id()));
+        self.wakeup.last_looks.set(0);
+        Ok((!is_busy).then(|| self.inner.descriptor()).transpose()?)
     }
 }
 

@@ -136,6 +136,10 @@ pub(crate) enum Control {
     Reopen,
     /// The sender's worker is closing.
     Leave,
+    /// Asks for a `Lull` with this number.
+    AwaitLull(u32),
+    /// Every message that was announced before the question has been fetched, or else nothing has matched it.
+    Lull(u32),
 
     /// A message waits for credit. It costs `whole`, or `header` if it is announced.
     Need {

@@ -57,8 +57,10 @@ constants! {
         UCP_AM_SEND_FLAG_RNDV = 1 << 2,
         UCP_CB_PARAM_FLAG_DATA = 1,
 
+        UCP_MEM_MAP_NONBLOCK = 1 << 0,
         UCP_MEM_MAP_ALLOCATE = 1 << 1,
         UCP_MEM_MAP_FIXED = 1 << 2,
+        UCP_MEM_MAP_LOCK = 1 << 4,
         UCP_MEM_MAP_PROT_REMOTE_READ = 1 << 8,
         UCP_MEM_MAP_PROT_REMOTE_WRITE = 1 << 9,
 

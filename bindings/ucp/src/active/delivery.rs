@@ -92,7 +92,9 @@ impl Worker {
         let mut handlers = self.active.handlers.borrow_mut();
         let length = handlers.len().max(id + 1);
         handlers.resize(length, None);
-        handlers[id] = handler;
+        if std::mem::replace(&mut handlers[id], handler).is_some() && handler.is_none() {
+            self.active.waiting.retired.borrow_mut().insert(id as u16);
+        }
         if handler.is_some() && self.active.waiting.release(id as u16) {
             // Any callback handles them first, and this one sees to it that there is one.
             self.nothing().then(self.later(|_, _| ()));

@@ -4,7 +4,7 @@
 //! the same peer line up behind one that waits for its payload.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
 use laneway::{EndpointId, Message};
@@ -31,6 +31,10 @@ impl Held {
         }
     }
 
+    fn holds_sender_up(&self) -> bool {
+        matches!(self, Held::Message(message) if message.payload().is_none())
+    }
+
     fn is_ready(&self) -> bool {
         !matches!(self, Held::Fetching(.., payload) if payload.borrow().is_none())
     }
@@ -44,6 +48,8 @@ pub struct Waiting {
     arrived: Cell<u64>,
     /// By id, those that have no handler.
     early: RefCell<HashMap<u16, Line>>,
+    /// The ids whose handler has been removed, as at a shutdown. A send that would wait for one fails instead.
+    pub(super) retired: RefCell<HashSet<u16>>,
     /// Those whose handler has been set since.
     due: RefCell<Line>,
     /// By peer, those that wait for a payload or behind one. No line is empty.
@@ -120,6 +126,9 @@ impl Worker {
         let (waiting, stamp) = (&self.active.waiting, held.stamp());
         let source = stamp.source.id();
         let Some(handler) = self.active.handler(stamp) else {
+            if waiting.retired.borrow().contains(&stamp.id()) && held.holds_sender_up() {
+                return;
+            }
             return drop(waiting.early.borrow_mut().entry(stamp.id()).or_default().insert(place, charged(held)));
         };
         let ahead =

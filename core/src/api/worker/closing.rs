@@ -33,6 +33,7 @@ impl Worker {
             return true;
         }
         self.mailbox.close();
+        self.progress_quietly_until(deadline, || !self.engine().has_sends_in_doubt());
         self.engine().leave();
         let is_quiet = |_| self.engine().is_quiet();
         let has_delivered = self.progress_until(deadline, is_quiet);

@@ -3,15 +3,13 @@
 //! Closing an endpoint ends this side's use of the connection. The peer may still be sending on it, so the links end
 //! only once neither side holds it and both are idle. A connection through a listener ends when either side closes.
 
-use std::num::NonZeroU64;
-
 use slotmap::Key;
 
+use super::haste::Haste;
 use super::{Connection, EndpointId, Phase};
 use crate::Error;
-use crate::clock::{self, Time};
+use crate::clock::Time;
 use crate::engine::link::{Owner, Packet};
-use crate::engine::progress::Timer;
 use crate::engine::requests::State;
 use crate::engine::{ConnectionKey, Engine, LinkKey, RequestKey, Started, Status};
 use crate::wire::{self, Control, Kind, Violation};
@@ -22,8 +20,7 @@ pub(super) struct Closure {
     is_held: bool,
     /// The user's close, until the peer is told. It is the null key if the user waits no longer.
     pub request: Option<RequestKey>,
-    /// From then on, that close does not wait for sends that the peer has not matched.
-    patience_ends: Option<NonZeroU64>,
+    pub haste: Option<Box<Haste>>,
     /// The peer was told of a close, and of no use since.
     pub has_told: bool,
     pub peer_has_closed: bool,
@@ -40,10 +37,9 @@ pub(super) struct Closure {
 
 impl Closure {
     pub fn reset(&mut self) {
-        let Closure { is_held, request, patience_ends, is_listed, has_parted, .. } = std::mem::take(self);
+        let Closure { is_held, request, haste, is_listed, has_parted, .. } = std::mem::take(self);
         // The end of a stream that has outlived its connection still follows its last byte.
-        *self =
-            Closure { is_held, request, patience_ends, is_listed, peer_has_closed: has_parted, ..Closure::default() };
+        *self = Closure { is_held, request, haste, is_listed, peer_has_closed: has_parted, ..Closure::default() };
     }
 }
 
@@ -86,7 +82,7 @@ impl Engine {
     }
 
     /// Ends the user's handle, and with it the receives that name it.
-    fn let_go(&mut self, id: EndpointId) -> crate::Result<ConnectionKey> {
+    pub(super) fn let_go(&mut self, id: EndpointId) -> crate::Result<ConnectionKey> {
         let handle = self.next_serial();
         let connection = self.connection(id)?;
         (connection.id.handle, connection.closure.is_held) = (handle, false);
@@ -102,19 +98,14 @@ impl Engine {
             Ok(key) => key,
             Err(error) => return self.refuse(error),
         };
-        let connection = &mut self.connections[key];
-        if connection.has_failed() {
-            let request = self.requests.add(State::Detached, Status::default());
+        let request = self.requests.add(State::Detached, Status::default());
+        if self.connections[key].has_failed() {
             self.end_close(key, request);
             self.remove_connection(key);
-            return Started::from(request);
+        } else {
+            patience_ends.inspect(|&ends| self.limit_patience(key, ends));
+            self.begin_close(key, request);
         }
-        if let Some(time) = patience_ends.filter(|_| !connection.is_idle()) {
-            self.timers.insert((time, Timer::Close(key)));
-        }
-        connection.closure.patience_ends = patience_ends.and_then(NonZeroU64::new);
-        let request = self.requests.add(State::Detached, Status::default());
-        self.begin_close(key, request);
         Started::from(request)
     }
 
@@ -127,7 +118,7 @@ impl Engine {
         }
     }
 
-    fn begin_close(&mut self, key: ConnectionKey, request: RequestKey) {
+    pub(super) fn begin_close(&mut self, key: ConnectionKey, request: RequestKey) {
         // An earlier close that is still waiting has been overtaken by a new use of the endpoint.
         if let Some(earlier) = self.connections[key].closure.request.replace(request) {
             self.finish(earlier, Err(Error::Abandoned));
@@ -138,22 +129,6 @@ impl Engine {
         self.settle();
     }
 
-    /// Gives up this side's operations and closes. The peer's endpoint goes on, unless they met through a listener.
-    pub fn abandon(&mut self, id: EndpointId) {
-        if !self.connection(id).is_ok_and(|connection| !connection.is_private && !connection.has_failed()) {
-            return self.abort(id);
-        }
-        let Ok(key) = self.let_go(id) else { return };
-        self.give_up_flushes(key);
-        self.fail_queue(key, &Error::Closed);
-        let own = self.requests.all.iter().filter(|(_, it)| it.connection == key && it.state != State::Done);
-        for request in own.map(|(request, _)| request).collect::<Vec<_>>() {
-            self.cancel(request, Error::Closed);
-            self.reserve_upcall(request);
-        }
-        self.begin_close(key, RequestKey::null());
-    }
-
     pub fn abort(&mut self, id: EndpointId) {
         if let Ok(key) = self.let_go(id) {
             self.fail(key, Error::Closed);
@@ -162,7 +137,7 @@ impl Engine {
         }
     }
 
-    fn list_as_closing(&mut self, key: ConnectionKey) {
+    pub(super) fn list_as_closing(&mut self, key: ConnectionKey) {
         if !std::mem::replace(&mut self.connections[key].closure.is_listed, true) {
             self.closing.push(key);
         }
@@ -175,8 +150,9 @@ impl Engine {
             steps += usize::from(self.advance_close(key));
             let Some(connection) = self.connections.get_mut(key) else { continue };
             let Closure { is_held, request, peer_has_closed, peer_stays, .. } = connection.closure;
-            let owes_a_step =
-                request.is_some() || (peer_has_closed && !peer_stays && (!is_held || connection.is_private));
+            let owes_a_step = request.is_some()
+                || connection.owes_lull()
+                || (peer_has_closed && !peer_stays && (!is_held || connection.is_private));
             connection.closure.is_listed = owes_a_step && !connection.has_failed();
             self.closing.extend(connection.closure.is_listed.then_some(key));
         }
@@ -185,9 +161,13 @@ impl Engine {
 
     fn advance_close(&mut self, key: ConnectionKey) -> bool {
         let Some(connection) = self.connections.get_mut(key) else { return false };
+        if connection.owes_lull() && !connection.has_failed() {
+            return self.tell_of_lull(key);
+        }
         if !connection.is_idle() {
             return self.lose_patience(key);
         }
+        let carrier = connection.early_carrier().unwrap_or(connection.control);
         let closure = &mut connection.closure;
         match connection.phase {
             Phase::Open if !connection.order.is_settled() => self.start_barrier(key, None),
@@ -211,46 +191,13 @@ impl Engine {
                 }
                 self.push(control, packet);
             }
-            // Nothing was sent, so the user need not wait for the peer to hear of it.
+            // The user need not wait for the peer to hear of it.
             Phase::Connecting(_) | Phase::Closing => {
-                let request = closure.request.filter(|&request| self.requests.state(request) != State::Done);
-                return request.map(|request| self.finish(request, Ok(()))).is_some();
+                let Some(request) = closure.request.filter(|request| !request.is_null()) else { return false };
+                closure.request = Some(RequestKey::null());
+                self.confirm_delivery(carrier, request);
             }
             Phase::Open | Phase::Failed(_) => return false,
-        }
-        true
-    }
-
-    /// Ends a close whose patience has run out, if only unmatched sends hold it up. Says whether it took a step.
-    ///
-    /// Those sends go on, and may still be received, unless the connection came through a listener and so has to end.
-    fn lose_patience(&mut self, key: ConnectionKey) -> bool {
-        let connection = &self.connections[key];
-        let Closure { request: Some(request), patience_ends: Some(ends), .. } = connection.closure else {
-            return false;
-        };
-        let is_due = matches!(connection.phase, Phase::Open) && clock::now() >= ends.get();
-        if !is_due || !connection.only_awaits_matches() || !self.are_transfers_unmatched(key) {
-            return false;
-        }
-        let connection = &mut self.connections[key];
-        if !connection.order.is_settled() {
-            self.start_barrier(key, None);
-            return true;
-        }
-        connection.closure.patience_ends = None;
-        if connection.is_private {
-            self.withdraw_sends(key, &Error::Closed);
-            self.fail_matches(key, &Error::Closed);
-            self.advance_close(key);
-            return true;
-        }
-        connection.closure.request = Some(RequestKey::null());
-        let (fault, control) = (connection.order.take_fault(), connection.control);
-        if let Some(fault) = fault {
-            self.finish(request, Err(fault));
-        } else {
-            self.push(control, Packet::marker(Owner::Close(request, control)));
         }
         true
     }
@@ -328,9 +275,10 @@ impl Engine {
         self.pump(self.connections[key].control);
         self.give_up_flushes(key);
         self.end_transfers(key, &Error::Closed);
+        let is_given_up = self.connections[key].is_given_up() && !self.connections[key].is_connecting();
         for link in self.release_links(key) {
             // A send completes only once its pieces have arrived, so no bulk link holds anything that was promised.
-            if self.links[link].is_bulk {
+            if self.links[link].is_bulk || is_given_up {
                 self.break_link(link, "the worker was closed")
             } else {
                 self.close_link_now(link)

@@ -32,10 +32,11 @@ impl Engine {
             Control::Bye => self.on_answer_to_close(key, false)?,
             Control::Reopen => self.on_reopen(key),
             Control::Leave => self.on_leave(key),
+            Control::AwaitLull(number) => self.on_await_lull(key, number),
+            Control::Lull(number) => self.on_lull(key, number),
 
             Control::Need { whole, header } => self.on_need(key, whole, header)?,
             Control::Grant { credit, full, more_follows } => self.on_grant(key, credit, full, more_follows),
-
             Control::Reclaim(keep) => self.on_reclaim(key, keep),
             Control::Return(credit) => self.on_return(key, credit)?,
 

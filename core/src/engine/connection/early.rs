@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use laneway_plugin_api::DeviceFlags;
 use serde::{Deserialize, Serialize};
 
-use super::{Message, Operation, cost_of};
+use super::{Connection, Message, Operation, cost_of};
 use crate::engine::link::{Owner, Packet, Phase};
 use crate::engine::requests::State;
 use crate::engine::{Arrival, ConnectionKey, Engine, LinkKey, RequestKey};
@@ -71,6 +71,13 @@ fn is_early_kind(kind: Kind) -> bool {
 
 fn can_go_early(Message { kind, header, data, .. }: &Message) -> bool {
     is_early_kind(*kind) && data.is_host() && header.len().saturating_add(data.length) <= LONGEST
+}
+
+impl Connection {
+    /// The best link that has taken early messages, if any has.
+    pub(super) fn early_carrier(&self) -> Option<LinkKey> {
+        self.early.as_ref().filter(|early| !early.packets.is_empty())?.carriers.first().copied()
+    }
 }
 
 impl Engine {

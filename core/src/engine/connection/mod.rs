@@ -22,6 +22,7 @@ mod early;
 mod failure;
 mod fast;
 mod handshake;
+mod haste;
 mod lanes;
 mod listener;
 mod planning;

@@ -106,6 +106,10 @@ impl Order {
         self.barriers.closed.is_empty() && self.barriers.open.outstanding == 0
     }
 
+    pub fn issued(&self) -> u64 {
+        self.issued
+    }
+
     pub fn is_settled(&self) -> bool {
         self.settled == self.issued
     }
@@ -194,7 +198,8 @@ impl Engine {
         let connection = &self.connections[key];
         let order = &connection.order;
         let has_sent = order.probed != connection.sent.messages && !connection.is_closed_here();
-        connection.has_queue() || !order.is_idle() || has_sent || order.has_unflushed_puts || order.fault.is_some()
+        let is_unsure = !order.is_idle() || has_sent || order.has_unflushed_puts || order.fault.is_some();
+        connection.has_queue() || (is_unsure && !connection.is_given_up())
     }
 
     pub fn flush(&mut self, id: EndpointId) -> Started {

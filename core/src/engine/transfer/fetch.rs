@@ -116,7 +116,7 @@ impl Engine {
     }
 
     /// A connection's fetches from its peer.
-    pub(super) fn fetches_of(&self, key: ConnectionKey) -> Vec<FetchKey> {
+    pub(in crate::engine) fn fetches_of(&self, key: ConnectionKey) -> Vec<FetchKey> {
         let mut fetches = self.transfers.fetches.of(key);
         fetches.retain(|&fetch| matches!(self.transfers.fetches[fetch].source, Source::Peer(_)));
         fetches

@@ -71,11 +71,17 @@ LANEWAY_CASE(what_cannot_be_honoured_is_refused) {
                               .flags = UCP_EP_PARAMS_FLAGS_NO_LOOPBACK};
     ucp_ep_h endpoint;
     OK(ucp_worker_get_address(sender, (ucp_address_t **)&params.address, &(size_t){0}));
-    CHECK(ucp_ep_create(sender, &params, &endpoint) == UCS_ERR_UNSUPPORTED);
+    OK(ucp_ep_create(sender, &params, &endpoint));
+    CHECK(finish(ucp_stream_send_nbx(endpoint, source, 8, &plain)) == UCS_ERR_UNSUPPORTED);
     params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
     params.err_mode = (ucp_err_handling_mode_t)99;
     CHECK(ucp_ep_create(sender, &params, &endpoint) == UCS_ERR_UNSUPPORTED);
     params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR;
     CHECK(ucp_ep_create(sender, &params, &endpoint) == UCS_ERR_INVALID_PARAM);
     ucp_worker_release_address(sender, (ucp_address_t *)params.address);
+
+    ucp_mem_map_params_t map = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                .length = 8,
+                                .flags = UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_LOCK | UCP_MEM_MAP_NONBLOCK};
+    CHECK(ucp_mem_map(context, &map, &(ucp_mem_h){NULL}) == UCS_ERR_INVALID_PARAM);
 }
