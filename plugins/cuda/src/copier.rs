@@ -1,129 +1,248 @@
-//! A stream of asynchronous copies.
+//! Batches of copies, which never depend on a kernel starting.
+//!
+//! A kernel is the fast way to copy many pieces, or within a GPU, but a full GPU cannot start one. So the copy engines
+//! serve until the kernels are loaded, and take over a batch whose kernel is overdue, once that has been revoked.
 
-use std::ptr;
 use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
+use std::{mem, ptr};
 
-use cudarc::driver::sys::{self, CUstream, CUstream_flags};
 use laneway_plugin_api::{Piece, Result, Span};
 
-use crate::driver::{beside_captures, call, is_finished};
-use crate::gather::{Gatherer, LONGEST};
+use crate::driver::call;
+use crate::engines::Engines;
+use crate::gather::{Gatherer, LONGEST, Sizes};
 use crate::{Event, Gpu};
 
-/// How long to sleep before looking again at work that began at `since`: a quarter of its age, within limits.
-///
-/// The driver's only way to wake a sleeper is a callback, which needs a thread and stalls its stream.
-pub fn nap(since: Instant) -> Duration {
-    (since.elapsed() / 4).clamp(Duration::from_micros(20), Duration::from_millis(1))
+/// A kernel is overdue after this, which is longer than another process's turn on the GPU, and then the time that the
+/// copy engines would have taken.
+const PATIENCE: Duration = Duration::from_millis(5);
+const NANOSECONDS_PER_PIECE: u64 = 3000;
+const BYTES_PER_NANOSECOND: u64 = 5;
+
+/// What a batch's pieces lie between.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// The GPU's memory, and memory that its kernels do not reach.
+    Unmapped,
+    /// The GPU's memory, and pinned memory or another GPU's that its kernels reach.
+    Mapped,
+    /// Two places in the GPU's memory.
+    WithinGpu,
 }
 
-/// A stream of the current context that does not wait for the default one. It has the highest priority, so that its
-/// kernels pass the caller's blocks that have yet to start.
-pub(crate) fn new_stream() -> Result<CUstream> {
-    let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-    // SAFETY: the call writes only the handle. The driver clamps the priority to its range.
-    unsafe { call!(cuStreamCreateWithPriority(&mut stream, flags, -100)) }.map(|()| stream)
+impl Path {
+    /// Whether a kernel is the best way to copy any of `pieces`.
+    pub fn wants_kernel(self, pieces: &[Piece]) -> bool {
+        match self {
+            Path::Unmapped => false,
+            Path::Mapped => pieces.iter().filter(|piece| piece.length <= LONGEST).nth(1).is_some(),
+            Path::WithinGpu => !pieces.is_empty(),
+        }
+    }
 }
 
-/// Copies in order on one GPU. Dropping it waits for them.
+/// A value for the GPU to store in a [`Flag`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Signal {
+    pub address: u64,
+    pub value: u32,
+}
+
+#[derive(Debug)]
+enum Stage {
+    /// A kernel has it, which is overdue at this time, once that has been worked out.
+    Launched(Option<Instant>),
+    /// The kernel can no longer touch it after this event.
+    Revoking(Event),
+    OnEngines,
+}
+
+#[derive(Debug)]
+struct Batch {
+    stage: Stage,
+    path: Path,
+    /// Its end shows by the signal, or else by the event.
+    signal: Option<Signal>,
+    end: Option<Event>,
+}
+
+impl Batch {
+    fn has_ended(&self) -> Result<bool> {
+        match (self.signal, &self.stage, &self.end) {
+            // SAFETY: the flag outlives the batch.
+            (Some(Signal { address, value }), ..) => unsafe {
+                Ok(AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(address as usize)).load(SeqCst) == value)
+            },
+            // A revoked kernel ends too, having copied nothing.
+            (None, Stage::Revoking(_), _) | (None, _, None) => Ok(false),
+            (None, _, Some(end)) => end.has_happened(),
+        }
+    }
+}
+
+/// Copies on one GPU. After it is dropped, none of its copies touches memory.
 #[derive(Debug)]
 pub struct Copier {
-    gpu: &'static Gpu,
-    pub(crate) stream: CUstream,
-    gatherer: Gatherer,
+    /// Dropped first: that waits for a revocation, before which the gatherer must not go.
+    engines: Engines,
+    gatherer: Option<Gatherer>,
+    /// There is one at a time. Where streams share a queue in the hardware, a kernel behind one that cannot start
+    /// would hold up the copy engines too.
+    batch: Option<Batch>,
+    /// Those of its pieces that a kernel was given.
+    pieces: Vec<Piece>,
 }
 
-// SAFETY: the driver's handles may be used from any thread.
+// SAFETY: the pinned memory is the copier's own.
 unsafe impl Send for Copier {}
 
 impl Copier {
     /// Opens a stream on `gpu`.
     pub fn new(gpu: &'static Gpu) -> Result<Copier> {
-        gpu.enter(new_stream).map(|stream| Copier { gpu, stream, gatherer: Gatherer::new(gpu) })
+        Ok(Copier { engines: Engines::new(gpu)?, gatherer: None, batch: None, pieces: Vec::new() })
     }
 
     /// Its GPU.
     pub fn gpu(&self) -> &'static Gpu {
-        self.gpu
+        self.engines.stream.gpu
     }
 
-    /// Starts copies, and returns the event of their end. After an error, none is under way.
+    /// Has the copy engines make copies beside any batch, and returns the event of their end. After an error, none of
+    /// them is under way.
     ///
     /// # Safety
-    /// The memory stays valid until the copies end. If `may_gather`, this GPU's kernels can reach all of it.
-    pub unsafe fn copy(&mut self, pieces: &[Piece], may_gather: bool) -> Result<Event> {
-        // SAFETY: the caller vouches for the memory, and the stream's context is current.
-        self.submit(|it| unsafe { it.start(pieces, may_gather).and_then(|()| it.record()) })
+    /// The memory stays valid until the copies end.
+    pub unsafe fn copy_by_engines(&mut self, pieces: &[Piece], path: Path) -> Result<Event> {
+        let (gpu, engines) = (self.gpu(), &mut self.engines);
+        // SAFETY: the caller vouches for the memory.
+        gpu.enter(|| unsafe { engines.copy(pieces, path) }.and_then(|()| engines.stream.record()))
+            .inspect_err(|_| engines.stream.wait())
     }
 
-    /// Starts copies, at whose end the GPU stores `value` in `flag`. After an error, none is under way.
+    /// Starts a batch, and empties `pieces`. At its end the GPU stores the value in the flag, if one is given. After an
+    /// error, none of it is under way.
     ///
     /// # Safety
-    /// As for [`Copier::copy`], and the flag lasts as long too.
-    pub unsafe fn copy_and_signal(
-        &mut self,
-        pieces: &[Piece],
-        may_gather: bool,
-        flag: &Flag,
-        value: u32,
-    ) -> Result<()> {
-        // SAFETY: the caller vouches for the memory and the flag, and the stream's context is current.
-        self.submit(|it| unsafe {
-            it.start(pieces, may_gather)?;
-            call!(cuStreamWriteValue32_v2(it.stream, flag.word as u64, value, 0))
-        })
+    /// No batch is under way, and the flag holds another value. It and the memory, which lies on `path`, stay valid
+    /// until [`Copier::advance`] has reported the end or the copier is dropped.
+    pub unsafe fn start(&mut self, pieces: &mut Vec<Piece>, path: Path, flag: Option<(&Flag, u32)>) -> Result<()> {
+        let signal = flag.map(|(flag, value)| Signal { address: flag.word.expose_provenance() as u64, value });
+        self.pieces.clear();
+        mem::swap(&mut self.pieces, pieces);
+        // SAFETY: the caller vouches for it all.
+        self.submit(|copier| unsafe { copier.launch(path, signal) })
     }
 
-    /// Fails if the GPU has faulted, after which none of its copies runs any more.
-    pub fn check(&self) -> Result<()> {
-        // SAFETY: the stream is live.
-        is_finished("cuStreamQuery", beside_captures(|| unsafe { sys::cuStreamQuery(self.stream) })).map(drop)
+    /// Says whether the batch has ended, and has the copy engines take it over if that is due. After an error none of
+    /// it is under way. Only a `thorough` look is sure to find that the GPU has faulted.
+    pub fn advance(&mut self, thorough: bool) -> Result<bool> {
+        let outcome = self.look(thorough);
+        if outcome != Ok(false) {
+            self.batch = None;
+        }
+        outcome
     }
 
-    /// Runs `work` with the stream's context current. If it fails, what it has started is waited for.
-    pub(crate) fn submit<T>(&mut self, work: impl FnOnce(&mut Copier) -> Result<T>) -> Result<T> {
-        let (gpu, stream) = (self.gpu, self.stream);
-        // SAFETY: the stream is live. If the wait fails too, the context is dead and runs nothing.
-        gpu.enter(|| work(self).inspect_err(|_| drop(unsafe { call!(cuStreamSynchronize(stream)) })))
-    }
-
-    /// The event of the end of the work so far.
-    ///
-    /// # Safety
-    /// The context is current.
-    pub(crate) unsafe fn record(&self) -> Result<Event> {
-        // SAFETY: the stream is live, and the caller vouches for its context.
-        unsafe { Event::record(self.gpu, self.stream) }
-    }
-
-    /// # Safety
-    /// As for [`Copier::copy`], with the context current.
-    unsafe fn start(&mut self, pieces: &[Piece], may_gather: bool) -> Result<()> {
-        let is_short = |piece: &Piece| piece.length <= LONGEST;
-        let kernels =
-            (may_gather && pieces.iter().filter(|it| is_short(it)).nth(1).is_some()).then(|| self.gpu.copy_kernels());
-        // SAFETY: the caller vouches for the memory and the context.
-        unsafe {
-            let alone = |it: &Piece| call!(cuMemcpyAsync(it.destination, it.source, it.length as usize, self.stream));
-            match kernels.flatten() {
-                None => pieces.iter().try_for_each(alone),
-                Some(kernels) if pieces.iter().all(is_short) => self.gatherer.start(kernels, self.stream, pieces),
-                Some(kernels) => {
-                    let (short, long): (Vec<_>, Vec<_>) = pieces.iter().copied().partition(is_short);
-                    long.iter().try_for_each(alone)?;
-                    self.gatherer.start(kernels, self.stream, &short)
+    fn look(&mut self, thorough: bool) -> Result<bool> {
+        let Some(batch) = &mut self.batch else { return Ok(true) };
+        // The end is looked for after the revocation: once a kernel has signalled it, the peer may reuse its buffer.
+        let is_revoked = match &batch.stage {
+            Stage::Revoking(revoked) if !revoked.has_happened()? => return Ok(false),
+            stage => matches!(stage, Stage::Revoking(_)),
+        };
+        if batch.has_ended()? {
+            return Ok(true);
+        }
+        let (path, signal) = (batch.path, batch.signal);
+        match &mut batch.stage {
+            // SAFETY: `start` was promised the memory until the end is reported, which nobody has seen.
+            _ if is_revoked => self.submit(|copier| unsafe { copier.give_to_engines(path, signal) })?,
+            Stage::Launched(due) => {
+                let now = Instant::now();
+                if now >= *due.get_or_insert_with(|| now + patience_for(&self.pieces)) {
+                    self.submit(Copier::revoke)?;
                 }
             }
+            _ if thorough && signal.is_some() => _ = self.engines.stream.is_idle()?,
+            _ => {}
         }
+        Ok(false)
     }
+
+    /// Runs `work` with the context current. If it fails, what it has started is stopped or waited for.
+    fn submit(&mut self, work: impl FnOnce(&mut Copier) -> Result<()>) -> Result<()> {
+        self.gpu().enter(|| work(self)).inspect_err(|_| self.stop())
+    }
+
+    fn stop(&mut self) {
+        if let Some(Batch { stage: Stage::Launched(_), .. }) = self.batch.take()
+            && let Some(gatherer) = &mut self.gatherer
+        {
+            self.engines.stream.gpu.release(|| gatherer.revoke(&self.engines.stream));
+        }
+        self.engines.stream.wait();
+    }
+
+    /// # Safety
+    /// As for [`Copier::start`], with the context current.
+    unsafe fn launch(&mut self, path: Path, signal: Option<Signal>) -> Result<()> {
+        let wants_kernel = path.wants_kernel(&self.pieces);
+        if wants_kernel && self.gatherer.is_none() {
+            self.gatherer = Gatherer::new(self.gpu())?;
+        }
+        let ready = self.gatherer.as_mut().and_then(|it| (wants_kernel && it.is_ready()).then_some(it));
+        // SAFETY: the caller vouches for the memory and the context.
+        let Some(gatherer) = ready else { return unsafe { self.give_to_engines(path, signal) } };
+        let is_long = |piece: &Piece| path == Path::Mapped && piece.length > LONGEST;
+        if self.pieces.iter().any(is_long) {
+            let long: Vec<_> = self.pieces.extract_if(.., |piece| is_long(piece)).collect();
+            // SAFETY: as above, and the event is live.
+            unsafe {
+                self.engines.copy(&long, path)?;
+                call!(cuStreamWaitEvent(gatherer.stream.raw(), self.engines.stream.record()?.raw(), 0))?;
+            }
+        }
+        let batch = self.batch.insert(Batch { stage: Stage::Launched(None), path, signal, end: None });
+        // SAFETY: the gatherer is ready and no other batch is under way, and the caller vouches for the rest.
+        unsafe { gatherer.start(&self.pieces, path, signal) }?;
+        batch.end = signal.is_none().then(|| gatherer.stream.record()).transpose()?;
+        Ok(())
+    }
+
+    fn revoke(&mut self) -> Result<()> {
+        if let (Some(batch), Some(gatherer)) = (&mut self.batch, &mut self.gatherer) {
+            gatherer.revoke(&self.engines.stream)?;
+            batch.stage = Stage::Revoking(self.engines.stream.record()?);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The memory and the flag are still as [`Copier::start`] was promised, and the context is current.
+    unsafe fn give_to_engines(&mut self, path: Path, signal: Option<Signal>) -> Result<()> {
+        // SAFETY: the caller vouches for it all.
+        unsafe {
+            self.engines.copy(&self.pieces, path)?;
+            if let Some(Signal { address, value }) = signal {
+                call!(cuStreamWriteValue32_v2(self.engines.stream.raw(), address, value, 0))?;
+            }
+        }
+        let end = signal.is_none().then(|| self.engines.stream.record()).transpose()?;
+        self.batch = Some(Batch { stage: Stage::OnEngines, path, signal, end });
+        Ok(())
+    }
+}
+
+fn patience_for(pieces: &[Piece]) -> Duration {
+    let Sizes { count, total, .. } = Sizes::of(pieces);
+    PATIENCE + Duration::from_nanos(count * NANOSECONDS_PER_PIECE + total / BYTES_PER_NANOSECOND)
 }
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        // SAFETY: the stream is live, and not used again.
-        self.gpu
-            .release(|| unsafe { call!(cuStreamSynchronize(self.stream)).and(call!(cuStreamDestroy_v2(self.stream))) });
+        self.stop();
     }
 }
 

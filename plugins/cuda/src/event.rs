@@ -2,13 +2,13 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstreamCaptureStatus};
 use laneway_plugin_api::{Code, Result};
 
-use crate::Gpu;
-use crate::copier::new_stream;
 use crate::driver::{beside_captures, call, is_finished};
 use crate::gpu::within;
+use crate::stream::Stream;
+use crate::{Gpu, api};
 
 const NO_CAPTURE: CUstreamCaptureStatus = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 
@@ -52,14 +52,11 @@ impl Event {
     /// # Safety
     /// `event` is a live `CUevent`.
     pub unsafe fn after_event(gpu: &'static Gpu, event: u64) -> Result<Event> {
-        gpu.enter(|| {
-            let stream = new_stream()?;
-            // SAFETY: the caller vouches for the event. A stream that is destroyed still finishes its work.
-            unsafe {
-                let waiting = call!(cuStreamWaitEvent(stream, ptr::with_exposed_provenance_mut(event as usize), 0));
-                let after = waiting.and_then(|()| Event::record(gpu, stream));
-                call!(cuStreamDestroy_v2(stream)).and(after)
-            }
+        let stream = Stream::new(gpu)?;
+        // SAFETY: the caller vouches for the event.
+        gpu.enter(|| unsafe {
+            call!(cuStreamWaitEvent(stream.raw(), ptr::with_exposed_provenance_mut(event as usize), 0))?;
+            stream.record()
         })
     }
 
@@ -75,10 +72,14 @@ impl Event {
         }
     }
 
+    pub(crate) fn raw(&self) -> CUevent {
+        self.event
+    }
+
     /// Whether the work has finished. After an error none of it runs any more.
     pub fn has_happened(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        is_finished("cuEventQuery", beside_captures(|| unsafe { sys::cuEventQuery(self.event) }))
+        is_finished("cuEventQuery", beside_captures(|| unsafe { api::cuEventQuery(self.event) }))
     }
 }
 

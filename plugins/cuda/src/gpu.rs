@@ -4,13 +4,13 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{mem, process, ptr};
 
 use cudarc::driver::sys::{CUcontext, CUuuid};
-use laneway_plugin_api::{Code, Level, Result, log};
+use laneway_plugin_api::{Code, Result};
 
 use crate::Driver;
 use crate::driver::{beside_captures, call};
-use crate::kernel::{self, CopyKernels, Kernel};
+use crate::modules::Modules;
 
-const MAX_GPUS: usize = 64;
+pub(crate) const MAX_GPUS: usize = 64;
 
 /// A GPU whose primary context is retained for the life of the process.
 #[derive(Debug)]
@@ -18,8 +18,7 @@ pub struct Gpu {
     ordinal: u32,
     uuid: u128,
     context: CUcontext,
-    copy_kernels: OnceLock<Option<CopyKernels>>,
-    reduce_kernel: OnceLock<Kernel>,
+    pub(crate) modules: Modules,
     process: u32,
 }
 
@@ -42,6 +41,34 @@ impl Driver {
         known.get().map_or_else(|| beside_captures(|| Gpu::open(ordinal)).map(|gpu| known.get_or_init(|| gpu)), Ok)
     }
 
+    /// How many GPUs the process sees, which is none while it has not initialised CUDA.
+    pub(crate) fn gpu_count(self) -> i32 {
+        let mut count = 0;
+        // SAFETY: the call writes only the count.
+        unsafe { call!(cuDeviceGetCount(&mut count)) }.map_or(0, |()| count)
+    }
+
+    /// The flags of a GPU's primary context, and whether that exists.
+    pub(crate) fn primary_context(self, device: i32) -> Result<(u32, bool)> {
+        let (mut flags, mut is_active) = (0, 0);
+        // SAFETY: the call writes only the two variables.
+        unsafe { call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active)) }?;
+        Ok((flags, is_active != 0))
+    }
+
+    /// Makes the changes to the program's contexts that need them idle, before kernels that wait for messages can
+    /// keep them busy. It neither initialises CUDA nor creates a context.
+    pub fn prepare_contexts(self) {
+        self.make_copies_synchronous();
+        (0..self.gpu_count()).for_each(|device| self.load_kernels_early(device));
+    }
+
+    pub(crate) fn load_kernels_early(self, device: i32) {
+        if let Ok((_, true)) = self.primary_context(device) {
+            let _ = self.gpu(device as u32).and_then(|gpu| gpu.enter(|| Ok(gpu.copy_kernels())));
+        }
+    }
+
     /// The ordinal of the GPU whose context is current on this thread.
     pub fn current_gpu(self) -> Option<u32> {
         let mut device = 0;
@@ -61,8 +88,7 @@ impl Gpu {
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             mem::transmute::<CUuuid, u128>(uuid)
         };
-        let (copy_kernels, reduce_kernel) = Default::default();
-        Ok(Gpu { ordinal, uuid, context, copy_kernels, reduce_kernel, process: process::id() })
+        Ok(Gpu { ordinal, uuid, context, modules: Modules::default(), process: process::id() })
     }
 
     /// Its number in this process.
@@ -80,7 +106,7 @@ impl Gpu {
     }
 
     /// Runs `work` with this GPU's context current.
-    pub(crate) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the context is retained for good.
         unsafe { within(self.context, work) }
     }
@@ -91,18 +117,13 @@ impl Gpu {
             let _ = self.enter(work);
         }
     }
+}
 
-    /// The kernels that copy many pieces, if they load.
-    pub(crate) fn copy_kernels(&self) -> Option<CopyKernels> {
-        let warn = |cause: &_| log(Level::WARN, &format!("GPU {} copies pieces one by one: {cause}", self.ordinal));
-        *self.copy_kernels.get_or_init(|| self.enter(kernel::load_copy).inspect_err(warn).ok())
-    }
-
-    /// Nothing else can reduce, so a failure to load is not remembered.
-    pub(crate) fn reduce_kernel(&self) -> Result<Kernel> {
-        let load = || self.enter(kernel::load_reduce).map(|it| *self.reduce_kernel.get_or_init(|| it));
-        self.reduce_kernel.get().copied().map_or_else(load, Ok)
-    }
+/// The id of the current context. Unlike its handle, that is never used again, not even after a reset.
+pub(crate) fn context_id() -> Result<u64> {
+    let mut id = 0;
+    // SAFETY: the call writes only the id. Null stands for the current context.
+    unsafe { call!(cuCtxGetId(ptr::null_mut(), &mut id)) }.map(|()| id)
 }
 
 /// Runs `work` with `context` current, and then gives the thread back the context that it had, or none.

@@ -3,10 +3,10 @@
 use std::sync::Mutex;
 
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
-use cudarc::driver::sys::{self, CUmemAllocationHandleType, CUmemorytype, CUresult};
+use cudarc::driver::sys::{CUmemAllocationHandleType, CUmemorytype};
 use laneway_plugin_api::Class;
 
-use crate::Driver;
+use crate::{Driver, api, host};
 
 /// Memory of the first GPU. The device of such a class is the GPU's ordinal in the process that holds the memory.
 pub const CUDA: Class = Class::named("cuda");
@@ -55,15 +55,26 @@ impl Allocation {
 
 impl Driver {
     /// The device memory that holds `address`. There is none while the process has not initialised CUDA.
+    ///
+    /// When this returns, the program's plain copies to and from that memory have ended.
     pub fn find(self, address: u64) -> Option<Allocation> {
         static DESCRIBED: [Mutex<Option<Allocation>>; REMEMBERED] = [const { Mutex::new(None) }; REMEMBERED];
+        if host::surely_holds(address) {
+            return None;
+        }
         // The driver's time grows with the number of attributes. This one tells ordinary memory, and what is known.
         let [id] = self.attributes(address, [CU_POINTER_ATTRIBUTE_BUFFER_ID]).filter(|&[id]| id != 0)?;
         // Another thread's use of the entry is no reason to wait.
-        let Ok(mut entry) = DESCRIBED[id as usize % REMEMBERED].try_lock() else { return self.describe(address) };
-        entry
-            .filter(|known| known.id == id && known.holds(address, 1))
-            .or_else(|| self.describe(address).inspect(|&found| *entry = Some(found)))
+        let mut entry = DESCRIBED[id as usize % REMEMBERED].try_lock().ok();
+        if let Some(known) = entry.as_deref().and_then(|it| it.filter(|it| it.id == id && it.holds(address, 1))) {
+            self.order_known(&known);
+            return Some(known);
+        }
+        let found = self.describe(address)?;
+        self.order_new(&found);
+        self.load_kernels_early(found.gpu as i32);
+        entry.iter_mut().for_each(|entry| **entry = Some(found));
+        Some(found)
     }
 
     fn describe(self, address: u64) -> Option<Allocation> {
@@ -111,11 +122,15 @@ impl Driver {
     }
 
     /// An attribute narrower than a word fills its low bytes: CUDA runs only on little-endian hosts.
-    fn attributes<const N: usize>(self, address: u64, mut names: [CUpointer_attribute; N]) -> Option<[u64; N]> {
+    pub(crate) fn attributes<const N: usize>(
+        self,
+        address: u64,
+        mut names: [CUpointer_attribute; N],
+    ) -> Option<[u64; N]> {
         let mut values = [0; N];
         let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
         // SAFETY: there is a word for each attribute, and none that is asked for is wider.
-        let status = unsafe { sys::cuPointerGetAttributes(N as u32, names.as_mut_ptr(), places.as_mut_ptr(), address) };
-        (status == CUresult::CUDA_SUCCESS).then_some(values)
+        let status = unsafe { api::cuPointerGetAttributes(N as u32, names.as_mut_ptr(), places.as_mut_ptr(), address) };
+        (status == api::SUCCESS).then_some(values)
     }
 }

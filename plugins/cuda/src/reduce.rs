@@ -2,8 +2,9 @@
 
 use laneway_plugin_api::{Code, Reduction, Result};
 
-use crate::kernel::THREADS_PER_BLOCK;
-use crate::{Copier, Event};
+use crate::kernel::{Kernel, THREADS_PER_BLOCK};
+use crate::stream::Stream;
+use crate::{Event, Gpu};
 
 /// Enough to fill any GPU. The threads loop over what is beyond.
 const MAX_BLOCKS: u64 = 1 << 13;
@@ -21,21 +22,41 @@ pub fn check_reduction(work: &Reduction) -> Result<()> {
     Ok(())
 }
 
-impl Copier {
-    /// Starts reductions, one after the other, and returns the event of their end. After an error, none is under way.
+/// Reduces on a stream of its own, so that no copy waits for its kernels. Dropping it waits for them.
+#[derive(Debug)]
+pub struct Reducer {
+    stream: Stream,
+    kernel: Option<Kernel>,
+}
+
+impl Reducer {
+    /// Opens a stream on `gpu`.
+    pub fn new(gpu: &'static Gpu) -> Result<Reducer> {
+        Ok(Reducer { stream: Stream::new(gpu)?, kernel: None })
+    }
+
+    /// Starts reductions, one after the other, and returns the event of their end, or `None` if the kernel cannot be
+    /// loaded yet. After an error, none is under way.
     ///
     /// # Safety
     /// Each has passed [`check_reduction`]. Their memory is this GPU's, and stays valid until they end.
-    pub unsafe fn reduce(&mut self, work: &[Reduction]) -> Result<Event> {
-        let kernel = self.gpu().reduce_kernel()?;
-        self.submit(|copier| {
-            for reduction in work.iter().filter(|it| it.count > 0) {
+    pub unsafe fn reduce(&mut self, work: &[Reduction]) -> Result<Option<Event>> {
+        let (gpu, stream) = (self.stream.gpu, &self.stream);
+        gpu.enter(|| {
+            self.kernel = if self.kernel.is_some() { self.kernel } else { gpu.reduce_kernel()? };
+            let Some(kernel) = self.kernel else { return Ok(None) };
+            let started = work.iter().filter(|it| it.count > 0).try_for_each(|reduction| {
                 let blocks = reduction.count.div_ceil(THREADS_PER_BLOCK.into()).min(MAX_BLOCKS);
                 // SAFETY: a reduction is the kernel's parameter, and the caller vouches for its memory.
-                unsafe { kernel.launch((blocks as u32, 1), copier.stream, reduction) }?;
-            }
-            // SAFETY: the stream's context is current.
-            unsafe { copier.record() }
+                unsafe { kernel.launch((blocks as u32, 1), stream, reduction) }
+            });
+            started.and_then(|()| stream.record()).map(Some).inspect_err(|_| stream.wait())
         })
+    }
+}
+
+impl Drop for Reducer {
+    fn drop(&mut self) {
+        self.stream.wait();
     }
 }

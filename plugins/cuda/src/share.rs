@@ -4,7 +4,6 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::{mem, ptr};
 
 use cudarc::driver::sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD as DMA_BUF;
-use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
 use cudarc::driver::sys::{
     CUipcMem_flags, CUipcMemHandle, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemLocationType,
 };
@@ -25,17 +24,6 @@ pub enum Handle {
 }
 
 impl Gpu {
-    /// Readies a live allocation on this GPU for access over the bus, and has `pin` run in the GPU's context.
-    pub fn expose<T>(&self, allocation: &Allocation, pin: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (is_on, name) = (1_u32, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
-        self.enter(|| {
-            // Or the caller's `cudaMemcpy` could return before the bus shows its bytes. Virtual memory refuses it.
-            // SAFETY: the call only reads the switch.
-            let _ = unsafe { call!(cuPointerSetAttribute((&raw const is_on).cast(), name, allocation.base)) };
-            pin()
-        })
-    }
-
     /// A dma-buf of a live allocation's pages and its offset in that, unless the driver or the GPU has none.
     pub fn dmabuf(&self, allocation: &Allocation) -> Result<(OwnedFd, u64)> {
         // SAFETY: the call has no conditions.
@@ -44,7 +32,7 @@ impl Gpu {
         let (first, length) = (allocation.base - offset, (offset + allocation.length).next_multiple_of(page) as usize);
         let mut descriptor = -1;
         // SAFETY: the call writes only the descriptor, which is new.
-        self.expose(allocation, || unsafe {
+        self.enter(|| unsafe {
             call!(cuMemGetHandleForAddressRange((&raw mut descriptor).cast(), first, length, DMA_BUF, 0))?;
             Ok((OwnedFd::from_raw_fd(descriptor), offset))
         })

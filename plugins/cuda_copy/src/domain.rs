@@ -69,6 +69,7 @@ impl Domain for Engine {
     }
 
     fn open_port(&self) -> Result<CopyPort> {
+        self.driver.prepare_contexts();
         Ok(CopyPort::new(self.clone()))
     }
 

@@ -2,8 +2,10 @@
 //!
 //! Its one device stands for all GPUs, since counting them would initialise CUDA in a process that may never use one.
 
+mod batch;
 mod domain;
 mod port;
 mod queue;
+mod reductions;
 
 laneway_plugin_api::export_plugin!(memory_engine "cuda_copy": domain::Engine);

@@ -1,38 +1,54 @@
 //! One worker's copies and reductions, and its waits for the caller's own work.
 
-use laneway_cuda::{CUDA, Event, check_reduction, nap};
+use laneway_cuda::{CUDA, Event, Path, check_reduction, nap};
 use laneway_plugin_api::{Armed, Class, Code, Events, MemoryEngine, Piece, Port, Posted, Reduction, Result, Token};
 
+use crate::batch::Batch;
 use crate::domain::Engine;
-use crate::queue::{Batch, Direction, Queue};
+use crate::queue::{Direction, Queue};
+use crate::reductions::Reductions;
 
 const MAX_PENDING: usize = 1024;
 
 pub struct CopyPort {
     engine: Engine,
-    /// Opened on first use, so that a worker that sends only host memory touches no GPU.
+    /// Opened on first use, so that a worker that sends only host memory creates no context.
     queues: Vec<Queue>,
+    reductions: Vec<Reductions>,
     waits: Vec<Batch>,
     pending: usize,
 }
 
 impl CopyPort {
     pub fn new(engine: Engine) -> CopyPort {
-        CopyPort { engine, queues: Vec::new(), waits: Vec::new(), pending: 0 }
+        CopyPort { engine, queues: Vec::new(), reductions: Vec::new(), waits: Vec::new(), pending: 0 }
     }
 
-    /// Lets `push` add one operation to a queue, if there is room.
-    fn post(&mut self, gpu: u32, direction: Direction, push: impl FnOnce(&mut Queue)) -> Result<Posted> {
+    /// Lets `push` add one operation, if there is room.
+    fn post(&mut self, push: impl FnOnce(&mut CopyPort) -> Result<()>) -> Result<Posted> {
         if self.pending == MAX_PENDING {
             return Ok(Posted::Busy);
         }
+        self.engine.driver.await_plain_copies();
+        push(self)?;
+        self.pending += 1;
+        Ok(Posted::Pending)
+    }
+
+    fn queue(&mut self, gpu: u32, direction: Direction) -> Result<&mut Queue> {
         let at = self.queues.iter().position(|queue| queue.serves(gpu, direction)).unwrap_or(self.queues.len());
         if at == self.queues.len() {
             self.queues.push(Queue::new(self.engine.driver.gpu(gpu)?, direction)?);
         }
-        push(&mut self.queues[at]);
-        self.pending += 1;
-        Ok(Posted::Pending)
+        Ok(&mut self.queues[at])
+    }
+
+    fn reductions(&mut self, gpu: u32) -> Result<&mut Reductions> {
+        let at = self.reductions.iter().position(|it| it.gpu == gpu).unwrap_or(self.reductions.len());
+        if at == self.reductions.len() {
+            self.reductions.push(Reductions::new(self.engine.driver.gpu(gpu)?)?);
+        }
+        Ok(&mut self.reductions[at])
     }
 }
 
@@ -41,35 +57,40 @@ impl Port for CopyPort {
         if self.pending > 0 {
             let room = events.room();
             self.queues.iter_mut().for_each(|queue| queue.poll(events));
+            self.reductions.iter_mut().for_each(|reductions| reductions.poll(events));
             self.waits.retain_mut(|wait| !wait.report(events));
             self.pending -= room - events.room();
         }
     }
 
     fn arm(&mut self) -> Armed {
-        self.queues.iter_mut().for_each(Queue::start_gathered);
-        let awaited = || self.queues.iter().filter_map(Queue::oldest).chain(&self.waits);
+        self.queues.iter_mut().for_each(Queue::advance);
+        let (queues, reductions) = (|| self.queues.iter(), || self.reductions.iter());
+        let awaited =
+            || queues().flat_map(Queue::oldest).chain(reductions().filter_map(Reductions::oldest)).chain(&self.waits);
         if awaited().any(Batch::has_ended) {
             return Armed::Busy;
         }
-        Armed::Asleep(awaited().map(|batch| nap(batch.started)).min())
+        let others = queues().filter_map(Queue::launched).chain(reductions().filter_map(Reductions::waiting));
+        Armed::Asleep(awaited().map(|batch| batch.started).chain(others).map(nap).min())
     }
 }
 
 impl MemoryEngine for CopyPort {
     unsafe fn copy(&mut self, pieces: &[Piece], source: &Class, destination: &Class, token: Token) -> Result<Posted> {
-        let is_pinned = |host: &Class| host.flags & Class::PINNED != 0;
-        let (gpu, direction, may_gather) = match [source, destination].map(|class| class.kind == CUDA.kind) {
-            [true, true] => (destination.device, Direction::Within, source.device == destination.device),
-            [false, true] if source.is_host() => (destination.device, Direction::ToDevice, is_pinned(source)),
-            [true, false] if destination.is_host() => (source.device, Direction::ToHost, is_pinned(destination)),
+        let through = |host: &Class| if host.flags & Class::PINNED != 0 { Path::Mapped } else { Path::Unmapped };
+        let between = if source.device == destination.device { Path::WithinGpu } else { Path::Unmapped };
+        let (gpu, direction, path) = match [source, destination].map(|class| class.kind == CUDA.kind) {
+            [true, true] => (destination.device, Direction::BetweenDevices, between),
+            [false, true] if source.is_host() => (destination.device, Direction::ToDevice, through(source)),
+            [true, false] if destination.is_host() => (source.device, Direction::ToHost, through(destination)),
             _ => {
                 let text = format!("cuda_copy does not copy from {source} to {destination}");
                 return Err(Code::RefusedClasses.because(text));
             }
         };
         // SAFETY: the caller vouches for the memory and its classes.
-        self.post(gpu, direction, |queue| unsafe { queue.push(pieces, may_gather, token) })
+        self.post(|port| port.queue(gpu, direction).map(|queue| unsafe { queue.push(pieces, path, token) }))
     }
 
     unsafe fn reduce(&mut self, work: &[Reduction], class: &Class, token: Token) -> Result<Posted> {
@@ -78,7 +99,7 @@ impl MemoryEngine for CopyPort {
         }
         work.iter().try_for_each(check_reduction)?;
         // SAFETY: the work has been checked, and the caller vouches for its memory and class.
-        self.post(class.device, Direction::Within, |queue| unsafe { queue.reduce(work, token) })
+        self.post(|port| port.reductions(class.device).map(|reductions| unsafe { reductions.push(work, token) }))
     }
 
     unsafe fn wait_for(&mut self, object: u64, is_event: bool, token: Token) -> Result<Posted> {

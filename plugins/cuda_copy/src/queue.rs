@@ -4,118 +4,138 @@ use std::collections::VecDeque;
 use std::mem::take;
 use std::time::Instant;
 
-use laneway_cuda::{Copier, Event, Gpu};
-use laneway_plugin_api::{Events, Piece, Reduction, Result, Token};
+use laneway_cuda::{Copier, Gpu, Path};
+use laneway_plugin_api::{Events, Piece, Result, Token};
 
+use crate::batch::Batch;
 use crate::domain::MAX_LIST;
 
-/// A copy this long starts at once and ends alone, so that the next hop of its pipeline need not wait for others.
+/// A copy this long ends alone, so that the next hop of its pipeline need not wait for others.
 const LONG: u64 = 256 << 10;
+/// How many batches may be under way at once. On a GPU that processes share, one that is held back waits a whole turn.
+const MAX_COPIERS: usize = 8;
 
-/// Operations that end together.
-pub struct Batch {
-    /// The event to wait for, or why there is none.
-    end: Result<Event>,
-    tokens: Vec<Token>,
-    pub started: Instant,
-}
-
-impl Batch {
-    pub fn new(end: Result<Event>, tokens: Vec<Token>) -> Batch {
-        Batch { end, tokens, started: Instant::now() }
-    }
-
-    fn outcome(&self) -> Option<Result<u64>> {
-        match self.end.as_ref().map_err(Clone::clone).and_then(Event::has_happened) {
-            Ok(has_happened) => has_happened.then_some(Ok(0)),
-            Err(error) => Some(Err(error)),
-        }
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.outcome().is_some()
-    }
-
-    /// Reports its operations if it has ended, and says whether all have been reported.
-    pub fn report(&mut self, events: &mut Events<'_>) -> bool {
-        if let Some(outcome) = self.outcome() {
-            let fitting = self.tokens.len().min(events.room());
-            self.tokens.drain(..fitting).for_each(|token| events.completion(token, outcome.clone()));
-        }
-        self.tokens.is_empty()
-    }
-}
-
-/// Each direction has a stream of its own, since the bus carries both at once.
+/// Each direction has streams of its own, since the bus carries both at once.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
     ToDevice,
     ToHost,
-    /// From device to device, and reductions.
-    Within,
+    BetweenDevices,
+}
+
+/// Copies that will start together.
+struct Gathered {
+    pieces: Vec<Piece>,
+    path: Path,
+    tokens: Vec<Token>,
+    takes_more: bool,
+}
+
+/// The operations of one copier's batch.
+struct Launched {
+    copier: usize,
+    tokens: Vec<Token>,
+    started: Instant,
 }
 
 pub struct Queue {
-    copier: Copier,
+    /// The first is always there, and also serves the copies that need no kernel.
+    copiers: Vec<Copier>,
     direction: Direction,
-    /// Short copies that a kernel can make, which the next poll starts together.
-    gathered: Vec<Piece>,
-    tokens: Vec<Token>,
-    running: VecDeque<Batch>,
+    gathered: VecDeque<Gathered>,
+    launched: VecDeque<Launched>,
+    /// What the copy engines have been given, in order.
+    on_engines: VecDeque<Batch>,
+    ended: VecDeque<Batch>,
 }
 
 impl Queue {
     pub fn new(gpu: &'static Gpu, direction: Direction) -> Result<Queue> {
-        let (gathered, tokens, running) = Default::default();
-        Ok(Queue { copier: Copier::new(gpu)?, direction, gathered, tokens, running })
+        let (gathered, launched, on_engines, ended) = Default::default();
+        Ok(Queue { copiers: vec![Copier::new(gpu)?], direction, gathered, launched, on_engines, ended })
     }
 
     pub fn serves(&self, gpu: u32, direction: Direction) -> bool {
-        self.copier.gpu().ordinal() == gpu && self.direction == direction
+        self.copiers[0].gpu().ordinal() == gpu && self.direction == direction
     }
 
     /// # Safety
-    /// The memory stays valid until the operation is reported or the queue is dropped, and this GPU's kernels reach
-    /// all of it if `may_gather`.
-    pub unsafe fn push(&mut self, pieces: &[Piece], may_gather: bool, token: Token) {
+    /// The memory lies on `path`, and stays valid until the operation is reported or the queue is dropped.
+    pub unsafe fn push(&mut self, pieces: &[Piece], path: Path, token: Token) {
         let length = pieces.iter().map(|piece| piece.length).fold(0, u64::saturating_add);
-        if !may_gather || length >= LONG {
+        // Within a GPU, copies take too little time to be worth ending alone.
+        let ends_alone = path == Path::Unmapped || (path == Path::Mapped && length >= LONG);
+        if ends_alone && !path.wants_kernel(pieces) {
             // SAFETY: the caller vouches for the memory.
-            let end = unsafe { self.copier.copy(pieces, may_gather) };
-            return self.running.push_back(Batch::new(end, vec![token]));
+            let end = unsafe { self.copiers[0].copy_by_engines(pieces, path) };
+            return self.on_engines.push_back(Batch::new(end, vec![token]));
         }
-        self.gathered.extend_from_slice(pieces);
-        self.tokens.push(token);
-        if self.gathered.len() >= MAX_LIST {
-            self.start_gathered();
+        match self.gathered.back_mut().filter(|last| last.takes_more && last.path == path && !ends_alone) {
+            Some(last) => {
+                last.pieces.extend_from_slice(pieces);
+                last.tokens.push(token);
+                last.takes_more = last.pieces.len() < MAX_LIST;
+            }
+            None => {
+                let (pieces, tokens) = (pieces.to_vec(), vec![token]);
+                self.gathered.push_back(Gathered { pieces, path, tokens, takes_more: !ends_alone });
+            }
+        }
+        if length >= LONG || self.gathered.back().is_some_and(|last| !last.takes_more) {
+            self.advance();
         }
     }
 
-    /// # Safety
-    /// As for [`Copier::reduce`].
-    pub unsafe fn reduce(&mut self, work: &[Reduction], token: Token) {
-        // SAFETY: the caller vouches for the work.
-        self.running.push_back(Batch::new(unsafe { self.copier.reduce(work) }, vec![token]));
+    /// Notes the batches that have ended, and starts what can start.
+    pub fn advance(&mut self) {
+        while let Some(oldest) = self.launched.front_mut()
+            && let outcome @ (Ok(true) | Err(_)) = self.copiers[oldest.copier].advance(false)
+        {
+            self.ended.push_back(Batch::ended(outcome.map(drop), take(&mut oldest.tokens)));
+            self.launched.pop_front();
+        }
+        while self.launched.len() < MAX_COPIERS
+            && let Some(Gathered { mut pieces, path, tokens, .. }) = self.gathered.pop_front()
+        {
+            if !path.wants_kernel(&pieces) {
+                // SAFETY: `push` was promised the memory.
+                let end = unsafe { self.copiers[0].copy_by_engines(&pieces, path) };
+                self.on_engines.push_back(Batch::new(end, tokens));
+                continue;
+            }
+            let started = self.idle_copier().and_then(|at| {
+                // SAFETY: as above, and the copier has no batch.
+                unsafe { self.copiers[at].start(&mut pieces, path, None) }.map(|()| at)
+            });
+            match started {
+                Ok(copier) => self.launched.push_back(Launched { copier, tokens, started: Instant::now() }),
+                Err(cause) => self.ended.push_back(Batch::ended(Err(cause), tokens)),
+            }
+        }
     }
 
-    pub fn start_gathered(&mut self) {
-        if !self.tokens.is_empty() {
-            // SAFETY: `push` was promised that the memory is valid, and that kernels reach it.
-            let end = unsafe { self.copier.copy(&self.gathered, true) };
-            self.running.push_back(Batch::new(end, take(&mut self.tokens)));
-            self.gathered.clear();
+    fn idle_copier(&mut self) -> Result<usize> {
+        let is_idle = |&at: &usize| self.launched.iter().all(|batch| batch.copier != at);
+        let at = (0..self.copiers.len()).find(is_idle).unwrap_or(self.copiers.len());
+        if at == self.copiers.len() {
+            self.copiers.push(Copier::new(self.copiers[0].gpu())?);
         }
+        Ok(at)
     }
 
     pub fn poll(&mut self, events: &mut Events<'_>) {
-        self.start_gathered();
-        while self.running.front_mut().is_some_and(|batch| batch.report(events)) {
-            self.running.pop_front();
-        }
+        self.advance();
+        Batch::report_in_order(&mut self.ended, events);
+        Batch::report_in_order(&mut self.on_engines, events);
     }
 
-    /// The batch that ends next.
-    pub fn oldest(&self) -> Option<&Batch> {
-        self.running.front()
+    /// The batches that are reported next.
+    pub fn oldest(&self) -> impl Iterator<Item = &Batch> {
+        self.ended.front().into_iter().chain(self.on_engines.front())
+    }
+
+    /// When the oldest batch that a copier has was started.
+    pub fn launched(&self) -> Option<Instant> {
+        self.launched.front().map(|batch| batch.started)
     }
 }

@@ -44,6 +44,7 @@ impl Pages {
     /// # Safety
     /// Both are valid for `length` bytes during the call.
     pub unsafe fn transfer(&mut self, direction: Direction, host: u64, device: u64, length: u64) -> Result<()> {
+        self.driver.await_plain_copies();
         let (mut done, mut allocation) = (0, None::<Allocation>);
         while done < length {
             let address = device.wrapping_add(done);
@@ -66,7 +67,7 @@ impl Pages {
             let oldest = self.entries.iter().min_by_key(|(_, entry)| entry.last_use).map(|(&key, _)| key);
             oldest.and_then(|oldest| self.entries.remove(&oldest));
         }
-        let pin = || self.driver.gpu(allocation.gpu)?.expose(&allocation, || Page::open(session.clone(), address));
+        let pin = || self.driver.gpu(allocation.gpu)?.enter(|| Page::open(session.clone(), address));
         let open = || Entry { allocation, page: pin(), last_use: 0 };
         let entry = self.entries.entry(key).or_insert_with(open);
         self.uses += 1;

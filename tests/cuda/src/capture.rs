@@ -7,12 +7,15 @@ use crate::state::{Driver, INVALID_VALUE, Result, require};
 const RELAXED: u32 = 2;
 const CAPTURE_UNSUPPORTED: u32 = 900;
 const CAPTURE_INVALIDATED: u32 = 901;
-const FORBIDDEN: [&str; 7] = [
+/// These reach every stream, so no mode allows them.
+const ALWAYS_FORBIDDEN: [&str; 3] = ["cuCtxRecordEvent", "cuCtxSetFlags", "cuCtxSynchronize"];
+const FORBIDDEN: [&str; 8] = [
     "cuEventQuery",
     "cuIpcOpenMemHandle_v2",
     "cuMemAlloc_v2",
     "cuMemFree_v2",
     "cuMemHostRegister_v2",
+    "cuPointerSetAttribute",
     "cuStreamQuery",
     "cuStreamSynchronize",
 ];
@@ -27,7 +30,9 @@ pub struct Capture {
 impl Driver {
     /// Fails a call that a capture forbids this thread, and the capture with it.
     pub fn guard_capture(&mut self, function: &str) -> Result {
-        let capture = self.capture.as_mut().filter(|_| MODE.get() != RELAXED && FORBIDDEN.contains(&function));
+        let is_forbidden =
+            ALWAYS_FORBIDDEN.contains(&function) || (MODE.get() != RELAXED && FORBIDDEN.contains(&function));
+        let capture = self.capture.as_mut().filter(|_| is_forbidden);
         require(capture.map(|capture| capture.is_spoilt = true).is_none(), CAPTURE_UNSUPPORTED)
     }
 

@@ -3,14 +3,16 @@
 use std::cell::RefCell;
 use std::ffi::c_char;
 
-use crate::machine::Machine;
-use crate::state::{Driver, INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, Result, require};
+use crate::machine::{MULTIPROCESSORS, Machine};
+use crate::plain_copies::SYNC_MEMOPS;
+use crate::state::{Driver, INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, Result, require};
 
 thread_local!(static CURRENT: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) });
 
 pub struct Context {
     pub ordinal: u32,
     is_primary: bool,
+    pub flags: u32,
     /// The error that has killed it.
     pub fault: Option<u32>,
 }
@@ -32,8 +34,21 @@ impl Driver {
 
     fn add_context(&mut self, ordinal: u32, is_primary: bool) -> Result<u64> {
         let handle = self.gpu(ordinal).map(|_| self.new_handle())?;
-        self.contexts.insert(handle, Context { ordinal, is_primary, fault: None });
+        let flags = self.primary_flags.get(&ordinal).filter(|_| is_primary).copied().unwrap_or(0);
+        self.contexts.insert(handle, Context { ordinal, is_primary, flags, fault: None });
         Ok(handle)
+    }
+
+    fn primary(&self, ordinal: u32) -> Option<u64> {
+        self.contexts.iter().find(|(_, it)| it.is_primary && it.ordinal == ordinal).map(|(&handle, _)| handle)
+    }
+
+    fn set_flags(&mut self, context: u64, flags: u32) -> Result {
+        if flags & !self.contexts[&context].flags & SYNC_MEMOPS != 0 {
+            self.finish(&self.end_of_context(context))?;
+        }
+        self.contexts.get_mut(&context).unwrap().flags = flags;
+        Ok(())
     }
 }
 
@@ -57,17 +72,49 @@ functions! {
         *device = driver.gpu(ordinal).map(|_| ordinal)?;
     }
 
+    fn cuDeviceGetCount(driver, count: &mut u32) {
+        *count = driver.machine.as_ref().unwrap().visible.len() as u32;
+    }
+
+    // The only attribute is the number of multiprocessors.
+    fn cuDeviceGetAttribute(_, value: &mut u32, name: u32, _device: u32) {
+        *value = require(name == 16, INVALID_VALUE).map(|()| MULTIPROCESSORS)?;
+    }
+
     fn cuDeviceGetUuid_v2(driver, uuid: &mut [u8; 16], device: u32) {
         *uuid = Machine::uuid(driver.gpu(device)?);
     }
 
     fn cuDevicePrimaryCtxRetain(driver, context: &mut u64, device: u32) {
-        let known = driver.contexts.iter().find(|(_, it)| it.is_primary && it.ordinal == device).map(|(&key, _)| key);
-        *context = known.map_or_else(|| driver.add_context(device, true), Ok)?;
+        *context = driver.primary(device).map_or_else(|| driver.add_context(device, true), Ok)?;
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(driver, device: u32) {
+        driver.primary(device).ok_or(INVALID_CONTEXT)?;
     }
 
     fn cuDevicePrimaryCtxGetState(driver, device: u32, flags: &mut u32, is_active: &mut u32) {
-        (*flags, *is_active) = (0, driver.contexts.values().any(|it| it.is_primary && it.ordinal == device).into());
+        (*flags, *is_active) = match driver.primary(device) {
+            Some(context) => (driver.contexts[&context].flags, 1),
+            None => (driver.primary_flags.get(&device).copied().unwrap_or(0), 0),
+        };
+    }
+
+    fn cuDevicePrimaryCtxSetFlags_v2(driver, device: u32, flags: u32) {
+        driver.primary(device).map(|context| driver.set_flags(context, flags)).transpose()?;
+        driver.primary_flags.insert(device, flags);
+    }
+
+    fn cuCtxGetFlags(driver, flags: &mut u32) {
+        *flags = driver.contexts[&driver.current()?.0].flags;
+    }
+
+    fn cuCtxSetFlags(driver, flags: u32) {
+        driver.set_flags(driver.current()?.0, flags)?;
+    }
+
+    fn cuCtxGetId(driver, _current: u64, id: &mut u64) {
+        *id = driver.current()?.0;
     }
 
     fn cuCtxCreate_v2(driver, context: &mut u64, _flags: u32, device: u32) {

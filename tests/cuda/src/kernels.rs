@@ -2,8 +2,12 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::slice;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use crate::arithmetic::combine;
+use crate::machine::MULTIPROCESSORS;
+use crate::memory::Kind;
 use crate::state::{Driver, INVALID_HANDLE, INVALID_VALUE, MISALIGNED_ADDRESS, NOT_FOUND, Result, require};
 use crate::streams::Work;
 
@@ -18,21 +22,43 @@ pub struct Reduction {
     count: u64,
 }
 
+/// The start of a copying kernel's parameter.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Launch {
+    guard: u64,
+    flag: u64,
+    epoch: u32,
+    value: u32,
+    is_local: u64,
+}
+
+#[repr(C)]
+struct Table {
+    launch: Launch,
+    pieces: u64,
+    count: u32,
+    share: u32,
+}
+
 #[derive(Clone, Copy)]
 pub enum Function {
     /// With room for so many pieces.
     CopyList(u32),
     CopyTable,
     Reduce,
+    /// The tests' own.
+    Spin,
 }
 
 impl Function {
     /// Each kernel's name, and the size of its parameter.
-    const ALL: [(Function, &str, usize); 4] = [
-        (Function::CopyList(32), "copy_few", 32 * 24),
-        (Function::CopyList(170), "copy_list", 170 * 24),
-        (Function::CopyTable, "copy_table", 8),
+    const ALL: [(Function, &str, usize); 5] = [
+        (Function::CopyList(32), "copy_few", size_of::<Launch>() + 32 * 24),
+        (Function::CopyList(169), "copy_list", size_of::<Launch>() + 169 * 24),
+        (Function::CopyTable, "copy_table", size_of::<Table>()),
         (Function::Reduce, "reduce", size_of::<Reduction>()),
+        (Function::Spin, "spin", 16),
     ];
 }
 
@@ -51,6 +77,17 @@ impl Driver {
         self.copy([results.as_ptr() as u64, work.arrays[2], length], None)
     }
 
+    /// Does a copying kernel's work and sets its flag, unless it has been revoked.
+    pub fn guarded(&self, launch: Launch, work: impl FnOnce() -> Result) -> Result {
+        if self.word(launch.guard + 4)?.load(SeqCst) == launch.epoch {
+            work()?;
+            if launch.flag != 0 {
+                self.word(launch.flag)?.store(launch.value, SeqCst);
+            }
+        }
+        Ok(())
+    }
+
     /// A table is read only when its kernel runs, so one that has been overwritten by then shows.
     pub fn gather_table(&self, address: u64, count: u32, ordinal: u32) -> Result {
         let bytes = self.read(address, u64::from(count) * 24, ordinal)?;
@@ -66,8 +103,35 @@ impl Driver {
 }
 
 functions! {
+    fn cuLinkCreate_v2(driver, _count: u32, _options: u64, _values: u64, link: &mut u64) {
+        *link = driver.current().map(|_| driver.new_handle())?;
+    }
+
+    // An image is the PTX itself.
+    fn cuLinkAddData_v2(
+        driver, link: u64, _kind: u32, text: *const u8, length: usize, _name: u64, _count: u32, _options: u64,
+        _values: u64,
+    ) {
+        // SAFETY: the text has that length.
+        driver.links.insert(link, unsafe { slice::from_raw_parts(text, length) }.to_vec());
+    }
+
+    fn cuLinkComplete(driver, link: u64, image: &mut *const u8, length: &mut usize) {
+        (*image, *length) = driver.links.get(&link).map(|text| (text.as_ptr(), text.len())).ok_or(INVALID_HANDLE)?;
+    }
+
+    fn cuLinkDestroy(driver, link: u64) {
+        driver.links.remove(&link);
+    }
+
+    fn cuModuleGetGlobal_v2(driver, address: &mut u64, length: &mut usize, module: u64, _name: u64) {
+        require(driver.modules.get(&module).ok_or(INVALID_HANDLE)?.1.contains("guards[65536]"), NOT_FOUND)?;
+        (*address, *length) = (driver.allocate(65536, Kind::Plain)?, 65536);
+    }
+
     fn cuModuleLoadData(driver, module: &mut u64, text: *const c_char) {
         let (context, _) = driver.current()?;
+        driver.finish(&driver.end_of_context(context))?;
         *module = driver.new_handle();
         // SAFETY: PTX is a C string.
         driver.modules.insert(*module, (context, unsafe { CStr::from_ptr(text) }.to_string_lossy().into()));
@@ -78,8 +142,7 @@ functions! {
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let &(context, ref text) = driver.modules.get(&module).ok_or(INVALID_HANDLE)?;
         let (found, _, size) = Function::ALL.into_iter().find(|it| it.1 == name).ok_or(NOT_FOUND)?;
-        let parameter = if size == 8 { format!(".u64 {name}_param_0\n") } else { format!("{name}_param_0[{size}]") };
-        require(text.contains(&parameter), NOT_FOUND)?;
+        require(text.contains(&format!("{name}_param_0[{size}]")), NOT_FOUND)?;
         *function = driver.new_handle();
         driver.functions.insert(*function, (context, found));
     }
@@ -96,9 +159,19 @@ functions! {
             match function {
                 Function::CopyList(room) => {
                     require(columns <= room, INVALID_VALUE)?;
-                    Work::Gather(slice::from_raw_parts(parameter.cast(), columns as usize).to_vec())
+                    let launch = parameter.cast::<Launch>();
+                    Work::Gather(*launch, slice::from_raw_parts(launch.add(1).cast(), columns as usize).to_vec())
                 }
-                Function::CopyTable => Work::GatherTable(*parameter.cast(), columns),
+                Function::CopyTable => {
+                    let Table { launch, pieces, count, share } = parameter.cast::<Table>().read();
+                    require((1..=32).contains(&share) && columns == count.div_ceil(share), INVALID_VALUE)?;
+                    Work::GatherTable(launch, pieces, count)
+                }
+                Function::Spin => {
+                    let [word, nanoseconds] = *parameter.cast::<[u64; 2]>();
+                    let until = Instant::now() + Duration::from_nanos(nanoseconds);
+                    Work::Spin { word, until, fills_gpu: columns >= 2 * MULTIPROCESSORS }
+                }
                 Function::Reduce => driver.admit("launch reduce").map(|()| Work::Reduce(*parameter.cast()))?,
             }
         };

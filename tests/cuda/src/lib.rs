@@ -4,6 +4,9 @@
 //! work runs late, on a thread of its own. A kernel that touches unpinned host memory or another GPU's memory kills
 //! its context. Device memory is a memfd, which other processes can map as IPC allows.
 //!
+//! Like the driver, it lets plain copies return early, starts no kernel on a full GPU, copies within a GPU by a kernel,
+//! and waits for running kernels to load a module or change a context's flags.
+//!
 //! The machine is a DGX-1, unless `LANEWAY_TEST_PEERS` gives the rows of another peer-access matrix, such as
 //! `110,110,001`. `CUDA_VISIBLE_DEVICES` chooses GPUs by index or UUID. Tests steer it through [`control`].
 
@@ -30,6 +33,7 @@ mod gdr;
 mod kernels;
 mod machine;
 mod memory;
+mod plain_copies;
 mod sharing;
 mod state;
 mod streams;

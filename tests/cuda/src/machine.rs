@@ -5,6 +5,9 @@ use std::env;
 /// Who has an NVLink to whom: two cliques of four, and each GPU to its twin in the other.
 const DGX_1: &str = "11111000,11110100,11110010,11110001,10001111,01001111,00101111,00011111";
 
+/// Each holds two blocks of the largest size.
+pub const MULTIPROCESSORS: u32 = 132;
+
 pub struct Machine {
     peers: Vec<Vec<bool>>,
     /// The GPU that each ordinal stands for.

@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use crate::state::{Driver, ILLEGAL_ADDRESS, INVALID_VALUE, Result, require};
 
@@ -83,6 +84,10 @@ pub struct Range {
     pub kind: Kind,
     pub length: usize,
     pub id: u64,
+    /// The context that allocated it, unless it is pooled or virtual.
+    context: u64,
+    /// Plain copies that involve it do not return early.
+    pub sync_memops: bool,
     /// The GPU whose kernels reach it, unless it is pinned.
     pub ordinal: Option<u32>,
     pub memory: Option<Arc<Physical>>,
@@ -91,7 +96,9 @@ pub struct Range {
 impl Driver {
     pub fn add_range(&mut self, base: u64, length: usize, kind: Kind, on: Option<(u32, Arc<Physical>)>) -> u64 {
         let (id, (ordinal, memory)) = (self.new_handle(), on.unzip());
-        self.ranges.insert(base, Range { kind, length, id, ordinal, memory });
+        let context =
+            self.current().ok().filter(|_| !matches!(kind, Kind::Pooled | Kind::Virtual)).map_or(0, |it| it.0);
+        self.ranges.insert(base, Range { kind, length, id, context, sync_memops: false, ordinal, memory });
         base
     }
 
@@ -105,7 +112,7 @@ impl Driver {
         (address - base < range.length as u64).then_some((base, range))
     }
 
-    fn allocate(&mut self, length: usize, kind: Kind) -> Result<u64> {
+    pub fn allocate(&mut self, length: usize, kind: Kind) -> Result<u64> {
         let (_, ordinal) = self.current()?;
         require(length > 0, INVALID_VALUE)?;
         let memory = Physical::new(self.gpu(ordinal)?, length, false);
@@ -120,6 +127,18 @@ impl Driver {
         require(kernel_on.is_none() || range.kind == Kind::Pinned || range.ordinal == kernel_on, ILLEGAL_ADDRESS)?;
         let (first, offset) = (range.memory.as_ref().map_or(base, |memory| memory.shadow), address - base);
         Ok(((first + offset) as *mut u8, range.length - offset as usize))
+    }
+
+    /// A word of pinned or device memory.
+    pub fn word(&self, address: u64) -> Result<&AtomicU32> {
+        self.range_at(address).ok_or(ILLEGAL_ADDRESS)?;
+        // SAFETY: the memory stays valid while the driver, which is borrowed, knows its range.
+        self.locate(address, None).map(|(word, _)| unsafe { AtomicU32::from_ptr(word.cast()) })
+    }
+
+    /// The GPU that holds an address, as the machine numbers it.
+    pub fn holder(&self, address: u64) -> Option<u8> {
+        self.range_at(address)?.1.memory.as_ref().map(|memory| memory.gpu)
     }
 
     /// Fails unless a kernel on a GPU reaches all of some memory.
@@ -200,7 +219,9 @@ functions! {
 fn attribute(driver: &Driver, name: u32, (base, range): (u64, &Range)) -> Result<(u64, usize)> {
     let reservation = || driver.reservations.range(..=base).next_back().unwrap();
     Ok(match name {
+        1 => (range.context, 8),
         2 => (if range.kind == Kind::Pinned { 1 } else { 2 }, 4),
+        6 => (range.sync_memops.into(), 4),
         7 => (range.id, 8),
         8 => ((range.kind == Kind::Managed).into(), 4),
         9 => (range.ordinal.unwrap_or(0).into(), 4),

@@ -90,10 +90,6 @@ functions! {
         *descriptor = memory.file.try_clone().unwrap().into_raw_fd();
     }
 
-    fn cuPointerSetAttribute(driver, _value: u64, _name: u32, address: u64) {
-        driver.memory_at(address, Kind::Plain)?;
-    }
-
     fn cuMemCreate(driver, handle: &mut u64, length: usize, properties: &Properties, _flags: u64) {
         *handle = driver.hold(Physical::new(driver.gpu(properties.location[1])?, length, properties.handle_types == 1));
     }

@@ -26,18 +26,23 @@ pub const NOT_FOUND: u32 = 500;
 pub const NOT_READY: u32 = 600;
 pub const ILLEGAL_ADDRESS: u32 = 700;
 pub const MISALIGNED_ADDRESS: u32 = 716;
+pub const NOT_SUPPORTED: u32 = 801;
 
 #[derive(Default)]
 pub struct Driver {
     /// Known from `cuInit` on.
     pub machine: Option<Machine>,
     pub contexts: HashMap<u64, Context>,
+    /// By ordinal, whether or not the context exists.
+    pub primary_flags: HashMap<u32, u32>,
     pub streams: BTreeMap<u64, Stream>,
     pub events: HashMap<u64, Mark>,
     pub capture: Option<Capture>,
     /// These two are kept with their context.
     pub modules: HashMap<u64, (u64, String)>,
     pub functions: HashMap<u64, (u64, Function)>,
+    /// What each `cuLinkCreate` has been given.
+    pub links: HashMap<u64, Vec<u8>>,
     /// By first address.
     pub ranges: BTreeMap<u64, Range>,
     /// The first address and the length of each `cuMemAddressReserve`.

@@ -2,13 +2,12 @@
 
 use std::collections::VecDeque;
 use std::sync::Condvar;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::kernels::Reduction;
-use crate::state::{Driver, ILLEGAL_ADDRESS, INVALID_HANDLE, NOT_READY, Result, lock, require};
+use crate::kernels::{Launch, Reduction};
+use crate::state::{Driver, INVALID_HANDLE, NOT_READY, Result, call, lock, require};
 
 const DELAY: Duration = Duration::from_micros(100);
 
@@ -17,10 +16,17 @@ static ISSUED: Condvar = Condvar::new();
 pub enum Work {
     /// A source, a destination and a length.
     Copy([u64; 3]),
-    Gather(Vec<[u64; 3]>),
+    Fill(u64, Vec<u8>),
+    Gather(Launch, Vec<[u64; 3]>),
     /// The address of a table of pieces, and how many it has.
-    GatherTable(u64, u32),
+    GatherTable(Launch, u64, u32),
     Reduce(Reduction),
+    /// A test's kernel, which runs until a word is set or it gives up.
+    Spin {
+        word: u64,
+        until: Instant,
+        fills_gpu: bool,
+    },
     Store(u64, u32),
     AwaitValue(u64, u32),
     AwaitMark(Mark),
@@ -33,11 +39,17 @@ pub struct Stream {
     finished: usize,
 }
 
-/// A point in a stream: how much work comes before it.
-#[derive(Clone, Copy)]
+impl Stream {
+    fn length(&self) -> usize {
+        self.finished + self.queue.len()
+    }
+}
+
+/// A point in some streams: how much work comes before it in each.
+#[derive(Clone)]
 pub struct Mark {
     context: u64,
-    after: Option<(u64, usize)>,
+    after: Vec<(u64, usize)>,
 }
 
 pub fn run_for_ever() {
@@ -69,26 +81,57 @@ impl Driver {
         }
     }
 
-    fn perform(&self, work: &Work, context: u64) -> Result {
-        // SAFETY: the word is in pinned memory, which stays valid while it is registered.
-        let word =
-            |at| self.range_at(at).map(|_| unsafe { AtomicU32::from_ptr(at as *mut u32) }).ok_or(ILLEGAL_ADDRESS);
+    fn is_full(&self, context: u64) -> bool {
+        let fills = |stream: &Stream| matches!(stream.queue.front(), Some((_, Work::Spin { fills_gpu: true, .. })));
+        self.streams.values().any(|stream| stream.context == context && fills(stream))
+    }
+
+    fn needs_kernel(&self, work: &Work) -> bool {
         match *work {
-            Work::Copy(piece) => self.copy(piece, None),
-            Work::Gather(ref pieces) => {
-                pieces.iter().try_for_each(|&it| self.copy(it, Some(self.contexts[&context].ordinal)))
+            Work::Copy([source, destination, _]) => {
+                self.holder(source).is_some_and(|gpu| Some(gpu) == self.holder(destination))
             }
-            Work::GatherTable(address, count) => self.gather_table(address, count, self.contexts[&context].ordinal),
-            Work::Reduce(ref work) => self.reduce(work, self.contexts[&context].ordinal),
-            Work::Store(address, value) => word(address).map(|word| word.store(value, SeqCst)),
-            Work::AwaitValue(address, value) => require(word(address)?.load(SeqCst) >= value, NOT_READY),
-            Work::AwaitMark(mark) => self.has_reached(mark),
+            Work::Fill(..) | Work::Gather(..) | Work::GatherTable(..) | Work::Reduce(_) => true,
+            _ => false,
         }
     }
 
-    fn has_reached(&self, mark: Mark) -> Result {
+    fn perform(&self, work: &Work, context: u64) -> Result {
+        require(!(self.needs_kernel(work) && self.is_full(context)), NOT_READY)?;
+        let ordinal = self.contexts[&context].ordinal;
+        match *work {
+            Work::Copy(piece) => self.copy(piece, None),
+            Work::Fill(address, ref bytes) => self.copy([bytes.as_ptr() as u64, address, bytes.len() as u64], None),
+            Work::Gather(launch, ref pieces) => {
+                self.guarded(launch, || pieces.iter().try_for_each(|&it| self.copy(it, Some(ordinal))))
+            }
+            Work::GatherTable(launch, table, count) => {
+                self.guarded(launch, || self.gather_table(table, count, ordinal))
+            }
+            Work::Reduce(ref work) => self.reduce(work, ordinal),
+            Work::Spin { word, until, .. } => {
+                require(self.word(word)?.load(SeqCst) != 0 || Instant::now() >= until, NOT_READY)
+            }
+            Work::Store(address, value) => self.word(address).map(|word| word.store(value, SeqCst)),
+            Work::AwaitValue(address, value) => require(self.word(address)?.load(SeqCst) == value, NOT_READY),
+            Work::AwaitMark(ref mark) => self.has_reached(mark),
+        }
+    }
+
+    fn has_reached(&self, mark: &Mark) -> Result {
         self.is_alive(mark.context)?;
-        require(mark.after.is_none_or(|(stream, count)| self.streams[&stream].finished >= count), NOT_READY)
+        require(mark.after.iter().all(|(stream, count)| self.streams[stream].finished >= *count), NOT_READY)
+    }
+
+    /// Waits with the lock held, so that no other thread gets into the driver meanwhile.
+    pub fn finish(&mut self, mark: &Mark) -> Result {
+        loop {
+            self.run(Instant::now());
+            match self.has_reached(mark) {
+                Err(NOT_READY) => thread::sleep(DELAY),
+                outcome => return outcome,
+            }
+        }
     }
 
     /// A context's default stream has the context's handle.
@@ -100,9 +143,20 @@ impl Driver {
         Ok((context, self.streams.entry(context).or_insert(Stream { context, queue: VecDeque::new(), finished: 0 })))
     }
 
-    fn end_of(&mut self, handle: u64) -> Result<Mark> {
+    pub fn end_of(&mut self, handle: u64) -> Result<Mark> {
         let (handle, stream) = self.stream(handle)?;
-        Ok(Mark { context: stream.context, after: Some((handle, stream.finished + stream.queue.len())) })
+        Ok(Mark { context: stream.context, after: vec![(handle, stream.length())] })
+    }
+
+    pub fn end_of_context(&self, context: u64) -> Mark {
+        let streams = self.streams.iter().filter(|(_, stream)| stream.context == context);
+        Mark { context, after: streams.map(|(&handle, stream)| (handle, stream.length())).collect() }
+    }
+
+    fn record(&mut self, event: u64, end: Mark) -> Result {
+        let event = self.events.get_mut(&event).filter(|it| it.context == end.context).ok_or(INVALID_HANDLE)?;
+        *event = end;
+        Ok(())
     }
 
     pub fn issue(&mut self, stream: u64, work: Work) -> Result {
@@ -112,6 +166,17 @@ impl Driver {
         ISSUED.notify_one();
         Ok(())
     }
+}
+
+/// Other threads get into the driver while this waits.
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSynchronize() -> u32 {
+    let mut end = None;
+    let status = call("cuCtxSynchronize", |driver| driver.current().map(|it| end = Some(driver.end_of_context(it.0))));
+    while end.as_ref().is_some_and(|end| lock().has_reached(end) == Err(NOT_READY)) {
+        thread::sleep(DELAY);
+    }
+    status
 }
 
 functions! {
@@ -130,15 +195,11 @@ functions! {
     }
 
     fn cuStreamQuery(driver, stream: u64) {
-        driver.end_of(stream).and_then(|end| driver.has_reached(end))?;
+        driver.end_of(stream).and_then(|end| driver.has_reached(&end))?;
     }
 
     fn cuStreamSynchronize(driver, stream: u64) {
-        let end = driver.end_of(stream)?;
-        while driver.has_reached(end) == Err(NOT_READY) {
-            driver.run(Instant::now());
-        }
-        driver.has_reached(end)?;
+        driver.end_of(stream).and_then(|end| driver.finish(&end))?;
     }
 
     fn cuMemcpyAsync(driver, destination: u64, source: u64, length: usize, stream: u64) {
@@ -154,23 +215,27 @@ functions! {
     }
 
     fn cuStreamWaitEvent(driver, stream: u64, event: u64, _flags: u32) {
-        driver.issue(stream, Work::AwaitMark(*driver.events.get(&event).ok_or(INVALID_HANDLE)?))?;
+        driver.issue(stream, Work::AwaitMark(driver.events.get(&event).ok_or(INVALID_HANDLE)?.clone()))?;
     }
 
     fn cuEventCreate(driver, event: &mut u64, _flags: u32) {
         let (context, _) = driver.current()?;
         *event = driver.new_handle();
-        driver.events.insert(*event, Mark { context, after: None });
+        driver.events.insert(*event, Mark { context, after: Vec::new() });
     }
 
     fn cuEventRecord(driver, event: u64, stream: u64) {
         driver.spoil_capture_of(stream);
         let end = driver.end_of(stream)?;
-        *driver.events.get_mut(&event).filter(|it| it.context == end.context).ok_or(INVALID_HANDLE)? = end;
+        driver.record(event, end)?;
+    }
+
+    fn cuCtxRecordEvent(driver, context: u64, event: u64) {
+        driver.record(event, driver.end_of_context(context))?;
     }
 
     fn cuEventQuery(driver, event: u64) {
-        driver.has_reached(*driver.events.get(&event).ok_or(INVALID_HANDLE)?)?;
+        driver.has_reached(driver.events.get(&event).ok_or(INVALID_HANDLE)?)?;
     }
 
     fn cuEventDestroy_v2(driver, event: u64) {

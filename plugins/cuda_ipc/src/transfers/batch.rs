@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use laneway_cuda::Gpu;
+use laneway_cuda::{Gpu, Path};
 use laneway_plugin_api::{Code, Piece, Result};
 
 use super::buffers::Buffer;
@@ -17,8 +17,8 @@ type SharedEntry = [AtomicU64; 2];
 /// The copies of one launch.
 #[derive(Default)]
 pub(super) struct Batch {
-    /// The GPU that copies, and whether its kernels reach the other side's memory.
-    pub launch: Option<(&'static Gpu, bool)>,
+    /// The GPU that copies, and how it reaches the other side's memory.
+    pub launch: Option<(&'static Gpu, Path)>,
     pub pieces: Vec<Piece>,
     pub mappings: Vec<Held>,
 }

@@ -49,6 +49,7 @@ impl Transfers {
     /// Checks a buffer, and shares its allocations.
     #[inline]
     pub(super) fn describe(&mut self, spans: &[Span], outbox: &mut Outbox) -> Result<Buffer> {
+        self.driver.await_plain_copies();
         // The buffers of a window mostly come from one allocation.
         if let ([span], Some(last)) = (spans, self.pending.last().map(|transfer| &transfer.buffer))
             && let [address, length] = entry_of(span)

@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use laneway_cuda::{Copier, Flag, Gpu, TABLE};
+use laneway_cuda::{Copier, Flag, Gpu, Path, TABLE};
 use laneway_plugin_api::{Code, Error, Result};
 
 use super::batch::Batch;
@@ -35,7 +35,7 @@ impl Crew {
     }
 
     fn launch(&mut self, board: &Board, number: u16) -> Result<()> {
-        let copier = self.batch.launch.take().map(|(gpu, may_gather)| self.copy(gpu, may_gather, board, number));
+        let copier = self.batch.launch.take().map(|(gpu, path)| self.copy(gpu, path, board, number));
         self.batch.pieces.clear();
         match copier {
             Some(Ok(copier)) => (self.running, self.number) = (Some(copier), number),
@@ -45,7 +45,7 @@ impl Crew {
     }
 
     /// Starts the batch's pieces, and says on which copier.
-    fn copy(&mut self, gpu: &'static Gpu, may_gather: bool, board: &Board, number: u16) -> Result<usize> {
+    fn copy(&mut self, gpu: &'static Gpu, path: Path, board: &Board, number: u16) -> Result<usize> {
         let known = self.copiers.iter().position(|copier| copier.gpu().ordinal() == gpu.ordinal());
         let copier = known.unwrap_or(self.copiers.len());
         if known.is_none() {
@@ -56,8 +56,9 @@ impl Crew {
             // SAFETY: the crew is dropped before the board, of whose mapping it pins nothing else.
             none => none.insert(unsafe { Flag::new(gpu, &board.ours().finished) }?),
         };
-        // SAFETY: neither side takes back a buffer that is being copied, and the batch holds the mappings.
-        unsafe { self.copiers[copier].copy_and_signal(&self.batch.pieces, may_gather, flag, number.into()) }?;
+        // SAFETY: the last batch has ended, and left a lower number in the flag. Neither side takes back a buffer that
+        // is being copied, and the batch holds the mappings.
+        unsafe { self.copiers[copier].start(&mut self.batch.pieces, path, Some((flag, number.into()))) }?;
         Ok(copier)
     }
 
@@ -95,17 +96,17 @@ impl Transfer {
 }
 
 impl Transfers {
-    /// Lets this side's batch go if it has ended, or if a `thorough` look finds that its GPU has faulted.
+    /// Advances this side's batch, and lets it go if it has ended or failed.
     pub fn end_batch(&mut self, thorough: bool) {
         let Some(copier) = self.crew.running else { return };
-        let fault = thorough.then(|| self.crew.copiers[copier].check().err()).flatten();
-        // A GPU that has faulted writes no more, so both sides see the same number.
-        if self.board.ours().finished.load(SeqCst) == self.crew.number.into() {
-            self.crew.rest();
-        } else if let Some(fault) = fault {
-            self.fail_batch(self.crew.number, &fault);
-            self.crew.rest();
+        match self.crew.copiers[copier].advance(thorough) {
+            Ok(false) => return,
+            Ok(true) => {}
+            // The GPU writes no more after a fault, so both sides see the same number.
+            Err(_) if self.board.ours().finished.load(SeqCst) == self.crew.number.into() => {}
+            Err(fault) => self.fail_batch(self.crew.number, &fault),
         }
+        self.crew.rest();
     }
 
     fn fail_batch(&mut self, number: u16, cause: &Error) {
@@ -133,17 +134,21 @@ impl Transfers {
         for transfer in self.pending.iter_mut().filter(|transfer| transfer.is_fetched(board)) {
             let (buffer, role, slot) = (&transfer.buffer, transfer.role, transfer.slot(board));
             let remote = slot.place(role.other());
-            // Mapping gives a GPU's kernels access to another's memory. Within a process, only the caller may.
-            let may_gather = imports.is_some() || remote.gpu == buffer.place.gpu;
+            let path = match imports {
+                _ if remote.gpu == buffer.place.gpu => Path::WithinGpu,
+                // Mapping gives a GPU's kernels access to another's memory. Within a process, only the caller may.
+                Some(_) => Path::Mapped,
+                None => Path::Unmapped,
+            };
             let is_claimed = (steps_in || transfer.has_turn(remote.gpu, self.relation))
-                && batch.launch.is_none_or(|it| it.0.ordinal() == buffer.gpu.ordinal() && it.1 == may_gather)
+                && batch.launch.is_none_or(|it| it.0.ordinal() == buffer.gpu.ordinal() && it.1 == path)
                 && imports.is_none_or(|imports| imports.knows(remote.layout, &batch.mappings))
                 && slot.change(transfer.serial, Phase::Fetched, Phase::Copying(role, number));
             if !is_claimed {
                 continue;
             }
             match batch.add((buffer, role), remote.layout, &mut self.sheets, imports) {
-                Ok(()) => batch.launch = Some((buffer.gpu, may_gather)),
+                Ok(()) => batch.launch = Some((buffer.gpu, path)),
                 Err(cause) => transfer.fail(board, number, &cause),
             }
             if batch.pieces.len() > TABLE / 2 {

@@ -75,7 +75,7 @@ impl Gate {
         struct Page(AtomicU32);
         let word = &Box::leak(Box::new(Page(AtomicU32::new(0)))).0;
         cu!(cuMemHostRegister_v2(word.as_ptr().cast(), 4, 3));
-        cu!(cuStreamWaitValue32_v2(stream, word.as_ptr() as u64, 1, 0));
+        cu!(cuStreamWaitValue32_v2(stream, word.as_ptr() as u64, 1, 1));
         Gate(word)
     }
 

@@ -51,6 +51,12 @@ impl Rank {
         self.meet(&[]);
     }
 
+    /// Makes `libcuda.so` a library that is never initialised, as the toolkit's stub is. For a job of one rank.
+    pub fn install_stub(&self) {
+        let stub = self.folder.join("libcuda.so");
+        fs::remove_file(&stub).and_then(|()| fs::copy(self.folder.join("libcuda.so.1"), stub)).unwrap();
+    }
+
     /// Ends this process as a crash would, which the job does not count as a failure.
     pub fn die(&self) {
         fs::write(self.folder.join(format!("done-{}", self.index)), "").unwrap();

@@ -9,6 +9,7 @@ pub mod cuda;
 pub mod job;
 pub mod log;
 pub mod party;
+pub mod resident;
 
 pub use cudarc::driver::sys;
 

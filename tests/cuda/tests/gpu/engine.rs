@@ -18,6 +18,7 @@ use laneway_cuda_rig::job::Rank;
 on_both!(1:
     both_plugins_conform,
     gathered_pieces_keep_their_bounds,
+    uneven_pieces_are_copied_within_a_gpu,
     a_wait_ends_after_the_callers_work,
     asking_for_a_dmabuf_does_no_harm,
     each_chunk_of_virtual_memory_is_an_allocation,
@@ -93,6 +94,26 @@ fn gathered_pieces_keep_their_bounds(_: &Rank) {
     for length in [0, 1, 3, 15, 16, 17, 31, 4099, 40_001] {
         let stride = usize::next_multiple_of(length + 32, 16);
         copy_each(&(0..256).map(|at| (at % 16, at * stride + at / 16, length)).collect::<Vec<_>>());
+    }
+}
+
+fn uneven_pieces_are_copied_within_a_gpu(_: &Rank) {
+    use_gpu(0);
+    let mut port = open(laneway_cuda_copy::entry);
+    for lengths in [vec![(9 << 20) + 5], vec![3, (9 << 20) + 5, 70_000], [vec![40; 3001], vec![3 << 20]].concat()] {
+        let total = lengths.iter().sum::<usize>() + lengths.len();
+        let (bytes, mut expected, mut pieces, mut at) = (pattern(1, total), vec![0; total], Vec::new(), 0);
+        let [source, sink] = [&bytes, &expected].map(|bytes| Buffer::holding(Kind::Plain, bytes));
+        for length in lengths {
+            expected[at..at + length].copy_from_slice(&bytes[at..at + length]);
+            let [source, destination] = [&source, &sink].map(|buffer| buffer.address + at as u64);
+            pieces.push(Piece { source, destination, length: length as u64, registration: 0 });
+            at += length + 1;
+        }
+        // SAFETY: both buffers outlive the copy.
+        unsafe { port.copy(&pieces, &GPU, &GPU, 1) }.unwrap();
+        assert_eq!(completions(&mut port, 1), [(1, None)]);
+        assert!(sink.read() == expected);
     }
 }
 

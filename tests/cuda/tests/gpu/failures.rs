@@ -28,8 +28,7 @@ const WINDOW: [usize; 6] = [8, 8, 5000, 5000, 5000, 3 << 20];
 fn a_failed_call_costs_only_speed(rank: &Rank) {
     use_gpu(0);
     let staging = [c"cuStreamCreateWithPriority", c"cuEventCreate", c"cuEventRecord", c"cuMemHostRegister_v2"];
-    let ipc =
-        [c"cuStreamCreateWithPriority", c"cuIpcGetMemHandle", c"cuMemHostRegister_v2", c"cuStreamWriteValue32_v2"];
+    let ipc = [c"cuStreamCreateWithPriority", c"cuIpcGetMemHandle", c"cuMemHostRegister_v2", c"cuLaunchKernel"];
     let cases = staging.map(|function| (STAGED_MM, function)).into_iter().chain(ipc.map(|it| (WITH_IPC, it)));
     for (transports, function) in cases {
         let (party, before) = (Party::join(rank, transports), calls(function));
@@ -64,7 +63,8 @@ fn a_kernel_that_does_not_load_is_copied_round(rank: &Rank) {
     fail(c"cuModuleLoadData", CUDA_ERROR_OUT_OF_MEMORY, u64::MAX);
     let party = Party::join(rank, STAGED_MM);
     (0..2).for_each(|_| pass_scattered(&party, Kind::Plain));
-    assert_eq!((calls(c"cuModuleLoadData"), log::count("one by one")), (1, 1));
+    // Each of the two modules is tried once.
+    assert_eq!((calls(c"cuModuleLoadData"), log::count("one by one")), (2, 1));
 }
 
 fn a_faulted_gpu_fails_both_sides(rank: &Rank) {

@@ -123,6 +123,8 @@ fn senseless_reductions_are_refused(_: &Rank) {
 
 fn a_failed_kernel_is_reported(_: &Rank) {
     use_gpu(3);
+    // Opening the port tries both modules.
+    fail(c"cuModuleLoadData", CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, 2);
     // Memory of a dead context cannot be freed.
     let (mut port, buffer) = (open(laneway_cuda_copy::entry), ManuallyDrop::new(Buffer::new(Kind::Plain, 24)));
     let mut twice = || [(); 2].map(|()| run(&mut port, sum_within(&buffer), GPU.on(3)));

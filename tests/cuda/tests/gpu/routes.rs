@@ -149,7 +149,7 @@ fn one_side_copies_on_a_shared_gpu(rank: &Rank) {
     use_gpu(0);
     let party = Party::join(rank, WITH_IPC);
     party.pass((0, 1), Kind::Plain, 0, &[8]);
-    let batches = || calls(c"cuStreamWriteValue32_v2");
+    let batches = || calls(c"cuLaunchKernel") + calls(c"cuStreamWriteValue32_v2");
     // The other side steps in after a while, so only a side's first look shows whose turn it is, unless that is slow.
     let mut turns = 0;
     for sender in [0, 1].repeat(9) {
