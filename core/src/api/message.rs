@@ -81,6 +81,13 @@ impl<'w> Message<'w> {
         self.worker.engine().charge(&mut self.arrival);
     }
 
+    /// Drops it, and fails its send if that still waits.
+    #[doc(hidden)]
+    pub fn refuse(mut self) {
+        self.worker.engine().refuse_claimed(self.arrival.take());
+        self.worker.disturb();
+    }
+
     /// Frees it from its borrow of the worker, so that a handler can put it aside.
     pub fn keep(mut self) -> KeptMessage {
         self.worker.engine().uncharge(&mut self.arrival);

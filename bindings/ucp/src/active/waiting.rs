@@ -31,10 +31,6 @@ impl Held {
         }
     }
 
-    fn holds_sender_up(&self) -> bool {
-        matches!(self, Held::Message(message) if message.payload().is_none())
-    }
-
     fn is_ready(&self) -> bool {
         !matches!(self, Held::Fetching(.., payload) if payload.borrow().is_none())
     }
@@ -126,10 +122,11 @@ impl Worker {
         let (waiting, stamp) = (&self.active.waiting, held.stamp());
         let source = stamp.source.id();
         let Some(handler) = self.active.handler(stamp) else {
-            if waiting.retired.borrow().contains(&stamp.id()) && held.holds_sender_up() {
-                return;
-            }
-            return drop(waiting.early.borrow_mut().entry(stamp.id()).or_default().insert(place, charged(held)));
+            let is_retired = waiting.retired.borrow().contains(&stamp.id());
+            return match held {
+                Held::Message(message) if is_retired && message.payload().is_none() => message.refuse(),
+                held => drop(waiting.early.borrow_mut().entry(stamp.id()).or_default().insert(place, charged(held))),
+            };
         };
         let ahead =
             waiting.lines.borrow().get(&source).map_or(0, |line| line.range(..place).take(FETCHED_AHEAD).count());

@@ -275,7 +275,7 @@ impl Engine {
         self.pump(self.connections[key].control);
         self.give_up_flushes(key);
         self.end_transfers(key, &Error::Closed);
-        let is_given_up = self.connections[key].is_given_up() && !self.connections[key].is_connecting();
+        let is_given_up = self.connections[key].is_given_up();
         for link in self.release_links(key) {
             // A send completes only once its pieces have arrived, so no bulk link holds anything that was promised.
             if self.links[link].is_bulk || is_given_up {

@@ -307,6 +307,11 @@ impl Engine {
         self.recycle(arrival);
     }
 
+    pub fn refuse_claimed(&mut self, arrival: Arrival) {
+        self.decline(arrival, Some(&Error::Cancelled));
+        self.settle();
+    }
+
     /// Drops a message that the user has claimed.
     pub fn discard(&mut self, arrival: Arrival) {
         self.decline(arrival, None);
