@@ -50,6 +50,16 @@ fn what_clients_expect_holds_on_ucx_and_on_laneway() {
 }
 
 #[test]
+#[ignore = "needs UCX's headers, and the stand-in CUDA driver beside this test"]
+fn an_atomics_operand_and_reply_may_be_on_a_device() {
+    let stand_in = std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
+    let script = r#"build "$OMPI" -Wall -Wextra -Werror "$PROGRAMS"/device_atomics.c -lucp -o atomics
+        ln -s "$STAND_IN" libcuda.so.1
+        LD_LIBRARY_PATH=$PWD laneway run -- ./atomics"#;
+    assert_eq!(shell(60, &[("STAND_IN", stand_in.to_str().unwrap())], script), "the word is 7, and was 40\n");
+}
+
+#[test]
 #[ignore = "needs UCX's headers"]
 fn a_sender_that_closes_and_exits_loses_nothing() {
     let script = r#"build "$OMPI" -Wall -Wextra -Werror "$PROGRAMS"/last_messages.c -lucp -o last
