@@ -24,7 +24,7 @@ int main(void) {
     CUDA(cuMemAlloc_v2, (uint64_t **, size_t), &on_device, sizeof words);
     copy(on_device, words);
 
-    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA | UCP_FEATURE_AMO64};
+    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_RMA | UCP_FEATURE_AMO64};
     ucp_ep_params_t itself = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS};
     ucp_mem_map_params_t map = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
                                 .address = &target,
@@ -34,7 +34,7 @@ int main(void) {
     ucp_ep_h endpoint;
     ucp_mem_h memory;
     ucp_rkey_h key;
-    OK(ucp_init(&features, NULL, &context));
+    OK(ucp_init(&wanted, NULL, &context));
     OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &worker));
     OK(ucp_worker_get_address(worker, (ucp_address_t **)&itself.address, &(size_t){0}));
     OK(ucp_ep_create(worker, &itself, &endpoint));

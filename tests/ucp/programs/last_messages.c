@@ -32,13 +32,13 @@ static int succeeds(ucs_status_ptr_t request) {
 
 static ucp_ep_h meet(int socket) {
     static char theirs[4096];
-    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = (ucp_address_t *)theirs};
     ucp_context_h context;
     ucp_address_t *ours;
     size_t length;
     ucp_ep_h peer;
-    need(ucp_init(&features, NULL, &context) == UCS_OK, "start");
+    need(ucp_init(&wanted, NULL, &context) == UCS_OK, "start");
     need(ucp_worker_create(context, &(ucp_worker_params_t){0}, &worker) == UCS_OK, "make a worker");
     need(ucp_worker_get_address(worker, &ours, &length) == UCS_OK, "get an address");
     need(write(socket, ours, length) > 0 && read(socket, theirs, sizeof theirs) > 0, "exchange addresses");

@@ -97,6 +97,18 @@ CASE(a_reply_endpoint_leads_back) {
     ucp_am_data_release(sender, kept[1]);
 }
 
+/* UCXX matches active messages by it. */
+LANEWAY_CASE(the_reply_endpoint_is_the_clients_own_of_the_same_number) {
+    ucp_ep_h from[] = {out, join(sender, receiver)}, own[] = {back, join(receiver, sender)};
+    set_handler(receiver, keep, UCP_AM_FLAG_PERSISTENT_DATA);
+    for (int at = 0; at < 2; at++) {
+        OK(finish(send_active(from[at], 8, UCP_AM_SEND_FLAG_REPLY)));
+        UNTIL(arrived > at);
+        CHECK(reply_to == own[at]);
+        ucp_am_data_release(receiver, kept[at]);
+    }
+}
+
 LANEWAY_CASE(a_message_waits_for_its_handler_to_be_set) {
     OK(finish(send_active(out, 8, 0)));
     OK(finish(ucp_ep_flush_nbx(out, &plain)));
