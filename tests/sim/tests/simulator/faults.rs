@@ -58,6 +58,9 @@ impl Run<'_> {
             23 if hazards.closes => self.part(),
             24..26 if hazards.departures => {
                 self.done.departures = true;
+                if hazards.closes && self.rng.bool() {
+                    self.say_last_words(side);
+                }
                 // After a graceful close, a process may exit with no more ado and lose nothing.
                 let has_closed = self.sides[side].last_close.is_some_and(|close| self.ops[close].has_succeeded());
                 let may_exit = has_closed && self.pending().all(|(_, op)| op.side != side);
@@ -94,6 +97,14 @@ impl Run<'_> {
             (self.ops[number].is_ambushed, self.done.cancels) = (false, true);
             self.cancel(number);
         }
+    }
+
+    /// A side sends and closes while its peer is away.
+    fn say_last_words(&mut self, side: usize) {
+        self.sides[1 - side].nap = 40;
+        self.send_short(side, false);
+        self.close(side);
+        (0..20).for_each(|_| _ = self.step());
     }
 
     /// Both sides close, and have time to end their connection.

@@ -66,9 +66,10 @@ impl Run<'_> {
         let (longest, channel) = (self.setup.channels[channel], channel as u64);
         let length = self.length(longest);
         if self.setup.is_tight && self.rng.u8(..200) == 0 {
-            return self.flood(side, endpoint);
+            // This is more than a small cap and its reserves have room for, even as announcements.
+            return (0..300).for_each(|_| _ = self.send_short(side, false));
         }
-        match self.rng.u8(..28) {
+        match self.rng.u8(..29) {
             choice @ 0..5 => {
                 let (send, tag) = (self.giving(side, Kind::Send { channel }, length), tag(channel, number));
                 submit!(self, send, Packed, it => if choice == 0 { endpoint.send_synchronous(tag, it) } else { endpoint.send(tag, it) });
@@ -80,10 +81,7 @@ impl Run<'_> {
             10 => {
                 worker.claim(selector(channel)).into_iter().for_each(|it| self.take(side, it.tag() as u32 as usize, it))
             }
-            11 => {
-                let header = [&number.to_le_bytes(), noise(number, self.length(self.setup.channels[1]))].concat();
-                submit!(self, self.giving(side, Kind::SendActive, length), Packed, it => endpoint.send_active(1, &header, it));
-            }
+            11 => self.send_active(side, length),
             12 => {
                 let send = self.giving(side, Kind::SendLibrary, length);
                 submit!(self, send, Packed, it => endpoint.send_library(number as u64, it));
@@ -103,15 +101,35 @@ impl Run<'_> {
             23 => self.flush(side),
             24 => self.copy(side, length),
             25 => self.get_and_flush(side, endpoint, length),
+            26 => self.ask_and_answer(side),
             _ => self.fence(side, endpoint),
         }
     }
 
-    /// Sends more messages than a small cap and its reserves have room for, even as announcements.
-    fn flood(&mut self, side: usize, endpoint: Endpoint) {
-        for _ in 0..300 {
-            let send = self.giving(side, Kind::Send { channel: 0 }, 1);
-            submit!(self, send, Packed, it => endpoint.send(tag(0, send), it));
+    pub fn send_short(&mut self, side: usize, is_synchronous: bool) -> Option<usize> {
+        let worker = self.sides[side].worker.clone();
+        let endpoint = worker.endpoint(self.endpoint(side)?);
+        let send = self.giving(side, Kind::Send { channel: 0 }, 1);
+        let tag = tag(0, send);
+        submit!(self, send, Packed, it => if is_synchronous { endpoint.send_synchronous(tag, it) } else { endpoint.send(tag, it) });
+        Some(send)
+    }
+
+    fn send_active(&mut self, side: usize, length: usize) {
+        let worker = self.sides[side].worker.clone();
+        let Some(endpoint) = self.endpoint(side).map(|id| worker.endpoint(id)) else { return };
+        let number = self.ops.len();
+        let header = [&number.to_le_bytes(), noise(number, self.length(self.setup.channels[1]))].concat();
+        submit!(self, self.giving(side, Kind::SendActive, length), Packed, it => endpoint.send_active(1, &header, it));
+    }
+
+    /// The peer answers a message at once, and its sender finds the answer together with the send's end.
+    fn ask_and_answer(&mut self, side: usize) {
+        let Some(send) = self.send_short(side, true) else { return };
+        self.receive(1 - side, 0, self.setup.channels[0], None);
+        self.sides[side].nap = 40;
+        if (0..20).any(|_| (self.step(), self.ops[send].received_at.is_some()).1) {
+            self.send_active(1 - side, 0);
         }
     }
 
