@@ -17,7 +17,7 @@ use crate::wire::{self, Control, Kind, Violation};
 #[derive(Default)]
 pub(super) struct Closure {
     /// The user has connected or accepted, and not closed.
-    is_held: bool,
+    pub is_held: bool,
     /// The user's close, until the peer is told. It is the null key if the user waits no longer.
     pub request: Option<RequestKey>,
     pub haste: Option<Box<Haste>>,

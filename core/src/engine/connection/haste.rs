@@ -36,7 +36,8 @@ impl Connection {
 
     /// Whether it was closed by force and not used since. Nothing may then wait for its peer, which may hang.
     pub fn is_given_up(&self) -> bool {
-        self.closure.haste.as_ref().is_some_and(|it| it.abandoned_at == Some(self.use_so_far()) && !self.has_queue())
+        let is_unused = |haste: &Haste| haste.abandoned_at == Some(self.use_so_far()) && !self.has_queue();
+        !self.closure.is_held && self.closure.haste.as_deref().is_some_and(is_unused)
     }
 
     pub(super) fn owes_lull(&self) -> bool {

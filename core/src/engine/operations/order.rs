@@ -198,8 +198,7 @@ impl Engine {
         let connection = &self.connections[key];
         let order = &connection.order;
         let has_sent = order.probed != connection.sent.messages && !connection.is_closed_here();
-        let is_unsure = !order.is_idle() || has_sent || order.has_unflushed_puts || order.fault.is_some();
-        connection.has_queue() || (is_unsure && !connection.is_given_up())
+        connection.has_queue() || !order.is_idle() || has_sent || order.has_unflushed_puts || order.fault.is_some()
     }
 
     pub fn flush(&mut self, id: EndpointId) -> Started {
@@ -214,7 +213,8 @@ impl Engine {
         fence(Ordering::SeqCst);
         let request = self.requests.add(State::Detached, Status::default());
         let group = self.groups.insert(Group { request, members: 1, faults: Vec::new() });
-        for key in self.connections.keys().filter(|&key| self.needs_flush(key)).collect::<Vec<_>>() {
+        let is_member = |&key: &ConnectionKey| self.needs_flush(key) && !self.connections[key].is_given_up();
+        for key in self.connections.keys().filter(is_member).collect::<Vec<_>>() {
             let member = self.requests.add(State::Waiting(key), Status::default());
             self.requests.update(member, |it| it.extra().internal = Some(Internal::Member(group, key)));
             self.groups[group].members += 1;

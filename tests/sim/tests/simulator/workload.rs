@@ -272,7 +272,9 @@ impl Run<'_> {
             }
             let is_writing = self.pending().any(|(_, op)| op.side != side && op.kind == Kind::Write);
             let is_reading = self.pending().any(|(_, op)| op.side == side && op.kind == Kind::Read);
-            if let Some(id) = endpoint.filter(|_| !is_reading && (is_writing || self.lacks_of_stream(side))) {
+            // What is unread counts against the cap, and may hold a sender up.
+            let has_more = |&id: &_| is_writing || self.lacks_of_stream(side) || worker.endpoint(id).readable() > 0;
+            if let Some(id) = endpoint.filter(|_| !is_reading).filter(has_more) {
                 self.read(side, worker.endpoint(id), self.setup.channels[2]);
             }
         }
