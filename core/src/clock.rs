@@ -19,7 +19,7 @@ pub(crate) fn now() -> Time {
     read(ClockId::Monotonic)
 }
 
-/// The time of the kernel's last tick, up to 10 ms ago. Reading it costs a few nanoseconds, so every poll can.
+/// The time of the kernel's last tick, up to 10 ms ago. Reading it costs a few nanoseconds.
 #[inline]
 pub(crate) fn coarse() -> Time {
     #[cfg(feature = "simulation")]
@@ -30,7 +30,12 @@ pub(crate) fn coarse() -> Time {
 }
 
 pub(crate) fn after(wait: Duration) -> Time {
-    now().saturating_add(wait.as_nanos().try_into().unwrap_or(NEVER))
+    now().saturating_add(nanoseconds(wait))
+}
+
+#[inline]
+pub(crate) fn nanoseconds(time: Duration) -> Time {
+    time.as_secs().saturating_mul(1_000_000_000).saturating_add(time.subsec_nanos().into())
 }
 
 #[inline]

@@ -15,12 +15,19 @@ macro_rules! log {
 mod address;
 mod api;
 mod clock;
+mod collections;
 mod context;
 mod engine;
 mod error;
+mod event;
+mod key;
 mod limits;
 mod memory;
+mod message {
+    pub(crate) use crate::engine::Arrival;
+}
 mod planner;
+mod request;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub mod simulation;
@@ -29,8 +36,9 @@ mod wire;
 pub use address::Address;
 pub use api::*;
 pub use context::{Context, DeviceInfo, PluginInfo};
-pub use engine::{Counters, EndpointId, LaneCounters, Selector};
+pub use engine::{Counters, LaneCounters, Selector};
 pub use error::{Error, Result};
+pub use key::EndpointId;
 pub use memory::{Access, AtomicOp, Pack, Unpack};
 pub use planner::{Explanation, Rejection, Threshold};
 

@@ -205,14 +205,15 @@ impl Call {
 
     /// Answers for an operation whose buffer owns nothing. This is the fast path.
     #[inline(always)]
-    pub fn conclude(self, started: Started<impl Buffer + Copy>) -> Answer {
+    pub fn conclude(self, started: Started<impl Buffer + Copy + Send + 'static>) -> Answer {
         // A request that a panic would have to drop is kept on the stack, and moving it from there stalls the CPU.
         let started = ManuallyDrop::new(started);
         if self.ends_now(&started) {
             return self.end(Ending::of(ManuallyDrop::into_inner(started).wait()));
         }
         let request = self.begin(started.id());
-        ManuallyDrop::into_inner(started).report(request.token());
+        ManuallyDrop::into_inner(started)
+            .then(self.worker.later(move |_, outcome| request.complete(Ending::of(outcome))));
         request.answer()
     }
 
@@ -228,7 +229,7 @@ impl Call {
             return self.succeed();
         }
         let request = self.begin(RequestId::default());
-        self.worker.nothing().report(request.token());
+        self.worker.nothing().then(self.worker.later(move |_, outcome| request.complete(Ending::of(outcome))));
         request.answer()
     }
 

@@ -14,7 +14,7 @@ use crate::context::{self, Context};
 use crate::endpoint::Endpoints;
 use crate::envelope::{self, ADDRESS};
 use crate::listener::Listeners;
-use crate::request::{Ending, Pool, Request};
+use crate::request::Pool;
 use crate::status::{Result, given, invalid, status};
 use crate::wakeup::Wakeup;
 
@@ -97,17 +97,7 @@ impl Worker {
     pub fn progress(&'static self) -> bool {
         let _entered = self.enter();
         let was_armed = self.wakeup.stir_others();
-        let moved = self.inner.progress_with_reports(
-            #[inline(always)]
-            move |message| self.on_active_message(message),
-            #[inline(always)]
-            move |token, outcome| {
-                let ending = Ending::of(outcome);
-                self.handle_due();
-                // SAFETY: every token is a request's, and is reported once.
-                unsafe { Request::from_token(token) }.complete(ending);
-            },
-        );
+        let moved = self.inner.progress_with(move |message| self.on_active_message(message));
         if was_armed {
             self.stay_armed(moved);
         }

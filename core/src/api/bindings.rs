@@ -1,39 +1,24 @@
 //! What libucp needs to keep UCX's contract, and Laneway's own interfaces do not promise. All of it is hidden.
 
 use std::net::SocketAddr;
-use std::num::NonZeroU64;
 use std::time::Duration;
 
 use super::buffer::sealed::Buffer;
-use super::{Endpoint, Message, Outcome, Request, RequestId, Worker};
+use super::{Endpoint, Outcome, Request, RequestId, Worker};
+use crate::request::State;
 use crate::{Address, Result, clock};
 
 #[doc(hidden)]
 impl Worker {
-    /// Like [`Worker::progress_with`], for tokens that stand for callbacks: each goes to `report` in its turn.
-    #[inline(always)]
-    pub fn progress_with_reports<'w>(
-        &'w self,
-        handler: impl FnMut(Message<'w>),
-        report: impl FnMut(NonZeroU64, Outcome<()>),
-    ) -> bool {
-        self.step(
-            |_| true,
-            #[inline(always)]
-            || self.run_upcalls_and_reports(handler, report),
-        )
-    }
-
     /// Whether a callback, a handler or a token waits for its turn.
     #[inline]
     pub fn has_upcalls(&self) -> bool {
-        self.engine().upcalls() > 0
+        self.requests.upcalls() > 0
     }
 
     /// Like [`Worker::connect`], with a connection for each channel. It is paired with the peer's of the same channel.
     pub fn connect_channel(&self, address: &Address, channel: u32) -> Result<Endpoint<'_>> {
-        let id = self.engine().connect(&address.0, channel)?;
-        self.disturb();
+        let id = self.core().connect(&address.0, channel)?;
         Ok(self.endpoint(id))
     }
 
@@ -44,31 +29,30 @@ impl Worker {
         from: Option<SocketAddr>,
         private_data: &[u8],
     ) -> Result<(Endpoint<'_>, Option<SocketAddr>)> {
-        let id = self.engine().dial(vec![address], from, private_data)?;
-        self.disturb();
-        Ok((self.endpoint(id), self.engine().dialling_address(id)))
+        let id = self.core().dial(vec![address], from, private_data)?;
+        Ok((self.endpoint(id), self.core().dialling_address(id)))
     }
 
     /// Has `unexpected_limit` hold no sender up. The worker warns once it holds more.
     pub fn soften_unexpected_limit(&self) {
-        self.engine().soften_cap();
+        self.core().soften_cap();
     }
 
     /// Has a long write to a stream end without waiting for a read, if it fits under `unexpected_limit`.
     pub fn prefetch_streams(&self) {
-        self.engine().prefetches_streams = true;
+        self.core().prefetches_streams = true;
     }
 
     /// Has a short send to a worker on this host end without waiting for that worker to poll for the first time. It may
     /// then succeed though the peer goes on to refuse the connection.
     pub fn send_early(&self) {
-        self.engine().sends_early = true;
+        self.core().sends_early = true;
     }
 
     /// If this send or remote access fails, or has failed, so does the next flush of its endpoint.
     #[inline]
     pub fn forsake(&self, request: RequestId) {
-        self.engine().forsake(request.0);
+        self.requests.find(request.0).inspect(|&slot| self.core().requests.leave_unobserved(slot));
     }
 }
 
@@ -76,19 +60,17 @@ impl Worker {
 impl<'w> Endpoint<'w> {
     /// Like [`Endpoint::close`], but waits only this long for sends that the peer has not matched.
     pub fn close_within(self, patience: Duration) -> Request<'w, ()> {
-        self.worker.start((), false, |engine, _| engine.close(self.id, Some(clock::after(patience))))
+        self.worker.start((), false, |core, _| core.close(self.id, Some(clock::after(patience))))
     }
 
     /// Like [`Endpoint::abort`], but the peer's own endpoint goes on, unless the two met through a listener.
     pub fn abandon(self) {
-        self.worker.engine().abandon(self.id);
-        self.worker.disturb();
+        self.worker.core().abandon(self.id);
     }
 
     /// Whether the next bytes of the stream are still with their writer. They are then on their way.
     pub fn prefetch(self) -> bool {
-        let is_away = self.worker.engine().prefetch_first(self.id);
-        self.worker.disturb();
+        let is_away = self.worker.core().prefetch_first(self.id);
         is_away
     }
 }
@@ -103,6 +85,6 @@ impl<B: Buffer> Request<'_, B> {
 
     /// Whether it still waits for its turn on its endpoint, so that cancelling it leaves no trace.
     pub fn is_queued(&self) -> bool {
-        self.key().is_some_and(|key| self.worker.engine().is_queued(key))
+        matches!(self.worker.requests.state(self.id().0), State::Queued(_))
     }
 }

@@ -4,8 +4,9 @@ use laneway_plugin_api::{Class, Reduction};
 
 use super::buffer::sealed::Buffer;
 use super::{Request, Sink, Source, Worker};
-use crate::engine::{Engine, Started, Work};
+use crate::engine::{Engine, Work};
 use crate::memory::Data;
+use crate::request::Started;
 use crate::{Context, Error, Result};
 
 /// A buffer that an operation leaves alone until the caller's work on a device has ended.
@@ -167,7 +168,7 @@ type Part = Result<(Data, Option<u64>)>;
 impl Worker {
     fn part(&self, buffer: &mut impl Buffer) -> Part {
         let data = buffer.describe()?;
-        Ok((self.engine().classify(data)?, self.scope_of(buffer)?))
+        Ok((self.core().classify(data)?, self.scope_of(buffer)?))
     }
 
     fn start_local<B: Buffer, const N: usize>(
@@ -186,17 +187,17 @@ impl Worker {
             }
         });
         let (started, length) = match described {
-            Ok(data) => (post(&mut self.engine(), data), data[0].length),
-            Err(error) => (self.engine().refuse(error), 0),
+            Ok(data) => (post(&mut self.core(), data), data[0].length),
+            Err(error) => (self.requests.refuse(error), 0),
         };
-        Request::new(self, started, length, false, buffers)
+        self.request(started, length, false, buffers)
     }
 
     /// Copies a buffer into another of the same length, between any two classes of memory that a memory engine joins.
     /// Device buffers must not overlap.
     pub fn copy<S: Source, D: Sink>(&self, mut from: S, mut to: D) -> Request<'_, (S, D)> {
         let parts = [self.part(&mut from), self.part(&mut to)];
-        self.start_local(parts, (from, to), |engine, [from, to]| engine.copy(from, to))
+        self.start_local(parts, (from, to), |core, [from, to]| core.copy(from, to))
     }
 
     /// Has the device that holds three buffers compute `into[i] = left[i] OP right[i]`.
@@ -213,11 +214,11 @@ impl Worker {
         let (operation, element, width) = (operation as u32, element.family(), element.width() as u16);
         let work = Reduction { operation, element, width, left: 0, right: 0, destination: 0, count: 0 };
         let parts = [self.part(&mut left), self.part(&mut right), self.part(&mut into)];
-        self.start_local(parts, (left, right, into), |engine, buffers| engine.reduce(work, buffers))
+        self.start_local(parts, (left, right, into), |core, buffers| core.reduce(work, buffers))
     }
 
     /// Completes once the work has ended.
     pub fn wait_for(&self, work: After<()>) -> Request<'_, ()> {
-        self.start((), false, |engine, _| engine.wait_for(work.work))
+        self.start((), false, |core, _| core.wait_for(work.work))
     }
 }

@@ -11,33 +11,35 @@ use crossbeam_queue::SegQueue;
 use super::buffer::sealed::Buffer;
 use super::request::outcome;
 use super::{Pending, Reply, Request, Sink, Source, Worker};
-use crate::engine::{Sleeper, Status};
+use crate::engine::Sleeper;
+use crate::request::Status;
 use crate::{EndpointId, Error, Result, Selector};
 
 /// Runs on the worker's thread, or with no worker if that has closed.
 type Command = Box<dyn FnOnce(Option<&Worker>) + Send>;
 
+/// What other threads have posted.
 #[derive(Default)]
-pub(super) struct Mailbox {
-    commands: SegQueue<Command>,
-    has_mail: AtomicBool,
+pub(super) struct Commands {
+    queue: SegQueue<Command>,
+    has_work: AtomicBool,
     is_armed: AtomicBool,
     is_closed: AtomicBool,
-    bell: OnceLock<Arc<OwnedFd>>,
+    doorbell: OnceLock<Arc<OwnedFd>>,
 }
 
-impl Mailbox {
+impl Commands {
     pub fn post(&self, command: Command) {
-        self.commands.push(command);
-        self.knock();
+        self.queue.push(command);
+        self.signal();
         if self.is_closed.load(SeqCst) {
-            self.deliver(None);
+            self.run(None);
         }
     }
 
-    /// Has the worker's next step run its upcalls. Either this sees it armed, or arming sees the mail.
-    pub fn knock(&self) {
-        self.has_mail.store(true, SeqCst);
+    /// Has the worker's next step run its upcalls. Either this sees it armed, or arming sees the work.
+    pub fn signal(&self) {
+        self.has_work.store(true, SeqCst);
         if self.is_armed.load(SeqCst) && self.is_armed.swap(false, SeqCst) {
             self.ring();
         }
@@ -45,43 +47,43 @@ impl Mailbox {
 
     pub fn arm(&self) -> bool {
         self.is_armed.store(true, SeqCst);
-        !self.has_mail.load(SeqCst)
+        !self.has_work.load(SeqCst)
     }
 
     #[cold]
     pub fn ring(&self) {
-        self.bell.get().inspect(|bell| Sleeper::ring(bell));
+        self.doorbell.get().inspect(|doorbell| Sleeper::ring(doorbell));
     }
 
-    pub fn install_bell(&self, bell: Arc<OwnedFd>) {
-        self.bell.get_or_init(|| bell);
+    pub fn install_doorbell(&self, doorbell: Arc<OwnedFd>) {
+        self.doorbell.get_or_init(|| doorbell);
     }
 
     #[inline]
-    pub fn has_mail(&self) -> bool {
-        self.has_mail.load(Relaxed)
+    pub fn has_work(&self) -> bool {
+        self.has_work.load(Relaxed)
     }
 
     /// Runs the commands that are waiting now, and no later ones, so that busy threads cannot starve the polling.
-    pub fn deliver(&self, worker: Option<&Worker>) {
-        self.has_mail.swap(false, SeqCst);
-        for _ in 0..self.commands.len() {
-            let Some(command) = self.commands.pop() else { break };
+    pub fn run(&self, worker: Option<&Worker>) {
+        self.has_work.swap(false, SeqCst);
+        for _ in 0..self.queue.len() {
+            let Some(command) = self.queue.pop() else { break };
             // The command may wait for what a later one does.
-            self.has_mail.fetch_or(!self.commands.is_empty(), Relaxed);
+            self.has_work.fetch_or(!self.queue.is_empty(), Relaxed);
             command(worker);
         }
     }
 
     pub fn close(&self) {
         self.is_closed.store(true, SeqCst);
-        self.deliver(None);
+        self.run(None);
     }
 }
 
 /// Posts to a worker from any thread, in order. The worker's own thread must keep making progress, or waiting.
 #[derive(Clone)]
-pub struct Handle(pub(super) Arc<Mailbox>);
+pub struct Handle(pub(super) Arc<Commands>);
 
 impl Handle {
     /// Runs `call` on the worker's thread. The reply is [`Error::Closed`] if the worker has closed, and
@@ -109,21 +111,21 @@ impl Handle {
         let (reply, answer) = Reply::new();
         self.0.post(Box::new(move |worker| {
             let Some(worker) = worker else {
-                return answer.fill(Ok(outcome(buffer, (Status::default(), Some(Error::Closed)))));
+                return answer.fill(Ok(outcome(buffer, (Status::default(), Some(Error::Closed.into())))));
             };
             let request = match catch_unwind(AssertUnwindSafe(|| post(worker, buffer))) {
                 Ok(request) => request,
                 Err(panic) => return answer.fill(Err(panic)),
             };
-            let (is_input, done) = (request.is_input(), answer.clone());
-            answer.note_request(request.then_by_key(move |_, outcome| done.fill(Ok(outcome))), is_input);
+            answer.note_request(request.id(), request.is_input());
+            request.then(move |_, outcome| answer.fill(Ok(outcome)));
         }));
         Pending { reply, handle: self.clone() }
     }
 
     /// Ends the worker's sleep, or else keeps it from the next one until it has made progress.
     pub fn wake(&self) {
-        self.0.knock();
+        self.0.signal();
     }
 
     /// See [`Endpoint::send`](crate::Endpoint::send).

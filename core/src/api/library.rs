@@ -1,7 +1,7 @@
 //! A second set of tags, for libraries that share a worker with their caller.
 
 use super::{Endpoint, Request, Sink, Source, Worker};
-use crate::engine::{Started, Tags};
+use crate::request::{Started, Tags};
 
 impl<'w> Endpoint<'w> {
     /// Like [`Endpoint::send`], with a library's tag.
@@ -14,7 +14,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             false,
             #[inline(always)]
-            |engine, data| engine.send(self.id, Tags::Library, tag, data),
+            |core, data| core.send(self.id, Tags::Library, tag, data),
         )
     }
 
@@ -22,7 +22,7 @@ impl<'w> Endpoint<'w> {
     #[doc(hidden)]
     #[inline]
     pub fn send_in_group<B: Source>(self, group: u64, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |engine, data| engine.send_in_group(self.id, group, tag, data))
+        self.worker.start(buffer, false, |core, data| core.send_in_group(self.id, group, tag, data))
     }
 
     /// Like [`Endpoint::receive`], for what [`Endpoint::send_library`] sent.
@@ -32,7 +32,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             true,
             #[inline(always)]
-            |engine, sink| Started::from(engine.receive(Tags::Library, tag.into(), Some(self.id), sink)),
+            |core, sink| Started::Pending(core.receive(Tags::Library, tag.into(), Some(self.id), sink)),
         )
     }
 }
@@ -41,12 +41,11 @@ impl Worker {
     /// Drops a group's messages that no receive waits for, now and as they come.
     #[doc(hidden)]
     pub fn retire_group(&self, group: u64) {
-        self.engine().retire_group(group);
-        self.disturb();
+        self.core().retire_group(group);
     }
 
     /// Like [`Worker::receive`], for what [`Endpoint::send_library`] sent.
     pub fn receive_library<B: Sink>(&self, tag: u64, buffer: B) -> Request<'_, B> {
-        self.start(buffer, true, |engine, sink| Started::from(engine.receive(Tags::Library, tag.into(), None, sink)))
+        self.start(buffer, true, |core, sink| Started::Pending(core.receive(Tags::Library, tag.into(), None, sink)))
     }
 }

@@ -4,15 +4,14 @@ use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use super::{Endpoint, Request, Worker};
-use crate::engine::{Knock, Started};
+use crate::engine::Knock;
 use crate::{Error, Result};
 
 impl Worker {
     /// Listens at `host:port`. The host is a name, an IPv4 address or a bracketed IPv6 address; port 0 picks one.
     pub fn listen(&self, address: &str) -> Result<Listener<'_>> {
         let addresses = resolve(address)?;
-        let (id, address) = self.engine().listen(&addresses)?;
-        self.disturb();
+        let (id, address) = self.core().listen(&addresses)?;
         Ok(Listener { worker: self, id, address })
     }
 
@@ -22,8 +21,7 @@ impl Worker {
     /// Each call makes a new endpoint.
     pub fn dial(&self, address: &str, private_data: &[u8]) -> Result<Endpoint<'_>> {
         let addresses = resolve(address)?;
-        let id = self.engine().dial(addresses, None, private_data)?;
-        self.disturb();
+        let id = self.core().dial(addresses, None, private_data)?;
         Ok(self.endpoint(id))
     }
 }
@@ -66,13 +64,13 @@ impl<'w> Listener<'w> {
 
     /// The oldest connection request, if one has arrived. This does not call [`Worker::progress`].
     pub fn try_next(&self) -> Option<Incoming<'w>> {
-        let knock = self.worker.engine().next_knock(self.id)?;
+        let knock = self.worker.core().next_knock(self.id)?;
         Some(Incoming { worker: self.worker, knock: Some(knock) })
     }
 
     /// Completes once [`Listener::try_next`] is worth calling. Use it to await, or to wait with a timeout.
     pub fn ready(&self) -> Request<'w, ()> {
-        self.worker.start((), true, |engine, _| Started::from(engine.await_knock(self.id)))
+        self.worker.start((), true, |core, _| core.await_knock(self.id))
     }
 
     /// Makes progress until a connection request arrives.
@@ -89,8 +87,7 @@ impl<'w> Listener<'w> {
 impl Drop for Listener<'_> {
     fn drop(&mut self) {
         if self.worker.is_own() {
-            self.worker.engine().unlisten(self.id);
-            self.worker.disturb();
+            self.worker.core().unlisten(self.id);
         }
     }
 }
@@ -128,7 +125,7 @@ impl<'w> Incoming<'w> {
     /// Accepts it, with up to 4 KiB for the peer's [`Endpoint::private_data`]. Close the endpoint when done with it.
     pub fn accept(mut self, private_data: &[u8]) -> Result<Endpoint<'w>> {
         let knock = self.knock.take().ok_or(Error::Closed)?;
-        let id = self.worker.engine().accept(knock, private_data)?;
+        let id = self.worker.core().accept(knock, private_data)?;
         Ok(self.worker.endpoint(id))
     }
 
@@ -138,23 +135,20 @@ impl<'w> Incoming<'w> {
             return Ok(worker.endpoint(self.accept(&[])?.id()));
         }
         let knock = self.knock.take().ok_or(Error::Closed)?;
-        let id = self.worker.engine().refer(knock, &mut worker.engine())?;
-        worker.disturb();
+        let id = self.worker.core().refer(knock, &mut worker.core())?;
         Ok(worker.endpoint(id))
     }
 
     /// Rejects it, with up to 4 KiB for the peer's [`Error::Rejected`].
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
-        self.knock.take().map_or(Ok(()), |knock| self.worker.engine().reject(&knock, private_data))
+        self.knock.take().map_or(Ok(()), |knock| self.worker.core().reject(&knock, private_data))
     }
 }
 
 impl Drop for Incoming<'_> {
     fn drop(&mut self) {
         // With no private data, rejecting cannot fail.
-        let _ =
-            self.knock.take().filter(|_| self.worker.is_own()).map(|knock| self.worker.engine().reject(&knock, &[]));
-        self.worker.disturb();
+        let _ = self.knock.take().filter(|_| self.worker.is_own()).map(|knock| self.worker.core().reject(&knock, &[]));
     }
 }
 

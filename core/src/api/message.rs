@@ -4,9 +4,10 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::handle::Mailbox;
+use super::handle::Commands;
 use super::{Endpoint, Request, Sink, Worker};
-use crate::engine::{Arrival, Started, Status};
+use crate::message::Arrival;
+use crate::request::{Started, Status};
 use crate::{EndpointId, Error, Result};
 
 /// A tagged message that has arrived, and is still to be matched.
@@ -23,7 +24,7 @@ pub struct Probe {
 
 impl Probe {
     pub(super) fn of(status: Status) -> Probe {
-        Probe { tag: status.word, length: status.length, source: status.peer }
+        Probe { tag: status.word, length: status.length, source: status.source }
     }
 }
 
@@ -36,7 +37,14 @@ pub struct Message<'w> {
 
 impl<'w> Message<'w> {
     #[inline]
-    pub(super) fn new(worker: &'w Worker, arrival: Box<Arrival>) -> Message<'w> {
+    pub(super) fn into_arrival(self) -> Box<Arrival> {
+        // SAFETY: the message is not dropped, so this is the box's last use.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).arrival) }
+    }
+
+    #[inline]
+    pub(super) fn new(worker: &'w Worker, mut arrival: Box<Arrival>) -> Message<'w> {
+        worker.core().uncharge(&mut arrival);
         Message { worker, arrival: ManuallyDrop::new(arrival) }
     }
 
@@ -72,26 +80,25 @@ impl<'w> Message<'w> {
 
     /// Receives its payload, wherever that is, into a buffer.
     pub fn receive<B: Sink>(mut self, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, true, |engine, sink| Started::from(engine.receive_claimed(self.arrival.take(), sink)))
+        self.worker.start(buffer, true, |core, sink| Started::Pending(core.receive_claimed(self.arrival.take(), sink)))
     }
 
     /// Counts it against `unexpected_limit` again, for a binding that holds it until it has a handler.
     #[doc(hidden)]
     pub fn charge(&mut self) {
-        self.worker.engine().charge(&mut self.arrival);
+        self.worker.core().charge(&mut self.arrival);
     }
 
     /// Drops it, and fails its send if that still waits.
     #[doc(hidden)]
     pub fn refuse(mut self) {
-        self.worker.engine().refuse_claimed(self.arrival.take());
-        self.worker.disturb();
+        self.worker.core().refuse_claimed(self.arrival.take());
     }
 
     /// Frees it from its borrow of the worker, so that a handler can put it aside.
     pub fn keep(mut self) -> KeptMessage {
-        self.worker.engine().uncharge(&mut self.arrival);
-        KeptMessage { mailbox: self.worker.mailbox.clone(), arrival: self.arrival.take() }
+        self.worker.core().uncharge(&mut self.arrival);
+        KeptMessage { commands: self.worker.commands.clone(), arrival: self.arrival.take() }
     }
 }
 
@@ -102,7 +109,7 @@ impl Drop for Message<'_> {
             self.worker.discard(&mut self.arrival);
         }
         // SAFETY: this is the box's last use.
-        self.worker.engine().reuse(unsafe { ManuallyDrop::take(&mut self.arrival) });
+        self.worker.core().reuse(unsafe { ManuallyDrop::take(&mut self.arrival) });
     }
 }
 
@@ -110,8 +117,7 @@ impl Worker {
     #[inline(never)]
     fn discard(&self, arrival: &mut Arrival) {
         if self.is_own() {
-            self.engine().discard(arrival.take());
-            self.disturb();
+            self.core().discard(arrival.take());
         }
     }
 }
@@ -124,14 +130,14 @@ impl fmt::Debug for Message<'_> {
 
 /// A [`Message`] that was put aside. It can be stored, and sent to another thread.
 pub struct KeptMessage {
-    mailbox: Arc<Mailbox>,
+    commands: Arc<Commands>,
     arrival: Arrival,
 }
 
 impl KeptMessage {
     /// The message again. This fails, and discards it, on any worker but the one that it came to.
     pub fn resume(mut self, worker: &Worker) -> Result<Message<'_>> {
-        if !Arc::ptr_eq(&self.mailbox, &worker.mailbox) {
+        if !Arc::ptr_eq(&self.commands, &worker.commands) {
             return Err(Error::invalid("the message came to another worker"));
         }
         Ok(Message::new(worker, Box::new(self.arrival.take())))
@@ -142,7 +148,7 @@ impl Drop for KeptMessage {
     fn drop(&mut self) {
         if self.arrival.is_announced() {
             let arrival = Box::new(self.arrival.take());
-            self.mailbox.post(Box::new(move |worker| drop(worker.map(|worker| Message::new(worker, arrival)))));
+            self.commands.post(Box::new(move |worker| drop(worker.map(|worker| Message::new(worker, arrival)))));
         }
     }
 }

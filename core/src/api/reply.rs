@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 
 use super::{Handle, Outcome, RequestId};
-use crate::engine::RequestKey;
 
 /// Where the worker's thread leaves its answer.
 pub(super) struct Slot<T>(Mutex<Contents<T>>);
@@ -19,7 +18,7 @@ struct Contents<T> {
     is_filled: bool,
     waker: Option<Waker>,
     /// The request, once it is posted, and whether dropping cancels it.
-    request: Option<(RequestKey, bool)>,
+    request: Option<(RequestId, bool)>,
 }
 
 impl<T> Slot<T> {
@@ -27,7 +26,7 @@ impl<T> Slot<T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn note_request(&self, key: RequestKey, is_input: bool) {
+    pub fn note_request(&self, key: RequestId, is_input: bool) {
         self.lock().request = Some((key, is_input));
     }
 
@@ -137,7 +136,7 @@ impl<B: Send + 'static> Pending<B> {
         let slot = self.reply.slot.clone();
         self.handle.0.post(Box::new(move |worker| {
             let request = slot.lock().request.filter(|&(_, is_input)| condition(is_input));
-            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(RequestId(*key)));
+            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(*key));
         }));
     }
 }

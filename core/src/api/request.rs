@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use super::Worker;
 use super::buffer::sealed::Buffer;
-use crate::engine::{RequestKey, Started, Status};
+use crate::key::RequestKey;
+use crate::request::{Pooled, Started, Status};
 use crate::{EndpointId, Error, clock};
 
 /// How a request ended. Either way its buffer comes back, and is never touched again.
@@ -46,11 +47,11 @@ pub struct Failed<B> {
 }
 
 #[inline(always)]
-pub(super) fn outcome<B>(buffer: B, (status, error): (Status, Option<Error>)) -> Outcome<B> {
-    let Status { length, word: value, peer: source } = status;
+pub(super) fn outcome<B>(buffer: B, (status, error): (Status, Option<Box<Error>>)) -> Outcome<B> {
+    let Status { length, word: value, source } = status;
     match error {
         None => Ok(Completed { buffer, length, value, source }),
-        Some(error) => Err(Failed { error, buffer, length, value, source }),
+        Some(error) => Err(Failed { error: *error, buffer, length, value, source }),
     }
 }
 
@@ -78,17 +79,15 @@ impl<B> std::error::Error for Failed<B> {}
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RequestId(pub(super) RequestKey);
 
-/// Where a request stands. A whole word, since padding would make moving a request stall the CPU.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(usize)]
+#[derive(Clone, Copy)]
 enum Stage {
-    /// It succeeded as it was posted, and the word is its value.
-    Done,
+    /// It succeeded as it was posted, with this value.
+    Done(u64),
     /// Its buffer has been taken.
     Spent,
-    /// The word is its key. Dropping cancels an input, and lets an output go on.
-    Input,
-    Output,
+    /// Dropping cancels an input, and lets an output go on.
+    Input(Pooled),
+    Output(Pooled),
 }
 
 /// An operation under way, which holds its buffer. Wait for it, test it, `.await` it, or give it a callback.
@@ -98,7 +97,6 @@ enum Stage {
 pub struct Request<'w, B: Buffer> {
     pub(super) worker: &'w Worker,
     stage: Stage,
-    word: u64,
     /// Its length if it succeeded as it was posted.
     length: usize,
     buffer: ManuallyDrop<B>,
@@ -108,101 +106,90 @@ pub struct Request<'w, B: Buffer> {
 
 impl<'w, B: Buffer> Request<'w, B> {
     #[inline(always)]
-    pub(super) fn new(
-        worker: &'w Worker,
-        started: Started,
-        length: usize,
-        is_input: bool,
-        buffer: B,
-    ) -> Request<'w, B> {
-        let (stage, word) = match started {
-            Started::Done(value) => (Stage::Done, value),
-            Started::Pending(id) => {
-                worker.disturb();
-                if let Some((_, scope)) = buffer.loan() {
-                    worker.engine().lend(RequestKey::of(id), scope);
-                }
-                (if is_input { Stage::Input } else { Stage::Output }, id)
-            }
+    pub(super) fn new(worker: &'w Worker, started: Started, length: usize, is_input: bool, buffer: B) -> Self {
+        let stage = match started {
+            Started::Done(value) => Stage::Done(value),
+            Started::Pending(slot) if is_input => Stage::Input(slot),
+            Started::Pending(slot) => Stage::Output(slot),
         };
-        Request { worker, stage, word, length, buffer: ManuallyDrop::new(buffer), _pinned: PhantomPinned }
+        Request { worker, stage, length, buffer: ManuallyDrop::new(buffer), _pinned: PhantomPinned }
     }
 
     #[inline(always)]
-    pub(super) fn key(&self) -> Option<RequestKey> {
-        matches!(self.stage, Stage::Input | Stage::Output).then(|| RequestKey::of(self.word))
+    pub(super) fn slot(&self) -> Option<Pooled> {
+        if let Stage::Input(slot) | Stage::Output(slot) = self.stage { Some(slot) } else { None }
     }
 
     pub(super) fn is_input(&self) -> bool {
-        self.stage == Stage::Input
+        matches!(self.stage, Stage::Input(_))
     }
 
-    /// Takes the buffer, and with it the duty to see the request to its end. Returns its key unless it is done.
+    /// Takes the buffer, and with it the duty to see the request to its end. Without a slot, the status is given.
     #[inline(always)]
-    fn take(&mut self) -> Option<(B, Option<RequestKey>)> {
-        let key = self.key();
+    fn take(&mut self) -> Option<(B, Result<Pooled, Status>)> {
+        let state = match std::mem::replace(&mut self.stage, Stage::Spent) {
+            Stage::Done(word) => Err(Status { length: self.length, word, ..Status::default() }),
+            Stage::Input(slot) | Stage::Output(slot) => Ok(slot),
+            Stage::Spent => return None,
+        };
         // SAFETY: the buffer is there until the request is spent, which it is from here on.
-        (std::mem::replace(&mut self.stage, Stage::Spent) != Stage::Spent)
-            .then(|| (unsafe { ManuallyDrop::take(&mut self.buffer) }, key))
+        Some((unsafe { ManuallyDrop::take(&mut self.buffer) }, state))
     }
 
+    /// The same, for a request that can move and so is not spent. With nothing to drop, it can stay in registers.
     #[inline(always)]
-    fn status_at_once(&self) -> Status {
-        Status { length: self.length, word: self.word, ..Status::default() }
+    fn into_parts(self) -> (B, Result<Pooled, Status>) {
+        ManuallyDrop::new(self).take().expect("a request that can move is not spent")
+    }
+
+    /// The same, with a slot in any case.
+    #[inline(always)]
+    pub(super) fn into_slot(self) -> (B, Pooled) {
+        let (requests, (buffer, state)) = (&self.worker.requests, self.into_parts());
+        (buffer, state.unwrap_or_else(|status| requests.ended(status, Ok(()))))
     }
 
     /// Whether it has ended, so that [`Request::wait`] returns at once. This does not call [`Worker::progress`].
     #[inline(always)]
     pub fn is_done(&self) -> bool {
-        self.key().is_none_or(|key| self.worker.engine().is_done(key))
+        self.slot().is_none_or(|slot| slot.is_done())
     }
 
     /// Makes progress until it ends: spinning at first, then sleeping.
     #[inline(always)]
     pub fn wait(self) -> Outcome<B> {
-        // With nothing to clean up after a panic, the request can stay in registers.
-        let mut this = ManuallyDrop::new(self);
-        let (worker, stage) = (this.worker, this.stage);
-        let is_done = this.is_done();
-        let (mut buffer, key) = this.take().expect("a request that can move is not spent");
-        let Some(key) = key else { return outcome(buffer, (this.status_at_once(), None)) };
-        if !is_done {
-            buffer = Request {
-                worker,
-                stage,
-                word: this.word,
-                length: 0,
-                buffer: ManuallyDrop::new(buffer),
-                _pinned: PhantomPinned,
+        let (worker, is_input) = (self.worker, self.is_input());
+        match self.into_parts() {
+            (buffer, Err(status)) => outcome(buffer, (status, None)),
+            (mut buffer, Ok(slot)) => {
+                if !slot.is_done() {
+                    buffer = Request::new(worker, Started::Pending(slot), 0, is_input, buffer).block();
+                }
+                outcome(buffer, worker.requests.collect(slot))
             }
-            .block();
         }
-        outcome(buffer, worker.engine().collect(key))
     }
 
     /// Makes progress until it is done, and leaves it to be collected. A handler that panics meanwhile drops it.
     #[inline(never)]
-    fn block(mut self) -> B {
+    fn block(self) -> B {
         self.worker.progress_until(clock::NEVER, |_| self.is_done());
-        self.stage = Stage::Spent;
-        // SAFETY: the request was not spent, and now is.
-        unsafe { ManuallyDrop::take(&mut self.buffer) }
+        self.into_parts().0
     }
 
     /// Ends it early, with [`Error::Cancelled`], or [`Error::Abandoned`] if it may still take effect.
     ///
     /// It may succeed all the same. It ends at once, unless a peer or a device is in the middle of copying its buffer.
     pub fn cancel(&self) {
-        if let Some(key) = self.key() {
-            self.worker.cancel(RequestId(key));
-        }
+        self.worker.cancel(self.id());
     }
 
     /// Cancels it, with [`Error::TimedOut`], if it has not ended after `limit`.
+    #[inline(always)]
     pub fn timeout(self, limit: Duration) -> Self {
-        if let Some(key) = self.key() {
-            self.worker.engine().set_deadline(key, clock::after(limit));
-            self.worker.disturb();
+        if let Some(slot) = self.slot() {
+            self.worker.requests.set_deadline(slot, clock::nanoseconds(limit));
+            self.worker.wake_driver();
         }
         self
     }
@@ -210,18 +197,18 @@ impl<'w, B: Buffer> Request<'w, B> {
     /// Lets it run to its end unobserved, even if it is a receive. If a send or a remote access then fails, so does the
     /// next flush of its endpoint.
     pub fn detach(mut self) {
-        if self.is_input() {
-            self.stage = Stage::Output;
+        if let Stage::Input(slot) = self.stage {
+            self.stage = Stage::Output(slot);
         }
     }
 
     /// Its name for [`Worker::cancel`] and [`Worker::retract`].
     #[inline(always)]
     pub fn id(&self) -> RequestId {
-        RequestId(self.key().unwrap_or_default())
+        RequestId(self.slot().map_or(RequestKey::NONE, |slot| slot.key()))
     }
 
-    /// Has [`Worker::next_report`] return `token` with the outcome. Unlike a callback, this allocates nothing.
+    /// Has [`Worker::next_report`] return `token` with the outcome.
     ///
     /// It is for buffers that own nothing: [`Raw`](crate::Raw), static slices and `()`.
     #[inline(always)]
@@ -229,33 +216,17 @@ impl<'w, B: Buffer> Request<'w, B> {
     where
         B: Copy,
     {
-        // With nothing to clean up after a panic, the request can stay in registers.
-        let mut this = ManuallyDrop::new(self);
-        let Some((_, key)) = this.take() else { return };
-        let mut engine = this.worker.engine();
-        let key = match key {
-            Some(key) => key,
-            None => engine.ended(this.status_at_once(), Ok(())),
-        };
-        engine.report(key, token);
+        self.worker.report(self.into_slot().1, token);
     }
 
     /// Has a later [`Worker::progress`] call `callback` with the outcome. It may use the worker freely.
+    #[inline(always)]
     pub fn then(self, callback: impl FnOnce(&Worker, Outcome<B>) + Send + 'static)
     where
         B: Send + 'static,
     {
-        self.then_by_key(callback);
-    }
-
-    pub(super) fn then_by_key(mut self, callback: impl FnOnce(&Worker, Outcome<B>) + Send + 'static) -> RequestKey
-    where
-        B: Send + 'static,
-    {
-        let Some((buffer, key)) = self.take() else { return RequestKey::default() };
-        let key = key.unwrap_or_else(|| self.worker.engine().ended(self.status_at_once(), Ok(())));
-        self.worker.call_back(key, Box::new(move |worker, ended| callback(worker, outcome(buffer, ended))));
-        key
+        let (worker, (buffer, slot)) = (self.worker, self.into_slot());
+        worker.call_back(slot, move |worker, ended| callback(worker, outcome(buffer, ended)));
     }
 }
 
@@ -263,8 +234,8 @@ impl<B: Buffer> Drop for Request<'_, B> {
     #[inline(always)]
     fn drop(&mut self) {
         let is_input = self.is_input();
-        if let Some((buffer, Some(key))) = self.take() {
-            self.worker.let_go(key, is_input, buffer);
+        if let Some((buffer, Ok(slot))) = self.take() {
+            self.worker.let_go(slot, is_input, buffer);
         }
     }
 }
@@ -285,15 +256,14 @@ impl<B: Buffer> Future for Request<'_, B> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
         // SAFETY: no field is pinned along with the request, which itself stays in place.
         let this = unsafe { self.get_unchecked_mut() };
-        if this.key().is_some_and(|key| !this.worker.poll_request(key, context.waker())) {
+        if this.slot().is_some_and(|slot| !this.worker.poll_request(slot, context.waker())) {
             return Poll::Pending;
         }
-        this.take().map_or(Poll::Pending, |(buffer, key)| {
-            Poll::Ready(outcome(
-                buffer,
-                key.map_or((this.status_at_once(), None), |key| this.worker.engine().collect(key)),
-            ))
-        })
+        match this.take() {
+            Some((buffer, Ok(slot))) => Poll::Ready(outcome(buffer, this.worker.requests.collect(slot))),
+            Some((buffer, Err(status))) => Poll::Ready(outcome(buffer, (status, None))),
+            None => Poll::Pending,
+        }
     }
 }
 

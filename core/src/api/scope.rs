@@ -27,17 +27,17 @@ impl Worker {
         impl Drop for Exit<'_> {
             fn drop(&mut self) {
                 let Exit(worker, scope) = *self;
-                let mut loans = worker.engine().loans(scope);
+                let mut loans = worker.requests.loans(scope);
                 loans.iter().for_each(|&loan| worker.cancel(RequestId(loan)));
                 // A handler that panicked here would skip the wait, so none runs.
                 worker.progress_quietly_until(clock::NEVER, || {
-                    loans.retain(|&loan| !worker.engine().is_done(loan));
+                    loans.retain(|&loan| !worker.requests.is_done(loan));
                     loans.is_empty()
                 });
             }
         }
 
-        static SCOPES: AtomicU64 = AtomicU64::new(0);
+        static SCOPES: AtomicU64 = AtomicU64::new(1);
         let scope = Scope { worker: self, id: SCOPES.fetch_add(1, Ordering::Relaxed), lifetimes: PhantomData };
         let _exit = Exit(self, scope.id);
         body(&scope)

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use laneway_plugin_api::Span;
 
-use super::{Engine, RequestKey, Started, Work, key_of};
+use super::{Engine, RequestKey, Started, Work};
 use crate::Result;
 use crate::memory::Data;
 
@@ -32,12 +32,12 @@ impl Engine {
     ) -> Started {
         let (data, allocation) = match self.witness {
             _ if !data.has_unknown_class() => (data, None),
-            Some(it) if data.lies_in(it.allocation) && !self.is_done(it.request) => {
+            Some(it) if data.lies_in(it.allocation) && !self.requests.is_done(it.request) => {
                 (data.of_the_class_of(&it.data), Some(it.allocation))
             }
             _ => match self.ask_engines(data) {
                 Ok(found) => found,
-                Err(error) => return self.refuse(error),
+                Err(error) => return self.requests.refuse(error),
             },
         };
         let started = match work {
@@ -45,7 +45,7 @@ impl Engine {
             None => post(self, data),
         };
         if let (Some(allocation), Started::Pending(id)) = (allocation, started) {
-            self.witness = Some(Witness { request: key_of(id), data, allocation });
+            self.witness = Some(Witness { request: id.key(), data, allocation });
         }
         started
     }

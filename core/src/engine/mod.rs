@@ -14,73 +14,45 @@ mod cancel;
 mod classify;
 mod connection;
 mod fifo;
-mod grouped;
 mod link;
 mod matching;
 mod operations;
 mod ports;
 mod progress;
-mod request_table;
-mod requests;
 mod shutdown;
 mod sleep;
 mod transfer;
-mod upcalls;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
+use crate::collections::Grouped;
+use crate::event::{Event, Events, Interceptor};
+use crate::key::*;
+use crate::request::{Requests, Started, Status};
 use classify::Witness;
 pub(crate) use connection::Knock;
 use connection::{Bygones, Connection, EarlySeries, Listeners, Planning, Room, Strangers};
-pub use connection::{Counters, EndpointId, LaneCounters};
-use grouped::Grouped;
+pub use connection::{Counters, LaneCounters};
 use link::Link;
 use matching::Queues;
 pub use matching::Selector;
-pub(crate) use matching::Tags;
 pub use operations::Work;
 use operations::{Accesses, Group, IdleBoxes, Jobs};
 pub(crate) use operations::{Arrival, Remote};
 use ports::Ports;
-use progress::Timer;
-pub(crate) use request_table::RequestKey;
-use requests::Requests;
-pub(crate) use requests::{Started, Status};
 pub(crate) use sleep::Sleeper;
-use slotmap::{Key, KeyData, SlotMap, new_key_type};
+use slotmap::{SlotMap, new_key_type};
 use transfer::Transfers;
-pub(crate) use upcalls::Upcall;
 
 use crate::address::{Contact, PortAddress};
-use crate::clock::Time;
 use crate::memory::{Classes, Exposed, Spares};
 use crate::planner::{DeviceModel, Side};
 use crate::{Context, Map, Rejection, Result};
 
 new_key_type! {
-    pub(crate) struct ConnectionKey;
-    pub(crate) struct LinkKey;
-    struct AccessKey;
-    struct CallKey;
-    struct GroupKey;
-    struct JobKey;
     struct UnexpectedKey;
-    struct SendKey;
-    struct SendPieceKey;
-    struct FetchKey;
-    struct FetchPieceKey;
-}
-
-/// A key as a peer or a plugin holds it.
-#[inline(always)]
-fn id_of(key: impl Key) -> u64 {
-    key.data().as_ffi()
-}
-
-#[inline(always)]
-pub(crate) fn key_of<K: Key>(id: u64) -> K {
-    KeyData::from_ffi(id).into()
 }
 
 pub(crate) struct Engine {
@@ -93,7 +65,9 @@ pub(crate) struct Engine {
     serial: u64,
 
     ports: Ports,
-    timers: BTreeSet<(Time, Timer)>,
+    events: Rc<Events>,
+    /// What the replies to gets hold.
+    replies: Map<RequestKey, (crate::memory::Served, EndpointKey, u64)>,
     sleeper: Option<Sleeper>,
 
     links: SlotMap<LinkKey, Link>,
@@ -102,19 +76,19 @@ pub(crate) struct Engine {
     /// Links that were busy, to try again at the next poll.
     blocked: VecDeque<LinkKey>,
 
-    connections: SlotMap<ConnectionKey, Connection>,
-    by_peer: Map<u64, ConnectionKey>,
-    by_number: Map<u64, ConnectionKey>,
+    connections: SlotMap<EndpointKey, Connection>,
+    by_peer: Map<u64, EndpointKey>,
+    by_number: Map<u64, EndpointKey>,
     bygones: Bygones,
     /// Connections with a step of closing to take once they are idle.
-    closing: Vec<ConnectionKey>,
+    closing: Vec<EndpointKey>,
     listeners: Listeners,
     strangers: Strangers,
     planning: Planning,
     room: Room,
 
-    requests: Requests,
-    groups: SlotMap<GroupKey, Group>,
+    pub requests: Rc<Requests>,
+    groups: Map<RequestKey, Group>,
     /// For the caller's tags and for libraries', whose standing receives so stay off the caller's fast path.
     matching: [Queues; 2],
     boxes: IdleBoxes,
@@ -166,6 +140,7 @@ impl Engine {
             let names: Vec<_> = alike.iter().map(|it| it.candidate.as_str()).collect();
             context.0.warn_once(&format!("going on without {}", names.join(", ")), &alike[0].reason);
         }
+        let events = Rc::<Events>::default();
         Ok(Engine {
             context,
             contact,
@@ -173,7 +148,8 @@ impl Engine {
             unopened,
             serial: crate::secret()? >> 2,
             ports,
-            timers: BTreeSet::new(),
+            events: events.clone(),
+            replies: Map::default(),
             sleeper: None,
             links: SlotMap::default(),
             unsent: Vec::new(),
@@ -187,8 +163,8 @@ impl Engine {
             strangers: Strangers::default(),
             planning: Planning::default(),
             room,
-            requests: Requests::new(crate::secret()? as u32),
-            groups: SlotMap::default(),
+            requests: Rc::new(Requests::new(crate::secret()? as u32, events)),
+            groups: Map::default(),
             matching: Default::default(),
             boxes: IdleBoxes::default(),
             transfers,
@@ -205,6 +181,44 @@ impl Engine {
             early_series: EarlySeries::default(),
             retired_groups: VecDeque::new(),
         })
+    }
+
+    fn started(&self, request: RequestKey) -> Started {
+        self.requests.find(request).map_or(Started::Done(0), Started::Pending)
+    }
+
+    #[inline(always)]
+    pub fn finish_call(&mut self) {
+        if self.events.is_due() {
+            self.settle();
+        }
+    }
+
+    fn dispatch_events(&mut self) {
+        while let Some(event) = self.events.pop() {
+            match event {
+                Event::Finished(Interceptor::Flush(key, group), request, result) => {
+                    self.requests.finish(request, Ok(()));
+                    self.end_member(group, key, result);
+                }
+                Event::Finished(Interceptor::Target, request, _) => {
+                    self.requests.finish(request, Ok(()));
+                    self.replies.remove(&request).into_iter().for_each(|(_, key, cost)| self.end_serving(key, cost));
+                }
+                Event::AccessEnded(key, number) => self.leave_epoch((key, number)),
+                Event::Unobserved { endpoint, flush, is_access, error } => {
+                    let has_ended = self.connections.get(endpoint).is_none_or(|it| it.end_of_output().is_some());
+                    use crate::Error::*;
+                    match error {
+                        Cancelled | Closed => {}
+                        Abandoned if !is_access => {}
+                        PeerClosed | PeerLost(_) | Unreachable(_) | Rejected(_) if !is_access && has_ended => {}
+                        error => self.blame(endpoint, flush, &error),
+                    }
+                }
+            }
+        }
+        self.events.set_due(false);
     }
 
     pub fn contact(&self) -> &Contact {

@@ -4,23 +4,14 @@ use laneway_plugin_api as plugin;
 use laneway_plugin_api::abi::Event;
 
 use super::ports::{Purpose, Round};
-use super::{CallKey, ConnectionKey, Engine, LinkKey, RequestKey, key_of};
+use super::{CallKey, Engine, key_of};
 use crate::Error;
 use crate::clock;
 
 /// The most events that one poll of a port reports.
 pub(crate) const BATCH: usize = 32;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Timer {
-    Deadline(RequestKey),
-    /// The next candidate's turn, or the end of waiting for a better one.
-    Attempt(ConnectionKey),
-    /// A link has been silent for too long.
-    Link(LinkKey),
-    /// A close waits no longer for unmatched sends.
-    Close(ConnectionKey),
-}
+use crate::event::Timer;
 
 impl Engine {
     /// Takes one step, and says whether anything happened.
@@ -41,6 +32,7 @@ impl Engine {
         {
             events += self.catch_up(false);
         }
+        self.finish_call();
         events > 0
     }
 
@@ -63,19 +55,21 @@ impl Engine {
         }
         let mut events: usize = (0..self.ports.len()).map(|port| self.poll(port, true)).sum();
         let now = clock::now();
-        while let Some(&(time, timer)) = self.timers.first().filter(|&&(time, _)| time <= now) {
-            self.timers.remove(&(time, timer));
+        while let Some(request) = self.requests.take_expired(now) {
+            self.cancel(request, Error::TimedOut);
+            events += 1;
+        }
+        while let Some(timer) = self.events.take_expired(now) {
             events += 1;
             match timer {
-                Timer::Deadline(request) => self.cancel(request, Error::TimedOut),
-                Timer::Attempt(connection) => self.advance_attempt(connection),
+                Timer::Wireup(connection) => self.advance_attempt(connection),
                 Timer::Link(link) => self.link_is_silent(link),
                 // Catching up, below, takes the step.
                 Timer::Close(_) => {}
             }
         }
         self.context.0.sweep_cache(now);
-        self.expire_reservations(now);
+        self.requests.expire_reservations(now);
         self.narrow_windows();
         self.feed_the_starved();
         self.ports.replan(now);
@@ -115,6 +109,7 @@ impl Engine {
             let taken = if may_run { unsafe { self.receive_run(port, events) } } else { 0 };
             if taken == 0 {
                 self.on_event(port, event);
+                self.dispatch_events();
             }
             (events, may_run) = (&events[taken.max(1)..], true);
         }

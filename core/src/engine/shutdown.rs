@@ -1,7 +1,6 @@
 //! The end of a worker.
 
 use super::Engine;
-use super::requests::State;
 use crate::Error;
 
 impl Engine {
@@ -19,8 +18,7 @@ impl Engine {
         for connection in self.connections.keys().collect::<Vec<_>>() {
             self.say_goodbye(connection);
         }
-        let unfinished = self.requests.all.iter().filter(|(_, request)| request.state != State::Done);
-        for request in unfinished.map(|(key, _)| key).collect::<Vec<_>>() {
+        for request in self.requests.select(|_| true) {
             self.cancel(request, Error::Closed);
         }
         for link in self.links.keys().collect::<Vec<_>>() {

@@ -111,7 +111,8 @@ impl Engine {
             self.settle();
             return Ok(false);
         }
-        let mut until = self.timers.first().map_or(NEVER, |&(time, _)| time);
+        let mut until = self.events.next_timer().map_or(NEVER, |(time, _)| time);
+        until = until.min(self.requests.next_deadline(clock::now()).map_or(NEVER, |(time, _)| time));
         for port in 0..self.ports.len() {
             match self.ports[port].plugin.arm() {
                 Ok(Armed::Busy) => return Ok(false),

@@ -18,7 +18,7 @@ impl Worker {
     /// Both steps together take at most the setting `close_timeout`; past that, this fails with [`Error::TimedOut`].
     pub fn close(self) -> Result<()> {
         let deadline = clock::after(self.context.settings().close_timeout());
-        let is_idle = !self.is_own() || self.progress_until(deadline, |_| !self.engine().has_work());
+        let is_idle = !self.is_own() || self.progress_until(deadline, |_| !self.core().has_work());
         if self.leave(deadline) && is_idle { Ok(()) } else { Err(Error::TimedOut) }
     }
 
@@ -29,22 +29,22 @@ impl Worker {
 
     /// Ends every link, and says whether all that they took was delivered by `deadline`.
     fn leave(&self, deadline: Time) -> bool {
-        if !self.is_own() || self.engine().is_leaving() {
+        if !self.is_own() || self.core().is_leaving() {
             return true;
         }
-        self.mailbox.close();
-        self.progress_quietly_until(deadline, || !self.engine().has_sends_in_doubt());
-        self.engine().leave();
-        let is_quiet = |_| self.engine().is_quiet();
+        self.commands.close();
+        self.progress_quietly_until(deadline, || !self.core().has_sends_in_doubt());
+        self.core().leave();
+        let is_quiet = |_| self.core().is_quiet();
         let has_delivered = self.progress_until(deadline, is_quiet);
         if !has_delivered {
             log!(warn, "a worker closed before its peers had taken all that it sent; `close_timeout` sets the wait");
-            self.engine().abort_links();
+            self.core().abort_links();
             self.progress_until(clock::after(self.context.settings().close_timeout().max(ABORT)), is_quiet);
         }
         // A callback that posts again, whatever its outcome, must not keep the worker alive.
-        self.engine().cancel_reservations();
-        self.run_upcalls();
+        self.requests.cancel_reservations();
+        self.run_upcalls(|message| self.handle_active(message));
         has_delivered
     }
 }
@@ -53,12 +53,9 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.leave(clock::after(self.context.settings().close_timeout()));
         // A forked child must leave its parent's links alone, and a peer that is stopped in mid-copy its buffers.
-        if self.is_own() && self.engine().is_quiet() {
-            // SAFETY: this is the last use of both.
-            unsafe {
-                ManuallyDrop::drop(&mut self.engine);
-                ManuallyDrop::drop(&mut self.upcalls);
-            }
+        if self.is_own() && self.core().is_quiet() {
+            // SAFETY: this is its last use.
+            unsafe { ManuallyDrop::drop(&mut self.core) };
         }
     }
 }

@@ -6,19 +6,22 @@ mod waiting;
 use std::cell::{Cell, RefCell, RefMut};
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use rustix::process::{Pid, getpid};
 
 use super::buffer::sealed::Buffer;
-use super::handle::Mailbox;
+use super::handle::Commands;
 use super::handlers::Handlers;
-use super::upcalls::Upcalls;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
-
-use crate::engine::{Engine, Started, Tags};
+use crate::collections::List;
+use crate::engine::Engine as Core;
 use crate::memory::Data;
+use crate::request::{Requests, Slot, Started, State, Tags};
 use crate::{Address, Context, EndpointId, Error, Result, Selector};
 
 /// One thread's way to its peers. Nothing happens, no message arrives and no callback runs, except in a call on it.
@@ -28,12 +31,13 @@ use crate::{Address, Context, EndpointId, Error, Result, Selector};
 // Threads' workers often lie side by side in a vector, where they must not share a cache line.
 #[repr(align(128))]
 pub struct Worker {
-    /// Leaked if dropping it could do harm.
-    engine: ManuallyDrop<RefCell<Engine>>,
-    /// Leaked with it, since it holds the buffers of requests that were let go.
-    pub(super) upcalls: ManuallyDrop<RefCell<Upcalls>>,
+    /// Leaked if dropping it could do harm, and with it the buffers of the requests that were let go.
+    core: ManuallyDrop<RefCell<Core>>,
+    pub(super) requests: Rc<Requests>,
+    /// Requests whose token is due. They are older than any among the upcalls.
+    pub(super) tokens: List<Slot>,
     pub(super) handlers: Handlers,
-    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) commands: Arc<Commands>,
     pub(super) context: Context,
     descriptor: OnceLock<Arc<OwnedFd>>,
     /// How many tasks are in [`Worker::drive`], and whether one of them is asleep.
@@ -43,38 +47,67 @@ pub struct Worker {
     was_busy: Cell<bool>,
     /// A callback or a handler is running.
     pub(super) is_in_upcall: Cell<bool>,
-    /// Reports have been taken out of the engine's order, and come first.
-    pub(super) has_older_reports: Cell<bool>,
     process: Pid,
+}
+
+// SAFETY: all that its modules share, and all that its requests point to, moves with it. What users have given it is `Send`.
+unsafe impl Send for Worker {}
+
+/// The core, borrowed for one call. What that call has left to do is done as it is dropped.
+pub(super) struct Borrowed<'w>(&'w Worker, RefMut<'w, Core>);
+
+impl Deref for Borrowed<'_> {
+    type Target = Core;
+
+    #[inline(always)]
+    fn deref(&self) -> &Core {
+        &self.1
+    }
+}
+
+impl DerefMut for Borrowed<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Core {
+        &mut self.1
+    }
+}
+
+impl Drop for Borrowed<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.1.finish_call();
+        self.0.wake_driver();
+    }
 }
 
 impl Worker {
     pub(crate) fn new(context: Context) -> Result<Worker> {
+        let core = Core::new(context.clone())?;
         Ok(Worker {
-            engine: ManuallyDrop::new(RefCell::new(Engine::new(context.clone())?)),
-            upcalls: ManuallyDrop::default(),
+            requests: core.requests.clone(),
+            core: ManuallyDrop::new(RefCell::new(core)),
+            tokens: List::default(),
             handlers: Handlers::default(),
-            mailbox: Arc::default(),
+            commands: Arc::default(),
             context,
             descriptor: OnceLock::new(),
             drivers: Cell::new(0),
             driver_sleeps: Cell::new(false),
             was_busy: Cell::new(false),
             is_in_upcall: Cell::new(false),
-            has_older_reports: Cell::new(false),
             process: getpid(),
         })
     }
 
     /// No user code runs while this is held, except pack, unpack and log subscribers, whose panics are caught.
     #[inline(always)]
-    pub(super) fn engine(&self) -> RefMut<'_, Engine> {
-        self.engine.borrow_mut()
+    pub(super) fn core(&self) -> Borrowed<'_> {
+        Borrowed(self, self.core.borrow_mut())
     }
 
-    /// Whether the caller is a pack function or a log subscriber, which the engine itself has called.
+    /// Whether the caller is a pack function or a log subscriber, which the core itself has called.
     pub(super) fn is_reentered(&self) -> bool {
-        self.engine.try_borrow_mut().is_err()
+        self.core.try_borrow_mut().is_err()
     }
 
     /// Starts an operation on a buffer.
@@ -83,14 +116,42 @@ impl Worker {
         &self,
         mut buffer: B,
         is_input: bool,
-        post: impl FnOnce(&mut Engine, Data) -> Started,
+        post: impl FnOnce(&mut Core, Data) -> Started,
     ) -> Request<'_, B> {
         let is_ours = self.scope_of(&buffer).is_ok();
         let (started, length, buffer) = match buffer.flat().filter(|_| is_ours) {
-            Some(data) => (post(&mut self.engine(), data), data.length, buffer),
+            Some(data) => (post(&mut self.core(), data), data.length, buffer),
             None => self.start_any(buffer, post),
         };
+        self.request(started, length, is_input, buffer)
+    }
+
+    /// The request of an operation that was just posted.
+    #[inline(always)]
+    pub(super) fn request<B: Buffer>(
+        &self,
+        started: Started,
+        length: usize,
+        is_input: bool,
+        buffer: B,
+    ) -> Request<'_, B> {
+        if let (Started::Pending(slot), Some((_, scope))) = (started, buffer.loan()) {
+            self.requests.lend(slot, scope);
+        }
         Request::new(self, started, length, is_input, buffer)
+    }
+
+    /// A request that ends only when it is cancelled, or with [`Error::TimedOut`] after `limit`.
+    #[doc(hidden)]
+    pub fn timer(&self, limit: Option<Duration>) -> Request<'_, ()> {
+        let timer = self.request(Started::Pending(self.requests.start(State::Detached, 0)), 0, true, ());
+        if let Some(limit) = limit { timer.timeout(limit) } else { timer }
+    }
+
+    /// A request that has succeeded already. Its callback runs in the next step of progress, after those that are due.
+    #[doc(hidden)]
+    pub fn ready(&self) -> Request<'_, ()> {
+        self.request(Started::Done(0), 0, false, ())
     }
 
     /// Starts an operation that sends to a peer or accesses its memory. Its failure is never lost, even if it is dropped.
@@ -100,11 +161,11 @@ impl Worker {
         (endpoint, is_access): (EndpointId, bool),
         buffer: B,
         is_input: bool,
-        post: impl FnOnce(&mut Engine, Data) -> Started,
+        post: impl FnOnce(&mut Core, Data) -> Started,
     ) -> Request<'_, B> {
         let request = self.start(buffer, is_input, post);
-        if let Some(key) = request.key() {
-            self.engine().attribute(key, endpoint.connection, is_access);
+        if let Some(slot) = request.slot() {
+            self.requests.attribute(slot, endpoint.key, is_access);
         }
         request
     }
@@ -113,13 +174,12 @@ impl Worker {
     fn start_any<B: Buffer>(
         &self,
         mut buffer: B,
-        post: impl FnOnce(&mut Engine, Data) -> Started,
+        post: impl FnOnce(&mut Core, Data) -> Started,
     ) -> (Started, usize, B) {
         let described = self.scope_of(&buffer).and_then(|_| buffer.describe_after());
-        let mut engine = self.engine();
         match described {
-            Ok((data, work)) => (engine.post_on(data, work, post), data.length, buffer),
-            Err(error) => (engine.refuse(error), 0, buffer),
+            Ok((data, work)) => (self.core().post_on(data, work, post), data.length, buffer),
+            Err(error) => (self.requests.refuse(error), 0, buffer),
         }
     }
 
@@ -136,7 +196,7 @@ impl Worker {
 
     #[cfg(feature = "simulation")]
     pub(crate) fn held(&self) -> u64 {
-        self.engine().held()
+        self.core().held()
     }
 
     /// The context that made it.
@@ -146,7 +206,7 @@ impl Worker {
 
     /// What a peer needs to connect to this worker.
     pub fn address(&self) -> Address {
-        Address(self.engine().contact().clone())
+        Address(self.core().contact().clone())
     }
 
     /// Returns the endpoint to a worker, which may be this one. It never blocks: operations queue until a lane is up.
@@ -171,14 +231,14 @@ impl Worker {
             buffer,
             true,
             #[inline(always)]
-            |engine, sink| Started::from(engine.receive(Tags::Caller, tags, None, sink)),
+            |core, sink| Started::Pending(core.receive(Tags::Caller, tags, None, sink)),
         )
     }
 
     /// Looks at the message that a receive would match now, if one has arrived.
     pub fn probe(&self, tags: impl Into<Selector>) -> Option<Probe> {
         let tags = tags.into();
-        self.engine().probe(tags, None).map(Probe::of)
+        self.core().probe(tags, None).map(Probe::of)
     }
 
     /// Takes the message that a receive would match now, so that nothing else can.
@@ -187,8 +247,7 @@ impl Worker {
     }
 
     pub(super) fn claim_from(&self, tags: Selector, from: Option<EndpointId>) -> Option<Message<'_>> {
-        let arrival = self.engine().claim(tags, from)?;
-        self.disturb();
+        let arrival = self.core().claim(tags, from)?;
         Some(Message::new(self, Box::new(arrival)))
     }
 
@@ -206,41 +265,33 @@ impl Worker {
 
     /// [Flushes](Endpoint::flush) every endpoint.
     pub fn flush(&self) -> Request<'_, ()> {
-        self.start((), false, |engine, _| engine.flush_all())
+        self.start((), false, |core, _| core.flush_all())
     }
 
     /// A handle through which other threads post to this worker.
     pub fn handle(&self) -> Handle {
-        Handle(self.mailbox.clone())
+        Handle(self.commands.clone())
     }
 
     /// Polls once, runs the handlers and callbacks that are due, and says whether anything happened.
     #[inline]
     pub fn progress(&self) -> bool {
-        self.step(Engine::has_calls, || self.run_upcalls())
+        self.progress_with(|message| self.handle_active(message))
     }
 
     /// The same for a runtime that dispatches by itself: every active message goes to `handler`, whatever its id.
-    #[inline]
-    pub fn progress_with<'w>(&'w self, handler: impl FnMut(Message<'w>)) -> bool {
-        self.step(Engine::has_calls, || self.run_upcalls_with(handler))
-    }
-
     #[inline(always)]
-    pub(super) fn step(&self, must_run: impl FnOnce(&Engine) -> bool, run_upcalls: impl FnOnce()) -> bool {
-        let mut engine = self.engine();
-        let moved = engine.progress();
-        let (has_upcalls, has_mail) = (engine.upcalls() > 0, self.mailbox.has_mail() | self.handlers.has_ready());
-        let must_run = has_mail || (has_upcalls && must_run(&engine));
-        drop(engine);
-        if must_run {
-            run_upcalls();
-        }
-        self.disturb();
+    pub fn progress_with<'w>(&'w self, handler: impl FnMut(Message<'w>)) -> bool {
+        let moved = self.core.borrow_mut().progress();
+        self.wake_driver();
         if moved {
             self.was_busy.set(true);
         }
-        moved | has_upcalls | has_mail | self.has_older_reports.get()
+        if self.requests.upcalls() > 0 || self.commands.has_work() {
+            self.run_upcalls(handler);
+            return true;
+        }
+        moved | self.tokens.first().is_some()
     }
 }
 

@@ -28,8 +28,7 @@ impl Worker {
     /// The same, running no user code.
     pub(in crate::api) fn progress_quietly_until(&self, deadline: Time, mut is_over: impl FnMut() -> bool) {
         if !is_over() {
-            self.step_until(deadline, || self.engine().progress(), || self.engine().arm(), |_| is_over());
-            self.disturb();
+            self.step_until(deadline, || self.core().progress(), || self.core().arm(), |_| is_over());
         }
     }
 
@@ -71,9 +70,9 @@ impl Worker {
         if let Some(descriptor) = self.descriptor.get() {
             return Ok(descriptor);
         }
-        let mut engine = self.engine();
-        let sleeper = engine.sleeper()?;
-        self.mailbox.install_bell(sleeper.bell.clone());
+        let mut core = self.core();
+        let sleeper = core.sleeper()?;
+        self.commands.install_doorbell(sleeper.bell.clone());
         Ok(self.descriptor.get_or_init(|| sleeper.epoll.clone()))
     }
 
@@ -97,10 +96,10 @@ impl Worker {
 
     fn linger(&self) -> bool {
         let ends = clock::now() + LINGER;
-        while !self.mailbox.has_mail() && clock::now() < ends {
-            if (0..8).any(|_| self.engine().progress()) {
+        while !self.commands.has_work() && clock::now() < ends {
+            if (0..8).any(|_| self.core().progress()) {
                 // The next step reports it, for a caller that looks at its requests only then.
-                self.mailbox.knock();
+                self.commands.signal();
                 self.was_busy.set(true);
                 return true;
             }
@@ -110,9 +109,8 @@ impl Worker {
 
     fn arm_now(&self) -> Result<bool> {
         self.shared_descriptor()?;
-        let mut engine = self.engine();
-        let has_backlog = self.has_older_reports.get() || self.handlers.has_ready();
-        Ok(engine.arm()? && engine.upcalls() == 0 && !has_backlog && self.mailbox.arm())
+        let is_idle = || self.requests.upcalls() == 0 && self.tokens.first().is_none();
+        Ok(self.core().arm()? && is_idle() && self.commands.arm())
     }
 
     /// Makes progress for the tasks that await this worker's requests, so that they and it can sleep.
@@ -153,10 +151,10 @@ impl Worker {
 
     /// Wakes a sleeping driver, since another task has changed what it was armed for.
     #[inline(always)]
-    pub(in crate::api) fn disturb(&self) {
+    pub(in crate::api) fn wake_driver(&self) {
         if self.driver_sleeps.get() {
             self.driver_sleeps.set(false);
-            self.mailbox.ring();
+            self.commands.ring();
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use laneway_plugin_api::{self as plugin, Class, Operation};
 
-use crate::engine::{ConnectionKey, Engine, LinkKey};
+use crate::engine::{EndpointKey, Engine, LinkKey};
 use crate::error::printable;
 use crate::memory::Adapters;
 use crate::planner::{End, Lane};
@@ -12,7 +12,7 @@ impl Engine {
     /// The key by which this lane's adapter at the peer reaches a region.
     pub(in crate::engine) fn adapter_key(
         &self,
-        key: ConnectionKey,
+        key: EndpointKey,
         lane: Lane,
         adapters: &Adapters,
     ) -> Option<plugin::Key> {
@@ -23,7 +23,7 @@ impl Engine {
     /// A link to the adapter that does a region's atomics, and the key there. `None` means that one is coming up.
     pub(in crate::engine) fn link_for_atomics(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         adapters: &Adapters,
         width: u8,
     ) -> crate::Result<Option<(LinkKey, plugin::Key)>> {

@@ -12,8 +12,8 @@ use super::{Connection, Credit, EndpointId, Phase, Plans};
 use crate::address::Contact;
 use crate::clock::{self, MILLISECOND, Time};
 use crate::engine::link::{self, Link};
-use crate::engine::progress::Timer;
-use crate::engine::{ConnectionKey, Engine, LinkKey};
+use crate::engine::{EndpointKey, Engine, LinkKey};
+use crate::event::Timer;
 use crate::wire::{Control, Violation};
 use crate::{Error, Rejection, Result};
 
@@ -27,7 +27,6 @@ pub(in crate::engine) struct Attempt {
     /// Before this, no candidate starts while another is pending, or at all after a "later".
     pub(super) next_start: Time,
     paused_until: Time,
-    timer: Option<Time>,
     pub(super) first_answer: Option<Time>,
     retries: u8,
     /// A listener's addresses that are still to be tried, the current one first, and why the others failed.
@@ -86,7 +85,7 @@ impl Engine {
     }
 
     /// Starts a new connection's attempt, and fails at once if there is nothing to try.
-    pub(super) fn begin(&mut self, key: ConnectionKey) -> Result<EndpointId> {
+    pub(super) fn begin(&mut self, key: EndpointKey) -> Result<EndpointId> {
         self.advance_attempt(key);
         self.settle();
         let connection = &self.connections[key];
@@ -104,7 +103,7 @@ impl Engine {
     }
 
     /// Starts afresh a connection whose links have ended, for the operations that wait on it.
-    pub(super) fn restart(&mut self, key: ConnectionKey) {
+    pub(super) fn restart(&mut self, key: EndpointKey) {
         let number = self.next_serial();
         let connection = &mut self.connections[key];
         self.by_number.remove(&connection.number);
@@ -119,14 +118,14 @@ impl Engine {
         self.advance_attempt(key);
     }
 
-    pub(super) fn attempt(&mut self, key: ConnectionKey) -> Option<&mut Attempt> {
+    pub(super) fn attempt(&mut self, key: EndpointKey) -> Option<&mut Attempt> {
         match &mut self.connections.get_mut(key)?.phase {
             Phase::Connecting(attempt) => Some(attempt),
             _ => None,
         }
     }
 
-    pub(in crate::engine) fn advance_attempt(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn advance_attempt(&mut self, key: EndpointKey) {
         let now = clock::now();
         let Some(paused_until) = self.attempt(key).map(|attempt| attempt.paused_until) else { return };
         let connection = &self.connections[key];
@@ -160,17 +159,13 @@ impl Engine {
         }
     }
 
-    pub(super) fn set_attempt_timer(&mut self, key: ConnectionKey, time: Option<Time>) {
-        let Some(attempt) = self.attempt(key) else { return };
-        if let Some(old) = std::mem::replace(&mut attempt.timer, time) {
-            self.timers.remove(&(old, Timer::Attempt(key)));
-        }
-        self.timers.extend(time.map(|time| (time, Timer::Attempt(key))));
+    pub(super) fn set_attempt_timer(&mut self, key: EndpointKey, time: Option<Time>) {
+        self.events.set_timer(Timer::Wireup(key), time);
     }
 
     /// A dialler that was referred here has no link yet, so only a link to it can tell one that computes from one that
     /// has died: that link stays up, unanswered, for as long as it lives and does not poll.
-    fn check_on_dialler(&mut self, key: ConnectionKey, now: Time) -> Verdict {
+    fn check_on_dialler(&mut self, key: EndpointKey, now: Time) -> Verdict {
         if let Some(attempt) = self.attempt(key).filter(|attempt| attempt.is_adoption) {
             if now < attempt.paused_until {
                 return Verdict::Wait(Some(attempt.paused_until));
@@ -190,7 +185,7 @@ impl Engine {
     /// A candidate's link has ended before the connection opened.
     pub(super) fn on_candidate_lost(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         lost: LinkKey,
         link: &Link,
         was: link::Phase,
@@ -227,7 +222,7 @@ impl Engine {
     }
 
     /// With its last ready link, the peer's side of a connection has gone. Says whether the attempt can go on.
-    pub(super) fn forget_silent_peer(&mut self, key: ConnectionKey) -> bool {
+    pub(super) fn forget_silent_peer(&mut self, key: EndpointKey) -> bool {
         if self.connections[key].peer.number.is_none() || self.has_ready_link(key) {
             return true;
         }
@@ -248,14 +243,14 @@ impl Engine {
         true
     }
 
-    fn unreachable(&mut self, key: ConnectionKey) -> Error {
+    fn unreachable(&mut self, key: EndpointKey) -> Error {
         let mut reasons = self.attempt(key).map(|attempt| attempt.failed_dials.clone()).unwrap_or_default();
         reasons.extend(self.unusable_lanes(key));
         Error::Unreachable(format!("no transport connects the two workers:{}", Rejection::list(&reasons)).into())
     }
 
     /// Opens the connection, with `control` as its control lane.
-    fn open(&mut self, key: ConnectionKey, control: LinkKey) {
+    fn open(&mut self, key: EndpointKey, control: LinkKey) {
         let Some(lane) = self.links[control].lane() else { return };
         for link in self.connections[key].links.clone() {
             let it = &self.links[link];
@@ -282,11 +277,11 @@ impl Engine {
         self.wake_link(control);
     }
 
-    fn listen_on(&mut self, key: ConnectionKey, link: LinkKey) {
+    fn listen_on(&mut self, key: EndpointKey, link: LinkKey) {
         (self.connections[key].inbound, self.links[link].is_inbound) = (link, true);
     }
 
-    pub(super) fn on_start(&mut self, key: ConnectionKey, link: LinkKey) -> Result<(), Violation> {
+    pub(super) fn on_start(&mut self, key: EndpointKey, link: LinkKey) -> Result<(), Violation> {
         let connection = &self.connections[key];
         let is_lane = self.links[link].lane().is_some_and(|lane| self.carries_data(key, lane));
         match connection.phase {

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use super::Connection;
 use crate::Error;
-use crate::engine::{ConnectionKey, Engine};
+use crate::engine::{EndpointKey, Engine};
 
 const REMEMBERED: usize = 1024;
 
 struct Bygone {
-    key: ConnectionKey,
+    key: EndpointKey,
     origin: u64,
     /// The peer's worker, and its number for the connection.
     peer: (u64, u64),
@@ -30,7 +30,7 @@ impl Bygones {
         let peer = (connection.peer.contact.worker, connection.peer.number.unwrap_or(0));
         let was_lost = connection.parting_error().is_some_and(|error| error != Error::PeerClosed);
         self.0.truncate(REMEMBERED - 1);
-        self.0.push_front(Bygone { key: connection.id.connection, origin: connection.id.origin, peer, was_lost });
+        self.0.push_front(Bygone { key: connection.id.key, origin: connection.id.origin, peer, was_lost });
     }
 
     pub(super) fn has_origin(&self, origin: u64) -> bool {
@@ -44,7 +44,7 @@ impl Bygones {
 
 impl Engine {
     /// Why the payload of a message that was announced on this connection is no longer to be had.
-    pub(in crate::engine) fn why_payload_is_gone(&self, key: ConnectionKey) -> Error {
+    pub(in crate::engine) fn why_payload_is_gone(&self, key: EndpointKey) -> Error {
         self.connections.get(key).and_then(Connection::end_of_input).unwrap_or_else(|| {
             match self.bygones.0.iter().find(|it| it.key == key) {
                 Some(Bygone { was_lost: false, .. }) => Error::PeerClosed,

@@ -3,15 +3,13 @@
 //! Closing an endpoint ends this side's use of the connection. The peer may still be sending on it, so the links end
 //! only once neither side holds it and both are idle. A connection through a listener ends when either side closes.
 
-use slotmap::Key;
-
 use super::haste::Haste;
 use super::{Connection, EndpointId, Phase};
 use crate::Error;
 use crate::clock::Time;
 use crate::engine::link::{Owner, Packet};
-use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, Engine, LinkKey, RequestKey, Started, Status};
+use crate::engine::{EndpointKey, Engine, LinkKey, RequestKey, Started};
+use crate::request::State;
 use crate::wire::{self, Control, Kind, Violation};
 
 #[derive(Default)]
@@ -66,14 +64,14 @@ impl Connection {
 }
 
 impl Engine {
-    pub(super) fn hold_open(&mut self, key: ConnectionKey) {
+    pub(super) fn hold_open(&mut self, key: EndpointKey) {
         self.connections[key].closure.is_held = true;
         self.wake_link(self.connections[key].control);
         self.settle();
     }
 
     /// Tells the peer that the endpoint is in use again, if it had heard of a close.
-    pub(super) fn reopen(&mut self, key: ConnectionKey) {
+    pub(super) fn reopen(&mut self, key: EndpointKey) {
         let connection = &mut self.connections[key];
         if connection.closure.has_told && (connection.closure.is_held || connection.has_queue()) {
             connection.closure.has_told = false;
@@ -82,23 +80,23 @@ impl Engine {
     }
 
     /// Ends the user's handle, and with it the receives that name it.
-    pub(super) fn let_go(&mut self, id: EndpointId) -> crate::Result<ConnectionKey> {
+    pub(super) fn let_go(&mut self, id: EndpointId) -> crate::Result<EndpointKey> {
         let handle = self.next_serial();
         let connection = self.connection(id)?;
         (connection.id.handle, connection.closure.is_held) = (handle, false);
-        self.fail_receives(id.connection, &Error::Closed);
-        self.fail_watchers(id.connection, &Error::Closed);
-        self.discard_stream(id.connection);
-        Ok(id.connection)
+        self.fail_receives(id.key, &Error::Closed);
+        self.fail_watchers(id.key, &Error::Closed);
+        self.discard_stream(id.key);
+        Ok(id.key)
     }
 
     /// With `patience_ends`, it waits only until then for sends that the peer has not matched.
     pub fn close(&mut self, id: EndpointId, patience_ends: Option<Time>) -> Started {
         let key = match self.let_go(id) {
             Ok(key) => key,
-            Err(error) => return self.refuse(error),
+            Err(error) => return self.requests.refuse(error),
         };
-        let request = self.requests.add(State::Detached, Status::default());
+        let request = self.requests.start(State::Detached, 0).key();
         if self.connections[key].has_failed() {
             self.end_close(key, request);
             self.remove_connection(key);
@@ -106,22 +104,22 @@ impl Engine {
             patience_ends.inspect(|&ends| self.limit_patience(key, ends));
             self.begin_close(key, request);
         }
-        Started::from(request)
+        self.started(request)
     }
 
     /// Ends the close of a connection that has ended with nothing under way.
-    pub(super) fn end_close(&mut self, key: ConnectionKey, request: RequestKey) {
+    pub(super) fn end_close(&mut self, key: EndpointKey, request: RequestKey) {
         let Connection { order, closure, .. } = &mut self.connections[key];
         match (order.take_fault(), closure.last_link) {
-            (Some(fault), _) => self.finish(request, Err(fault)),
+            (Some(fault), _) => self.requests.finish(request, Err(fault)),
             (None, link) => self.confirm_delivery(link, request),
         }
     }
 
-    pub(super) fn begin_close(&mut self, key: ConnectionKey, request: RequestKey) {
+    pub(super) fn begin_close(&mut self, key: EndpointKey, request: RequestKey) {
         // An earlier close that is still waiting has been overtaken by a new use of the endpoint.
         if let Some(earlier) = self.connections[key].closure.request.replace(request) {
-            self.finish(earlier, Err(Error::Abandoned));
+            self.requests.finish(earlier, Err(Error::Abandoned));
         }
         self.list_as_closing(key);
         self.settle();
@@ -137,7 +135,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn list_as_closing(&mut self, key: ConnectionKey) {
+    pub(super) fn list_as_closing(&mut self, key: EndpointKey) {
         if !std::mem::replace(&mut self.connections[key].closure.is_listed, true) {
             self.closing.push(key);
         }
@@ -159,7 +157,7 @@ impl Engine {
         steps
     }
 
-    fn advance_close(&mut self, key: ConnectionKey) -> bool {
+    fn advance_close(&mut self, key: EndpointKey) -> bool {
         let Some(connection) = self.connections.get_mut(key) else { return false };
         if connection.owes_lull() && !connection.has_failed() {
             return self.tell_of_lull(key);
@@ -173,7 +171,7 @@ impl Engine {
             Phase::Open if !connection.order.is_settled() => self.start_barrier(key, None),
             Phase::Open if connection.is_private && closure.peer_has_closed => self.say_bye(key),
             Phase::Open if closure.is_held => {
-                return closure.request.take().map(|request| self.finish(request, Ok(()))).is_some();
+                return closure.request.take().map(|request| self.requests.finish(request, Ok(()))).is_some();
             }
             Phase::Open
                 if closure.request.is_some()
@@ -184,17 +182,21 @@ impl Engine {
                     (closure.request.take(), connection.order.take_fault(), connection.control);
                 (connection.phase, closure.has_told) = (Phase::Closing, true);
                 match (request, fault) {
-                    (Some(request), Some(fault)) => self.finish(request, Err(fault)),
+                    (Some(request), Some(fault)) => self.requests.finish(request, Err(fault)),
                     // What was sent before has left once this has.
-                    (Some(request), None) if !request.is_null() => packet.owner = Owner::Close(request, control),
+                    (Some(request), None) if request != RequestKey::NONE => {
+                        packet.owner = Owner::Close(request, control)
+                    }
                     _ => {}
                 }
                 self.push(control, packet);
             }
             // The user need not wait for the peer to hear of it.
             Phase::Connecting(_) | Phase::Closing => {
-                let Some(request) = closure.request.filter(|request| !request.is_null()) else { return false };
-                closure.request = Some(RequestKey::null());
+                let Some(request) = closure.request.filter(|request| !(*request == RequestKey::NONE)) else {
+                    return false;
+                };
+                closure.request = Some(RequestKey::NONE);
                 self.confirm_delivery(carrier, request);
             }
             Phase::Open | Phase::Failed(_) => return false,
@@ -202,7 +204,7 @@ impl Engine {
         true
     }
 
-    pub(super) fn on_close(&mut self, key: ConnectionKey) {
+    pub(super) fn on_close(&mut self, key: EndpointKey) {
         let connection = &mut self.connections[key];
         if matches!(connection.phase, Phase::Closing) {
             return self.part(key);
@@ -224,12 +226,12 @@ impl Engine {
         }
     }
 
-    fn say_bye(&mut self, key: ConnectionKey) {
+    fn say_bye(&mut self, key: EndpointKey) {
         self.tell(key, &Control::Bye);
         self.part(key);
     }
 
-    pub(super) fn on_answer_to_close(&mut self, key: ConnectionKey, stays: bool) -> Result<(), Violation> {
+    pub(super) fn on_answer_to_close(&mut self, key: EndpointKey, stays: bool) -> Result<(), Violation> {
         let connection = &mut self.connections[key];
         if !matches!(connection.phase, Phase::Closing) {
             return Err(Violation("a close was answered that was never asked"));
@@ -243,17 +245,17 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn on_reopen(&mut self, key: ConnectionKey) {
+    pub(super) fn on_reopen(&mut self, key: EndpointKey) {
         self.connections[key].closure.peer_has_closed = false;
     }
 
     /// The peer's links will end in a moment. Acting before then could drop a copy that has just succeeded.
-    pub(super) fn on_leave(&mut self, key: ConnectionKey) {
+    pub(super) fn on_leave(&mut self, key: EndpointKey) {
         self.connections[key].closure.peer_is_leaving = true;
     }
 
     /// Both sides have agreed to end the connection.
-    fn part(&mut self, key: ConnectionKey) {
+    fn part(&mut self, key: EndpointKey) {
         let connection = &mut self.connections[key];
         connection.closure.last_link = connection.control;
         let is_wanted_again = !connection.is_private && (connection.closure.is_held || connection.has_queue());
@@ -270,7 +272,7 @@ impl Engine {
     }
 
     /// The worker is closing: tells the peer if that can be done at once, and lets the links deliver what they took.
-    pub(in crate::engine) fn say_goodbye(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn say_goodbye(&mut self, key: EndpointKey) {
         self.tell(key, &Control::Leave);
         self.pump(self.connections[key].control);
         self.give_up_flushes(key);

@@ -1,13 +1,13 @@
 //! Sending control packets, and dispatching those that arrive.
 
 use crate::engine::link::Packet;
-use crate::engine::{ConnectionKey, Engine, LinkKey, key_of};
+use crate::engine::{EndpointKey, Engine, LinkKey, key_of};
 
 use crate::wire::{self, Control, Kind, Violation};
 
 impl Engine {
     /// Queues a control packet, unless the connection has ended.
-    pub(in crate::engine) fn tell(&mut self, key: ConnectionKey, control: &Control) {
+    pub(in crate::engine) fn tell(&mut self, key: EndpointKey, control: &Control) {
         if let Some(connection) = self.connections.get(key) {
             self.tell_on(connection.control, control);
         }
@@ -54,7 +54,9 @@ impl Engine {
 
             Control::Get { id, region, access } => self.serve_get(key, id, region, &access),
             Control::Atomic { id, region, secret, request } => self.serve_atomic(key, id, region, secret, &request),
-            Control::Answer { id, result } => self.on_answer(key, key_of(id), result.map_err(Into::into)),
+            Control::Answer { id, result } => {
+                self.on_answer(key, crate::key::RequestKey(id), result.map_err(Into::into))
+            }
             Control::Flush => self.on_flush(key)?,
             Control::Flushed(fault) => self.on_flushed(key, fault.map(Into::into))?,
         }

@@ -59,7 +59,7 @@ impl Connection {
 impl Engine {
     pub fn counters(&mut self, id: EndpointId) -> Result<Counters> {
         self.connection(id)?;
-        let connection = &self.connections[id.connection];
+        let connection = &self.connections[id.key];
         let Connection { sent, received, .. } = connection;
         let eager = connection.lane.map(|lane| (lane, [sent.eager_bytes, received.eager_bytes]));
         let mut lanes: Vec<LaneCounters> = Vec::new();

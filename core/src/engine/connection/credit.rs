@@ -10,7 +10,7 @@
 use slotmap::Key;
 
 use super::Connection;
-use crate::engine::{ConnectionKey, Engine};
+use crate::engine::{EndpointKey, Engine};
 use crate::limits::bound;
 use crate::wire::{Control, MAX_HEADER, Violation};
 
@@ -88,7 +88,7 @@ pub(in crate::engine) struct Room {
     cap: u64,
     held: u64,
     granted: u64,
-    starved: Vec<ConnectionKey>,
+    starved: Vec<EndpointKey>,
     /// A window could not be widened.
     is_short: bool,
     /// The cap only sizes the windows, and holds no sender up.
@@ -211,7 +211,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    pub(in crate::engine) fn grant(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn grant(&mut self, key: EndpointKey) {
         let Some(connection) = self.connections.get_mut(key) else { return };
         let allowance = &mut connection.allowance;
         let credit = self.room.top_up(allowance, 0);
@@ -221,7 +221,7 @@ impl Engine {
     }
 
     /// A sender has a message that costs `whole`, or `header` if it is announced.
-    pub(super) fn on_need(&mut self, key: ConnectionKey, whole: u64, header: u32) -> Result<(), Violation> {
+    pub(super) fn on_need(&mut self, key: EndpointKey, whole: u64, header: u32) -> Result<(), Violation> {
         if u64::from(header) > cost_of(MAX_HEADER) {
             return Err(Violation("credit was asked for a header that is too long"));
         }
@@ -244,7 +244,7 @@ impl Engine {
         Ok(())
     }
 
-    fn tell_of_grant(&mut self, key: ConnectionKey, credit: u64) {
+    fn tell_of_grant(&mut self, key: EndpointKey, credit: u64) {
         let Allowance { is_starved, awaited, .. } = self.connections[key].allowance;
         self.tell(key, &Control::Grant { credit, full: is_starved, more_follows: awaited > 0 });
     }
@@ -300,14 +300,14 @@ impl Engine {
         idle.into_iter().for_each(|key| self.tell(key, &Control::Reclaim(narrowest)));
     }
 
-    pub(super) fn on_reclaim(&mut self, key: ConnectionKey, keep: u64) {
+    pub(super) fn on_reclaim(&mut self, key: EndpointKey, keep: u64) {
         let credit = &mut self.connections[key].credit;
         let spare = credit.left.saturating_sub(keep);
         credit.left -= spare;
         self.tell(key, &Control::Return(spare));
     }
 
-    pub(super) fn on_return(&mut self, key: ConnectionKey, credit: u64) -> Result<(), Violation> {
+    pub(super) fn on_return(&mut self, key: EndpointKey, credit: u64) -> Result<(), Violation> {
         let allowance = &mut self.connections[key].allowance;
         allowance.left =
             allowance.left.checked_sub(credit).ok_or(Violation("credit was returned that was never granted"))?;
@@ -315,7 +315,7 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn on_grant(&mut self, key: ConnectionKey, credit: u64, full: bool, more_follows: bool) {
+    pub(super) fn on_grant(&mut self, key: EndpointKey, credit: u64, full: bool, more_follows: bool) {
         let connection = &mut self.connections[key];
         let left = connection.credit.left.saturating_add(credit);
         let was_full = connection.credit.receiver_is_full;
@@ -330,14 +330,14 @@ impl Engine {
     }
 
     /// Asks for credit for a message that costs `whole`, or `header` if it is announced.
-    pub(super) fn ask_for_credit(&mut self, key: ConnectionKey, whole: u64, header: u64) {
+    pub(super) fn ask_for_credit(&mut self, key: EndpointKey, whole: u64, header: u64) {
         if !std::mem::replace(&mut self.connections[key].credit.has_asked, true) {
             self.tell(key, &Control::Need { whole, header: header as u32 });
         }
     }
 
     /// Whether a message of this cost may be eager once it has the credit.
-    pub(super) fn may_be_eager(&self, key: ConnectionKey, cost: u64) -> bool {
+    pub(super) fn may_be_eager(&self, key: EndpointKey, cost: u64) -> bool {
         let Connection { credit, peer, .. } = &self.connections[key];
         let widest_window = peer.side.as_ref().map_or(0, |side| side.eager_limit.saturating_mul(EAGER_PER_WINDOW));
         !credit.receiver_is_full && (credit.covers(cost) || cost <= widest_window)

@@ -8,7 +8,7 @@ use super::attempt::Attempt;
 use super::listener::check_private_data;
 use super::{Connection, EndpointId, Phase};
 use crate::address::Contact;
-use crate::engine::{ConnectionKey, Engine, LinkKey};
+use crate::engine::{EndpointKey, Engine, LinkKey};
 use crate::{Error, Rejection, Result};
 
 impl Connection {
@@ -39,13 +39,13 @@ impl Engine {
 
     /// The local address of the link that an endpoint is dialling on.
     pub fn dialling_address(&mut self, id: EndpointId) -> Option<SocketAddr> {
-        let dialed = self.attempt(id.connection)?.dialed;
+        let dialed = self.attempt(id.key)?.dialed;
         let link = self.links.get(dialed)?;
         self.ports[link.port].plugin.local_address(link.id).ok()
     }
 
     /// Makes sure that one of the listener's addresses is being tried, and says whether any was left.
-    pub(super) fn dial_next(&mut self, key: ConnectionKey) -> bool {
+    pub(super) fn dial_next(&mut self, key: EndpointKey) -> bool {
         let (Some(port), Phase::Connecting(attempt)) = (self.listeners.port, &mut self.connections[key].phase) else {
             return false;
         };

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Connection, Message, Operation, cost_of};
 use crate::engine::link::{Owner, Packet, Phase};
-use crate::engine::requests::State;
-use crate::engine::{Arrival, ConnectionKey, Engine, LinkKey, RequestKey};
+use crate::engine::{Arrival, EndpointKey, Engine, LinkKey, RequestKey};
+use crate::request::State;
 use crate::wire::{self, Bytes, Kind, Violation};
 
 /// The most bytes of one early message, and the most that those of one connection cost.
@@ -82,7 +82,7 @@ impl Connection {
 
 impl Engine {
     /// The user has connected. If that is not over yet, messages may go early.
-    pub(super) fn begin_early(&mut self, key: ConnectionKey) {
+    pub(super) fn begin_early(&mut self, key: EndpointKey) {
         let connection = &self.connections[key];
         let is_new = connection.is_connecting() && !connection.is_loop && connection.early.is_none();
         // A peer turns links away while the two's last connection is still ending there.
@@ -99,7 +99,7 @@ impl Engine {
     }
 
     /// This side's hello or welcome has been queued on a link.
-    pub(super) fn carry_early(&mut self, key: ConnectionKey, link: LinkKey) {
+    pub(super) fn carry_early(&mut self, key: EndpointKey, link: LinkKey) {
         let it = &self.links[link];
         let is_sure = it.phase == Phase::Ready || self.ports[it.port].model.has(DeviceFlags::SAME_HOST);
         let early = self.connections.get_mut(key).and_then(|connection| connection.early.as_mut());
@@ -114,7 +114,7 @@ impl Engine {
     }
 
     /// Sends the first messages of a connection's queue, as far as they can go early.
-    pub(super) fn send_early(&mut self, key: ConnectionKey) {
+    pub(super) fn send_early(&mut self, key: EndpointKey) {
         while let Some(connection) = self.connections.get_mut(key)
             && let Some(early) = &mut connection.early
         {
@@ -125,7 +125,7 @@ impl Engine {
                 return;
             }
             if let Some(request) = early.leaving.take() {
-                self.finish(request, Ok(()));
+                self.requests.finish(request, Ok(()));
                 continue;
             }
             let Some((request, Operation::Message(message))) = connection.waiting.front() else { return };
@@ -146,7 +146,7 @@ impl Engine {
             let payload = match payload {
                 Ok(payload) => payload,
                 Err(error) => {
-                    self.finish(request, Err(error));
+                    self.requests.finish(request, Err(error));
                     continue;
                 }
             };
@@ -165,7 +165,7 @@ impl Engine {
     }
 
     /// The connection has opened, and its control lane has all the early messages.
-    pub(super) fn end_early(&mut self, key: ConnectionKey) {
+    pub(super) fn end_early(&mut self, key: EndpointKey) {
         let connection = &mut self.connections[key];
         if let Some(request) = connection.early.take().and_then(|early| early.leaving) {
             let control = connection.control;
@@ -174,12 +174,7 @@ impl Engine {
         }
     }
 
-    pub(in crate::engine) fn on_early(
-        &mut self,
-        key: ConnectionKey,
-        word: u64,
-        prefix: &[u8],
-    ) -> Result<(), Violation> {
+    pub(in crate::engine) fn on_early(&mut self, key: EndpointKey, word: u64, prefix: &[u8]) -> Result<(), Violation> {
         let Some(connection) = self.connections.get_mut(key) else { return Ok(()) };
         let (Lead { kind, header, place }, bytes) = wire::decode(prefix)?;
         let length =

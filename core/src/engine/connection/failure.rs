@@ -8,8 +8,8 @@ use slotmap::Key;
 use super::{Connection, EndpointId, Phase};
 use crate::Error;
 use crate::engine::link::{self, Link};
-use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, Engine, LinkKey, Started, Status};
+use crate::engine::{EndpointKey, Engine, LinkKey, Started};
+use crate::request::State;
 
 impl Connection {
     #[inline]
@@ -78,7 +78,7 @@ impl Engine {
     }
 
     /// Ends the connection, and with `error` everything that is under way on it.
-    pub(in crate::engine) fn fail(&mut self, key: ConnectionKey, error: Error) {
+    pub(in crate::engine) fn fail(&mut self, key: EndpointKey, error: Error) {
         self.set_attempt_timer(key, None);
         let Some(connection) = self.connections.get_mut(key).filter(|it| !it.has_failed()) else {
             return;
@@ -102,7 +102,7 @@ impl Engine {
         self.fail_watchers(key, &error);
         match closer {
             Some(request) if was_clean => self.end_close(key, request),
-            Some(request) => self.finish(request, Err(error)),
+            Some(request) => self.requests.finish(request, Err(error)),
             None => {}
         }
         if self.connections[key].is_abandoned() {
@@ -114,7 +114,7 @@ impl Engine {
     }
 
     /// Parts a connection from its links, and returns them.
-    pub(super) fn release_links(&mut self, key: ConnectionKey) -> Vec<LinkKey> {
+    pub(super) fn release_links(&mut self, key: EndpointKey) -> Vec<LinkKey> {
         let connection = &mut self.connections[key];
         if !std::mem::take(&mut connection.control).is_null() {
             self.ports[connection.fast.port].lanes -= 1;
@@ -129,18 +129,18 @@ impl Engine {
     /// A request that fails once nothing more can be sent.
     pub fn await_loss(&mut self, id: EndpointId) -> Started {
         if let Some(error) = self.endpoint_error(id) {
-            return self.refuse(error);
+            return self.requests.refuse(error);
         }
-        let request = self.requests.add(State::Detached, Status::default());
-        let watchers = &mut self.connections[id.connection].watchers;
+        let request = self.requests.start(State::Detached, 0).key();
+        let watchers = &mut self.connections[id.key].watchers;
         watchers.retain(|&watcher| self.requests.state(watcher) != State::Done);
         watchers.push(request);
-        Started::from(request)
+        self.started(request)
     }
 
-    pub(super) fn fail_watchers(&mut self, key: ConnectionKey, error: &Error) {
+    pub(super) fn fail_watchers(&mut self, key: EndpointKey, error: &Error) {
         for watcher in std::mem::take(&mut self.connections[key].watchers) {
-            self.finish(watcher, Err(error.clone()));
+            self.requests.finish(watcher, Err(error.clone()));
         }
     }
 

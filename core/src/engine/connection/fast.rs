@@ -6,9 +6,9 @@ use laneway_plugin_api::Posted;
 
 use super::{Connection, EndpointId, Phase, cost_of};
 use crate::engine::link::{Owner, Packet};
-use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, Engine, Started, Status};
+use crate::engine::{EndpointKey, Engine, Started};
 use crate::memory::Data;
+use crate::request::State;
 use crate::wire::{Bytes, Header, Kind};
 
 impl Connection {
@@ -23,7 +23,7 @@ impl Engine {
     /// What it returns is never busy, and must go to [`Engine::own_frame`] or [`Engine::disown_frame`].
     #[inline(always)]
     fn send_frame(&mut self, id: EndpointId, kind: Kind, word: u64, prefix: usize, data: &[u8]) -> Option<Posted> {
-        let connection = self.connections.get_mut(id.connection)?;
+        let connection = self.connections.get_mut(id.key)?;
         let cost = cost_of(data.len());
         if data.len() >= connection.fast.below || connection.id.handle != id.handle || !connection.credit.covers(cost) {
             return None;
@@ -51,7 +51,7 @@ impl Engine {
         data: &[u8],
     ) -> Option<Started> {
         let posted = self.send_frame(id, kind, word, 0, data)?;
-        Some(self.own_frame(id.connection, posted, data.len()))
+        Some(self.own_frame(id.key, posted, data.len()))
     }
 
     /// Like [`Engine::send_frame`], for a header and a payload that lie apart.
@@ -64,7 +64,7 @@ impl Engine {
         header: &[u8],
         data: Data,
     ) -> Option<Posted> {
-        let below = self.connections.get(id.connection)?.fast.below;
+        let below = self.connections.get(id.key)?.fast.below;
         data.with_bytes(|payload| {
             if header.len() + payload.len() >= below {
                 return None;
@@ -83,7 +83,7 @@ impl Engine {
     #[inline]
     pub(in crate::engine) fn send_prefix(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         kind: Kind,
         word: u64,
         prefix: Cow<[u8]>,
@@ -105,28 +105,28 @@ impl Engine {
 
     /// The request of a frame that was just sent. It is pending while the plugin holds the frame.
     #[inline(always)]
-    pub(in crate::engine) fn own_frame(&mut self, key: ConnectionKey, posted: Posted, length: usize) -> Started {
+    pub(in crate::engine) fn own_frame(&mut self, key: EndpointKey, posted: Posted, length: usize) -> Started {
         if posted == Posted::Done { Started::Done(0) } else { self.hold_send(key, length) }
     }
 
     #[inline(never)]
-    fn hold_send(&mut self, key: ConnectionKey, length: usize) -> Started {
+    fn hold_send(&mut self, key: EndpointKey, length: usize) -> Started {
         let link = self.connections[key].control;
-        let request = self.requests.add(State::Leaving(link), Status { length, ..Status::default() });
+        let request = self.requests.start(State::Leaving(link), length).key();
         self.note_held(link, Owner::Request(request));
-        Started::from(request)
+        self.started(request)
     }
 
     /// Nobody waits for the frame that was just sent to leave.
     #[inline]
-    pub(in crate::engine) fn disown_frame(&mut self, key: ConnectionKey, posted: Posted) {
+    pub(in crate::engine) fn disown_frame(&mut self, key: EndpointKey, posted: Posted) {
         if posted != Posted::Done {
             self.note_held(self.connections[key].control, Owner::Nobody);
         }
     }
 
     /// Opens the fast path if nothing has to go before a new message, and shuts it otherwise.
-    pub(in crate::engine) fn gate(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn gate(&mut self, key: EndpointKey) {
         let Some(connection) = self.connections.get_mut(key) else { return };
         let is_clear = matches!(connection.phase, Phase::Open)
             && connection.waiting.is_empty()

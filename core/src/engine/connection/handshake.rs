@@ -3,7 +3,7 @@
 use super::attempt::Attempt;
 use super::{Credit, Phase};
 use crate::engine::link::{self, Packet};
-use crate::engine::{ConnectionKey, Engine, LinkKey};
+use crate::engine::{EndpointKey, Engine, LinkKey};
 use crate::error::printable;
 use crate::wire::{self, Hello, Introduction, Kind, Purpose, Reject, Welcome};
 use crate::{Error, clock};
@@ -20,7 +20,7 @@ fn read<T: serde::de::DeserializeOwned>(
 }
 
 impl Engine {
-    fn introduce(&self, key: ConnectionKey, link: LinkKey, private_data: Vec<u8>) -> Introduction {
+    fn introduce(&self, key: EndpointKey, link: LinkKey, private_data: Vec<u8>) -> Introduction {
         let connection = &self.connections[key];
         Introduction {
             contact: self.contact.clone(),
@@ -35,7 +35,7 @@ impl Engine {
     }
 
     /// Learns who the peer is, from the first of its introductions.
-    pub(super) fn meet(&mut self, key: ConnectionKey, from: Introduction) {
+    pub(super) fn meet(&mut self, key: EndpointKey, from: Introduction) {
         let side = self.planning.share(from.side);
         let connection = &mut self.connections[key];
         if connection.peer.number.replace(from.number).is_some() {
@@ -97,7 +97,7 @@ impl Engine {
             }
             Purpose::Candidate { number } | Purpose::Bulk { number, .. } => {
                 let is_bulk = matches!(hello.purpose, Purpose::Bulk { .. });
-                let is_its = |key: &ConnectionKey| {
+                let is_its = |key: &EndpointKey| {
                     let connection = &self.connections[*key];
                     let is_timely = match connection.phase {
                         // The leader's first bulk link may overtake its welcome and its start.
@@ -113,7 +113,7 @@ impl Engine {
                 self.by_number.get(&number).copied().filter(is_its).ok_or(Reject::Later)?
             }
         };
-        if ![ConnectionKey::default(), key].contains(&self.links[link].connection) {
+        if ![EndpointKey::default(), key].contains(&self.links[link].connection) {
             return Err(Reject::Never("the link was set up for another connection".into()));
         }
         if let Purpose::Bulk { name, .. } = hello.purpose {
@@ -130,7 +130,7 @@ impl Engine {
     }
 
     /// The connection that a peer's first hello is for.
-    fn find_or_add(&mut self, from: &Introduction) -> Result<ConnectionKey, Reject> {
+    fn find_or_add(&mut self, from: &Introduction) -> Result<EndpointKey, Reject> {
         // A link that lost a race can be accepted after its connection has ended. Messages sent on it would be lost.
         if self.bygones.has(from.contact.worker, from.number) {
             return Err(Reject::Later);
@@ -154,7 +154,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn welcome(&mut self, key: ConnectionKey, link: LinkKey, from: Introduction, private_data: Vec<u8>) {
+    pub(super) fn welcome(&mut self, key: EndpointKey, link: LinkKey, from: Introduction, private_data: Vec<u8>) {
         let connection = &self.connections[key];
         let welcome = Welcome {
             acceptor_leads: connection.leads && !connection.is_loop,
@@ -164,7 +164,7 @@ impl Engine {
         self.make_ready(key, link, from);
     }
 
-    fn make_ready(&mut self, key: ConnectionKey, link: LinkKey, from: Introduction) {
+    fn make_ready(&mut self, key: EndpointKey, link: LinkKey, from: Introduction) {
         (self.links[link].phase, self.links[link].is_known) = (link::Phase::Ready, true);
         self.set_link_timer(link, None);
         self.attach(key, link, Some(from.port));
@@ -235,7 +235,7 @@ impl Engine {
     }
 
     /// The peer's side of the connection is not the one that this link was for.
-    fn try_later(&mut self, key: ConnectionKey, link: LinkKey) {
+    fn try_later(&mut self, key: EndpointKey, link: LinkKey) {
         let Some(Phase::Connecting(attempt)) = self.connections.get_mut(key).map(|it| &mut it.phase) else {
             return self.break_link(link, "the peer no longer has this connection");
         };

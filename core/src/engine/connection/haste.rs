@@ -2,15 +2,12 @@
 
 use std::num::NonZeroU64;
 
-use slotmap::Key;
-
 use super::{Connection, EndpointId, Phase};
 use crate::Error;
 use crate::clock::{self, Time};
 use crate::engine::link::{Owner, Packet};
-use crate::engine::progress::Timer;
-use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, Engine, RequestKey};
+use crate::engine::{EndpointKey, Engine, RequestKey};
+use crate::event::Timer;
 use crate::wire::Control;
 
 #[derive(Default)]
@@ -54,22 +51,21 @@ impl Engine {
         let Ok(key) = self.let_go(id) else { return };
         self.give_up_flushes(key);
         self.fail_queue(key, &Error::Closed);
-        let own = self.requests.all.iter().filter(|(_, it)| it.connection == key && it.state != State::Done);
-        for request in own.map(|(request, _)| request).collect::<Vec<_>>() {
+        for request in self.requests.sent_on(key) {
             self.cancel(request, Error::Closed);
-            self.reserve_upcall(request);
+            self.requests.reserve_upcall(request);
         }
-        self.begin_close(key, RequestKey::null());
+        self.begin_close(key, RequestKey::NONE);
         if let Some(connection) = self.connections.get_mut(key) {
             connection.haste().abandoned_at = Some(connection.use_so_far());
         }
     }
 
-    pub(super) fn limit_patience(&mut self, key: ConnectionKey, ends: Time) {
+    pub(super) fn limit_patience(&mut self, key: EndpointKey, ends: Time) {
         let connection = &mut self.connections[key];
         if !connection.is_idle() {
             connection.haste().patience_ends = NonZeroU64::new(ends);
-            self.timers.insert((ends, Timer::Close(key)));
+            self.events.set_timer(Timer::Close(key), Some(ends));
         }
     }
 
@@ -77,7 +73,7 @@ impl Engine {
     ///
     /// A send may only look unmatched, because its receiver is computing. A connection by address goes on with it, and so
     /// does its worker's end. One through a listener has to end, so it first waits to hear of a lull.
-    pub(super) fn lose_patience(&mut self, key: ConnectionKey) -> bool {
+    pub(super) fn lose_patience(&mut self, key: EndpointKey) -> bool {
         let connection = &self.connections[key];
         let (Some(request), Some(haste), Phase::Open) =
             (connection.closure.request, &connection.closure.haste, &connection.phase)
@@ -107,11 +103,11 @@ impl Engine {
         true
     }
 
-    fn end_close_early(&mut self, key: ConnectionKey, request: RequestKey) {
+    fn end_close_early(&mut self, key: EndpointKey, request: RequestKey) {
         let connection = &mut self.connections[key];
-        connection.closure.request = Some(RequestKey::null());
+        connection.closure.request = Some(RequestKey::NONE);
         match (connection.order.take_fault(), connection.control) {
-            (Some(fault), _) => self.finish(request, Err(fault)),
+            (Some(fault), _) => self.requests.finish(request, Err(fault)),
             (None, control) => self.push(control, Packet::marker(Owner::Close(request, control))),
         }
     }
@@ -124,19 +120,20 @@ impl Engine {
         })
     }
 
-    pub(super) fn on_await_lull(&mut self, key: ConnectionKey, number: u32) {
+    pub(super) fn on_await_lull(&mut self, key: EndpointKey, number: u32) {
         self.connections[key].haste().owed = Some(number);
         self.list_as_closing(key);
     }
 
     /// Tells of a lull that the peer awaits, once handlers have had their turn and all that was matched has been fetched.
-    pub(super) fn tell_of_lull(&mut self, key: ConnectionKey) -> bool {
-        let is_due = self.connections[key].owes_lull() && !self.has_calls() && self.fetches_of(key).is_empty();
+    pub(super) fn tell_of_lull(&mut self, key: EndpointKey) -> bool {
+        let is_due =
+            self.connections[key].owes_lull() && !(self.requests.upcalls() > 0) && self.fetches_of(key).is_empty();
         let owed = is_due.then(|| self.connections[key].haste().owed.take()).flatten();
         owed.map(|number| self.tell(key, &Control::Lull(number))).is_some()
     }
 
-    pub(super) fn on_lull(&mut self, key: ConnectionKey, number: u32) {
+    pub(super) fn on_lull(&mut self, key: EndpointKey, number: u32) {
         self.connections[key].haste().heard = number;
     }
 }

@@ -6,7 +6,7 @@ use super::attempt::RETRIES;
 use super::race::PATIENCE;
 use super::{Connection, Phase};
 use crate::engine::link::{self, Link};
-use crate::engine::{ConnectionKey, Engine, LinkKey};
+use crate::engine::{EndpointKey, Engine, LinkKey};
 use crate::planner::{End, Lane, Side};
 use crate::{Rejection, clock};
 
@@ -22,20 +22,20 @@ impl Link {
 
 impl Engine {
     /// Every pair of a port here and one of the peer's with the same transport, this side being the sender.
-    pub(super) fn lanes(&self, key: ConnectionKey) -> Vec<Lane> {
+    pub(super) fn lanes(&self, key: EndpointKey) -> Vec<Lane> {
         let theirs = &self.connections[key].peer.contact.ports;
         let pairs = self.contact.ports.iter().flat_map(|ours| theirs.iter().map(move |theirs| (ours, theirs)));
         let alike = pairs.filter(|(ours, theirs)| ours.plugin == theirs.plugin);
         alike.map(|(ours, theirs)| Lane { sender: ours.index, receiver: theirs.index }).collect()
     }
 
-    pub(super) fn is_lane(&self, key: ConnectionKey, lane: Lane) -> bool {
+    pub(super) fn is_lane(&self, key: EndpointKey, lane: Lane) -> bool {
         let (ours, theirs) = (self.contact.port(lane.sender), self.connections[key].peer.contact.port(lane.receiver));
         ours.zip(theirs).is_some_and(|(ours, theirs)| ours.plugin == theirs.plugin)
     }
 
     /// Whether the settings on both sides let a lane do more than set others up.
-    pub(super) fn carries_data(&self, key: ConnectionKey, lane: Lane) -> bool {
+    pub(super) fn carries_data(&self, key: EndpointKey, lane: Lane) -> bool {
         let carries =
             |side: &Side, port: u8| side.devices.get(usize::from(port)).is_some_and(|it| !it.capabilities.is_empty());
         self.is_lane(key, lane)
@@ -53,7 +53,7 @@ impl Engine {
     }
 
     /// Strikes out the lanes that their plugins know cannot work.
-    pub(super) fn survey(&mut self, key: ConnectionKey) {
+    pub(super) fn survey(&mut self, key: EndpointKey) {
         for lane in self.lanes(key) {
             let connection = &self.connections[key];
             let Some(theirs) = connection.peer.contact.port(lane.receiver) else { continue };
@@ -67,7 +67,7 @@ impl Engine {
     }
 
     /// All that keeps a transport from serving this connection.
-    pub(super) fn unusable_lanes(&self, key: ConnectionKey) -> Vec<Rejection> {
+    pub(super) fn unusable_lanes(&self, key: EndpointKey) -> Vec<Rejection> {
         let connection = &self.connections[key];
         let struck = connection
             .plans
@@ -89,7 +89,7 @@ impl Engine {
     }
 
     /// Starts a link on a lane, or strikes the lane out.
-    pub(super) fn open_link(&mut self, key: ConnectionKey, lane: Lane, is_bulk: bool) -> Option<LinkKey> {
+    pub(super) fn open_link(&mut self, key: EndpointKey, lane: Lane, is_bulk: bool) -> Option<LinkKey> {
         let address = &self.connections[key].peer.contact.port(lane.receiver)?.bytes;
         let port = lane.sender.into();
         let connected = self.ports.make_link(port, |plugin| plugin.connect(address));
@@ -108,7 +108,7 @@ impl Engine {
         Some(link)
     }
 
-    pub(super) fn attach(&mut self, key: ConnectionKey, link: LinkKey, remote: Option<u8>) {
+    pub(super) fn attach(&mut self, key: EndpointKey, link: LinkKey, remote: Option<u8>) {
         (self.links[link].connection, self.links[link].remote) = (key, remote);
         let links = &mut self.connections[key].links;
         if !links.contains(&link) {
@@ -134,7 +134,7 @@ impl Engine {
         self.break_link(link, reason);
     }
 
-    pub(super) fn has_ready_link(&self, key: ConnectionKey) -> bool {
+    pub(super) fn has_ready_link(&self, key: EndpointKey) -> bool {
         self.connections[key].links.iter().any(|&link| self.links[link].phase == link::Phase::Ready)
     }
 
@@ -144,7 +144,7 @@ impl Engine {
         link.is_bulk && (!connection.is_loop || link.opened_here == (end == End::Sender))
     }
 
-    pub(in crate::engine) fn link_named(&self, key: ConnectionKey, name: u32, end: End) -> Option<LinkKey> {
+    pub(in crate::engine) fn link_named(&self, key: EndpointKey, name: u32, end: End) -> Option<LinkKey> {
         let connection = self.connections.get(key)?;
         let found = match (name, end) {
             (0, End::Sender) => Some(connection.control),
@@ -159,7 +159,7 @@ impl Engine {
     }
 
     /// A ready link on a lane, with its name. If the lane has none yet, one is started.
-    pub(in crate::engine) fn link_on(&mut self, key: ConnectionKey, lane: Lane, end: End) -> Option<(LinkKey, u32)> {
+    pub(in crate::engine) fn link_on(&mut self, key: EndpointKey, lane: Lane, end: End) -> Option<(LinkKey, u32)> {
         let lane = if end == End::Sender { lane } else { lane.reversed() };
         let connection = self.connections.get(key).filter(|it| matches!(it.phase, Phase::Open | Phase::Closing))?;
         if connection.lane == Some(lane) {
@@ -183,7 +183,7 @@ impl Engine {
     }
 
     /// A bulk link has come up.
-    pub(super) fn on_lane_ready(&mut self, key: ConnectionKey, link: LinkKey) {
+    pub(super) fn on_lane_ready(&mut self, key: EndpointKey, link: LinkKey) {
         let (lane, plans) = (self.links[link].lane(), &mut self.connections[key].plans);
         plans.retries().dropped.retain(|&other| Some(other) != lane);
         if lane.is_some_and(|lane| plans.pardon(lane)) {
@@ -194,7 +194,7 @@ impl Engine {
     }
 
     /// An acceptor drops a link that stays silent, as one does while this side is not polling. Says whether to go on.
-    pub(super) fn forgive_drop(&mut self, key: ConnectionKey, lane: Lane) -> bool {
+    pub(super) fn forgive_drop(&mut self, key: EndpointKey, lane: Lane) -> bool {
         let plans = &mut self.connections[key].plans;
         let is_forgiven = plans.retries().dropped.iter().filter(|&&other| other == lane).count() < RETRIES.into();
         if is_forgiven {

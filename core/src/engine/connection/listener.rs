@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use super::EndpointId;
 use super::attempt::Attempt;
 use crate::address::Contact;
-use crate::engine::requests::State;
 use crate::engine::{Engine, LinkKey, RequestKey, Status, link};
+use crate::request::State;
 use crate::wire::{Introduction, MAX_PRIVATE_DATA, Reject};
 use crate::{Error, Map, Rejection, Result};
 
@@ -91,7 +91,7 @@ impl Engine {
             self.turn_away(knock.link, &Reject::Never("the listener has closed".into()));
         }
         for watcher in listener.watchers {
-            self.finish(watcher, Err(Error::Closed));
+            self.requests.finish(watcher, Err(Error::Closed));
         }
         self.settle();
     }
@@ -113,7 +113,7 @@ impl Engine {
         let to = self.ports[self.links[link].port].plugin.local_address(self.links[link].id).ok();
         listener.knocks.push_back(Knock { link, from, to, peer });
         for watcher in std::mem::take(&mut listener.watchers) {
-            self.finish(watcher, Ok(()));
+            self.requests.finish(watcher, Ok(()));
         }
         Ok(())
     }
@@ -125,17 +125,17 @@ impl Engine {
     }
 
     /// A request that ends once the listener has a connection request.
-    pub fn await_knock(&mut self, id: u64) -> RequestKey {
+    pub fn await_knock(&mut self, id: u64) -> crate::request::Started {
         match self.listeners.all.get_mut(&id) {
             Some(listener) if listener.knocks.is_empty() => {
-                let request = self.requests.add(State::Detached, Status::default());
-                listener.watchers.retain(|&watcher| self.requests.all.get(watcher).is_some());
+                let request = self.requests.start(State::Detached, 0).key();
+                listener.watchers.retain(|&watcher| !self.requests.is_done(watcher));
                 listener.watchers.push(request);
-                request
+                self.started(request)
             }
             listener => {
                 let result = listener.map(drop).ok_or(Error::Closed);
-                self.ended(Status::default(), result)
+                crate::request::Started::Pending(self.requests.ended(Status::default(), result))
             }
         }
     }

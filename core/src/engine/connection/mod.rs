@@ -56,37 +56,12 @@ use smallvec::SmallVec;
 
 use super::operations::{Order, Question, Stream};
 use super::transfer::Announced;
-use super::{ConnectionKey, Engine, LinkKey, RequestKey};
+use super::{EndpointKey, Engine, LinkKey, RequestKey};
 use crate::address::Contact;
 use crate::planner::{Lane, Side};
 use crate::{Error, Map, Result};
 
-/// Names an endpoint without borrowing its worker. See [`Worker::endpoint`](crate::Worker::endpoint).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct EndpointId {
-    pub(crate) connection: ConnectionKey,
-    /// Changes when the user closes the endpoint.
-    handle: u64,
-    /// What a receive from this peer names: the peer's worker and the channel, so that its messages outlive the connection.
-    pub(crate) origin: u64,
-}
-
-/// Plain words, for a caller in another language to hold. Words that never were an id name a closed endpoint.
-#[doc(hidden)]
-impl From<[u64; 3]> for EndpointId {
-    #[inline]
-    fn from([connection, handle, origin]: [u64; 3]) -> EndpointId {
-        EndpointId { connection: super::key_of(connection), handle, origin }
-    }
-}
-
-#[doc(hidden)]
-impl From<EndpointId> for [u64; 3] {
-    #[inline]
-    fn from(id: EndpointId) -> [u64; 3] {
-        [super::id_of(id.connection), id.handle, id.origin]
-    }
-}
+use crate::key::EndpointId;
 
 /// All that a small send needs.
 #[derive(Default)]
@@ -198,14 +173,14 @@ impl Connection {
 
 impl Engine {
     /// One that comes through a listener has no channel.
-    fn add_connection(&mut self, contact: Contact, channel: Option<u32>, attempt: Attempt) -> Result<ConnectionKey> {
+    fn add_connection(&mut self, contact: Contact, channel: Option<u32>, attempt: Attempt) -> Result<EndpointKey> {
         let is_private = channel.is_none();
         let origin = channel.map_or_else(crate::secret, |channel| Ok(contact.origin(channel)))?;
         let (number, allowance) = (self.next_serial(), self.room.admit());
         let is_loop = !is_private && contact.worker == self.contact.worker;
         let key = self.connections.insert_with_key(|key| Connection {
             fast: Fast::default(),
-            id: EndpointId { connection: key, handle: number, origin },
+            id: EndpointId { key, handle: number, origin },
             leads: false,
             phase: Phase::Connecting(Box::new(attempt)),
             credit: Credit::default(),
@@ -248,7 +223,7 @@ impl Engine {
     /// The connection behind an endpoint that the user has not closed.
     #[inline(always)]
     pub(super) fn connection(&mut self, id: EndpointId) -> Result<&mut Connection> {
-        match self.connections.get_mut(id.connection) {
+        match self.connections.get_mut(id.key) {
             Some(connection) if connection.id.handle == id.handle => Ok(connection),
             _ => Err(Error::Closed),
         }
@@ -259,7 +234,7 @@ impl Engine {
     }
 
     /// Forgets a connection that has failed.
-    pub(in crate::engine) fn remove_connection(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn remove_connection(&mut self, key: EndpointKey) {
         let Some(connection) = self.connections.remove(key) else { return };
         self.by_number.remove(&connection.number);
         if self.by_peer.get(&connection.id.origin) == Some(&key) {

@@ -6,7 +6,7 @@ use laneway_plugin_api::{Class, Operation};
 use smallvec::SmallVec;
 
 use super::{EndpointId, Phase};
-use crate::engine::{ConnectionKey, Engine};
+use crate::engine::{EndpointKey, Engine};
 use crate::planner::{Buffer, End, Goal, Lane, Problem, Route, Side, Strike, Struck, Table};
 use crate::{Error, Explanation, Map, Result};
 
@@ -112,7 +112,7 @@ impl Engine {
     /// Poses a table's problem, with a transfer's `own` strikes added to the connection's.
     pub(in crate::engine) fn pose<R>(
         &self,
-        key: ConnectionKey,
+        key: EndpointKey,
         query: Query,
         own: &[Strike],
         solve: impl FnOnce(&Problem, &Arc<Side>) -> R,
@@ -131,7 +131,7 @@ impl Engine {
         solve(&Problem { sender, receiver, control, source, destination, goal, strikes: &strikes, policy, peers }, peer)
     }
 
-    pub(in crate::engine) fn table(&mut self, key: ConnectionKey, query: Query, own: &[Strike]) -> Arc<Table> {
+    pub(in crate::engine) fn table(&mut self, key: EndpointKey, query: Query, own: &[Strike]) -> Arc<Table> {
         let kept = self.connections.get(key).filter(|_| own.is_empty()).map(|it| &it.plans.tables);
         if let Some((_, table)) = kept.into_iter().flatten().find(|(known, _)| *known == query) {
             return table.clone();
@@ -168,7 +168,7 @@ impl Engine {
     #[inline]
     pub(in crate::engine) fn with_route<R>(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         query: &Query,
         length: usize,
         look: impl FnOnce(Option<&Route>) -> R,
@@ -184,11 +184,11 @@ impl Engine {
         look(table.route(length as u64))
     }
 
-    pub(in crate::engine) fn plan_revision(&self, key: ConnectionKey) -> u32 {
+    pub(in crate::engine) fn plan_revision(&self, key: EndpointKey) -> u32 {
         self.connections.get(key).map_or(0, |connection| connection.plans.revision)
     }
 
-    pub(super) fn plan_fast_path(&mut self, key: ConnectionKey) {
+    pub(super) fn plan_fast_path(&mut self, key: EndpointKey) {
         let table = self.table(key, (Goal::Send, Buffer::HOST, Buffer::HOST), &[]);
         let by_frames =
             |route: &Option<_>| matches!(route, Some(Route { eager: true, operation: Operation::FRAMES, .. }));
@@ -210,8 +210,8 @@ impl Engine {
 
     pub fn explain(&mut self, id: EndpointId, from: Class, to: Class) -> Result<Explanation> {
         let query = self.planned(id, from, to)?;
-        let mut explanation = self.pose(id.connection, query, &[], |problem, _| problem.explain());
-        for rejection in self.unusable_lanes(id.connection) {
+        let mut explanation = self.pose(id.key, query, &[], |problem, _| problem.explain());
+        for rejection in self.unusable_lanes(id.key) {
             if !explanation.rejected.contains(&rejection) {
                 explanation.rejected.push(rejection);
             }
@@ -221,8 +221,8 @@ impl Engine {
 
     pub fn route(&mut self, id: EndpointId, from: Class, to: Class, size: u64) -> Result<String> {
         let query = self.planned(id, from, to)?;
-        let table = self.table(id.connection, query, &[]);
-        self.pose(id.connection, query, &[], |problem, _| {
+        let table = self.table(id.key, query, &[]);
+        self.pose(id.key, query, &[], |problem, _| {
             table.route(size).map(|route| problem.route_name(route)).ok_or_else(|| problem.no_route(size))
         })
     }

@@ -6,10 +6,10 @@ use super::{Connection, EndpointId, Phase, cost_of};
 use crate::Error;
 use crate::engine::link::{Owner, Packet};
 use crate::engine::operations::{Direct, Mapped, Question};
-use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, Engine, RequestKey, Started, Status};
+use crate::engine::{EndpointKey, Engine, RequestKey, Started};
 use crate::memory::Data;
 use crate::planner::{Buffer, Goal, Lane, Route};
+use crate::request::State;
 use crate::wire::{Bytes, Control, Kind};
 
 pub(in crate::engine) struct Message {
@@ -75,34 +75,34 @@ impl Engine {
     #[inline(never)]
     pub(in crate::engine) fn post(&mut self, id: EndpointId, length: usize, operation: Operation) -> Started {
         if let Some(error) = self.endpoint_error(id) {
-            return self.refuse(error);
+            return self.requests.refuse(error);
         }
-        let request = self.requests.add(State::Waiting(id.connection), Status { length, ..Status::default() });
-        self.enqueue(id.connection, request, operation);
-        self.run_queue(id.connection, true);
+        let request = self.requests.start(State::Queued(id.key), length).key();
+        self.enqueue(id.key, request, operation);
+        self.run_queue(id.key, true);
         self.settle();
-        Started::from(request)
+        self.started(request)
     }
 
     /// Posts a message, which need not queue if nothing is before it.
     #[inline]
     pub(in crate::engine) fn post_message(&mut self, id: EndpointId, message: Message) -> Started {
-        let (key, length) = (id.connection, message.data.length);
+        let (key, length) = (id.key, message.data.length);
         if self.connections.get(key).is_some_and(|connection| connection.fast.below > 0 && connection.id == id)
             && !message.data.has_unknown_class()
             && let Some(way) = self.choose_way(key, &message)
         {
-            let request = self.requests.add(State::Detached, Status { length, ..Status::default() });
+            let request = self.requests.start(State::Detached, length).key();
             self.send_message(key, request, message, way, true);
             if !self.unsent.is_empty() {
                 self.settle();
             }
-            return Started::from(request);
+            return self.started(request);
         }
         self.post(id, length, Operation::Message(message))
     }
 
-    pub(in crate::engine) fn enqueue(&mut self, key: ConnectionKey, request: RequestKey, operation: Operation) {
+    pub(in crate::engine) fn enqueue(&mut self, key: EndpointKey, request: RequestKey, operation: Operation) {
         let connection = &mut self.connections[key];
         connection.order.fences_waiting += usize::from(matches!(operation, Operation::Fence));
         connection.waiting.push_back((request, operation));
@@ -114,7 +114,7 @@ impl Engine {
     }
 
     /// Starts a connection's operations in order, until one has to wait.
-    pub(in crate::engine) fn run_queue(&mut self, key: ConnectionKey, is_posting: bool) {
+    pub(in crate::engine) fn run_queue(&mut self, key: EndpointKey, is_posting: bool) {
         if !self.connections.get(key).is_some_and(|connection| matches!(connection.phase, Phase::Open)) {
             return self.send_early(key);
         }
@@ -142,7 +142,7 @@ impl Engine {
     /// Starts an operation, or hands it back if it has to wait.
     pub(in crate::engine) fn start(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         mut operation: Operation,
         may_hold: bool,
@@ -165,13 +165,13 @@ impl Engine {
             Operation::Fence if !self.pass_fence(key) => return Some(operation),
             Operation::Fence => {}
             Operation::Flush => self.start_barrier(key, Some(request)),
-            Operation::Connected => self.finish(request, Ok(())),
+            Operation::Connected => self.requests.finish(request, Ok(())),
         }
         None
     }
 
     /// Looks a message up in the threshold table. `None` means that it has to wait, for credit or for the window.
-    pub(in crate::engine) fn choose_way(&mut self, key: ConnectionKey, message: &Message) -> Option<Way> {
+    pub(in crate::engine) fn choose_way(&mut self, key: EndpointKey, message: &Message) -> Option<Way> {
         let source = self.classes.buffer(&message.data);
         // Until the receiver knows better, its buffer is taken to be like the sender's.
         let destination = Buffer::of(message.destination.unwrap_or(source.class));
@@ -200,7 +200,7 @@ impl Engine {
     #[inline]
     pub(in crate::engine) fn send_message(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         message: Message,
         way: Way,
@@ -222,14 +222,7 @@ impl Engine {
         self.announce(key, request, &message, lane, may_hold);
     }
 
-    fn send_eagerly(
-        &mut self,
-        key: ConnectionKey,
-        request: RequestKey,
-        message: Message,
-        as_bulk: bool,
-        may_hold: bool,
-    ) {
+    fn send_eagerly(&mut self, key: EndpointKey, request: RequestKey, message: Message, as_bulk: bool, may_hold: bool) {
         let (length, cost) = (message.data.length, cost_of(message.header.len() + message.data.length));
         let (kind, is_to_host) = (message.kind, message.destination.is_none_or(|class| class.is_host()));
         let control = self.connections[key].control;
@@ -244,7 +237,7 @@ impl Engine {
         };
         let mut packet = match packet {
             Ok(packet) => packet.bulk_if(as_bulk),
-            Err(error) => return self.finish(request, Err(error)),
+            Err(error) => return self.requests.finish(request, Err(error)),
         };
         let connection = &mut self.connections[key];
         connection.sent.messages += 1;
@@ -260,7 +253,7 @@ impl Engine {
     }
 
     /// A queued operation was cancelled. Its entry is dropped later, with others.
-    pub(in crate::engine) fn forget_cancelled(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn forget_cancelled(&mut self, key: EndpointKey) {
         let Some(connection) = self.connections.get_mut(key) else { return };
         connection.cancelled += 1;
         if connection.cancelled * 2 > connection.waiting.len() {
@@ -273,14 +266,14 @@ impl Engine {
         self.wake_link(self.connections[key].control);
     }
 
-    pub(super) fn fail_queue(&mut self, key: ConnectionKey, error: &Error) {
+    pub(super) fn fail_queue(&mut self, key: EndpointKey, error: &Error) {
         let connection = &mut self.connections[key];
         (connection.cancelled, connection.order.fences_waiting, connection.fast.below) = (0, 0, 0);
         let early = connection.early.as_mut().and_then(|early| early.leaving.take());
         for request in
             early.into_iter().chain(std::mem::take(&mut connection.waiting).into_iter().map(|(request, _)| request))
         {
-            self.finish(request, Err(error.clone()));
+            self.requests.finish(request, Err(error.clone()));
         }
     }
 }

@@ -3,7 +3,7 @@
 use laneway_plugin_api::{DeviceFlags, Operation};
 
 use crate::clock::{MILLISECOND, Time};
-use crate::engine::{ConnectionKey, Engine, LinkKey, link};
+use crate::engine::{EndpointKey, Engine, LinkKey, link};
 use crate::planner::Lane;
 
 /// How long a candidate has to itself before the next one starts.
@@ -20,7 +20,7 @@ pub(super) enum Verdict {
 }
 
 impl Engine {
-    pub(super) fn race(&mut self, key: ConnectionKey, now: Time) -> Verdict {
+    pub(super) fn race(&mut self, key: EndpointKey, now: Time) -> Verdict {
         let has_answer = self.has_ready_link(key);
         let Some(attempt) = self.attempt(key) else { return Verdict::Wait(None) };
         let (dialed, mut next_start) = (attempt.dialed, attempt.next_start);
@@ -89,7 +89,7 @@ impl Engine {
     }
 
     /// The lanes that are not struck out, cheapest first.
-    pub(super) fn candidates(&self, key: ConnectionKey) -> Vec<Lane> {
+    pub(super) fn candidates(&self, key: EndpointKey) -> Vec<Lane> {
         let cost = |lane: &Lane| {
             let frames = self.ports[lane.sender.into()].model.on_host(Operation::FRAMES);
             frames.map_or((f64::MAX, 0.0), |it| {

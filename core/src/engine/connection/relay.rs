@@ -3,7 +3,7 @@
 use laneway_plugin_api::DeviceFlags;
 
 use crate::engine::link::{self, Link};
-use crate::engine::{ConnectionKey, Engine, LinkKey};
+use crate::engine::{EndpointKey, Engine, LinkKey};
 use crate::error::printable;
 use crate::planner::Lane;
 use crate::wire::{Control, Setup, SetupStep, Violation};
@@ -28,7 +28,7 @@ impl Engine {
     }
 
     /// A link that may have had set-up messages on it is lost. Those that this side was setting up have to start again.
-    pub(super) fn give_up_setups(&mut self, key: ConnectionKey) {
+    pub(super) fn give_up_setups(&mut self, key: EndpointKey) {
         const REASON: &str = "a message that set it up may be lost";
         for link in self.connections[key].links.clone() {
             let it = &self.links[link];
@@ -40,14 +40,14 @@ impl Engine {
         }
     }
 
-    fn relay(&mut self, key: ConnectionKey, setup: Setup) -> bool {
+    fn relay(&mut self, key: EndpointKey, setup: Setup) -> bool {
         let Some(connection) = self.connections.get(key) else { return true };
         let mut carriers = [connection.control].into_iter().chain(connection.links.iter().copied());
         let carrier = carriers.find(|&link| self.links.get(link).is_some_and(|link| link.phase == link::Phase::Ready));
         carrier.map(|carrier| self.tell_on(carrier, &Control::Setup(setup))).is_some()
     }
 
-    pub(super) fn on_setup(&mut self, key: ConnectionKey, setup: Setup) -> Result<(), Violation> {
+    pub(super) fn on_setup(&mut self, key: EndpointKey, setup: Setup) -> Result<(), Violation> {
         let Setup { name, lane, from_opener, step } = setup;
         let (lane, port): (Lane, usize) = (lane.reversed(), lane.receiver.into());
         if !self.is_lane(key, lane) || !self.ports[port].model.has(DeviceFlags::RELAYED) {
@@ -85,7 +85,7 @@ impl Engine {
 }
 
 impl Link {
-    fn setup(&self, step: SetupStep) -> Option<(ConnectionKey, Setup)> {
+    fn setup(&self, step: SetupStep) -> Option<(EndpointKey, Setup)> {
         Some((self.connection, Setup { name: self.name, lane: self.lane()?, from_opener: self.opened_here, step }))
     }
 }

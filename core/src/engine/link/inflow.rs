@@ -7,7 +7,7 @@ use super::Phase;
 use crate::Error;
 use crate::engine::operations::{Arrival, Goal};
 use crate::engine::ports::{Called, Purpose};
-use crate::engine::{CallKey, ConnectionKey, Engine, FetchPieceKey, LinkKey};
+use crate::engine::{CallKey, EndpointKey, Engine, FetchPieceKey, LinkKey};
 use crate::memory::{Data, copy};
 use crate::wire::{self, Bytes, Header, Kind, Violation};
 
@@ -63,7 +63,7 @@ pub(in crate::engine) unsafe fn append(bytes: &mut Bytes, data: Span) {
 impl Engine {
     /// The connection whose messages arrive on this link, unless that is within a packet.
     #[inline(always)]
-    pub(in crate::engine) fn between_messages(&self, key: LinkKey) -> Option<ConnectionKey> {
+    pub(in crate::engine) fn between_messages(&self, key: LinkKey) -> Option<EndpointKey> {
         self.links
             .get(key)
             .filter(|link| link.is_inbound && matches!(link.inflow, Inflow::Idle))
@@ -215,7 +215,7 @@ impl Engine {
             Target::Void => {}
             Target::Direct(arrival, goal) => {
                 self.acknowledge(&arrival);
-                self.reach(arrival.source.connection, goal, landing.length, Ok(()));
+                self.reach(arrival.source.key, goal, landing.length, Ok(()));
             }
             Target::Held(mut arrival, mut bytes) => {
                 // SAFETY: the payload has filled the room after the header.
@@ -231,7 +231,7 @@ impl Engine {
     pub(super) fn abandon_inflow(&mut self, inflow: Inflow, error: &Error) {
         let Inflow::Payload(landing) = inflow else { return };
         match landing.target {
-            Target::Direct(arrival, goal) => self.reach(arrival.source.connection, goal, 0, Err(error.clone())),
+            Target::Direct(arrival, goal) => self.reach(arrival.source.key, goal, 0, Err(error.clone())),
             Target::Held(arrival, _) => self.room.release(arrival.charge),
             // The transfer asks for the piece again.
             Target::Void | Target::Piece(_) => {}
@@ -265,7 +265,7 @@ impl Engine {
             other => return landing.target = other,
         };
         let so_far = (landing.sink, landing.offset, landing.landed);
-        let connection = arrival.source.connection;
+        let connection = arrival.source.key;
         let (bytes, sink) = self.hold(&mut arrival);
         if let Inflow::Payload(landing) = &mut self.links[key].inflow {
             // SAFETY: the old sink is still the request's, and the new one has room for the whole payload.

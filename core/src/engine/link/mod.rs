@@ -14,11 +14,11 @@ pub(super) use outflow::{Owner, Packet};
 use slotmap::Key;
 
 use super::connection::Proving;
-use super::progress::Timer;
-use super::{ConnectionKey, Engine, LinkKey};
+use super::{EndpointKey, Engine, LinkKey};
 use crate::Error;
 use crate::clock::{self, Time};
 use crate::error::printable;
+use crate::event::Timer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -45,7 +45,7 @@ pub(super) struct Link {
     pub port: usize,
     pub id: LinkId,
     pub phase: Phase,
-    pub connection: ConnectionKey,
+    pub connection: EndpointKey,
     /// It is the link on which its connection's messages arrive.
     pub is_inbound: bool,
     pub opened_here: bool,
@@ -66,7 +66,6 @@ pub(super) struct Link {
     reason: Option<Box<str>>,
     /// The error of the connection that it was parted from.
     pub parting: Option<Error>,
-    timer: Option<Time>,
 
     inflow: Inflow,
     queue: VecDeque<Packet>,
@@ -103,7 +102,7 @@ impl Engine {
             port,
             id,
             phase: Phase::Opening,
-            connection: ConnectionKey::null(),
+            connection: EndpointKey::null(),
             is_inbound: false,
             opened_here,
             remote: None,
@@ -115,7 +114,6 @@ impl Engine {
             proving: None,
             reason: None,
             parting: None,
-            timer: None,
             inflow: Inflow::Idle,
             queue: VecDeque::with_capacity(1),
             answers: 0,
@@ -166,10 +164,7 @@ impl Engine {
     }
 
     pub(super) fn set_link_timer(&mut self, key: LinkKey, time: Option<Time>) {
-        if let Some(old) = std::mem::replace(&mut self.links[key].timer, time) {
-            self.timers.remove(&(old, Timer::Link(key)));
-        }
-        self.timers.extend(time.map(|time| (time, Timer::Link(key))));
+        self.events.set_timer(Timer::Link(key), time);
     }
 
     pub(super) fn link_is_silent(&mut self, key: LinkKey) {
@@ -240,7 +235,7 @@ impl Engine {
     }
 
     /// The error for what was on a link when it ended.
-    pub(super) fn loss_of(&self, connection: ConnectionKey, key: LinkKey, reason: &str) -> Error {
+    pub(super) fn loss_of(&self, connection: EndpointKey, key: LinkKey, reason: &str) -> Error {
         let model = &self.ports[self.links[key].port].model;
         match self.connections.get(connection) {
             Some(connection) => connection

@@ -152,7 +152,7 @@ impl Engine {
         for packet in link.queue.range_mut(before..) {
             link.answers += u32::from(!std::mem::replace(&mut packet.is_answer, true));
         }
-        if link.answers as usize > MOST_ANSWERS + PER_REQUEST * self.requests.all.peak() {
+        if link.answers as usize > MOST_ANSWERS + PER_REQUEST * self.requests.peak() {
             return Err(Violation("it goes on asking, and does not read the answers"));
         }
         Ok(())
@@ -189,7 +189,7 @@ impl Engine {
 
     /// Writes all that can be written. Every call that may have queued something ends with this.
     pub(in crate::engine) fn settle(&mut self) {
-        while let Some(key) = self.unsent.pop() {
+        while let Some(key) = (self.dispatch_events(), self.unsent.pop()).1 {
             let Some(link) = self.links.get_mut(key) else { continue };
             link.is_unsent = false;
             let connection = link.connection;
@@ -348,8 +348,8 @@ impl Engine {
         match owner {
             Owner::Nobody | Owner::Want(_) => {}
             Owner::Close(request, link) if result.is_ok() => self.confirm_delivery(link, request),
-            Owner::Close(request, _) => self.finish(request, result),
-            Owner::Request(request) => self.finish(request, result),
+            Owner::Close(request, _) => self.requests.finish(request, result),
+            Owner::Request(request) => self.requests.finish(request, result),
             Owner::Piece(piece) => self.end_send_piece(piece),
         }
     }

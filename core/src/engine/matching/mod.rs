@@ -3,10 +3,7 @@
 //! Traffic that matches in order touches only the front of a queue. Both queues build a hash index only when a search
 //! misses near the front, so that matching an exact tag costs the same among ten entries as among a million.
 
-mod chains;
 mod posted;
-#[cfg(test)]
-mod tests;
 mod unexpected;
 
 pub(super) use posted::{Posted, Receive};
@@ -14,12 +11,7 @@ pub(super) use unexpected::Unexpected;
 
 use crate::wire::Kind;
 
-/// The two sets of tags, which never match each other.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tags {
-    Caller,
-    Library,
-}
+use crate::request::Tags;
 
 impl Tags {
     #[inline(always)]

@@ -1,9 +1,9 @@
 //! Receives that wait for a message.
 
-use slotmap::SecondaryMap;
+use slotmap::{DefaultKey, SlotMap};
 
-use super::chains::Chains;
 use super::{NEAR, Pattern, Selector};
+use crate::collections::Chains;
 use crate::engine::RequestKey;
 use crate::engine::fifo::Fifo;
 use crate::memory::Data;
@@ -23,10 +23,11 @@ pub(in crate::engine) struct Posted {
     /// The newest receives, in order. All in the index are older.
     recent: Fifo<Receive>,
     /// Each with its place in the order of posting.
-    indexed: SecondaryMap<RequestKey, (u64, Receive)>,
-    chains: Chains<Pattern, RequestKey>,
+    indexed: SlotMap<DefaultKey, (u64, Receive)>,
+    keys: crate::Map<RequestKey, DefaultKey>,
+    chains: Chains<Pattern, DefaultKey>,
     /// Those of the index that name a peer.
-    by_origin: Chains<u64, RequestKey>,
+    by_origin: Chains<u64, DefaultKey>,
     /// With how many receives have each.
     forms: Vec<(Form, usize)>,
     next_place: u64,
@@ -89,10 +90,11 @@ impl Posted {
     fn index_recent(&mut self) {
         while let Some(receive) = self.recent.pop() {
             self.next_place += 1;
-            self.indexed.insert(receive.request, (self.next_place, receive));
-            self.chains.push(receive.pattern, receive.request);
+            let key = self.indexed.insert((self.next_place, receive));
+            self.keys.insert(receive.request, key);
+            self.chains.push(receive.pattern, key);
             if receive.pattern.origin != Pattern::ANYONE {
-                self.by_origin.push(receive.pattern.origin, receive.request);
+                self.by_origin.push(receive.pattern.origin, key);
             }
             match self.forms.iter_mut().find(|(form, _)| *form == receive.form()) {
                 Some((_, count)) => *count += 1,
@@ -102,6 +104,7 @@ impl Posted {
     }
 
     fn unindex(&mut self, request: RequestKey) -> Option<Receive> {
+        let request = self.keys.remove(&request)?;
         let (_, receive) = self.indexed.remove(request)?;
         self.chains.remove(receive.pattern, request);
         if receive.pattern.origin != Pattern::ANYONE {
@@ -130,7 +133,7 @@ impl Posted {
             self.index_recent();
         }
         let recent = self.recent.as_slice().iter().filter(|it| it.pattern.origin == origin).map(|it| it.request);
-        let taken: Vec<_> = self.by_origin.iter(&origin).chain(recent).collect();
+        let taken: Vec<_> = self.by_origin.iter(&origin).map(|key| self.indexed[key].1.request).chain(recent).collect();
         taken.iter().for_each(|&request| self.remove(request));
         taken
     }

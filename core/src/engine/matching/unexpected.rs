@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use slotmap::{Key, SlotMap};
 
-use super::chains::{Chains, Pair, Threads};
 use super::{NEAR, Pattern};
+use crate::collections::{Chains, Pair, Threads};
 use crate::engine::{Arrival, UnexpectedKey};
 
 #[derive(Default)]

@@ -42,13 +42,13 @@ impl Engine {
         data: Data,
     ) -> Started {
         if header.len() > MAX_HEADER {
-            return self.refuse(Error::invalid(format_args!(
+            return self.requests.refuse(Error::invalid(format_args!(
                 "a header of {} bytes is longer than the {MAX_HEADER} allowed; send more as payload",
                 header.len()
             )));
         }
         match self.send_joined(id, kind, word, header, data) {
-            Some(posted) => self.own_frame(id.connection, posted, data.length),
+            Some(posted) => self.own_frame(id.key, posted, data.length),
             None => self.post_message(id, Message::new(kind, word, header.into(), data)),
         }
     }
@@ -56,13 +56,7 @@ impl Engine {
     pub(super) fn queue_active(&mut self, arrival: Arrival) {
         let mut boxed = self.boxes.take();
         *boxed = arrival;
-        self.requests.upcalls.push_active(boxed);
-    }
-
-    #[inline(always)]
-    pub fn hand_over_active(&mut self, mut arrival: Box<Arrival>) -> Box<Arrival> {
-        self.uncharge(&mut arrival);
-        arrival
+        self.requests.queue_active(boxed);
     }
 
     #[inline(always)]

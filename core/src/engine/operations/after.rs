@@ -4,9 +4,9 @@
 //! the stream each ask for the real buffer before they would touch it, and stand still until it is released.
 
 use super::{Arrival, Work};
-use crate::engine::requests::State;
-use crate::engine::{Engine, RequestKey, Started, key_of};
+use crate::engine::{Engine, RequestKey, Started};
 use crate::memory::Data;
+use crate::request::State;
 use crate::{Error, Result};
 
 impl Engine {
@@ -18,9 +18,9 @@ impl Engine {
     ) -> Started {
         let started = post(self, data.of_unknown_class());
         if let Started::Pending(id) = started
-            && !self.is_done(key_of(id))
+            && !self.requests.is_done(id.key())
         {
-            self.release_after(key_of(id), work, data);
+            self.release_after(id.key(), work, data);
             self.settle();
         }
         started
@@ -33,10 +33,10 @@ impl Engine {
             Err(error) if self.requests.state(request) == State::Parked => return self.drop_parked(request, error),
             Err(error) => return self.cancel(request, error),
         };
-        self.requests.update(request, |it| it.extra().released = Some(data));
+        self.requests.get(request).inspect(|it| it.data.set(data));
         match self.requests.state(request) {
-            State::Waiting(connection) => self.wake_link(self.connections[connection].control),
-            State::Streaming(connection) => self.pump_stream(connection),
+            State::Queued(connection) => self.wake_link(self.connections[connection].control),
+            State::Reading(connection) => self.pump_stream(connection),
             State::Parked => {
                 if let Some(arrival) = self.parked.remove(&request) {
                     self.requests.set_state(request, State::Detached);
@@ -65,6 +65,6 @@ impl Engine {
             self.acknowledge(&arrival);
             self.decline(arrival, Some(&why));
         }
-        self.finish(request, Err(why));
+        self.requests.finish(request, Err(why));
     }
 }

@@ -3,15 +3,17 @@
 use super::synchronous::ID;
 use crate::engine::connection::cost_of;
 use crate::engine::link::Target;
-use crate::engine::requests::State;
 use crate::engine::transfer::Source;
-use crate::engine::{ConnectionKey, EndpointId, Engine, LinkKey, RequestKey, Status, key_of};
+use crate::engine::{EndpointId, EndpointKey, Engine, LinkKey, RequestKey, Status};
 use crate::memory::{Data, Served};
+use crate::request::State;
 use crate::wire::{Announcement, Bytes, Control, Fault, Header, Kind, Violation};
 use crate::{Error, Result};
 
 /// A message at its receiver.
+#[repr(C)]
 pub(crate) struct Arrival {
+    node: crate::request::Node,
     pub source: EndpointId,
     pub word: u64,
     /// The payload's length.
@@ -25,6 +27,11 @@ pub(crate) struct Arrival {
     pub(in crate::engine) charge: u64,
 }
 
+// SAFETY: its node is in use only while the worker's queue owns it.
+unsafe impl Send for Arrival {}
+// SAFETY: as above.
+unsafe impl Sync for Arrival {}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::engine) enum Body {
     Eager,
@@ -37,7 +44,7 @@ pub(in crate::engine) enum Body {
 impl Arrival {
     #[inline]
     pub(in crate::engine) fn eager(source: EndpointId, kind: Kind, word: u64, length: usize, bytes: Bytes) -> Arrival {
-        Arrival { source, word, length, bytes, header: 0, kind, body: Body::Eager, charge: 0 }
+        Arrival { node: Default::default(), source, word, length, bytes, header: 0, kind, body: Body::Eager, charge: 0 }
     }
 
     #[inline]
@@ -80,7 +87,7 @@ impl Arrival {
     }
 
     pub fn status(&self) -> Status {
-        Status { length: self.length, word: self.word, peer: self.source }
+        Status { length: self.length, word: self.word, source: self.source }
     }
 }
 
@@ -124,7 +131,7 @@ impl Engine {
     pub(in crate::engine) fn on_message(
         &mut self,
         link: LinkKey,
-        key: ConnectionKey,
+        key: EndpointKey,
         header: Header,
         prefix: Bytes,
     ) -> Result<Option<(Target, Data, usize)>, Violation> {
@@ -189,7 +196,7 @@ impl Engine {
                 .0
                 .take(arrival.word, arrival.source.origin, |it| suits(&it.sink))
                 .map(|it| (it.request, it.sink)),
-            Kind::REPLY => self.take_get(arrival, suits).map(|sink| (key_of(arrival.word), sink)),
+            Kind::REPLY => self.take_get(arrival, suits).map(|sink| (RequestKey(arrival.word), sink)),
             Kind::STREAM => return Ok(self.stream_place(arrival)),
             Kind::PUT => return self.put_place(arrival).map(|(sink, goal)| sink.is_plain().then_some((sink, 0, goal))),
             _ => None,
@@ -219,7 +226,7 @@ impl Engine {
                 Err(error) => self.decline(arrival, Some(&error)),
             },
             _ => match self.take_get(&arrival, |_| true) {
-                Some(sink) => self.receive_into(key_of(arrival.word), arrival, sink),
+                Some(sink) => self.receive_into(RequestKey(arrival.word), arrival, sink),
                 None => self.decline(arrival, Some(&Error::Cancelled)),
             },
         }
@@ -227,9 +234,9 @@ impl Engine {
 
     fn aim(&mut self, request: RequestKey, arrival: &Arrival, sink: &Data) -> Goal {
         let word = if arrival.kind == Kind::REPLY { 0 } else { arrival.word };
-        self.requests.update(request, |it| {
-            it.status = Status { length: arrival.length.min(sink.length), word, peer: arrival.source }
-        });
+        let status = Status { length: arrival.length.min(sink.length), word, source: arrival.source };
+        self.requests.get(request).inspect(|it| it.set_status(status));
+        self.requests.get(request).inspect(|it| _ = self.requests.adopt(it.op()));
         Goal::Receive(request, arrival.length)
     }
 
@@ -242,16 +249,16 @@ impl Engine {
     }
 
     /// Receives a message that the user has claimed.
-    pub fn receive_claimed(&mut self, arrival: Arrival, sink: Data) -> RequestKey {
-        let request = self.requests.add(State::Detached, Status::default());
-        self.receive_into(request, arrival, sink);
+    pub fn receive_claimed(&mut self, arrival: Arrival, sink: Data) -> crate::request::Pooled {
+        let request = self.requests.start(State::Detached, 0);
+        self.receive_into(request.key(), arrival, sink);
         self.settle();
         request
     }
 
     /// Moves as much of a payload as fits into `sink`, now or by a transfer.
     fn deliver(&mut self, arrival: Arrival, sink: Data, mut goal: Goal) {
-        let (key, length) = (arrival.source.connection, arrival.length.min(sink.length));
+        let (key, length) = (arrival.source.key, arrival.length.min(sink.length));
         self.acknowledge(&arrival);
         match (arrival.body, arrival.payload()) {
             (Body::Announced(send), _) => self.start_fetch(key, Source::Peer(send), 0, (sink, 0), length, goal),
@@ -271,7 +278,7 @@ impl Engine {
     #[inline]
     pub(in crate::engine) fn acknowledge(&mut self, arrival: &Arrival) {
         if let Body::Synchronous(id) = arrival.body {
-            self.tell_of_matches(arrival.source.connection, &[id]);
+            self.tell_of_matches(arrival.source.key, &[id]);
         }
     }
 
@@ -294,7 +301,7 @@ impl Engine {
 
     /// Drops a message unread. Its sender succeeds, or hears of `error`.
     pub(in crate::engine) fn decline(&mut self, arrival: Arrival, error: Option<&Error>) {
-        let key = arrival.source.connection;
+        let key = arrival.source.key;
         if let Some(connection) = self.connections.get_mut(key) {
             match (arrival.body, error) {
                 (Body::Announced(send), _) if connection.announced.remove(&send).is_some() => {
@@ -319,16 +326,16 @@ impl Engine {
     }
 
     /// `length` bytes are in place, or will never be.
-    pub(in crate::engine) fn reach(&mut self, key: ConnectionKey, goal: Goal, length: usize, result: Result<()>) {
+    pub(in crate::engine) fn reach(&mut self, key: EndpointKey, goal: Goal, length: usize, result: Result<()>) {
         match goal {
             Goal::Receive(request, whole) if result.is_ok() && whole > length => {
-                self.finish(request, Err(Error::Truncated { length: whole, capacity: length }));
+                self.requests.finish(request, Err(Error::Truncated { length: whole, capacity: length }));
             }
             Goal::Receive(request, _) => {
                 if result.is_err() {
-                    self.requests.update(request, |it| it.status.length = 0);
+                    self.requests.get(request).into_iter().for_each(|it| it.length.set(0));
                 }
-                self.finish(request, result);
+                self.requests.finish(request, result);
             }
             Goal::Stream(request) => self.stream_has_moved(key, request, length, result),
             Goal::Segment(send, bytes) => self.segment_has_come(key, send, bytes, length, result),

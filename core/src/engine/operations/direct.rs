@@ -11,9 +11,9 @@ use laneway_plugin_api::{self as plugin, Atomic, Capability, Code, Operation, Pi
 use super::copy_on_host;
 use crate::engine::connection::{Operation as Served, Way};
 use crate::engine::ports::{Called, Purpose};
-use crate::engine::requests::{Internal, State};
-use crate::engine::{AccessKey, ConnectionKey, Engine, Grouped, LinkKey, RequestKey, Status};
+use crate::engine::{AccessKey, EndpointKey, Engine, Grouped, LinkKey, RequestKey};
 use crate::memory::{Adapters, Bounce, Data, Registered, Slot};
+use crate::request::State;
 use crate::wire::AtomicRequest;
 use crate::{Error, Map, Result};
 
@@ -134,7 +134,7 @@ impl Engine {
     /// Starts a put or a get on the control lane, or hands it back for the target to serve.
     pub(super) fn start_direct(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         target: (&Adapters, &[(u64, u64)]),
         mut served: Served,
@@ -150,7 +150,7 @@ impl Engine {
 
     fn prepare_access(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         operation: Operation,
         (adapters, pieces): (&Adapters, &[(u64, u64)]),
@@ -189,7 +189,7 @@ impl Engine {
     /// Starts an atomic on a region whose atomics all go through one adapter, or says that it has to wait for a link.
     pub(super) fn start_adapter_atomic(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         adapters: &Adapters,
         atomic: &AtomicRequest,
@@ -199,7 +199,7 @@ impl Engine {
             Ok(Some(found)) => found,
             Ok(None) => return false,
             Err(error) => {
-                self.finish(request, Err(error));
+                self.requests.finish(request, Err(error));
                 return true;
             }
         };
@@ -210,9 +210,8 @@ impl Engine {
     }
 
     /// Has the open epoch last until the puts so far are visible.
-    pub(super) fn flush_direct(&mut self, key: ConnectionKey) {
-        let request = self.requests.add(State::Detached, Status::default());
-        self.requests.update(request, |it| it.extra().internal = Some(Internal::Plain));
+    pub(super) fn flush_direct(&mut self, key: EndpointKey) {
+        let request = self.requests.start_internal(None);
         self.add_access(
             key,
             Access::new(request, self.connections[key].control, plugin::Key::EMPTY, [Step::Flush].into()),
@@ -222,7 +221,7 @@ impl Engine {
     /// Ends a close once what its link has taken no longer depends on this process, which may then exit. If the link
     /// ends first, there is nobody left to wait for.
     pub(in crate::engine) fn confirm_delivery(&mut self, link: LinkKey, close: RequestKey) {
-        let Some(it) = self.links.get(link) else { return self.finish(close, Ok(())) };
+        let Some(it) = self.links.get(link) else { return self.requests.finish(close, Ok(())) };
         let access = Access { is_close: true, ..Access::new(close, link, plugin::Key::EMPTY, [Step::Flush].into()) };
         if it.is_open() {
             self.run_access(access);
@@ -232,9 +231,9 @@ impl Engine {
         }
     }
 
-    fn add_access(&mut self, connection: ConnectionKey, access: Access) {
+    fn add_access(&mut self, connection: EndpointKey, access: Access) {
         self.note_one_sided(connection, Some(access.request), false);
-        self.requests.set_state(access.request, State::Accessing);
+        self.requests.set_state(access.request, State::Committed);
         self.run_access(access);
     }
 
@@ -315,7 +314,7 @@ impl Engine {
         let Some(access) = self.accesses.all.get_mut(key) else { return };
         access.pending -= 1;
         match result {
-            Ok(old) => self.requests.update(access.request, |it| it.status.word = old),
+            Ok(old) => self.requests.get(access.request).into_iter().for_each(|it| it.word.set(old)),
             Err(cause) if access.fail(&cause) => {
                 let link = access.link;
                 self.link_failed(link, &cause);
@@ -345,7 +344,7 @@ impl Engine {
         let Some(access) = self.accesses.all.remove(key) else { return };
         let Access { request, link, local, is_get, mut result, is_refused, served, is_close, .. } = access;
         if is_close {
-            return self.finish(request, Ok(()));
+            return self.requests.finish(request, Ok(()));
         }
         if let Local::Bounced(data, Some(slot)) = local {
             if is_get {
@@ -375,9 +374,6 @@ impl Engine {
         if let Some(ended) = self.links.get(link).filter(|link| is_refused && !link.is_open()) {
             result = Err(self.loss_of(ended.connection, link, "the link has ended"));
         }
-        if let (false, Err(error)) = (is_get, &result) {
-            self.blame_put(request, error);
-        }
-        self.finish(request, result);
+        if is_get { self.requests.finish(request, result) } else { self.requests.finish_put(request, result) }
     }
 }

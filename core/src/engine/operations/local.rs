@@ -6,9 +6,9 @@ use laneway_plugin_api::{self as plugin, Capability, Class, Operation, Piece, Re
 use slotmap::{Key, SlotMap};
 
 use crate::engine::ports::{Called, Purpose};
-use crate::engine::requests::State;
-use crate::engine::{Engine, JobKey, LinkKey, RequestKey, Started, Status};
+use crate::engine::{Engine, JobKey, LinkKey, RequestKey, Started};
 use crate::memory::Data;
+use crate::request::State;
 use crate::{Error, Result};
 
 /// The caller's work on a device: all so far on a stream, or all before an event.
@@ -82,14 +82,17 @@ impl Engine {
 
     pub fn copy(&mut self, from: Data, to: Data) -> Started {
         if from.length != to.length {
-            return self.refuse(Error::invalid(format_args!("cannot copy {} bytes into {}", from.length, to.length)));
+            return self
+                .requests
+                .refuse(Error::invalid(format_args!("cannot copy {} bytes into {}", from.length, to.length)));
         }
         if from.is_host() && to.is_host() {
-            return super::copy_on_host(&from, &to).map_or_else(|error| self.refuse(error), |()| Started::Done(0));
+            return super::copy_on_host(&from, &to)
+                .map_or_else(|error| self.requests.refuse(error), |()| Started::Done(0));
         }
         let (source, destination) = (self.classes.buffer(&from).class, self.classes.buffer(&to).class);
         if from.is_packed() || to.is_packed() {
-            return self.refuse(Error::invalid("a datatype can be copied only to or from host memory"));
+            return self.requests.refuse(Error::invalid("a datatype can be copied only to or from host memory"));
         }
         let pieces = pair_up(&from, &to);
         let engines = self.engines(from.length, |it| {
@@ -117,7 +120,7 @@ impl Engine {
                 return Started::Done(0);
             }
             let needs = "three aligned, contiguous buffers of the same whole number of elements, on one device";
-            return self.refuse(Error::invalid(format_args!("a reduction needs {needs}")));
+            return self.requests.refuse(Error::invalid(format_args!("a reduction needs {needs}")));
         };
         let work = Reduction { left, right, destination, count: (length / width) as u64, ..work };
         let whole = Piece { source: left | right, destination, length: length as u64, registration: 0 };
@@ -148,11 +151,11 @@ impl Engine {
         if length == 0 && !matches!(task, Task::Wait(..)) {
             return Started::Done(0);
         }
-        let request = self.requests.add(State::Detached, Status { length, ..Status::default() });
+        let request = self.requests.start(State::Detached, length).key();
         let job = self.jobs.all.insert(Job { request, task, engines, is_running: false });
         self.requests.set_state(request, State::Working(job));
         self.run_job(job);
-        Started::from(request)
+        self.started(request)
     }
 
     /// Posts a job's calls until one is pending. An engine that refuses makes way for the next.
@@ -238,7 +241,7 @@ impl Engine {
         let Some(job) = self.jobs.all.remove(key) else { return };
         match job.task {
             Task::Wait(_, Some(data)) => self.end_wait(job.request, result.map(|()| data)),
-            _ => self.finish(job.request, result),
+            _ => self.requests.finish(job.request, result),
         }
     }
 

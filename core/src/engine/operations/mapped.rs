@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Remote;
 use crate::engine::connection::Operation;
-use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started};
+use crate::engine::{EndpointId, EndpointKey, Engine, RequestKey, Started};
 use crate::memory::{Access, Data, Key, RegionMapping, Served};
 use crate::wire::AtomicRequest;
 use crate::{Error, Result};
@@ -62,7 +62,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn open_mapping<'r>(&mut self, id: EndpointId, remote: &'r Remote) -> Option<&'r RegionMapping> {
         let mapping = remote.mapping.as_deref().filter(|mapping| mapping.is_live())?;
-        let connection = self.connections.get(id.connection).filter(|connection| connection.id == id)?;
+        let connection = self.connections.get(id.key).filter(|connection| connection.id == id)?;
         (connection.order.is_unfenced() && !connection.has_failed()).then_some(mapping)
     }
 
@@ -97,15 +97,15 @@ impl Engine {
         };
         let mapped = match Served::mapping(mapping, key, needed, pieces) {
             Ok(remote) => Mapped { remote, mapping: mapping.clone(), action },
-            Err(error) => return self.refuse(error),
+            Err(error) => return self.requests.refuse(error),
         };
         if self.connection(id).is_ok_and(|connection| connection.order.is_unfenced() && !connection.has_failed()) {
-            return self.run_now(id.connection, &mapped).map_or_else(|error| self.refuse(error), Started::Done);
+            return self.run_now(id.key, &mapped).map_or_else(|error| self.requests.refuse(error), Started::Done);
         }
         self.post(id, length, Operation::Mapped(Box::new(mapped)))
     }
 
-    fn run_now(&mut self, key: ConnectionKey, mapped: &Mapped) -> Result<u64> {
+    fn run_now(&mut self, key: EndpointKey, mapped: &Mapped) -> Result<u64> {
         mapped.run().inspect_err(|error| {
             if mapped.is_told_by_flush() && matches!(error, Error::Denied(_)) {
                 self.blame(key, None, error);
@@ -113,8 +113,9 @@ impl Engine {
         })
     }
 
-    pub(in crate::engine) fn run_mapped(&mut self, key: ConnectionKey, request: RequestKey, mapped: &Mapped) {
-        let result = self.run_now(key, mapped).map(|old| self.requests.update(request, |it| it.status.word = old));
-        self.finish(request, result);
+    pub(in crate::engine) fn run_mapped(&mut self, key: EndpointKey, request: RequestKey, mapped: &Mapped) {
+        let result =
+            self.run_now(key, mapped).map(|old| self.requests.get(request).into_iter().for_each(|it| it.word.set(old)));
+        self.requests.finish(request, result);
     }
 }

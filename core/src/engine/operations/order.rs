@@ -6,13 +6,11 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
-use slotmap::Key;
-
 use super::Goal;
 use super::window::MOST_FLUSHES;
 use crate::engine::connection::Operation;
-use crate::engine::requests::{Internal, State};
-use crate::engine::{ConnectionKey, EndpointId, Engine, GroupKey, RequestKey, Started, Status};
+use crate::engine::{EndpointId, EndpointKey, Engine, RequestKey, Started};
+use crate::request::State;
 use crate::wire::{Control, Fault, Violation};
 use crate::{Error, Result};
 
@@ -145,14 +143,14 @@ pub(in crate::engine) struct Group {
     request: RequestKey,
     members: usize,
     /// Each stays its connection's to report until this flush has done so, since the user may cancel it.
-    faults: Vec<(ConnectionKey, Error)>,
+    faults: Vec<(EndpointKey, Error)>,
 }
 
 impl Engine {
     /// Counts a one-sided operation. One that the probe does not vouch for has a `request` to wait for.
     pub(in crate::engine) fn note_one_sided(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: Option<RequestKey>,
         is_ordered: bool,
     ) {
@@ -162,39 +160,28 @@ impl Engine {
             order.unordered = order.issued;
         }
         // One that an adapter has refused keeps the epoch that it had.
-        self.requests.update(request.unwrap_or_default(), |request| {
-            request.extra().epoch.get_or_insert_with(|| (key, order.barriers.enter()));
-        });
+        self.requests.hold_up_flush(request.unwrap_or_default(), key, || order.barriers.enter());
     }
 
-    fn epoch(&mut self, (key, number): (ConnectionKey, u64)) -> Option<&mut Epoch> {
+    fn epoch(&mut self, (key, number): (EndpointKey, u64)) -> Option<&mut Epoch> {
         self.connections.get_mut(key)?.order.barriers.get(number)
     }
 
-    pub(in crate::engine) fn leave_epoch(&mut self, place: (ConnectionKey, u64)) {
+    pub(in crate::engine) fn leave_epoch(&mut self, place: (EndpointKey, u64)) {
         if let Some(epoch) = self.epoch(place) {
             epoch.outstanding -= 1;
             self.end_barriers(place.0);
         }
     }
 
-    /// Nobody may be waiting for a put's request, so the flush that follows it reports its failure too.
-    pub(in crate::engine) fn blame_put(&mut self, request: RequestKey, error: &Error) {
-        let Some(request) = self.requests.all.get_mut(request) else { return };
-        if let Some((key, number)) = request.extra().epoch {
-            request.connection = ConnectionKey::null();
-            self.blame(key, Some(number), error);
-        }
-    }
-
     /// Has the flush that closes this epoch report a failure, or else the next flush.
-    pub(in crate::engine) fn blame(&mut self, key: ConnectionKey, epoch: Option<u64>, error: &Error) {
+    pub(in crate::engine) fn blame(&mut self, key: EndpointKey, epoch: Option<u64>, error: &Error) {
         let Some(order) = self.connections.get_mut(key).map(|connection| &mut connection.order) else { return };
         let epoch = epoch.and_then(|number| order.barriers.get(number));
         epoch.map_or(&mut order.fault, |epoch| &mut epoch.fault).get_or_insert_with(|| error.clone());
     }
 
-    fn needs_flush(&self, key: ConnectionKey) -> bool {
+    fn needs_flush(&self, key: EndpointKey) -> bool {
         let connection = &self.connections[key];
         let order = &connection.order;
         let has_sent = order.probed != connection.sent.messages && !connection.is_closed_here();
@@ -203,7 +190,7 @@ impl Engine {
 
     pub fn flush(&mut self, id: EndpointId) -> Started {
         fence(Ordering::SeqCst);
-        if self.connection(id).is_ok_and(|connection| !connection.has_failed()) && !self.needs_flush(id.connection) {
+        if self.connection(id).is_ok_and(|connection| !connection.has_failed()) && !self.needs_flush(id.key) {
             return Started::Done(0);
         }
         self.post(id, 0, Operation::Flush)
@@ -211,13 +198,14 @@ impl Engine {
 
     pub fn flush_all(&mut self) -> Started {
         fence(Ordering::SeqCst);
-        let request = self.requests.add(State::Detached, Status::default());
-        let group = self.groups.insert(Group { request, members: 1, faults: Vec::new() });
-        let is_member = |&key: &ConnectionKey| self.needs_flush(key) && !self.connections[key].is_given_up();
+        let request = self.requests.start(State::Detached, 0).key();
+        let group = request;
+        self.groups.insert(request, Group { request, members: 1, faults: Vec::new() });
+        let is_member = |&key: &EndpointKey| self.needs_flush(key) && !self.connections[key].is_given_up();
         for key in self.connections.keys().filter(is_member).collect::<Vec<_>>() {
-            let member = self.requests.add(State::Waiting(key), Status::default());
-            self.requests.update(member, |it| it.extra().internal = Some(Internal::Member(group, key)));
-            self.groups[group].members += 1;
+            let member = self.requests.start_internal(Some(crate::event::Interceptor::Flush(key, group)));
+            self.requests.set_state(member, State::Queued(key));
+            self.groups.get_mut(&group).unwrap().members += 1;
             let connection = &mut self.connections[key];
             match connection.end_of_output() {
                 // A peer that has gone counts against one flush, and only if a put or an atomic may be lost.
@@ -225,7 +213,7 @@ impl Engine {
                     let order = &mut connection.order;
                     let result = order.take_fault().or((!order.is_settled()).then_some(error)).map_or(Ok(()), Err);
                     (order.settled, order.probed) = (order.issued, connection.sent.messages);
-                    self.finish(member, result);
+                    self.requests.finish(member, result);
                 }
                 None => {
                     self.enqueue(key, member, Operation::Flush);
@@ -235,29 +223,29 @@ impl Engine {
         }
         self.leave_group(group);
         self.settle();
-        Started::from(request)
+        self.started(request)
     }
 
-    pub(in crate::engine) fn end_member(&mut self, group: GroupKey, key: ConnectionKey, result: Result<()>) {
+    pub(in crate::engine) fn end_member(&mut self, group: RequestKey, key: EndpointKey, result: Result<()>) {
         if let Err(error) = result {
             if let Some(connection) = self.connections.get_mut(key) {
                 connection.order.fault.get_or_insert_with(|| error.clone());
             }
-            self.groups[group].faults.push((key, error));
+            self.groups.get_mut(&group).unwrap().faults.push((key, error));
         }
         self.leave_group(group);
     }
 
-    fn leave_group(&mut self, key: GroupKey) {
-        self.groups[key].members -= 1;
-        if self.groups[key].members == 0
-            && let Some(Group { request, faults, .. }) = self.groups.remove(key)
+    fn leave_group(&mut self, key: RequestKey) {
+        self.groups.get_mut(&key).unwrap().members -= 1;
+        if self.groups[&key].members == 0
+            && let Some(Group { request, faults, .. }) = self.groups.remove(&key)
             && self.requests.state(request) != State::Done
         {
             for (key, error) in &faults {
                 self.connections.get_mut(*key).and_then(|it| it.order.fault.take_if(|fault| fault == error));
             }
-            self.finish(request, faults.into_iter().next().map_or(Ok(()), |(_, error)| Err(error)));
+            self.requests.finish(request, faults.into_iter().next().map_or(Ok(()), |(_, error)| Err(error)));
         }
     }
 
@@ -268,15 +256,15 @@ impl Engine {
             return Err(error);
         }
         if connection.has_queue() || !connection.order.is_settled() {
-            self.enqueue(id.connection, RequestKey::null(), Operation::Fence);
-            self.run_queue(id.connection, false);
+            self.enqueue(id.key, RequestKey::NONE, Operation::Fence);
+            self.run_queue(id.key, false);
             self.settle();
         }
         Ok(())
     }
 
     /// Says whether what follows a fence may start. If all before it went in order, only mapped accesses have to wait.
-    pub(in crate::engine) fn pass_fence(&mut self, key: ConnectionKey) -> bool {
+    pub(in crate::engine) fn pass_fence(&mut self, key: EndpointKey) -> bool {
         let passes = self.settle_up_to(key, self.connections[key].order.unordered);
         if passes {
             fence(Ordering::SeqCst);
@@ -287,12 +275,12 @@ impl Engine {
     }
 
     /// Says whether an access that the target's worker takes no part in would keep the fences before it.
-    pub(in crate::engine) fn may_bypass_target(&mut self, key: ConnectionKey) -> bool {
+    pub(in crate::engine) fn may_bypass_target(&mut self, key: EndpointKey) -> bool {
         self.settle_up_to(key, self.connections[key].order.fenced)
     }
 
     /// Says whether this operation is known to be in place, and makes sure that it will be.
-    fn settle_up_to(&mut self, key: ConnectionKey, operation: u64) -> bool {
+    fn settle_up_to(&mut self, key: EndpointKey, operation: u64) -> bool {
         let order = &self.connections[key].order;
         if operation > order.barriers.closed.back().map_or(order.settled, |(_, barrier)| barrier.covers) {
             self.start_barrier(key, None);
@@ -300,7 +288,7 @@ impl Engine {
         operation <= self.connections[key].order.settled
     }
 
-    pub(in crate::engine) fn start_barrier(&mut self, key: ConnectionKey, request: Option<RequestKey>) {
+    pub(in crate::engine) fn start_barrier(&mut self, key: EndpointKey, request: Option<RequestKey>) {
         fence(Ordering::SeqCst);
         request.inspect(|&request| self.requests.set_state(request, State::Detached));
         if std::mem::take(&mut self.connections[key].order.has_unflushed_puts) {
@@ -313,7 +301,7 @@ impl Engine {
         if is_answered { self.end_barriers(key) } else { self.tell(key, &Control::Flush) }
     }
 
-    pub(in crate::engine) fn on_flushed(&mut self, key: ConnectionKey, fault: Option<Error>) -> Result<(), Violation> {
+    pub(in crate::engine) fn on_flushed(&mut self, key: EndpointKey, fault: Option<Error>) -> Result<(), Violation> {
         let asked = self.connections[key].order.barriers.closed.iter_mut().find(|(_, barrier)| !barrier.is_answered);
         let (epoch, barrier) = asked.ok_or(Violation("a flush was answered that was never asked"))?;
         (epoch.fault, barrier.is_answered) = (epoch.fault.take().or(fault), true);
@@ -321,7 +309,7 @@ impl Engine {
         Ok(())
     }
 
-    fn end_barriers(&mut self, key: ConnectionKey) {
+    fn end_barriers(&mut self, key: EndpointKey) {
         while let Some(connection) = self.connections.get_mut(key).filter(|connection| !connection.has_failed()) {
             let (order, control) = (&mut connection.order, connection.control);
             let Some((Epoch { fault, cost, .. }, Barrier { request, covers, .. })) =
@@ -333,36 +321,36 @@ impl Engine {
             order.unconfirmed -= cost;
             if let Some(request) = request.filter(|&request| self.requests.state(request) != State::Done) {
                 let result = order.take_fault().map_or(Ok(()), Err);
-                self.finish(request, result);
+                self.requests.finish(request, result);
             }
             self.wake_link(control);
         }
     }
 
     /// The user is giving up what these flushes wait for, so its end must not count as their success.
-    pub(in crate::engine) fn give_up_flushes(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn give_up_flushes(&mut self, key: EndpointKey) {
         let barriers = self.connections[key].order.barriers.closed.iter_mut();
         for request in barriers.filter_map(|(_, barrier)| barrier.request.take()).collect::<Vec<_>>() {
-            self.finish(request, Err(Error::Closed));
+            self.requests.finish(request, Err(Error::Closed));
         }
     }
 
-    pub(in crate::engine) fn fail_barriers(&mut self, key: ConnectionKey, error: &Error) {
+    pub(in crate::engine) fn fail_barriers(&mut self, key: EndpointKey, error: &Error) {
         let Order { barriers, unconfirmed, .. } = &mut self.connections[key].order;
         *unconfirmed = 0;
         // Requests that end later find their epochs gone.
         let after = Epochs { first: barriers.enter() + 1, ..Epochs::default() };
         let Epochs { closed, open, .. } = std::mem::replace(barriers, after);
         for (epoch, barrier) in closed {
-            match barrier.request.filter(|&request| !self.is_done(request)) {
-                Some(request) => self.finish(request, Err(error.clone())),
+            match barrier.request.filter(|&request| !self.requests.is_done(request)) {
+                Some(request) => self.requests.finish(request, Err(error.clone())),
                 None => epoch.fault.iter().for_each(|fault| self.blame(key, None, fault)),
             }
         }
         open.fault.iter().for_each(|fault| self.blame(key, None, fault));
     }
 
-    pub(in crate::engine) fn on_flush(&mut self, key: ConnectionKey) -> Result<(), Violation> {
+    pub(in crate::engine) fn on_flush(&mut self, key: EndpointKey) -> Result<(), Violation> {
         let probes = self.connections[key].order.probes();
         if probes.closed.len() >= MOST_FLUSHES {
             return Err(Violation("too many flushes are under way at once"));
@@ -373,20 +361,20 @@ impl Engine {
     }
 
     /// An eager put is still to be copied into place, and a probe must not be answered before that.
-    pub(super) fn delay_flushes(&mut self, key: ConnectionKey, goal: &mut Goal) {
+    pub(super) fn delay_flushes(&mut self, key: EndpointKey, goal: &mut Goal) {
         if let (Goal::Region { probe, .. }, Some(connection)) = (goal, self.connections.get_mut(key)) {
             *probe = Some(connection.order.probes().enter());
         }
     }
 
-    pub(super) fn resume_flushes(&mut self, key: ConnectionKey, probe: u64) {
+    pub(super) fn resume_flushes(&mut self, key: EndpointKey, probe: u64) {
         if let Some(epoch) = self.connections[key].order.probes().get(probe) {
             epoch.outstanding -= 1;
         }
         self.answer_probes(key);
     }
 
-    fn answer_probes(&mut self, key: ConnectionKey) {
+    fn answer_probes(&mut self, key: EndpointKey) {
         while let Some((Epoch { fault, .. }, ())) = self.connections[key].order.probes().pop(|()| true) {
             self.tell(key, &Control::Flushed(fault.as_ref().map(Fault::from)));
         }

@@ -2,9 +2,9 @@
 
 use super::Arrival;
 use crate::engine::link::{Owner, Packet};
-use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, Engine, RequestKey, Status, id_of, key_of};
+use crate::engine::{EndpointKey, Engine, RequestKey};
 use crate::memory::Data;
+use crate::request::State;
 use crate::wire::{self, Control, Kind};
 use crate::{Error, Result};
 
@@ -20,15 +20,15 @@ impl Engine {
     /// Sends a get or an atomic to its target.
     pub(in crate::engine) fn ask(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         mut control: Control,
         question: Option<Question>,
         may_hold: bool,
     ) {
         match &mut control {
-            Control::Get { id, .. } => *id = id_of(request),
-            Control::Atomic { id, .. } => *id = question.is_some().then(|| id_of(request)),
+            Control::Get { id, .. } => *id = request.0,
+            Control::Atomic { id, .. } => *id = question.is_some().then(|| request.0),
             _ => {}
         }
         let mut packet = Packet::new(Kind::CONTROL, 0, wire::encode(&control));
@@ -41,7 +41,7 @@ impl Engine {
         match question {
             Some(question) => {
                 connection.questions.insert(request, question);
-                self.requests.set_state(request, State::Asking(key));
+                self.requests.set_state(request, State::Unanswered(key));
             }
             None => {
                 packet.owner = Owner::Request(request);
@@ -53,35 +53,32 @@ impl Engine {
 
     /// The buffer of the get that a reply is for, if it is still wanted and `suits`.
     pub(super) fn take_get(&mut self, reply: &Arrival, suits: impl FnOnce(&Data) -> bool) -> Option<Data> {
-        let (questions, request) =
-            (&mut self.connections.get_mut(reply.source.connection)?.questions, key_of(reply.word));
+        let (questions, request) = (&mut self.connections.get_mut(reply.source.key)?.questions, RequestKey(reply.word));
         let &Question::Get(sink) = questions.get(&request)? else { return None };
         suits(&sink).then(|| questions.remove(&request)).map(|_| sink)
     }
 
-    pub(in crate::engine) fn on_answer(&mut self, key: ConnectionKey, request: RequestKey, result: Result<u64>) {
+    pub(in crate::engine) fn on_answer(&mut self, key: EndpointKey, request: RequestKey, result: Result<u64>) {
         let result = match (self.connections[key].questions.remove(&request), result) {
             (None, _) => return,
             (Some(Question::Get(_)), Ok(_)) => Err(Error::failed("the peer answered a get with no data")),
             (Some(Question::Match), Ok(_)) => Ok(()),
-            (_, result) => {
-                result.map(|old| self.requests.update(request, |it| it.status = Status { word: old, ..it.status }))
-            }
+            (_, result) => result.map(|old| self.requests.get(request).into_iter().for_each(|it| it.word.set(old))),
         };
-        self.finish(request, result);
+        self.requests.finish(request, result);
     }
 
-    pub(in crate::engine) fn cancel_question(&mut self, key: ConnectionKey, request: RequestKey, why: Error) {
+    pub(in crate::engine) fn cancel_question(&mut self, key: EndpointKey, request: RequestKey, why: Error) {
         let question = self.connections.get_mut(key).and_then(|connection| connection.questions.remove(&request));
-        self.finish(
+        self.requests.finish(
             request,
             Err(if matches!(question, Some(Question::Atomic | Question::Match)) { Error::Abandoned } else { why }),
         );
     }
 
-    pub(in crate::engine) fn fail_questions(&mut self, key: ConnectionKey, error: &Error) {
+    pub(in crate::engine) fn fail_questions(&mut self, key: EndpointKey, error: &Error) {
         for request in std::mem::take(&mut self.connections[key].questions).into_keys() {
-            self.finish(request, Err(error.clone()));
+            self.requests.finish(request, Err(error.clone()));
         }
     }
 }

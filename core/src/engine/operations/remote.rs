@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Question;
 use super::mapped::Action;
 use crate::engine::connection::{Message, Operation};
-use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started};
+use crate::engine::{EndpointId, EndpointKey, Engine, RequestKey, Started};
 use crate::memory::{Access, Adapters, Data, Key, RegionMapping, copy_mapped};
 use crate::wire::{self, AtomicRequest, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
 use crate::{Error, Result};
@@ -91,7 +91,7 @@ impl Engine {
         notify: Option<u64>,
     ) -> Started {
         if let Err(error) = check(&remote.key, Access::WRITE, pieces, data.length) {
-            return self.refuse(error);
+            return self.requests.refuse(error);
         }
         // Once the data is stored, the put must be past cancelling, so its notification has to leave at once.
         let is_clear = self.connection(id).is_ok_and(|connection| connection.fast.below > 0);
@@ -120,7 +120,7 @@ impl Engine {
     #[inline(never)]
     pub fn get_list(&mut self, id: EndpointId, remote: &Remote, pieces: &[(u64, u64)], sink: Data) -> Started {
         if let Err(error) = check(&remote.key, Access::READ, pieces, sink.length) {
-            return self.refuse(error);
+            return self.requests.refuse(error);
         }
         if let Some(mapping) = remote.mapping.as_ref().filter(|_| sink.is_host()) {
             return self.access_mapped(id, (mapping, &remote.key), pieces, Action::Get(sink));
@@ -148,7 +148,7 @@ impl Engine {
     fn post_atomic(&mut self, id: EndpointId, remote: &Remote, request: AtomicRequest, fetches: bool) -> Started {
         let Remote { key, mapping } = remote;
         if let Err(error) = key.check_word(request.offset, request.width) {
-            return self.refuse(error);
+            return self.requests.refuse(error);
         }
         if let Some(adapters) = key.atomic_adapters() {
             return self.post(id, 0, Operation::Direct(Box::new(Direct::Atomic(adapters.clone(), request))));
@@ -164,7 +164,7 @@ impl Engine {
     /// Starts an access whose turn has come, or hands it back if it has to wait.
     pub(in crate::engine) fn run_direct(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         direct: Box<Direct>,
         may_hold: bool,

@@ -9,11 +9,12 @@ use laneway_plugin_api::abi::Event;
 use super::Arrival;
 use super::synchronous::ID;
 use crate::engine::connection::{Room, cost_of};
-use crate::engine::matching::{Posted, Queues, Receive, Tags, Unexpected};
+use crate::engine::matching::{Posted, Queues, Receive, Unexpected};
 use crate::engine::progress::BATCH;
-use crate::engine::requests::Requests;
-use crate::engine::{ConnectionKey, EndpointId, Engine, Status};
+use crate::engine::{EndpointId, EndpointKey, Engine, Status};
 use crate::memory::{Spares, copy};
+use crate::request::Requests;
+use crate::request::Tags;
 use crate::wire::{Bytes, Header, Kind};
 
 /// A whole message in a frame. It exists only while that is readable.
@@ -29,6 +30,13 @@ impl Frame {
     #[inline(always)]
     fn payload(self) -> Span {
         Span { address: self.data.address.wrapping_add(self.prefix), length: self.data.length - self.prefix }
+    }
+}
+
+impl Requests {
+    #[inline(always)]
+    pub fn finish_plainly(&self, key: crate::key::RequestKey, fill: impl FnOnce() -> Status) -> bool {
+        self.get(key).map(|slot| (slot.set_status(fill()), self.complete(slot.op()))).is_some()
     }
 }
 
@@ -76,7 +84,7 @@ fn hold(arrival: &mut Arrival, spares: &mut Spares, room: &mut Room, Frame { dat
 
 /// Gives a message to the oldest receive, if that matches and a copy is all that it takes.
 #[inline(always)]
-fn match_in_turn(posted: &mut Posted, requests: &mut Requests, peer: &EndpointId, frame: Frame) -> bool {
+fn match_in_turn(posted: &mut Posted, requests: &Requests, peer: &EndpointId, frame: Frame) -> bool {
     let Some(receive) = posted.first_if_matching(frame.word, peer.origin) else { return false };
     let payload = frame.payload();
     if receive.sink.length < payload.length {
@@ -90,15 +98,15 @@ fn match_in_turn(posted: &mut Posted, requests: &mut Requests, peer: &EndpointId
             posted.drop_first();
             // SAFETY: the buffer is long enough and still the request's, and a frame is readable.
             unsafe { copy(payload.address, sink, payload.length) };
-            Status { length: payload.length, word: frame.word, peer: *peer }
+            Status { length: payload.length, word: frame.word, source: *peer }
         },
     )
 }
 
 /// The same for any receive.
-fn match_out_of_turn(posted: &mut Posted, requests: &mut Requests, peer: EndpointId, frame: Frame) -> bool {
+fn match_out_of_turn(posted: &mut Posted, requests: &Requests, peer: EndpointId, frame: Frame) -> bool {
     let payload = frame.payload();
-    let status = Status { length: payload.length, word: frame.word, peer };
+    let status = Status { length: payload.length, word: frame.word, source: peer };
     let ends = |it: &Receive| {
         it.sink.is_plain() && it.sink.length >= payload.length && requests.finish_plainly(it.request, || status)
     };
@@ -145,7 +153,7 @@ impl Engine {
 
     /// Tagged messages that match the receives in the order of their posting.
     #[inline(always)]
-    unsafe fn expected_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
+    unsafe fn expected_run(&mut self, key: EndpointKey, events: &[Event]) -> usize {
         let Engine { connections, matching: [Queues { posted, .. }, _], requests, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         // SAFETY: the caller vouches for the data.
@@ -164,7 +172,7 @@ impl Engine {
 
     /// Tagged messages that match in any order, or not yet.
     #[inline(never)]
-    unsafe fn tagged_run(&mut self, key: ConnectionKey, (kind, prefix): (Kind, usize), events: &[Event]) -> usize {
+    unsafe fn tagged_run(&mut self, key: EndpointKey, (kind, prefix): (Kind, usize), events: &[Event]) -> usize {
         let Engine { connections, matching, requests, spares, room, .. } = self;
         let Queues { posted, unexpected } = &mut matching[Tags::of(kind) as usize];
         let Some(connection) = connections.get_mut(key) else { return 0 };
@@ -190,7 +198,7 @@ impl Engine {
 
     /// Synchronous messages that match in turn. Their sender hears of them all at once.
     #[inline(never)]
-    unsafe fn synchronous_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
+    unsafe fn synchronous_run(&mut self, key: EndpointKey, events: &[Event]) -> usize {
         let Engine { connections, matching: [Queues { posted, .. }, _], requests, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         let mut ids = [[0; ID]; BATCH];
@@ -208,7 +216,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    unsafe fn stream_run(&mut self, key: ConnectionKey, events: &[Event]) -> usize {
+    unsafe fn stream_run(&mut self, key: EndpointKey, events: &[Event]) -> usize {
         let Engine { connections, requests, spares, room, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         let (peer, credit, stream) = (connection.id, connection.allowance.left(), &mut connection.stream);
@@ -230,7 +238,7 @@ impl Engine {
 
     /// Active messages whose headers have one length.
     #[inline(never)]
-    unsafe fn active_run(&mut self, key: ConnectionKey, header: usize, events: &[Event]) -> usize {
+    unsafe fn active_run(&mut self, key: EndpointKey, header: usize, events: &[Event]) -> usize {
         let Engine { connections, boxes, requests, spares, room, .. } = self;
         let Some(connection) = connections.get_mut(key) else { return 0 };
         // SAFETY: the caller vouches for the data.
@@ -244,7 +252,7 @@ impl Engine {
                     let mut arrival = boxes.take();
                     arrival.refill(connection.id, frame.word, header, frame.payload().length);
                     hold(&mut arrival, spares, room, frame);
-                    requests.upcalls.push_active(arrival);
+                    requests.queue_active(arrival);
                     true
                 },
             )
@@ -254,7 +262,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn end_run(&mut self, key: ConnectionKey, (count, _): Taken, grant_is_due: bool) -> usize {
+    fn end_run(&mut self, key: EndpointKey, (count, _): Taken, grant_is_due: bool) -> usize {
         if grant_is_due {
             self.grant(key);
         }

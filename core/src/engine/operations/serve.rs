@@ -3,14 +3,13 @@
 use super::window::cost_of_pieces;
 use super::{Arrival, Goal};
 use crate::engine::connection::{Message, Way, cost_of};
-use crate::engine::requests::{Internal, State};
-use crate::engine::{ConnectionKey, Engine, Status};
+use crate::engine::{EndpointKey, Engine};
 use crate::memory::{Access, Data, Served};
 use crate::wire::{self, AtomicRequest, Bytes, Control, Fault, Kind, RemoteAccess};
 use crate::{Error, Result};
 
 impl Engine {
-    fn open_region(&mut self, key: ConnectionKey, id: u64, needed: Access, access: &RemoteAccess) -> Result<Served> {
+    fn open_region(&mut self, key: EndpointKey, id: u64, needed: Access, access: &RemoteAccess) -> Result<Served> {
         self.check_window(key)?;
         let region = self.context.0.regions.find(id, access.secret, &mut self.last_region)?;
         let mut served = Served::region(region, needed, &access.pieces)?;
@@ -21,7 +20,7 @@ impl Engine {
     pub(super) fn put_place(&mut self, put: &Arrival) -> Result<(Data, Goal)> {
         let (access, _): (RemoteAccess, _) =
             wire::decode(put.header()).map_err(|violation| Error::failed(violation.0))?;
-        let served = self.open_region(put.source.connection, put.word, Access::WRITE, &access)?;
+        let served = self.open_region(put.source.key, put.word, Access::WRITE, &access)?;
         if served.data.length != put.length {
             return Err(Error::failed("a put's pieces are not as long as its data"));
         }
@@ -42,7 +41,7 @@ impl Engine {
 
     pub(super) fn put_has_landed(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         notify: Option<u64>,
         is_eager: bool,
         probe: Option<u64>,
@@ -65,25 +64,24 @@ impl Engine {
     }
 
     /// A reply does not wait in the connection's queue: a fence there may be waiting for the peer's own reply.
-    pub(in crate::engine) fn serve_get(&mut self, key: ConnectionKey, id: u64, region: u64, access: &RemoteAccess) {
+    pub(in crate::engine) fn serve_get(&mut self, key: EndpointKey, id: u64, region: u64, access: &RemoteAccess) {
         self.connections[key].received.messages += 1;
         let served = match self.open_region(key, region, Access::READ, access) {
             Ok(served) => served,
             Err(error) => return self.tell(key, &Control::Answer { id, result: Err(Fault::from(&error)) }),
         };
         let reply = Message::new(Kind::REPLY, id, Bytes::new(), served.data);
-        let request = self.requests.add(State::Detached, Status::default());
+        let request = self.requests.start_internal(Some(crate::event::Interceptor::Target));
         let cost = cost_of_pieces(access.pieces.len());
         self.begin_serving(key, cost);
-        self.requests
-            .update(request, |it| it.extra().internal = Some(Internal::Reply { served, connection: key, cost }));
+        self.replies.insert(request, (served, key, cost));
         let way = self.choose_way(key, &reply).unwrap_or(Way::Announced(None));
         self.send_message(key, request, reply, way, false);
     }
 
     pub(in crate::engine) fn serve_atomic(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         id: Option<u64>,
         region: u64,
         secret: u64,

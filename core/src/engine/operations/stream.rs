@@ -7,10 +7,10 @@ use laneway_plugin_api::Span;
 use super::{Arrival, Body, Goal};
 use crate::engine::connection::{Connection, Room, cost_of};
 use crate::engine::link::append;
-use crate::engine::requests::{Requests, State};
 use crate::engine::transfer::Source;
-use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started, Status};
+use crate::engine::{EndpointId, EndpointKey, Engine, RequestKey, Started, Status};
 use crate::memory::{Data, Spares, copy};
+use crate::request::{Requests, State};
 use crate::wire::{Bytes, Kind};
 use crate::{Error, Result};
 
@@ -112,7 +112,7 @@ impl Stream {
     /// # Safety
     /// `data` must be readable.
     #[inline(always)]
-    pub(super) unsafe fn take_whole(&mut self, requests: &mut Requests, peer: EndpointId, data: Span) -> bool {
+    pub(super) unsafe fn take_whole(&mut self, requests: &Requests, peer: EndpointId, data: Span) -> bool {
         // An empty receive behind this one would have to end with it.
         let has_empty = self.receives.get(1).is_some_and(|next| next.sink.length == 0);
         let Some(receive) = self.place_for(data.length).filter(|_| data.length > 0 && !has_empty) else { return false };
@@ -120,7 +120,7 @@ impl Stream {
         let (at, length) = (receive.filled, receive.filled + data.length);
         if length < receive.sink.length && receive.wants_all {
             receive.filled = length;
-        } else if requests.finish_plainly(receive.request, || Status { length, word: 0, peer }) {
+        } else if requests.finish_plainly(receive.request, || Status { length, word: 0, source: peer }) {
             self.receives.pop_front();
         } else {
             return false;
@@ -144,22 +144,23 @@ impl Engine {
             |it| it.stream.read_at_once(&sink),
         ) {
             if is_used_up {
-                self.drop_segment(id.connection);
+                self.drop_segment(id.key);
             }
             return Started::Done(0);
         }
-        let request = self.requests.add(State::Streaming(id.connection), Status { peer: id, ..Status::default() });
+        let request = self.requests.start(State::Reading(id.key), 0).key();
+        self.requests.get(request).inspect(|it| it.source.set(id));
         match self.connection(id) {
             Ok(connection) => {
                 connection.stream.receives.push_back(Receive { request, sink, filled: 0, wants_all });
                 if !connection.stream.segments.is_empty() || sink.length == 0 || connection.end_of_input().is_some() {
-                    self.pump_stream(id.connection);
+                    self.pump_stream(id.key);
                     self.settle();
                 }
             }
-            Err(error) => self.finish(request, Err(error)),
+            Err(error) => self.requests.finish(request, Err(error)),
         }
-        request.into()
+        self.started(request)
     }
 
     pub fn readable(&mut self, id: EndpointId) -> usize {
@@ -170,14 +171,14 @@ impl Engine {
     }
 
     pub(super) fn stream_place(&mut self, arrival: &Arrival) -> Option<(Data, usize, Goal)> {
-        let stream = &mut self.connections[arrival.source.connection].stream;
+        let stream = &mut self.connections[arrival.source.key].stream;
         let place = stream.place_for(arrival.length).map(|it| (it.sink, it.filled, Goal::Stream(it.request)))?;
         stream.moving = Some(Moving::FromLink);
         Some(place)
     }
 
     pub(super) fn append_to_stream(&mut self, mut arrival: Arrival) {
-        let key = arrival.source.connection;
+        let key = arrival.source.key;
         arrival.word = arrival.length as u64;
         match self.connections.get_mut(key) {
             // Its writer's own close may be waiting for it.
@@ -189,7 +190,7 @@ impl Engine {
     }
 
     /// Moves bytes from segments to receives, and ends the receives that can end.
-    pub(in crate::engine) fn pump_stream(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn pump_stream(&mut self, key: EndpointKey) {
         let set_pumping = |engine: &mut Engine, is_pumping| {
             engine.connections.get_mut(key).map(|it| std::mem::replace(&mut it.stream.is_pumping, is_pumping))
         };
@@ -202,7 +203,7 @@ impl Engine {
         }
     }
 
-    fn serve_stream_receives(&mut self, key: ConnectionKey) {
+    fn serve_stream_receives(&mut self, key: EndpointKey) {
         while let Some(connection) = self.connections.get_mut(key) {
             let end = connection.end_of_input();
             let has_failed = connection.has_failed();
@@ -255,7 +256,7 @@ impl Engine {
         let is_away =
             |it: &mut Connection| it.stream.segments.front().is_some_and(Arrival::is_announced) && !it.has_failed();
         if self.connection(id).is_ok_and(is_away) {
-            self.prefetch(id.connection, true);
+            self.prefetch(id.key, true);
             self.settle();
         }
         self.connection(id).is_ok_and(|it| it.stream.is_prefetching && it.stream.examined == 0)
@@ -263,7 +264,7 @@ impl Engine {
 
     /// Starts to fetch the next announced segment that no read waits for, so that its write can end. Unless it is
     /// `forced`, it has to fit under the cap. Says whether it started.
-    fn prefetch(&mut self, key: ConnectionKey, forced: bool) -> bool {
+    fn prefetch(&mut self, key: EndpointKey, forced: bool) -> bool {
         let Some(Connection { stream, .. }) = self.connections.get_mut(key).filter(|it| !it.has_failed()) else {
             return false;
         };
@@ -293,7 +294,7 @@ impl Engine {
 
     pub(super) fn segment_has_come(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         send: u64,
         mut bytes: Vec<u8>,
         length: usize,
@@ -324,7 +325,7 @@ impl Engine {
         self.pump_stream(key);
     }
 
-    fn advance_stream(&mut self, key: ConnectionKey, length: usize, moved: Moving) {
+    fn advance_stream(&mut self, key: EndpointKey, length: usize, moved: Moving) {
         let stream = &mut self.connections[key].stream;
         stream.receives[0].filled += length;
         if moved == Moving::FromSegment {
@@ -335,7 +336,7 @@ impl Engine {
         }
     }
 
-    fn drop_segment(&mut self, key: ConnectionKey) {
+    fn drop_segment(&mut self, key: EndpointKey) {
         let stream = &mut self.connections[key].stream;
         (stream.consumed, stream.examined) = (0, stream.examined.saturating_sub(1));
         if let Some(segment) = stream.segments.pop_front() {
@@ -343,16 +344,16 @@ impl Engine {
         }
     }
 
-    fn end_stream_receive(&mut self, key: ConnectionKey, result: Result<()>) {
+    fn end_stream_receive(&mut self, key: EndpointKey, result: Result<()>) {
         if let Some(receive) = self.connections[key].stream.receives.pop_front() {
-            self.requests.update(receive.request, |it| it.status.length = receive.filled);
-            self.finish(receive.request, result);
+            self.requests.get(receive.request).into_iter().for_each(|it| it.length.set(receive.filled));
+            self.requests.finish(receive.request, result);
         }
     }
 
     pub(super) fn stream_has_moved(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         length: usize,
         result: Result<()>,
@@ -360,12 +361,12 @@ impl Engine {
         let stream = self.connections.get_mut(key).map(|connection| &mut connection.stream);
         let Some(stream) = stream.filter(|stream| stream.receives.front().is_some_and(|it| it.request == request))
         else {
-            return self.finish(request, Err(Error::Closed));
+            return self.requests.finish(request, Err(Error::Closed));
         };
         let Some(moved) = stream.moving.take() else { return };
         let was_announced = moved == Moving::FromSegment && stream.segments[0].is_announced();
         let is_untouched = stream.consumed == 0;
-        self.requests.set_state(request, State::Streaming(key));
+        self.requests.set_state(request, State::Reading(key));
         match result {
             Ok(()) => self.advance_stream(key, length, moved),
             // A send that was cancelled before any of it was received leaves no gap.
@@ -381,17 +382,17 @@ impl Engine {
         self.pump_stream(key);
     }
 
-    pub(in crate::engine) fn cancel_stream_receive(&mut self, key: ConnectionKey, request: RequestKey, why: Error) {
+    pub(in crate::engine) fn cancel_stream_receive(&mut self, key: EndpointKey, request: RequestKey, why: Error) {
         let receives = self.connections.get_mut(key).map(|connection| &mut connection.stream.receives);
         if let Some(receive) = receives.and_then(|all| all.remove(all.iter().position(|it| it.request == request)?)) {
-            self.requests.update(request, |it| it.status.length = receive.filled);
+            self.requests.get(request).into_iter().for_each(|it| it.length.set(receive.filled));
         }
-        self.finish(request, Err(why));
+        self.requests.finish(request, Err(why));
         self.pump_stream(key);
     }
 
     /// The user has closed the endpoint, so nothing will read its stream.
-    pub(in crate::engine) fn discard_stream(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn discard_stream(&mut self, key: EndpointKey) {
         let Stream { mut segments, receives, moving, examined, is_prefetching, failure, .. } =
             std::mem::take(&mut self.connections[key].stream);
         if (is_prefetching || failure.is_some())

@@ -4,9 +4,9 @@
 use super::Question;
 use crate::engine::connection::{Message, Operation};
 use crate::engine::link::Packet;
-use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Started, Status};
+use crate::engine::{EndpointId, EndpointKey, Engine, RequestKey, Started};
 use crate::memory::Data;
+use crate::request::State;
 use crate::wire::{Bytes, Kind};
 use crate::{Error, Result};
 
@@ -15,15 +15,14 @@ pub(in crate::engine) const ID: usize = size_of::<u64>();
 
 impl Engine {
     pub fn send_synchronous(&mut self, id: EndpointId, tag: u64, data: Data) -> Started {
-        let request =
-            self.requests.add(State::Asking(id.connection), Status { length: data.length, ..Status::default() });
-        if let Some(posted) = self.send_joined(id, Kind::SYNCHRONOUS, tag, &request.word().to_le_bytes(), data) {
+        let request = self.requests.start(State::Unanswered(id.key), data.length).key();
+        if let Some(posted) = self.send_joined(id, Kind::SYNCHRONOUS, tag, &request.0.to_le_bytes(), data) {
             // The lane has its own copy, so only the match is waited for.
-            self.disown_frame(id.connection, posted);
-            self.connections[id.connection].questions.insert(request, Question::Match);
-            return request.into();
+            self.disown_frame(id.key, posted);
+            self.connections[id.key].questions.insert(request, Question::Match);
+            return self.started(request);
         }
-        self.collect(request);
+        self.requests.find(request).map(|slot| self.requests.collect(slot));
         let message = Message::new(Kind::SYNCHRONOUS, tag, Bytes::from_slice(&[0; ID]), data);
         self.post(id, data.length, Operation::Message(message))
     }
@@ -31,41 +30,41 @@ impl Engine {
     /// The packet of an eager one that had to queue. It has a copy of the payload, so the request can end at any time.
     pub(in crate::engine) fn ask_for_match(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         request: RequestKey,
         message: &Message,
     ) -> Result<Packet> {
-        let id = Bytes::from_slice(&request.word().to_le_bytes());
+        let id = Bytes::from_slice(&request.0.to_le_bytes());
         let packet = Packet::new(Kind::SYNCHRONOUS, message.word, id).carrying_copy(message.data)?;
         self.connections[key].questions.insert(request, Question::Match);
-        self.requests.set_state(request, State::Asking(key));
+        self.requests.set_state(request, State::Unanswered(key));
         Ok(packet)
     }
 
-    pub(super) fn tell_of_matches(&mut self, key: ConnectionKey, ids: &[[u8; ID]]) {
+    pub(super) fn tell_of_matches(&mut self, key: EndpointKey, ids: &[[u8; ID]]) {
         if !ids.is_empty() {
             self.send_prefix(key, Kind::MATCHED, 0, ids.as_flattened().into(), false);
         }
     }
 
-    pub(in crate::engine) fn on_matched(&mut self, key: ConnectionKey, ids: &[u8]) {
+    pub(in crate::engine) fn on_matched(&mut self, key: EndpointKey, ids: &[u8]) {
         for &id in ids.as_chunks::<ID>().0 {
-            let request = RequestKey::of(u64::from_le_bytes(id));
+            let request = RequestKey(u64::from_le_bytes(id));
             match self.connections.get_mut(key).and_then(|connection| connection.questions.remove(&request)) {
-                Some(Question::Match) => self.finish(request, Ok(())),
-                Some(_) => {
-                    self.finish(request, Err(Error::failed("the peer answered a get or an atomic with a match")))
-                }
+                Some(Question::Match) => self.requests.finish(request, Ok(())),
+                Some(_) => self
+                    .requests
+                    .finish(request, Err(Error::failed("the peer answered a get or an atomic with a match"))),
                 None => {}
             }
         }
     }
 
     /// The peer will match nothing more.
-    pub(in crate::engine) fn fail_matches(&mut self, key: ConnectionKey, error: &Error) {
+    pub(in crate::engine) fn fail_matches(&mut self, key: EndpointKey, error: &Error) {
         let unmatched = self.connections[key].questions.extract_if(|_, question| matches!(question, Question::Match));
         for (request, _) in unmatched.collect::<Vec<_>>() {
-            self.finish(request, Err(error.clone()));
+            self.requests.finish(request, Err(error.clone()));
         }
     }
 }

@@ -3,10 +3,11 @@
 use super::{Arrival, Body};
 use crate::Error;
 use crate::engine::connection::Message;
-use crate::engine::matching::{Pattern, Posted, Queues, Receive, Tags, Unexpected};
-use crate::engine::requests::State;
-use crate::engine::{ConnectionKey, EndpointId, Engine, RequestKey, Selector, Started, Status};
+use crate::engine::matching::{Pattern, Posted, Queues, Receive, Unexpected};
+use crate::engine::{EndpointId, EndpointKey, Engine, Selector, Started, Status};
 use crate::memory::{Data, copy};
+use crate::request::State;
+use crate::request::{Pooled, Tags};
 use crate::wire::{Bytes, Kind};
 
 impl Pattern {
@@ -68,7 +69,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn receive(&mut self, tags: Tags, selector: Selector, from: Option<EndpointId>, sink: Data) -> RequestKey {
+    pub fn receive(&mut self, tags: Tags, selector: Selector, from: Option<EndpointId>, sink: Data) -> Pooled {
         let pattern = Pattern::of(selector, from);
         if !self.matching[tags as usize].unexpected.is_empty()
             && let Some(request) = self.receive_unexpected(tags, pattern, sink.rebuilt())
@@ -76,22 +77,23 @@ impl Engine {
             return request;
         }
         if let Some(Err(error)) = from.map(|id| self.expect_from(id)) {
-            return self.ended(Status::default(), Err(error));
+            return self.requests.ended(Status::default(), Err(error));
         }
-        let request = self.requests.add(State::Posted(tags), Status::default());
-        self.matching[tags as usize].posted.push(Receive { pattern, request, sink });
+        let request = self.requests.start(State::Detached, 0);
+        request.set_posted(tags);
+        self.matching[tags as usize].posted.push(Receive { pattern, request: request.key(), sink });
         request
     }
 
     #[inline(never)]
-    fn receive_unexpected(&mut self, tags: Tags, pattern: Pattern, sink: Data) -> Option<RequestKey> {
+    fn receive_unexpected(&mut self, tags: Tags, pattern: Pattern, sink: Data) -> Option<Pooled> {
         let unexpected = &mut self.matching[tags as usize].unexpected;
         if let Some(arrival) = unexpected.first_if_matching(&pattern)
             && let Some(into) = sink.flat().filter(|_| sink.length >= arrival.length)
         {
             // SAFETY: a message with no key is held whole, with no header, and the buffer is long enough.
             unsafe { copy(arrival.bytes.as_ptr(), into, arrival.length) };
-            let request = self.requests.add(State::Done, arrival.status());
+            let request = self.requests.ended(arrival.status(), Ok(()));
             self.room.release(arrival.charge);
             if arrival.is_on_heap() {
                 self.spares.give(std::mem::take(&mut arrival.bytes));
@@ -103,7 +105,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn receive_any_unexpected(&mut self, tags: Tags, pattern: Pattern, sink: Data) -> Option<RequestKey> {
+    fn receive_any_unexpected(&mut self, tags: Tags, pattern: Pattern, sink: Data) -> Option<Pooled> {
         let arrival = self.matching[tags as usize].unexpected.take(&pattern)?;
         Some(self.receive_claimed(arrival, sink))
     }
@@ -122,12 +124,12 @@ impl Engine {
     }
 
     /// Fails the receives that name this connection's peer.
-    pub(in crate::engine) fn fail_receives(&mut self, key: ConnectionKey, error: &Error) {
+    pub(in crate::engine) fn fail_receives(&mut self, key: EndpointKey, error: &Error) {
         let connection = &mut self.connections[key];
         if std::mem::take(&mut connection.was_named) {
             let origin = connection.id.origin;
             for request in self.matching.each_mut().map(|queues| queues.posted.take_from(origin)).concat() {
-                self.finish(request, Err(error.clone()));
+                self.requests.finish(request, Err(error.clone()));
             }
         }
     }
@@ -153,7 +155,7 @@ impl Engine {
         if arrival.kind == Kind::LIBRARY && group.is_ok_and(|group| self.retired_groups.contains(&group)) {
             return self.decline(arrival, Some(&Error::Cancelled));
         }
-        let (connection, body) = (arrival.source.connection, arrival.body);
+        let (connection, body) = (arrival.source.key, arrival.body);
         let key = self.queues(arrival.kind).1.push(arrival);
         if let Body::Announced(send) = body
             && let Some(announced) = self.connections.get_mut(connection).and_then(|it| it.announced.get_mut(&send))

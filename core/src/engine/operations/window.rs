@@ -5,7 +5,7 @@
 
 use super::Question;
 use crate::engine::connection::{Message, Operation, Way, cost_of};
-use crate::engine::{ConnectionKey, Engine};
+use crate::engine::{EndpointKey, Engine};
 use crate::limits::bound;
 use crate::wire::{Control, Kind};
 use crate::{Error, Result};
@@ -47,7 +47,7 @@ impl Message {
 
 impl Engine {
     /// Counts an operation that is about to start, or says that it has to wait.
-    pub(in crate::engine) fn enter_window(&mut self, key: ConnectionKey, cost: u64) -> bool {
+    pub(in crate::engine) fn enter_window(&mut self, key: EndpointKey, cost: u64) -> bool {
         if cost == 0 {
             return true;
         }
@@ -63,7 +63,7 @@ impl Engine {
     }
 
     /// Fails if a peer has far more under way here than its window allows.
-    pub(super) fn check_window(&self, key: ConnectionKey) -> Result<()> {
+    pub(super) fn check_window(&self, key: EndpointKey) -> Result<()> {
         let serving = self.connections.get(key).map_or(0, |connection| connection.order.serving);
         if serving > 2 * WINDOW + self.side.eager_limit {
             return Err(Error::failed("too many accesses are under way at once"));
@@ -72,13 +72,13 @@ impl Engine {
     }
 
     /// The target holds something for a peer's access, until [`Engine::end_serving`].
-    pub(in crate::engine) fn begin_serving(&mut self, key: ConnectionKey, cost: u64) {
+    pub(in crate::engine) fn begin_serving(&mut self, key: EndpointKey, cost: u64) {
         if let Some(connection) = self.connections.get_mut(key) {
             connection.order.serving += cost;
         }
     }
 
-    pub(in crate::engine) fn end_serving(&mut self, key: ConnectionKey, cost: u64) {
+    pub(in crate::engine) fn end_serving(&mut self, key: EndpointKey, cost: u64) {
         if let Some(connection) = self.connections.get_mut(key) {
             connection.order.serving -= cost;
         }

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 
 use crate::Error;
-use crate::engine::{ConnectionKey, Engine, FetchKey, UnexpectedKey};
+use crate::engine::{EndpointKey, Engine, FetchKey, UnexpectedKey};
 use crate::planner::Buffer;
 use crate::wire::{Announcement, Bytes, Kind, Violation};
 
@@ -26,7 +26,7 @@ impl Engine {
     #[inline]
     pub(in crate::engine) fn on_announcement(
         &mut self,
-        key: ConnectionKey,
+        key: EndpointKey,
         kind: Kind,
         &Announcement { send, length, buffer, offer }: &Announcement,
     ) -> Result<(), Violation> {
@@ -49,7 +49,7 @@ impl Engine {
         Ok(())
     }
 
-    pub(in crate::engine) fn on_withdraw(&mut self, key: ConnectionKey, send: u64, error: Error) {
+    pub(in crate::engine) fn on_withdraw(&mut self, key: EndpointKey, send: u64, error: Error) {
         let Some(announced) = self.connections[key].announced.get_mut(&send) else { return };
         let (fetch, unexpected, kind) = (announced.fetch, announced.unexpected, announced.kind);
         announced.withdrawn = Some(Box::new(error.clone()));

@@ -7,10 +7,10 @@ use laneway_plugin_api::Class;
 
 use super::schedule::Schedule;
 use crate::engine::operations::Goal;
-use crate::engine::requests::State;
-use crate::engine::{CallKey, ConnectionKey, Engine, FetchKey, LinkKey};
+use crate::engine::{CallKey, EndpointKey, Engine, FetchKey, LinkKey};
 use crate::memory::Data;
 use crate::planner::Buffer;
+use crate::request::State;
 use crate::wire::{Control, Fault};
 use crate::{Error, Result};
 
@@ -30,7 +30,7 @@ pub(super) enum Receipt {
 }
 
 pub(super) struct Fetch {
-    pub connection: ConnectionKey,
+    pub connection: EndpointKey,
     pub source: Source,
     /// Where in the source's payload, and where in the sink, the wanted bytes begin.
     pub from: usize,
@@ -65,7 +65,7 @@ impl Engine {
     /// Starts moving `length` bytes, from offset `from` of a payload to an offset of a sink.
     pub(in crate::engine) fn start_fetch(
         &mut self,
-        connection: ConnectionKey,
+        connection: EndpointKey,
         source: Source,
         from: usize,
         (sink, at): (Data, usize),
@@ -116,7 +116,7 @@ impl Engine {
     }
 
     /// A connection's fetches from its peer.
-    pub(in crate::engine) fn fetches_of(&self, key: ConnectionKey) -> Vec<FetchKey> {
+    pub(in crate::engine) fn fetches_of(&self, key: EndpointKey) -> Vec<FetchKey> {
         let mut fetches = self.transfers.fetches.of(key);
         fetches.retain(|&fetch| matches!(self.transfers.fetches[fetch].source, Source::Peer(_)));
         fetches

@@ -9,13 +9,13 @@ use super::refusal::Refusal;
 use super::staged::Staged;
 use crate::engine::link::Target;
 use crate::engine::ports::{Called, Purpose};
-use crate::engine::{ConnectionKey, Engine, FetchPieceKey, LinkKey, id_of, key_of};
+use crate::engine::{EndpointKey, Engine, FetchPieceKey, LinkKey, id_of, key_of};
 use crate::memory::Data;
 use crate::wire::{Control, Header, Locator, Violation};
 
 impl Engine {
     /// A piece of this connection that waits to hear from its sender.
-    pub(super) fn wanted_piece(&mut self, connection: ConnectionKey, key: FetchPieceKey) -> Option<&mut FetchPiece> {
+    pub(super) fn wanted_piece(&mut self, connection: EndpointKey, key: FetchPieceKey) -> Option<&mut FetchPiece> {
         let (fetches, piece) = (&self.transfers.fetches, self.transfers.fetch_pieces.get_mut(key));
         piece.filter(|piece| piece.step == Step::Wanted && fetches[piece.fetch].connection == connection)
     }
@@ -44,19 +44,13 @@ impl Engine {
         Ok((Target::Piece(key), sink, offset))
     }
 
-    pub(in crate::engine) fn on_pushed(&mut self, connection: ConnectionKey, key: FetchPieceKey) {
+    pub(in crate::engine) fn on_pushed(&mut self, connection: EndpointKey, key: FetchPieceKey) {
         if self.wanted_piece(connection, key).is_some_and(|piece| piece.hops.operation == Operation::PUT) {
             self.piece_has_crossed(key);
         }
     }
 
-    pub(in crate::engine) fn on_ready(
-        &mut self,
-        connection: ConnectionKey,
-        send: u64,
-        key: FetchPieceKey,
-        at: &Locator,
-    ) {
+    pub(in crate::engine) fn on_ready(&mut self, connection: EndpointKey, send: u64, key: FetchPieceKey, at: &Locator) {
         match self.wanted_piece(connection, key) {
             Some(piece) if matches!(piece.hops.operation, Operation::GET | Operation::OFFER | Operation::MAP) => {
                 (piece.remote, piece.step) = (Some(at.clone()), Step::Pull);

@@ -40,7 +40,7 @@ use send_piece::SendPiece;
 use staged::Staged;
 
 use super::ports::Purpose;
-use super::{ConnectionKey, Engine, FetchKey, FetchPieceKey, Grouped, LinkKey, SendKey, SendPieceKey, id_of};
+use super::{EndpointKey, Engine, FetchKey, FetchPieceKey, Grouped, LinkKey, SendKey, SendPieceKey, id_of};
 use crate::Error;
 use crate::memory::Staging;
 use crate::wire::Control;
@@ -57,13 +57,13 @@ enum Stalled {
 }
 
 pub(super) struct Transfers {
-    sends: Grouped<ConnectionKey, SendKey, Send>,
+    sends: Grouped<EndpointKey, SendKey, Send>,
     send_pieces: Grouped<LinkKey, SendPieceKey, SendPiece>,
-    fetches: Grouped<ConnectionKey, FetchKey, Fetch>,
+    fetches: Grouped<EndpointKey, FetchKey, Fetch>,
     fetch_pieces: Grouped<LinkKey, FetchPieceKey, FetchPiece>,
     stalled: VecDeque<Stalled>,
     /// Sends whose offers were fetched in this step of progress. Their senders are told together, at its end.
-    receipts: Vec<(ConnectionKey, u64)>,
+    receipts: Vec<(EndpointKey, u64)>,
     staging: Staging,
 }
 
@@ -124,7 +124,7 @@ impl Engine {
     }
 
     /// A link has ended with these `calls` pending, and is quiet. What was on it can be let go, and asked for again.
-    pub(super) fn transfers_lose_link(&mut self, link: LinkKey, connection: ConnectionKey, calls: Vec<Purpose>) {
+    pub(super) fn transfers_lose_link(&mut self, link: LinkKey, connection: EndpointKey, calls: Vec<Purpose>) {
         self.send_pieces_lose_link(link);
         let mut fetches = self.fetch_pieces_lose_link(link);
         for call in calls {
@@ -142,7 +142,7 @@ impl Engine {
     }
 
     /// Fails every transfer of a connection. Each ends once its buffer is quiet.
-    pub(super) fn end_transfers(&mut self, key: ConnectionKey, error: &Error) {
+    pub(super) fn end_transfers(&mut self, key: EndpointKey, error: &Error) {
         self.withdraw_sends(key, error);
         for fetch in self.fetches_of(key) {
             self.abort_fetch(fetch, error.clone());

@@ -4,7 +4,7 @@ use laneway_plugin_api::{self as plugin, Code};
 
 use super::fetch_piece::Step;
 use super::hops::Hops;
-use crate::engine::{ConnectionKey, Engine, FetchPieceKey, LinkKey, SendPieceKey};
+use crate::engine::{EndpointKey, Engine, FetchPieceKey, LinkKey, SendPieceKey};
 use crate::error::printable;
 use crate::planner::End;
 use crate::wire::{Control, Scope};
@@ -61,7 +61,7 @@ impl Refusal {
 
 impl Engine {
     /// A refusal of one buffer is the receiver's to remember.
-    pub(super) fn heed_at_sender(&mut self, connection: ConnectionKey, link: LinkKey, hops: &Hops, refusal: &Refusal) {
+    pub(super) fn heed_at_sender(&mut self, connection: EndpointKey, link: LinkKey, hops: &Hops, refusal: &Refusal) {
         match (refusal.scope, hops.culprit(End::Sender, refusal.staging)) {
             (Scope::Classes, Some(hop)) => self.strike_hop(connection, End::Sender, hop, &refusal.reason),
             (Scope::Lane, _) if !refusal.link_is_down => self.break_link(link, &refusal.reason),
@@ -81,7 +81,7 @@ impl Engine {
 
     pub(in crate::engine) fn on_refuse(
         &mut self,
-        connection: ConnectionKey,
+        connection: EndpointKey,
         key: FetchPieceKey,
         staging: bool,
         scope: Scope,

@@ -13,7 +13,7 @@ use super::fetch::{Fetch, Receipt, Source};
 use super::hops::Hops;
 use super::staged::Staged;
 use crate::engine::connection::Query;
-use crate::engine::{ConnectionKey, Engine, FetchKey, FetchPieceKey, LinkKey, id_of};
+use crate::engine::{EndpointKey, Engine, FetchKey, FetchPieceKey, LinkKey, id_of};
 use crate::planner::{End, Goal, Hop, Lane, Problem, Route, Strike, Struck, Table};
 use crate::{Error, Result};
 
@@ -77,7 +77,7 @@ struct Track {
 
 impl Engine {
     /// A connection's lanes have changed.
-    pub(in crate::engine) fn reschedule_fetches(&mut self, key: ConnectionKey) {
+    pub(in crate::engine) fn reschedule_fetches(&mut self, key: EndpointKey) {
         self.fetches_of(key).into_iter().for_each(|fetch| self.schedule(fetch));
     }
 

@@ -4,15 +4,15 @@ use laneway_plugin_api::{Class, Key};
 use smallvec::SmallVec;
 
 use crate::engine::connection::Message;
-use crate::engine::requests::State;
-use crate::engine::{CallKey, ConnectionKey, Engine, LinkKey, RequestKey, SendKey, SendPieceKey, id_of};
+use crate::engine::{CallKey, EndpointKey, Engine, LinkKey, RequestKey, SendKey, SendPieceKey, id_of};
 use crate::memory::Data;
 use crate::planner::Lane;
+use crate::request::State;
 use crate::wire::{Announcement, Control, Fault, Kind};
 use crate::{Error, Result};
 
 pub(super) struct Send {
-    pub connection: ConnectionKey,
+    pub connection: EndpointKey,
     request: RequestKey,
     pub data: Data,
     pub class: Class,
@@ -32,7 +32,7 @@ impl Engine {
     /// Starts a send. With a `lane`, the payload is put on offer there if it can be.
     pub(in crate::engine) fn announce(
         &mut self,
-        connection: ConnectionKey,
+        connection: EndpointKey,
         request: RequestKey,
         message: &Message,
         lane: Option<Lane>,
@@ -64,11 +64,11 @@ impl Engine {
             });
     }
 
-    pub(super) fn live_send(&mut self, key: ConnectionKey, send: SendKey) -> Option<&mut Send> {
+    pub(super) fn live_send(&mut self, key: EndpointKey, send: SendKey) -> Option<&mut Send> {
         self.transfers.sends.get_mut(send).filter(|send| send.connection == key)
     }
 
-    pub(in crate::engine) fn on_finish(&mut self, key: ConnectionKey, send_key: SendKey, fault: Option<Fault>) {
+    pub(in crate::engine) fn on_finish(&mut self, key: EndpointKey, send_key: SendKey, fault: Option<Fault>) {
         let Some(send) = self.live_send(key, send_key) else { return };
         // A send that was received whole has succeeded, even if it was cancelled meanwhile.
         send.outcome = fault.map_or(Some(Ok(())), |fault| send.outcome.take().or(Some(Err(fault.into()))));
@@ -80,13 +80,13 @@ impl Engine {
     /// The receiver may answer a send that it has taken before the plugin here reports the buffer free.
     fn expect_end(&mut self, key: SendKey) {
         if let Some(send) = self.transfers.sends.get(key) {
-            self.reserve_upcall(send.request);
+            self.requests.reserve_upcall(send.request);
         }
     }
 
     /// The receiver has fetched an early offer. That ends by itself. This gives the end its place among the peer's
     /// messages, and tells the outcome if the offer's link ends first.
-    pub(in crate::engine) fn on_fetched(&mut self, key: ConnectionKey, send_key: SendKey) {
+    pub(in crate::engine) fn on_fetched(&mut self, key: EndpointKey, send_key: SendKey) {
         match self.live_send(key, send_key) {
             Some(send) if send.early.is_some() && send.pieces.is_empty() => {
                 send.outcome = Some(Ok(()));
@@ -115,14 +115,14 @@ impl Engine {
         self.wind_down(key);
     }
 
-    pub(in crate::engine) fn withdraw_sends(&mut self, key: ConnectionKey, error: &Error) {
+    pub(in crate::engine) fn withdraw_sends(&mut self, key: EndpointKey, error: &Error) {
         for send in self.transfers.sends.of(key) {
             self.withdraw(send, error.clone());
         }
     }
 
     /// Whether all of a connection's transfers are sends of which the receiver has asked for nothing.
-    pub(in crate::engine) fn are_transfers_unmatched(&self, key: ConnectionKey) -> bool {
+    pub(in crate::engine) fn are_transfers_unmatched(&self, key: EndpointKey) -> bool {
         let is_unmatched = |send: &Send| {
             // These need no match, only a peer that polls.
             !matches!(send.kind, Kind::PUT | Kind::STREAM)
@@ -154,9 +154,9 @@ impl Engine {
             connection.transfers -= 1;
         }
         self.transfers.sends.remove(key);
-        if let (true, Err(error @ (Error::Denied(_) | Error::NoRoute(_) | Error::Failed(_)))) = (is_put, &outcome) {
-            self.blame_put(request, error);
+        if let (true, Err(Error::Denied(_) | Error::NoRoute(_) | Error::Failed(_))) = (is_put, &outcome) {
+            return self.requests.finish_put(request, outcome);
         }
-        self.finish(request, outcome);
+        self.requests.finish(request, outcome);
     }
 }

@@ -11,7 +11,7 @@ use super::staged::Staged;
 use crate::Error;
 use crate::engine::link::Owner;
 use crate::engine::ports::{Called, Purpose};
-use crate::engine::{CallKey, ConnectionKey, Engine, LinkKey, SendKey, SendPieceKey, id_of, key_of};
+use crate::engine::{CallKey, EndpointKey, Engine, LinkKey, SendKey, SendPieceKey, id_of, key_of};
 use crate::planner::{End, Side, Stage};
 use crate::wire::{Control, Locator, MAX_PAYLOAD, Scope, Violation, Want};
 
@@ -36,7 +36,7 @@ pub(super) enum Step {
 
 pub(super) struct SendPiece {
     pub send: SendKey,
-    pub connection: ConnectionKey,
+    pub connection: EndpointKey,
     /// What the receiver calls it.
     pub id: u64,
     pub offset: usize,
@@ -75,7 +75,7 @@ impl Send {
 }
 
 impl Engine {
-    pub(in crate::engine) fn on_want(&mut self, connection: ConnectionKey, want: Want) -> Result<(), Violation> {
+    pub(in crate::engine) fn on_want(&mut self, connection: EndpointKey, want: Want) -> Result<(), Violation> {
         let (send_key, id) = (key_of(want.send), want.piece);
         let refuse = |scope, reason: &str| Control::Refuse { piece: id, staging: false, scope, reason: reason.into() };
         let is_open = |send: &&mut Send| send.connection == connection && send.outcome.is_none();
@@ -176,7 +176,7 @@ impl Engine {
     }
 
     /// The receiver no longer reads, or wants, the piece that it calls `id`.
-    pub(in crate::engine) fn on_taken(&mut self, connection: ConnectionKey, send: SendKey, id: u64) {
+    pub(in crate::engine) fn on_taken(&mut self, connection: EndpointKey, send: SendKey, id: u64) {
         let pieces = self.live_send(connection, send).map(|send| send.pieces.clone()).unwrap_or_default();
         match pieces.into_iter().find(|&piece| self.transfers.send_pieces[piece].id == id) {
             Some(key) if self.transfers.send_pieces[key].step == Step::Readable => self.end_send_piece(key),

@@ -155,7 +155,7 @@ impl Run<'_> {
         for (send, op) in
             self.pending().filter(|(_, op)| op.side != it.side && op.received_at.is_some_and(|at| at <= active))
         {
-            let is_polled_for = op.has_token && !self.setup.is_like_ucx;
+            let is_polled_for = op.has_token;
             let is_reported = ends[..earlier_ends].iter().any(|&(number, _)| number == send);
             assert!(is_reported || is_polled_for, "{active} was handled before the end of {send}, which came first");
         }

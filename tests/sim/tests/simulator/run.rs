@@ -62,12 +62,7 @@ impl Run<'_> {
             let (worker, mut messages) = (self.sides[side].worker.clone(), Vec::new());
             let ends = self.ends.clone();
             let handler = |message| messages.push((message, ends.lock().unwrap().len()));
-            has_moved |= match self.setup.is_like_ucx {
-                true => worker.progress_with_reports(handler, |token, outcome| {
-                    ends.lock().unwrap().push((token.get() as usize - 1, ended(outcome)))
-                }),
-                false => worker.progress_with(handler),
-            };
+            has_moved |= worker.progress_with(handler);
             for (message, earlier_ends) in messages {
                 self.receive_active(side, message, earlier_ends);
             }

@@ -9,14 +9,14 @@ use crate::Map;
 
 /// A queue's two ends, or an entry's two neighbours. Null keys stand for none.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Pair<K> {
+pub(crate) struct Pair<K> {
     pub first: K,
     pub last: K,
 }
 
 /// The neighbours of the entries of any number of queues.
 #[derive(Default)]
-pub(super) struct Threads<K: Key>(SecondaryMap<K, Pair<K>>);
+pub(crate) struct Threads<K: Key>(SecondaryMap<K, Pair<K>>);
 
 impl<K: Key> Threads<K> {
     #[inline]
@@ -41,7 +41,7 @@ impl<K: Key> Threads<K> {
 }
 
 /// A queue for each label that has entries.
-pub(super) struct Chains<L, K: Key> {
+pub(crate) struct Chains<L, K: Key> {
     ends: Map<L, Pair<K>>,
     threads: Threads<K>,
 }

@@ -13,7 +13,7 @@ struct Entry<G, K, V> {
 }
 
 /// An entry may outlive its group, or have the null key for one. It is then found by its own key alone.
-pub(super) struct Grouped<G: Key, K: Key, V> {
+pub(crate) struct Grouped<G: Key, K: Key, V> {
     entries: SlotMap<K, Entry<G, K, V>>,
     newest: SecondaryMap<G, K>,
 }

@@ -1,0 +1,133 @@
+//! An intrusive queue. Its items hold the links, so it allocates nothing.
+
+use std::cell::Cell;
+use std::ops::Deref;
+use std::ptr::NonNull;
+
+/// A pointer whose maker has promised that it stays valid. What it points to changes only through cells.
+pub struct Ptr<T>(NonNull<T>);
+
+impl<T> Ptr<T> {
+    /// # Safety
+    /// The value must stay valid, and in place, for as long as any copy of the result is used.
+    #[inline]
+    pub unsafe fn new(pointer: NonNull<T>) -> Ptr<T> {
+        Ptr(pointer)
+    }
+
+    /// # Safety
+    /// A `U` must begin at the same address, and last as long.
+    #[inline]
+    pub unsafe fn cast<U>(self) -> Ptr<U> {
+        Ptr(self.0.cast())
+    }
+
+    /// The address.
+    #[inline]
+    pub fn as_ptr(self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+impl<T> Deref for Ptr<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: its maker keeps the value valid.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> Clone for Ptr<T> {
+    fn clone(&self) -> Ptr<T> {
+        *self
+    }
+}
+
+impl<T> Copy for Ptr<T> {}
+
+impl<T> PartialEq for Ptr<T> {
+    fn eq(&self, other: &Ptr<T>) -> bool {
+        self.0 == other.0
+    }
+}
+
+/// An item's link to the next.
+#[derive(Default)]
+pub(crate) struct Next(Cell<Option<NonNull<()>>>);
+
+/// An item, which is in at most one list at a time.
+pub(crate) trait Linked {
+    fn next(&self) -> &Next;
+}
+
+pub(crate) struct List<T> {
+    first: Cell<Option<Ptr<T>>>,
+    /// Of no meaning while the list is empty.
+    last: Cell<Option<Ptr<T>>>,
+}
+
+impl<T> Default for List<T> {
+    fn default() -> List<T> {
+        List { first: Cell::new(None), last: Cell::new(None) }
+    }
+}
+
+fn after<T: Linked>(item: Ptr<T>) -> Option<Ptr<T>> {
+    item.next().0.get().map(|next| Ptr(next.cast()))
+}
+
+fn link<T: Linked>(item: Ptr<T>, next: Option<Ptr<T>>) {
+    item.next().0.set(next.map(|next| next.0.cast()));
+}
+
+impl<T: Linked> List<T> {
+    #[inline]
+    pub fn first(&self) -> Option<Ptr<T>> {
+        self.first.get()
+    }
+
+    #[inline]
+    pub fn push(&self, item: Ptr<T>) {
+        link(item, None);
+        match self.first.get().and(self.last.get()) {
+            Some(last) => link(last, Some(item)),
+            None => self.first.set(Some(item)),
+        }
+        self.last.set(Some(item));
+    }
+
+    /// For a list that is used as a stack, and so never [pushed](List::push) to.
+    #[inline]
+    pub fn push_front(&self, item: Ptr<T>) {
+        link(item, self.first.replace(Some(item)));
+    }
+
+    #[inline]
+    pub fn pop(&self) -> Option<Ptr<T>> {
+        self.first.get().inspect(|&first| self.first.set(after(first)))
+    }
+
+    /// Takes out the first item that is `wanted`, looking at no more than `limit`. The error says whether any were left.
+    #[inline]
+    pub fn take(&self, limit: usize, wanted: impl Fn(Ptr<T>) -> bool) -> Result<Ptr<T>, bool> {
+        let mut before = self.first.get().ok_or(false)?;
+        if wanted(before) {
+            self.first.set(after(before));
+            return Ok(before);
+        }
+        for _ in 1..limit {
+            let item = after(before).ok_or(false)?;
+            if wanted(item) {
+                link(before, after(item));
+                if after(item).is_none() {
+                    self.last.set(Some(before));
+                }
+                return Ok(item);
+            }
+            before = item;
+        }
+        Err(after(before).is_some())
+    }
+}

@@ -1,0 +1,89 @@
+//! How a module tells those above it of something: it queues an event, now or for a time, and the worker dispatches it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, VecDeque};
+
+use crate::clock::Time;
+use crate::key::{EndpointKey, LinkKey, RequestKey};
+use crate::{Error, Map, Result};
+
+pub(crate) enum Event {
+    /// A request that a module had intercepted would have ended. That module now goes on with it, or ends it.
+    Finished(Interceptor, RequestKey, Result<()>),
+    /// A remote access has ended that the flush with this number waits for.
+    AccessEnded(EndpointKey, u64),
+    /// A request has failed, and nobody will look at it.
+    Unobserved { endpoint: EndpointKey, flush: Option<u64>, is_access: bool, error: Error },
+}
+
+/// A module that has more to do when a request's current step ends.
+#[derive(Clone, Copy)]
+pub(crate) enum Interceptor {
+    /// It is one endpoint's part of this flush of a whole worker.
+    Flush(EndpointKey, RequestKey),
+    /// It serves a peer's put or get.
+    Target,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Timer {
+    /// The next candidate's turn, or the end of waiting for a better one.
+    Wireup(EndpointKey),
+    /// A link has been silent for too long.
+    Link(LinkKey),
+    /// A close waits no longer for unmatched sends.
+    Close(EndpointKey),
+}
+
+#[derive(Default)]
+pub(crate) struct Events {
+    /// The one word that says whether the worker has anything to dispatch or to write.
+    is_due: Cell<bool>,
+    queue: RefCell<VecDeque<Event>>,
+    timers: RefCell<(BTreeSet<(Time, Timer)>, Map<Timer, Time>)>,
+}
+
+impl Events {
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.is_due.get()
+    }
+
+    #[inline]
+    pub fn set_due(&self, is_due: bool) {
+        self.is_due.set(is_due);
+    }
+
+    #[inline(never)]
+    pub fn push(&self, event: Event) {
+        self.queue.borrow_mut().push_back(event);
+        self.is_due.set(true);
+    }
+
+    #[inline]
+    pub fn pop(&self) -> Option<Event> {
+        self.queue.borrow_mut().pop_front()
+    }
+
+    /// Sets, moves or stops a timer.
+    pub fn set_timer(&self, timer: Timer, time: Option<Time>) {
+        let (by_time, times) = &mut *self.timers.borrow_mut();
+        if let Some(old) = times.remove(&timer) {
+            by_time.remove(&(old, timer));
+        }
+        if let Some(time) = time {
+            times.insert(timer, time);
+            by_time.insert((time, timer));
+        }
+    }
+
+    pub fn next_timer(&self) -> Option<(Time, Timer)> {
+        self.timers.borrow().0.first().copied()
+    }
+
+    pub fn take_expired(&self, now: Time) -> Option<Timer> {
+        let (_, timer) = self.next_timer().filter(|&(time, _)| time <= now)?;
+        self.set_timer(timer, None);
+        Some(timer)
+    }
+}
