@@ -4,7 +4,10 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
 
 use crate::clock::Time;
-use crate::key::{EndpointKey, LinkKey, RequestKey};
+use crate::key::{EndpointKey, FetchPieceKey, LinkKey, RequestKey, SendPieceKey};
+use crate::memory::OneSided;
+use crate::message::Arrival;
+use crate::node::Tags;
 use crate::{Error, Map, Result};
 
 pub(crate) enum Event {
@@ -13,7 +16,49 @@ pub(crate) enum Event {
     /// A remote access has ended that the flush with this number waits for.
     AccessEnded(EndpointKey, u64),
     /// A request has failed, and nobody will look at it.
-    Unobserved { endpoint: EndpointKey, flush: Option<u64>, is_access: bool, error: Error },
+    Unobserved {
+        endpoint: EndpointKey,
+        flush: Option<u64>,
+        is_access: bool,
+        error: Error,
+    },
+    /// A request is to be cancelled, whichever module has it.
+    Cancel(RequestKey, Error),
+    /// The caller's work that a request waited for has ended, or failed.
+    WorkEnded(RequestKey, Result<()>),
+
+    /// A message of several frames is in the buffer of its request, or else is held whole.
+    Landed(Box<Arrival>, Option<RequestKey>),
+    PieceLanded(FetchPieceKey),
+    /// The packet that carried a piece has left, or never will.
+    PieceSent(SendPieceKey),
+    /// An adapter has turned a put or a get down.
+    AccessRefused(EndpointKey, RequestKey, Box<OneSided<'static>>),
+
+    /// The user has added an operation to an endpoint's queue.
+    Queued(EndpointKey),
+    /// A sender is running out of credit.
+    CreditIsLow(EndpointKey),
+    LanesChanged(EndpointKey),
+    /// The user has closed an endpoint.
+    Released(EndpointKey),
+    /// Its peer has.
+    PeerClosed(EndpointKey),
+    /// Its rendezvous sends will never be received.
+    SendsGivenUp(EndpointKey, Error),
+    /// Its links have ended by agreement, and it needs new ones.
+    Reconnect(EndpointKey),
+    /// It has failed, with something under way or not.
+    Failed {
+        endpoint: EndpointKey,
+        error: Error,
+        was_idle: bool,
+    },
+    /// It has failed, and nobody has a use for it.
+    Removed(EndpointKey),
+
+    /// The sender has given up a rendezvous message with this id, which may be among the unexpected ones.
+    Withdrawn(EndpointKey, u64, Tags, Error),
 }
 
 /// A module that has more to do when a request's current step ends.
@@ -21,6 +66,8 @@ pub(crate) enum Event {
 pub(crate) enum Interceptor {
     /// It is one endpoint's part of this flush of a whole worker.
     Flush(EndpointKey, RequestKey),
+    /// It moves bytes of this endpoint's stream.
+    Stream(EndpointKey),
     /// It serves a peer's put or get.
     Target,
 }

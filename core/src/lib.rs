@@ -1,9 +1,19 @@
 //! Laneway's workers, planner and protocols. This crate is a part of `laneway`, which adds the plugins, and promises
 //! only what that re-exports.
 //!
-//! From the bottom up: `wire` is the format of everything that crosses to a peer; `planner` turns capabilities into
-//! threshold tables; `engine` is one worker's state machine, which runs what the tables say and no user code; and
-//! `api` is the safe surface, where handlers and callbacks run.
+//! Calls go down only, and each module's state is its own. What goes up is a returned value or an `event`, which
+//! `worker` dispatches.
+//!
+//! | Modules, from the top | Job |
+//! |---|---|
+//! | `api` | the safe surface, where handlers and callbacks run |
+//! | `worker` | the step of progress, and the one dispatcher |
+//! | `rma`, `tag`, `am`, `stream`; `wireup`; `device` | the protocols; connecting; jobs for memory engines |
+//! | `rndv` | moving a payload, eagerly or by rendezvous |
+//! | `endpoint` | queue, credit, lanes, routes, flush and close |
+//! | `transport` | ports and links |
+//! | `request`, `event`, `message` | what all of those share |
+//! | `context`, `memory`, `planner`, `wire` | plugins and devices, buffers and regions, threshold tables, formats |
 
 /// Emits a `tracing` event. A subscriber that panics must not unwind through a protocol step.
 macro_rules! log {
@@ -13,34 +23,43 @@ macro_rules! log {
 }
 
 mod address;
+mod am;
 mod api;
 mod clock;
 mod collections;
 mod context;
-mod engine;
+mod device;
+mod endpoint;
 mod error;
 mod event;
 mod key;
 mod limits;
 mod memory;
-mod message {
-    pub(crate) use crate::engine::Arrival;
-}
+mod message;
+mod node;
 mod planner;
 mod request;
+mod rma;
+mod rndv;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub mod simulation;
+mod stream;
+mod tag;
+mod transport;
 mod wire;
+mod wireup;
+mod worker;
 
 pub use address::Address;
 pub use api::*;
 pub use context::{Context, DeviceInfo, PluginInfo};
-pub use engine::{Counters, LaneCounters, Selector};
+pub use endpoint::{Counters, LaneCounters};
 pub use error::{Error, Result};
 pub use key::EndpointId;
 pub use memory::{Access, AtomicOp, Pack, Unpack};
 pub use planner::{Explanation, Rejection, Threshold};
+pub use tag::Selector;
 
 #[cfg(not(feature = "simulation"))]
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;

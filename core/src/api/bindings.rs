@@ -18,7 +18,7 @@ impl Worker {
 
     /// Like [`Worker::connect`], with a connection for each channel. It is paired with the peer's of the same channel.
     pub fn connect_channel(&self, address: &Address, channel: u32) -> Result<Endpoint<'_>> {
-        let id = self.core().connect(&address.0, channel)?;
+        let id = self.core().wireup().connect(&address.0, channel)?;
         Ok(self.endpoint(id))
     }
 
@@ -29,24 +29,24 @@ impl Worker {
         from: Option<SocketAddr>,
         private_data: &[u8],
     ) -> Result<(Endpoint<'_>, Option<SocketAddr>)> {
-        let id = self.core().dial(vec![address], from, private_data)?;
-        Ok((self.endpoint(id), self.core().dialling_address(id)))
+        let id = self.core().wireup().dial(vec![address], from, private_data)?;
+        Ok((self.endpoint(id), self.core().wireup().dialling_address(id)))
     }
 
     /// Has `unexpected_limit` hold no sender up. The worker warns once it holds more.
     pub fn soften_unexpected_limit(&self) {
-        self.core().soften_cap();
+        self.core().endpoints().soften_cap();
     }
 
     /// Has a long write to a stream end without waiting for a read, if it fits under `unexpected_limit`.
     pub fn prefetch_streams(&self) {
-        self.core().prefetches_streams = true;
+        self.core().streams.prefetches_writes = true;
     }
 
     /// Has a short send to a worker on this host end without waiting for that worker to poll for the first time. It may
     /// then succeed though the peer goes on to refuse the connection.
     pub fn send_early(&self) {
-        self.core().sends_early = true;
+        self.core().wireup().allow_early();
     }
 
     /// If this send or remote access fails, or has failed, so does the next flush of its endpoint.
@@ -60,18 +60,20 @@ impl Worker {
 impl<'w> Endpoint<'w> {
     /// Like [`Endpoint::close`], but waits only this long for sends that the peer has not matched.
     pub fn close_within(self, patience: Duration) -> Request<'w, ()> {
-        self.worker.start((), false, |core, _| core.close(self.id, Some(clock::after(patience))))
+        self.worker.start((), false, |core, _| core.endpoints().close(self.id, Some(clock::after(patience))))
     }
 
     /// Like [`Endpoint::abort`], but the peer's own endpoint goes on, unless the two met through a listener.
     pub fn abandon(self) {
-        self.worker.core().abandon(self.id);
+        self.worker.core().endpoints().abandon(self.id);
     }
 
     /// Whether the next bytes of the stream are still with their writer. They are then on their way.
     pub fn prefetch(self) -> bool {
-        let is_away = self.worker.core().prefetch_first(self.id);
-        is_away
+        let core = &mut *self.worker.core();
+        core.streams.prefetch_first(&mut core.transfers, self.id);
+        core.finish_call();
+        core.streams.is_prefetching_first(self.id)
     }
 }
 

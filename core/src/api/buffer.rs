@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 pub(super) mod sealed {
     use super::{Data, Result, Worker};
-    use crate::engine::Work;
+    use crate::device::Work;
 
     /// # Safety
     /// The described memory must stay valid, and in place, for as long as the buffer or what [`Buffer::outlast`]

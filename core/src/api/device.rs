@@ -4,9 +4,10 @@ use laneway_plugin_api::{Class, Reduction};
 
 use super::buffer::sealed::Buffer;
 use super::{Request, Sink, Source, Worker};
-use crate::engine::{Engine, Work};
+use crate::device::{Devices, Work};
 use crate::memory::Data;
 use crate::request::Started;
+use crate::transport::Transport;
 use crate::{Context, Error, Result};
 
 /// A buffer that an operation leaves alone until the caller's work on a device has ended.
@@ -168,14 +169,16 @@ type Part = Result<(Data, Option<u64>)>;
 impl Worker {
     fn part(&self, buffer: &mut impl Buffer) -> Part {
         let data = buffer.describe()?;
-        Ok((self.core().classify(data)?, self.scope_of(buffer)?))
+        let mut core = self.core();
+        let (devices, transport) = core.devices();
+        Ok((devices.classify(transport, data)?.0, self.scope_of(buffer)?))
     }
 
     fn start_local<B: Buffer, const N: usize>(
         &self,
         parts: [Part; N],
         buffers: B,
-        post: impl FnOnce(&mut Engine, [Data; N]) -> Started,
+        post: impl FnOnce((&mut Devices, &mut Transport), [Data; N]) -> Started,
     ) -> Request<'_, B> {
         let described = parts.into_iter().collect::<Result<Vec<_>>>().and_then(|parts| {
             let mut scopes = parts.iter().filter_map(|&(_, scope)| scope);
@@ -187,7 +190,7 @@ impl Worker {
             }
         });
         let (started, length) = match described {
-            Ok(data) => (post(&mut self.core(), data), data[0].length),
+            Ok(data) => (post(self.core().devices(), data), data[0].length),
             Err(error) => (self.requests.refuse(error), 0),
         };
         self.request(started, length, false, buffers)
@@ -197,7 +200,7 @@ impl Worker {
     /// Device buffers must not overlap.
     pub fn copy<S: Source, D: Sink>(&self, mut from: S, mut to: D) -> Request<'_, (S, D)> {
         let parts = [self.part(&mut from), self.part(&mut to)];
-        self.start_local(parts, (from, to), |core, [from, to]| core.copy(from, to))
+        self.start_local(parts, (from, to), |(devices, transport), [from, to]| devices.copy(transport, from, to))
     }
 
     /// Has the device that holds three buffers compute `into[i] = left[i] OP right[i]`.
@@ -214,11 +217,16 @@ impl Worker {
         let (operation, element, width) = (operation as u32, element.family(), element.width() as u16);
         let work = Reduction { operation, element, width, left: 0, right: 0, destination: 0, count: 0 };
         let parts = [self.part(&mut left), self.part(&mut right), self.part(&mut into)];
-        self.start_local(parts, (left, right, into), |core, buffers| core.reduce(work, buffers))
+        self.start_local(parts, (left, right, into), |(devices, transport), buffers| {
+            devices.reduce(transport, work, buffers)
+        })
     }
 
     /// Completes once the work has ended.
     pub fn wait_for(&self, work: After<()>) -> Request<'_, ()> {
-        self.start((), false, |core, _| core.wait_for(work.work))
+        self.start((), false, |core, _| {
+            let (devices, transport) = core.devices();
+            devices.wait_for(transport, work.work)
+        })
     }
 }

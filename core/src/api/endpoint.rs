@@ -7,8 +7,11 @@ use laneway_plugin_api::Class;
 use smallvec::SmallVec;
 
 use super::{Message, Probe, RemoteRegion, Request, Sink, Source, Word, Worker};
-use crate::request::{Started, Tags};
-use crate::{AtomicOp, Counters, EndpointId, Error, Explanation, Result, Selector};
+use crate::endpoint::Operation;
+use crate::memory::Action;
+use crate::request::Tags;
+use crate::wire::Kind;
+use crate::{AtomicOp, Counters, EndpointId, Error, Explanation, Result, Selector, am, rma, tag};
 
 /// A worker's way to one peer. It is only a reference: copy it freely, and dropping it closes nothing.
 ///
@@ -45,14 +48,14 @@ impl<'w> Endpoint<'w> {
             buffer,
             false,
             #[inline(always)]
-            |core, data| core.send(self.id, Tags::Caller, tag, data),
+            |core, data| core.transfers.send(self.id, Kind::TAGGED, tag, &[], data),
         )
     }
 
     /// Sends a copy of `bytes`: straight to the lane if they are few and it has room, else through a vector.
     #[inline]
     pub fn send_copy(self, tag: u64, bytes: &[u8]) -> Request<'w, Vec<u8>> {
-        let started = self.worker.core().send_copy(self.id, tag, bytes);
+        let started = self.worker.core().endpoints().send_short(self.id, Kind::TAGGED, tag, 0, bytes);
         match started {
             Some(started) => Request::new(self.worker, started, bytes.len(), false, Vec::new()),
             None => self.send(tag, bytes.to_vec()),
@@ -61,25 +64,21 @@ impl<'w> Endpoint<'w> {
 
     /// Sends a tagged message that completes only once a receive or a claim has matched it.
     pub fn send_synchronous<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start_on(self.for_messages(), buffer, false, |core, data| core.send_synchronous(self.id, tag, data))
+        self.worker.start_on(self.for_messages(), buffer, false, |core, data| {
+            tag::send_synchronous(&mut core.transfers, self.id, tag, data)
+        })
     }
 
     /// Receives a tagged message from this peer alone, and fails if the peer dies or closes first.
     #[inline(always)]
     pub fn receive<B: Sink>(self, tags: impl Into<Selector>, buffer: B) -> Request<'w, B> {
-        let tags = tags.into();
-        self.worker.start(
-            buffer,
-            true,
-            #[inline(always)]
-            |core, sink| Started::Pending(core.receive(Tags::Caller, tags, Some(self.id), sink)),
-        )
+        self.worker.receive_from(Tags::Caller, tags.into(), Some(self.id), buffer)
     }
 
     /// Like [`Worker::probe`], for this peer alone.
     pub fn probe(self, tags: impl Into<Selector>) -> Option<Probe> {
         let tags = tags.into();
-        self.worker.core().probe(tags, Some(self.id)).map(Probe::of)
+        self.worker.core().tags.probe(tags, Some(self.id)).map(Probe::of)
     }
 
     /// Like [`Worker::claim`], for this peer alone.
@@ -95,7 +94,7 @@ impl<'w> Endpoint<'w> {
             payload,
             false,
             #[inline(always)]
-            |core, data| core.send_active(self.id, id, header, data),
+            |core, data| am::send(&mut core.transfers, self.id, id, header, data),
         )
     }
 
@@ -107,7 +106,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             false,
             #[inline(always)]
-            |core, data| core.send_stream(self.id, data),
+            |core, data| core.transfers.send(self.id, Kind::STREAM, 0, &[], data),
         )
     }
 
@@ -119,7 +118,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             true,
             #[inline(always)]
-            |core, sink| core.receive_stream(self.id, sink, false),
+            |core, sink| core.streams.read(&mut core.transfers, self.id, sink, false),
         )
     }
 
@@ -130,14 +129,15 @@ impl<'w> Endpoint<'w> {
             buffer,
             true,
             #[inline(always)]
-            |core, sink| core.receive_stream(self.id, sink, true),
+            |core, sink| core.streams.read(&mut core.transfers, self.id, sink, true),
         )
     }
 
     /// How many bytes of the peer's oldest write are still to be read. None are while a read is waiting.
     /// Short writes of different lengths may count as one.
     pub fn readable(self) -> usize {
-        self.worker.core().readable(self.id)
+        let core = self.worker.core();
+        core.streams.readable(&core.transfers, self.id)
     }
 
     /// Writes to the peer's region. It completes when the buffer is free; a [flush](Endpoint::flush) says that the
@@ -149,7 +149,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             false,
             #[inline(always)]
-            |core, data| core.put(self.id, &region.0, offset, data),
+            |core, data| rma::put(&mut core.transfers, self.id, &region.0, offset, data),
         )
     }
 
@@ -159,14 +159,20 @@ impl<'w> Endpoint<'w> {
     /// refuses one that no receive waits for, and the put or the next flush fails.
     pub fn put_notify<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B, tag: u64) -> Request<'w, B> {
         self.worker.start_on(self.for_accesses(), buffer, false, |core, data| {
-            core.put_list(self.id, &region.0, &[(offset, data.length as u64)], data, Some(tag))
+            rma::post(
+                &mut core.transfers,
+                self.id,
+                &region.0,
+                &[(offset, data.length as u64)],
+                Action::Put(data, Some(tag)),
+            )
         })
     }
 
     /// Puts a buffer across up to 65,536 ranges of the region, which together are as long as it.
     pub fn put_list<B: Source>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
         self.worker.start_on(self.for_accesses(), buffer, false, |core, data| match pieces(ranges) {
-            Ok(pieces) => core.put_list(self.id, &region.0, &pieces, data, None),
+            Ok(pieces) => rma::post(&mut core.transfers, self.id, &region.0, &pieces, Action::Put(data, None)),
             Err(error) => core.requests.refuse(error),
         })
     }
@@ -179,14 +185,14 @@ impl<'w> Endpoint<'w> {
             buffer,
             true,
             #[inline(always)]
-            |core, sink| core.get(self.id, &region.0, offset, sink),
+            |core, sink| rma::get(&mut core.transfers, self.id, &region.0, offset, sink),
         )
     }
 
     /// Fills a buffer from up to 65,536 ranges of the region, which together are as long as it.
     pub fn get_list<B: Sink>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
         self.worker.start_on(self.for_accesses(), buffer, true, |core, sink| match pieces(ranges) {
-            Ok(pieces) => core.get_list(self.id, &region.0, &pieces, sink),
+            Ok(pieces) => rma::post(&mut core.transfers, self.id, &region.0, &pieces, Action::Get(sink)),
             Err(error) => core.requests.refuse(error),
         })
     }
@@ -199,7 +205,7 @@ impl<'w> Endpoint<'w> {
             (),
             false,
             #[inline(always)]
-            |core, _| core.atomic(self.id, &region.0, operation.at(offset), false),
+            |core, _| rma::atomic(&mut core.transfers, self.id, &region.0, operation.at(offset), false),
         )
     }
 
@@ -211,31 +217,30 @@ impl<'w> Endpoint<'w> {
             (),
             false,
             #[inline(always)]
-            |core, _| core.atomic(self.id, &region.0, operation.at(offset), true),
+            |core, _| rma::atomic(&mut core.transfers, self.id, &region.0, operation.at(offset), true),
         )
     }
 
     /// Makes later puts, gets and atomics on this endpoint take effect after earlier ones, whatever lanes they use.
     pub fn fence(self) -> Result<()> {
-        let fenced = self.worker.core().fence(self.id);
-        fenced
+        self.worker.core().endpoints().fence(self.id)
     }
 
     /// Completes once earlier puts, gets and atomics have taken effect and earlier messages have reached the peer's
     /// worker. It does not wait for a message to be matched. It reports the first put or atomic that failed
     /// there, and the first failure of any request on it that was dropped or detached.
     pub fn flush(self) -> Request<'w, ()> {
-        self.worker.start_on(self.for_messages(), (), false, |core, _| core.flush(self.id))
+        self.worker.start_on(self.for_messages(), (), false, |core, _| core.endpoints().flush(self.id))
     }
 
     /// Completes once the endpoint has its lanes, and fails if it cannot get them. Nothing needs to wait for this.
     pub fn connected(self) -> Request<'w, ()> {
-        self.worker.start((), false, |core, _| core.connected(self.id))
+        self.worker.start((), false, |core, _| core.endpoints().post(self.id, 0, Operation::Connected))
     }
 
     /// Fails, with the endpoint's [error](Endpoint::error), once it has one. It never succeeds.
     pub fn lost(self) -> Request<'w, ()> {
-        self.worker.start((), true, |core, _| core.await_loss(self.id))
+        self.worker.start((), true, |core, _| core.endpoints().await_loss(self.id))
     }
 
     /// Closes the endpoint, and completes once its operations have, and what they sent no longer depends on this process.
@@ -244,37 +249,37 @@ impl<'w> Endpoint<'w> {
     /// The peer's receives from this side then fail with [`Error::PeerClosed`]. The peer can go on sending, unless
     /// the two met through a listener.
     pub fn close(self) -> Request<'w, ()> {
-        self.worker.start((), false, |core, _| core.close(self.id, None))
+        self.worker.start((), false, |core, _| core.endpoints().close(self.id, None))
     }
 
     /// Closes the endpoint at once. Its requests fail with [`Error::Closed`], and the peer's with [`Error::PeerLost`].
     pub fn abort(self) {
-        self.worker.core().abort(self.id);
+        self.worker.core().endpoints().abort(self.id);
     }
 
     /// Why the endpoint can no longer send, if that is so.
     pub fn error(self) -> Option<Error> {
-        self.worker.core().endpoint_error(self.id)
+        self.worker.core().endpoints().error(self.id)
     }
 
     /// What the other side passed as it connected to a listener, or accepted. Empty until [connected](Endpoint::connected).
     pub fn private_data(self) -> Vec<u8> {
-        self.worker.core().private_data(self.id)
+        self.worker.core().endpoints().find(self.id).map(|it| it.peer.private_data.clone()).unwrap_or_default()
     }
 
     /// The route that `size` bytes of host memory take now.
     pub fn route(self, size: u64) -> Result<String> {
-        self.worker.core().route(self.id, Class::HOST, Class::HOST, size)
+        self.worker.core().endpoints().route(self.id, size)
     }
 
     /// The threshold table for sending from one class of memory to another, with what was rejected and why.
     pub fn explain(self, source: Class, destination: Class) -> Result<Explanation> {
-        self.worker.core().explain(self.id, source, destination)
+        self.worker.core().endpoints().explain(self.id, source, destination)
     }
 
     /// What the endpoint and each of its lanes have carried.
     pub fn counters(self) -> Result<Counters> {
-        self.worker.core().counters(self.id)
+        self.worker.core().endpoints().counters(self.id)
     }
 }
 

@@ -11,8 +11,8 @@ use crossbeam_queue::SegQueue;
 use super::buffer::sealed::Buffer;
 use super::request::outcome;
 use super::{Pending, Reply, Request, Sink, Source, Worker};
-use crate::engine::Sleeper;
 use crate::request::Status;
+use crate::transport::Sleeper;
 use crate::{EndpointId, Error, Result, Selector};
 
 /// Runs on the worker's thread, or with no worker if that has closed.

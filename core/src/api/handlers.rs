@@ -92,6 +92,10 @@ impl Worker {
                 && let Some((_, arrival)) = backlog.pop_front()
             {
                 drop(backlog);
+                // The handler may wait for what a later one does.
+                if !self.handlers.ready.borrow().is_empty() {
+                    self.commands.signal();
+                }
                 self.run_handler(entry, handler, Message::new(self, arrival));
             }
         }

@@ -1,7 +1,8 @@
 //! A second set of tags, for libraries that share a worker with their caller.
 
 use super::{Endpoint, Request, Sink, Source, Worker};
-use crate::request::{Started, Tags};
+use crate::request::Tags;
+use crate::wire::Kind;
 
 impl<'w> Endpoint<'w> {
     /// Like [`Endpoint::send`], with a library's tag.
@@ -14,7 +15,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             false,
             #[inline(always)]
-            |core, data| core.send(self.id, Tags::Library, tag, data),
+            |core, data| core.transfers.send(self.id, Kind::LIBRARY, tag, &[], data),
         )
     }
 
@@ -22,18 +23,15 @@ impl<'w> Endpoint<'w> {
     #[doc(hidden)]
     #[inline]
     pub fn send_in_group<B: Source>(self, group: u64, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |core, data| core.send_in_group(self.id, group, tag, data))
+        self.worker.start(buffer, false, |core, data| {
+            core.transfers.send(self.id, Kind::LIBRARY, tag, &group.to_le_bytes(), data)
+        })
     }
 
     /// Like [`Endpoint::receive`], for what [`Endpoint::send_library`] sent.
     #[inline]
     pub fn receive_library<B: Sink>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(
-            buffer,
-            true,
-            #[inline(always)]
-            |core, sink| Started::Pending(core.receive(Tags::Library, tag.into(), Some(self.id), sink)),
-        )
+        self.worker.receive_from(Tags::Library, tag.into(), Some(self.id), buffer)
     }
 }
 
@@ -41,11 +39,12 @@ impl Worker {
     /// Drops a group's messages that no receive waits for, now and as they come.
     #[doc(hidden)]
     pub fn retire_group(&self, group: u64) {
-        self.core().retire_group(group);
+        let core = &mut *self.core();
+        core.tags.retire_group(&mut core.transfers, group);
     }
 
     /// Like [`Worker::receive`], for what [`Endpoint::send_library`] sent.
     pub fn receive_library<B: Sink>(&self, tag: u64, buffer: B) -> Request<'_, B> {
-        self.start(buffer, true, |core, sink| Started::Pending(core.receive(Tags::Library, tag.into(), None, sink)))
+        self.receive_from(Tags::Library, tag.into(), None, buffer)
     }
 }

@@ -4,14 +4,14 @@ use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use super::{Endpoint, Request, Worker};
-use crate::engine::Knock;
+use crate::wireup::ConnectionRequest;
 use crate::{Error, Result};
 
 impl Worker {
     /// Listens at `host:port`. The host is a name, an IPv4 address or a bracketed IPv6 address; port 0 picks one.
     pub fn listen(&self, address: &str) -> Result<Listener<'_>> {
         let addresses = resolve(address)?;
-        let (id, address) = self.core().listen(&addresses)?;
+        let (id, address) = self.core().wireup().listen(&addresses)?;
         Ok(Listener { worker: self, id, address })
     }
 
@@ -21,7 +21,7 @@ impl Worker {
     /// Each call makes a new endpoint.
     pub fn dial(&self, address: &str, private_data: &[u8]) -> Result<Endpoint<'_>> {
         let addresses = resolve(address)?;
-        let id = self.core().dial(addresses, None, private_data)?;
+        let id = self.core().wireup().dial(addresses, None, private_data)?;
         Ok(self.endpoint(id))
     }
 }
@@ -64,13 +64,13 @@ impl<'w> Listener<'w> {
 
     /// The oldest connection request, if one has arrived. This does not call [`Worker::progress`].
     pub fn try_next(&self) -> Option<Incoming<'w>> {
-        let knock = self.worker.core().next_knock(self.id)?;
-        Some(Incoming { worker: self.worker, knock: Some(knock) })
+        let request = self.worker.core().wireup().next_connection_request(self.id)?;
+        Some(Incoming { worker: self.worker, request: Some(request) })
     }
 
     /// Completes once [`Listener::try_next`] is worth calling. Use it to await, or to wait with a timeout.
     pub fn ready(&self) -> Request<'w, ()> {
-        self.worker.start((), true, |core, _| core.await_knock(self.id))
+        self.worker.start((), true, |core, _| core.wireup().await_connection_request(self.id))
     }
 
     /// Makes progress until a connection request arrives.
@@ -87,7 +87,7 @@ impl<'w> Listener<'w> {
 impl Drop for Listener<'_> {
     fn drop(&mut self) {
         if self.worker.is_own() {
-            self.worker.core().unlisten(self.id);
+            self.worker.core().wireup().unlisten(self.id);
         }
     }
 }
@@ -102,30 +102,30 @@ impl fmt::Debug for Listener<'_> {
 pub struct Incoming<'w> {
     worker: &'w Worker,
     /// Taken only as this is consumed.
-    knock: Option<Knock>,
+    request: Option<ConnectionRequest>,
 }
 
 impl<'w> Incoming<'w> {
     /// The socket address that it came from.
     pub fn peer(&self) -> &str {
-        self.knock.as_ref().map_or("", |knock| &knock.from)
+        self.request.as_ref().map_or("", |request| &request.from)
     }
 
     /// The socket address here that it came to, if its transport tells.
     #[doc(hidden)]
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.knock.as_ref()?.to
+        self.request.as_ref()?.to
     }
 
     /// What the peer passed to [`Worker::dial`].
     pub fn private_data(&self) -> &[u8] {
-        self.knock.as_ref().map_or(&[], Knock::private_data)
+        self.request.as_ref().map_or(&[], |request| &request.peer.private_data)
     }
 
     /// Accepts it, with up to 4 KiB for the peer's [`Endpoint::private_data`]. Close the endpoint when done with it.
     pub fn accept(mut self, private_data: &[u8]) -> Result<Endpoint<'w>> {
-        let knock = self.knock.take().ok_or(Error::Closed)?;
-        let id = self.worker.core().accept(knock, private_data)?;
+        let request = self.request.take().ok_or(Error::Closed)?;
+        let id = self.worker.core().wireup().accept(request, private_data)?;
         Ok(self.worker.endpoint(id))
     }
 
@@ -134,21 +134,25 @@ impl<'w> Incoming<'w> {
         if std::ptr::eq(worker, self.worker) {
             return Ok(worker.endpoint(self.accept(&[])?.id()));
         }
-        let knock = self.knock.take().ok_or(Error::Closed)?;
-        let id = self.worker.core().refer(knock, &mut worker.core())?;
+        let request = self.request.take().ok_or(Error::Closed)?;
+        let id = self.worker.core().wireup().refer(request, worker.core().wireup())?;
         Ok(worker.endpoint(id))
     }
 
     /// Rejects it, with up to 4 KiB for the peer's [`Error::Rejected`].
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
-        self.knock.take().map_or(Ok(()), |knock| self.worker.core().reject(&knock, private_data))
+        self.request.take().map_or(Ok(()), |request| self.worker.core().wireup().reject(&request, private_data))
     }
 }
 
 impl Drop for Incoming<'_> {
     fn drop(&mut self) {
         // With no private data, rejecting cannot fail.
-        let _ = self.knock.take().filter(|_| self.worker.is_own()).map(|knock| self.worker.core().reject(&knock, &[]));
+        let _ = self
+            .request
+            .take()
+            .filter(|_| self.worker.is_own())
+            .map(|request| self.worker.core().wireup().reject(&request, &[]));
     }
 }
 

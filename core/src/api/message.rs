@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::handle::Commands;
 use super::{Endpoint, Request, Sink, Worker};
-use crate::message::Arrival;
-use crate::request::{Started, Status};
+use crate::message::{Arrival, Envelope};
+use crate::request::{Started, State};
 use crate::{EndpointId, Error, Result};
 
 /// A tagged message that has arrived, and is still to be matched.
@@ -23,8 +23,8 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub(super) fn of(status: Status) -> Probe {
-        Probe { tag: status.word, length: status.length, source: status.source }
+    pub(super) fn of(Envelope { word, length, source, .. }: Envelope) -> Probe {
+        Probe { tag: word, length, source }
     }
 }
 
@@ -44,20 +44,20 @@ impl<'w> Message<'w> {
 
     #[inline]
     pub(super) fn new(worker: &'w Worker, mut arrival: Box<Arrival>) -> Message<'w> {
-        worker.core().uncharge(&mut arrival);
+        worker.store.uncharge(&mut arrival);
         Message { worker, arrival: ManuallyDrop::new(arrival) }
     }
 
     /// Its tag, or its handler's id.
     #[inline]
     pub fn tag(&self) -> u64 {
-        self.arrival.word
+        self.arrival.envelope.word
     }
 
     /// The endpoint that it came by, on which to reply.
     #[inline]
     pub fn source(&self) -> Endpoint<'w> {
-        self.worker.endpoint(self.arrival.source)
+        self.worker.endpoint(self.arrival.envelope.source)
     }
 
     /// An active message's header.
@@ -69,7 +69,7 @@ impl<'w> Message<'w> {
     /// The length of its payload.
     #[inline]
     pub fn length(&self) -> usize {
-        self.arrival.length
+        self.arrival.envelope.length
     }
 
     /// Its payload, unless that waits at the sender until it is [received](Message::receive), as a large one does.
@@ -79,45 +79,53 @@ impl<'w> Message<'w> {
     }
 
     /// Receives its payload, wherever that is, into a buffer.
-    pub fn receive<B: Sink>(mut self, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, true, |core, sink| Started::Pending(core.receive_claimed(self.arrival.take(), sink)))
+    pub fn receive<B: Sink>(self, buffer: B) -> Request<'w, B> {
+        // If the buffer is refused, the message is dropped only once the core is free.
+        let (worker, mut message) = (self.worker, Some(self));
+        worker.start(buffer, true, |core, sink| {
+            let request = core.requests.start(State::Detached, 0);
+            message.take().into_iter().for_each(|it| core.transfers.receive(request.key(), it.into_arrival(), sink));
+            Started::Pending(request)
+        })
     }
 
     /// Counts it against `unexpected_limit` again, for a binding that holds it until it has a handler.
     #[doc(hidden)]
     pub fn charge(&mut self) {
-        self.worker.core().charge(&mut self.arrival);
+        self.worker.store.recharge(&mut self.arrival);
     }
 
     /// Drops it, and fails its send if that still waits.
     #[doc(hidden)]
-    pub fn refuse(mut self) {
-        self.worker.core().refuse_claimed(self.arrival.take());
+    pub fn refuse(self) {
+        self.worker.discard(self.into_arrival(), Some(&Error::Cancelled));
     }
 
     /// Frees it from its borrow of the worker, so that a handler can put it aside.
     pub fn keep(mut self) -> KeptMessage {
-        self.worker.core().uncharge(&mut self.arrival);
-        KeptMessage { commands: self.worker.commands.clone(), arrival: self.arrival.take() }
+        self.worker.store.uncharge(&mut self.arrival);
+        KeptMessage { commands: self.worker.commands.clone(), arrival: Some(self.into_arrival()) }
     }
 }
 
 impl Drop for Message<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.arrival.is_announced() {
-            self.worker.discard(&mut self.arrival);
-        }
         // SAFETY: this is the box's last use.
-        self.worker.core().reuse(unsafe { ManuallyDrop::take(&mut self.arrival) });
+        let arrival = unsafe { ManuallyDrop::take(&mut self.arrival) };
+        if arrival.envelope.is_rendezvous() {
+            self.worker.discard(arrival, None)
+        } else {
+            self.worker.store.give(arrival)
+        }
     }
 }
 
 impl Worker {
     #[inline(never)]
-    fn discard(&self, arrival: &mut Arrival) {
+    fn discard(&self, arrival: Box<Arrival>, error: Option<&Error>) {
         if self.is_own() {
-            self.core().discard(arrival.take());
+            self.core().transfers.decline(arrival, error);
         }
     }
 }
@@ -131,23 +139,21 @@ impl fmt::Debug for Message<'_> {
 /// A [`Message`] that was put aside. It can be stored, and sent to another thread.
 pub struct KeptMessage {
     commands: Arc<Commands>,
-    arrival: Arrival,
+    /// Taken only as this is consumed.
+    arrival: Option<Box<Arrival>>,
 }
 
 impl KeptMessage {
     /// The message again. This fails, and discards it, on any worker but the one that it came to.
     pub fn resume(mut self, worker: &Worker) -> Result<Message<'_>> {
-        if !Arc::ptr_eq(&self.commands, &worker.commands) {
-            return Err(Error::invalid("the message came to another worker"));
-        }
-        Ok(Message::new(worker, Box::new(self.arrival.take())))
+        let arrival = self.arrival.take_if(|_| Arc::ptr_eq(&self.commands, &worker.commands));
+        arrival.map(|it| Message::new(worker, it)).ok_or_else(|| Error::invalid("the message came to another worker"))
     }
 }
 
 impl Drop for KeptMessage {
     fn drop(&mut self) {
-        if self.arrival.is_announced() {
-            let arrival = Box::new(self.arrival.take());
+        if let Some(arrival) = self.arrival.take().filter(|arrival| arrival.envelope.is_rendezvous()) {
             self.commands.post(Box::new(move |worker| drop(worker.map(|worker| Message::new(worker, arrival)))));
         }
     }
@@ -155,6 +161,8 @@ impl Drop for KeptMessage {
 
 impl fmt::Debug for KeptMessage {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.debug_struct("KeptMessage").field("length", &self.arrival.length).finish_non_exhaustive()
+        out.debug_struct("KeptMessage")
+            .field("length", &self.arrival.as_ref().map_or(0, |it| it.envelope.length))
+            .finish_non_exhaustive()
     }
 }

@@ -9,8 +9,7 @@ use laneway_plugin_api::{Class, Operation, Span};
 
 use super::buffer::sealed::Buffer;
 use super::{Sink, Source};
-use crate::engine::Remote;
-use crate::memory::{Adapters, Backing, Data, Exposed, Key, RegionMapping, copy_shared};
+use crate::memory::{Adapters, Backing, Data, Exposed, Key, RegionMapping, Remote, copy_shared};
 use crate::planner::DeviceModel;
 use crate::wire::Bytes;
 use crate::{Access, AtomicOp, Context, Error, Result};
@@ -121,7 +120,7 @@ impl Context {
                     mapped.inspect_err(|error| tracing::debug!("a region is not mapped: {error}")).ok()
                 })
             });
-        Ok(RemoteRegion(Remote { key, mapping: mapping.map(Arc::new) }))
+        Ok(RemoteRegion(Arc::new(Remote { key, mapping: mapping.map(Arc::new) })))
     }
 }
 
@@ -279,7 +278,7 @@ impl fmt::Debug for RegionSlice {
 
 /// A peer's region, from [`Context::open_remote`]. Use it with an endpoint to any worker of the context that owns it.
 #[derive(Clone)]
-pub struct RemoteRegion(pub(super) Remote);
+pub struct RemoteRegion(pub(super) Arc<Remote>);
 
 impl RemoteRegion {
     /// Its length.

@@ -109,18 +109,22 @@ impl<T: Linked> List<T> {
         self.first.get().inspect(|&first| self.first.set(after(first)))
     }
 
-    /// Takes out the first item that is `wanted`, looking at no more than `limit`. The error says whether any were left.
-    #[inline]
-    pub fn take(&self, limit: usize, wanted: impl Fn(Ptr<T>) -> bool) -> Result<Ptr<T>, bool> {
+    /// Takes out the first item that is `wanted`, if it `suits`. The error says whether the search stopped at `limit`.
+    #[inline(always)]
+    pub fn take(
+        &self,
+        limit: usize,
+        wanted: impl Fn(Ptr<T>) -> bool,
+        suits: impl Fn(Ptr<T>) -> bool,
+    ) -> Result<Ptr<T>, bool> {
         let mut before = self.first.get().ok_or(false)?;
         if wanted(before) {
-            self.first.set(after(before));
-            return Ok(before);
+            return suits(before).then(|| self.pop()).flatten().ok_or(false);
         }
         for _ in 1..limit {
             let item = after(before).ok_or(false)?;
             if wanted(item) {
-                link(before, after(item));
+                suits(item).then(|| link(before, after(item))).ok_or(false)?;
                 if after(item).is_none() {
                     self.last.set(Some(before));
                 }

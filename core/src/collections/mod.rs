@@ -4,6 +4,6 @@ mod chains;
 mod grouped;
 mod list;
 
-pub(crate) use chains::{Chains, Pair, Threads};
+pub(crate) use chains::Chains;
 pub(crate) use grouped::Grouped;
 pub(crate) use list::{Linked, List, Next, Ptr};

@@ -1,4 +1,4 @@
-//! Memory as the engine sees it: users' buffers, regions that peers access, and pools.
+//! Memory as a worker sees it: users' buffers, regions that peers access, and pools.
 
 mod adapters;
 mod atomic;
@@ -8,7 +8,7 @@ mod copy;
 mod data;
 mod mapping;
 mod region;
-mod spares;
+mod remote;
 mod staging;
 
 pub(crate) use adapters::Adapters;
@@ -21,5 +21,5 @@ pub use data::{Pack, Unpack};
 pub(crate) use mapping::{Mapping, RegionMapping};
 pub use region::Access;
 pub(crate) use region::{Backing, Exposed, Key, Regions, Served};
-pub(crate) use spares::Spares;
+pub(crate) use remote::{Action, OneSided, Remote};
 pub(crate) use staging::{Block, Staging};

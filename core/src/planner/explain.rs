@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use super::search::Why;
-use super::{End, Hop, Lane, Problem, Route, Stage, Struck, Table};
+use super::{End, Hop, Lane, Part, Problem, Route, Stage, Table};
 use crate::Error;
 
 /// An endpoint's threshold table, with what was rejected and why.
@@ -131,7 +131,7 @@ impl Problem<'_> {
                 return;
             }
             let reason: String = match why {
-                Why::Struck(reason) => reason.into(),
+                Why::Disabled(reason) => reason.into(),
                 Why::Classes(end) => format!("{} cannot do this between these kinds of memory", who(end)),
                 Why::Scattered => "it cannot take a packed or finely scattered buffer".into(),
                 Why::Unstoppable => "a put could still land after its link has ended".into(),
@@ -142,13 +142,13 @@ impl Problem<'_> {
         (routes, rejected)
     }
 
-    pub fn name(&self, what: Struck) -> String {
+    pub fn name(&self, what: Part) -> String {
         match what {
-            Struck::Lane(lane) => self.lane_name(lane),
-            Struck::Hop(Hop::Cross { lane, operation, from, to }) => {
+            Part::Lane(lane) => self.lane_name(lane),
+            Part::Hop(Hop::Cross { lane, operation, from, to }) => {
                 format!("{} {} from {from} to {to}", self.lane_name(lane), operation.name())
             }
-            Struck::Hop(Hop::Copy { end, device, from, to }) => {
+            Part::Hop(Hop::Copy { end, device, from, to }) => {
                 let plugin = self.device(end, device).map_or("?", |it| &it.plugin);
                 format!("{plugin} copy from {from} to {to} at {}", who(end))
             }

@@ -12,6 +12,6 @@ mod table;
 mod tests;
 
 pub use explain::{Explanation, Rejection, Threshold};
-pub(crate) use model::{Buffer, DeviceModel, End, Goal, Hop, Lane, Policy, Problem, Side, Stage, Strike, Struck};
+pub(crate) use model::{Buffer, DeviceModel, Disabled, End, Goal, Hop, Lane, Part, Policy, Problem, Side, Stage};
 pub(crate) use route::Route;
 pub(crate) use table::Table;

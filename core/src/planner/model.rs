@@ -138,15 +138,15 @@ pub(crate) enum Hop {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Struck {
+pub(crate) enum Part {
     Lane(Lane),
     Hop(Hop),
 }
 
 /// Something that was tried, or is known, not to work.
 #[derive(Clone, Debug)]
-pub(crate) struct Strike {
-    pub what: Struck,
+pub(crate) struct Disabled {
+    pub what: Part,
     pub reason: Arc<str>,
 }
 
@@ -182,7 +182,7 @@ pub(crate) struct Problem<'a> {
     pub source: Buffer,
     pub destination: Buffer,
     pub goal: Goal,
-    pub strikes: &'a [Strike],
+    pub disabled: &'a [Disabled],
     pub policy: &'a Policy,
     /// How many peers the worker has.
     pub peers: usize,
@@ -215,7 +215,7 @@ impl<'a> Problem<'a> {
         measured.or(usual).unwrap_or(u64::MAX).min(self.receiver.eager_limit)
     }
 
-    pub fn struck(&self, what: Struck) -> Option<&'a Strike> {
-        self.strikes.iter().find(|strike| strike.what == what)
+    pub fn find_disabled(&self, what: Part) -> Option<&'a Disabled> {
+        self.disabled.iter().find(|disabled| disabled.what == what)
     }
 }

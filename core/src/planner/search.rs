@@ -6,7 +6,7 @@ use laneway_plugin_api::{Class, DeviceFlags, Operation};
 use smallvec::smallvec;
 
 use super::route::{Leg, Path};
-use super::{Buffer, DeviceModel, End, Goal, Hop, Lane, Problem, Route, Stage, Struck};
+use super::{Buffer, DeviceModel, End, Goal, Hop, Lane, Part, Problem, Route, Stage};
 
 const CROSSINGS: [Operation; 6] =
     [Operation::FRAMES, Operation::BULK, Operation::OFFER, Operation::GET, Operation::PUT, Operation::MAP];
@@ -27,7 +27,7 @@ const MAX_NODES: usize = 64;
 
 /// Why an edge is not part of any route.
 pub(super) enum Why<'a> {
-    Struck(&'a str),
+    Disabled(&'a str),
     /// This end has the operation, but not between these classes.
     Classes(End),
     Scattered,
@@ -37,7 +37,7 @@ pub(super) enum Why<'a> {
 }
 
 /// Hears of each edge that is left out.
-pub(super) type Reject<'a, 'b> = &'b mut dyn FnMut(Struck, Why<'a>);
+pub(super) type Reject<'a, 'b> = &'b mut dyn FnMut(Part, Why<'a>);
 
 /// A node next to the lane: a user's buffer itself, or staging memory with the copy that fills or empties it.
 #[derive(Clone, Copy)]
@@ -59,7 +59,7 @@ impl<'a> Problem<'a> {
                     Path { stage_out: None, operation: Operation::COPY, lanes: smallvec![], stage_in: entry.copy };
                 if let (false, Some((Stage { device, class }, _))) = (self.price(&path, &mut routes), entry.copy) {
                     reject(
-                        Struck::Hop(Hop::Copy { end: End::Receiver, device, from: class, to: self.destination.class }),
+                        Part::Hop(Hop::Copy { end: End::Receiver, device, from: class, to: self.destination.class }),
                         Why::Limits,
                     );
                 }
@@ -80,7 +80,7 @@ impl<'a> Problem<'a> {
                     for &(lane, leg) in &edges {
                         if !self.price(&Path { lanes: smallvec![(lane, leg)], ..path.clone() }, &mut routes) {
                             let (from, to) = (exit.buffer.class, entry.buffer.class);
-                            reject(Struck::Hop(Hop::Cross { lane, operation, from, to }), Why::Limits);
+                            reject(Part::Hop(Hop::Cross { lane, operation, from, to }), Why::Limits);
                         }
                     }
                     self.stripe(path, edges, &mut routes);
@@ -102,8 +102,8 @@ impl<'a> Problem<'a> {
         for (sender, ours) in self.devices(End::Sender).filter(|(_, device)| device.is_transport) {
             for (receiver, _) in self.devices(End::Receiver).filter(|(_, theirs)| theirs.plugin == ours.plugin) {
                 let lane = Lane { sender, receiver };
-                match self.struck(Struck::Lane(lane)) {
-                    Some(strike) => reject(strike.what, Why::Struck(&strike.reason)),
+                match self.find_disabled(Part::Lane(lane)) {
+                    Some(disabled) => reject(disabled.what, Why::Disabled(&disabled.reason)),
                     None => lanes.push(lane),
                 }
             }
@@ -120,9 +120,9 @@ impl<'a> Problem<'a> {
         for (device, engine) in self.devices(end).filter(|(_, device)| !device.is_transport) {
             for &class in engine.staging.iter().chain([&Class::HOST]) {
                 let (from, to) = if end == End::Sender { (buffer.class, class) } else { (class, buffer.class) };
-                let hop = Struck::Hop(Hop::Copy { end, device, from, to });
-                if let Some(strike) = self.struck(hop) {
-                    reject(hop, Why::Struck(&strike.reason));
+                let hop = Part::Hop(Hop::Copy { end, device, from, to });
+                if let Some(disabled) = self.find_disabled(hop) {
+                    reject(hop, Why::Disabled(&disabled.reason));
                     continue;
                 }
                 let before = nodes.len();
@@ -164,7 +164,7 @@ impl<'a> Problem<'a> {
             if ![ours, theirs].iter().any(|device| device.capabilities.iter().any(|it| it.operation == operation)) {
                 continue;
             }
-            let hop = Struck::Hop(Hop::Cross { lane, operation, from, to });
+            let hop = Part::Hop(Hop::Cross { lane, operation, from, to });
             let serves = |device: &DeviceModel, class: Class| {
                 device.serving(operation, from, to).next().is_some() && (class.is_host() || !by_cpu)
             };
@@ -177,8 +177,8 @@ impl<'a> Problem<'a> {
                         && takes_lists(ours)
                         && takes_lists(theirs))
             };
-            if let Some(strike) = self.struck(hop) {
-                reject(hop, Why::Struck(&strike.reason));
+            if let Some(disabled) = self.find_disabled(hop) {
+                reject(hop, Why::Disabled(&disabled.reason));
             } else if !serves(ours, from) {
                 reject(hop, Why::Classes(End::Sender));
             } else if !serves(theirs, to) {

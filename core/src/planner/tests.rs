@@ -7,7 +7,7 @@ use fastrand::Rng;
 use laneway_config::Settings;
 use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation};
 
-use super::{Buffer, DeviceModel, End, Goal, Hop, Lane, Policy, Problem, Route, Side, Stage, Strike, Struck, Table};
+use super::{Buffer, DeviceModel, Disabled, End, Goal, Hop, Lane, Part, Policy, Problem, Route, Side, Stage, Table};
 use crate::address::Contact;
 
 const SEEDS: u64 = 300;
@@ -22,7 +22,7 @@ struct Case {
     sides: [Side; 2],
     buffers: [Buffer; 2],
     goal: Goal,
-    strikes: Vec<Strike>,
+    disabled: Vec<Disabled>,
     policy: Policy,
 }
 
@@ -108,13 +108,13 @@ impl Case {
         if goal == Goal::Unload {
             buffers = [Buffer::HOST, Buffer::of(GPU)];
         }
-        Case { sides: [(); 2].map(|()| side(rng, is_extreme)), buffers, goal, strikes: Vec::new(), policy }
+        Case { sides: [(); 2].map(|()| side(rng, is_extreme)), buffers, goal, disabled: Vec::new(), policy }
     }
 
     fn problem(&self) -> Problem<'_> {
-        let Case { sides: [sender, receiver], buffers: [source, destination], goal, strikes, policy } = self;
+        let Case { sides: [sender, receiver], buffers: [source, destination], goal, disabled, policy } = self;
         let (control, source, destination) = (Lane { sender: 0, receiver: 0 }, *source, *destination);
-        Problem { sender, receiver, control, source, destination, goal: *goal, strikes, policy, peers: 2 }
+        Problem { sender, receiver, control, source, destination, goal: *goal, disabled, policy, peers: 2 }
     }
 
     fn hops(&self, route: &Route) -> Vec<Hop> {
@@ -142,8 +142,8 @@ impl Case {
                     && (is_within || operation == Operation::FRAMES)
             })
         };
-        let is_struck = |what| self.strikes.iter().any(|strike| strike.what == what);
-        !is_struck(Struck::Hop(hop))
+        let is_struck = |what| self.disabled.iter().any(|disabled| disabled.what == what);
+        !is_struck(Part::Hop(hop))
             && match hop {
                 Hop::Copy { end, device, from, to } => {
                     let side = usize::from(end == End::Receiver);
@@ -152,7 +152,7 @@ impl Case {
                 Hop::Cross { lane, operation, from, to } => {
                     let by_cpu = CROSSINGS[..2].contains(&operation);
                     let plugin = |side: usize, device: u8| &self.sides[side].devices[usize::from(device)].plugin;
-                    (!is_struck(Struck::Lane(lane)) && plugin(0, lane.sender) == plugin(1, lane.receiver))
+                    (!is_struck(Part::Lane(lane)) && plugin(0, lane.sender) == plugin(1, lane.receiver))
                         && (claims(0, lane.sender, operation, from, to)
                             && claims(1, lane.receiver, operation, from, to))
                         && (!by_cpu || (from.is_host() && to.is_host() && length <= crate::wire::MAX_PAYLOAD))
@@ -258,7 +258,7 @@ fn a_copy_that_no_size_fits_is_named_in_the_error() {
     let copy = Capability { destination: GPU, min_size: 5000, ..Capability::new(Operation::COPY, 1.0, 1.0, 1.0) };
     let side = Side { devices: vec![device("engine", 0, vec![copy])], eager_limit: 8192, staging_piece: 4096 };
     let (sides, buffers) = ([side.clone(), side], [Buffer::HOST, Buffer::of(GPU)]);
-    let case = Case { sides, buffers, goal: Goal::Unload, strikes: Vec::new(), policy: policy(&[]) };
+    let case = Case { sides, buffers, goal: Goal::Unload, disabled: Vec::new(), policy: policy(&[]) };
     let text = case.problem().no_route(6000).to_string();
     assert!(text.contains("engine copy from host to gpu:0"), "{text}");
 }
@@ -286,17 +286,17 @@ fn the_route_is_the_cheapest_of_those_that_follow_the_most_settings() {
 fn what_is_struck_out_is_never_used_again_and_is_explained() {
     for_each_case(|mut case, rng| {
         let size = magnitude(rng, 22).max(1);
-        for strikes in 0..6 {
+        for disabled in 0..6 {
             let Some(route) = Table::plan(&case.problem()).route(size).cloned() else {
                 return assert!(!case.has_path(size));
             };
             case.assert_pieces_fit(&route, size, rng);
             let what = match rng.choice(case.hops(&route)).unwrap() {
-                Hop::Cross { lane, .. } if rng.bool() && lane != case.problem().control => Struck::Lane(lane),
-                hop => Struck::Hop(hop),
+                Hop::Cross { lane, .. } if rng.bool() && lane != case.problem().control => Part::Lane(lane),
+                hop => Part::Hop(hop),
             };
-            let reason = format!("strike {strikes}");
-            case.strikes.push(Strike { what, reason: reason.as_str().into() });
+            let reason = format!("disabled {disabled}");
+            case.disabled.push(Disabled { what, reason: reason.as_str().into() });
             assert!(route.eager || case.problem().no_route(size).to_string().contains(&reason), "{what:?}");
         }
     });
@@ -345,7 +345,7 @@ fn plan_with_largest_peer(buffer: Buffer, fill: fn(usize, usize) -> (&'static st
         let sides = [ours, (0..Contact::MAX_PORTS).map(largest).collect()];
         let sides = sides.map(|devices| Side { devices, eager_limit: 8192, staging_piece: 1 << 20 });
         assert!(sides.iter().all(Side::is_sane));
-        let case = Case { sides, buffers: [buffer; 2], goal: Goal::Send, strikes: Vec::new(), policy: policy(&[]) };
+        let case = Case { sides, buffers: [buffer; 2], goal: Goal::Send, disabled: Vec::new(), policy: policy(&[]) };
         done.send((Table::plan(&case.problem()).rows.len(), case.problem().explain().thresholds.len()))
     });
     let (rows, thresholds) = waiting.recv_timeout(Duration::from_secs(30)).expect("planning ends");

@@ -12,8 +12,8 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use deadlines::Deadlines;
+pub(crate) use op::Status;
 pub use op::{Done, Op, RawRequest};
-pub(crate) use op::{Node, Stage, Status, Tags, Watcher};
 use pool::{Outlet, Pool};
 pub(crate) use pool::{Pooled, Slot};
 pub(crate) use upcalls::Upcall;
@@ -22,6 +22,8 @@ use upcalls::Upcalls;
 use crate::event::{Event, Events, Interceptor};
 use crate::key::{EndpointKey, FetchKey, JobKey, LinkKey, RequestKey, SendKey};
 use crate::memory::Data;
+use crate::node::Node;
+pub(crate) use crate::node::{Stage, Tags, Watcher};
 use crate::{Error, Result};
 
 /// How a post went.
@@ -45,6 +47,8 @@ pub(crate) enum State {
     Posted(Tags),
     /// In an endpoint's queue, with nothing sent.
     Queued(EndpointKey),
+    /// The same, for a message that has left before its endpoint was open.
+    SentEarly(EndpointKey),
     /// In a packet on its way out.
     Leaving(LinkKey),
     /// An eager payload is arriving in its buffer.
@@ -105,6 +109,13 @@ impl Requests {
         slot.outlet.set(Outlet::Nowhere);
         slot.interceptor.set(interceptor);
         slot.key()
+    }
+
+    /// Makes a request that was just started one that nobody collects.
+    pub fn disown(&self, started: Started) {
+        if let Started::Pending(slot) = started {
+            slot.outlet.set(Outlet::Nowhere);
+        }
     }
 
     /// A request that has ended already.
@@ -175,6 +186,11 @@ impl Requests {
     #[inline]
     pub fn set_state(&self, key: RequestKey, state: State) {
         self.get(key).inspect(|slot| slot.state.set(state));
+    }
+
+    /// Sets an atomic's old value.
+    pub fn set_word(&self, key: RequestKey, word: u64) {
+        self.get(key).inspect(|slot| slot.word.set(word));
     }
 
     /// The requests that have not ended and are `wanted`.
@@ -249,7 +265,14 @@ impl Requests {
         self.finish(key, result);
     }
 
-    /// The same for a put or an atomic. Nobody need wait for one, so the flush that follows it reports its failure too.
+    /// Ends a receive that has matched nothing, and is in no queue.
+    pub fn fail_receive(&self, op: Op, error: Error) {
+        op.set_status(Status::default());
+        op.error.set(Some(Box::new(error)));
+        self.complete(op);
+    }
+
+    /// Like [`Requests::finish`], for a put or an atomic. Nobody need wait for one, so the flush that follows it reports its failure too.
     pub fn finish_put(&self, key: RequestKey, result: Result<()>) {
         if let Some((slot, (endpoint, _))) = self.get(key).and_then(|slot| Some((slot, slot.flush.get()?))) {
             self.attribute(slot, endpoint, true);

@@ -6,48 +6,8 @@ use crate::Error;
 use crate::collections::{Linked, Next, Ptr};
 use crate::key::{EndpointId, RequestKey};
 use crate::memory::Data;
-
-/// The two sets of tags, which never match each other.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tags {
-    Caller,
-    Library,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Stage {
-    /// In the pool.
-    Free,
-    /// Among the posted receives.
-    Posted(Tags),
-    /// With the module that its state in the pool names.
-    Pending,
-    Done,
-    /// It is no request, but an active message that waits for its turn among them.
-    #[default]
-    Message,
-}
-
-/// Who has given a request its `done` function. Those from `Task` on are called once it has ended.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Watcher {
-    #[default]
-    Nobody,
-    /// A binding that will ask for it by its key.
-    Holder,
-    Task,
-    Token,
-    Callback,
-}
-
-/// What waits in the queue of upcalls.
-#[derive(Default)]
-pub(crate) struct Node {
-    next: Next,
-    pub(super) stage: Cell<Stage>,
-    pub(super) watcher: Cell<Watcher>,
-    pub(super) is_queued: Cell<bool>,
-}
+use crate::message::Envelope;
+use crate::node::{Node, Stage, Tags, Watcher};
 
 /// Called with a request that has ended, and its worker. If that is null, it only drops what it holds.
 pub type Done = unsafe fn(Op, *const ());
@@ -136,8 +96,9 @@ impl RawRequest {
     }
 
     /// Makes a message the one that a receive reports, as far as it fits.
-    pub(crate) fn set_message(&self, message: Status, capacity: usize) {
-        self.set_status(Status { length: message.length.min(capacity), ..message });
+    #[inline]
+    pub(crate) fn set_message(&self, message: &Envelope, capacity: usize) {
+        self.set_status(Status { length: message.length.min(capacity), word: message.word, source: message.source });
         if message.length > capacity {
             self.error.set(Some(Box::new(Error::Truncated { length: message.length, capacity })));
         }
@@ -146,13 +107,6 @@ impl RawRequest {
     #[inline]
     pub(crate) fn take_outcome(&self) -> (Status, Option<Box<Error>>) {
         (Status { length: self.length.get(), word: self.word.get(), source: self.source.get() }, self.error.take())
-    }
-}
-
-impl Linked for Node {
-    #[inline]
-    fn next(&self) -> &Next {
-        &self.next
     }
 }
 

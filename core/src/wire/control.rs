@@ -10,7 +10,7 @@ use crate::planner::{Hop, Lane, Stage};
 
 /// The receiver asks for one piece of an announced payload, and says by which hops.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Want {
+pub(crate) struct Rtr {
     pub send: u64,
     pub piece: u64,
     pub offset: u64,
@@ -136,10 +136,10 @@ pub(crate) enum Control {
     Reopen,
     /// The sender's worker is closing.
     Leave,
-    /// Asks for a `Lull` with this number.
-    AwaitLull(u32),
+    /// Asks for a `Idle` with this number.
+    AwaitIdle(u32),
     /// Every message that was announced before the question has been fetched, or else nothing has matched it.
-    Lull(u32),
+    Idle(u32),
 
     /// A message waits for credit. It costs `whole`, or `header` if it is announced.
     Need {
@@ -158,7 +158,7 @@ pub(crate) enum Control {
     Reclaim(u64),
     Return(u64),
 
-    Want(Want),
+    Rtr(Rtr),
     /// The piece can be read or fetched.
     Ready {
         send: u64,
@@ -182,13 +182,13 @@ pub(crate) enum Control {
         reason: String,
     },
     /// A hop is of no use for transfers towards the side that says so, or else from it.
-    Struck {
+    Disabled {
         inbound: bool,
         hop: Hop,
         reason: String,
     },
     /// The receiver is done with this send.
-    Finish {
+    Ats {
         send: u64,
         fault: Option<Fault>,
     },

@@ -2,19 +2,19 @@
 //!
 //! A link carries packets. A packet is a [`Header`], a prefix and a payload. The header rides in the first frame's
 //! head; the prefix and the payload follow as that frame's data, and go on in [`Kind::MORE`] frames or as a bulk body.
-//! Prefixes but an [`Announcement`] are in the postcard format,
+//! Prefixes but an [`Rts`] are in the postcard format,
 //! and a reader ignores bytes after the fields that it knows.
 
-mod announcement;
 mod control;
 mod handshake;
 mod pieces;
+mod rts;
 mod seal;
 
-pub(crate) use announcement::Announcement;
-pub(crate) use control::{AtomicRequest, Control, Fault, Locator, RemoteAccess, Scope, Setup, SetupStep, Want};
+pub(crate) use control::{AtomicRequest, Control, Fault, Locator, RemoteAccess, Rtr, Scope, Setup, SetupStep};
 pub(crate) use handshake::{Hello, Introduction, Nonce, Proof, Purpose, Reject, Welcome, check_version, version_word};
 use laneway_plugin_api::Head;
+pub(crate) use rts::Rts;
 pub(crate) use seal::Seal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -36,7 +36,7 @@ pub(crate) const MAX_PAYLOAD: u64 = u32::MAX as u64;
 /// The longest private data in a connection request or its answer.
 pub(crate) const MAX_PRIVATE_DATA: usize = 4096;
 
-/// What a packet is. The first seven are messages, of which the first six may be announced.
+/// What a packet is. The first seven are messages, of which the first six may go by rendezvous.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Kind(pub u8);
 
@@ -72,8 +72,8 @@ impl Kind {
     /// The word is the [`version_word`], and the prefix a [`Proof`].
     pub const PROOF: Kind = Kind(19);
 
-    /// The prefix begins with an [`Announcement`], and the payload stays with the sender.
-    pub const ANNOUNCED: u8 = 0x80;
+    /// The prefix begins with an [`Rts`], and the payload stays with the sender.
+    pub const RTS: u8 = 0x80;
 
     pub fn with(self, flag: u8) -> Kind {
         Kind(self.0 | flag)
@@ -84,17 +84,22 @@ impl Kind {
     }
 
     pub fn base(self) -> Kind {
-        Kind(self.0 & !Kind::ANNOUNCED)
+        Kind(self.0 & !Kind::RTS)
     }
 
     pub fn is_message(self) -> bool {
         (Kind::TAGGED.0..=Kind::LIBRARY.0).contains(&self.base().0) || self == Kind::SYNCHRONOUS
     }
 
+    #[inline]
+    pub fn is_eager_with_credit(self) -> bool {
+        matches!(self, Kind::TAGGED | Kind::ACTIVE | Kind::STREAM | Kind::LIBRARY | Kind::SYNCHRONOUS)
+    }
+
     /// Whether the receiver may have to hold such a message until its user asks, so that it costs credit.
     #[inline]
     pub fn needs_credit(self) -> bool {
-        matches!(self.base(), Kind::TAGGED | Kind::ACTIVE | Kind::STREAM | Kind::LIBRARY | Kind::SYNCHRONOUS)
+        self.base().is_eager_with_credit()
     }
 }
 

@@ -10,7 +10,7 @@ mod port;
 
 pub use domain::Domain;
 pub use plugin::{Logger, Plugin};
-pub use port::{Port, Sender};
+pub use port::{Poller, Port, Sender};
 
 use crate::abi::{self, Event, Status, Table};
 use crate::{Code, Error, Posted, Result};

@@ -38,24 +38,20 @@ impl Port {
 
     /// See [`Port::poll`](crate::Port::poll). Returns how many of `events`, which are at least 8, it filled.
     pub fn poll(&mut self, events: &mut [Event], thorough: bool) -> Result<usize> {
-        // SAFETY: the two have one layout, and a poll writes only whole events.
-        let room = unsafe { &mut *(ptr::from_mut(events) as *mut [MaybeUninit<Event>]) };
-        self.poll_into(room, thorough).map(<[Event]>::len)
+        // SAFETY: the two have one layout, and a poll writes only whole events. The port is open, or else polls nothing.
+        let polled =
+            unsafe { self.poller().poll(&mut *(ptr::from_mut(events) as *mut [MaybeUninit<Event>]), thorough) };
+        polled.map(<[Event]>::len).map_err(|status| self.poll_error(status))
     }
 
-    /// The same, into an array that costs nothing to make.
-    #[inline]
-    pub fn poll_into<'a>(&mut self, room: &'a mut [MaybeUninit<Event>], thorough: bool) -> Result<&'a [Event]> {
-        let (first, capacity) = (room.as_mut_ptr().cast(), room.len() as u32);
-        // SAFETY: the port is open, the array is as described, and the plugin fills as many events as it answers.
-        unsafe {
-            let count = call!(self.table, poll(self.handle, first, size_of::<Event>(), capacity, thorough.into()));
-            if count as u32 <= capacity {
-                Ok(slice::from_raw_parts(first, count as usize))
-            } else {
-                Err(self.table.error(count))
-            }
-        }
+    /// What polls it with the fewest loads. See [`Poller`].
+    pub fn poller(&self) -> Poller {
+        Poller { port: self.handle, poll: self.table.poll.unwrap_or(always_idle) }
+    }
+
+    /// The error that a [`Poller`] has just answered with.
+    pub fn poll_error(&self, status: Status) -> Error {
+        self.table.error(status)
     }
 
     /// Closes the port now, so that it touches no more memory. Every later call is unsupported.
@@ -345,6 +341,33 @@ pub struct Sender {
 
 // SAFETY: a port may move between threads, and whoever sends vouches for having it alone.
 unsafe impl Send for Sender {}
+
+/// A port's poll, apart from the port.
+#[derive(Clone, Copy)]
+pub struct Poller {
+    port: Handle,
+    poll: unsafe extern "C" fn(Handle, *mut Event, usize, u32, u32) -> Status,
+}
+
+extern "C" fn always_idle(_: Handle, _: *mut Event, _: usize, _: u32, _: u32) -> Status {
+    0
+}
+
+impl Poller {
+    /// Like [`Port::poll`], into an array that costs nothing to make. A failure is for [`Port::poll_error`].
+    ///
+    /// # Safety
+    /// The port must still be open, and in no other call.
+    #[inline(always)]
+    pub unsafe fn poll(self, room: &mut [MaybeUninit<Event>], thorough: bool) -> std::result::Result<&[Event], Status> {
+        let (first, capacity) = (room.as_mut_ptr().cast(), room.len() as u32);
+        // SAFETY: the caller vouches for the port, the array is as described, and the plugin fills as many as it answers.
+        unsafe {
+            let count = (self.poll)(self.port, first, size_of::<Event>(), capacity, thorough.into());
+            if count as u32 <= capacity { Ok(slice::from_raw_parts(first, count as usize)) } else { Err(count) }
+        }
+    }
+}
 
 extern "C" fn always_busy(_: Handle, _: LinkId, _: Head, _: Bytes, _: u32) -> Status {
     abi::BUSY

@@ -29,17 +29,17 @@ impl Worker {
 
     /// Ends every link, and says whether all that they took was delivered by `deadline`.
     fn leave(&self, deadline: Time) -> bool {
-        if !self.is_own() || self.core().is_leaving() {
+        if !self.is_own() || self.core().endpoints().is_leaving() {
             return true;
         }
         self.commands.close();
-        self.progress_quietly_until(deadline, || !self.core().has_sends_in_doubt());
+        self.progress_quietly_until(deadline, || !self.core().endpoints().has_sends_in_doubt());
         self.core().leave();
         let is_quiet = |_| self.core().is_quiet();
         let has_delivered = self.progress_until(deadline, is_quiet);
         if !has_delivered {
             log!(warn, "a worker closed before its peers had taken all that it sent; `close_timeout` sets the wait");
-            self.core().abort_links();
+            self.core().end_links(|transport, link| transport.abort(link, "the worker was closed"));
             self.progress_until(clock::after(self.context.settings().close_timeout().max(ABORT)), is_quiet);
         }
         // A callback that posts again, whatever its outcome, must not keep the worker alive.

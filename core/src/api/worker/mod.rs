@@ -19,9 +19,10 @@ use super::handle::Commands;
 use super::handlers::Handlers;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
 use crate::collections::List;
-use crate::engine::Engine as Core;
 use crate::memory::Data;
+use crate::message::Store;
 use crate::request::{Requests, Slot, Started, State, Tags};
+use crate::worker::Core;
 use crate::{Address, Context, EndpointId, Error, Result, Selector};
 
 /// One thread's way to its peers. Nothing happens, no message arrives and no callback runs, except in a call on it.
@@ -34,6 +35,7 @@ pub struct Worker {
     /// Leaked if dropping it could do harm, and with it the buffers of the requests that were let go.
     core: ManuallyDrop<RefCell<Core>>,
     pub(super) requests: Rc<Requests>,
+    pub(super) store: Rc<Store>,
     /// Requests whose token is due. They are older than any among the upcalls.
     pub(super) tokens: List<Slot>,
     pub(super) handlers: Handlers,
@@ -85,6 +87,7 @@ impl Worker {
         let core = Core::new(context.clone())?;
         Ok(Worker {
             requests: core.requests.clone(),
+            store: core.transfers.store.clone(),
             core: ManuallyDrop::new(RefCell::new(core)),
             tokens: List::default(),
             handlers: Handlers::default(),
@@ -196,7 +199,7 @@ impl Worker {
 
     #[cfg(feature = "simulation")]
     pub(crate) fn held(&self) -> u64 {
-        self.core().held()
+        self.store.held()
     }
 
     /// The context that made it.
@@ -206,7 +209,7 @@ impl Worker {
 
     /// What a peer needs to connect to this worker.
     pub fn address(&self) -> Address {
-        Address(self.core().contact().clone())
+        Address(self.core().endpoints().contact().clone())
     }
 
     /// Returns the endpoint to a worker, which may be this one. It never blocks: operations queue until a lane is up.
@@ -226,19 +229,33 @@ impl Worker {
     /// Receives a tagged message from any peer.
     #[inline(always)]
     pub fn receive<B: Sink>(&self, tags: impl Into<Selector>, buffer: B) -> Request<'_, B> {
-        let tags = tags.into();
+        self.receive_from(Tags::Caller, tags.into(), None, buffer)
+    }
+
+    #[inline(always)]
+    pub(super) fn receive_from<B: Sink>(
+        &self,
+        tags: Tags,
+        selector: Selector,
+        from: Option<EndpointId>,
+        buffer: B,
+    ) -> Request<'_, B> {
         self.start(
             buffer,
             true,
             #[inline(always)]
-            |core, sink| Started::Pending(core.receive(Tags::Caller, tags, None, sink)),
+            |core, sink| {
+                let request = core.requests.take();
+                core.tags.receive(&mut core.transfers, request.op(), tags, selector, from, sink);
+                Started::Pending(request)
+            },
         )
     }
 
     /// Looks at the message that a receive would match now, if one has arrived.
     pub fn probe(&self, tags: impl Into<Selector>) -> Option<Probe> {
         let tags = tags.into();
-        self.core().probe(tags, None).map(Probe::of)
+        self.core().tags.probe(tags, None).map(Probe::of)
     }
 
     /// Takes the message that a receive would match now, so that nothing else can.
@@ -247,8 +264,8 @@ impl Worker {
     }
 
     pub(super) fn claim_from(&self, tags: Selector, from: Option<EndpointId>) -> Option<Message<'_>> {
-        let arrival = self.core().claim(tags, from)?;
-        Some(Message::new(self, Box::new(arrival)))
+        let core = &mut *self.core();
+        core.tags.claim(&mut core.transfers, tags, from).map(|arrival| Message::new(self, arrival))
     }
 
     /// Sets the handler of the active messages with this id. Until it has one, an id's messages wait.
@@ -265,7 +282,7 @@ impl Worker {
 
     /// [Flushes](Endpoint::flush) every endpoint.
     pub fn flush(&self) -> Request<'_, ()> {
-        self.start((), false, |core, _| core.flush_all())
+        self.start((), false, |core, _| core.endpoints().flush_all())
     }
 
     /// A handle through which other threads post to this worker.

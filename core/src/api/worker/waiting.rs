@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Worker;
 use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
-use crate::engine::Sleeper;
+use crate::transport::Sleeper;
 use crate::{Error, Result};
 
 /// How long a wait spins before it sleeps: a few times what sleeping and waking cost.
@@ -71,8 +71,8 @@ impl Worker {
             return Ok(descriptor);
         }
         let mut core = self.core();
-        let sleeper = core.sleeper()?;
-        self.commands.install_doorbell(sleeper.bell.clone());
+        let sleeper = core.ports().sleeper()?;
+        self.commands.install_doorbell(sleeper.doorbell.clone());
         Ok(self.descriptor.get_or_init(|| sleeper.epoll.clone()))
     }
 

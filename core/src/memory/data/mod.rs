@@ -12,7 +12,7 @@ pub use codec::{Pack, Unpack};
 use laneway_plugin_api::Span;
 use smallvec::{SmallVec, smallvec};
 
-use super::copy_shared;
+use super::{copy, copy_shared};
 use crate::{Error, Result};
 
 pub(crate) type Spans = SmallVec<[Span; 2]>;
@@ -126,7 +126,7 @@ impl Data {
         Data { address: ptr::from_ref(codec).cast_mut().cast(), length, shape: Shape::Packed, class: HOST }
     }
 
-    /// A copy made field by field. Handing that to a call off the fast path lets the original stay in registers.
+    /// A copy made field by field. Handing that to a call off the short path lets the original stay in registers.
     #[inline(always)]
     pub(crate) fn rebuilt(self) -> Data {
         Data { address: self.address, length: self.length, shape: self.shape, class: self.class }
@@ -171,17 +171,22 @@ impl Data {
         self.is_host() && !self.is_packed()
     }
 
+    /// Whether a payload of this length can land in it straight from a link.
+    pub(crate) fn can_take(&self, length: usize) -> bool {
+        self.is_plain() && self.length >= length
+    }
+
     /// The address, if it is one run of host memory that nothing else changes.
     #[inline]
     pub(crate) fn flat(&self) -> Option<*mut u8> {
         (self.shape == Shape::Contiguous && self.is_host()).then_some(self.address)
     }
 
-    /// Calls `read` with the bytes, if they are one run of host memory.
+    /// The bytes, if they are one run of host memory.
     #[inline(always)]
-    pub(crate) fn with_bytes<R>(&self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
+    pub(crate) fn as_bytes(&self) -> Option<&[u8]> {
         // SAFETY: the maker keeps the memory valid, and never gives a null address.
-        Some(read(unsafe { std::slice::from_raw_parts(self.flat()?, self.length) }))
+        Some(unsafe { std::slice::from_raw_parts(self.flat()?, self.length) })
     }
 
     fn as_list(&self) -> Option<&List> {
@@ -246,11 +251,29 @@ impl Data {
         spans
     }
 
-    /// Copies a [plain](Data::is_plain) buffer into another of the same length.
-    pub(crate) fn copy_to(&self, other: &Data) {
-        assert!(self.is_plain() && other.is_plain() && self.length == other.length);
+    /// Copies a host buffer into another of the same length, packed or not.
+    pub(crate) fn copy_to(&self, other: &Data) -> Result<()> {
+        if self.is_packed() || other.is_packed() {
+            return other.fill(0, &self.to_vec(0, self.length)?);
+        }
+        assert!(self.is_host() && other.is_host() && self.length == other.length);
         // SAFETY: the makers keep both valid, and each span of one lies within the length of the other.
         self.each_span(0, self.length, |span, at| unsafe { other.write(at, span) });
+        Ok(())
+    }
+
+    /// Like [`Data::write`], for any buffer. Says whether it was a plain one.
+    #[inline(always)]
+    pub(crate) unsafe fn try_write(&self, offset: usize, from: Span) -> bool {
+        // SAFETY: the caller vouches for the range and the source.
+        unsafe {
+            match self.flat() {
+                Some(first) => copy(from.address, first.add(offset), from.length),
+                None if self.is_plain() => self.rebuilt().write(offset, from),
+                None => return false,
+            }
+        }
+        true
     }
 
     /// Copies a range of a [plain](Data::is_plain) buffer out.
@@ -269,7 +292,7 @@ impl Data {
     ///
     /// # Safety
     /// The range must lie within the buffer, and `from` must be readable for its length.
-    #[inline]
+    #[inline(never)]
     pub(crate) unsafe fn write(&self, offset: usize, from: Span) {
         // SAFETY: the maker keeps the spans valid, and the caller vouches for the rest.
         self.each_span(offset, from.length, |span, at| unsafe {

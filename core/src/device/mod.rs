@@ -1,0 +1,294 @@
+//! Jobs for this worker's memory engines: copies, reductions, and waits for the caller's work on a device.
+
+mod classify;
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use classify::LastPosted;
+use laneway_plugin_api::{self as plugin, Capability, Class, Operation, Piece, Reduction};
+use slotmap::{Key, SlotMap};
+
+use crate::event::{Event, Events};
+use crate::key::{JobKey, LinkKey, RequestKey};
+use crate::memory::Data;
+use crate::request::{Requests, Started, State};
+use crate::transport::{Called, Purpose, Transport};
+use crate::{Context, Error, Result};
+
+/// The caller's work on a device: all so far on a stream, or all before an event.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub(crate) kind: Class,
+    pub(crate) object: u64,
+    pub(crate) is_event: bool,
+}
+
+enum Task {
+    /// The pieces that are left, between these classes.
+    Copy(VecDeque<Piece>, Class, Class),
+    Reduce(Reduction, Class),
+    /// With the buffer of the request's own operation, if that is what waits.
+    Wait(Work, Option<Data>),
+}
+
+struct Job {
+    request: RequestKey,
+    task: Task,
+    /// The ports that may do it, the cheapest last.
+    engines: Vec<(usize, Capability)>,
+    /// An engine has its memory.
+    is_running: bool,
+}
+
+pub(crate) struct Devices {
+    jobs: SlotMap<JobKey, Job>,
+    /// Those that found their engine busy.
+    stalled: VecDeque<JobKey>,
+    last_posted: Option<LastPosted>,
+    context: Context,
+    requests: Rc<Requests>,
+    events: Rc<Events>,
+}
+
+/// The runs of two buffers of one length, side by side.
+fn pair_up(from: &Data, to: &Data) -> VecDeque<Piece> {
+    let (mut pieces, mut done) = (VecDeque::new(), 0);
+    for source in from.spans(0, from.length) {
+        let mut address = source.address.expose_provenance() as u64;
+        for destination in to.spans(done, source.length) {
+            let (destination, length) = (destination.address.expose_provenance() as u64, destination.length as u64);
+            pieces.push_back(Piece { source: address, destination, length, registration: 0 });
+            address += length;
+        }
+        done += source.length;
+    }
+    pieces
+}
+
+fn suits(capability: &Capability, piece: &Piece) -> bool {
+    (capability.min_size..=capability.max_size).contains(&piece.length)
+        && (piece.source | piece.destination).is_multiple_of(capability.alignment.into())
+}
+
+/// The memory engines' capabilities that are `wanted`, the cheapest for `length` bytes last.
+fn engines(transport: &Transport, length: usize, wanted: impl Fn(&Capability) -> bool) -> Vec<(usize, Capability)> {
+    let engines = transport.ports.iter().enumerate().filter(|(_, port)| !port.model.is_transport);
+    let all = engines.flat_map(|(index, port)| port.model.capabilities.iter().map(move |it| (index, *it)));
+    let mut able: Vec<_> = all.filter(|(_, it)| wanted(it)).collect();
+    let cost = |it: &Capability| it.latency_ns + it.overhead_ns + length as f64 / it.bandwidth_gbs;
+    able.sort_by(|(_, one), (_, other)| cost(other).total_cmp(&cost(one)));
+    able
+}
+
+fn waiters(transport: &Transport, work: &Work) -> Vec<(usize, Capability)> {
+    let mut engines = engines(transport, 0, |it| it.source.kind == work.kind.kind && !work.kind.is_host());
+    engines.sort_by_key(|&(port, _)| port);
+    engines.dedup_by_key(|&mut (port, _)| port);
+    engines
+}
+
+impl Devices {
+    pub fn new(context: Context, requests: Rc<Requests>, events: Rc<Events>) -> Devices {
+        Devices { jobs: SlotMap::default(), stalled: VecDeque::new(), last_posted: None, context, requests, events }
+    }
+
+    pub fn hold_memory(&self) -> bool {
+        self.jobs.values().any(|job| job.is_running)
+    }
+
+    pub fn copy(&mut self, transport: &mut Transport, from: Data, to: Data) -> Started {
+        if from.length != to.length {
+            return self
+                .requests
+                .refuse(Error::invalid(format_args!("cannot copy {} bytes into {}", from.length, to.length)));
+        }
+        if from.is_host() && to.is_host() {
+            return from.copy_to(&to).map_or_else(|error| self.requests.refuse(error), |()| Started::Done(0));
+        }
+        let (source, destination) = (transport.classes.buffer(&from).class, transport.classes.buffer(&to).class);
+        if from.is_packed() || to.is_packed() {
+            return self.requests.refuse(Error::invalid("a datatype can be copied only to or from host memory"));
+        }
+        let pieces = pair_up(&from, &to);
+        let engines = engines(transport, from.length, |it| {
+            it.operation == Operation::COPY
+                && it.source.admits(&source)
+                && it.destination.admits(&destination)
+                && pieces.iter().all(|piece| suits(it, piece))
+        });
+        self.start_job(transport, from.length, Task::Copy(pieces, source, destination), engines)
+    }
+
+    /// `work` lacks the addresses and the count, which the left operands, the right ones and the results give.
+    pub fn reduce(&mut self, transport: &mut Transport, work: Reduction, buffers: [Data; 3]) -> Started {
+        let (length, class) = (buffers[0].length, transport.classes.buffer(&buffers[0]).class);
+        let width = usize::from(work.width);
+        let address = |data: Data| {
+            let Class { kind, device, .. } = transport.classes.buffer(&data).class;
+            let is_alike = (data.length, kind, device) == (length, class.kind, class.device);
+            let spans = (is_alike && !data.is_packed()).then(|| data.spans(0, length));
+            let address = spans.filter(|spans| spans.len() == 1).map(|spans| spans[0].address.expose_provenance());
+            address.filter(|address| (address | length).is_multiple_of(width)).map(|address| address as u64)
+        };
+        let [Some(left), Some(right), Some(destination)] = buffers.map(address) else {
+            if buffers.iter().all(|data| data.length == 0) {
+                return Started::Done(0);
+            }
+            let needs = "three aligned, contiguous buffers of the same whole number of elements, on one device";
+            return self.requests.refuse(Error::invalid(format_args!("a reduction needs {needs}")));
+        };
+        let work = Reduction { left, right, destination, count: (length / width) as u64, ..work };
+        let whole = Piece { source: left | right, destination, length: length as u64, registration: 0 };
+        let engines = engines(transport, length, |it| {
+            it.operation == Operation::REDUCE && it.source.admits(&class) && suits(it, &whole)
+        });
+        self.start_job(transport, length, Task::Reduce(work, class), engines)
+    }
+
+    pub fn wait_for(&mut self, transport: &mut Transport, work: Work) -> Started {
+        self.start_job(transport, 0, Task::Wait(work, None), waiters(transport, &work))
+    }
+
+    /// Gives `request` its buffer once `work` has ended.
+    pub fn release_after(&mut self, transport: &mut Transport, request: RequestKey, work: Work, data: Data) {
+        let job =
+            Job { request, task: Task::Wait(work, Some(data)), engines: waiters(transport, &work), is_running: false };
+        let job = self.jobs.insert(job);
+        self.run_job(transport, job);
+    }
+
+    fn start_job(
+        &mut self,
+        transport: &mut Transport,
+        length: usize,
+        task: Task,
+        engines: Vec<(usize, Capability)>,
+    ) -> Started {
+        if length == 0 && !matches!(task, Task::Wait(..)) {
+            return Started::Done(0);
+        }
+        let request = self.requests.start(State::Detached, length);
+        let job = self.jobs.insert(Job { request: request.key(), task, engines, is_running: false });
+        self.requests.set_state(request.key(), State::Working(job));
+        self.run_job(transport, job);
+        Started::Pending(request)
+    }
+
+    /// Posts a job's calls until one is pending. An engine that refuses makes way for the next.
+    fn run_job(&mut self, transport: &mut Transport, key: JobKey) {
+        let mut refusal = None;
+        while let Some(job) = self.jobs.get_mut(key) {
+            if self.requests.state(job.request) == State::Done {
+                // What waited was cancelled, so its stream may be gone.
+                return self.end_job(key, Err(Error::Cancelled));
+            }
+            let Some(&(port, capability)) = job.engines.last() else {
+                let error = refusal.map_or_else(|| job.task.has_no_engine(), Error::failed);
+                return self.end_job(key, Err(error));
+            };
+            let mut taken = 0;
+            let called = transport.ports.call(port, LinkKey::null(), Purpose::Job(key), |plugin, token| {
+                // SAFETY: the request keeps its memory valid until the job ends, and its maker vouches for the work.
+                unsafe {
+                    match &mut job.task {
+                        Task::Copy(pieces, source, destination) => {
+                            let mut total = 0;
+                            let fitting = pieces.iter().take(capability.max_list as usize).take_while(|piece| {
+                                total += piece.length;
+                                total <= capability.max_size
+                            });
+                            taken = fitting.count();
+                            plugin.copy(&pieces.make_contiguous()[..taken], source, destination, token)
+                        }
+                        Task::Reduce(work, class) => plugin.reduce(&[*work], class, token),
+                        Task::Wait(work, _) => plugin.wait_for(work.object, work.is_event, token),
+                    }
+                }
+            });
+            match called {
+                Ok(Called::Busy) => return self.stalled.push_back(key),
+                Ok(called) => {
+                    if let Task::Copy(pieces, ..) = &mut job.task {
+                        pieces.drain(..taken);
+                    }
+                    if called != Called::Done {
+                        job.is_running = !matches!(job.task, Task::Wait(..));
+                        return;
+                    }
+                    if job.task.is_posted() {
+                        return self.end_job(key, Ok(()));
+                    }
+                }
+                Err(cause) => {
+                    job.engines.pop();
+                    // That one engine lacks the call says less than why another failed.
+                    refusal = refusal.or((cause.code() != plugin::Code::Unsupported).then_some(cause));
+                }
+            }
+        }
+    }
+
+    pub fn on_call(&mut self, transport: &mut Transport, key: JobKey, result: plugin::Result<()>) {
+        if let Some(job) = self.jobs.get_mut(key) {
+            job.is_running = false;
+            match result {
+                Ok(()) if !job.task.is_posted() => self.run_job(transport, key),
+                result => self.end_job(key, result.map_err(Error::failed)),
+            }
+        }
+        self.retry(transport);
+    }
+
+    /// Tries stalled jobs again until one stays so, and returns how many went on.
+    pub fn retry(&mut self, transport: &mut Transport) -> usize {
+        let waiting = self.stalled.len();
+        for left in (0..waiting).rev() {
+            let Some(job) = self.stalled.pop_front() else { break };
+            self.run_job(transport, job);
+            if self.stalled.len() > left {
+                self.stalled.rotate_right(1);
+                break;
+            }
+        }
+        waiting - self.stalled.len()
+    }
+
+    fn end_job(&mut self, key: JobKey, result: Result<()>) {
+        let Some(job) = self.jobs.remove(key) else { return };
+        match job.task {
+            Task::Wait(_, Some(data)) => {
+                self.requests.get(job.request).filter(|_| result.is_ok()).inspect(|request| request.data.set(data));
+                self.events.push(Event::WorkEnded(job.request, result));
+            }
+            _ => self.requests.finish(job.request, result),
+        }
+    }
+
+    /// A job whose memory an engine has runs to its end.
+    pub fn cancel(&mut self, key: JobKey, why: Error) {
+        if self.jobs.get(key).is_some_and(|job| !job.is_running) {
+            self.end_job(key, Err(why));
+        }
+    }
+}
+
+impl Task {
+    /// Whether its last call has been made, if it has made one.
+    fn is_posted(&self) -> bool {
+        !matches!(self, Task::Copy(pieces, ..) if !pieces.is_empty())
+    }
+
+    fn has_no_engine(&self) -> Error {
+        match self {
+            Task::Copy(_, source, destination) => Error::NoRoute(
+                format!("this copy from {source} to {destination}; a message from the worker to itself is staged")
+                    .into(),
+            ),
+            Task::Reduce(_, class) => Error::invalid(format_args!("no memory engine reduces this {class} memory")),
+            Task::Wait(work, _) => {
+                Error::invalid(format_args!("no memory engine waits for work on {}", work.kind.on(Class::ANY_DEVICE)))
+            }
+        }
+    }
+}

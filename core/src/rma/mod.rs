@@ -1,0 +1,244 @@
+//! Put, get and atomics, at the initiator: on a mapping, by an adapter, or else through the target's worker.
+
+mod mapped;
+mod target;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use laneway_plugin_api::{self as plugin, Class, Operation as Hop};
+pub(crate) use mapped::{atomic, get, put};
+pub(crate) use target::{Target, on_reply, place_reply};
+
+use crate::endpoint::{Answer, Endpoints, Message, Operation, Way, cost_of_pieces};
+use crate::error::printable;
+use crate::key::{EndpointId, EndpointKey, LinkKey, RequestKey};
+use crate::memory::{Access, Action, Adapters, Data, OneSided, Remote};
+use crate::message::cost_of;
+use crate::planner::Lane;
+use crate::request::{Started, State};
+use crate::rndv::Transfers;
+use crate::wire::{self, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
+use crate::{Error, Rejection, Result};
+
+impl OneSided<'_> {
+    fn check(&self) -> Result<()> {
+        let (key, count, local) = (&self.remote.key, self.pieces.len(), self.local().length);
+        if let Action::Atomic(atomic, _) = self.action {
+            return key.check_word(atomic.offset, atomic.width);
+        }
+        if count > MAX_REMOTE_PIECES {
+            return Err(Error::invalid(format_args!(
+                "{count} remote pieces are more than the {MAX_REMOTE_PIECES} allowed"
+            )));
+        }
+        let total: u128 = self.pieces.iter().map(|&(_, length)| u128::from(length)).sum();
+        let total = u64::try_from(total).map_err(|_| Error::invalid("the lengths in a list overflow when added up"))?;
+        key.check_all(self.right(), &self.pieces)?;
+        let mismatch =
+            || Error::invalid(format_args!("the remote pieces have {total} bytes, and the local buffer {local}"));
+        if total == local as u64 { Ok(()) } else { Err(mismatch()) }
+    }
+
+    fn right(&self) -> Access {
+        match self.action {
+            Action::Put(..) => Access::WRITE,
+            Action::Get(_) => Access::READ,
+            Action::Atomic(..) => Access::ATOMIC,
+        }
+    }
+
+    /// The adapters that may carry it out. Only the target's worker can deliver a notification.
+    fn adapters(&self) -> Option<&Arc<Adapters>> {
+        match self.action {
+            Action::Put(_, Some(_)) => None,
+            Action::Put(..) | Action::Get(_) => self.remote.key.adapters.as_ref(),
+            Action::Atomic(..) => self.remote.key.atomic_adapters(),
+        }
+    }
+
+    fn is_mapped(&self) -> bool {
+        let is_for_the_cpu = match self.action {
+            Action::Put(data, None) | Action::Get(data) => data.is_host(),
+            Action::Put(_, Some(_)) => false,
+            Action::Atomic(..) => self.adapters().is_none(),
+        };
+        is_for_the_cpu && self.remote.mapping.is_some()
+    }
+
+    fn range(&self, notify: Option<u64>) -> RemoteAccess {
+        RemoteAccess { secret: self.remote.key.secret, pieces: self.pieces[..].into(), notify }
+    }
+
+    fn message(&self, data: Data, notify: Option<u64>) -> Message {
+        let (key, header) = (&self.remote.key, wire::encode(&self.range(notify)));
+        Message { destination: Some((key.class, self.pieces.len())), ..Message::new(Kind::PUT, key.id, header, data) }
+    }
+}
+
+/// Posts any access.
+#[inline(never)]
+pub(crate) fn post(
+    transfers: &mut Transfers,
+    id: EndpointId,
+    remote: &Arc<Remote>,
+    pieces: &[(u64, u64)],
+    action: Action,
+) -> Started {
+    let mut access = OneSided { remote: Cow::Borrowed(remote), pieces: pieces.into(), action };
+    if let Err(error) = access.check() {
+        return transfers.requests.refuse(error);
+    }
+    let endpoint = transfers.endpoints.find(id).ok();
+    let (is_unfenced, is_clear) = endpoint.map_or((false, false), |it| (it.is_unfenced(), it.is_clear()));
+    let length = access.local().length;
+    if is_unfenced && access.is_mapped() {
+        let ran = mapped::run(&mut transfers.endpoints, id.key, &access);
+        return ran.map_or_else(|error| transfers.requests.refuse(error), Started::Done);
+    }
+    // Once the data is stored, the put must be past cancelling, so its notification has to leave at once.
+    if let Action::Put(data, notify @ Some(_)) = action
+        && is_unfenced
+        && is_clear
+        && data.is_host()
+        && remote.mapping.as_ref().is_some_and(|mapping| mapping.is_live())
+    {
+        if let Err(error) = mapped::run(&mut transfers.endpoints, id.key, &access) {
+            return transfers.requests.refuse(error);
+        }
+        fence(Ordering::SeqCst);
+        // An empty put needs no credit, where a tagged message might wait for the target to receive it.
+        (access.pieces, access.action) = (Cow::Borrowed(&[(0, 0)][..]), Action::Put(Data::EMPTY, notify));
+    }
+    if is_clear {
+        let request = transfers.requests.start(State::Detached, length);
+        if start(transfers, id.key, request.key(), &mut access, true) {
+            return Started::Pending(request);
+        }
+        transfers.requests.collect(request);
+    }
+    transfers.endpoints.post(id, length, Operation::Access(access.to_kept()))
+}
+
+/// Starts an access whose turn has come, and says whether it did or has to wait.
+pub(crate) fn start(
+    transfers: &mut Transfers,
+    key: EndpointKey,
+    request: RequestKey,
+    access: &mut OneSided,
+    may_hold: bool,
+) -> bool {
+    if let Action::Put(data, _) | Action::Get(data) = &mut access.action
+        && !transfers.requests.claim_buffer(request, data)
+    {
+        return false;
+    }
+    let endpoints = &mut transfers.endpoints;
+    if (access.is_mapped() || access.adapters().is_some()) && !endpoints.may_bypass_target(key) {
+        return false;
+    }
+    if access.is_mapped() {
+        let ran = mapped::run(endpoints, key, access).map(|old| transfers.requests.set_word(request, old));
+        transfers.requests.finish(request, ran);
+        return true;
+    }
+    if let Some(adapters) = access.adapters() {
+        let way = match access.action {
+            Action::Atomic(atomic, _) => match link_for_atomics(endpoints, key, adapters, atomic.width) {
+                Ok(None) => return false,
+                Ok(found) => found,
+                Err(error) => return (transfers.requests.finish(request, Err(error)), true).1,
+            },
+            _ => endpoints[key]
+                .lane
+                .and_then(|lane| key_on(endpoints, key, lane, adapters))
+                .map(|it| (endpoints[key].control, it)),
+        };
+        if let Some(calls) = way.and_then(|(link, it)| endpoints.transport.prepare_access(link, it, adapters, access)) {
+            endpoints.note_adapter_access(
+                key,
+                request,
+                matches!(access.action, Action::Put(..)),
+                access.local().length,
+            );
+            endpoints.transport.start_access(request, calls);
+            return true;
+        }
+    }
+    let cost = match access.action {
+        Action::Put(data, notify) => {
+            return transfers.start(key, request, access.message(data, notify), may_hold).is_none();
+        }
+        Action::Get(_) => cost_of_pieces(access.pieces.len()),
+        Action::Atomic(_, fetches) => {
+            if fetches {
+                cost_of(0)
+            } else {
+                0
+            }
+        }
+    };
+    endpoints.enter_window(key, cost).then(|| ask(endpoints, key, request, access, may_hold)).is_some()
+}
+
+/// Has the target's worker serve a get or an atomic.
+fn ask(endpoints: &mut Endpoints, key: EndpointKey, request: RequestKey, access: &OneSided, may_hold: bool) {
+    let (id, region, secret) = (request.0, access.remote.key.id, access.remote.key.secret);
+    let (control, answer) = match access.action {
+        Action::Atomic(request, fetches) => {
+            (Control::Atomic { id: fetches.then_some(id), region, secret, request }, fetches.then_some(Answer::Word))
+        }
+        _ => (Control::Get { id, region, access: access.range(None) }, Some(Answer::Data(access.local()))),
+    };
+    endpoints.ask(key, request, &control, answer, may_hold);
+}
+
+/// Has the target serve what an adapter has turned down. It is under way already, so it cannot wait for the window.
+pub(crate) fn on_refused(transfers: &mut Transfers, key: EndpointKey, request: RequestKey, access: &OneSided) {
+    if let Some(error) = transfers.endpoints.get(key).map_or(Some(Error::Closed), |it| it.failure().cloned()) {
+        return transfers.requests.finish(request, Err(error));
+    }
+    let Action::Put(data, _) = access.action else { return ask(&mut transfers.endpoints, key, request, access, false) };
+    // A flush may have passed it by now, so a put must itself last until it is in place.
+    transfers.send_as(key, request, access.message(data, None), Way::Rendezvous(None), false);
+    // The adapter may have written some of it.
+    transfers.commit(request);
+}
+
+/// The key by which this lane's adapter at the peer reaches a region.
+fn key_on(endpoints: &Endpoints, key: EndpointKey, lane: Lane, adapters: &Adapters) -> Option<plugin::Key> {
+    let theirs = endpoints[key].peer.contact.port(lane.receiver)?;
+    adapters.key_on(&theirs.plugin, &theirs.device)
+}
+
+/// A link to the adapter that does a region's atomics, and the key there. `None` means that one is coming up.
+fn link_for_atomics(
+    endpoints: &mut Endpoints,
+    key: EndpointKey,
+    adapters: &Adapters,
+    width: u8,
+) -> Result<Option<(LinkKey, plugin::Key)>> {
+    let mut lanes = endpoints.lanes(key);
+    lanes.sort_by_key(|&lane| endpoints[key].lane != Some(lane));
+    for lane in lanes {
+        let (ours, theirs) =
+            (&endpoints.transport.ports[lane.sender.into()], endpoints[key].peer.contact.port(lane.receiver));
+        let suits = theirs.is_some_and(|port| Some(&*port.device) == adapters.atomics.as_deref())
+            && ours
+                .model
+                .serving(Hop::ATOMIC, Class::HOST, adapters.class)
+                .any(|it| (it.min_size..=it.max_size).contains(&width.into()));
+        let Some(remote_key) = key_on(endpoints, key, lane, adapters).filter(|_| suits) else { continue };
+        match endpoints.sole_link_on(key, lane) {
+            Ok(link) => return Ok(Some((link, remote_key))),
+            Err(true) => return Ok(None),
+            Err(false) => {}
+        }
+    }
+    let (adapter, lanes) =
+        (printable(adapters.atomics.as_deref().unwrap_or("")), Rejection::list(&endpoints.unusable_lanes(key)));
+    Err(Error::NoRoute(
+        format!("a {width}-byte atomic to the adapter {adapter}, which does all on this region:{lanes}").into(),
+    ))
+}

@@ -1,0 +1,103 @@
+//! Choosing the control lane: candidates race, cheapest first, and the leading side picks one.
+
+use laneway_plugin_api::{DeviceFlags, Operation};
+
+use super::Wiring;
+use crate::clock::{MILLISECOND, Time};
+use crate::endpoint::PATIENCE;
+use crate::key::{EndpointKey, LinkKey};
+use crate::planner::Lane;
+use crate::transport::{Link, Phase};
+
+/// How long a candidate has to itself before the next one starts.
+const HEAD_START: Time = 50 * MILLISECOND;
+
+/// What a pass over the candidates found.
+pub(super) enum Verdict {
+    Start(LinkKey),
+    /// Wait for an event, or until this time.
+    Wait(Option<Time>),
+    Hopeless,
+}
+
+impl Wiring<'_> {
+    pub(super) fn race(&mut self, key: EndpointKey, now: Time) -> Verdict {
+        let has_answer = self.has_ready_link(key);
+        let Some(attempt) = self.attempt(key) else { return Verdict::Wait(None) };
+        let (dialled, mut next_start) = (attempt.dialled, attempt.next_start);
+        let patience_ends = has_answer.then(|| *attempt.first_answer.get_or_insert(now) + PATIENCE);
+        let mut verdict = Verdict::Hopeless;
+        let mut answered = None;
+
+        for lane in self.candidates(key) {
+            if has_answer && !self.endpoints.carries_data(key, lane) {
+                continue;
+            }
+            let (is_loop, model) =
+                (self.endpoints[key].is_loop, &self.endpoints.transport.ports[lane.sender.into()].model);
+            // In a loop, the accepted ends are only the far side of this side's own candidates.
+            let on_lane = |it: &Link| it.lane() == Some(lane) && it.is_open() && (it.opened_here || !is_loop);
+            let links = self.endpoints.links_of(key).filter(|&(link, it)| link != dialled && on_lane(it));
+            let furthest = links.max_by_key(|(_, it)| it.is_ready()).map(|(link, it)| (link, it.phase));
+            let is_pending = matches!(verdict, Verdict::Wait(_));
+            match furthest {
+                Some((link, Phase::Ready)) => {
+                    answered = Some(link);
+                    break;
+                }
+                // It has reached the very peer, which will answer whenever it polls.
+                Some((link, Phase::Handshake))
+                    if self.link(link).opened_here && model.has(DeviceFlags::SAME_HOST) && !is_pending =>
+                {
+                    return Verdict::Wait(None);
+                }
+                // So will one that is being set up, or else its plugin will give up.
+                Some(_) if model.has(DeviceFlags::RELAYED) && !is_pending => return Verdict::Wait(None),
+                Some(_) if is_pending => {}
+                Some(_) => verdict = Verdict::Wait(None),
+                None if model.has(DeviceFlags::RELAYED) && !has_answer => {}
+                None if is_pending && now < next_start => verdict = Verdict::Wait(Some(next_start)),
+                None => {
+                    let is_relayed = model.has(DeviceFlags::RELAYED);
+                    if self.endpoints.open_link(key, lane, false).is_some() {
+                        if is_relayed && !is_pending {
+                            return Verdict::Wait(None);
+                        }
+                        next_start = now + HEAD_START;
+                        verdict = Verdict::Wait(None);
+                    }
+                }
+            }
+        }
+        if let Some(attempt) = self.attempt(key) {
+            attempt.next_start = next_start;
+        }
+
+        let last_resort = self
+            .endpoints
+            .transport
+            .get(dialled)
+            .filter(|link| link.lane().is_some_and(|lane| self.endpoints.carries_data(key, lane)));
+        match (answered.or(last_resort.map(|_| dialled)), verdict, patience_ends) {
+            (Some(_), Verdict::Wait(until), Some(ends)) if now < ends => {
+                Verdict::Wait(Some(until.map_or(ends, |it| it.min(ends))))
+            }
+            (Some(link), ..) => Verdict::Start(link),
+            (None, verdict, _) => verdict,
+        }
+    }
+
+    /// The lanes that are not disabled, cheapest first.
+    pub(super) fn candidates(&self, key: EndpointKey) -> Vec<Lane> {
+        let cost = |lane: &Lane| {
+            let frames = self.endpoints.transport.ports[lane.sender.into()].model.on_host(Operation::FRAMES);
+            frames.map_or((f64::MAX, 0.0), |it| {
+                (it.latency_ns + it.overhead_ns + it.per_peer_ns * self.endpoints.count() as f64, -it.bandwidth_gbs)
+            })
+        };
+        let mut lanes = self.endpoints.lanes(key);
+        lanes.retain(|&lane| !self.endpoints[key].is_disabled(lane));
+        lanes.sort_by(|a, b| cost(a).partial_cmp(&cost(b)).unwrap_or(std::cmp::Ordering::Equal));
+        lanes
+    }
+}
