@@ -63,7 +63,7 @@ pub struct Collective<'g, B: Send + 'static> {
     /// Taken once the run has been collected, or has a callback.
     buffers: Option<B>,
     /// What a task that awaits it sleeps on.
-    bell: Option<Pin<Box<Request<'g, ()>>>>,
+    awaited: Option<Pin<Box<Request<'g, ()>>>>,
     /// Only a pinned collective can return its outcome and live on, and `wait` cannot be called on that.
     _pinned: PhantomPinned,
 }
@@ -80,7 +80,7 @@ impl<'g, B: Buffers> Collective<'g, B> {
 impl<'g, B: Send + 'static> Collective<'g, B> {
     #[inline]
     pub(crate) fn holding(group: &'g Group<'g>, run: Result<usize>, buffers: B) -> Collective<'g, B> {
-        Collective { group, run, buffers: Some(buffers), bell: None, _pinned: PhantomPinned }
+        Collective { group, run, buffers: Some(buffers), awaited: None, _pinned: PhantomPinned }
     }
 
     /// Its run, while that is its own.
@@ -128,9 +128,7 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
     /// Has a later [`Worker::progress`] call `callback` with the outcome. It may use the worker freely.
     pub fn then(mut self, callback: impl FnOnce(&Worker, Outcome<B>) + Send + 'static) {
         let Some(outcome) = self.collect() else { return self.hand_over(callback) };
-        let alarm = self.group.state().alarm(self.group.worker());
-        alarm.cancel();
-        alarm.then(move |worker, _| callback(worker, outcome));
+        self.group.worker().ready().then(move |worker, _| callback(worker, outcome));
     }
 
     #[inline(never)]
@@ -177,14 +175,14 @@ impl<B: Send + 'static> Future for Collective<'_, B> {
         let this = unsafe { self.get_unchecked_mut() };
         let group = this.group;
         while let Some(run) = this.run().filter(|_| !this.is_done()) {
-            let bell = this.bell.get_or_insert_with(|| Box::pin(group.state().bell(group.worker(), run)));
-            if bell.as_mut().poll(context).is_pending() {
+            let awaited = this.awaited.get_or_insert_with(|| Box::pin(group.state().await_end(group.worker(), run)));
+            if awaited.as_mut().poll(context).is_pending() {
                 if group.is_crowded {
                     std::thread::yield_now();
                 }
                 return Poll::Pending;
             }
-            this.bell = None;
+            this.awaited = None;
         }
         this.collect().map_or(Poll::Pending, Poll::Ready)
     }

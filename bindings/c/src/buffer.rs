@@ -2,10 +2,12 @@
 
 use std::ffi::c_void;
 
-use laneway::{After, List, Pack, Raw, Result, Unpack};
+use laneway::raw::{Owner, Untyped};
+use laneway::{After, Buffer, List, Pack, Packed, Raw, Result, Unpack, Unpacked};
 
 use crate::arguments::{Span, Theirs, array, input, null, text};
 use crate::options::{FLAG_AFTER_EVENT, FLAG_AFTER_STREAM, FLAG_DATATYPE, FLAG_HOST_MEMORY, FLAG_LIST, Post};
+use crate::request::Request;
 use crate::status::invalid;
 use crate::worker::{Stage, Worker};
 
@@ -72,29 +74,36 @@ impl Unpack for Codec {
     }
 }
 
-/// A buffer whose arguments have been checked, so that nothing can fail from here to the post.
-pub(crate) enum Shape {
-    Raw(Raw),
-    List(List<Raw>),
-    Datatype(Codec),
-}
-
-/// Device work that an operation waits for.
-pub(crate) struct Work<'a> {
-    kind: &'a str,
-    object: u64,
-    is_event: bool,
-}
-
-impl Work<'_> {
-    pub fn before<B>(&self, buffer: B) -> After<B> {
-        let after = if self.is_event { After::event } else { After::stream };
-        // SAFETY: the caller of the operation vouches for the stream or event.
-        unsafe { after(self.kind, self.object, buffer) }
-    }
+/// Which way an operation's bytes go.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Way {
+    From,
+    Into,
 }
 
 impl Post<'_> {
+    /// Starts an operation on whichever buffer the options describe.
+    ///
+    /// # Safety
+    /// `data` must be what the flags say, and the memory that it names must stay valid until the request ends.
+    #[inline(always)]
+    pub unsafe fn start(
+        &self,
+        (way, data, length): (Way, *const c_void, usize),
+        start: impl FnOnce(Untyped) -> Result<laneway::Request<'static, Untyped>>,
+    ) -> Result<Request> {
+        let is_plain = !self.has(FLAG_LIST | FLAG_DATATYPE | FLAG_AFTER_STREAM | FLAG_AFTER_EVENT)
+            && !data.is_null()
+            && length <= isize::MAX as usize;
+        // SAFETY: the caller vouches for `data`.
+        let (buffer, owner) = unsafe {
+            match is_plain && (self.has(FLAG_HOST_MEMORY) || self.worker.inner().is_host(data.cast())) {
+                true => (Untyped::host(data.cast(), length), None),
+                false => self.describe(way, data, length)?,
+            }
+        };
+        Ok(self.keep(start(buffer)?, owner))
+    }
     /// # Safety
     /// The memory must stay valid until the request ends.
     #[inline(always)]
@@ -107,75 +116,61 @@ impl Post<'_> {
         Ok(unsafe { raw(data.cast(), length) })
     }
 
-    /// # Safety
-    /// `data` must be what the flags say, and the memory that it names must stay valid until the request ends.
-    #[inline(always)]
-    pub unsafe fn shape(&self, data: *const c_void, length: usize, is_source: bool) -> Result<Shape> {
-        // SAFETY: the caller vouches for `data`.
+    #[inline(never)]
+    unsafe fn describe(&self, way: Way, data: *const c_void, length: usize) -> Result<(Untyped, Owner)> {
+        // SAFETY: the caller vouches for `data`, and for the options.
         unsafe {
             match self.options.flags & (FLAG_LIST | FLAG_DATATYPE) {
-                0 => self.raw(data, length, "data").map(Shape::Raw),
-                FLAG_LIST => self.list(array(data.cast(), length, "data")?),
-                FLAG_DATATYPE => self.datatype(*input(data.cast(), "data")?, length, is_source),
+                0 => self.erase(self.raw(data, length, "data")?),
+                FLAG_LIST => {
+                    let spans: &[Span] = array(data.cast(), length, "data")?;
+                    let parts = spans.iter().map(|span| self.raw(span.address, span.length, "data[i].address"));
+                    self.erase(List::new(parts.collect::<Result<Vec<_>>>()?))
+                }
+                FLAG_DATATYPE => {
+                    let datatype: Datatype = *input(data.cast(), "data")?;
+                    let codec =
+                        Codec { datatype, length, worker: Theirs::new(std::ptr::from_ref(self.worker).cast_mut()) };
+                    match way {
+                        Way::From => {
+                            datatype.pack.ok_or_else(|| null("data->pack")).and_then(|_| self.erase(Packed::new(codec)))
+                        }
+                        Way::Into => datatype
+                            .unpack
+                            .ok_or_else(|| null("data->unpack"))
+                            .and_then(|_| self.erase(Unpacked::new(codec))),
+                    }
+                }
                 _ => Err(invalid("a buffer cannot be both a list and a datatype")),
             }
         }
     }
 
-    unsafe fn list(&self, spans: &[Span]) -> Result<Shape> {
-        // SAFETY: the caller vouches for the memory.
-        let parts = spans.iter().map(|span| unsafe { self.raw(span.address, span.length, "data[i].address") });
-        Ok(Shape::List(List::new(parts.collect::<Result<Vec<_>>>()?)))
-    }
-
-    fn datatype(&self, datatype: Datatype, length: usize, is_source: bool) -> Result<Shape> {
-        let worker = Theirs::new(std::ptr::from_ref(self.worker).cast_mut());
-        match is_source {
-            true if datatype.pack.is_none() => Err(null("data->pack")),
-            false if datatype.unpack.is_none() => Err(null("data->unpack")),
-            _ => Ok(Shape::Datatype(Codec { datatype, length, worker })),
-        }
-    }
-
+    /// Describes a buffer, with the work that it waits for.
+    ///
     /// # Safety
-    /// The options' `work_kind` must be a string or null.
-    #[inline(always)]
-    pub unsafe fn work(&self) -> Result<Option<Work<'_>>> {
-        let is_event = match self.options.flags & (FLAG_AFTER_STREAM | FLAG_AFTER_EVENT) {
-            0 => return Ok(None),
-            FLAG_AFTER_STREAM => false,
+    /// The options' `work_kind` must be a string or null, and their `work` what the flags say.
+    unsafe fn erase<B: Buffer + Send + 'static>(&self, mut buffer: B) -> Result<(Untyped, Owner)> {
+        let after = match self.options.flags & (FLAG_AFTER_STREAM | FLAG_AFTER_EVENT) {
+            0 => None,
+            FLAG_AFTER_STREAM => Some(After::stream as unsafe fn(&str, u64, B) -> After<B>),
             FLAG_AFTER_EVENT if self.options.work.is_null() => return Err(null("options->work")),
-            FLAG_AFTER_EVENT => true,
+            FLAG_AFTER_EVENT => Some(After::event as _),
             _ => return Err(invalid("an operation cannot wait for both a stream and an event")),
         };
-        // SAFETY: the caller vouches for the string.
-        let kind = unsafe { text(self.options.work_kind, "options->work_kind") }?;
-        Ok(Some(Work { kind, object: self.options.work.addr() as u64, is_event }))
+        // SAFETY: the caller vouches for the options, and the request holds the buffer.
+        let untyped = unsafe {
+            let Some(after) = after else { return Ok((Untyped::of(&mut buffer)?, owner_of(buffer))) };
+            let mut after =
+                after(text(self.options.work_kind, "options->work_kind")?, self.options.work.addr() as u64, buffer);
+            let untyped = Untyped::of(&mut after)?;
+            buffer = after.into_inner();
+            untyped
+        };
+        Ok((untyped, owner_of(buffer)))
     }
 }
 
-/// Starts an operation on whichever buffer the options describe: `start!(post, from data, length, |buffer| ...)` for
-/// one that is read, and `into` for one that is written. Each type of buffer needs its own copy of the expression.
-macro_rules! start {
-    ($post:ident, from $($rest:tt)*) => { $crate::buffer::start!($post, true, Packed, $($rest)*) };
-    ($post:ident, into $($rest:tt)*) => { $crate::buffer::start!($post, false, Unpacked, $($rest)*) };
-    ($post:ident, $is_source:literal, $codec:ident, $data:ident, $length:ident, |$buffer:ident| $start:expr) => {{
-        use $crate::buffer::Shape;
-        use $crate::request::Held;
-        macro_rules! on {
-            ($given:expr, $hold:path) => {{
-                let $buffer = $given;
-                $post.keep($start, $hold)
-            }};
-        }
-        Ok(match ($post.shape($data, $length, $is_source)?, $post.work()?) {
-            (Shape::Raw(raw), None) => on!(raw, Held::Raw),
-            (Shape::List(list), None) => on!(list, Held::other),
-            (Shape::Datatype(codec), None) => on!(laneway::$codec::new(codec), Held::other),
-            (Shape::Raw(raw), Some(work)) => on!(work.before(raw), Held::other),
-            (Shape::List(list), Some(work)) => on!(work.before(list), Held::other),
-            (Shape::Datatype(codec), Some(work)) => on!(work.before(laneway::$codec::new(codec)), Held::other),
-        })
-    }};
+fn owner_of<B: Send + 'static>(buffer: B) -> Owner {
+    std::mem::needs_drop::<B>().then(|| Box::new(buffer) as _)
 }
-pub(crate) use start;

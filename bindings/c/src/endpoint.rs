@@ -6,7 +6,7 @@ use laneway::{Address, EndpointId, Error, Result};
 
 use crate::arguments::{Bytes, bytes, output};
 use crate::options::{Kind, Options, Post};
-use crate::request::{Held, Request};
+use crate::request::Request;
 use crate::status::{OK, Status, c_string, invalid};
 use crate::worker::Worker;
 
@@ -73,7 +73,7 @@ unsafe fn post(
     request: *mut Request,
     start: fn(laneway::Endpoint<'static>) -> laneway::Request<'static, ()>,
 ) -> Status {
-    let start = |post: &Post| Ok(post.keep(start(endpoint.on(post.worker)?), Held::Empty));
+    let start = |post: &Post| Ok(post.keep(start(endpoint.on(post.worker)?), None));
     // SAFETY: the caller vouches for its pointers.
     unsafe { Post::run(worker, options, request, Kind::Input(0), start) }
 }

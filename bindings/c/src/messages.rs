@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use laneway::Selector;
 
 use crate::arguments::{Bytes, Theirs, bytes, null, output};
-use crate::buffer::start;
+use crate::buffer::Way;
 use crate::endpoint::Endpoint;
 use crate::options::{FLAG_EXACT, FLAG_SYNCHRONOUS, Kind, OF_BUFFERS, Options, Post};
 use crate::request::Request;
@@ -73,9 +73,11 @@ pub unsafe extern "C" fn laneway_send(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS | FLAG_SYNCHRONOUS), |post| {
             let to = endpoint.on(post.worker)?;
-            start!(post, from data, length, |buffer| match post.has(FLAG_SYNCHRONOUS) {
-                true => to.send_synchronous(tag, buffer),
-                false => to.send(tag, buffer),
+            post.start((Way::From, data, length), |buffer| {
+                Ok(match post.has(FLAG_SYNCHRONOUS) {
+                    true => to.send_synchronous(tag, buffer),
+                    false => to.send(tag, buffer),
+                })
             })
         })
     }
@@ -98,9 +100,11 @@ pub unsafe extern "C" fn laneway_receive(
     unsafe {
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS), |post| {
             let (from, tags) = (endpoint.unless_anyone(post.worker)?, Selector::masked(tag, mask));
-            start!(post, into data, length, |buffer| match from {
-                Some(from) => from.receive(tags, buffer),
-                None => post.worker.inner().receive(tags, buffer),
+            post.start((Way::Into, data, length), |buffer| {
+                Ok(match from {
+                    Some(from) => from.receive(tags, buffer),
+                    None => post.worker.inner().receive(tags, buffer),
+                })
             })
         })
     }
@@ -161,13 +165,9 @@ pub unsafe extern "C" fn laneway_receive_message(
 ) -> Status {
     // SAFETY: the caller vouches for its pointers.
     unsafe {
-        Post::run(
-            worker,
-            options,
-            request,
-            Kind::Input(OF_BUFFERS),
-            |post| start!(post, into data, length, |buffer| post.worker.messages.remove(id, "id")?.receive(buffer)),
-        )
+        Post::run(worker, options, request, Kind::Input(OF_BUFFERS), |post| {
+            post.start((Way::Into, data, length), |buffer| Ok(post.worker.messages.remove(id, "id")?.receive(buffer)))
+        })
     }
 }
 
@@ -237,7 +237,7 @@ pub unsafe extern "C" fn laneway_send_active(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let (to, header) = (endpoint.on(post.worker)?, bytes(header, header_length, "header")?);
-            start!(post, from data, length, |buffer| to.send_active(id, header, buffer))
+            post.start((Way::From, data, length), |buffer| Ok(to.send_active(id, header, buffer)))
         })
     }
 }
@@ -256,7 +256,7 @@ pub unsafe extern "C" fn laneway_write(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let to = endpoint.on(post.worker)?;
-            start!(post, from data, length, |buffer| to.write(buffer))
+            post.start((Way::From, data, length), |buffer| Ok(to.write(buffer)))
         })
     }
 }
@@ -276,9 +276,11 @@ pub unsafe extern "C" fn laneway_read(
     unsafe {
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS | FLAG_EXACT), |post| {
             let from = endpoint.on(post.worker)?;
-            start!(post, into data, length, |buffer| match post.has(FLAG_EXACT) {
-                true => from.read_exact(buffer),
-                false => from.read(buffer),
+            post.start((Way::Into, data, length), |buffer| {
+                Ok(match post.has(FLAG_EXACT) {
+                    true => from.read_exact(buffer),
+                    false => from.read(buffer),
+                })
             })
         })
     }

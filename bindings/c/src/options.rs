@@ -3,10 +3,11 @@
 use std::ffi::{c_char, c_void};
 use std::time::Duration;
 
+use laneway::raw::Owner;
 use laneway::{Buffer, RequestId, Result};
 
 use crate::arguments::{Theirs, bytes, null};
-use crate::request::{Callback, Held, NO_REQUEST, Outcome, Request};
+use crate::request::{Callback, NO_REQUEST, Outcome, Request};
 use crate::status::{OK, Status, invalid};
 use crate::worker::Worker;
 
@@ -142,10 +143,10 @@ impl Post<'_> {
 
     /// Gives a request its time limit, its callback and its number.
     #[inline(always)]
-    pub fn keep<B: Buffer + Send + 'static>(
+    pub fn keep(
         &self,
-        mut request: laneway::Request<'static, B>,
-        hold: fn(laneway::Request<'static, B>) -> Held,
+        mut request: laneway::Request<'static, impl Buffer + Copy + Send + 'static>,
+        owner: Owner,
     ) -> Request {
         let Options { timeout_ns, callback, user, .. } = self.options;
         if self.is_output && callback.is_none() && request.id() == RequestId::default() {
@@ -154,15 +155,14 @@ impl Post<'_> {
         if timeout_ns != 0 {
             request = request.timeout(Duration::from_nanos(timeout_ns));
         }
-        let Some(callback) = callback else { return self.worker.requests.insert(hold(request)) };
-        let number = self.worker.requests.insert(Held::Promised(request.id()));
+        let Some(callback) = callback else { return request.suspend(owner) };
+        let request = request.with_id();
+        let number = request.id().word();
         let (worker, user) = (Theirs::new(std::ptr::from_ref(self.worker).cast_mut()), Theirs::new(user));
         request.then(move |_, ended| {
+            drop(owner);
             // SAFETY: callbacks run only within a call on the worker, and the caller vouched for the function.
-            unsafe {
-                (*worker.get()).requests.take(number);
-                callback(worker.get(), &Outcome::of(&*worker.get(), ended), user.get());
-            }
+            unsafe { callback(worker.get(), &Outcome::of(&*worker.get(), ended), user.get()) };
         });
         number
     }

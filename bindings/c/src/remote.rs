@@ -5,11 +5,11 @@ use std::ffi::c_void;
 use laneway::{Result, Word};
 
 use crate::arguments::{array, input};
-use crate::buffer::start;
+use crate::buffer::Way;
 use crate::endpoint::Endpoint;
 use crate::options::{Kind, OF_BUFFERS, Options, Post};
 use crate::region::Remote;
-use crate::request::{Held, Request};
+use crate::request::Request;
 use crate::status::{OK, Status, invalid};
 use crate::worker::Worker;
 
@@ -90,7 +90,7 @@ pub unsafe extern "C" fn laneway_put(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let (to, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
-            start!(post, from data, length, |buffer| to.put(region, offset, buffer))
+            post.start((Way::From, data, length), |buffer| Ok(to.put(region, offset, buffer)))
         })
     }
 }
@@ -112,7 +112,7 @@ pub unsafe extern "C" fn laneway_put_notify(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let (to, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
-            start!(post, from data, length, |buffer| to.put_notify(region, offset, buffer, tag))
+            post.start((Way::From, data, length), |buffer| Ok(to.put_notify(region, offset, buffer, tag)))
         })
     }
 }
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn laneway_put_list(
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let (to, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
             let ranges = bounds(array(ranges, count, "ranges")?)?;
-            start!(post, from data, length, |buffer| to.put_list(region, &ranges, buffer))
+            post.start((Way::From, data, length), |buffer| Ok(to.put_list(region, &ranges, buffer)))
         })
     }
 }
@@ -156,7 +156,7 @@ pub unsafe extern "C" fn laneway_get(
     unsafe {
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS), |post| {
             let (from, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
-            start!(post, into data, length, |buffer| from.get(region, offset, buffer))
+            post.start((Way::Into, data, length), |buffer| Ok(from.get(region, offset, buffer)))
         })
     }
 }
@@ -179,7 +179,7 @@ pub unsafe extern "C" fn laneway_get_list(
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS), |post| {
             let (from, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
             let ranges = bounds(array(ranges, count, "ranges")?)?;
-            start!(post, into data, length, |buffer| from.get_list(region, &ranges, buffer))
+            post.start((Way::Into, data, length), |buffer| Ok(from.get_list(region, &ranges, buffer)))
         })
     }
 }
@@ -208,7 +208,7 @@ pub unsafe extern "C" fn laneway_atomic(
                 (8, true) => to.fetch_atomic(region, offset, atomic.on(|value| value)?),
                 (other, _) => return Err(invalid(format_args!("`atomic->width` is {other}, not 4 or 8"))),
             };
-            Ok(post.keep(started, Held::Empty))
+            Ok(post.keep(started, None))
         })
     }
 }
@@ -231,7 +231,7 @@ pub unsafe extern "C" fn laneway_flush(
 ) -> Status {
     let flush = |post: &Post| {
         let endpoint = endpoint.unless_anyone(post.worker)?;
-        Ok(post.keep(endpoint.map_or_else(|| post.worker.inner().flush(), laneway::Endpoint::flush), Held::Empty))
+        Ok(post.keep(endpoint.map_or_else(|| post.worker.inner().flush(), laneway::Endpoint::flush), None))
     };
     // SAFETY: the caller vouches for its pointers.
     unsafe { Post::run(worker, options, request, Kind::Input(0), flush) }

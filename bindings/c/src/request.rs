@@ -2,11 +2,11 @@
 
 use std::ffi::c_void;
 
-use laneway::{Buffer, EndpointId, Raw, RequestId, Result};
+use laneway::{EndpointId, RequestId, Result};
 
 use crate::endpoint::Endpoint;
 use crate::status::{OK, PENDING, Status, invalid, record};
-use crate::worker::Worker;
+use crate::worker::{Worker, unknown};
 
 /// Names an operation on its worker, until its end has been reported or it is detached.
 pub type Request = u64;
@@ -44,66 +44,11 @@ impl Outcome {
     }
 }
 
-/// A request in a worker's table. The common kinds need no box.
-pub(crate) enum Held {
-    Raw(laneway::Request<'static, Raw>),
-    Empty(laneway::Request<'static, ()>),
-    Other(Box<dyn Awaited>),
-    /// A callback or a wait is to get its outcome, so it can only be cancelled.
-    Promised(RequestId),
-}
-
-/// A request, whatever its buffer.
-pub(crate) trait Awaited {
-    fn id(&self) -> RequestId;
-    fn is_done(&self) -> bool;
-    fn wait(self: Box<Self>, worker: &Worker) -> Outcome;
-    fn detach(self: Box<Self>);
-}
-
-impl<B: Buffer> Awaited for laneway::Request<'static, B> {
-    fn id(&self) -> RequestId {
-        self.id()
-    }
-
-    fn is_done(&self) -> bool {
-        self.is_done()
-    }
-
-    fn wait(self: Box<Self>, worker: &Worker) -> Outcome {
-        Outcome::of(worker, (*self).wait())
-    }
-
-    fn detach(self: Box<Self>) {
-        (*self).detach();
-    }
-}
-
-impl Held {
-    pub fn other<B: Buffer + 'static>(request: laneway::Request<'static, B>) -> Held {
-        Held::Other(Box::new(request))
-    }
-
-    /// Its id, and whether it has ended, unless its outcome is promised.
-    #[inline]
-    fn state(&self) -> (RequestId, Result<bool>) {
-        match self {
-            Held::Raw(request) => (request.id(), Ok(request.is_done())),
-            Held::Empty(request) => (request.id(), Ok(request.is_done())),
-            Held::Other(request) => (request.id(), Ok(request.is_done())),
-            Held::Promised(id) => (*id, Err(invalid("`request` has a callback, or is being waited for"))),
-        }
-    }
-
-    #[inline]
-    fn wait(self, worker: &Worker) -> Outcome {
-        match self {
-            Held::Raw(request) => Outcome::of(worker, request.wait()),
-            Held::Empty(request) => Outcome::of(worker, request.wait()),
-            Held::Other(request) => request.wait(worker),
-            Held::Promised(_) => unreachable!("the state of a request is checked before it is taken"),
-        }
-    }
+/// A request's id, and whether it has ended, unless a callback or a wait is to get its outcome.
+#[inline]
+fn look_up(worker: &Worker, request: Request) -> Result<(RequestId, Result<bool>)> {
+    let (id, is_done) = worker.inner().look_up(request).ok_or_else(|| unknown("request"))?;
+    Ok((id, is_done.ok_or_else(|| invalid("`request` has a callback, or is being waited for"))))
 }
 
 /// Reports a request's end, if that has come or `waits`.
@@ -115,14 +60,12 @@ unsafe fn collect(worker: *mut Worker, request: Request, outcome: *mut Outcome, 
     let end = |worker: &Worker| {
         let mut ended = Outcome::default();
         if request != NO_REQUEST {
-            let (id, is_done) = worker.requests.with(request, "request", |held| held.state())?;
-            if !is_done? && !waits {
+            if !look_up(worker, request)?.1? && !waits {
                 return Ok(PENDING);
             }
-            // A callback may cancel it during the wait, so its number stays.
-            let held = worker.requests.with(request, "request", |held| std::mem::replace(held, Held::Promised(id)))?;
-            ended = held.wait(worker);
-            worker.requests.take(request);
+            if let Some((request, _owner)) = worker.inner().resume(request) {
+                ended = Outcome::of(worker, request.wait());
+            }
         }
         if !outcome.is_null() {
             // SAFETY: the caller vouches for the pointer.
@@ -155,7 +98,7 @@ pub unsafe extern "C" fn laneway_test(worker: *mut Worker, request: Request, out
 pub unsafe extern "C" fn laneway_cancel(worker: *mut Worker, request: Request) -> Status {
     let cancel = |worker: &Worker| {
         if request != NO_REQUEST {
-            worker.inner().cancel(worker.requests.with(request, "request", |held| held.state().0)?);
+            worker.inner().cancel(look_up(worker, request)?.0);
         }
         Ok(OK)
     };
@@ -169,12 +112,10 @@ pub unsafe extern "C" fn laneway_cancel(worker: *mut Worker, request: Request) -
 pub unsafe extern "C" fn laneway_detach(worker: *mut Worker, request: Request) -> Status {
     let detach = |worker: &Worker| {
         if request != NO_REQUEST {
-            worker.requests.with(request, "request", |held| held.state().1)??;
-            match worker.requests.remove(request, "request")? {
-                Held::Raw(request) => request.detach(),
-                Held::Empty(request) => request.detach(),
-                Held::Other(request) => request.detach(),
-                Held::Promised(_) => {}
+            look_up(worker, request)?.1?;
+            if let Some((request, owner)) = worker.inner().resume(request) {
+                worker.inner().leave_unobserved(request.id());
+                request.then(|_, _| drop(owner));
             }
         }
         Ok(OK)

@@ -10,7 +10,6 @@ use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use crate::arguments::{Bytes, input, output, owned};
 use crate::context::Context;
-use crate::request::Held;
 use crate::status::{OK, PENDING, Status, guard, invalid};
 
 /// One thread's way to its peers. Nothing happens, no message arrives and no callback runs, except in a call on it.
@@ -23,7 +22,6 @@ pub struct Worker {
     pub(crate) stage: Cell<Stage>,
     /// How many calls on it have not returned.
     depth: Cell<usize>,
-    pub(crate) requests: Table<Held>,
     pub(crate) messages: Table<laneway::Message<'static>>,
     pub(crate) listeners: Table<(laneway::Listener<'static>, CString)>,
     pub(crate) incoming: Table<(Box<laneway::Incoming<'static>>, CString)>,
@@ -82,7 +80,7 @@ fn key(number: u64) -> DefaultKey {
 }
 
 #[cold]
-fn unknown(name: &str) -> Error {
+pub(crate) fn unknown(name: &str) -> Error {
     invalid(format_args!("`{name}` names nothing of this worker's; it may have ended"))
 }
 
@@ -141,9 +139,9 @@ pub unsafe extern "C" fn laneway_worker_open(context: *mut Context, worker: *mut
         let (context, worker) = unsafe { (input(context, "context")?, output(worker, "worker")?) };
         let inner = context.0.worker()?;
         let (handle, address) = (inner.handle(), inner.address().to_bytes());
-        let (depth, requests, messages, listeners, incoming, lent) = Default::default();
+        let (depth, messages, listeners, incoming, lent) = Default::default();
         let (inner, stage) = (Box::into_raw(Box::new(inner)), Cell::new(Stage::Open));
-        let opened = Worker { inner, handle, address, stage, depth, requests, messages, listeners, incoming, lent };
+        let opened = Worker { inner, handle, address, stage, depth, messages, listeners, incoming, lent };
         worker.write(Box::into_raw(Box::new(opened)));
         Ok(OK)
     })
@@ -166,7 +164,6 @@ pub unsafe extern "C" fn laneway_worker_close(worker: *mut Worker) -> Status {
             return Err(invalid("a callback or a handler cannot close its worker"));
         }
         open.stage.set(Stage::Closing);
-        open.requests.clear();
         open.messages.clear();
         open.incoming.clear();
         open.listeners.clear();

@@ -1,14 +1,15 @@
-//! The way of every operation: from its parameters to a buffer, and from Laneway's request to an answer.
+//! The way of every operation: from its parameters to a buffer, and from Laneway's request to a status or a handle.
 
 use std::mem::ManuallyDrop;
 
-use laneway::{Buffer, List, Packed, Raw, RequestId, Unpacked};
+use laneway::raw::Untyped;
+use laneway::{Buffer, List, Packed, Raw, Selector, Unpacked};
 
 use crate::abi::*;
 use crate::datatype;
 use crate::generic::{Packer, Session, Shared, Unpacker};
-use crate::request::{Ending, Kind, Request};
-use crate::status::{Answer, Failure, Result, answer};
+use crate::request::{Completion, Finish, Kind, Request, wants_request};
+use crate::status::{Failure, Result, StatusPointer, answer};
 use crate::worker::Worker;
 
 /// The longest payload that UCX sends in one fragment, and that its clients expect to be eager.
@@ -16,7 +17,7 @@ pub const SHORT: usize = 8192;
 
 pub type Started<B> = laneway::Request<'static, B>;
 
-/// One call. Unless it [is plain](Call::on_host), its worker must be entered for it.
+/// One call. Its worker must be entered for it, unless it goes by [`Call::with_buffer`].
 #[derive(Clone, Copy)]
 pub struct Call {
     worker: &'static Worker,
@@ -35,54 +36,26 @@ pub struct Data {
 }
 
 impl Data {
-    #[inline(always)]
+    #[inline]
     pub fn source(memory: Memory, count: usize) -> Data {
         Data { memory, count, is_sink: false }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn sink(memory: Memory, count: usize) -> Data {
         Data { memory, count, is_sink: true }
     }
 }
 
-/// Data of any type, as a buffer of Laneway's.
-pub enum Described {
-    List(List<Raw>),
-    /// Each with its twin, which keeps the client's session until the client's request ends.
-    Packed(Packed<Shared<Packer>>, Shared<Packer>),
-    Unpacked(Unpacked<Shared<Unpacker>>, Shared<Unpacker>),
+/// A buffer's description, and the last step of its request, which holds it until then.
+fn held(
+    mut buffer: impl Buffer + 'static,
+    finish: impl FnOnce(Completion) -> Completion + 'static,
+) -> Result<(Untyped, Finish)> {
+    // SAFETY: the request drops the buffer only as it ends.
+    let untyped = unsafe { Untyped::of(&mut buffer) }?;
+    Ok((untyped, Some(Box::new(move |completion| (drop(buffer), finish(completion)).1))))
 }
-
-/// Starts `$start` on a call's data, as `$buffer`, and returns the answer. A closure could take only one type of buffer.
-macro_rules! post {
-    ($call:expr, $way:ident($memory:expr, $count:expr), |$buffer:ident| $start:expr) => {{
-        let (call, data): ($crate::call::Call, _) = ($call, $crate::call::Data::$way($memory, $count));
-        Ok(match call.on_host(data) {
-            Some($buffer) => call.conclude($start),
-            None => call.aside(data, move |call, data| match call.flat(data) {
-                Some($buffer) => Ok(call.conclude($start)),
-                None => post!(@$way call, call.describe(data, Ok)?, |$buffer| $start),
-            }),
-        })
-    }};
-    (@source $call:expr, $described:expr, |$buffer:ident| $start:expr) => {
-        match $described {
-            $crate::call::Described::List($buffer) => Ok($call.conclude_with($start, |ending| ending)),
-            $crate::call::Described::Packed($buffer, packer) => Ok($call.conclude_with($start, move |ending| { drop(packer); ending })),
-            $crate::call::Described::Unpacked(..) => Err($crate::status::invalid("a sink cannot be sent")),
-        }
-    };
-    (@sink $call:expr, $described:expr, |$buffer:ident| $start:expr) => {
-        match $described {
-            $crate::call::Described::List($buffer) => Ok($call.conclude_with($start, |ending| ending)),
-            $crate::call::Described::Unpacked($buffer, unpacker) => Ok($call.conclude_with($start, |ending| unpacker.finish(ending))),
-            $crate::call::Described::Packed(..) => Err($crate::status::invalid("a source cannot be received into")),
-        }
-    };
-}
-
-pub(crate) use post;
 
 impl Call {
     #[inline(always)]
@@ -90,12 +63,12 @@ impl Call {
         Call { worker, params: params.or_blank(), kind, length: Place::NOWHERE }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn telling(self, length: Place<usize>) -> Call {
         Call { length, ..self }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn datatype(self) -> u64 {
         self.params.datatype().get().unwrap_or(datatype::BYTES)
     }
@@ -105,7 +78,7 @@ impl Call {
         self.worker.knows_devices && self.params.memory_type().get() != Some(UCS_MEMORY_TYPE_HOST)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn raw(self, memory: Memory, length: usize) -> Raw {
         // SAFETY: the client leaves an operation's memory alone until that has ended.
         unsafe { if self.may_be_on_device() { Raw::new(memory.0, length) } else { Raw::host(memory.0, length) } }
@@ -114,11 +87,11 @@ impl Call {
     /// The length of the buffer, if that is contiguous.
     #[inline(always)]
     fn flat_length(self, data: Data) -> Option<usize> {
-        datatype::contiguous(self.datatype(), data.count)
+        self.params.datatype().get().map_or(Some(data.count), |datatype| datatype::contiguous(datatype, data.count))
     }
 
     /// Whether the operation is to end within the call, or else not to start.
-    #[inline(always)]
+    #[inline]
     pub fn is_forced(self) -> bool {
         self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0
     }
@@ -130,120 +103,96 @@ impl Call {
         memory: Memory,
         count: usize,
         send: impl FnOnce(Vec<u8>) -> Started<Vec<u8>>,
-    ) -> Result<Answer> {
+    ) -> Result<StatusPointer> {
         let (_entered, data) = (self.worker.enter(), Data::source(memory, count));
         let length = self.flat_length(data).filter(|&length| length <= SHORT).ok_or(Failure(UCS_ERR_NO_RESOURCE))?;
         let copied = self.worker.inner.copy(self.raw(memory, length), vec![0; length]).wait_quietly();
         let started = send(copied.map_err(|failed| failed.error)?.buffer.1);
-        self.worker.wakeup.stir();
+        self.worker.wakeup.disarm();
         if started.is_queued() {
             started.cancel();
             return Err(Failure(UCS_ERR_NO_RESOURCE));
         }
-        Ok(Answer::of(if started.is_done() { Ending::of(started.wait()).status } else { UCS_OK }))
+        Ok(StatusPointer::of(if started.is_done() { Completion::of(started.wait()).status } else { UCS_OK }))
     }
 
+    /// Starts an operation on data of any type.
     #[inline(always)]
-    pub fn flat(self, data: Data) -> Option<Raw> {
-        self.flat_length(data).map(|length| self.raw(data.memory, length))
+    pub fn post(self, data: Data, start: impl FnOnce(Untyped) -> Started<Untyped>) -> Result<StatusPointer> {
+        Ok(self.with_buffer(
+            data,
+            #[inline(always)]
+            move |call, buffer, finish| call.conclude_with(start(buffer), finish),
+        ))
     }
 
-    /// The buffer, if it is also plainly host memory and the worker needs no lock. Checking it here spares the fast path Laneway's own checks.
+    /// Posts a tagged receive. The client's request is the only record of it.
     #[inline(always)]
-    pub fn on_host(self, data: Data) -> Option<Raw> {
-        let length = self.flat_length(data).filter(|&length| length <= isize::MAX as usize)?;
-        // SAFETY: the client leaves an operation's memory alone until that has ended.
-        (!data.memory.0.is_null() && !self.worker.is_shared() && !self.may_be_on_device())
-            .then(|| unsafe { Raw::host(data.memory.0, length) })
+    pub fn receive(self, data: Data, tags: Selector) -> StatusPointer {
+        self.with_buffer(
+            data,
+            #[inline(always)]
+            move |call, buffer, finish| {
+                let request = call.begin(finish);
+                // SAFETY: the request is new, and no buffer of a client's waits for work.
+                if unsafe { call.worker.inner.receive_into(request.op(), tags, buffer) } {
+                    return request.end_in_call(call.params);
+                }
+                request.handle()
+            },
+        )
     }
 
-    /// Enters the worker and goes on out of line. The fields go as arguments of their own, so that the fast path keeps them in registers.
+    /// Gives `go_on` a call's buffer. One run of host memory on a worker that needs no lock stays in registers.
     #[inline(always)]
-    pub fn aside(self, data: Data, rest: impl FnOnce(Call, Data) -> Result<Answer>) -> Answer {
+    fn with_buffer(self, data: Data, go_on: impl FnOnce(Call, Untyped, Finish) -> StatusPointer) -> StatusPointer {
         #[cold]
         #[inline(never)]
-        fn run(
+        fn aside(
             (worker, params): (&'static Worker, Masked<Params>),
             (kind, length): (Kind, Place<usize>),
             (memory, count): (Memory, usize),
             is_sink: bool,
-            rest: impl FnOnce(Call, Data) -> Result<Answer>,
-        ) -> Answer {
-            let _entered = worker.enter();
-            answer(|| rest(Call { worker, params, kind, length }, Data { memory, count, is_sink }))
+            go_on: impl FnOnce(Call, Untyped, Finish) -> StatusPointer,
+        ) -> StatusPointer {
+            let (_entered, call) = (worker.enter(), Call { worker, params, kind, length });
+            answer(|| {
+                call.describe(Data { memory, count, is_sink }, None).map(|(buffer, finish)| go_on(call, buffer, finish))
+            })
         }
-        run((self.worker, self.params), (self.kind, self.length), (data.memory, data.count), data.is_sink, rest)
-    }
-
-    #[inline(always)]
-    fn is_receive(self) -> bool {
-        matches!(self.kind, Kind::Tagged | Kind::Counted | Kind::Payload)
-    }
-
-    #[inline(always)]
-    fn wants_request(self) -> bool {
-        self.params.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0
-    }
-
-    /// Only a receive may call back before its call returns, and only if no other callback is due first. Clients fill a
-    /// send's request afterwards, and UCXX would complete the fetch of an active message's payload twice.
-    #[inline(always)]
-    fn ends_now(self, started: &Started<impl Buffer>) -> bool {
-        started.is_done()
-            && (!self.wants_request() || (matches!(self.kind, Kind::Tagged | Kind::Counted) && !self.worker.has_due()))
-    }
-
-    #[inline(always)]
-    fn begin(self, id: RequestId) -> Request {
-        self.worker.wakeup.stir();
-        // Clients free these unread, even once they have ended, and trust the flush.
-        if matches!(self.kind, Kind::Access | Kind::Fetched32 | Kind::Fetched64) {
-            self.worker.inner.forsake(id);
+        let Data { memory, count, is_sink } = data;
+        match self.flat_length(data).filter(|&length| length <= isize::MAX as usize) {
+            Some(length)
+                if !memory.0.is_null()
+                    && !self.worker.is_shared()
+                    && (!self.may_be_on_device() || self.worker.inner.is_host(memory.0)) =>
+            {
+                // SAFETY: the client leaves an operation's memory alone until that has ended.
+                go_on(self, unsafe { Untyped::host(memory.0, length) }, None)
+            }
+            _ => aside((self.worker, self.params), (self.kind, self.length), (memory, count), is_sink, go_on),
         }
-        Request::begin(self.worker, self.params, self.kind, id)
     }
 
-    /// Answers for an operation whose buffer owns nothing. This is the fast path.
-    #[inline(always)]
-    pub fn conclude(self, started: Started<impl Buffer + Copy + Send + 'static>) -> Answer {
-        // A request that a panic would have to drop is kept on the stack, and moving it from there stalls the CPU.
-        let started = ManuallyDrop::new(started);
-        if self.ends_now(&started) {
-            return self.end(Ending::of(ManuallyDrop::into_inner(started).wait()));
+    /// Describes data of any type, or as many of its first bytes as `exactly` says.
+    pub fn describe(self, data: Data, exactly: Option<usize>) -> Result<(Untyped, Finish)> {
+        let limit = |room| {
+            exactly.map_or(Ok(room), |it| if it <= room { Ok(it) } else { Err(Failure(UCS_ERR_MESSAGE_TRUNCATED)) })
+        };
+        if let Some(length) = self.flat_length(data) {
+            // SAFETY: the client leaves an operation's memory alone until that has ended.
+            return Ok((unsafe { Untyped::of(&mut self.raw(data.memory, limit(length)?)) }?, None));
         }
-        let request = self.begin(started.id());
-        ManuallyDrop::into_inner(started)
-            .then(self.worker.later(move |_, outcome| request.complete(Ending::of(outcome))));
-        request.answer()
-    }
-
-    /// Answers for an operation that had nothing to do.
-    #[cold]
-    pub fn succeed(self) -> Answer {
-        self.conclude(self.worker.nothing())
-    }
-
-    /// Answers with a request that ends after the callbacks that are due, if there are any.
-    pub fn succeed_in_turn(self) -> Answer {
-        if !self.worker.has_due() {
-            return self.succeed();
-        }
-        let request = self.begin(RequestId::default());
-        self.worker.nothing().then(self.worker.later(move |_, outcome| request.complete(Ending::of(outcome))));
-        request.answer()
-    }
-
-    /// Describes data of any type: as many of its first bytes as `limit` says, given their number.
-    pub fn describe(self, data: Data, limit: impl FnOnce(usize) -> Result<usize>) -> Result<Described> {
-        Ok(match Session::start(self.datatype(), data)? {
+        // The twin of a packer or an unpacker keeps the client's session until the client's request ends.
+        match Session::start(self.datatype(), data)? {
             Some(session) if data.is_sink => {
                 let capacity = limit(session.length)?;
                 let [ours, theirs] = Shared::pair(Unpacker::new(session, capacity));
-                Described::Unpacked(Unpacked::new(theirs), ours)
+                held(Unpacked::new(theirs), |completion| ours.finish(completion))
             }
             Some(session) => {
                 let [ours, theirs] = Shared::pair(Packer::new(session));
-                Described::Packed(Packed::new(theirs), ours)
+                held(Packed::new(theirs), |completion| (drop(ours), completion).1)
             }
             None => {
                 let pieces = datatype::pieces(self.datatype(), data)?;
@@ -252,55 +201,76 @@ impl Call {
                     *left -= taken;
                     Some(self.raw(piece.buffer, taken))
                 });
-                Described::List(List::new(taken))
+                held(List::new(taken), |completion| completion)
             }
-        })
+        }
     }
 
-    /// Answers for any operation. `finish` has the last word on its ending, once its buffer is gone.
-    pub fn conclude_with<B: Buffer + Send + 'static>(
-        self,
-        started: Started<B>,
-        finish: impl FnOnce(Ending) -> Ending + 'static,
-    ) -> Answer {
-        if self.ends_now(&started) {
-            return self.end(finish(Ending::of(started.wait())));
+    #[inline(always)]
+    fn begin(self, finish: Finish) -> Request {
+        self.worker.wakeup.disarm();
+        Request::begin(self.worker, self.params, self.kind, finish)
+    }
+
+    /// Answers for an operation that has no last step.
+    #[inline(always)]
+    pub fn conclude(self, started: Started<impl Buffer + Copy>) -> StatusPointer {
+        self.conclude_with(started, None)
+    }
+
+    /// Answers for any operation.
+    #[inline(always)]
+    pub fn conclude_with(self, started: Started<impl Buffer + Copy>, finish: Finish) -> StatusPointer {
+        // A request that a panic would have to drop is kept on the stack, and moving it from there stalls the CPU.
+        let started = ManuallyDrop::new(started);
+        if started.is_done() && self.kind.may_end_in_call(self.worker, self.params) {
+            let completion = Completion::of(ManuallyDrop::into_inner(started).wait());
+            return self.end(finish.map_or(completion, |finish| finish(completion)));
         }
-        let request = self.begin(started.id());
-        started.then(self.worker.later(move |_, outcome| request.complete(finish(Ending::of(outcome)))));
-        request.answer()
+        let request = self.begin(finish);
+        // Clients free these unread, even once they have ended, and trust the flush.
+        if matches!(self.kind, Kind::Access | Kind::Fetched32 | Kind::Fetched64) {
+            self.worker.inner.leave_unobserved(started.id());
+        }
+        // SAFETY: the request is new, and a tagged receive that can wait for its message goes by `Call::receive`.
+        unsafe { ManuallyDrop::into_inner(started).hand_over(request.op()) };
+        request.handle()
+    }
+
+    /// Answers for an operation that had nothing to do.
+    #[cold]
+    pub fn succeed(self) -> StatusPointer {
+        self.conclude(self.worker.inner.ready())
+    }
+
+    /// Answers with a request that ends after the callbacks that are due, if there are any.
+    pub fn succeed_in_turn(self) -> StatusPointer {
+        if !self.worker.has_due() {
+            return self.succeed();
+        }
+        let request = self.begin(None);
+        self.worker.inner.call_in_turn(request.op());
+        request.handle()
     }
 
     /// Answers for an operation that has ended within its call.
     #[inline(always)]
-    pub fn end(self, ending: Ending) -> Answer {
-        if self.is_receive() {
-            return self.end_receive(ending);
+    fn end(self, completion: Completion) -> StatusPointer {
+        if matches!(self.kind, Kind::Tagged | Kind::Counted | Kind::Payload) {
+            if wants_request(self.params) {
+                let request = self.begin(None);
+                request.complete(completion);
+                return request.handle();
+            }
+            // Open MPI ignores the answer, and asks the request that it brought.
+            if self.params.request().get().is_some_and(|area| !area.is_null()) {
+                self.begin(None).record(completion);
+            }
+            self.length.set(completion.length);
+            return completion.tell(self.kind, self.params);
         }
         // SAFETY: a fetching atomic has checked that it has a reply buffer.
-        unsafe { ending.reply(self.kind, self.params.reply_buffer().get().unwrap_or_default()) };
-        Answer::of(ending.status)
-    }
-
-    #[inline(always)]
-    fn end_receive(self, ending: Ending) -> Answer {
-        if self.wants_request() {
-            let request = self.begin(RequestId::default());
-            request.complete(ending);
-            return request.answer();
-        }
-        // Open MPI ignores the answer, and asks the request that it brought.
-        if self.params.request().get().is_some_and(|area| !area.is_null()) {
-            self.begin(RequestId::default()).record(ending);
-        }
-        self.length.set(ending.length);
-        let told = self.params.recv_info().get().unwrap_or_default();
-        match self.kind {
-            // SAFETY: the operation decides what the client points to there.
-            Kind::Tagged => unsafe { Place::new(told) }.set(ending.info()),
-            // SAFETY: as above.
-            _ => unsafe { Place::new(told) }.set(ending.length),
-        }
-        Answer::of(ending.status)
+        unsafe { completion.reply(self.kind, self.params.reply_buffer().get().unwrap_or_default()) };
+        StatusPointer::of(completion.status)
     }
 }

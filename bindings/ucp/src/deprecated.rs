@@ -12,7 +12,7 @@ use crate::endpoint::{Endpoint, ucp_ep_close_nbx, ucp_ep_flush_nbx, ucp_worker_f
 use crate::memory::{Mapped, RemoteKey, ucp_memh_buffer_release};
 use crate::remote::{ucp_atomic_op_nbx, ucp_get_nbx, ucp_put_nbx};
 use crate::request::{Request, ucp_request_check_status, ucp_tag_recv_request_test};
-use crate::status::{Answer, given, invalid, status};
+use crate::status::{StatusPointer, given, invalid, status};
 use crate::stream::{ucp_stream_recv_nbx, ucp_stream_send_nbx};
 use crate::tagged::{ucp_tag_msg_recv_nbx, ucp_tag_recv_nbx, ucp_tag_send_nbx, ucp_tag_send_sync_nbx};
 use crate::worker::Worker;
@@ -56,13 +56,13 @@ fn masked(params: &Params) -> Masked<Params> {
 
 /// Lets an operation go on unobserved.
 #[inline(always)]
-fn detach(answer: Answer) -> Status {
+fn detach(answer: StatusPointer) -> Status {
     Request::of(answer).inspect(|request| request.let_go(false));
     answer.status()
 }
 
 /// Makes progress until an operation has ended.
-fn block(worker: Own, answer: Answer) -> Status {
+fn block(worker: Own, answer: StatusPointer) -> Status {
     let Some((worker, request)) = worker.zip(Request::of(answer)) else { return answer.status() };
     while request.status() == UCS_INPROGRESS {
         worker.progress();
@@ -87,10 +87,10 @@ macro_rules! export {
 }
 
 export! {
-    fn ucp_request_is_completed(request: Answer) -> c_int = (ucp_request_check_status(request) != UCS_INPROGRESS).into();
-    fn ucp_request_test(request: Answer, info: Place<TagInfo>) -> Status = ucp_tag_recv_request_test(request, info);
+    fn ucp_request_is_completed(request: StatusPointer) -> c_int = (ucp_request_check_status(request) != UCS_INPROGRESS).into();
+    fn ucp_request_test(request: StatusPointer, info: Place<TagInfo>) -> Status = ucp_tag_recv_request_test(request, info);
     // Unlike freeing, this leaves an operation under way its callback.
-    fn ucp_request_release(request: Answer) = Request::of(request).map_or((), |request| request.let_go(true));
+    fn ucp_request_release(request: StatusPointer) = Request::of(request).map_or((), |request| request.let_go(true));
 
     fn ucp_worker_get_address(worker: Own, address: Place<Opaque>, length: Place<usize>) -> Status =
         status(|| given(worker, "worker")?.lend_address(address, length));
@@ -98,44 +98,44 @@ export! {
         status(|| given(mapped, "memory handle")?.lend_key(buffer, length));
     fn ucp_rkey_buffer_release(buffer: Opaque) = ucp_memh_buffer_release(buffer, null_mut());
 
-    fn ucp_disconnect_nb(endpoint: *const Endpoint) -> Answer = ucp_ep_close_nbx(endpoint, params!());
-    fn ucp_ep_close_nb(endpoint: *const Endpoint, mode: u32) -> Answer =
+    fn ucp_disconnect_nb(endpoint: *const Endpoint) -> StatusPointer = ucp_ep_close_nbx(endpoint, params!());
+    fn ucp_ep_close_nb(endpoint: *const Endpoint, mode: u32) -> StatusPointer =
         ucp_ep_close_nbx(endpoint, params!(flags: if mode == UCP_EP_CLOSE_MODE_FORCE { UCP_EP_CLOSE_FLAG_FORCE } else { 0 }));
-    fn ucp_ep_flush_nb(to: Peer, _flags: u32, cb: Opaque) -> Answer = ucp_ep_flush_nbx(to, params!(cb));
+    fn ucp_ep_flush_nb(to: Peer, _flags: u32, cb: Opaque) -> StatusPointer = ucp_ep_flush_nbx(to, params!(cb));
     fn ucp_ep_flush(to: Peer) -> Status = block(worker_of(to), ucp_ep_flush_nbx(to, params!()));
-    fn ucp_worker_flush_nb(worker: Own, _flags: u32, cb: Opaque) -> Answer = ucp_worker_flush_nbx(worker, params!(cb));
+    fn ucp_worker_flush_nb(worker: Own, _flags: u32, cb: Opaque) -> StatusPointer = ucp_worker_flush_nbx(worker, params!(cb));
     fn ucp_worker_flush(worker: Own) -> Status = block(worker, ucp_worker_flush_nbx(worker, params!()));
 
-    fn ucp_tag_send_nb(to: Peer, memory: Memory, count: usize, datatype: u64, tag: u64, cb: Opaque) -> Answer =
+    fn ucp_tag_send_nb(to: Peer, memory: Memory, count: usize, datatype: u64, tag: u64, cb: Opaque) -> StatusPointer =
         ucp_tag_send_nbx(to, memory, count, tag, params!(datatype, cb));
     fn ucp_tag_send_nbr(to: Peer, memory: Memory, count: usize, datatype: u64, tag: u64, request: Opaque) -> Status =
         ucp_tag_send_nbx(to, memory, count, tag, params!(datatype, request)).status();
-    fn ucp_tag_send_sync_nb(to: Peer, memory: Memory, count: usize, datatype: u64, tag: u64, cb: Opaque) -> Answer =
+    fn ucp_tag_send_sync_nb(to: Peer, memory: Memory, count: usize, datatype: u64, tag: u64, cb: Opaque) -> StatusPointer =
         ucp_tag_send_sync_nbx(to, memory, count, tag, params!(datatype, cb));
-    fn ucp_tag_recv_nb(worker: Own, memory: Memory, count: usize, datatype: u64, tag: u64, mask: u64, cb: Opaque) -> Answer =
+    fn ucp_tag_recv_nb(worker: Own, memory: Memory, count: usize, datatype: u64, tag: u64, mask: u64, cb: Opaque) -> StatusPointer =
         ucp_tag_recv_nbx(worker, memory, count, tag, mask, params!(op_attr_mask: WITH_REQUEST, datatype, cb));
     fn ucp_tag_recv_nbr(worker: Own, memory: Memory, count: usize, datatype: u64, tag: u64, mask: u64, request: Opaque) -> Status =
         ucp_tag_recv_nbx(worker, memory, count, tag, mask, params!(op_attr_mask: WITH_REQUEST, datatype, request))
             .status()
             .min(UCS_OK);
-    fn ucp_tag_msg_recv_nb(worker: Own, memory: Memory, count: usize, datatype: u64, message: *mut Message<'static>, cb: Opaque) -> Answer =
+    fn ucp_tag_msg_recv_nb(worker: Own, memory: Memory, count: usize, datatype: u64, message: *mut Message<'static>, cb: Opaque) -> StatusPointer =
         ucp_tag_msg_recv_nbx(worker, memory, count, message, params!(op_attr_mask: WITH_REQUEST, datatype, cb));
 
-    fn ucp_stream_send_nb(to: Peer, memory: Memory, count: usize, datatype: u64, cb: Opaque, _flags: u32) -> Answer =
+    fn ucp_stream_send_nb(to: Peer, memory: Memory, count: usize, datatype: u64, cb: Opaque, _flags: u32) -> StatusPointer =
         ucp_stream_send_nbx(to, memory, count, params!(datatype, cb));
-    fn ucp_stream_recv_nb(from: Peer, memory: Memory, count: usize, datatype: u64, cb: Opaque, length: Place<usize>, flags: u32) -> Answer =
+    fn ucp_stream_recv_nb(from: Peer, memory: Memory, count: usize, datatype: u64, cb: Opaque, length: Place<usize>, flags: u32) -> StatusPointer =
         ucp_stream_recv_nbx(from, memory, count, length, params!(datatype, cb, flags));
 
-    fn ucp_am_send_nb(to: Peer, id: u16, memory: Memory, count: usize, datatype: u64, cb: Opaque, flags: u32) -> Answer =
+    fn ucp_am_send_nb(to: Peer, id: u16, memory: Memory, count: usize, datatype: u64, cb: Opaque, flags: u32) -> StatusPointer =
         ucp_am_send_nbx(to, id.into(), ptr::null(), 0, memory, count, params!(datatype, cb, flags));
 
-    fn ucp_put_nb(to: Peer, memory: Memory, length: usize, address: u64, key: Key, cb: Opaque) -> Answer =
+    fn ucp_put_nb(to: Peer, memory: Memory, length: usize, address: u64, key: Key, cb: Opaque) -> StatusPointer =
         ucp_put_nbx(to, memory, length, address, key, params!(cb));
     fn ucp_put_nbi(to: Peer, memory: Memory, length: usize, address: u64, key: Key) -> Status =
         detach(ucp_put_nbx(to, memory, length, address, key, params!()));
     fn ucp_put(to: Peer, memory: Memory, length: usize, address: u64, key: Key) -> Status =
         block(worker_of(to), ucp_put_nbx(to, memory, length, address, key, params!()));
-    fn ucp_get_nb(from: Peer, memory: Memory, length: usize, address: u64, key: Key, cb: Opaque) -> Answer =
+    fn ucp_get_nb(from: Peer, memory: Memory, length: usize, address: u64, key: Key, cb: Opaque) -> StatusPointer =
         ucp_get_nbx(from, memory, length, address, key, params!(cb));
     fn ucp_get_nbi(from: Peer, memory: Memory, length: usize, address: u64, key: Key) -> Status =
         detach(ucp_get_nbx(from, memory, length, address, key, params!()));
@@ -182,7 +182,7 @@ extern "C" fn ucp_worker_set_am_handler(
 }
 
 /// Starts an atomic whose operand is the low `size` bytes of `value`.
-fn atomic(to: Peer, operation: u32, value: u64, size: usize, address: u64, key: Key, params: Params) -> Answer {
+fn atomic(to: Peer, operation: u32, value: u64, size: usize, address: u64, key: Key, params: Params) -> StatusPointer {
     let (mut narrow, mut wide) = (value as u32, value);
     let operand = if size == 4 { (&raw mut narrow).cast() } else { (&raw mut wide).cast() };
     let params = Params { datatype: datatype::of_size(size), ..params };
@@ -227,7 +227,7 @@ extern "C" fn ucp_atomic_fetch_nb(
     address: u64,
     key: Key,
     cb: Opaque,
-) -> Answer {
+) -> StatusPointer {
     let operation = match operation {
         UCP_ATOMIC_FETCH_OP_FADD => UCP_ATOMIC_OP_ADD,
         UCP_ATOMIC_FETCH_OP_SWAP => UCP_ATOMIC_OP_SWAP,
@@ -235,7 +235,9 @@ extern "C" fn ucp_atomic_fetch_nb(
         UCP_ATOMIC_FETCH_OP_FAND => UCP_ATOMIC_OP_AND,
         UCP_ATOMIC_FETCH_OP_FOR => UCP_ATOMIC_OP_OR,
         UCP_ATOMIC_FETCH_OP_FXOR => UCP_ATOMIC_OP_XOR,
-        unknown => return Answer::of(invalid(format_args!("there is no atomic operation {unknown} that fetches")).0),
+        unknown => {
+            return StatusPointer::of(invalid(format_args!("there is no atomic operation {unknown} that fetches")).0);
+        }
     };
     atomic(to, operation, value, size, address, key, Params { reply_buffer, cb, ..DEFAULTS })
 }

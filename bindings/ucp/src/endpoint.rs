@@ -10,10 +10,10 @@ use laneway::{Address, EndpointId, RequestId};
 
 use crate::abi::*;
 use crate::call::Call;
-use crate::envelope::ADDRESS;
-use crate::listener::Knock;
+use crate::listener::ConnectionRequest;
+use crate::packed::ADDRESS;
 use crate::request::Kind;
-use crate::status::{Answer, Failure, Result, answer, given, invalid, status, unsupported};
+use crate::status::{Failure, Result, StatusPointer, answer, given, invalid, status, unsupported};
 
 use crate::worker::{self, Worker};
 use crate::{context, print, socket};
@@ -112,7 +112,7 @@ impl Worker {
         if self.context.prints_tables {
             inner.connected().then(self.later(move |_, _| eprint!("{}", print::describe_endpoint(inner))));
         }
-        self.wakeup.stir();
+        self.wakeup.disarm();
         endpoint
     }
 }
@@ -160,10 +160,10 @@ extern "C" fn ucp_ep_create(
             return Err(invalid("only an endpoint that dials a socket address can choose its local one"));
         }
         // SAFETY: a connection request is a box that the client was given, and answers once.
-        let knock = params.conn_request().get().and_then(|knock| unsafe { Knock::take(knock) });
-        let _entered = (knock.as_ref().map(|knock| knock.worker.enter()), worker.enter());
-        let endpoint = if let Some(knock) = knock {
-            knock.accept_on(worker)?
+        let request = params.conn_request().get().and_then(|request| unsafe { ConnectionRequest::take(request) });
+        let _entered = (request.as_ref().map(|request| request.sharing.0.enter()), worker.enter());
+        let endpoint = if let Some(request) = request {
+            request.accept_on(worker)?
         } else if params.sockaddr().exists() {
             dial(worker, params)?
         } else {
@@ -190,7 +190,7 @@ fn connect(worker: &'static Worker, params: Masked<EndpointParams>) -> Result<Rc
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_ep_modify_nb(endpoint: Option<&Endpoint>, params: Masked<EndpointParams>) -> Answer {
+extern "C" fn ucp_ep_modify_nb(endpoint: Option<&Endpoint>, params: Masked<EndpointParams>) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         if params.address().exists() || params.sockaddr().exists() || params.err_mode().exists() {
@@ -198,8 +198,8 @@ extern "C" fn ucp_ep_modify_nb(endpoint: Option<&Endpoint>, params: Masked<Endpo
         }
         let _entered = endpoint.worker.enter();
         configure(&endpoint.worker.reply_endpoint(endpoint.inner), params);
-        endpoint.worker.wakeup.stir();
-        Ok(Answer::of(UCS_OK))
+        endpoint.worker.wakeup.disarm();
+        Ok(StatusPointer::of(UCS_OK))
     })
 }
 
@@ -217,7 +217,7 @@ fn dial(worker: &'static Worker, params: Masked<EndpointParams>) -> Result<Rc<En
 
 /// The handle is void from this call on.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Masked<Params>) -> Answer {
+pub extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Masked<Params>) -> StatusPointer {
     answer(|| {
         // SAFETY: a client uses an endpoint only until it closes it, and nothing here refers to it once it is removed.
         let &Endpoint { worker, inner, ref watcher, .. } = given(unsafe { endpoint.as_ref() }, "endpoint")?;
@@ -225,7 +225,7 @@ pub extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Masked<Par
         let call = Call::new(worker, params, Kind::Plain);
         worker.inner.cancel(watcher.get());
         worker.endpoints.remove(inner.id());
-        worker.wakeup.stir();
+        worker.wakeup.disarm();
         print::log_traffic(inner);
         if params.flags().get().unwrap_or(0) & UCP_EP_CLOSE_FLAG_FORCE == 0 {
             return Ok(call.conclude(inner.close_within(PATIENCE)));
@@ -236,7 +236,7 @@ pub extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Masked<Par
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, params: Masked<Params>) -> Answer {
+pub extern "C" fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, params: Masked<Params>) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let _entered = endpoint.worker.enter();
@@ -245,7 +245,7 @@ pub extern "C" fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, params: Masked<P
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ucp_worker_flush_nbx(worker: Option<&'static Worker>, params: Masked<Params>) -> Answer {
+pub extern "C" fn ucp_worker_flush_nbx(worker: Option<&'static Worker>, params: Masked<Params>) -> StatusPointer {
     answer(|| {
         let worker = given(worker, "worker")?;
         let _entered = worker.enter();
@@ -258,7 +258,7 @@ extern "C" fn ucp_worker_fence(worker: Option<&'static Worker>) -> Status {
     status(|| {
         let worker = given(worker, "worker")?;
         let _entered = worker.enter();
-        worker.wakeup.stir();
+        worker.wakeup.disarm();
         let by_id = worker.endpoints.by_id.borrow();
         for id in worker.endpoints.unfenced.borrow_mut().drain(..) {
             by_id.get(&id).inspect(|endpoint| endpoint.is_unfenced.set(false));

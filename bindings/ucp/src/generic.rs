@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use crate::abi::*;
 use crate::call::Data;
-use crate::request::Ending;
+use crate::request::Completion;
 use crate::status::{Result, given, status};
 
 /// The least room that the client is given to pack into, unless less is left. It is about that of UCX's fragments.
@@ -226,14 +226,14 @@ impl Unpacker {
 
 impl Shared<Unpacker> {
     /// Unpacks what is left of a message that has arrived, and returns how that went.
-    pub fn finish(self, ending: Ending) -> Ending {
-        if ending.status != UCS_OK {
-            return ending;
+    pub fn finish(self, completion: Completion) -> Completion {
+        if completion.status != UCS_OK {
+            return completion;
         }
         let mut unpacker = self.0.borrow_mut();
         let rest = std::mem::take(&mut unpacker.carried);
         unpacker.unpack(&rest);
-        Ending { status: unpacker.status, ..ending }
+        Completion { status: unpacker.status, ..completion }
     }
 }
 

@@ -31,16 +31,26 @@ impl Listeners {
 }
 
 /// A connection request.
-pub struct Knock {
-    pub worker: &'static Worker,
+pub struct ConnectionRequest {
     incoming: Incoming<'static>,
     sockets: [SocketAddr; 2],
+    /// Dropped last.
+    pub sharing: Sharing,
 }
 
-impl Knock {
+/// Lets another thread enter a listener's worker.
+pub struct Sharing(pub &'static Worker);
+
+impl Drop for Sharing {
+    fn drop(&mut self) {
+        self.0.unshare();
+    }
+}
+
+impl ConnectionRequest {
     /// # Safety
     /// `handle` must be null, or a connection request that has not been answered.
-    pub unsafe fn take(handle: Opaque) -> Option<Knock> {
+    pub unsafe fn take(handle: Opaque) -> Option<ConnectionRequest> {
         // SAFETY: the handler was given a box.
         (!handle.is_null()).then(|| *unsafe { Box::from_raw(handle.cast()) })
     }
@@ -62,12 +72,13 @@ fn serve(weak: Weak<Listener>) {
         };
         let peer = incoming.peer().parse().unwrap_or(SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)));
         let sockets = [incoming.local_address().unwrap_or(listener.inner.address()), peer];
-        let knock = Knock { worker, incoming, sockets };
+        worker.share();
+        let request = ConnectionRequest { incoming, sockets, sharing: Sharing(worker) };
         drop(listener);
         let connection = if accepts_all {
-            knock.accept_on(worker).ok().map(|endpoint| endpoint.handle())
+            request.accept_on(worker).ok().map(|endpoint| endpoint.handle())
         } else {
-            Some(Box::into_raw(Box::new(knock)).cast())
+            Some(Box::into_raw(Box::new(request)).cast())
         };
         handler.cb.zip(connection).inspect(|&(callback, connection)| callback(connection, handler.arg));
     }
@@ -87,8 +98,6 @@ extern "C" fn ucp_listener_create(
             _ => return Err(invalid("a listener needs one handler: for connection requests, or for endpoints")),
         };
         let address = socket::read(params.sockaddr().get())?;
-        // Another worker's thread may answer this one's connection requests.
-        worker.share();
         let _entered = worker.enter();
         let inner = worker.inner.listen(&address.to_string()).map_err(|error| match error {
             // Clients take this status to mean that the port is in use, and try another.
@@ -99,7 +108,7 @@ extern "C" fn ucp_listener_create(
         serve(Rc::downgrade(&listener));
         handle.set(Rc::as_ptr(&listener));
         worker.listeners.0.borrow_mut().push(listener);
-        worker.wakeup.stir();
+        worker.wakeup.disarm();
         Ok(())
     })
 }
@@ -118,20 +127,23 @@ extern "C" fn ucp_listener_query(listener: Option<&Listener>, attributes: Masked
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_listener_reject(_listener: Opaque, knock: Option<Box<Knock>>) -> Status {
+extern "C" fn ucp_listener_reject(_listener: Opaque, request: Option<Box<ConnectionRequest>>) -> Status {
     status(|| {
-        let knock = given(knock, "connection request")?;
-        let _entered = knock.worker.enter();
-        Ok(knock.incoming.reject(&[])?)
+        let request = given(request, "connection request")?;
+        let _entered = request.sharing.0.enter();
+        Ok(request.incoming.reject(&[])?)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_conn_request_query(knock: Option<&Knock>, attributes: Masked<KnockAttributes>) -> Status {
+extern "C" fn ucp_conn_request_query(
+    request: Option<&ConnectionRequest>,
+    attributes: Masked<ConnectionRequestAttributes>,
+) -> Status {
     status(|| {
-        let knock = given(knock, "connection request")?;
-        socket::write(knock.sockets[1], attributes.client_address());
-        attributes.client_id().set(knock.incoming.private_data().try_into().map_or(0, u64::from_le_bytes));
+        let request = given(request, "connection request")?;
+        socket::write(request.sockets[1], attributes.client_address());
+        attributes.client_id().set(request.incoming.private_data().try_into().map_or(0, u64::from_le_bytes));
         Ok(())
     })
 }

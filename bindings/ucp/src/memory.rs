@@ -8,7 +8,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use crate::abi::*;
 use crate::context::{self, Context};
 use crate::endpoint::Endpoint;
-use crate::envelope::{self, KEY};
+use crate::packed::{self, KEY};
 use crate::status::{Failure, Result, given, invalid, status, unsupported};
 
 pub struct Mapped {
@@ -148,7 +148,7 @@ extern "C" fn ucp_memh_pack(
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_memh_buffer_release(buffer: Opaque, _params: Opaque) {
     // SAFETY: a client gives back only what it was lent, and once.
-    unsafe { envelope::release(buffer) }
+    unsafe { packed::release(buffer) }
 }
 
 /// A peer's region.

@@ -3,12 +3,12 @@
 use laneway::{AtomicOp, Raw, Word};
 
 use crate::abi::*;
-use crate::call::{Call, post};
+use crate::call::{Call, Data};
 use crate::datatype;
 use crate::endpoint::Endpoint;
 use crate::memory::RemoteKey;
-use crate::request::{Ending, Kind};
-use crate::status::{Answer, Failure, Result, answer, given, invalid, unsupported};
+use crate::request::{Completion, Kind};
+use crate::status::{Failure, Result, StatusPointer, answer, given, invalid, unsupported};
 use crate::worker::Worker;
 
 /// The key of a put or a get whose remote memory is one run at its address.
@@ -59,7 +59,7 @@ pub extern "C" fn ucp_put_nbx(
     address: u64,
     key: Option<&RemoteKey>,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let (_entered, call) = (endpoint.worker.enter(), endpoint.call(params, Kind::Access));
@@ -71,7 +71,11 @@ pub extern "C" fn ucp_put_nbx(
         if call.is_forced() {
             return call.send_now(memory, count, move |data| inner.put(&key.region, key.offset_of(address), data));
         }
-        post!(call, source(memory, count), |data| inner.put(&key.region, key.offset_of(address), data))
+        call.post(
+            Data::source(memory, count),
+            #[inline(always)]
+            move |data| inner.put(&key.region, key.offset_of(address), data),
+        )
     })
 }
 
@@ -83,7 +87,7 @@ pub extern "C" fn ucp_get_nbx(
     address: u64,
     key: Option<&RemoteKey>,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let (_entered, call) = (endpoint.worker.enter(), endpoint.call(params, Kind::Access));
@@ -94,7 +98,11 @@ pub extern "C" fn ucp_get_nbx(
         if call.is_forced() {
             return Err(Failure(UCS_ERR_NO_RESOURCE));
         }
-        post!(call, sink(memory, count), |data| inner.get(&key.region, key.offset_of(address), data))
+        call.post(
+            Data::sink(memory, count),
+            #[inline(always)]
+            move |data| inner.get(&key.region, key.offset_of(address), data),
+        )
     })
 }
 
@@ -109,7 +117,7 @@ pub extern "C" fn ucp_atomic_op_nbx(
     address: u64,
     key: Option<&RemoteKey>,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let (endpoint, key) = (given(endpoint, "endpoint")?, given(key, "remote key")?);
         let _entered = endpoint.worker.enter();
@@ -133,7 +141,7 @@ struct Atomic<'a> {
 
 impl Atomic<'_> {
     #[inline(always)]
-    fn post<W: Word + Copy + Default + 'static>(self, fetching: Kind) -> Result<Answer> {
+    fn post<W: Word + Copy + Default + 'static>(self, fetching: Kind) -> Result<StatusPointer> {
         let Atomic { endpoint, key, params, .. } = self;
         let (worker, call) = (endpoint.worker, endpoint.call(params, Kind::Access));
         // SAFETY: the client's operand and reply buffer are words of its datatype.
@@ -157,12 +165,15 @@ impl Atomic<'_> {
         }
         let started = inner.fetch_atomic(&key.region, offset, operation);
         let Some(on_device) = reply.on_device else { return Ok(endpoint.call(params, fetching).conclude(started)) };
-        Ok(call.conclude_with(started, move |ending| {
-            if ending.status != UCS_OK {
-                return ending;
-            }
-            let old = ending.word.to_le_bytes()[..size_of::<W>()].to_vec();
-            Ending::of(worker.inner.copy(old, on_device).wait_quietly())
-        }))
+        Ok(call.conclude_with(
+            started,
+            Some(Box::new(move |completion: Completion| {
+                if completion.status != UCS_OK {
+                    return completion;
+                }
+                let old = completion.word.to_le_bytes()[..size_of::<W>()].to_vec();
+                Completion::of(worker.inner.copy(old, on_device).wait_quietly())
+            })),
+        ))
     }
 }

@@ -83,12 +83,12 @@ pub fn status(body: impl FnOnce() -> Result<()>) -> Status {
 /// What an operation returns: null if it has succeeded, a small negative number if it has failed, or else its request.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
-pub struct Answer(pub Opaque);
+pub struct StatusPointer(pub Opaque);
 
-impl Answer {
+impl StatusPointer {
     #[inline(always)]
-    pub fn of(status: Status) -> Answer {
-        Answer(std::ptr::without_provenance_mut(status as usize))
+    pub fn of(status: Status) -> StatusPointer {
+        StatusPointer(std::ptr::without_provenance_mut(status as usize))
     }
 
     /// [`UCS_INPROGRESS`] for a request.
@@ -105,6 +105,6 @@ impl Answer {
 
 /// Runs the body of a function that starts an operation.
 #[inline(always)]
-pub fn answer(body: impl FnOnce() -> Result<Answer>) -> Answer {
-    body().unwrap_or_else(|Failure(status)| Answer::of(status))
+pub fn answer(body: impl FnOnce() -> Result<StatusPointer>) -> StatusPointer {
+    body().unwrap_or_else(|Failure(status)| StatusPointer::of(status))
 }

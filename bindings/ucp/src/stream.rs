@@ -1,12 +1,12 @@
 //! Byte streams.
 
 use crate::abi::*;
-use crate::call::post;
+use crate::call::Data;
 use crate::datatype;
+use crate::descriptor::Descriptor;
 use crate::endpoint::Endpoint;
-use crate::parcel::Parcel;
 use crate::request::Kind;
-use crate::status::{Answer, Failure, Result, answer, given, unsupported};
+use crate::status::{Failure, Result, StatusPointer, answer, given, unsupported};
 use crate::worker::Worker;
 
 impl Endpoint {
@@ -16,21 +16,21 @@ impl Endpoint {
     }
 
     /// The next bytes of the stream, if any are here.
-    fn next_parcel(&self) -> Result<Option<Parcel>> {
+    fn next_descriptor(&self) -> Result<Option<Descriptor>> {
         /// A long write is handed out in parts.
         const LONGEST: usize = 16 << 20;
         if self.inner.prefetch() {
-            self.worker.wakeup.stir();
+            self.worker.wakeup.disarm();
             return Ok(None);
         }
         let length = self.inner.readable().min(LONGEST);
         if length == 0 {
             return self.inner.error().map_or(Ok(None), |error| Err(error.into()));
         }
-        let parcel = Parcel::new(length, 1)?;
-        // SAFETY: the parcel outlives the wait, which is none since the bytes are here.
-        self.inner.read_exact(unsafe { parcel.raw() }).wait_quietly().map_err(|failed| failed.error)?;
-        Ok(Some(parcel))
+        let descriptor = Descriptor::new(length, 1)?;
+        // SAFETY: the descriptor outlives the wait, which is none since the bytes are here.
+        self.inner.read_exact(unsafe { descriptor.raw() }).wait_quietly().map_err(|failed| failed.error)?;
+        Ok(Some(descriptor))
     }
 }
 
@@ -40,7 +40,7 @@ pub extern "C" fn ucp_stream_send_nbx(
     memory: Memory,
     count: usize,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         if endpoint.is_mispaired.get() {
@@ -50,7 +50,11 @@ pub extern "C" fn ucp_stream_send_nbx(
         if call.is_forced() {
             return call.send_now(memory, count, move |data| endpoint.inner.write(data));
         }
-        post!(call, source(memory, count), |data| endpoint.inner.write(data))
+        call.post(
+            Data::source(memory, count),
+            #[inline(always)]
+            move |data| endpoint.inner.write(data),
+        )
     })
 }
 
@@ -61,7 +65,7 @@ pub extern "C" fn ucp_stream_recv_nbx(
     count: usize,
     length: Place<usize>,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let _entered = endpoint.worker.enter();
@@ -77,18 +81,22 @@ pub extern "C" fn ucp_stream_recv_nbx(
         {
             return Err(Failure(UCS_ERR_NO_RESOURCE));
         }
-        post!(call, sink(memory, count), |data| if wants_all { inner.read_exact(data) } else { inner.read(data) })
+        call.post(
+            Data::sink(memory, count),
+            #[inline(always)]
+            move |data| if wants_all { inner.read_exact(data) } else { inner.read(data) },
+        )
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_stream_recv_data_nb(endpoint: Option<&Endpoint>, length: Place<usize>) -> Answer {
+extern "C" fn ucp_stream_recv_data_nb(endpoint: Option<&Endpoint>, length: Place<usize>) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let _entered = endpoint.worker.enter();
-        Ok(endpoint.next_parcel()?.map_or(Answer::of(UCS_OK), |parcel| {
-            length.set(parcel.label().length);
-            Answer(parcel.into_address().cast())
+        Ok(endpoint.next_descriptor()?.map_or(StatusPointer::of(UCS_OK), |descriptor| {
+            length.set(descriptor.header().length);
+            StatusPointer(descriptor.into_address().cast())
         }))
     })
 }
@@ -96,7 +104,7 @@ extern "C" fn ucp_stream_recv_data_nb(endpoint: Option<&Endpoint>, length: Place
 #[unsafe(no_mangle)]
 extern "C" fn ucp_stream_data_release(_endpoint: Opaque, data: *mut u8) {
     // SAFETY: the client passes what it was given, once.
-    drop(unsafe { Parcel::take_back(data) });
+    drop(unsafe { Descriptor::take_back(data) });
 }
 
 /// Lists the endpoints that have bytes to read, for as long as they have.

@@ -3,10 +3,10 @@
 use laneway::{Message, Selector};
 
 use crate::abi::*;
-use crate::call::{Call, post};
+use crate::call::{Call, Data};
 use crate::endpoint::Endpoint;
 use crate::request::Kind;
-use crate::status::{Answer, Failure, answer, given};
+use crate::status::{Failure, StatusPointer, answer, given};
 use crate::worker::Worker;
 
 /// What a probe returns for a message that it has left in place.
@@ -19,14 +19,18 @@ pub extern "C" fn ucp_tag_send_nbx(
     count: usize,
     tag: u64,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let call = endpoint.call(params, Kind::Plain);
         if call.is_forced() {
             return call.send_now(memory, count, move |data| endpoint.inner.send(tag, data));
         }
-        post!(call, source(memory, count), |data| endpoint.inner.send(tag, data))
+        call.post(
+            Data::source(memory, count),
+            #[inline(always)]
+            move |data| endpoint.inner.send(tag, data),
+        )
     })
 }
 
@@ -37,11 +41,15 @@ pub extern "C" fn ucp_tag_send_sync_nbx(
     count: usize,
     tag: u64,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let call = endpoint.call(params, Kind::Plain);
-        post!(call, source(memory, count), |data| endpoint.inner.send_synchronous(tag, data))
+        call.post(
+            Data::source(memory, count),
+            #[inline(always)]
+            move |data| endpoint.inner.send_synchronous(tag, data),
+        )
     })
 }
 
@@ -53,14 +61,14 @@ pub extern "C" fn ucp_tag_recv_nbx(
     tag: u64,
     mask: u64,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let worker = given(worker, "worker")?;
         let call = Call::new(worker, params, Kind::Tagged);
         if call.is_forced() && ucp_tag_probe_nb(Some(worker), tag, mask, 0, Place::NOWHERE).is_none() {
             return Err(Failure(UCS_ERR_NO_RESOURCE));
         }
-        post!(call, sink(memory, count), |data| worker.inner.receive(Selector::masked(tag, mask), data))
+        Ok(call.receive(Data::sink(memory, count), Selector::masked(tag, mask)))
     })
 }
 
@@ -90,13 +98,13 @@ pub extern "C" fn ucp_tag_msg_recv_nbx(
     count: usize,
     message: *mut Message<'static>,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let worker = given(worker, "worker")?;
         let _entered = worker.enter();
         let is_claimed = !message.is_null() && message != SEEN;
         // SAFETY: a probe that removes a message returns a box, which the client receives once.
         let message = given(is_claimed.then(|| unsafe { Box::from_raw(message) }), "message that a probe has removed")?;
-        post!(Call::new(worker, params, Kind::Tagged), sink(memory, count), |data| message.receive(data))
+        Call::new(worker, params, Kind::Tagged).post(Data::sink(memory, count), |data| message.receive(data))
     })
 }

@@ -27,7 +27,7 @@ pub struct Wakeup {
     /// Its steps since then.
     last_looks: Cell<u8>,
     /// Only arming silences it. Laneway's own would be silenced by progress, perhaps before a sleeper has heard it.
-    bell: OwnedFd,
+    doorbell: OwnedFd,
     has_rung: AtomicBool,
     /// Readable while `is_awake`. Only a worker whose client sleeps by itself has one.
     awake: OnceCell<OwnedFd>,
@@ -58,7 +58,7 @@ fn lower(eventfd: &OwnedFd) -> bool {
 impl Wakeup {
     pub fn new(worker: &laneway::Worker, params: Masked<WorkerParams>) -> Result<Wakeup> {
         let (sleeper, last_looks, has_rung, awake, is_awake, all) = Default::default();
-        let wakeup = Wakeup { sleeper, last_looks, bell: new_eventfd()?, has_rung, awake, is_awake, all };
+        let wakeup = Wakeup { sleeper, last_looks, doorbell: new_eventfd()?, has_rung, awake, is_awake, all };
         if let Some(set) = params.event_fd().get() {
             let is_edge = params.events().get().unwrap_or(0) & UCP_WAKEUP_EDGE != 0;
             // SAFETY: the client's descriptor is open during the call.
@@ -78,12 +78,17 @@ impl Wakeup {
             raise(awake);
         }
         let add = |descriptor| epoll::add(set, descriptor, EventData::new_ptr(data), flags).map_err(refused);
-        [worker.descriptor()?, self.bell.as_fd(), awake.as_fd()].into_iter().try_for_each(add)
+        [worker.descriptor()?, self.doorbell.as_fd(), awake.as_fd()].into_iter().try_for_each(add)
+    }
+
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.sleeper.get().is_some()
     }
 
     /// The worker is about to change, so whoever has armed it must arm it again.
     #[inline(always)]
-    pub fn stir(&self) {
+    pub fn disarm(&self) {
         if self.sleeper.get().is_some() {
             self.sleeper.set(None);
             self.ring();
@@ -93,7 +98,7 @@ impl Wakeup {
     /// The same before a step of progress, which the sleeper itself takes once it is awake. Says whether this
     /// thread is the sleeper, which must then call [`Worker::stay_armed`] after the step.
     #[inline(always)]
-    pub fn stir_others(&self) -> bool {
+    pub fn disarm_others(&self) -> bool {
         self.sleeper.get().is_some() && self.end_sleep()
     }
 
@@ -106,7 +111,7 @@ impl Wakeup {
         is_sleeper
     }
 
-    /// Unlike the bell, this does not make the next arm fail.
+    /// Unlike the doorbell, this does not make the next arm fail.
     fn set_awake(&self, is_awake: bool) {
         match self.awake.get().filter(|_| self.is_awake.get() != is_awake) {
             Some(awake) if is_awake => raise(awake),
@@ -118,13 +123,13 @@ impl Wakeup {
 
     #[cold]
     fn ring(&self) {
-        raise(&self.bell);
+        raise(&self.doorbell);
         self.has_rung.store(true, Ordering::SeqCst);
     }
 
-    /// Says whether the bell had rung.
+    /// Says whether the doorbell had rung.
     fn silence(&self) -> bool {
-        self.has_rung.swap(false, Ordering::SeqCst) && lower(&self.bell)
+        self.has_rung.swap(false, Ordering::SeqCst) && lower(&self.doorbell)
     }
 }
 
@@ -178,7 +183,7 @@ extern "C" fn ucp_worker_wait(worker: Option<&'static Worker>) -> Status {
     status(|| {
         let worker = given(worker, "worker")?;
         if let Some(descriptor) = worker.arm()? {
-            let both = [descriptor, worker.wakeup.bell.as_fd()];
+            let both = [descriptor, worker.wakeup.doorbell.as_fd()];
             // Waking early is harmless: the caller makes progress, and waits again.
             let _ = poll(&mut both.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)), None);
         }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hasher};
 use std::mem::{ManuallyDrop, forget};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
@@ -12,8 +12,8 @@ use crate::active::Active;
 use crate::call::SHORT;
 use crate::context::{self, Context};
 use crate::endpoint::Endpoints;
-use crate::envelope::{self, ADDRESS};
 use crate::listener::Listeners;
+use crate::packed::{self, ADDRESS};
 use crate::request::Pool;
 use crate::status::{Result, given, invalid, status};
 use crate::wakeup::Wakeup;
@@ -23,8 +23,12 @@ pub struct Worker {
     pub inner: ManuallyDrop<laneway::Worker>,
     /// Held over callbacks, which may call in again.
     lock: ReentrantMutex<()>,
-    is_shared: AtomicBool,
-    is_closing: Cell<bool>,
+    /// How many reasons there are to take the lock: the thread mode, and each connection request that the client holds,
+    /// since another worker's thread may answer that.
+    sharers: AtomicUsize,
+    /// The lock, if the step of progress under way has had to take it in the middle.
+    late_lock: Cell<Option<ReentrantMutexGuard<'static, ()>>>,
+    pub is_closing: Cell<bool>,
     /// Whether a buffer may be other than host memory.
     pub knows_devices: bool,
     pub pool: Pool,
@@ -39,12 +43,12 @@ pub struct Worker {
 }
 
 /// Carries something through the worker's callbacks, which must be able to move with it.
-struct Entrusted<T>(T);
+struct AssertSend<T>(T);
 
 // SAFETY: it is touched only by the thread that has entered the worker.
-unsafe impl<T> Send for Entrusted<T> {}
+unsafe impl<T> Send for AssertSend<T> {}
 
-impl<T> Entrusted<T> {
+impl<T> AssertSend<T> {
     fn into_inner(self) -> T {
         self.0
     }
@@ -59,7 +63,7 @@ impl Worker {
 
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
-        self.is_shared.load(Ordering::Relaxed)
+        self.sharers.load(Ordering::Acquire) > 0
     }
 
     #[inline(never)]
@@ -67,14 +71,15 @@ impl Worker {
         self.lock.lock()
     }
 
-    /// Has every later call take the lock.
-    pub fn share(&self) {
-        self.is_shared.store(true, Ordering::Relaxed);
+    /// Has every call take the lock until [`Worker::unshare`], and also the rest of the step of progress under way.
+    pub fn share(&'static self) {
+        self.late_lock.set(Some(self.lock()));
+        self.sharers.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// A request that has ended already, and can still call back in the next step of progress.
-    pub fn nothing(&'static self) -> laneway::Request<'static, ((), ())> {
-        self.inner.copy((), ())
+    /// A thread that is not the worker's own must not touch it after this.
+    pub fn unshare(&self) {
+        self.sharers.fetch_sub(1, Ordering::Release);
     }
 
     /// Makes a callback for one of Laneway's requests. Once the worker is being destroyed, nothing of it runs.
@@ -82,8 +87,8 @@ impl Worker {
         &'static self,
         callback: impl FnOnce(&'static Worker, T) + 'static,
     ) -> impl FnOnce(&laneway::Worker, T) + Send + 'static {
-        let entrusted = Entrusted((self, callback));
-        move |_, outcome| match entrusted.into_inner() {
+        let carried = AssertSend((self, callback));
+        move |_, outcome| match carried.into_inner() {
             // Even dropping it could call the client, which may have taken its datatypes down.
             (worker, callback) if worker.is_closing.get() => forget(callback),
             (worker, callback) => {
@@ -95,11 +100,28 @@ impl Worker {
 
     #[inline(always)]
     pub fn progress(&'static self) -> bool {
+        if self.is_shared() || self.wakeup.is_armed() { self.progress_with_care() } else { self.step() }
+    }
+
+    #[inline(never)]
+    fn progress_with_care(&'static self) -> bool {
         let _entered = self.enter();
-        let was_armed = self.wakeup.stir_others();
-        let moved = self.inner.progress_with(move |message| self.on_active_message(message));
+        let was_armed = self.wakeup.disarm_others();
+        let moved = self.step();
         if was_armed {
             self.stay_armed(moved);
+        }
+        moved
+    }
+
+    #[inline(always)]
+    fn step(&'static self) -> bool {
+        let moved = self.inner.progress_with(
+            #[inline(always)]
+            move |message| self.on_active_message(message),
+        );
+        if moved && !self.inner.is_in_upcall() {
+            self.late_lock.take();
         }
         moved
     }
@@ -138,7 +160,8 @@ extern "C" fn ucp_worker_create(
             wakeup: Wakeup::new(&inner, params)?,
             inner: ManuallyDrop::new(inner),
             lock: ReentrantMutex::new(()),
-            is_shared: AtomicBool::new(thread_mode == UCS_THREAD_MODE_MULTI),
+            sharers: AtomicUsize::new((thread_mode == UCS_THREAD_MODE_MULTI).into()),
+            late_lock: Cell::new(None),
             is_closing: Cell::new(false),
             knows_devices: context.device_classes().next().is_some(),
             pool: Pool::new(context.area),
@@ -160,6 +183,7 @@ extern "C" fn ucp_worker_destroy(pointer: *mut Worker) {
     // SAFETY: a client uses a worker only until it destroys it.
     let Some(worker) = (unsafe { pointer.as_ref() }) else { return };
     worker.is_closing.set(true);
+    worker.inner.forget_receives();
     worker.listeners.clear();
     worker.active.waiting.clear();
     worker.endpoints.clear();
@@ -196,7 +220,7 @@ extern "C" fn ucp_worker_query(worker: Option<&'static Worker>, attributes: Mask
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_release_address(_: Opaque, address: Opaque) {
     // SAFETY: a client gives back only what it was lent, and once.
-    unsafe { envelope::release(address) }
+    unsafe { packed::release(address) }
 }
 
 #[unsafe(no_mangle)]

@@ -9,16 +9,11 @@ use super::{Site, State};
 use crate::{Error, ErrorKind, error};
 
 impl State {
-    /// A request that nothing but a deadline or a cancel ends, since nobody sends its tag.
-    pub fn alarm<'w>(&self, worker: &'w Worker) -> Request<'w, ()> {
-        worker.receive_library(!self.id, ())
-    }
-
     /// A request that ends when the run does.
-    pub fn bell<'w>(&mut self, worker: &'w Worker, run: usize) -> Request<'w, ()> {
-        let bell = self.alarm(worker);
-        self.runs[run].alarms[1] = Some(bell.id());
-        bell
+    pub fn await_end<'w>(&mut self, worker: &'w Worker, run: usize) -> Request<'w, ()> {
+        let end = worker.timer(None);
+        self.runs[run].alarms[1] = Some(end.id());
+        end
     }
 
     /// Fails the group unless a run ends within `limit`.
@@ -26,7 +21,7 @@ impl State {
         if self.test(site, at) {
             return;
         }
-        let (alarm, executor) = (self.alarm(site.worker).timeout(limit), site.executor.clone());
+        let (alarm, executor) = (site.worker.timer(Some(limit)), site.executor.clone());
         let id = alarm.id();
         self.runs[at].alarms[0].replace(id).inspect(|&earlier| site.worker.cancel(earlier));
         alarm.then(move |worker, outcome| {

@@ -40,7 +40,7 @@ impl State {
     fn wind(&mut self, site: Site) {
         let executor = site.executor.clone();
         self.watch.is_ticking = true;
-        self.alarm(site.worker).timeout(TICK).then(move |worker, outcome| {
+        site.worker.timer(Some(TICK)).then(move |worker, outcome| {
             executor.react(worker, |state, site| match outcome {
                 Err(failed) if failed.error != laneway::Error::Closed => state.tick(site),
                 _ if state.active > 0 => state.close(site, "its worker was closed"),

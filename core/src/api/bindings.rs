@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::buffer::sealed::Buffer;
-use super::{Endpoint, Outcome, Request, RequestId, Worker};
+use super::{Endpoint, Outcome, Request, Worker};
 use crate::request::State;
 use crate::{Address, Result, clock};
 
@@ -49,10 +49,9 @@ impl Worker {
         self.core().wireup().allow_early();
     }
 
-    /// If this send or remote access fails, or has failed, so does the next flush of its endpoint.
-    #[inline]
-    pub fn forsake(&self, request: RequestId) {
-        self.requests.find(request.0).inspect(|&slot| self.core().requests.leave_unobserved(slot));
+    /// Whether a callback or a handler is running.
+    pub fn is_in_upcall(&self) -> bool {
+        self.is_in_upcall.get()
     }
 }
 

@@ -22,6 +22,12 @@ pub(super) mod sealed {
             None
         }
 
+        /// The same for one run of memory whose class the memory engines have to be asked for, as if it were the host's.
+        #[inline(always)]
+        fn flat_if_host(&mut self) -> Option<Data> {
+            None
+        }
+
         /// Describes memory of any shape.
         fn describe(&mut self) -> Result<Data> {
             self.flat().ok_or_else(|| crate::Error::invalid("the buffer has no memory"))
@@ -142,6 +148,11 @@ unsafe impl sealed::Buffer for Raw {
         // SAFETY: as above.
         (!self.address.is_null() && self.length < Raw::UNKNOWN)
             .then(|| unsafe { Data::host(self.address, self.length) })
+    }
+
+    #[inline(always)]
+    fn flat_if_host(&mut self) -> Option<Data> {
+        Raw { length: self.length & !Raw::UNKNOWN, ..*self }.flat().filter(|_| self.length != Raw::TOO_LONG.length)
     }
 
     fn describe(&mut self) -> Result<Data> {

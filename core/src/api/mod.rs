@@ -1,4 +1,4 @@
-//! The safe API. It owns the engine, and runs handlers, callbacks and wakers with no borrow of it held.
+//! The safe API. It owns the core, and runs handlers, callbacks and wakers with no borrow of it held.
 
 mod bindings;
 mod buffer;
@@ -10,6 +10,8 @@ mod handlers;
 mod library;
 mod listener;
 mod message;
+#[doc(hidden)]
+pub mod raw;
 mod region;
 mod reply;
 mod request;

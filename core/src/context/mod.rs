@@ -32,6 +32,8 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub policy: Policy,
     pub devices: Vec<OpenDevice>,
+    /// Those that are memory engines.
+    pub engines: Vec<Arc<Domain>>,
     pub regions: Regions,
     /// The most bytes that the registration cache may hold; zero if no device registers.
     pub cache_limit: usize,
@@ -66,6 +68,7 @@ impl Context {
         Ok(Context(Arc::new(Shared {
             settings,
             policy,
+            engines: devices.iter().filter(|it| !it.model.is_transport).map(|it| it.domain.clone()).collect(),
             devices,
             regions,
             cache_limit,
@@ -119,8 +122,7 @@ impl Shared {
 
     /// The first memory engine that knows `address`, and what it says.
     pub fn query(&self, address: *const u8, dmabuf: bool) -> Option<(&Arc<Domain>, Pointer)> {
-        let mut engines = self.devices.iter().filter(|device| !device.model.is_transport);
-        engines.find_map(|engine| Some((&engine.domain, engine.domain.query(address.addr() as u64, dmabuf)?)))
+        self.engines.iter().find_map(|engine| Some((engine, engine.query(address.addr() as u64, dmabuf)?)))
     }
 
     pub fn class_of(&self, address: *const u8) -> Class {

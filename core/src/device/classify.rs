@@ -21,6 +21,14 @@ pub(super) struct LastPosted {
 }
 
 impl Devices {
+    /// Whether no memory engine claims an address. After a device's buffer it says no, and leaves the asking to
+    /// [`Devices::classify`], which may not need to.
+    #[inline(always)]
+    pub fn is_host(&self, address: *const u8) -> bool {
+        !self.last_was_on_device
+            && self.context.0.engines.iter().all(|engine| engine.query(address.addr() as u64, false).is_none())
+    }
+
     /// A buffer with its class, and its allocation if it is contiguous and on a device.
     #[inline]
     pub fn classify(&mut self, transport: &mut Transport, data: Data) -> Result<(Data, Option<Span>)> {
@@ -44,6 +52,7 @@ impl Devices {
                 .inspect(|it| allocation.set(Some(it.allocation)))
         };
         let data = transport.classes.detect(data, ask)?;
+        self.last_was_on_device = !data.is_host();
         Ok((data, allocation.get().filter(|&allocation| !data.is_host() && data.lies_in(allocation))))
     }
 

@@ -46,6 +46,7 @@ pub(crate) struct Devices {
     /// Those that found their engine busy.
     stalled: VecDeque<JobKey>,
     last_posted: Option<LastPosted>,
+    last_was_on_device: bool,
     context: Context,
     requests: Rc<Requests>,
     events: Rc<Events>,
@@ -90,7 +91,8 @@ fn waiters(transport: &Transport, work: &Work) -> Vec<(usize, Capability)> {
 
 impl Devices {
     pub fn new(context: Context, requests: Rc<Requests>, events: Rc<Events>) -> Devices {
-        Devices { jobs: SlotMap::default(), stalled: VecDeque::new(), last_posted: None, context, requests, events }
+        let (jobs, stalled, last_posted, last_was_on_device) = Default::default();
+        Devices { jobs, stalled, last_posted, last_was_on_device, context, requests, events }
     }
 
     pub fn hold_memory(&self) -> bool {

@@ -42,11 +42,14 @@ pub(crate) struct Status {
 }
 
 impl RawRequest {
-    /// A request that has yet to be posted, and calls `done` in its turn once it has ended.
+    /// A request that has yet to be posted.
+    ///
+    /// # Safety
+    /// It must be sound to call `done` with it, once, within a step of its worker's progress.
     #[inline]
-    pub fn new(done: Done) -> RawRequest {
+    pub unsafe fn new(done: Done) -> RawRequest {
         RawRequest {
-            node: Node { stage: Stage::Done.into(), watcher: Watcher::Callback.into(), ..Node::default() },
+            node: Node { stage: Stage::Done.into(), ..Node::default() },
             done: done.into(),
             key: Cell::default(),
             word: Cell::default(),
@@ -81,6 +84,16 @@ impl RawRequest {
     #[inline]
     pub(crate) fn watcher(&self) -> Watcher {
         self.node.watcher.get()
+    }
+
+    /// Has the `done` function of a binding's own request called once it has ended, or no longer.
+    #[inline]
+    pub(crate) fn watch(&self) {
+        self.node.watcher.set(Watcher::Callback);
+    }
+
+    pub(crate) fn ignore(&self) {
+        self.node.watcher.set(Watcher::Nobody);
     }
 
     #[inline]

@@ -74,6 +74,12 @@ impl Pooled {
         unsafe { self.cast() }
     }
 
+    /// Whether its outcome is for the user to collect.
+    #[inline]
+    pub fn is_users(self) -> bool {
+        matches!(self.outlet.get(), Outlet::Slot)
+    }
+
     /// Gives it a `done` function, and `value` for that. It must have none.
     ///
     /// # Safety
@@ -137,8 +143,8 @@ impl Pool {
     #[inline(never)]
     fn grow(&self) -> Pooled {
         let (scope, sender, is_unobserved, state, flush, interceptor, outlet, deadline) = Default::default();
-        let (request, storage) = (RawRequest::new(|_, _| ()), MaybeUninit::uninit().into());
-        request.node.watcher.set(Watcher::Nobody);
+        // SAFETY: the function does nothing.
+        let (request, storage) = (unsafe { RawRequest::new(|_, _| ()) }, MaybeUninit::uninit().into());
         request.key.set(RequestKey(self.first_version + self.len() as u64 + 1));
         let slot = Slot { request, scope, sender, is_unobserved, state, flush, interceptor, outlet, deadline, storage };
         // SAFETY: it is freed only with the pool, which outlives every module and every request of its worker.

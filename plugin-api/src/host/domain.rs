@@ -38,6 +38,7 @@ impl Domain {
     }
 
     /// See [`Domain::query`](crate::Domain::query).
+    #[inline]
     pub fn query(&self, address: u64, dmabuf: bool) -> Option<Pointer> {
         let mut found = Pointer::of(Class::HOST, NOWHERE);
         // SAFETY: the domain is open, and the address is not read.

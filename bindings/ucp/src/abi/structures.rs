@@ -127,7 +127,7 @@ structures! {
     ListenerAttributes = "ucp_listener_attr_t" by field_mask: u64 {
         sockaddr: sockaddr_storage = UCP_LISTENER_ATTR_FIELD_SOCKADDR @ 0,
     }
-    KnockAttributes = "ucp_conn_request_attr_t" by field_mask: u64 {
+    ConnectionRequestAttributes = "ucp_conn_request_attr_t" by field_mask: u64 {
         client_address: sockaddr_storage = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR @ 0,
         client_id: u64 = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID @ 1,
     }

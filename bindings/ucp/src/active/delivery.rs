@@ -9,7 +9,7 @@ use super::waiting::Waiting;
 use super::{ID_BITS, check_id};
 use crate::abi::*;
 use crate::call::SHORT;
-use crate::parcel::Parcel;
+use crate::descriptor::Descriptor;
 use crate::status::{Result, invalid};
 use crate::worker::Worker;
 
@@ -35,28 +35,28 @@ impl Handler {
     /// Whether a message's payload waits at the sender, though the handler must be given it whole. Clients take it for
     /// granted that a short one is eager, as it is not when the receiver is full or the payload is on a device.
     pub(super) fn must_fetch(self, message: &Message<'static>) -> bool {
-        let stamp = Stamp::of(message);
-        let is_short = message.length() <= SHORT && !stamp.has(UCP_AM_SEND_FLAG_RNDV);
-        message.payload().is_none() && (self.is_old() || stamp.has(UCP_AM_SEND_FLAG_EAGER) || is_short)
+        let origin = Origin::of(message);
+        let is_short = message.length() <= SHORT && !origin.has(UCP_AM_SEND_FLAG_RNDV);
+        message.payload().is_none() && (self.is_old() || origin.has(UCP_AM_SEND_FLAG_EAGER) || is_short)
     }
 }
 
 /// Who sent a message, and to which id with which flags.
 #[derive(Clone, Copy)]
-pub(super) struct Stamp {
+pub(super) struct Origin {
     pub source: laneway::Endpoint<'static>,
     word: u32,
 }
 
-impl Stamp {
+impl Origin {
     #[inline(always)]
     pub fn id(self) -> u16 {
         self.word as u16
     }
 
     #[inline(always)]
-    pub fn of(message: &Message<'static>) -> Stamp {
-        Stamp { source: message.source(), word: message.tag() as u32 }
+    pub fn of(message: &Message<'static>) -> Origin {
+        Origin { source: message.source(), word: message.tag() as u32 }
     }
 
     #[inline(always)]
@@ -81,8 +81,8 @@ impl Active {
     }
 
     #[inline(always)]
-    pub(super) fn handler(&self, stamp: Stamp) -> Option<Handler> {
-        *self.handlers.borrow().get(usize::from(stamp.id()))?
+    pub(super) fn handler(&self, origin: Origin) -> Option<Handler> {
+        *self.handlers.borrow().get(usize::from(origin.id()))?
     }
 }
 
@@ -97,23 +97,23 @@ impl Worker {
         }
         if handler.is_some() && self.active.waiting.release(id as u16) {
             // Any callback handles them first, and this one sees to it that there is one.
-            self.nothing().then(self.later(|_, _| ()));
-            self.wakeup.stir();
+            self.inner.ready().then(self.later(|_, _| ()));
+            self.wakeup.disarm();
         }
         Ok(())
     }
 
     #[inline(always)]
     pub fn on_active_message(&'static self, message: Message<'static>) {
-        let stamp = Stamp::of(&message);
-        match (self.active.handler(stamp), message.payload()) {
+        let origin = Origin::of(&message);
+        match (self.active.handler(origin), message.payload()) {
             (Some(handler), Some(payload))
                 if !self.active.waiting.is_busy()
                     && !handler.keeps_data
-                    && !stamp.has(UCP_AM_SEND_FLAG_RNDV)
+                    && !origin.has(UCP_AM_SEND_FLAG_RNDV)
                     && payload.as_ptr().addr() & (self.active.alignment - 1) == 0 =>
             {
-                self.call(handler, stamp, message.header(), (payload.as_ptr(), payload.len()), 0);
+                self.call(handler, origin, message.header(), (payload.as_ptr(), payload.len()), 0);
             }
             _ => self.take_in(message),
         }
@@ -121,37 +121,43 @@ impl Worker {
 
     /// Calls a handler with a copy of the payload, or with the means to fetch it.
     pub(super) fn deliver(&'static self, handler: Handler, message: Message<'static>) {
-        let stamp = Stamp::of(&message);
-        if let Some(payload) = message.payload().filter(|_| handler.is_old() || !stamp.has(UCP_AM_SEND_FLAG_RNDV)) {
-            if let Ok(parcel) = Parcel::copy_of(payload, self.active.alignment) {
-                self.deliver_fetched(handler, stamp, message.header(), parcel);
+        let origin = Origin::of(&message);
+        if let Some(payload) = message.payload().filter(|_| handler.is_old() || !origin.has(UCP_AM_SEND_FLAG_RNDV)) {
+            if let Ok(descriptor) = Descriptor::copy_of(payload, self.active.alignment) {
+                self.deliver_fetched(handler, origin, message.header(), descriptor);
             }
-        } else if let Ok(parcel) = Parcel::new(0, 1) {
+        } else if let Ok(descriptor) = Descriptor::new(0, 1) {
             let header = message.header().to_vec();
-            self.lend(handler, stamp, &header, parcel, UCP_AM_RECV_ATTR_FLAG_RNDV, Some(message));
+            self.lend(handler, origin, &header, descriptor, UCP_AM_RECV_ATTR_FLAG_RNDV, Some(message));
         }
     }
 
-    pub(super) fn deliver_fetched(&'static self, handler: Handler, stamp: Stamp, header: &[u8], parcel: Parcel) {
-        self.lend(handler, stamp, header, parcel, UCP_AM_RECV_ATTR_FLAG_DATA, None);
+    pub(super) fn deliver_fetched(
+        &'static self,
+        handler: Handler,
+        origin: Origin,
+        header: &[u8],
+        descriptor: Descriptor,
+    ) {
+        self.lend(handler, origin, header, descriptor, UCP_AM_RECV_ATTR_FLAG_DATA, None);
     }
 
     /// Calls a handler with data that it may keep.
     fn lend(
         &'static self,
         handler: Handler,
-        stamp: Stamp,
+        origin: Origin,
         header: &[u8],
-        parcel: Parcel,
+        descriptor: Descriptor,
         attributes: u64,
         message: Option<Message<'static>>,
     ) {
-        let length = message.as_ref().map_or(parcel.label().length, Message::length);
-        parcel.label().message.set(message);
-        parcel.label().is_on_loan.set(true);
-        let status = self.call(handler, stamp, header, (parcel.address(), length), attributes);
-        if parcel.label().is_on_loan.replace(false) && status == UCS_INPROGRESS {
-            parcel.into_address();
+        let length = message.as_ref().map_or(descriptor.header().length, Message::length);
+        descriptor.header().message.set(message);
+        descriptor.header().is_on_loan.set(true);
+        let status = self.call(handler, origin, header, (descriptor.address(), length), attributes);
+        if descriptor.header().is_on_loan.replace(false) && status == UCS_INPROGRESS {
+            descriptor.into_address();
         }
     }
 
@@ -159,15 +165,15 @@ impl Worker {
     fn call(
         &'static self,
         handler: Handler,
-        stamp: Stamp,
+        origin: Origin,
         header: &[u8],
         data: (*const u8, usize),
         about: u64,
     ) -> Status {
         let mut info = ActiveInfo { recv_attr: about, reply_ep: ptr::null_mut() };
-        if stamp.has(UCP_AM_SEND_FLAG_REPLY) {
+        if origin.has(UCP_AM_SEND_FLAG_REPLY) {
             info.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-            info.reply_ep = self.reply_endpoint(stamp.source).handle();
+            info.reply_ep = self.reply_endpoint(origin.source).handle();
         }
         match handler.callback {
             Callback::New(callback) => callback(handler.argument, header.as_ptr(), header.len(), data.0, data.1, &info),

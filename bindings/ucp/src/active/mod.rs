@@ -7,12 +7,14 @@ use std::mem::ManuallyDrop;
 
 pub use delivery::{Active, Callback, Handler};
 
+use laneway::raw::Untyped;
+
 use crate::abi::*;
-use crate::call::{Call, Data, post};
+use crate::call::{Call, Data};
+use crate::descriptor::Descriptor;
 use crate::endpoint::Endpoint;
-use crate::parcel::Parcel;
 use crate::request::Kind;
-use crate::status::{Answer, Failure, Result, answer, given, invalid, status};
+use crate::status::{Result, StatusPointer, answer, given, invalid, status};
 use crate::worker::Worker;
 
 /// Laneway's id of a message is the client's, with the sender's flags above it.
@@ -28,12 +30,12 @@ fn check_id(id: u32) -> Result<u32> {
 ///
 /// # Safety
 /// `data` must be null, or have been given to a handler as its to keep, and not be given back twice.
-unsafe fn give_back<R>(data: *mut u8, read: impl FnOnce(&Parcel) -> R) -> Option<R> {
+unsafe fn give_back<R>(data: *mut u8, read: impl FnOnce(&Descriptor) -> R) -> Option<R> {
     // SAFETY: the caller vouches for it. While it is on loan it has an owner, and is not dropped here.
-    let parcel = ManuallyDrop::new(unsafe { Parcel::take_back(data) }?);
-    let result = read(&parcel);
-    if !parcel.label().is_on_loan.replace(false) {
-        drop(ManuallyDrop::into_inner(parcel));
+    let descriptor = ManuallyDrop::new(unsafe { Descriptor::take_back(data) }?);
+    let result = read(&descriptor);
+    if !descriptor.header().is_on_loan.replace(false) {
+        drop(ManuallyDrop::into_inner(descriptor));
     }
     Some(result)
 }
@@ -59,7 +61,7 @@ pub extern "C" fn ucp_am_send_nbx(
     memory: Memory,
     count: usize,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let word = check_id(id)? | (params.flags().get().unwrap_or(0) & SENT_FLAGS) << ID_BITS;
@@ -73,7 +75,11 @@ pub extern "C" fn ucp_am_send_nbx(
         if call.is_forced() {
             return call.send_now(memory, count, move |data| endpoint.inner.send_active(word, header, data));
         }
-        post!(call, source(memory, count), |data| endpoint.inner.send_active(word, header, data))
+        call.post(
+            Data::source(memory, count),
+            #[inline(always)]
+            move |data| endpoint.inner.send_active(word, header, data),
+        )
     })
 }
 
@@ -84,19 +90,25 @@ extern "C" fn ucp_am_recv_data_nbx(
     memory: Memory,
     count: usize,
     params: Masked<Params>,
-) -> Answer {
+) -> StatusPointer {
     answer(|| {
         let worker = given(worker, "worker")?;
         let _entered = worker.enter();
         let call = Call::new(worker, params, Kind::Payload);
-        let content = |parcel: &Parcel| parcel.label().message.take().ok_or_else(|| parcel.to_vec());
+        let content = |descriptor: &Descriptor| descriptor.header().message.take().ok_or_else(|| descriptor.to_vec());
         // SAFETY: the client passes what its handler was given, once.
         match given(unsafe { give_back(data, content) }, "data descriptor")? {
-            Ok(message) => post!(call, sink(memory, count), |data| message.receive(data)),
+            Ok(message) => call.post(
+                Data::sink(memory, count),
+                #[inline(always)]
+                move |data| message.receive(data),
+            ),
             Err(bytes) => {
-                let length = bytes.len();
-                let fits = |room| if room >= length { Ok(length) } else { Err(Failure(UCS_ERR_MESSAGE_TRUNCATED)) };
-                post!(@sink call, call.describe(Data::sink(memory, count), fits)?, |data| worker.inner.copy(bytes, data))
+                let (sink, finish) = call.describe(Data::sink(memory, count), Some(bytes.len()))?;
+                // SAFETY: the last step holds the bytes.
+                let copy = worker.inner.copy(unsafe { Untyped::host(bytes.as_ptr(), bytes.len()) }, sink);
+                let finish = move |completion| (drop(bytes), finish.map_or(completion, |finish| finish(completion))).1;
+                Ok(call.conclude_with(copy, Some(Box::new(finish))))
             }
         }
     })

@@ -9,8 +9,8 @@ use std::rc::Rc;
 
 use laneway::{EndpointId, Message};
 
-use super::delivery::Stamp;
-use crate::parcel::Parcel;
+use super::delivery::Origin;
+use crate::descriptor::Descriptor;
 use crate::status::Result;
 use crate::worker::Worker;
 
@@ -20,14 +20,14 @@ const FETCHED_AHEAD: usize = 16;
 enum Held {
     Message(Message<'static>),
     /// With its header, and a place for its payload once that has come or failed to.
-    Fetching(Stamp, Vec<u8>, Rc<RefCell<Option<Result<Parcel>>>>),
+    Fetching(Origin, Vec<u8>, Rc<RefCell<Option<Result<Descriptor>>>>),
 }
 
 impl Held {
-    fn stamp(&self) -> Stamp {
+    fn origin(&self) -> Origin {
         match self {
-            Held::Message(message) => Stamp::of(message),
-            Held::Fetching(stamp, ..) => *stamp,
+            Held::Message(message) => Origin::of(message),
+            Held::Fetching(origin, ..) => *origin,
         }
     }
 
@@ -119,13 +119,13 @@ impl Worker {
 
     /// Gives a message to its handler, or puts it where it has to wait.
     fn route(&'static self, place: u64, mut held: Held) {
-        let (waiting, stamp) = (&self.active.waiting, held.stamp());
-        let source = stamp.source.id();
-        let Some(handler) = self.active.handler(stamp) else {
-            let is_retired = waiting.retired.borrow().contains(&stamp.id());
+        let (waiting, origin) = (&self.active.waiting, held.origin());
+        let source = origin.source.id();
+        let Some(handler) = self.active.handler(origin) else {
+            let is_retired = waiting.retired.borrow().contains(&origin.id());
             return match held {
                 Held::Message(message) if is_retired && message.payload().is_none() => message.refuse(),
-                held => drop(waiting.early.borrow_mut().entry(stamp.id()).or_default().insert(place, charged(held))),
+                held => drop(waiting.early.borrow_mut().entry(origin.id()).or_default().insert(place, charged(held))),
             };
         };
         let ahead =
@@ -140,26 +140,26 @@ impl Worker {
                 waiting.refresh();
             }
             Held::Message(message) => self.deliver(handler, message),
-            Held::Fetching(stamp, header, payload) => {
-                if let Some(Ok(parcel)) = payload.take() {
-                    self.deliver_fetched(handler, stamp, &header, parcel);
+            Held::Fetching(origin, header, payload) => {
+                if let Some(Ok(descriptor)) = payload.take() {
+                    self.deliver_fetched(handler, origin, &header, descriptor);
                 }
             }
         }
     }
 
     fn fetch(&'static self, message: Message<'static>) -> Held {
-        let (stamp, header) = (Stamp::of(&message), message.header().to_vec());
-        let parcel = match Parcel::new(message.length(), self.active.alignment) {
-            Ok(parcel) => parcel,
-            Err(failure) => return Held::Fetching(stamp, header, Rc::new(RefCell::new(Some(Err(failure))))),
+        let (origin, header) = (Origin::of(&message), message.header().to_vec());
+        let descriptor = match Descriptor::new(message.length(), self.active.alignment) {
+            Ok(descriptor) => descriptor,
+            Err(failure) => return Held::Fetching(origin, header, Rc::new(RefCell::new(Some(Err(failure))))),
         };
         let payload = Rc::new(RefCell::new(None));
-        let held = Held::Fetching(stamp, header, payload.clone());
-        // SAFETY: the callback holds the parcel until the request has ended.
-        message.receive(unsafe { parcel.raw() }).then(self.later(move |worker, outcome: laneway::Outcome<_>| {
-            payload.replace(Some(outcome.map(|_| parcel).map_err(|failed| failed.error.into())));
-            while let Some((place, held)) = worker.active.waiting.pop(stamp.source.id()) {
+        let held = Held::Fetching(origin, header, payload.clone());
+        // SAFETY: the callback holds the descriptor until the request has ended.
+        message.receive(unsafe { descriptor.raw() }).then(self.later(move |worker, outcome: laneway::Outcome<_>| {
+            payload.replace(Some(outcome.map(|_| descriptor).map_err(|failed| failed.error.into())));
+            while let Some((place, held)) = worker.active.waiting.pop(origin.source.id()) {
                 worker.route(place, held);
                 worker.handle_due();
             }

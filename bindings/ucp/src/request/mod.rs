@@ -2,20 +2,20 @@
 //!
 //! A request comes from the worker's pool, or is memory that the client has brought for one operation.
 
-mod ending;
+mod completion;
 mod pool;
 
 use std::cell::Cell;
-use std::num::NonZeroU64;
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicI8, Ordering};
 
-pub use ending::{Ending, Kind};
-use laneway::RequestId;
+pub use completion::{Completion, Finish, Kind, wants_request};
+use laneway::raw::{Op, RawRequest};
 pub use pool::{ClientArea, Pool};
 
 use crate::abi::*;
-use crate::status::{Answer, given, status};
+use crate::status::{StatusPointer, given, status};
 use crate::worker::Worker;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,17 +31,32 @@ enum Owner {
 
 #[repr(C)]
 struct Header {
+    op: RawRequest,
     /// Other threads read this, and then `info`, with no lock.
     status: AtomicI8,
     kind: Kind,
     owner: Cell<Owner>,
+    /// Whether `finish` is set.
+    has_finish: Cell<bool>,
     worker: &'static Worker,
     callback: Cell<Opaque>,
     user_data: Opaque,
-    info: Cell<TagInfo>,
-    id: RequestId,
-    /// An atomic's reply buffer, or the next request in the pool.
-    link: Cell<Opaque>,
+    /// Set as it ends.
+    info: Cell<MaybeUninit<TagInfo>>,
+    /// A fetching atomic's reply buffer, or the next request in the pool.
+    link: Cell<MaybeUninit<Opaque>>,
+    finish: Cell<MaybeUninit<Finish>>,
+}
+
+/// The `done` function of every request. Once its worker is being destroyed, nothing of the client's runs.
+unsafe fn done(op: Op, _: *const ()) {
+    // SAFETY: the core's request is the start of a header, which the client's area follows.
+    let request = Request(unsafe { NonNull::new_unchecked(op.as_ptr().cast::<Header>().add(1).cast()) });
+    let worker = request.header().worker;
+    if !worker.is_closing.get() {
+        worker.handle_due();
+        request.complete(request.completion());
+    }
 }
 
 /// A client's handle to a request whose header has been filled.
@@ -58,7 +73,7 @@ impl Request {
 
     /// Takes the request that the client has brought, or else one from the pool.
     #[inline(always)]
-    pub fn begin(worker: &'static Worker, params: Masked<Params>, kind: Kind, id: RequestId) -> Request {
+    pub fn begin(worker: &'static Worker, params: Masked<Params>, kind: Kind, finish: Finish) -> Request {
         let (request, owner) = match params.request().get().and_then(|area| NonNull::new(area.cast())) {
             Some(area) => (Request(area), Owner::Stack),
             None => (worker.pool.take(), Owner::Client),
@@ -66,15 +81,18 @@ impl Request {
         let or_null = |place: Place<Opaque>| place.get().unwrap_or_default();
         let fetches = matches!(kind, Kind::Fetched32 | Kind::Fetched64);
         let header = Header {
+            // SAFETY: the request stays in place until it has ended, and `done` takes a header's.
+            op: unsafe { RawRequest::new(done) },
             status: AtomicI8::new(UCS_INPROGRESS),
+            has_finish: finish.is_some().into(),
             kind,
             owner: Cell::new(owner),
             worker,
             callback: Cell::new(or_null(params.cb())),
             user_data: or_null(params.user_data()),
-            info: Cell::new(TagInfo { sender_tag: 0, length: 0 }),
-            id,
-            link: Cell::new(if fetches { or_null(params.reply_buffer()) } else { ptr::null_mut() }),
+            info: MaybeUninit::uninit().into(),
+            link: if fetches { MaybeUninit::new(or_null(params.reply_buffer())) } else { MaybeUninit::uninit() }.into(),
+            finish: if finish.is_some() { MaybeUninit::new(finish) } else { MaybeUninit::uninit() }.into(),
         };
         // SAFETY: the pool leaves room for a header before each area, and so must a client.
         unsafe { request.header_address().write(header) };
@@ -93,27 +111,56 @@ impl Request {
     }
 
     #[inline(always)]
-    pub fn answer(self) -> Answer {
-        Answer(self.0.as_ptr().cast())
+    pub fn handle(self) -> StatusPointer {
+        StatusPointer(self.0.as_ptr().cast())
     }
 
     /// The request in an answer, if there is one.
     #[inline(always)]
-    pub fn of(answer: Answer) -> Option<Request> {
+    pub fn of(answer: StatusPointer) -> Option<Request> {
         NonNull::new(answer.0.cast()).filter(|_| answer.is_request()).map(Request)
     }
 
     #[inline(always)]
-    pub fn token(self) -> NonZeroU64 {
-        NonZeroU64::new(self.0.as_ptr().expose_provenance() as u64).unwrap_or(NonZeroU64::MAX)
+    pub fn op(self) -> Op {
+        // SAFETY: it lasts until the client has seen the end or given it back, and the core is done with it by then.
+        unsafe { Op::new(NonNull::new_unchecked(self.header_address().cast())) }
     }
 
-    /// # Safety
-    /// The token must be that of a request which has not ended.
+    /// How the core has ended it, after its last step.
     #[inline(always)]
-    pub unsafe fn from_token(token: NonZeroU64) -> Request {
-        // SAFETY: a token is an address, and is not zero.
-        Request(unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(token.get() as usize)) })
+    fn completion(self) -> Completion {
+        let completion = Completion::of(self.header().op.outcome());
+        if self.header().has_finish.get() { self.finish(completion) } else { completion }
+    }
+
+    #[cold]
+    fn finish(self, completion: Completion) -> Completion {
+        self.header().has_finish.set(false);
+        // SAFETY: the flag has said that it is set, and no longer does.
+        unsafe { self.header().finish.replace(MaybeUninit::uninit()).assume_init() }
+            .map_or(completion, |finish| finish(completion))
+    }
+
+    /// Answers for a tagged receive that has ended within its call.
+    #[inline(never)]
+    pub fn end_in_call(self, params: Masked<Params>) -> StatusPointer {
+        let &Header { worker, ref owner, .. } = self.header();
+        if !Kind::Tagged.may_end_in_call(worker, params) {
+            worker.inner.call_in_turn(self.op());
+        } else if wants_request(params) {
+            self.complete(self.completion());
+        } else {
+            let completion = self.completion();
+            // Open MPI ignores the answer, and asks the request that it brought.
+            if owner.get() == Owner::Stack {
+                self.record(completion)
+            } else {
+                worker.pool.give(self)
+            }
+            return completion.tell(Kind::Tagged, params);
+        }
+        self.handle()
     }
 
     #[inline(always)]
@@ -121,33 +168,41 @@ impl Request {
         self.header().status.load(Ordering::Acquire)
     }
 
-    /// Writes the ending down, and calls nobody.
+    /// Writes the completion down, and calls nobody.
     #[inline(always)]
-    pub fn record(self, ending: Ending) {
-        self.header().info.set(ending.info());
-        self.header().status.store(ending.status, Ordering::Release);
+    pub fn record(self, completion: Completion) {
+        self.header().info.set(MaybeUninit::new(completion.info()));
+        self.header().status.store(completion.status, Ordering::Release);
     }
 
     /// Ends it. From the moment that it is recorded, the client may reuse it.
     #[inline(always)]
-    pub fn complete(self, ending: Ending) {
+    pub fn complete(self, completion: Completion) {
         let &Header { kind, worker, user_data, ref owner, ref callback, ref link, .. } = self.header();
-        let (owner, callback, handle) = (owner.get(), callback.get(), self.answer().0);
-        // SAFETY: the client keeps a reply buffer until the request has ended.
-        unsafe { ending.reply(kind, link.get()) };
-        self.record(ending);
+        let (owner, callback, handle) = (owner.get(), callback.get(), self.handle().0);
+        if matches!(kind, Kind::Fetched32 | Kind::Fetched64) {
+            // SAFETY: such a request has a reply buffer, which the client keeps until it has ended.
+            unsafe { completion.reply(kind, link.get().assume_init()) };
+        }
+        self.record(completion);
         if !callback.is_null() {
             use std::mem::transmute;
             // SAFETY: the operation decides the callback's type. An older callback ignores the last argument.
             unsafe {
                 match kind {
-                    Kind::Tagged => {
-                        transmute::<Opaque, TagCallback>(callback)(handle, ending.status, &mut ending.info(), user_data)
-                    }
-                    Kind::Counted | Kind::Payload => {
-                        transmute::<Opaque, LengthCallback>(callback)(handle, ending.status, ending.length, user_data)
-                    }
-                    _ => transmute::<Opaque, SendCallback>(callback)(handle, ending.status, user_data),
+                    Kind::Tagged => transmute::<Opaque, TagCallback>(callback)(
+                        handle,
+                        completion.status,
+                        &mut completion.info(),
+                        user_data,
+                    ),
+                    Kind::Counted | Kind::Payload => transmute::<Opaque, LengthCallback>(callback)(
+                        handle,
+                        completion.status,
+                        completion.length,
+                        user_data,
+                    ),
+                    _ => transmute::<Opaque, SendCallback>(callback)(handle, completion.status, user_data),
                 }
             }
         }
@@ -160,6 +215,15 @@ impl Request {
     #[inline(always)]
     pub fn let_go(self, keeps_callback: bool) {
         let header = self.header();
+        if !header.worker.is_shared() && header.owner.get() == Owner::Client && self.status() != UCS_INPROGRESS {
+            return header.worker.pool.give(self);
+        }
+        self.let_go_slowly(keeps_callback);
+    }
+
+    #[inline(never)]
+    fn let_go_slowly(self, keeps_callback: bool) {
+        let header = self.header();
         let _entered = header.worker.enter();
         match header.owner.get() {
             Owner::Client if header.status.load(Ordering::Relaxed) != UCS_INPROGRESS => header.worker.pool.give(self),
@@ -167,7 +231,7 @@ impl Request {
                 header.owner.set(Owner::Nobody);
                 header.callback.update(|callback| if keeps_callback { callback } else { ptr::null_mut() });
                 if header.callback.get().is_null() {
-                    header.worker.inner.forsake(header.id);
+                    header.worker.inner.leave_unobserved(header.worker.inner.id_of(self.op()));
                 }
             }
             Owner::Nobody | Owner::Stack => {}
@@ -178,48 +242,49 @@ impl Request {
     pub fn test(self, mut tell: impl FnMut(TagInfo)) -> Status {
         let status = self.status();
         if status != UCS_INPROGRESS {
-            tell(self.header().info.get());
+            // SAFETY: it is set before the status.
+            tell(unsafe { self.header().info.get().assume_init() });
         }
         status
     }
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ucp_request_check_status(request: Answer) -> Status {
+pub extern "C" fn ucp_request_check_status(request: StatusPointer) -> Status {
     Request::of(request).map_or(request.status(), Request::status)
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ucp_tag_recv_request_test(request: Answer, info: Place<TagInfo>) -> Status {
+pub extern "C" fn ucp_tag_recv_request_test(request: StatusPointer, info: Place<TagInfo>) -> Status {
     Request::of(request).map_or(request.status(), |request| request.test(|told| info.set(told)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_stream_recv_request_test(request: Answer, length: Place<usize>) -> Status {
+extern "C" fn ucp_stream_recv_request_test(request: StatusPointer, length: Place<usize>) -> Status {
     Request::of(request).map_or(request.status(), |request| request.test(|told| length.set(told.length)))
 }
 
 /// An operation under way goes on, without its callback.
 #[unsafe(no_mangle)]
-extern "C" fn ucp_request_free(request: Answer) {
+extern "C" fn ucp_request_free(request: StatusPointer) {
     Request::of(request).inspect(|request| request.let_go(false));
 }
 
 /// Only a tagged receive that nothing has matched is cancelled, and its callback runs before this returns.
 #[unsafe(no_mangle)]
-extern "C" fn ucp_request_cancel(worker: Option<&'static Worker>, request: Answer) {
+extern "C" fn ucp_request_cancel(worker: Option<&'static Worker>, request: StatusPointer) {
     let Some((worker, request)) = worker.zip(Request::of(request)) else { return };
     let _entered = worker.enter();
-    worker.wakeup.stir();
+    worker.wakeup.disarm();
     let owner = request.header().worker;
-    if request.status() == UCS_INPROGRESS && ptr::eq(owner, worker) && worker.inner.retract(request.header().id) {
-        request.complete(Ending::bare(UCS_ERR_CANCELED));
+    if request.status() == UCS_INPROGRESS && ptr::eq(owner, worker) && worker.inner.retract_op(request.op()) {
+        request.complete(request.completion());
     }
 }
 
 /// The description is always empty, and the type of memory is not kept.
 #[unsafe(no_mangle)]
-extern "C" fn ucp_request_query(request: Answer, attributes: Masked<RequestAttributes>) -> Status {
+extern "C" fn ucp_request_query(request: StatusPointer, attributes: Masked<RequestAttributes>) -> Status {
     status(|| {
         attributes.status().set(given(Request::of(request), "request")?.status());
         attributes.mem_type().set(UCS_MEMORY_TYPE_UNKNOWN);

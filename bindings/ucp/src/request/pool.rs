@@ -2,6 +2,7 @@
 
 use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
 use std::cell::{Cell, RefCell};
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
 use super::{Owner, Request};
@@ -46,17 +47,17 @@ impl Pool {
     pub(super) fn take(&self) -> Request {
         let request = self.first_free.get().unwrap_or_else(|| self.grow());
         // SAFETY: the link of a request in the pool is set, whether or not the rest of its header is.
-        let next = unsafe { (*request.header_address()).link.get() };
+        let next = unsafe { (*request.header_address()).link.get().assume_init() };
         self.first_free.set(NonNull::new(next.cast()).map(Request));
         request
     }
 
     #[inline(always)]
     pub(super) fn give(&self, request: Request) {
-        let next = self.first_free.replace(Some(request)).map_or(ptr::null_mut(), |next| next.answer().0);
+        let next = self.first_free.replace(Some(request)).map_or(ptr::null_mut(), |next| next.handle().0);
         // SAFETY: it is the pool's own memory. A second release finds that nobody owns it, and does nothing.
         unsafe {
-            (*request.header_address()).link.set(next);
+            (*request.header_address()).link.set(MaybeUninit::new(next));
             (*request.header_address()).owner.set(Owner::Nobody);
         }
     }
@@ -75,6 +76,7 @@ impl Pool {
 
     /// Adds a chunk, and returns the first free request.
     #[cold]
+    #[inline(never)]
     fn grow(&self) -> Request {
         loop {
             if let Some(request) = self.first_free.get() {
@@ -85,7 +87,7 @@ impl Pool {
             let chunk = chunk.unwrap_or_else(|| handle_alloc_error(self.layout()));
             self.chunks.borrow_mut().push(chunk);
             for request in self.slots(chunk) {
-                self.area.init.inspect(|init| init(request.answer().0));
+                self.area.init.inspect(|init| init(request.handle().0));
                 self.give(request);
             }
         }
@@ -96,7 +98,7 @@ impl Drop for Pool {
     fn drop(&mut self) {
         for chunk in self.chunks.take() {
             if let Some(cleanup) = self.area.cleanup {
-                self.slots(chunk).for_each(|request| cleanup(request.answer().0));
+                self.slots(chunk).for_each(|request| cleanup(request.handle().0));
             }
             // SAFETY: it was allocated with this layout.
             unsafe { dealloc(chunk.as_ptr(), self.layout()) };

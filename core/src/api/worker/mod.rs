@@ -122,11 +122,20 @@ impl Worker {
         post: impl FnOnce(&mut Core, Data) -> Started,
     ) -> Request<'_, B> {
         let is_ours = self.scope_of(&buffer).is_ok();
-        let (started, length, buffer) = match buffer.flat().filter(|_| is_ours) {
-            Some(data) => (post(&mut self.core(), data), data.length, buffer),
-            None => self.start_any(buffer, post),
-        };
+        let is_host = |data: &Data| data.flat().is_some_and(|address| self.is_host(address));
+        let (started, length, buffer) =
+            match buffer.flat().or_else(|| buffer.flat_if_host().filter(is_host)).filter(|_| is_ours) {
+                Some(data) => (post(&mut self.core(), data), data.length, buffer),
+                None => self.start_any(buffer, post),
+            };
         self.request(started, length, is_input, buffer)
+    }
+
+    /// Whether a quick look shows this to be host memory.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_host(&self, address: *const u8) -> bool {
+        self.core.borrow_mut().devices().0.is_host(address)
     }
 
     /// The request of an operation that was just posted.

@@ -8,7 +8,7 @@ use crate::status::{Failure, Result, invalid};
 /// What comes before the content: four bytes that tell its kind, and its length in two.
 const LEAD: usize = 6;
 
-pub struct Envelope {
+pub struct Format {
     what: &'static str,
     magic: [u8; 4],
     /// The fewest bytes to allocate.
@@ -16,10 +16,10 @@ pub struct Envelope {
 }
 
 /// MPICH copies 4096 bytes of an address, whatever its length.
-pub const ADDRESS: Envelope = Envelope { what: "address", magic: *b"LWua", room: 4096 };
-pub const KEY: Envelope = Envelope { what: "remote key", magic: *b"LWuk", room: 0 };
+pub const ADDRESS: Format = Format { what: "address", magic: *b"LWua", room: 4096 };
+pub const KEY: Format = Format { what: "remote key", magic: *b"LWuk", room: 0 };
 
-impl Envelope {
+impl Format {
     /// Hands `content` to the client, who gives it back to [`release`].
     pub fn wrap(&self, content: &[u8], buffer: Place<Opaque>, length: Place<usize>) -> Result<()> {
         let stated =
@@ -54,7 +54,7 @@ impl Envelope {
 }
 
 /// # Safety
-/// `buffer` must be null or come from [`Envelope::wrap`], and not be used again.
+/// `buffer` must be null or come from [`Format::wrap`], and not be used again.
 pub unsafe fn release(buffer: Opaque) {
     // SAFETY: it came from `calloc`.
     unsafe { libc::free(buffer) }

@@ -1,0 +1,192 @@
+//! The layer that bindings post through: buffers of no type, and requests in the binding's own memory. It is hidden.
+
+use super::buffer::sealed::Buffer;
+use super::{Outcome, Request, RequestId, Sink, Source, Worker, request};
+use crate::device::Work;
+use crate::key::RequestKey;
+use crate::memory::Data;
+pub use crate::request::{Op, RawRequest};
+use crate::request::{Pooled, Stage, Started, Tags, Watcher};
+use crate::{Error, Result, Selector};
+
+/// The description of a buffer of any type, so that a binding needs one copy of each operation.
+#[derive(Clone, Copy)]
+pub struct Untyped(Data, Option<Work>);
+
+/// What keeps the memory of an [`Untyped`] valid, if anything has to.
+pub type Owner = Option<Box<dyn Send>>;
+
+impl Untyped {
+    /// # Safety
+    /// The buffer must outlive every request that uses the result, though it may move.
+    #[inline(always)]
+    pub unsafe fn of(buffer: &mut impl super::Buffer) -> Result<Untyped> {
+        buffer.describe_after().map(|(data, work)| Untyped(data, work))
+    }
+
+    /// Memory that the CPU can touch.
+    ///
+    /// # Safety
+    /// As for [`Raw::new`](crate::Raw::new). The address must not be null, nor the length above `isize::MAX`.
+    #[inline(always)]
+    pub unsafe fn host(address: *const u8, length: usize) -> Untyped {
+        // SAFETY: the caller vouches for the memory.
+        Untyped(unsafe { Data::host(address, length) }, None)
+    }
+}
+
+// SAFETY: its maker keeps the memory valid.
+unsafe impl Buffer for Untyped {
+    #[inline(always)]
+    fn flat(&mut self) -> Option<Data> {
+        (self.1.is_none() && !self.0.has_unknown_class()).then_some(self.0)
+    }
+
+    fn describe(&mut self) -> Result<Data> {
+        Ok(self.0)
+    }
+
+    fn describe_after(&mut self) -> Result<(Data, Option<Work>)> {
+        Ok((self.0, self.1))
+    }
+
+    fn outlast(self) -> Box<dyn Send> {
+        Box::new(())
+    }
+}
+
+impl Source for Untyped {}
+impl Sink for Untyped {}
+
+impl RawRequest {
+    /// How it has ended. An error is given only once.
+    #[inline(always)]
+    pub fn outcome(&self) -> Outcome<()> {
+        request::outcome((), self.take_outcome())
+    }
+}
+
+/// The `done` function of a request that waits to be [resumed](Worker::resume).
+unsafe fn drop_owner(op: Op, _: *const ()) {
+    // SAFETY: only `Request::suspend` names this function, for a slot that it has given an owner.
+    drop(unsafe { Pooled::unwatch::<(Owner, bool)>(op.cast()) });
+}
+
+#[doc(hidden)]
+impl<B: super::Buffer + Copy> Request<'_, B> {
+    /// Has it end in `op`, whose `done` function is then called in its turn.
+    ///
+    /// # Safety
+    /// It must be no tagged receive that still waits for its message. `op` must be new.
+    #[inline(always)]
+    pub unsafe fn hand_over(self, op: Op) {
+        op.watch();
+        self.worker.requests.hand_over(self.into_slot().1, op);
+    }
+
+    /// The same request, with an id even if it has ended already.
+    #[inline(always)]
+    pub fn with_id(self) -> Self {
+        let (worker, is_input, (buffer, slot)) = (self.worker, self.is_input(), self.into_slot());
+        Request::new(worker, Started::Pending(slot), 0, is_input, buffer)
+    }
+
+    /// Leaves it with its worker, and returns the word by which to [resume](Worker::resume) it.
+    #[inline(always)]
+    pub fn suspend(self, owner: Owner) -> u64 {
+        let (is_input, (_, slot)) = (self.is_input(), self.into_slot());
+        // SAFETY: `drop_owner` and `resume` take this pair.
+        unsafe { slot.watch(Watcher::Holder, drop_owner, (owner, is_input)) };
+        slot.key().0
+    }
+}
+
+#[doc(hidden)]
+impl RequestId {
+    /// Its plain word, which is zero if it names nothing.
+    #[inline]
+    pub fn word(self) -> u64 {
+        self.0.0
+    }
+}
+
+#[doc(hidden)]
+impl Worker {
+    /// The user's request that a word names, and whether it is done, unless it is not [suspended](Request::suspend).
+    #[inline]
+    pub fn look_up(&self, word: u64) -> Option<(RequestId, Option<bool>)> {
+        let slot = self.requests.find(RequestKey(word)).filter(|slot| slot.is_users())?;
+        Some((RequestId(slot.key()), (slot.watcher() == Watcher::Holder).then(|| slot.is_done())))
+    }
+
+    /// Takes a suspended request back. The owner must outlive it.
+    #[inline]
+    pub fn resume(&self, word: u64) -> Option<(Request<'_, ()>, Owner)> {
+        let slot = self.requests.find(RequestKey(word)).filter(|slot| slot.watcher() == Watcher::Holder)?;
+        // SAFETY: only `suspend` makes a holder, with this pair.
+        let (owner, is_input) = unsafe { slot.unwatch() };
+        Some((Request::new(self, Started::Pending(slot), 0, is_input, ()), owner))
+    }
+
+    /// Like [`Worker::receive`], with `op` as the request. Says whether it has ended, and then calls nothing for it.
+    ///
+    /// # Safety
+    /// `op` must be new, and the buffer must wait for no work.
+    #[inline(always)]
+    pub unsafe fn receive_into(&self, op: Op, tags: Selector, Untyped(sink, _): Untyped) -> bool {
+        if sink.has_unknown_class() {
+            self.receive_into_any(op, tags, sink);
+        } else {
+            let core = &mut *self.core();
+            core.tags.receive(&mut core.transfers, op, Tags::Caller, tags, None, sink);
+        }
+        let is_done = op.is_done();
+        if !is_done {
+            op.watch();
+        }
+        is_done
+    }
+
+    #[inline(never)]
+    fn receive_into_any(&self, op: Op, tags: Selector, sink: Data) {
+        let core = &mut *self.core();
+        let (devices, transport) = core.devices();
+        match devices.classify(transport, sink) {
+            Ok((sink, _)) => core.tags.receive(&mut core.transfers, op, Tags::Caller, tags, None, sink),
+            Err(error) => self.requests.fail_receive(op, error),
+        }
+    }
+
+    /// Has the `done` function of a request that has ended, or is new, called in its turn.
+    pub fn call_in_turn(&self, op: Op) {
+        op.watch();
+        self.requests.queue(op);
+    }
+
+    /// Like [`Worker::retract`], for a binding's own request. Nothing is called for it.
+    pub fn retract_op(&self, op: Op) -> bool {
+        let is_posted = op.stage() == Stage::Posted(Tags::Caller);
+        if is_posted {
+            op.ignore();
+            let core = &mut *self.core();
+            core.tags.cancel(&core.transfers, op, Tags::Caller, Error::Cancelled);
+        }
+        is_posted
+    }
+
+    /// If this send or remote access fails, or has failed, so does the next flush of its endpoint.
+    #[inline]
+    pub fn leave_unobserved(&self, request: RequestId) {
+        self.requests.find(request.0).inspect(|&slot| self.core().requests.leave_unobserved(slot));
+    }
+
+    /// The id of a binding's own request, while a module holds it.
+    pub fn id_of(&self, op: Op) -> RequestId {
+        RequestId(op.key())
+    }
+
+    /// Forgets the tagged receives that wait for a message, whose memory may be gone. They must all be a binding's own.
+    pub fn forget_receives(&self) {
+        self.core().tags.forget_receives();
+    }
+}
