@@ -37,8 +37,6 @@ pub(crate) enum Event {
 
     /// The user has added an operation to an endpoint's queue.
     Queued(EndpointKey),
-    /// A sender is running out of credit.
-    CreditIsLow(EndpointKey),
     LanesChanged(EndpointKey),
     /// The user has closed an endpoint.
     Released(EndpointKey),

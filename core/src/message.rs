@@ -73,6 +73,14 @@ impl Incoming {
         Incoming { envelope: arrival.envelope, header, payload, held: Some(arrival) }
     }
 
+    /// A copy made field by field. Handing that to a call off the short path lets the original stay in registers.
+    #[inline(always)]
+    pub fn rebuilt(self) -> Incoming {
+        let Envelope { source: EndpointId { key, handle, origin }, word, length, body, kind } = self.envelope;
+        let envelope = Envelope { source: EndpointId { key, handle, origin }, word, length, body, kind };
+        Incoming { envelope, header: self.header, payload: self.payload, held: self.held }
+    }
+
     pub fn header(&self) -> Bytes {
         let mut bytes = Bytes::from_elem(0, self.header.length);
         // SAFETY: the header is readable, and the bytes have its length.

@@ -32,6 +32,8 @@ pub(crate) enum Watcher {
     Nobody,
     /// A binding that will ask for it by its key.
     Holder,
+    /// A binding that reads a success from the request's flag, and is called only for a failure.
+    Failure,
     Task,
     Token,
     Callback,

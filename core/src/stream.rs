@@ -171,7 +171,7 @@ impl Streams {
         let (key, length, is_eager) =
             (message.envelope.source.key, message.envelope.length, !message.envelope.is_rendezvous());
         let stream = self.all.get_mut(key).filter(|_| is_eager && length > 0);
-        let Some(stream) = stream else { return self.append(transfers, message.hold(&transfers.store, 0)) };
+        let Some(stream) = stream else { return self.append(transfers, message.rebuilt(), 0) };
         if let Some(read) = stream.place_for(length).filter(|read| message.copy_into(&read.sink, read.filled)) {
             read.filled += length;
             self.advance(transfers, key);
@@ -181,13 +181,14 @@ impl Streams {
         {
             last.envelope.word = if last.envelope.word == length as u64 { last.envelope.word } else { 0 };
         } else {
-            return self.append(transfers, message.hold(&transfers.store, SHARED));
+            return self.append(transfers, message.rebuilt(), SHARED);
         }
         message.release(&transfers.store);
     }
 
     #[inline(never)]
-    fn append(&mut self, transfers: &mut Transfers, mut segment: Box<Arrival>) {
+    fn append(&mut self, transfers: &mut Transfers, message: Incoming, room: usize) {
+        let mut segment = message.hold(&transfers.store, room);
         let (key, length) = (segment.envelope.source.key, segment.envelope.length);
         segment.envelope.word = length as u64;
         match transfers.endpoints.get(key).map(|endpoint| endpoint.is_abandoned()) {

@@ -28,6 +28,8 @@ use crate::{Context, Error, Result, am, rma};
 /// The most events that one poll of a port reports.
 const BATCH: usize = 32;
 
+type Batch = [MaybeUninit<PortEvent>; BATCH];
+
 pub(crate) struct Core {
     /// It holds the endpoints, and they the transport.
     pub transfers: Transfers,
@@ -82,15 +84,47 @@ impl Core {
         (&mut self.devices, &mut self.transfers.endpoints.transport)
     }
 
-    /// Takes one step, and says whether anything happened.
+    /// Takes one step. It returns nothing if it was short and idle, and otherwise says whether anything happened.
     #[inline(always)]
+    pub fn step(&mut self) -> Option<bool> {
+        let mut batch = [const { MaybeUninit::uninit() }; BATCH];
+        for hot in self.transfers.endpoints.transport.ports.hot() {
+            // SAFETY: the worker has its ports alone, and one that is shut is not hot.
+            let count = unsafe { hot.1.poll(&mut batch, false) };
+            if count != 0 {
+                let port = hot.0;
+                // SAFETY: the poll has just given both.
+                return Some(unsafe { self.busy_step(port, &batch, count) });
+            }
+        }
+        self.ports().is_slow_step().then(|| self.slow_step(false))
+    }
+
     pub fn progress(&mut self) -> bool {
-        let (mut at, mut moved) = (0, false);
-        while let Some((port, poller)) = self.ports().hot(at) {
-            moved |= self.poll(port, poller, false);
+        self.step().unwrap_or(false)
+    }
+
+    /// The rest of a step in which a hot port has answered with `count`.
+    #[inline(never)]
+    unsafe fn busy_step(&mut self, port: usize, batch: &Batch, count: i32) -> bool {
+        // SAFETY: the caller vouches for the batch.
+        unsafe { self.on_polled(port, batch, count) };
+        if self.ports().hot().len() > 1 {
+            self.poll_after(port);
+        }
+        if self.ports().is_slow_step() {
+            self.slow_step(true);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn poll_after(&mut self, first: usize) {
+        let mut at = self.ports().hot().iter().position(|hot| hot.0 == first).map_or(0, |at| at + 1);
+        while let Some(&(port, poller)) = self.ports().hot().get(at) {
+            self.poll(port, poller, false);
             at += 1;
         }
-        if self.ports().is_slow_step() { self.slow_step(moved) } else { moved }
     }
 
     /// The part of a step that reads the clock, or retries what was held up.
@@ -219,37 +253,69 @@ impl Core {
 
     #[inline(always)]
     fn poll(&mut self, port: usize, poller: Poller, thorough: bool) -> bool {
+        #[inline(never)]
+        unsafe fn on_polled(core: &mut Core, port: usize, batch: &Batch, count: i32) {
+            // SAFETY: the caller vouches for the batch.
+            unsafe { core.on_polled(port, batch, count) }
+        }
         let mut batch = [const { MaybeUninit::uninit() }; BATCH];
         // SAFETY: the worker has its ports alone, and one that is shut has no poller but an idle one.
-        match unsafe { poller.poll(&mut batch, thorough) } {
-            Ok([]) => return false,
-            Ok(events) => self.on_port_events(port, events),
-            Err(status) => self.on_port_failure(port, status),
+        unsafe {
+            Some(poller.poll(&mut batch, thorough))
+                .filter(|&count| count != 0)
+                .map(|count| on_polled(self, port, &batch, count))
         }
-        true
+        .is_some()
     }
 
-    #[inline(never)]
-    fn on_port_events(&mut self, port: usize, events: &[PortEvent]) {
-        self.ports().used(port);
+    /// # Safety
+    /// The port's last poll must have filled the batch, and answered `count`.
+    #[inline(always)]
+    unsafe fn on_polled(&mut self, port: usize, batch: &Batch, count: i32) {
+        let Some(events) = batch.get(..count as u32 as usize) else { return self.on_port_failure(port, count) };
         for event in events {
-            let link = self.ports().link(port, event.link);
-            match self.transport().whole_message(link, event).filter(|_| event.kind == PortEvent::FRAME) {
-                Some((key, header, bytes)) => {
-                    let payload = Span { address: bytes.address.wrapping_add(header.prefix), length: header.payload };
-                    // SAFETY: a frame's data stays readable until the port's next poll.
-                    match unsafe { self.admit(key, header, Span { length: header.prefix, ..bytes }, payload) } {
-                        Ok(message) => self.on_message(message),
-                        Err(violation) => self.on_violation(link, violation),
-                    }
+            // SAFETY: the poll has filled it, and its data stays readable until the port's next poll.
+            unsafe {
+                if !self.take_whole::<{ Kind::TAGGED.0 }>(port, event.assume_init_ref()) {
+                    self.on_port_event(port, event.assume_init_ref());
                 }
-                None => self.on_port_event(port, link, event),
             }
             if self.events.is_due() {
                 self.dispatch_events();
             }
         }
+        self.ports().used(port);
         self.finish_call();
+    }
+
+    /// Takes a frame that is all of an eager message of this kind, and says whether it was one and is in order.
+    ///
+    /// Each kind has a copy of this, in which the choice of its protocol costs nothing.
+    ///
+    /// # Safety
+    /// The frame's data must be readable.
+    #[inline(always)]
+    unsafe fn take_whole<const KIND: u8>(&mut self, port: usize, event: &PortEvent) -> bool {
+        let (kind, length) = (Kind(KIND), event.data.length);
+        let prefix = if matches!(kind, Kind::TAGGED | Kind::STREAM) {
+            0
+        } else {
+            Header::from_head(event.head).prefix.min(length)
+        };
+        let header = Header { kind, prefix, payload: length - prefix, word: event.head.1 };
+        if event.head != header.to_head() || event.kind != PortEvent::FRAME || event.value != 0 {
+            return false;
+        }
+        let Some(key) = self.ports().receiver(port, event.link) else { return false };
+        let own = Span { address: event.data.data.cast_mut(), length: prefix };
+        // SAFETY: the caller vouches for the data.
+        let Ok(message) = (unsafe {
+            self.admit(key, header, own, Span { address: own.address.wrapping_add(prefix), length: header.payload })
+        }) else {
+            return false;
+        };
+        self.on_message(message);
+        true
     }
 
     /// Takes the credit of an eager message.
@@ -264,12 +330,12 @@ impl Core {
         mut prefix: Span,
         payload: Span,
     ) -> Result<Incoming, Violation> {
+        if header.kind == Kind::SYNCHRONOUS && std::mem::take(&mut prefix.length) != size_of::<u64>() {
+            return Err(Violation("a synchronous message has no id"));
+        }
         let source = self.endpoints().admit(key, header, header.kind.needs_credit())?;
         let mut envelope = Envelope::eager(source, header.kind, header.word, header.payload);
         if header.kind == Kind::SYNCHRONOUS {
-            if std::mem::take(&mut prefix.length) != size_of::<u64>() {
-                return Err(Violation("a synchronous message has no id"));
-            }
             // SAFETY: the prefix is readable, and as long as an id.
             let id = u64::from_le_bytes(unsafe { prefix.address.cast::<[u8; 8]>().read() });
             (envelope.kind, envelope.body) = (Kind::TAGGED, Body::Synchronous(id));
@@ -315,13 +381,32 @@ impl Core {
         self.transport().abort(link, &format!("the peer broke the protocol: {what}"));
     }
 
+    /// # Safety
+    /// The event's data must be readable.
     #[inline(never)]
-    fn on_port_event(&mut self, port: usize, link: LinkKey, event: &PortEvent) {
+    unsafe fn on_port_event(&mut self, port: usize, event: &PortEvent) {
+        // SAFETY: the caller vouches for the data.
+        let is_taken = unsafe {
+            match Header::from_head(event.head).kind {
+                Kind::ACTIVE => self.take_whole::<{ Kind::ACTIVE.0 }>(port, event),
+                Kind::STREAM => self.take_whole::<{ Kind::STREAM.0 }>(port, event),
+                Kind::LIBRARY => self.take_whole::<{ Kind::LIBRARY.0 }>(port, event),
+                Kind::SYNCHRONOUS => self.take_whole::<{ Kind::SYNCHRONOUS.0 }>(port, event),
+                _ => false,
+            }
+        };
+        if !is_taken {
+            self.on_other_event(port, event);
+        }
+    }
+
+    #[inline(never)]
+    fn on_other_event(&mut self, port: usize, event: &PortEvent) {
+        let link = self.ports().link(port, event.link);
         // SAFETY: an event's data lasts until the port's next poll, and neither of these outlives this call.
         let (data, error) = (|| unsafe { event.data.as_slice() }, || unsafe { event.error() });
         match event.kind {
             PortEvent::FRAME => {
-                self.transport().set_answering(link);
                 // SAFETY: as above.
                 let read = unsafe { self.transport().read(link, event) };
                 if let Err(violation) =
@@ -329,7 +414,7 @@ impl Core {
                 {
                     self.on_violation(link, violation);
                 }
-                self.transport().set_answering(LinkKey::default());
+                self.transport().end_frame(link);
             }
             PortEvent::SENT => self.transport().on_sent(link, event.value),
             PortEvent::COMPLETION => self.on_completion(
@@ -488,13 +573,14 @@ impl Core {
         let (cause, links) = (failed.plugin.poll_error(status), failed.links.clone());
         log!(error, "going on without {}/{}: {cause}", failed.model.plugin, failed.model.name);
         let calls = self.ports().shut(port);
-        links.into_iter().for_each(|link| self.on_link_down(link, &cause));
+        links.into_iter().for_each(|(link, _)| self.on_link_down(link, &cause));
         calls.into_iter().for_each(|call| self.on_completion(port, call, Err(cause.clone())));
         self.finish_call();
     }
 
     #[inline(never)]
     fn dispatch_events(&mut self) {
+        self.endpoints().grant_if_low();
         while let Some(event) = self.events.pop() {
             self.on_event(event);
         }
@@ -538,7 +624,6 @@ impl Core {
             Event::AccessRefused(key, request, access) => rma::on_refused(transfers, key, request, &access),
             Event::Withdrawn(key, send, set, error) => tags.on_withdrawn(transfers, set, (key, send), &error),
             Event::Queued(key) => self.run_queue(key, true),
-            Event::CreditIsLow(key) => endpoints.grant(key),
             Event::LanesChanged(key) => transfers.reschedule_fetches(key),
             Event::SendsGivenUp(key, error) => transfers.withdraw_sends(key, &error),
             Event::Released(key) => self.end_input(key, &Error::Closed, true),

@@ -101,6 +101,14 @@ pub trait Port: Send + 'static {
     /// one. A busy worker asks for one every 0.1 to 10 ms, and always after sleeping.
     fn poll(&mut self, events: &mut Events<'_>, thorough: bool);
 
+    /// Whether a poll that is not thorough would do nothing, so that it can be left out.
+    ///
+    /// It makes an idle poll cheaper if it is a few loads and calls nothing.
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        false
+    }
+
     /// What to sleep on. It never changes.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None

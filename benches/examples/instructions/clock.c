@@ -1,13 +1,15 @@
 /*
- * A clock for programs under valgrind, which moves on by a poll's worth whenever it is read. By the real one they are
- * so slow that a worker takes them for programs that poll rarely, and does its thorough round every time.
+ * A clock for programs under valgrind. By the real one they are so slow that a worker takes them for programs that poll
+ * rarely, and polls every port each time. This one moves on by a round's worth, 32 operations of 50 ns, whenever the
+ * program yields, and by a nanosecond whenever it is read.
  */
 #include <time.h>
 #include <valgrind/valgrind.h>
 
+static long nanoseconds = 1000000000;
+
 static int tick(struct timespec *time) {
-    static long nanoseconds = 1000000000;
-    nanoseconds += 50;
+    nanoseconds++;
     *time = (struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000};
     return 0;
 }
@@ -17,3 +19,5 @@ static int tick(struct timespec *time) {
     int I_REPLACE_SONAME_FNNAME_ZZ(Za, name)(clockid_t clock, struct timespec *time) { return (void)clock, tick(time); }
 REPLACE(clockZugettime)
 REPLACE(ZaclockZugettimeZuviaZusyscallZa)
+
+int I_REPLACE_SONAME_FNNAME_ZZ(Za, schedZuyield)(void) { return nanoseconds += 32 * 50, 0; }

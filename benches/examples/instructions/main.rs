@@ -6,11 +6,12 @@ use std::collections::VecDeque;
 use std::hint::black_box;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use laneway::{Access, Endpoint, Raw, RemoteRegion, Request, Settings, Source, Worker};
 
 const BURST: usize = 32;
-const ROUNDS: usize = 200;
+const ROUNDS: usize = 2000;
 const SIZE: usize = 8;
 const TAG: u64 = 7;
 const HANDLER: u32 = 1;
@@ -30,9 +31,12 @@ struct Rig<'w> {
 /// One round of a case.
 type Case = fn(&mut Rig);
 
-const CASES: [(&str, Case); 6] = [
+const CASES: [(&str, Case); 9] = [
     ("tag", |rig| _ = (counted_tag_send(rig), counted_tag_receive(rig))),
     ("tag_exchange", counted_tag_exchange),
+    ("deadline_exchange", counted_deadline_exchange),
+    ("scope_exchange", counted_scope_exchange),
+    ("callback_exchange", counted_callback_exchange),
     ("active", |rig| _ = (counted_active_send(rig), counted_active_receive(rig))),
     ("stream", |rig| _ = (counted_stream_write(rig), counted_stream_read(rig))),
     ("put", counted_put),
@@ -48,7 +52,7 @@ fn main() -> laneway::Result<()> {
     let (forth, back) = (sender.connect(&receiver.address())?, receiver.connect(&sender.address())?);
     let connected = [forth, back].map(|endpoint| endpoint.connected());
     while !connected.iter().all(Request::is_done) {
-        _ = (sender.progress(), receiver.progress());
+        _ = (sender.progress(), receiver.progress(), std::thread::yield_now());
     }
     connected.into_iter().try_for_each(|request| request.wait().map(drop))?;
 
@@ -67,13 +71,14 @@ fn main() -> laneway::Result<()> {
         let sends: Vec<_> = (0..BURST).map(|_| forth.send(TAG, rig.raw())).collect();
         let receives: Vec<_> = (0..BURST).map(|_| receiver.receive(TAG, rig.raw())).collect();
         while !sends.iter().chain(&receives).all(Request::is_done) {
-            _ = (sender.progress(), receiver.progress());
+            _ = (sender.progress(), receiver.progress(), std::thread::yield_now());
         }
     }
     let cases = CASES.iter().filter(|(name, _)| only.as_ref().is_none_or(|only| only == name));
     for (_, case) in cases {
         for _ in 0..ROUNDS {
             case(&mut rig);
+            std::thread::yield_now();
             while sender.progress() | receiver.progress() {}
         }
     }
@@ -87,6 +92,16 @@ impl<'w> Rig<'w> {
         unsafe { Raw::host(self.buffer, black_box(SIZE)) }
     }
 
+    /// Both ends of messages that travel alone, as in a test of latency. `exchange` is given a receiver and what sends to it.
+    #[inline(always)]
+    fn exchange(&self, mut exchange: impl FnMut(&'w Worker, Sender)) {
+        let ways = [(self.receiver, Sender(self.sender, self.forth)), (self.sender, Sender(self.receiver, self.back))];
+        for message in 0..BURST {
+            let (receiver, sender) = ways[message % 2];
+            exchange(receiver, sender);
+        }
+    }
+
     /// Posts a burst of receives, and completes each in turn.
     #[inline(always)]
     fn receive_burst(&mut self, post: impl Fn(&Rig<'w>) -> Request<'w, Raw>) {
@@ -97,6 +112,16 @@ impl<'w> Rig<'w> {
         while let Some(request) = self.posted.pop_front() {
             assert!(finish(self.receiver, request) == SIZE);
         }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Sender<'w>(&'w Worker, Endpoint<'w>);
+
+impl Sender<'_> {
+    #[inline(always)]
+    fn send(self, rig: &Rig) {
+        finish(self.0, self.1.send(TAG, rig.raw()));
     }
 }
 
@@ -119,16 +144,65 @@ fn counted_tag_receive(rig: &mut Rig) {
     rig.receive_burst(|rig| rig.receiver.receive(TAG, rig.raw()));
 }
 
-/// Both ends of a message that travels alone, as in a test of latency.
 #[inline(never)]
 fn counted_tag_exchange(rig: &mut Rig) {
-    let ways = [(rig.sender, rig.forth, rig.receiver), (rig.receiver, rig.back, rig.sender)];
-    for message in 0..BURST {
-        let (sender, endpoint, receiver) = ways[message % 2];
-        let posted = receiver.receive(TAG, rig.raw());
-        finish(sender, endpoint.send(TAG, rig.raw()));
-        assert!(finish(receiver, posted) == SIZE);
-    }
+    rig.exchange(
+        #[inline(always)]
+        |receiver, sender| {
+            let posted = receiver.receive(TAG, rig.raw());
+            sender.send(rig);
+            assert!(finish(receiver, posted) == SIZE);
+        },
+    );
+}
+
+#[inline(never)]
+fn counted_deadline_exchange(rig: &mut Rig) {
+    rig.exchange(
+        #[inline(always)]
+        |receiver, sender| {
+            let posted = receiver.receive(TAG, rig.raw()).timeout(Duration::from_secs(1));
+            sender.send(rig);
+            assert!(finish(receiver, posted) == SIZE);
+        },
+    );
+}
+
+/// Each message has a scope of its own.
+#[inline(never)]
+fn counted_scope_exchange(rig: &mut Rig) {
+    let mut bytes = [0; SIZE];
+    rig.exchange(
+        #[inline(always)]
+        |receiver, sender| {
+            receiver.scope(
+                #[inline(always)]
+                |scope| {
+                    let posted = receiver.receive(TAG, scope.lend_mut(&mut bytes));
+                    sender.send(rig);
+                    assert!(finish(receiver, posted) == SIZE);
+                },
+            );
+        },
+    );
+}
+
+#[inline(never)]
+fn counted_callback_exchange(rig: &mut Rig) {
+    static RECEIVED: AtomicUsize = AtomicUsize::new(0);
+    rig.exchange(
+        #[inline(always)]
+        |receiver, sender| {
+            RECEIVED.store(0, Relaxed);
+            receiver
+                .receive(TAG, rig.raw())
+                .then(|_, outcome| RECEIVED.store(outcome.map_or(0, |it| it.length), Relaxed));
+            sender.send(rig);
+            while RECEIVED.load(Relaxed) != SIZE {
+                receiver.progress();
+            }
+        },
+    );
 }
 
 #[inline(never)]

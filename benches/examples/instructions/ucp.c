@@ -1,4 +1,6 @@
 /* The traffic of main.rs through the UCP API, on whichever libucp the loader finds. */
+#include <netinet/in.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +11,7 @@
 #define NEED(holds) ((holds) ? (void)0 : (fprintf(stderr, "failed: %s\n", #holds), exit(1)))
 #define BURST(statement) for (int at = 0; at < BURST_LENGTH; at++) statement
 
-enum { BURST_LENGTH = 32, ROUNDS = 200, SIZE = 8, TAG = 7, HANDLER = 1 };
+enum { BURST_LENGTH = 32, ROUNDS = 2000, SIZE = 8, TAG = 7, HANDLER = 1 };
 
 /* The sender's, and then the receiver's. */
 static ucp_worker_h workers[2];
@@ -43,7 +45,7 @@ COUNTED counted_ucp_tag_receive(void) {
     BURST(finish(1, posted[at]));
 }
 
-COUNTED counted_ucp_tag_exchange(void) {
+__attribute__((always_inline)) static inline void tag_exchange(void) {
     for (int message = 0; message < BURST_LENGTH; message++) {
         int side = message % 2;
         void *posted = tag_receive(!side);
@@ -52,9 +54,23 @@ COUNTED counted_ucp_tag_exchange(void) {
     }
 }
 
-COUNTED counted_ucp_active_send(void) {
-    BURST(finish(0, ucp_am_send_nbx(endpoints[0], HANDLER, NULL, 0, buffer, SIZE, &plain)));
+COUNTED counted_ucp_tag_exchange(void) { tag_exchange(); }
+
+COUNTED counted_ucp_listening_exchange(void) { tag_exchange(); }
+
+static inline void *active_send(int side) {
+    return ucp_am_send_nbx(endpoints[side], HANDLER, NULL, 0, buffer, SIZE, &plain);
 }
+
+COUNTED counted_ucp_active_exchange(void) {
+    for (handled = 0; handled < BURST_LENGTH;) {
+        int before = handled, side = before % 2;
+        finish(side, active_send(side));
+        while (handled == before) ucp_worker_progress(workers[!side]);
+    }
+}
+
+COUNTED counted_ucp_active_send(void) { BURST(finish(0, active_send(0))); }
 
 COUNTED counted_ucp_active_receive(void) {
     for (handled = 0; handled < BURST_LENGTH;) ucp_worker_progress(workers[1]);
@@ -80,7 +96,23 @@ static ucs_status_t handle(void *argument, const void *header, size_t header_len
 }
 
 static void settle(void) {
+    sched_yield();
     while (ucp_worker_progress(workers[0]) + ucp_worker_progress(workers[1])) {}
+}
+
+static void ignore(ucp_conn_request_h request, void *argument) { (void)request, (void)argument; }
+
+static void listen_once(void) {
+    static ucp_listener_h listeners[2];
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    ucp_listener_params_t wanted = {
+        .field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
+        .sockaddr = {(struct sockaddr *)&address, sizeof address},
+        .conn_handler = {ignore, NULL}};
+    if (listeners[0]) return;
+    for (int side = 0; side < 2; side++) NEED(!ucp_listener_create(workers[side], &wanted, &listeners[side]));
+    /* A port that was just used is polled every time, for 10 ms. */
+    for (int round = 0; round < 10000; round++) settle();
 }
 
 static void connect_workers(ucp_context_h context) {
@@ -95,7 +127,7 @@ static void connect_workers(ucp_context_h context) {
     }
     ucp_am_handler_param_t handler = {
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB, .id = HANDLER, .cb = handle};
-    NEED(!ucp_worker_set_am_recv_handler(workers[1], &handler));
+    for (int side = 0; side < 2; side++) NEED(!ucp_worker_set_am_recv_handler(workers[side], &handler));
 }
 
 static void map_target(ucp_context_h context) {
@@ -129,9 +161,11 @@ int main(int argc, char **argv) {
         {"tag", counted_ucp_tag_send, counted_ucp_tag_receive},
         {"tag_exchange", counted_ucp_tag_exchange, settle},
         {"active", counted_ucp_active_send, counted_ucp_active_receive},
-        {"stream", counted_ucp_stream_write, counted_ucp_stream_read},
+        {"active_exchange", counted_ucp_active_exchange, settle},
+        {"stream",  counted_ucp_stream_write, counted_ucp_stream_read},
         {"put", counted_ucp_put, settle},
         {"empty_poll", counted_ucp_empty_poll, settle},
+        {"listening_exchange", listen_once, counted_ucp_listening_exchange},
     };
     ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                            .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM | UCP_FEATURE_RMA};

@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 
-use laneway::raw::Untyped;
+use laneway::raw::{Short, Untyped};
 use laneway::{Buffer, List, Packed, Raw, Selector, Unpacked};
 
 use crate::abi::*;
@@ -14,6 +14,8 @@ use crate::worker::Worker;
 
 /// The longest payload that UCX sends in one fragment, and that its clients expect to be eager.
 pub const SHORT: usize = 8192;
+
+const IMMEDIATE_FLAGS: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
 pub type Started<B> = laneway::Request<'static, B>;
 
@@ -126,21 +128,49 @@ impl Call {
         ))
     }
 
-    /// Posts a tagged receive. The client's request is the only record of it.
+    /// Sends a message as one frame, if that needs neither a request nor a lock, and nothing stands in its way.
     #[inline(always)]
-    pub fn receive(self, data: Data, tags: Selector) -> StatusPointer {
-        self.with_buffer(
-            data,
-            #[inline(always)]
-            move |call, buffer, finish| {
-                let request = call.begin(finish);
-                // SAFETY: the request is new, and no buffer of a client's waits for work.
-                if unsafe { call.worker.inner.receive_into(request.op(), tags, buffer) } {
-                    return request.end_in_call(call.params);
-                }
-                request.handle()
-            },
-        )
+    pub fn send_short(self, endpoint: laneway::Endpoint<'static>, message: Short, data: Data) -> Option<StatusPointer> {
+        #[inline(never)]
+        fn hold(worker: &'static Worker, params: Masked<Params>, sent: Started<()>) -> StatusPointer {
+            Call::new(worker, params, Kind::Plain).conclude(sent)
+        }
+        let length = self.plain_length(data).filter(|_| self.params.mask() & IMMEDIATE_FLAGS == 0)?;
+        // SAFETY: the client's memory is valid during the call.
+        let held = endpoint.try_send(message, unsafe { std::slice::from_raw_parts(data.memory.0, length) })?;
+        Some(held.map_or(StatusPointer::of(UCS_OK), |sent| hold(self.worker, self.params, sent)))
+    }
+
+    /// Posts a tagged receive into one run of host memory, if that needs no lock.
+    #[inline(always)]
+    pub fn receive_plain(self, data: Data, tags: Selector) -> Option<StatusPointer> {
+        let length = self.plain_length(data).filter(|_| !self.is_forced() && !self.worker.wakeup.is_armed())?;
+        // SAFETY: the client leaves an operation's memory alone until that has ended.
+        Some(self.post_receive(unsafe { Untyped::host(data.memory.0, length) }, None, tags))
+    }
+
+    /// The same for data of any type.
+    pub fn receive(self, data: Data, tags: Selector) -> Result<StatusPointer> {
+        let _entered = self.worker.enter();
+        let (buffer, finish) = self.describe(data, None)?;
+        self.worker.wakeup.disarm();
+        Ok(self.post_receive(self.worker.inner.classify(buffer)?, finish, tags))
+    }
+
+    /// The client's request is the only record of a tagged receive.
+    #[inline(always)]
+    fn post_receive(self, buffer: Untyped, finish: Finish, tags: Selector) -> StatusPointer {
+        let request = Request::begin(self.worker, self.params, Kind::Tagged, finish, |op| op.receive(tags, buffer));
+        // SAFETY: the request is new, and its buffer classified.
+        if unsafe { self.worker.inner.post(request.op()) } { request.end_in_call(self.params) } else { request.watch() }
+    }
+
+    /// The length of a buffer that is one run of host memory, on a worker that needs no lock.
+    #[inline(always)]
+    fn plain_length(self, data: Data) -> Option<usize> {
+        let length = self.flat_length(data).filter(|&length| length <= isize::MAX as usize)?;
+        let is_plain = !data.memory.0.is_null() && !self.worker.is_shared();
+        (is_plain && (!self.may_be_on_device() || self.worker.inner.is_host(data.memory.0))).then_some(length)
     }
 
     /// Gives `go_on` a call's buffer. One run of host memory on a worker that needs no lock stays in registers.
@@ -161,16 +191,10 @@ impl Call {
             })
         }
         let Data { memory, count, is_sink } = data;
-        match self.flat_length(data).filter(|&length| length <= isize::MAX as usize) {
-            Some(length)
-                if !memory.0.is_null()
-                    && !self.worker.is_shared()
-                    && (!self.may_be_on_device() || self.worker.inner.is_host(memory.0)) =>
-            {
-                // SAFETY: the client leaves an operation's memory alone until that has ended.
-                go_on(self, unsafe { Untyped::host(memory.0, length) }, None)
-            }
-            _ => aside((self.worker, self.params), (self.kind, self.length), (memory, count), is_sink, go_on),
+        match self.plain_length(data) {
+            // SAFETY: the client leaves an operation's memory alone until that has ended.
+            Some(length) => go_on(self, unsafe { Untyped::host(memory.0, length) }, None),
+            None => aside((self.worker, self.params), (self.kind, self.length), (memory, count), is_sink, go_on),
         }
     }
 
@@ -209,7 +233,7 @@ impl Call {
     #[inline(always)]
     fn begin(self, finish: Finish) -> Request {
         self.worker.wakeup.disarm();
-        Request::begin(self.worker, self.params, self.kind, finish)
+        Request::begin(self.worker, self.params, self.kind, finish, |op| op)
     }
 
     /// Answers for an operation that has no last step.

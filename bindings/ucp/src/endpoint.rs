@@ -6,10 +6,11 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
+use laneway::raw::Short;
 use laneway::{Address, EndpointId, RequestId};
 
 use crate::abi::*;
-use crate::call::Call;
+use crate::call::{Call, Data};
 use crate::listener::ConnectionRequest;
 use crate::packed::ADDRESS;
 use crate::request::Kind;
@@ -41,6 +42,18 @@ impl Endpoint {
     #[inline(always)]
     pub fn call(&self, params: Masked<Params>, kind: Kind) -> Call {
         Call::new(self.worker, params, kind)
+    }
+
+    /// See [`Call::send_short`].
+    #[inline(always)]
+    pub fn send_short(
+        &self,
+        message: Short,
+        memory: Memory,
+        count: usize,
+        params: Masked<Params>,
+    ) -> Option<StatusPointer> {
+        self.call(params, Kind::Plain).send_short(self.inner, message, Data::source(memory, count))
     }
 
     pub fn handle(&self) -> Opaque {

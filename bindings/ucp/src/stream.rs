@@ -41,6 +41,16 @@ pub extern "C" fn ucp_stream_send_nbx(
     count: usize,
     params: Masked<Params>,
 ) -> StatusPointer {
+    let paired = endpoint.filter(|endpoint| !endpoint.is_mispaired.get());
+    let sent = paired.and_then(
+        #[inline(always)]
+        |it| it.send_short(laneway::raw::Short::Stream, memory, count, params),
+    );
+    sent.unwrap_or_else(|| send(endpoint, memory, count, params))
+}
+
+#[inline(never)]
+extern "C" fn send(endpoint: Option<&Endpoint>, memory: Memory, count: usize, params: Masked<Params>) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         if endpoint.is_mispaired.get() {

@@ -1,5 +1,6 @@
 //! Tagged messages.
 
+use laneway::raw::Short;
 use laneway::{Message, Selector};
 
 use crate::abi::*;
@@ -14,6 +15,22 @@ const SEEN: *mut Message<'static> = std::ptr::dangling_mut();
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_tag_send_nbx(
+    endpoint: Option<&Endpoint>,
+    memory: Memory,
+    count: usize,
+    tag: u64,
+    params: Masked<Params>,
+) -> StatusPointer {
+    let sent = endpoint.and_then(
+        #[inline(always)]
+        |it| it.send_short(Short::Tagged(tag), memory, count, params),
+    );
+    sent.unwrap_or_else(|| send(endpoint, memory, count, tag, params))
+}
+
+/// Of the C ABI, like the others that a short path ends in, so that the call is a jump.
+#[inline(never)]
+extern "C" fn send(
     endpoint: Option<&Endpoint>,
     memory: Memory,
     count: usize,
@@ -62,13 +79,30 @@ pub extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     params: Masked<Params>,
 ) -> StatusPointer {
+    let (data, tags) = (Data::sink(memory, count), Selector::masked(tag, mask));
+    let posted = worker.and_then(
+        #[inline(always)]
+        |worker| Call::new(worker, params, Kind::Tagged).receive_plain(data, tags),
+    );
+    posted.unwrap_or_else(|| receive(worker, memory, count, tag, mask, params))
+}
+
+#[inline(never)]
+extern "C" fn receive(
+    worker: Option<&'static Worker>,
+    memory: Memory,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    params: Masked<Params>,
+) -> StatusPointer {
     answer(|| {
         let worker = given(worker, "worker")?;
         let call = Call::new(worker, params, Kind::Tagged);
         if call.is_forced() && ucp_tag_probe_nb(Some(worker), tag, mask, 0, Place::NOWHERE).is_none() {
             return Err(Failure(UCS_ERR_NO_RESOURCE));
         }
-        Ok(call.receive(Data::sink(memory, count), Selector::masked(tag, mask)))
+        call.receive(Data::sink(memory, count), Selector::masked(tag, mask))
     })
 }
 

@@ -28,6 +28,7 @@ pub struct Worker {
     sharers: AtomicUsize,
     /// The lock, if the step of progress under way has had to take it in the middle.
     late_lock: Cell<Option<ReentrantMutexGuard<'static, ()>>>,
+    has_late_lock: Cell<bool>,
     pub is_closing: Cell<bool>,
     /// Whether a buffer may be other than host memory.
     pub knows_devices: bool,
@@ -74,6 +75,7 @@ impl Worker {
     /// Has every call take the lock until [`Worker::unshare`], and also the rest of the step of progress under way.
     pub fn share(&'static self) {
         self.late_lock.set(Some(self.lock()));
+        self.has_late_lock.set(true);
         self.sharers.fetch_add(1, Ordering::Relaxed);
     }
 
@@ -120,10 +122,18 @@ impl Worker {
             #[inline(always)]
             move |message| self.on_active_message(message),
         );
-        if moved && !self.inner.is_in_upcall() {
-            self.late_lock.take();
+        if moved && self.has_late_lock.get() {
+            self.release_late_lock();
         }
         moved
+    }
+
+    #[cold]
+    fn release_late_lock(&self) {
+        if !self.inner.is_in_upcall() {
+            self.has_late_lock.set(false);
+            self.late_lock.take();
+        }
     }
 
     /// Whether a callback or a handler waits for its turn.
@@ -162,6 +172,7 @@ extern "C" fn ucp_worker_create(
             lock: ReentrantMutex::new(()),
             sharers: AtomicUsize::new((thread_mode == UCS_THREAD_MODE_MULTI).into()),
             late_lock: Cell::new(None),
+            has_late_lock: Cell::new(false),
             is_closing: Cell::new(false),
             knows_devices: context.device_classes().next().is_some(),
             pool: Pool::new(context.area),

@@ -6,11 +6,13 @@ use std::ops::Range;
 use laneway_plugin_api::Class;
 use smallvec::SmallVec;
 
-use super::{Message, Probe, RemoteRegion, Request, Sink, Source, Word, Worker};
+use super::{Buffer, Message, Probe, RemoteRegion, Request, Sink, Source, Word, Worker};
 use crate::endpoint::Operation;
-use crate::memory::Action;
-use crate::request::Tags;
+use crate::memory::{Action, Data};
+use crate::request::{Started, Tags};
+use crate::rndv::Transfers;
 use crate::wire::Kind;
+use crate::worker::Core;
 use crate::{AtomicOp, Counters, EndpointId, Error, Explanation, Result, Selector, am, rma, tag};
 
 /// A worker's way to one peer. It is only a reference: copy it freely, and dropping it closes nothing.
@@ -31,32 +33,32 @@ impl<'w> Endpoint<'w> {
     }
 
     #[inline(always)]
-    fn for_messages(self) -> (EndpointId, bool) {
-        (self.id, false)
-    }
-
-    #[inline(always)]
-    fn for_accesses(self) -> (EndpointId, bool) {
-        (self.id, true)
+    fn access<B: Buffer>(
+        self,
+        buffer: B,
+        is_input: bool,
+        post: impl FnOnce(&mut Transfers, Data) -> Started,
+    ) -> Request<'w, B> {
+        self.worker
+            .start(
+                buffer,
+                is_input,
+                #[inline(always)]
+                move |core, data| post(&mut core.transfers, data),
+            )
+            .on(self.id, true)
     }
 
     /// Sends a tagged message. A large one completes only once it has been received.
     #[inline(always)]
     pub fn send<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start_on(
-            self.for_messages(),
-            buffer,
-            false,
-            #[inline(always)]
-            |core, data| core.transfers.send(self.id, Kind::TAGGED, tag, &[], data),
-        )
+        self.worker.send(self.id, Kind::TAGGED, tag, &[], buffer)
     }
 
     /// Sends a copy of `bytes`: straight to the lane if they are few and it has room, else through a vector.
     #[inline]
     pub fn send_copy(self, tag: u64, bytes: &[u8]) -> Request<'w, Vec<u8>> {
-        let started = self.worker.core().endpoints().send_short(self.id, Kind::TAGGED, tag, 0, bytes);
-        match started {
+        match self.worker.send_frame(self.id, Kind::TAGGED, tag, bytes) {
             Some(started) => Request::new(self.worker, started, bytes.len(), false, Vec::new()),
             None => self.send(tag, bytes.to_vec()),
         }
@@ -64,9 +66,8 @@ impl<'w> Endpoint<'w> {
 
     /// Sends a tagged message that completes only once a receive or a claim has matched it.
     pub fn send_synchronous<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start_on(self.for_messages(), buffer, false, |core, data| {
-            tag::send_synchronous(&mut core.transfers, self.id, tag, data)
-        })
+        let post = |core: &mut Core, data| tag::send_synchronous(&mut core.transfers, self.id, tag, data);
+        self.worker.start(buffer, false, post).on(self.id, false)
     }
 
     /// Receives a tagged message from this peer alone, and fails if the peer dies or closes first.
@@ -89,25 +90,16 @@ impl<'w> Endpoint<'w> {
     /// Sends an active message to the peer's [handler](Worker::set_handler) `id`. The header, at most 1 MiB, is copied.
     #[inline(always)]
     pub fn send_active<B: Source>(self, id: u32, header: &[u8], payload: B) -> Request<'w, B> {
-        self.worker.start_on(
-            self.for_messages(),
-            payload,
-            false,
-            #[inline(always)]
-            |core, data| am::send(&mut core.transfers, self.id, id, header, data),
-        )
+        match am::check_header(header) {
+            Ok(()) => self.worker.send(self.id, Kind::ACTIVE, id.into(), header, payload),
+            Err(error) => self.worker.request(self.worker.requests.refuse(error), 0, false, payload).on(self.id, false),
+        }
     }
 
     /// Appends to the endpoint's byte stream.
     #[inline(always)]
     pub fn write<B: Source>(self, buffer: B) -> Request<'w, B> {
-        self.worker.start_on(
-            self.for_messages(),
-            buffer,
-            false,
-            #[inline(always)]
-            |core, data| core.transfers.send(self.id, Kind::STREAM, 0, &[], data),
-        )
+        self.worker.send(self.id, Kind::STREAM, 0, &[], buffer)
     }
 
     /// Receives what has arrived of the peer's stream, once that is at least a byte.
@@ -144,12 +136,11 @@ impl<'w> Endpoint<'w> {
     /// data is in place, or that the key was revoked.
     #[inline(always)]
     pub fn put<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start_on(
-            self.for_accesses(),
+        self.access(
             buffer,
             false,
             #[inline(always)]
-            |core, data| rma::put(&mut core.transfers, self.id, &region.0, offset, data),
+            |transfers, data| rma::put(transfers, self.id, &region.0, offset, data),
         )
     }
 
@@ -158,66 +149,57 @@ impl<'w> Endpoint<'w> {
     /// Such messages count against the peer's `unexpected_limit`, which 65,536 of them may exceed. Past that, the peer
     /// refuses one that no receive waits for, and the put or the next flush fails.
     pub fn put_notify<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B, tag: u64) -> Request<'w, B> {
-        self.worker.start_on(self.for_accesses(), buffer, false, |core, data| {
-            rma::post(
-                &mut core.transfers,
-                self.id,
-                &region.0,
-                &[(offset, data.length as u64)],
-                Action::Put(data, Some(tag)),
-            )
+        self.access(buffer, false, |transfers, data| {
+            rma::post(transfers, self.id, &region.0, &[(offset, data.length as u64)], Action::Put(data, Some(tag)))
         })
     }
 
     /// Puts a buffer across up to 65,536 ranges of the region, which together are as long as it.
     pub fn put_list<B: Source>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
-        self.worker.start_on(self.for_accesses(), buffer, false, |core, data| match pieces(ranges) {
-            Ok(pieces) => rma::post(&mut core.transfers, self.id, &region.0, &pieces, Action::Put(data, None)),
-            Err(error) => core.requests.refuse(error),
+        self.access(buffer, false, |transfers, data| match pieces(ranges) {
+            Ok(pieces) => rma::post(transfers, self.id, &region.0, &pieces, Action::Put(data, None)),
+            Err(error) => transfers.requests.refuse(error),
         })
     }
 
     /// Fills a buffer from the peer's region.
     #[inline(always)]
     pub fn get<B: Sink>(self, region: &RemoteRegion, offset: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start_on(
-            self.for_accesses(),
+        self.access(
             buffer,
             true,
             #[inline(always)]
-            |core, sink| rma::get(&mut core.transfers, self.id, &region.0, offset, sink),
+            |transfers, sink| rma::get(transfers, self.id, &region.0, offset, sink),
         )
     }
 
     /// Fills a buffer from up to 65,536 ranges of the region, which together are as long as it.
     pub fn get_list<B: Sink>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
-        self.worker.start_on(self.for_accesses(), buffer, true, |core, sink| match pieces(ranges) {
-            Ok(pieces) => rma::post(&mut core.transfers, self.id, &region.0, &pieces, Action::Get(sink)),
-            Err(error) => core.requests.refuse(error),
+        self.access(buffer, true, |transfers, sink| match pieces(ranges) {
+            Ok(pieces) => rma::post(transfers, self.id, &region.0, &pieces, Action::Get(sink)),
+            Err(error) => transfers.requests.refuse(error),
         })
     }
 
     /// Applies an atomic to an aligned word of the region. Like a put, it is known to be done after a flush.
     #[inline(always)]
     pub fn atomic<W: Word>(self, region: &RemoteRegion, offset: u64, operation: AtomicOp<W>) -> Request<'w, ()> {
-        self.worker.start_on(
-            self.for_accesses(),
+        self.access(
             (),
             false,
             #[inline(always)]
-            |core, _| rma::atomic(&mut core.transfers, self.id, &region.0, operation.at(offset), false),
+            |transfers, _| rma::atomic(transfers, self.id, &region.0, operation.at(offset), false),
         )
     }
 
     /// Applies an atomic, and completes with the word's old [value](crate::Completed::value).
     #[inline(always)]
     pub fn fetch_atomic<W: Word>(self, region: &RemoteRegion, offset: u64, operation: AtomicOp<W>) -> Request<'w, ()> {
-        self.worker.start_on(
-            self.for_accesses(),
+        self.access(
             (),
             false,
             #[inline(always)]
-            |core, _| rma::atomic(&mut core.transfers, self.id, &region.0, operation.at(offset), true),
+            |transfers, _| rma::atomic(transfers, self.id, &region.0, operation.at(offset), true),
         )
     }
 
@@ -230,7 +212,7 @@ impl<'w> Endpoint<'w> {
     /// worker. It does not wait for a message to be matched. It reports the first put or atomic that failed
     /// there, and the first failure of any request on it that was dropped or detached.
     pub fn flush(self) -> Request<'w, ()> {
-        self.worker.start_on(self.for_messages(), (), false, |core, _| core.endpoints().flush(self.id))
+        self.worker.start((), false, |core, _| core.endpoints().flush(self.id)).on(self.id, false)
     }
 
     /// Completes once the endpoint has its lanes, and fails if it cannot get them. Nothing needs to wait for this.

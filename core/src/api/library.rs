@@ -11,21 +11,14 @@ impl<'w> Endpoint<'w> {
     /// only ever matched exactly, so libraries that draw theirs at random stay out of each other's way too.
     #[inline]
     pub fn send_library<B: Source>(self, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(
-            buffer,
-            false,
-            #[inline(always)]
-            |core, data| core.transfers.send(self.id, Kind::LIBRARY, tag, &[], data),
-        )
+        self.worker.send(self.id, Kind::LIBRARY, tag, &[], buffer)
     }
 
     /// The same for a message of a group, which its receiver can [retire](Worker::retire_group).
     #[doc(hidden)]
     #[inline]
     pub fn send_in_group<B: Source>(self, group: u64, tag: u64, buffer: B) -> Request<'w, B> {
-        self.worker.start(buffer, false, |core, data| {
-            core.transfers.send(self.id, Kind::LIBRARY, tag, &group.to_le_bytes(), data)
-        })
+        self.worker.send(self.id, Kind::LIBRARY, tag, &group.to_le_bytes(), buffer)
     }
 
     /// Like [`Endpoint::receive`], for what [`Endpoint::send_library`] sent.

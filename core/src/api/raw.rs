@@ -1,13 +1,14 @@
 //! The layer that bindings post through: buffers of no type, and requests in the binding's own memory. It is hidden.
 
 use super::buffer::sealed::Buffer;
-use super::{Outcome, Request, RequestId, Sink, Source, Worker, request};
+use super::{Endpoint, Outcome, Request, RequestId, Sink, Source, Worker, request};
 use crate::device::Work;
 use crate::key::RequestKey;
 use crate::memory::Data;
 pub use crate::request::{Op, RawRequest};
 use crate::request::{Pooled, Stage, Started, Tags, Watcher};
-use crate::{Error, Result, Selector};
+use crate::wire::Kind;
+use crate::{EndpointId, Error, Result, Selector};
 
 /// The description of a buffer of any type, so that a binding needs one copy of each operation.
 #[derive(Clone, Copy)]
@@ -58,7 +59,41 @@ unsafe impl Buffer for Untyped {
 impl Source for Untyped {}
 impl Sink for Untyped {}
 
+/// The kinds of message that can be [tried](Endpoint::try_send), each with its word.
+#[derive(Clone, Copy)]
+pub enum Short {
+    /// With its tag.
+    Tagged(u64),
+    /// With its handler's id, and no header.
+    Active(u32),
+    /// A write to the stream.
+    Stream,
+}
+
+#[doc(hidden)]
+impl<'w> Endpoint<'w> {
+    /// Sends a copy of `bytes`, only if that can go as one frame at once. It has a request only if the plugin holds that.
+    #[inline(always)]
+    pub fn try_send(self, message: Short, bytes: &[u8]) -> Option<Option<Request<'w, ()>>> {
+        let (kind, word) = match message {
+            Short::Tagged(tag) => (Kind::TAGGED, tag),
+            Short::Active(id) => (Kind::ACTIVE, id.into()),
+            Short::Stream => (Kind::STREAM, 0),
+        };
+        Some(match self.worker.send_frame(self.id, kind, word, bytes)? {
+            Started::Done(_) => None,
+            held => Some(Request::new(self.worker, held, 0, false, ())),
+        })
+    }
+}
+
 impl RawRequest {
+    /// Makes it a receive from anyone, into a buffer that waits for no work.
+    #[inline(always)]
+    pub fn receive(self, tags: Selector, sink: Untyped) -> RawRequest {
+        tags.ask(&self, EndpointId::default(), sink.0);
+        self
+    }
     /// How it has ended. An error is given only once.
     #[inline(always)]
     pub fn outcome(&self) -> Outcome<()> {
@@ -80,7 +115,7 @@ impl<B: super::Buffer + Copy> Request<'_, B> {
     /// It must be no tagged receive that still waits for its message. `op` must be new.
     #[inline(always)]
     pub unsafe fn hand_over(self, op: Op) {
-        op.watch();
+        op.watch(false);
         self.worker.requests.hand_over(self.into_slot().1, op);
     }
 
@@ -128,38 +163,26 @@ impl Worker {
         Some((Request::new(self, Started::Pending(slot), 0, is_input, ()), owner))
     }
 
-    /// Like [`Worker::receive`], with `op` as the request. Says whether it has ended, and then calls nothing for it.
+    /// Posts a [receive](RawRequest::receive), and says whether it has ended. If not, it must be [watched](RawRequest::watch).
     ///
     /// # Safety
-    /// `op` must be new, and the buffer must wait for no work.
+    /// `op` must be new, and its buffer [classified](Worker::classify).
     #[inline(always)]
-    pub unsafe fn receive_into(&self, op: Op, tags: Selector, Untyped(sink, _): Untyped) -> bool {
-        if sink.has_unknown_class() {
-            self.receive_into_any(op, tags, sink);
-        } else {
-            let core = &mut *self.core();
-            core.tags.receive(&mut core.transfers, op, Tags::Caller, tags, None, sink);
-        }
-        let is_done = op.is_done();
-        if !is_done {
-            op.watch();
-        }
-        is_done
+    pub unsafe fn post(&self, op: Op) -> bool {
+        self.post_receive(op, Tags::Caller, false);
+        op.is_done()
     }
 
-    #[inline(never)]
-    fn receive_into_any(&self, op: Op, tags: Selector, sink: Data) {
-        let core = &mut *self.core();
+    /// The same buffer, once the memory engines have been asked about it if they must be.
+    pub fn classify(&self, buffer: Untyped) -> Result<Untyped> {
+        let mut core = self.core();
         let (devices, transport) = core.devices();
-        match devices.classify(transport, sink) {
-            Ok((sink, _)) => core.tags.receive(&mut core.transfers, op, Tags::Caller, tags, None, sink),
-            Err(error) => self.requests.fail_receive(op, error),
-        }
+        devices.classify(transport, buffer.0).map(|(data, _)| Untyped(data, buffer.1))
     }
 
     /// Has the `done` function of a request that has ended, or is new, called in its turn.
     pub fn call_in_turn(&self, op: Op) {
-        op.watch();
+        op.watch(false);
         self.requests.queue(op);
     }
 

@@ -120,6 +120,13 @@ impl<'w, B: Buffer> Request<'w, B> {
         if let Stage::Input(slot) | Stage::Output(slot) = self.stage { Some(slot) } else { None }
     }
 
+    /// Has the endpoint's next flush report its failure, should it be dropped.
+    #[inline(always)]
+    pub(super) fn on(self, endpoint: EndpointId, is_access: bool) -> Self {
+        self.slot().inspect(|&slot| self.worker.requests.attribute(slot, endpoint.key, is_access));
+        self
+    }
+
     pub(super) fn is_input(&self) -> bool {
         matches!(self.stage, Stage::Input(_))
     }

@@ -167,7 +167,7 @@ impl Worker {
     ///
     /// A callback that waits runs the next, which may wait in turn. Holding those back could deadlock the first, so the
     /// stack grows instead.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn run_upcalls<'w>(&'w self, mut handler: impl FnMut(Message<'w>)) {
         let nesting = Nesting(&self.is_in_upcall, self.is_in_upcall.replace(true));
         if nesting.1 { self.run_nested(&mut handler) } else { self.run_due(handler) }
@@ -179,10 +179,15 @@ impl Worker {
         stacker::maybe_grow(STACK_FOR_A_CALLBACK, STACK_SEGMENT, || self.run_due(handler));
     }
 
+    #[inline(never)]
+    fn run_commands(&self) {
+        self.commands.run(Some(self));
+    }
+
     #[inline(always)]
     fn run_due<'w>(&'w self, mut handler: impl FnMut(Message<'w>)) {
         if self.commands.has_work() {
-            self.commands.run(Some(self));
+            self.run_commands();
         }
         let mut due = self.requests.upcalls();
         loop {
@@ -196,6 +201,7 @@ impl Worker {
             match self.requests.next_upcall() {
                 Some(Upcall::Done(op)) => self.call_done(op),
                 Some(Upcall::Active(arrival)) => handler(Message::new(self, arrival)),
+                Some(Upcall::Skipped) => {}
                 None => return,
             }
         }

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use slotmap::Key;
 
 use super::{Endpoint, Endpoints};
-use crate::event::Event;
+use crate::collections::entry;
 use crate::key::{EndpointId, EndpointKey};
 use crate::limits::bound;
 use crate::message::{OVERHEAD, Store, cost_of};
@@ -79,6 +79,7 @@ pub(super) struct Budget {
     granted: u64,
     store: Rc<Store>,
     blocked: Vec<EndpointKey>,
+    running_low: Option<EndpointKey>,
     /// A window could not be widened.
     is_short: bool,
     /// The cap only sizes the windows, and holds no sender up.
@@ -87,7 +88,7 @@ pub(super) struct Budget {
 
 impl Budget {
     pub fn new(cap: u64, store: Rc<Store>) -> Budget {
-        Budget { cap, granted: 0, store, blocked: Vec::new(), is_short: false, is_soft: false }
+        Budget { cap, granted: 0, store, blocked: Vec::new(), running_low: None, is_short: false, is_soft: false }
     }
 
     /// The longest eager payload.
@@ -169,18 +170,19 @@ impl Endpoints {
     /// Counts a message that has come, and takes its credit. The header's prefix is the part that is the user's.
     #[inline(always)]
     pub fn admit(&mut self, key: EndpointKey, header: Header, needs_credit: bool) -> Result<EndpointId, Violation> {
-        let endpoint = self.all.get_mut(key).ok_or(Violation("a message came for no endpoint"))?;
+        let endpoint = entry(&mut self.all, key).ok_or(Violation("a message came for no endpoint"))?;
         if header.payload as u64 > self.budget.eager_limit() {
             return Err(Violation("an eager message is longer than the limit"));
         }
-        endpoint.received.count(header.payload);
         if needs_credit {
             let (window, cost) = (&mut endpoint.window, cost_of(header.prefix + header.payload));
             window.left = window.left.checked_sub(cost).ok_or(Violation("a message came without credit"))?;
             if window.left < window.low {
-                self.events.push(Event::CreditIsLow(key));
+                self.budget.running_low = Some(key);
+                self.events.set_due(true);
             }
         }
+        endpoint.received.count(header.payload);
         Ok(endpoint.id)
     }
 
@@ -199,7 +201,15 @@ impl Endpoints {
         self.budget.holds_less_than(reserves * RESERVE)
     }
 
-    pub fn grant(&mut self, key: EndpointKey) {
+    /// Tops up the sender of the last message if it is running low, now that this is held or consumed.
+    #[inline]
+    pub fn grant_if_low(&mut self) {
+        if let Some(key) = self.budget.running_low.take() {
+            self.grant(key);
+        }
+    }
+
+    fn grant(&mut self, key: EndpointKey) {
         if let Some(credit @ 1..) = self.all.get_mut(key).map(|endpoint| self.budget.top_up(&mut endpoint.window, 0)) {
             self.send_grant(key, credit);
         }

@@ -3,10 +3,11 @@
 use laneway_plugin_api::Posted;
 
 use super::{Endpoint, Endpoints, Phase};
+use crate::collections::entry;
 use crate::key::{EndpointId, EndpointKey, LinkKey};
 use crate::memory::Data;
 use crate::message::cost_of;
-use crate::request::{Started, State};
+use crate::request::{Pooled, Started, State};
 use crate::transport::{Owner, Packet};
 use crate::wire::{Control, Header, Kind};
 
@@ -21,30 +22,23 @@ impl Endpoint {
 impl Endpoints {
     /// Sends a message as one frame, if nothing stands in its way. `bytes` are `prefix` bytes of header, then the payload.
     ///
+    /// If the plugin holds it, that must be [awaited](Endpoints::await_frame).
+    ///
     /// It must be the first thing that a call on the worker sends, since only a call's end [opens](Endpoints::update_gate) the way.
     #[inline(always)]
-    pub fn send_short(
-        &mut self,
-        id: EndpointId,
-        kind: Kind,
-        word: u64,
-        prefix: usize,
-        bytes: &[u8],
-    ) -> Option<Started> {
-        let (endpoint, cost) = (self.all.get_mut(id.key)?, cost_of(bytes.len()));
+    pub fn send_frame(&mut self, id: EndpointId, kind: Kind, word: u64, prefix: usize, bytes: &[u8]) -> Posted {
+        let (cost, payload) = (cost_of(bytes.len()), bytes.len() - prefix);
+        let Some(endpoint) = entry(&mut self.all, id.key) else { return Posted::Busy };
         if bytes.len() >= endpoint.short_below || endpoint.id.handle != id.handle || !endpoint.credit.covers(cost) {
-            return None;
+            return Posted::Busy;
         }
-        let payload = bytes.len() - prefix;
         // SAFETY: the worker has its ports alone, and shuts this way when the control lane's link or port ends.
         let posted = unsafe { endpoint.sender.send(Header { kind, prefix, payload, word }.to_head(), bytes, true) };
-        if posted == Posted::Busy {
-            return None;
+        if posted != Posted::Busy {
+            endpoint.credit.spend(cost);
+            endpoint.sent.count(payload);
         }
-        endpoint.credit.spend(cost);
-        endpoint.sent.count(payload);
-        let control = endpoint.control;
-        Some(if posted == Posted::Done { Started::Done(0) } else { self.await_frame(control, payload) })
+        posted
     }
 
     /// The same, for a header and a payload that lie apart.
@@ -59,21 +53,29 @@ impl Endpoints {
     ) -> Option<Started> {
         let below = self.all.get(id.key)?.short_below;
         let payload = data.as_bytes().filter(|payload| header.len() + payload.len() < below)?;
-        let mut joined = std::mem::take(&mut self.joined);
-        joined.clear();
-        joined.extend_from_slice(header);
-        joined.extend_from_slice(payload);
-        let started = self.send_short(id, kind, word, header.len(), &joined);
-        self.joined = joined;
-        started
+        let posted = if header.is_empty() {
+            self.send_frame(id, kind, word, 0, payload)
+        } else {
+            let mut joined = std::mem::take(&mut self.joined);
+            joined.clear();
+            joined.extend_from_slice(header);
+            joined.extend_from_slice(payload);
+            (self.send_frame(id, kind, word, header.len(), &joined), self.joined = joined).0
+        };
+        match posted {
+            Posted::Done => Some(Started::Done(0)),
+            Posted::Pending => Some(Started::Pending(self.await_frame(id.key, payload.len()))),
+            Posted::Busy => None,
+        }
     }
 
     /// The request of a frame that the plugin holds.
     #[inline(never)]
-    fn await_frame(&mut self, link: LinkKey, length: usize) -> Started {
+    pub fn await_frame(&mut self, key: EndpointKey, length: usize) -> Pooled {
+        let link = self.control(key);
         let request = self.requests.start(State::Leaving(link), length);
         self.transport.note_held(link, Owner::Request(request.key()));
-        Started::Pending(request)
+        request
     }
 
     /// Lets short messages go straight to the plugin if nothing has to go before them, and otherwise stops that.

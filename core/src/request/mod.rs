@@ -10,6 +10,7 @@ mod upcalls;
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
 use deadlines::Deadlines;
 pub(crate) use op::Status;
@@ -233,7 +234,11 @@ impl Requests {
     #[inline]
     pub fn complete(&self, op: Op) {
         op.node.stage.set(Stage::Done);
-        self.queue(op);
+        match op.watcher() {
+            Watcher::Nobody => {}
+            Watcher::Failure if !op.has_error() => op.flag.store(0, Ordering::Release),
+            _ => self.queue(op),
+        }
     }
 
     /// Ends a request by its key. Only the first call for each has any effect.

@@ -1,6 +1,7 @@
 //! The one record of a request, which its owner provides: the pool, or a binding's own header.
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicI8;
 
 use crate::Error;
 use crate::collections::{Linked, Next, Ptr};
@@ -19,18 +20,21 @@ pub type Op = Ptr<RawRequest>;
 #[repr(C)]
 pub struct RawRequest {
     pub(super) node: Node,
+    /// The binding's own, for any thread to read. It is cleared in place of a call to `done`, if that was asked for.
+    pub flag: AtomicI8,
     pub(super) done: Cell<Done>,
     /// Its key. One that a binding provides has a key only while the pool holds a state for it.
     pub(super) key: Cell<RequestKey>,
+    pub(super) error: Cell<Option<Box<Error>>>,
     /// A receive's tag. In the end that of its message, or an atomic's old value.
-    pub(crate) word: Cell<u64>,
+    pub word: Cell<u64>,
+    /// How many bytes it has moved.
+    pub length: Cell<usize>,
     pub(crate) mask: Cell<u64>,
     /// Whom a receive names, if its origin is not zero. In the end where its message came from.
     pub(crate) source: Cell<EndpointId>,
     /// A receive's buffer. Any other request has its own here only after waiting for work on a device.
     pub(crate) data: Cell<Data>,
-    pub(crate) length: Cell<usize>,
-    pub(super) error: Cell<Option<Box<Error>>>,
 }
 
 /// What a request reports, whether or not it succeeded.
@@ -42,7 +46,7 @@ pub(crate) struct Status {
 }
 
 impl RawRequest {
-    /// A request that has yet to be posted.
+    /// A request that has yet to be posted, with a flag of one.
     ///
     /// # Safety
     /// It must be sound to call `done` with it, once, within a step of its worker's progress.
@@ -50,6 +54,7 @@ impl RawRequest {
     pub unsafe fn new(done: Done) -> RawRequest {
         RawRequest {
             node: Node { stage: Stage::Done.into(), ..Node::default() },
+            flag: AtomicI8::new(1),
             done: done.into(),
             key: Cell::default(),
             word: Cell::default(),
@@ -86,10 +91,17 @@ impl RawRequest {
         self.node.watcher.get()
     }
 
-    /// Has the `done` function of a binding's own request called once it has ended, or no longer.
+    /// Has a binding's own request call its `done` function once it has ended, or `only_on_failure`.
     #[inline]
-    pub(crate) fn watch(&self) {
-        self.node.watcher.set(Watcher::Callback);
+    pub fn watch(&self, only_on_failure: bool) {
+        self.node.watcher.set(if only_on_failure { Watcher::Failure } else { Watcher::Callback });
+    }
+
+    /// Whether it has failed, and still has its error.
+    #[inline]
+    pub fn has_error(&self) -> bool {
+        // SAFETY: nothing else refers to the cell's contents during the look.
+        unsafe { &*self.error.as_ptr() }.is_some()
     }
 
     pub(crate) fn ignore(&self) {

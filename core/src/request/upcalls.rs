@@ -16,6 +16,7 @@ const RESERVATION: Time = 1000 * MILLISECOND;
 pub(crate) enum Upcall {
     Done(Op),
     Active(Box<Arrival>),
+    Skipped,
 }
 
 #[derive(Default)]
@@ -50,7 +51,7 @@ impl Requests {
     /// Gives a request its place, unless it has one or nobody is to be told of it.
     #[inline]
     pub fn queue(&self, op: Op) {
-        if op.watcher() >= Watcher::Task && !op.node.is_queued.replace(true) {
+        if op.watcher() >= Watcher::Failure && !op.node.is_queued.replace(true) {
             // SAFETY: a request begins with its node.
             self.push_upcall(unsafe { op.cast() });
         }
@@ -65,30 +66,38 @@ impl Requests {
     /// Keeps a place for a request that is about to end, so that nothing which its end has caused is seen first.
     pub fn reserve_upcall(&self, key: RequestKey) {
         if let Some(slot) = self.get(key) {
-            self.queue(if let Outlet::Binding(op) = slot.outlet.get() { op } else { slot.op() });
+            let op = if let Outlet::Binding(op) = slot.outlet.get() { op } else { slot.op() };
+            if op.watcher() >= Watcher::Task {
+                self.queue(op);
+            }
         }
     }
 
     /// The oldest upcall, unless it has to wait.
-    #[inline]
+    #[inline(always)]
     pub fn next_upcall(&self) -> Option<Upcall> {
-        loop {
-            let node = self.upcalls.queue.first()?;
-            match node.stage.get() {
-                Stage::Done if node.watcher.get() >= Watcher::Task => {
-                    // SAFETY: at this stage it is a request's node.
-                    return Some(Upcall::Done(unsafe { self.pop_upcall()?.cast() }));
-                }
-                // SAFETY: at this stage it is an arrival that was leaked from a box.
-                Stage::Message => {
-                    return Some(Upcall::Active(unsafe { Box::from_raw(self.pop_upcall()?.as_ptr().cast()) }));
-                }
-                Stage::Pending | Stage::Posted(_) => return None,
-                Stage::Done => drop(self.pop_upcall()),
-                // SAFETY: only a slot of the pool's is ever free.
-                Stage::Free => self.pool.give(unsafe { self.pop_upcall()?.cast() }),
+        let node = self.upcalls.queue.first()?;
+        // SAFETY: at the first stage it is a request's node, and at the second an arrival that was leaked from a box.
+        unsafe {
+            if node.stage.get() == Stage::Done && node.watcher.get() >= Watcher::Failure {
+                Some(Upcall::Done(self.pop_upcall()?.cast()))
+            } else if node.stage.get() == Stage::Message {
+                Some(Upcall::Active(Box::from_raw(self.pop_upcall()?.as_ptr().cast())))
+            } else {
+                self.skip_upcall(node.stage.get())
             }
         }
+    }
+
+    /// Passes over a request that nobody watches any more.
+    #[cold]
+    fn skip_upcall(&self, stage: Stage) -> Option<Upcall> {
+        let node = matches!(stage, Stage::Done | Stage::Free).then(|| self.pop_upcall()).flatten()?;
+        if stage == Stage::Free {
+            // SAFETY: only a slot of the pool's is ever free.
+            self.pool.give(unsafe { node.cast() });
+        }
+        Some(Upcall::Skipped)
     }
 
     /// The oldest upcall, if it is for a token.

@@ -31,26 +31,14 @@ pub(super) struct Send {
 }
 
 impl Transfers {
-    /// Posts a message of any kind.
-    #[inline(always)]
-    pub fn send(&mut self, id: EndpointId, kind: Kind, word: u64, header: &[u8], data: Data) -> Started {
-        let started = match header {
-            [] => data.as_bytes().and_then(
-                #[inline(always)]
-                |bytes| self.endpoints.send_short(id, kind, word, 0, bytes),
-            ),
-            _ => self.endpoints.send_joined(id, kind, word, header, &data),
-        };
-        match started {
-            Some(started) => started,
-            None => self.send_long(id, (kind, word), header, data.rebuilt()),
-        }
-    }
-
-    /// The same for one that could not go as one frame at once. It need not queue if nothing is before it.
-    #[cold]
+    /// Posts a message of any kind. It need not queue if nothing is before it.
     #[inline(never)]
-    pub fn send_long(&mut self, id: EndpointId, (kind, word): (Kind, u64), header: &[u8], data: Data) -> Started {
+    pub fn send(&mut self, id: EndpointId, kind: Kind, word: u64, header: &[u8], data: Data) -> Started {
+        if kind != Kind::SYNCHRONOUS
+            && let Some(started) = self.endpoints.send_joined(id, kind, word, header, &data)
+        {
+            return started;
+        }
         let message = Message::new(kind, word, header.into(), data);
         let is_clear = self.endpoints.find(id).is_ok_and(|endpoint| endpoint.is_clear()) && !data.has_unknown_class();
         let Some(way) = is_clear.then(|| self.endpoints.choose_way(id.key, &message)).flatten() else {

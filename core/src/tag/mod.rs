@@ -50,7 +50,7 @@ pub(crate) fn send_synchronous(transfers: &mut Transfers, id: EndpointId, tag: u
     let header = request.key().0.to_le_bytes();
     let Some(frame) = transfers.endpoints.send_joined(id, Kind::SYNCHRONOUS, tag, &header, &data) else {
         transfers.requests.collect(request);
-        return transfers.send_long(id, (Kind::SYNCHRONOUS, tag), &header, data);
+        return transfers.send(id, Kind::SYNCHRONOUS, tag, &header, data);
     };
     // The lane has its own copy, so only the match is waited for.
     transfers.requests.disown(frame);
@@ -62,61 +62,61 @@ pub(crate) fn send_synchronous(transfers: &mut Transfers, id: EndpointId, tag: u
 #[inline(always)]
 fn deliver(transfers: &mut Transfers, op: Op, message: Incoming) {
     let Envelope { length, word, source, .. } = message.envelope;
+    op.set_status(Status { length, word, source });
     if message.copy_into(&op.data.get(), 0) {
-        op.set_status(Status { length, word, source });
         transfers.requests.complete(op);
         transfers.acknowledge(&message.envelope);
         message.release(&transfers.store);
     } else {
-        let arrival = message.hold(&transfers.store, 0);
-        transfers.receive(transfers.requests.adopt(op), arrival, op.data.get());
+        deliver_slowly(transfers, op, message.rebuilt());
     }
 }
 
+#[inline(never)]
+fn deliver_slowly(transfers: &mut Transfers, op: Op, message: Incoming) {
+    transfers.receive(transfers.requests.adopt(op), message.hold(&transfers.store, 0), op.data.get());
+}
+
 impl Matcher {
+    /// Posts a receive from anyone, unless a message may be waiting for it. Says whether it did.
     #[inline(always)]
-    pub fn receive(
-        &mut self,
-        transfers: &mut Transfers,
-        op: Op,
-        tags: Tags,
-        selector: Selector,
-        from: Option<EndpointId>,
-        sink: Data,
-    ) {
-        Pattern::of(selector, from).store(op);
-        op.data.set(sink);
-        if (from.is_some() || !self.unexpected[tags as usize].is_empty())
-            && self.end_at_once(transfers, op, tags, from.as_ref())
-        {
-            return;
+    pub fn try_post(&mut self, op: Op, tags: Tags) -> bool {
+        let is_clear = self.unexpected[tags as usize].is_empty();
+        if is_clear {
+            op.set_posted(tags);
+            self.posted[tags as usize].push(op);
+        }
+        is_clear
+    }
+
+    /// Gives a new receive a message that waits for it, or the reason why none will come, or else posts it.
+    #[inline(never)]
+    pub fn receive(&mut self, transfers: &mut Transfers, op: Op, tags: Tags, is_named: bool) {
+        let (pattern, from) = (Pattern::load(op), op.source.get());
+        if let Some(arrival) = self.unexpected[tags as usize].take(&pattern) {
+            return deliver(transfers, op, Incoming::held(arrival));
+        }
+        if is_named {
+            self.has_named = true;
+            if let Some(error) = transfers.endpoints.find(from).map_or_else(Some, |it| it.end_of_input()) {
+                return transfers.requests.fail_receive(op, error);
+            }
         }
         op.set_posted(tags);
         self.posted[tags as usize].push(op);
-    }
-
-    /// Gives a new receive a message that waits for it, or the reason why none will come. Says whether there was either.
-    #[inline(never)]
-    fn end_at_once(&mut self, transfers: &mut Transfers, op: Op, tags: Tags, from: Option<&EndpointId>) -> bool {
-        if let Some(arrival) = self.unexpected[tags as usize].take(&Pattern::load(op)) {
-            deliver(transfers, op, Incoming::held(arrival));
-            return true;
-        }
-        self.has_named |= from.is_some();
-        let error = from.and_then(|&id| transfers.endpoints.find(id).map_or_else(Some, |it| it.end_of_input()));
-        error.map(|error| transfers.requests.fail_receive(op, error)).is_some()
     }
 
     #[inline(always)]
     pub fn on_message(&mut self, transfers: &mut Transfers, tags: Tags, message: Incoming) {
         match self.posted[tags as usize].take(message.envelope.word, message.envelope.source.origin, |_| true) {
             Some(op) => deliver(transfers, op, message),
-            None => self.keep(tags, message.hold(&transfers.store, 0), transfers),
+            None => self.keep(transfers, tags, message.rebuilt()),
         }
     }
 
     #[inline(never)]
-    fn keep(&mut self, tags: Tags, arrival: Box<Arrival>, transfers: &mut Transfers) {
+    fn keep(&mut self, transfers: &mut Transfers, tags: Tags, message: Incoming) {
+        let arrival = message.hold(&transfers.store, 0);
         let is_retired = |group| self.retired_groups.contains(&u64::from_le_bytes(group));
         if tags == Tags::Library && arrival.header().try_into().is_ok_and(is_retired) {
             return transfers.decline(arrival, Some(&Error::Cancelled));

@@ -1,7 +1,8 @@
 //! What a receive asks for.
 
 use crate::key::EndpointId;
-use crate::request::Op;
+use crate::memory::Data;
+use crate::request::{Op, RawRequest};
 
 /// Which tags a receive takes. A plain `u64` converts to the selector for exactly that tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +20,15 @@ impl Selector {
     #[inline]
     pub const fn masked(tag: u64, mask: u64) -> Selector {
         Selector { tag: tag & mask, mask }
+    }
+
+    /// Makes a request a receive of these tags into `sink`. The default id stands for anyone.
+    #[inline(always)]
+    pub(crate) fn ask(self, request: &RawRequest, from: EndpointId, sink: Data) {
+        request.word.set(self.tag);
+        request.mask.set(self.mask);
+        request.source.set(from);
+        request.data.set(sink);
     }
 }
 
@@ -43,13 +53,6 @@ impl Pattern {
     #[inline]
     pub fn of(selector: Selector, from: Option<EndpointId>) -> Pattern {
         Pattern { selector, origin: from.map_or(Pattern::ANYONE, |id| id.origin) }
-    }
-
-    #[inline]
-    pub fn store(self, op: Op) {
-        op.word.set(self.selector.tag);
-        op.mask.set(self.selector.mask);
-        op.source.set(EndpointId { origin: self.origin, ..op.source.get() });
     }
 
     #[inline]

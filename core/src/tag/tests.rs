@@ -60,7 +60,8 @@ fn a_message_takes_the_oldest_receive_that_matches() {
             match draw.rng.u8(..80) {
                 _ if draw.grows(step) => {
                     let (op, pattern) = (requests.take().op(), draw.pattern());
-                    pattern.store(op);
+                    let from = EndpointId { origin: pattern.origin, ..EndpointId::default() };
+                    pattern.selector.ask(&op, from, crate::memory::Data::EMPTY);
                     posted.push(op);
                     model.push((op, pattern));
                 }

@@ -215,6 +215,7 @@ impl Transport {
     pub fn detach(&mut self, key: LinkKey, error: Option<Error>) -> EndpointKey {
         let link = &mut self.links[key];
         (link.is_inbound, link.error) = (false, error);
+        self.ports.set_receiver(link, EndpointKey::null());
         std::mem::take(&mut link.endpoint)
     }
 
@@ -223,6 +224,7 @@ impl Transport {
         self.wake(key);
         let link = self.links.get_mut(key).filter(|link| link.phase < phase)?;
         (link.phase, link.is_inbound) = (phase, false);
+        self.ports.set_receiver(link, EndpointKey::null());
         Some(link)
     }
 

@@ -11,7 +11,9 @@ use super::schedule::Schedule;
 use crate::clock::Time;
 use crate::collections::Grouped;
 use crate::context::{Context, OpenDevice};
-use crate::key::{AccessKey, CallKey, FetchKey, FetchPieceKey, JobKey, LinkKey, SendKey, SendPieceKey, id_of};
+use crate::key::{
+    AccessKey, CallKey, EndpointKey, FetchKey, FetchPieceKey, JobKey, LinkKey, SendKey, SendPieceKey, id_of,
+};
 use crate::memory::{Cache, Registered};
 use crate::planner::DeviceModel;
 
@@ -21,8 +23,8 @@ pub(crate) struct Port {
     pub listens: bool,
     /// The most data to put in one frame.
     pub frame: usize,
-    /// By the plugin's link number.
-    pub links: Vec<LinkKey>,
+    /// By the plugin's link number. Each has its endpoint if it is known to be between two of that one's messages.
+    pub links: Vec<(LinkKey, EndpointKey)>,
     /// Its poll failed, so it is never called on again.
     pub is_broken: bool,
     context: Context,
@@ -120,13 +122,23 @@ impl Ports {
 
     #[inline]
     pub fn link(&self, port: usize, id: LinkId) -> LinkKey {
-        self.all[port].links.get(id as usize).copied().unwrap_or_default()
+        self.all[port].links.get(id as usize).map(|link| link.0).unwrap_or_default()
+    }
+
+    /// The endpoint whose next message is due on a link, if that is known.
+    #[inline(always)]
+    pub fn receiver(&self, port: usize, id: LinkId) -> Option<EndpointKey> {
+        Some(self.all.get(port)?.links.get(id as usize)?.1)
+    }
+
+    pub(super) fn set_receiver(&mut self, link: &super::Link, endpoint: EndpointKey) {
+        self.all[link.port].links[link.id as usize].1 = endpoint;
     }
 
     pub(super) fn set_link(&mut self, port: usize, id: LinkId, key: LinkKey) {
         let links = &mut self.all[port].links;
-        links.resize(links.len().max(id as usize + 1), LinkKey::default());
-        links[id as usize] = key;
+        links.resize(links.len().max(id as usize + 1), Default::default());
+        links[id as usize] = (key, EndpointKey::default());
     }
 
     /// A port's plugin, for a call that leaves nothing to poll for.

@@ -53,20 +53,17 @@ pub(super) struct Landing {
 }
 
 impl Transport {
-    /// The endpoint, header and bytes of a frame that is all of an eager message which costs credit.
-    #[inline(always)]
-    pub fn whole_message(&self, link: LinkKey, frame: &Frame) -> Option<(EndpointKey, Header, Span)> {
-        let link = self.links.get(link).filter(|link| link.is_inbound && matches!(link.inflow, Inflow::Idle))?;
-        let (header, data) = (Header::from_head(frame.head), frame.data);
-        let is_whole = frame.value == 0 && header.prefix + header.payload == data.length;
-        (is_whole && header.kind.is_eager_with_credit()).then_some((
-            link.endpoint,
-            header,
-            Span { address: data.data.cast_mut(), length: data.length },
-        ))
+    /// A frame has been acted on. If that has left a link between two messages, the next need not be [read](Transport::read).
+    pub fn end_frame(&mut self, key: LinkKey) {
+        self.answering = LinkKey::default();
+        if let Some(link) = self.links.get(key) {
+            let is_between = link.is_inbound && matches!(link.inflow, Inflow::Idle);
+            self.ports.set_receiver(link, if is_between { link.endpoint } else { EndpointKey::default() });
+        }
     }
 
-    /// Takes any frame, and returns its packet if that has just got its prefix. Any payload must then be [landed](Transport::land).
+    /// Takes any frame, and returns its packet if that has just got its prefix. Any payload must then be
+    /// [landed](Transport::land). What is sent on the link until the [frame's end](Transport::end_frame) answers its peer.
     ///
     /// # Safety
     /// The frame's data must be readable. It is only ever copied, since a peer may be changing it.
@@ -75,6 +72,7 @@ impl Transport {
         let data = Span { address: frame.data.data.cast_mut(), length: frame.data.length };
         let Some(link) = self.links.get_mut(key).filter(|link| link.is_open()) else { return Ok(None) };
         let is_idle = matches!(link.inflow, Inflow::Idle);
+        self.answering = key;
         if is_idle == (header.kind == Kind::MORE) || (unplaced > 0 && !is_idle) {
             return Err(Violation("a frame is out of place"));
         }

@@ -39,10 +39,10 @@ pub(super) struct Schedule {
 }
 
 impl Ports {
-    /// One of the ports that every step polls.
+    /// The ports that every step polls.
     #[inline(always)]
-    pub fn hot(&self, at: usize) -> Option<(usize, Poller)> {
-        self.schedule.hot.get(at).copied()
+    pub fn hot(&self) -> &[(usize, Poller)] {
+        &self.schedule.hot
     }
 
     /// A port's plugin, to post to. The port is then polled every time, until it has been quiet for a while.

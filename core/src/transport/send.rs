@@ -148,11 +148,6 @@ impl Link {
 }
 
 impl Transport {
-    /// What is queued on this link from now on answers its peer, which must read that.
-    pub fn set_answering(&mut self, key: LinkKey) {
-        self.answering = key;
-    }
-
     /// Drops an owner's packet if it is among a link's newest and none of it has left, and says whether it did.
     pub fn unqueue(&mut self, key: LinkKey, owner: Owner) -> bool {
         const NEWEST: usize = 64;

@@ -91,15 +91,10 @@ impl Kind {
         (Kind::TAGGED.0..=Kind::LIBRARY.0).contains(&self.base().0) || self == Kind::SYNCHRONOUS
     }
 
-    #[inline]
-    pub fn is_eager_with_credit(self) -> bool {
-        matches!(self, Kind::TAGGED | Kind::ACTIVE | Kind::STREAM | Kind::LIBRARY | Kind::SYNCHRONOUS)
-    }
-
     /// Whether the receiver may have to hold such a message until its user asks, so that it costs credit.
     #[inline]
     pub fn needs_credit(self) -> bool {
-        self.base().is_eager_with_credit()
+        matches!(self.base(), Kind::TAGGED | Kind::ACTIVE | Kind::STREAM | Kind::LIBRARY | Kind::SYNCHRONOUS)
     }
 }
 

@@ -41,6 +41,24 @@ pub(super) unsafe extern "C" fn poll<P: Port>(
     capacity: u32,
     thorough: u32,
 ) -> Status {
+    // SAFETY: the host keeps the ABI.
+    unsafe {
+        if thorough == 0 && guard(|| Ok(opened::<P>(port).is_idle().into())) == 1 {
+            return 0;
+        }
+        poll_fully::<P>(port, first, stride, capacity, thorough)
+    }
+}
+
+/// Apart, so that an idle poll saves no registers.
+#[inline(never)]
+unsafe extern "C" fn poll_fully<P: Port>(
+    port: Handle,
+    first: *mut Event,
+    stride: usize,
+    capacity: u32,
+    thorough: u32,
+) -> Status {
     // SAFETY: the host keeps the ABI, so the events are writable and the last poll's are no longer in use.
     guard(|| unsafe {
         let Opened { port, kept } = &mut *port.cast::<Opened<P>>();

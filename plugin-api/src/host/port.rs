@@ -3,9 +3,9 @@
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{ptr, slice};
 
 use super::{Domain, call};
 use crate::abi::{self, Array, Bytes, Event, Handle, SocketAddress, Status, Table};
@@ -41,7 +41,7 @@ impl Port {
         // SAFETY: the two have one layout, and a poll writes only whole events. The port is open, or else polls nothing.
         let polled =
             unsafe { self.poller().poll(&mut *(ptr::from_mut(events) as *mut [MaybeUninit<Event>]), thorough) };
-        polled.map(<[Event]>::len).map_err(|status| self.poll_error(status))
+        usize::try_from(polled).ok().filter(|&count| count <= events.len()).ok_or_else(|| self.poll_error(polled))
     }
 
     /// What polls it with the fewest loads. See [`Poller`].
@@ -354,17 +354,15 @@ extern "C" fn always_idle(_: Handle, _: *mut Event, _: usize, _: u32, _: u32) ->
 }
 
 impl Poller {
-    /// Like [`Port::poll`], into an array that costs nothing to make. A failure is for [`Port::poll_error`].
+    /// Like [`Port::poll`], into an array that costs nothing to make. An answer that is no count is for [`Port::poll_error`].
     ///
     /// # Safety
     /// The port must still be open, and in no other call.
     #[inline(always)]
-    pub unsafe fn poll(self, room: &mut [MaybeUninit<Event>], thorough: bool) -> std::result::Result<&[Event], Status> {
-        let (first, capacity) = (room.as_mut_ptr().cast(), room.len() as u32);
-        // SAFETY: the caller vouches for the port, the array is as described, and the plugin fills as many as it answers.
+    pub unsafe fn poll(self, room: &mut [MaybeUninit<Event>], thorough: bool) -> Status {
+        // SAFETY: the caller vouches for the port, and the array is as described.
         unsafe {
-            let count = (self.poll)(self.port, first, size_of::<Event>(), capacity, thorough.into());
-            if count as u32 <= capacity { Ok(slice::from_raw_parts(first, count as usize)) } else { Err(count) }
+            (self.poll)(self.port, room.as_mut_ptr().cast(), size_of::<Event>(), room.len() as u32, thorough.into())
         }
     }
 }

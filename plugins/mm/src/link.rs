@@ -132,6 +132,12 @@ impl Link {
         result
     }
 
+    /// Whether [`Link::glance`] has anything to do.
+    #[inline(always)]
+    pub fn may_be_due(&self) -> bool {
+        self.eventful || self.reader.is_due(&self.baton)
+    }
+
     /// Reports a lone answer, which is the usual case, and says whether [`Link::poll`] may have more to do.
     #[inline(always)]
     pub fn glance(&mut self, id: LinkId, events: &mut Events<'_>) -> bool {

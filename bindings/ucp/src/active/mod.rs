@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 
 pub use delivery::{Active, Callback, Handler};
 
-use laneway::raw::Untyped;
+use laneway::raw::{Short, Untyped};
 
 use crate::abi::*;
 use crate::call::{Call, Data};
@@ -62,9 +62,31 @@ pub extern "C" fn ucp_am_send_nbx(
     count: usize,
     params: Masked<Params>,
 ) -> StatusPointer {
+    let bare = endpoint.filter(|_| header_length == 0 && id >> ID_BITS == 0);
+    let sent = bare.and_then(
+        #[inline(always)]
+        |it| it.send_short(Short::Active(word_of(id, params)), memory, count, params),
+    );
+    sent.unwrap_or_else(|| send(endpoint, id, header, header_length, memory, count, params))
+}
+
+#[inline(always)]
+fn word_of(id: u32, params: Masked<Params>) -> u32 {
+    id | (params.flags().get().unwrap_or(0) & SENT_FLAGS) << ID_BITS
+}
+
+#[inline(never)]
+extern "C" fn send(
+    endpoint: Option<&Endpoint>,
+    id: u32,
+    header: *const u8,
+    header_length: usize,
+    memory: Memory,
+    count: usize,
+    params: Masked<Params>,
+) -> StatusPointer {
     answer(|| {
-        let endpoint = given(endpoint, "endpoint")?;
-        let word = check_id(id)? | (params.flags().get().unwrap_or(0) & SENT_FLAGS) << ID_BITS;
+        let (endpoint, word) = (given(endpoint, "endpoint")?, word_of(check_id(id)?, params));
         let header = match header_length {
             0 => &[],
             _ if header.is_null() || header_length > isize::MAX as usize => return Err(invalid("a header is missing")),

@@ -6,9 +6,9 @@ mod completion;
 mod pool;
 
 use std::cell::Cell;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of, transmute};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicI8, Ordering};
+use std::sync::atomic::Ordering;
 
 pub use completion::{Completion, Finish, Kind, wants_request};
 use laneway::raw::{Op, RawRequest};
@@ -31,9 +31,8 @@ enum Owner {
 
 #[repr(C)]
 struct Header {
+    /// Its flag is the status. Other threads read that, and then its word and its length, with no lock.
     op: RawRequest,
-    /// Other threads read this, and then `info`, with no lock.
-    status: AtomicI8,
     kind: Kind,
     owner: Cell<Owner>,
     /// Whether `finish` is set.
@@ -41,8 +40,6 @@ struct Header {
     worker: &'static Worker,
     callback: Cell<Opaque>,
     user_data: Opaque,
-    /// Set as it ends.
-    info: Cell<MaybeUninit<TagInfo>>,
     /// A fetching atomic's reply buffer, or the next request in the pool.
     link: Cell<MaybeUninit<Opaque>>,
     finish: Cell<MaybeUninit<Finish>>,
@@ -52,12 +49,25 @@ struct Header {
 unsafe fn done(op: Op, _: *const ()) {
     // SAFETY: the core's request is the start of a header, which the client's area follows.
     let request = Request(unsafe { NonNull::new_unchecked(op.as_ptr().cast::<Header>().add(1).cast()) });
-    let worker = request.header().worker;
-    if !worker.is_closing.get() {
-        worker.handle_due();
-        request.complete(request.completion());
+    let Header { op, kind, owner, has_finish, worker, callback, user_data, .. } = request.header();
+    let is_usual = *kind == Kind::Tagged && owner.get() != Owner::Nobody && !has_finish.get() && !op.has_error();
+    if !is_usual || worker.is_closing.get() || worker.active.waiting.is_busy() || callback.get().is_null() {
+        return request.end();
+    }
+    op.flag.store(UCS_OK, Ordering::Release);
+    // SAFETY: a tagged receive has such a callback. The word and the length lie side by side, as its information does.
+    unsafe {
+        transmute::<Opaque, TagCallback>(callback.get())(
+            request.handle().0,
+            UCS_OK,
+            op.word.as_ptr().cast(),
+            *user_data,
+        )
     }
 }
+
+const _: () =
+    assert!(UCS_OK == 0 && UCS_INPROGRESS == 1 && offset_of!(RawRequest, length) == offset_of!(RawRequest, word) + 8);
 
 /// A client's handle to a request whose header has been filled.
 #[repr(transparent)]
@@ -73,7 +83,13 @@ impl Request {
 
     /// Takes the request that the client has brought, or else one from the pool.
     #[inline(always)]
-    pub fn begin(worker: &'static Worker, params: Masked<Params>, kind: Kind, finish: Finish) -> Request {
+    pub fn begin(
+        worker: &'static Worker,
+        params: Masked<Params>,
+        kind: Kind,
+        finish: Finish,
+        fill: impl FnOnce(RawRequest) -> RawRequest,
+    ) -> Request {
         let (request, owner) = match params.request().get().and_then(|area| NonNull::new(area.cast())) {
             Some(area) => (Request(area), Owner::Stack),
             None => (worker.pool.take(), Owner::Client),
@@ -82,15 +98,13 @@ impl Request {
         let fetches = matches!(kind, Kind::Fetched32 | Kind::Fetched64);
         let header = Header {
             // SAFETY: the request stays in place until it has ended, and `done` takes a header's.
-            op: unsafe { RawRequest::new(done) },
-            status: AtomicI8::new(UCS_INPROGRESS),
+            op: fill(unsafe { RawRequest::new(done) }),
             has_finish: finish.is_some().into(),
             kind,
             owner: Cell::new(owner),
             worker,
             callback: Cell::new(or_null(params.cb())),
             user_data: or_null(params.user_data()),
-            info: MaybeUninit::uninit().into(),
             link: if fetches { MaybeUninit::new(or_null(params.reply_buffer())) } else { MaybeUninit::uninit() }.into(),
             finish: if finish.is_some() { MaybeUninit::new(finish) } else { MaybeUninit::uninit() }.into(),
         };
@@ -127,6 +141,22 @@ impl Request {
         unsafe { Op::new(NonNull::new_unchecked(self.header_address().cast())) }
     }
 
+    /// Answers for a tagged receive that goes on. With nothing to do but set its status, the core does that by itself.
+    #[inline(always)]
+    pub fn watch(self) -> StatusPointer {
+        self.op().watch(self.header().callback.get().is_null() && !self.header().has_finish.get());
+        self.handle()
+    }
+
+    #[inline(never)]
+    fn end(self) {
+        let worker = self.header().worker;
+        if !worker.is_closing.get() {
+            worker.handle_due();
+            self.complete(self.completion());
+        }
+    }
+
     /// How the core has ended it, after its last step.
     #[inline(always)]
     fn completion(self) -> Completion {
@@ -144,7 +174,7 @@ impl Request {
 
     /// Answers for a tagged receive that has ended within its call.
     #[inline(never)]
-    pub fn end_in_call(self, params: Masked<Params>) -> StatusPointer {
+    pub extern "C" fn end_in_call(self, params: Masked<Params>) -> StatusPointer {
         let &Header { worker, ref owner, .. } = self.header();
         if !Kind::Tagged.may_end_in_call(worker, params) {
             worker.inner.call_in_turn(self.op());
@@ -165,14 +195,16 @@ impl Request {
 
     #[inline(always)]
     pub fn status(self) -> Status {
-        self.header().status.load(Ordering::Acquire)
+        self.header().op.flag.load(Ordering::Acquire)
     }
 
     /// Writes the completion down, and calls nobody.
     #[inline(always)]
     pub fn record(self, completion: Completion) {
-        self.header().info.set(MaybeUninit::new(completion.info()));
-        self.header().status.store(completion.status, Ordering::Release);
+        let op = &self.header().op;
+        op.word.set(completion.word);
+        op.length.set(completion.length);
+        op.flag.store(completion.status, Ordering::Release);
     }
 
     /// Ends it. From the moment that it is recorded, the client may reuse it.
@@ -186,7 +218,6 @@ impl Request {
         }
         self.record(completion);
         if !callback.is_null() {
-            use std::mem::transmute;
             // SAFETY: the operation decides the callback's type. An older callback ignores the last argument.
             unsafe {
                 match kind {
@@ -222,13 +253,14 @@ impl Request {
     }
 
     #[inline(never)]
-    fn let_go_slowly(self, keeps_callback: bool) {
+    extern "C" fn let_go_slowly(self, keeps_callback: bool) {
         let header = self.header();
         let _entered = header.worker.enter();
         match header.owner.get() {
-            Owner::Client if header.status.load(Ordering::Relaxed) != UCS_INPROGRESS => header.worker.pool.give(self),
+            Owner::Client if self.status() != UCS_INPROGRESS => header.worker.pool.give(self),
             Owner::Client => {
                 header.owner.set(Owner::Nobody);
+                header.op.watch(false);
                 header.callback.update(|callback| if keeps_callback { callback } else { ptr::null_mut() });
                 if header.callback.get().is_null() {
                     header.worker.inner.leave_unobserved(header.worker.inner.id_of(self.op()));
@@ -242,8 +274,7 @@ impl Request {
     pub fn test(self, mut tell: impl FnMut(TagInfo)) -> Status {
         let status = self.status();
         if status != UCS_INPROGRESS {
-            // SAFETY: it is set before the status.
-            tell(unsafe { self.header().info.get().assume_init() });
+            tell(TagInfo { sender_tag: self.header().op.word.get(), length: self.header().op.length.get() });
         }
         status
     }

@@ -12,6 +12,7 @@ use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use laneway_plugin_api::Posted;
 use rustix::process::{Pid, getpid};
 
 use super::buffer::sealed::Buffer;
@@ -19,9 +20,11 @@ use super::handle::Commands;
 use super::handlers::Handlers;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
 use crate::collections::List;
+use crate::key::EndpointKey;
 use crate::memory::Data;
 use crate::message::Store;
-use crate::request::{Requests, Slot, Started, State, Tags};
+use crate::request::{Op, Pooled, Requests, Slot, Started, State, Tags};
+use crate::wire::Kind;
 use crate::worker::Core;
 use crate::{Address, Context, EndpointId, Error, Result, Selector};
 
@@ -121,14 +124,16 @@ impl Worker {
         is_input: bool,
         post: impl FnOnce(&mut Core, Data) -> Started,
     ) -> Request<'_, B> {
-        let is_ours = self.scope_of(&buffer).is_ok();
+        let Some(data) = self.plain(&mut buffer) else { return self.start_any(buffer, is_input, post) };
+        let started = post(&mut self.core(), data);
+        self.request(started, data.length, is_input, buffer)
+    }
+
+    /// A buffer's description, if that needs no more than a look.
+    #[inline(always)]
+    fn plain(&self, buffer: &mut impl Buffer) -> Option<Data> {
         let is_host = |data: &Data| data.flat().is_some_and(|address| self.is_host(address));
-        let (started, length, buffer) =
-            match buffer.flat().or_else(|| buffer.flat_if_host().filter(is_host)).filter(|_| is_ours) {
-                Some(data) => (post(&mut self.core(), data), data.length, buffer),
-                None => self.start_any(buffer, post),
-            };
-        self.request(started, length, is_input, buffer)
+        buffer.flat().or_else(|| buffer.flat_if_host().filter(is_host)).filter(|_| self.scope_of(buffer).is_ok())
     }
 
     /// Whether a quick look shows this to be host memory.
@@ -166,33 +171,28 @@ impl Worker {
         self.request(Started::Done(0), 0, false, ())
     }
 
-    /// Starts an operation that sends to a peer or accesses its memory. Its failure is never lost, even if it is dropped.
+    /// The same for a buffer of any shape and class.
     #[inline(always)]
-    pub(super) fn start_on<B: Buffer>(
+    fn start_any<B: Buffer>(
         &self,
-        (endpoint, is_access): (EndpointId, bool),
         buffer: B,
         is_input: bool,
         post: impl FnOnce(&mut Core, Data) -> Started,
     ) -> Request<'_, B> {
-        let request = self.start(buffer, is_input, post);
-        if let Some(slot) = request.slot() {
-            self.requests.attribute(slot, endpoint.key, is_access);
+        #[cold]
+        #[inline(never)]
+        fn start<B: Buffer>(
+            worker: &Worker,
+            mut buffer: B,
+            post: impl FnOnce(&mut Core, Data) -> Started,
+        ) -> (Started, usize, B) {
+            match worker.scope_of(&buffer).and_then(|_| buffer.describe_after()) {
+                Ok((data, work)) => (worker.core().post_on(data, work, post), data.length, buffer),
+                Err(error) => (worker.requests.refuse(error), 0, buffer),
+            }
         }
-        request
-    }
-
-    #[inline(never)]
-    fn start_any<B: Buffer>(
-        &self,
-        mut buffer: B,
-        post: impl FnOnce(&mut Core, Data) -> Started,
-    ) -> (Started, usize, B) {
-        let described = self.scope_of(&buffer).and_then(|_| buffer.describe_after());
-        match described {
-            Ok((data, work)) => (self.core().post_on(data, work, post), data.length, buffer),
-            Err(error) => (self.requests.refuse(error), 0, buffer),
-        }
+        let (started, length, buffer) = start(self, buffer, post);
+        self.request(started, length, is_input, buffer)
     }
 
     /// The scope that lent a buffer, which must be one of this worker's.
@@ -247,18 +247,71 @@ impl Worker {
         tags: Tags,
         selector: Selector,
         from: Option<EndpointId>,
-        buffer: B,
+        mut buffer: B,
     ) -> Request<'_, B> {
-        self.start(
-            buffer,
-            true,
-            #[inline(always)]
-            |core, sink| {
-                let request = core.requests.take();
-                core.tags.receive(&mut core.transfers, request.op(), tags, selector, from, sink);
-                Started::Pending(request)
-            },
-        )
+        let post = |core: &mut Core, sink| {
+            let request = core.requests.take();
+            selector.ask(&request, from.unwrap_or_default(), sink);
+            core.tags.receive(&mut core.transfers, request.op(), tags, from.is_some());
+            Started::Pending(request)
+        };
+        let Some(sink) = self.plain(&mut buffer) else { return self.start_any(buffer, true, post) };
+        let request = self.requests.take();
+        selector.ask(&request, from.unwrap_or_default(), sink);
+        self.post_receive(request.op(), tags, from.is_some());
+        self.request(Started::Pending(request), 0, true, buffer)
+    }
+
+    #[inline(always)]
+    pub(super) fn post_receive(&self, op: Op, tags: Tags, is_named: bool) {
+        #[inline(never)]
+        fn post(worker: &Worker, op: Op, tags: Tags, is_named: bool) {
+            let core = &mut *worker.core();
+            core.tags.receive(&mut core.transfers, op, tags, is_named);
+        }
+        if is_named || !self.core.borrow_mut().tags.try_post(op, tags) {
+            post(self, op, tags, is_named);
+        }
+    }
+
+    /// Sends a message with no header as one frame, if nothing stands in its way. That leaves a call nothing to do.
+    #[inline(always)]
+    pub(super) fn send_frame(&self, id: EndpointId, kind: Kind, word: u64, bytes: &[u8]) -> Option<Started> {
+        let posted = self.core.borrow_mut().endpoints().send_frame(id, kind, word, 0, bytes);
+        match posted {
+            Posted::Done => Some(Started::Done(0)),
+            Posted::Pending => Some(Started::Pending(self.await_frame(id.key, bytes.len()))),
+            Posted::Busy => None,
+        }
+    }
+
+    #[inline(never)]
+    fn await_frame(&self, endpoint: EndpointKey, length: usize) -> Pooled {
+        let request = self.core().endpoints().await_frame(endpoint, length);
+        self.requests.attribute(request, endpoint, false);
+        request
+    }
+
+    /// Sends a message of any kind.
+    #[inline(always)]
+    pub(super) fn send<B: Buffer>(
+        &self,
+        id: EndpointId,
+        kind: Kind,
+        word: u64,
+        header: &[u8],
+        mut buffer: B,
+    ) -> Request<'_, B> {
+        if header.is_empty()
+            && let Some(data) = self.plain(&mut buffer)
+            && let Some(started) = data.as_bytes().and_then(
+                #[inline(always)]
+                |bytes| self.send_frame(id, kind, word, bytes),
+            )
+        {
+            return self.request(started, data.length, false, buffer);
+        }
+        self.start_any(buffer, false, move |core, data| core.transfers.send(id, kind, word, header, data)).on(id, false)
     }
 
     /// Looks at the message that a receive would match now, if one has arrived.
@@ -308,16 +361,17 @@ impl Worker {
     /// The same for a runtime that dispatches by itself: every active message goes to `handler`, whatever its id.
     #[inline(always)]
     pub fn progress_with<'w>(&'w self, handler: impl FnMut(Message<'w>)) -> bool {
-        let moved = self.core.borrow_mut().progress();
-        self.wake_driver();
-        if moved {
-            self.was_busy.set(true);
+        let step = self.core.borrow_mut().step();
+        // Arming makes the next step a slow one.
+        if let Some(moved) = step {
+            self.wake_driver();
+            self.was_busy.set(self.was_busy.get() | moved);
         }
         if self.requests.upcalls() > 0 || self.commands.has_work() {
             self.run_upcalls(handler);
             return true;
         }
-        moved | self.tokens.first().is_some()
+        step == Some(true) || self.tokens.first().is_some()
     }
 }
 

@@ -28,6 +28,7 @@ const IDLE_AMONG_MANY: Duration = Duration::from_millis(1);
 pub struct Links {
     all: Slab<Link>,
     watched: Vec<LinkId>,
+    first_due: usize,
     /// Links that were reported down. Their last frames are on loan until the next poll.
     finished: Vec<LinkId>,
     pub bell: Bell,
@@ -43,6 +44,7 @@ impl Links {
         Ok(Links {
             all: Slab::new(),
             watched: Vec::new(),
+            first_due: 0,
             finished: Vec::new(),
             bell,
             bell_file,
@@ -117,11 +119,23 @@ impl Links {
         }
     }
 
+    /// Whether no watched link has anything to do. If one has, the next poll starts there.
+    #[inline(always)]
+    pub fn are_idle(&mut self) -> bool {
+        // SAFETY: a link is watched only while it exists.
+        let first = self.watched.iter().position(|&id| unsafe { self.all.get_unchecked(id as usize) }.may_be_due());
+        first.inspect(|&first| self.first_due = first).is_none()
+    }
+
     #[inline(always)]
     pub fn poll(&mut self, events: &mut Events<'_>) {
-        let needs_more = |&id: &LinkId| self.all.get_mut(id as usize).is_some_and(|link| link.glance(id, events));
-        if let Some(first) = self.watched.iter().position(needs_more) {
-            self.poll_from(first, events);
+        let mut turn = std::mem::take(&mut self.first_due);
+        while let Some(&id) = self.watched.get(turn) {
+            // SAFETY: as above.
+            if unsafe { self.all.get_unchecked_mut(id as usize) }.glance(id, events) {
+                return self.poll_from(turn, events);
+            }
+            turn += 1;
         }
     }
 

@@ -163,6 +163,11 @@ impl Port for MemoryPort {
         }
     }
 
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        !self.links.need_care() && self.links.are_idle()
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.epoll.as_fd())
     }
