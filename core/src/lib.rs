@@ -66,6 +66,11 @@ type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 #[cfg(feature = "simulation")]
 type Map<K, V> = std::collections::HashMap<K, V, simulation::RandomState>;
 
+/// Marks the branch that calls it as rare.
+#[cold]
+#[inline(always)]
+fn cold() {}
+
 /// A random number that a peer cannot guess, and that is never zero.
 fn secret() -> Result<u64> {
     #[cfg(feature = "simulation")]

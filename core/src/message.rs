@@ -1,9 +1,10 @@
 //! A message at its receiver: while its frame is readable, and once it is held.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 
 use laneway_plugin_api::Span;
 
+use crate::collections::{Linked, List, Next, Ptr};
 use crate::key::EndpointId;
 use crate::memory::{Data, copy};
 use crate::node::Node;
@@ -155,21 +156,30 @@ pub(crate) struct Arrival {
     header: u32,
 }
 
-// SAFETY: its node is in use only while its worker's queue owns it.
+// SAFETY: its node is in use only while its worker's queue or store owns it.
 unsafe impl Send for Arrival {}
 // SAFETY: as above.
 unsafe impl Sync for Arrival {}
 
+impl Linked for Arrival {
+    #[inline]
+    fn next(&self) -> &Next {
+        &self.node.next
+    }
+}
+
 impl Arrival {
     #[inline]
     pub fn header(&self) -> &[u8] {
-        &self.bytes[..self.header as usize]
+        // SAFETY: the bytes begin with the whole header.
+        unsafe { self.bytes.get_unchecked(..self.header as usize) }
     }
 
     /// The payload, unless it waits at the sender.
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
-        (!self.envelope.is_rendezvous()).then(|| &self.bytes[self.header as usize..])
+        // SAFETY: as above.
+        (!self.envelope.is_rendezvous()).then(|| unsafe { self.bytes.get_unchecked(self.header as usize..) })
     }
 
     #[inline(always)]
@@ -201,16 +211,25 @@ impl Arrival {
 pub(crate) struct Store {
     held: Cell<u64>,
     /// By the power of two at or below their room, so that a reused one is less than twice too large.
-    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
-    idle: RefCell<[Vec<Box<Arrival>>; 64]>,
+    idle: [List<Arrival>; 64],
     idle_cost: Cell<u64>,
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        // SAFETY: the lists own boxes.
+        self.idle
+            .iter()
+            .flat_map(|list| std::iter::from_fn(|| list.pop()))
+            .for_each(|it| drop(unsafe { it.into_box() }));
+    }
 }
 
 impl Store {
     const LEAST_ROOM: usize = 24;
 
     pub fn new() -> Store {
-        Store { held: Cell::new(0), idle: std::array::from_fn(|_| Vec::new()).into(), idle_cost: Cell::new(0) }
+        Store { held: Cell::new(0), idle: std::array::from_fn(|_| List::default()), idle_cost: Cell::new(0) }
     }
 
     pub fn held(&self) -> u64 {
@@ -235,29 +254,32 @@ impl Store {
     }
 
     /// An empty arrival, whose envelope and header are still to be set.
-    #[inline]
+    #[inline(always)]
     fn take(&self, room: usize) -> Box<Arrival> {
         let room = room.max(Store::LEAST_ROOM);
-        let idle = self.idle.borrow_mut()[room.ilog2() as usize].pop();
-        idle.inspect(|idle| self.idle_cost.set(self.idle_cost.get() - cost_of(idle.bytes.capacity())))
-            .filter(|idle| idle.bytes.capacity() >= room)
-            .unwrap_or_else(|| Store::allocate(room))
+        // SAFETY: the lists own boxes.
+        let idle = self.idle[room.ilog2() as usize].pop().map(|idle| unsafe { idle.into_box() });
+        match idle.inspect(|idle| self.idle_cost.set(self.idle_cost.get() - cost_of(idle.bytes.capacity()))) {
+            Some(idle) if idle.bytes.capacity() >= room => idle,
+            too_small => Store::allocate(room, too_small),
+        }
     }
 
+    #[cold]
     #[inline(never)]
-    fn allocate(room: usize) -> Box<Arrival> {
+    fn allocate(room: usize, _replaced: Option<Box<Arrival>>) -> Box<Arrival> {
         let (envelope, bytes) = (Envelope::eager(EndpointId::default(), Kind::TAGGED, 0, 0), Vec::with_capacity(room));
         Box::new(Arrival { node: Node::default(), envelope, bytes, charge: 0, header: 0 })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give(&self, mut arrival: Box<Arrival>) {
         self.uncharge(&mut arrival);
         let idle_cost = self.idle_cost.get() + cost_of(arrival.bytes.capacity());
         if idle_cost <= MOST_IDLE {
             self.idle_cost.set(idle_cost);
             arrival.bytes.clear();
-            self.idle.borrow_mut()[(arrival.bytes.capacity() | 1).ilog2() as usize].push(arrival);
+            self.idle[(arrival.bytes.capacity() | 1).ilog2() as usize].push_front(Ptr::from_box(arrival));
         }
     }
 

@@ -1,6 +1,7 @@
 //! The head of whatever can wait in the queue of upcalls: a request, or an active message.
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicI8;
 
 use crate::collections::{Linked, Next};
 
@@ -45,6 +46,8 @@ pub(crate) struct Node {
     pub stage: Cell<Stage>,
     pub watcher: Cell<Watcher>,
     pub is_queued: Cell<bool>,
+    /// See [`RawRequest::flag`](crate::request::RawRequest::flag).
+    pub flag: AtomicI8,
 }
 
 impl Linked for Node {

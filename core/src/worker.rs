@@ -23,7 +23,7 @@ use crate::tag::Matcher;
 use crate::transport::{Owner, Ports, Purpose, Received, Round, Target, Transport};
 use crate::wire::{self, Control, Header, Kind, Rts, Violation};
 use crate::wireup::{Wireup, Wiring};
-use crate::{Context, Error, Result, am, rma};
+use crate::{Context, Error, Result, am, cold, rma};
 
 /// The most events that one poll of a port reports.
 const BATCH: usize = 32;
@@ -105,10 +105,11 @@ impl Core {
     }
 
     /// The rest of a step in which a hot port has answered with `count`.
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn busy_step(&mut self, port: usize, batch: &Batch, count: i32) -> bool {
         // SAFETY: the caller vouches for the batch.
         unsafe { self.on_polled(port, batch, count) };
+        self.ports().keep_hot(port);
         if self.ports().hot().len() > 1 {
             self.poll_after(port);
         }
@@ -256,7 +257,8 @@ impl Core {
         #[inline(never)]
         unsafe fn on_polled(core: &mut Core, port: usize, batch: &Batch, count: i32) {
             // SAFETY: the caller vouches for the batch.
-            unsafe { core.on_polled(port, batch, count) }
+            unsafe { core.on_polled(port, batch, count) };
+            core.ports().used(port);
         }
         let mut batch = [const { MaybeUninit::uninit() }; BATCH];
         // SAFETY: the worker has its ports alone, and one that is shut has no poller but an idle one.
@@ -276,15 +278,21 @@ impl Core {
         for event in events {
             // SAFETY: the poll has filled it, and its data stays readable until the port's next poll.
             unsafe {
-                if !self.take_whole::<{ Kind::TAGGED.0 }>(port, event.assume_init_ref()) {
-                    self.on_port_event(port, event.assume_init_ref());
+                let event = event.assume_init_ref();
+                let is_taken = match Header::from_head(event.head).kind {
+                    Kind::TAGGED => self.take_whole::<{ Kind::TAGGED.0 }>(port, event),
+                    Kind::ACTIVE => self.take_whole::<{ Kind::ACTIVE.0 }>(port, event),
+                    _ => false,
+                };
+                if !is_taken {
+                    self.on_port_event(port, event);
                 }
             }
             if self.events.is_due() {
+                cold();
                 self.dispatch_events();
             }
         }
-        self.ports().used(port);
         self.finish_call();
     }
 
@@ -297,13 +305,15 @@ impl Core {
     #[inline(always)]
     unsafe fn take_whole<const KIND: u8>(&mut self, port: usize, event: &PortEvent) -> bool {
         let (kind, length) = (Kind(KIND), event.data.length);
-        let prefix = if matches!(kind, Kind::TAGGED | Kind::STREAM) {
-            0
+        let mut header = Header::from_head(event.head);
+        let is_whole = if matches!(kind, Kind::TAGGED | Kind::STREAM) {
+            header = Header { kind, prefix: 0, payload: length, ..header };
+            event.head.0 == header.to_head().0
         } else {
-            Header::from_head(event.head).prefix.min(length)
+            std::mem::replace(&mut header.kind, kind) == kind && header.prefix + header.payload == length
         };
-        let header = Header { kind, prefix, payload: length - prefix, word: event.head.1 };
-        if event.head != header.to_head() || event.kind != PortEvent::FRAME || event.value != 0 {
+        let prefix = header.prefix;
+        if !is_whole || event.kind != PortEvent::FRAME || event.value != 0 {
             return false;
         }
         let Some(key) = self.ports().receiver(port, event.link) else { return false };
@@ -321,7 +331,7 @@ impl Core {
     /// Takes the credit of an eager message.
     ///
     /// # Safety
-    /// Both spans must be readable while the result lives. The payload must be whole, or empty.
+    /// The endpoint must exist. Both spans must be readable while the result lives, and the payload whole or empty.
     #[inline(always)]
     unsafe fn admit(
         &mut self,
@@ -333,7 +343,8 @@ impl Core {
         if header.kind == Kind::SYNCHRONOUS && std::mem::take(&mut prefix.length) != size_of::<u64>() {
             return Err(Violation("a synchronous message has no id"));
         }
-        let source = self.endpoints().admit(key, header, header.kind.needs_credit())?;
+        // SAFETY: the caller vouches for the endpoint.
+        let source = *unsafe { self.endpoints().admit(key, header, header.kind.needs_credit()) }?;
         let mut envelope = Envelope::eager(source, header.kind, header.word, header.payload);
         if header.kind == Kind::SYNCHRONOUS {
             // SAFETY: the prefix is readable, and as long as an id.
@@ -388,7 +399,6 @@ impl Core {
         // SAFETY: the caller vouches for the data.
         let is_taken = unsafe {
             match Header::from_head(event.head).kind {
-                Kind::ACTIVE => self.take_whole::<{ Kind::ACTIVE.0 }>(port, event),
                 Kind::STREAM => self.take_whole::<{ Kind::STREAM.0 }>(port, event),
                 Kind::LIBRARY => self.take_whole::<{ Kind::LIBRARY.0 }>(port, event),
                 Kind::SYNCHRONOUS => self.take_whole::<{ Kind::SYNCHRONOUS.0 }>(port, event),
@@ -436,7 +446,8 @@ impl Core {
 
     fn on_packet(&mut self, link: LinkKey, packet: &Received) -> Result<(), Violation> {
         let (it, Received { header, prefix, .. }) = (&self.transfers.endpoints.transport[link], packet);
-        let (key, is_ready, is_inbound) = (it.endpoint, it.is_ready(), it.is_inbound);
+        let (key, is_ready) = (it.endpoint, it.is_ready());
+        let is_inbound = it.is_inbound && self.transfers.endpoints.get(key).is_some();
         let has_rts = header.kind.has(Kind::RTS);
         match header.kind {
             kind if kind.is_message() && is_inbound && !has_rts => return self.on_eager(link, key, packet),
@@ -448,8 +459,9 @@ impl Core {
             _ if header.payload > 0 => return Err(Violation("a payload is out of place")),
             kind if kind.is_message() && is_inbound => {
                 let (rts, own) = Rts::read(prefix)?;
-                let source =
-                    self.endpoints().admit(key, Header { prefix: own.len(), ..*header }, kind.needs_credit())?;
+                let charged = Header { prefix: own.len(), ..*header };
+                // SAFETY: an inbound link's endpoint exists.
+                let source = *unsafe { self.endpoints().admit(key, charged, kind.needs_credit()) }?;
                 self.transfers.on_rts(key, kind.base(), &rts)?;
                 let envelope = Envelope {
                     source,

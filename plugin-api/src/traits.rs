@@ -55,6 +55,13 @@ pub trait Domain: Sized + Send + Sync + 'static {
         None
     }
 
+    /// A range round `address` that is host memory until the process ends, if one is known. It is asked before
+    /// [`Domain::query`], and the host then need not ask about that range again.
+    #[inline(always)]
+    fn host_range(&self, address: u64) -> Option<Span> {
+        None
+    }
+
     /// Allocates `length` bytes, aligned to a page: of a staging class, or zeroed host memory that peers can
     /// [map](Domain::map). Touching the memory never faults for lack of space.
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {
@@ -101,11 +108,11 @@ pub trait Port: Send + 'static {
     /// one. A busy worker asks for one every 0.1 to 10 ms, and always after sleeping.
     fn poll(&mut self, events: &mut Events<'_>, thorough: bool);
 
-    /// Whether a poll that is not thorough would do nothing, so that it can be left out.
+    /// The usual case of a poll that is not thorough. If it reports nothing and answers false, [`Port::poll`] follows.
     ///
-    /// It makes an idle poll cheaper if it is a few loads and calls nothing.
+    /// It is worth having only if it is inlined and calls nothing, so that it saves no registers.
     #[inline(always)]
-    fn is_idle(&mut self) -> bool {
+    fn try_poll(&mut self, _events: &mut Events<'_>) -> bool {
         false
     }
 
@@ -178,6 +185,14 @@ pub trait Transport: Port {
             _ => return Ok(Posted::Busy),
         }
         self.commit(link, head, data.len(), may_hold)
+    }
+
+    /// The usual case of [`Transport::send`], which follows if this answers false. True means that the frame has left.
+    ///
+    /// Like [`Port::try_poll`], it is worth having only if it is inlined and short.
+    #[inline(always)]
+    fn try_send(&mut self, link: LinkId, head: Head, data: &[u8]) -> bool {
+        false
     }
 
     /// Lends room for one frame's data until the next call, or answers `None` for busy.

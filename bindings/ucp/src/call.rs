@@ -135,18 +135,22 @@ impl Call {
         fn hold(worker: &'static Worker, params: Masked<Params>, sent: Started<()>) -> StatusPointer {
             Call::new(worker, params, Kind::Plain).conclude(sent)
         }
-        let length = self.plain_length(data).filter(|_| self.params.mask() & IMMEDIATE_FLAGS == 0)?;
+        let (address, length) = self.plain(data, true).filter(|_| self.params.mask() & IMMEDIATE_FLAGS == 0)?;
         // SAFETY: the client's memory is valid during the call.
-        let held = endpoint.try_send(message, unsafe { std::slice::from_raw_parts(data.memory.0, length) })?;
+        let held = endpoint.try_send(message, unsafe { std::slice::from_raw_parts(address, length) })?;
         Some(held.map_or(StatusPointer::of(UCS_OK), |sent| hold(self.worker, self.params, sent)))
     }
 
     /// Posts a tagged receive into one run of host memory, if that needs no lock.
+    ///
+    /// Unless it `may_call` other functions first, it needs no frame on the stack, and gives up more often.
     #[inline(always)]
-    pub fn receive_plain(self, data: Data, tags: Selector) -> Option<StatusPointer> {
-        let length = self.plain_length(data).filter(|_| !self.is_forced() && !self.worker.wakeup.is_armed())?;
+    pub fn receive_plain(self, data: Data, tags: Selector, may_call: bool) -> Option<StatusPointer> {
+        let is_ready = || may_call || Request::is_at_hand(self.worker, self.params);
+        let (address, length) =
+            self.plain(data, may_call).filter(|_| !self.is_forced() && !self.worker.wakeup.is_armed() && is_ready())?;
         // SAFETY: the client leaves an operation's memory alone until that has ended.
-        Some(self.post_receive(unsafe { Untyped::host(data.memory.0, length) }, None, tags))
+        Some(self.post_receive(unsafe { Untyped::host(address, length) }, None, tags))
     }
 
     /// The same for data of any type.
@@ -162,15 +166,26 @@ impl Call {
     fn post_receive(self, buffer: Untyped, finish: Finish, tags: Selector) -> StatusPointer {
         let request = Request::begin(self.worker, self.params, Kind::Tagged, finish, |op| op.receive(tags, buffer));
         // SAFETY: the request is new, and its buffer classified.
-        if unsafe { self.worker.inner.post(request.op()) } { request.end_in_call(self.params) } else { request.watch() }
+        unsafe {
+            if self.worker.inner.post_at_once(request.op()) { request.handle() } else { request.post(self.params) }
+        }
     }
 
-    /// The length of a buffer that is one run of host memory, on a worker that needs no lock.
+    /// The address and length of a buffer that is one run of host memory, on a worker that needs no lock.
     #[inline(always)]
-    fn plain_length(self, data: Data) -> Option<usize> {
+    fn plain(self, data: Data, may_ask: bool) -> Option<(*const u8, usize)> {
         let length = self.flat_length(data).filter(|&length| length <= isize::MAX as usize)?;
-        let is_plain = !data.memory.0.is_null() && !self.worker.is_shared();
-        (is_plain && (!self.may_be_on_device() || self.worker.inner.is_host(data.memory.0))).then_some(length)
+        let (address, inner) = (data.memory.0.cast_const(), &self.worker.inner);
+        if self.worker.is_shared() {
+            None
+        } else if inner.is_known_host(address) {
+            Some((address, length))
+        } else if may_ask && length == 0 {
+            Some((std::ptr::dangling(), 0))
+        } else {
+            (may_ask && !address.is_null() && (!self.may_be_on_device() || inner.is_host(address)))
+                .then_some((address, length))
+        }
     }
 
     /// Gives `go_on` a call's buffer. One run of host memory on a worker that needs no lock stays in registers.
@@ -191,9 +206,9 @@ impl Call {
             })
         }
         let Data { memory, count, is_sink } = data;
-        match self.plain_length(data) {
+        match self.plain(data, true) {
             // SAFETY: the client leaves an operation's memory alone until that has ended.
-            Some(length) => go_on(self, unsafe { Untyped::host(memory.0, length) }, None),
+            Some((address, length)) => go_on(self, unsafe { Untyped::host(address, length) }, None),
             None => aside((self.worker, self.params), (self.kind, self.length), (memory, count), is_sink, go_on),
         }
     }

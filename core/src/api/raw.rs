@@ -163,13 +163,28 @@ impl Worker {
         Some((Request::new(self, Started::Pending(slot), 0, is_input, ()), owner))
     }
 
-    /// Posts a [receive](RawRequest::receive), and says whether it has ended. If not, it must be [watched](RawRequest::watch).
+    /// Posts a [receive](RawRequest::receive) that is [watched](RawRequest::watch), if that needs no search.
     ///
     /// # Safety
     /// `op` must be new, and its buffer [classified](Worker::classify).
     #[inline(always)]
+    pub unsafe fn post_at_once(&self, op: Op) -> bool {
+        self.try_post(op, Tags::Caller)
+    }
+
+    /// Posts it in any case, and says whether it has ended. It is then no longer watched.
+    ///
+    /// # Safety
+    /// As for [`Worker::post_at_once`].
+    #[inline(always)]
     pub unsafe fn post(&self, op: Op) -> bool {
-        self.post_receive(op, Tags::Caller, false);
+        let (only_on_failure, core) = (op.watcher() == Watcher::Failure, &mut *self.core());
+        op.ignore();
+        core.tags.receive(&mut core.transfers, op, Tags::Caller, false);
+        core.finish_call();
+        if !op.is_done() {
+            op.watch(only_on_failure);
+        }
         op.is_done()
     }
 

@@ -167,7 +167,7 @@ impl Worker {
     ///
     /// A callback that waits runs the next, which may wait in turn. Holding those back could deadlock the first, so the
     /// stack grows instead.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn run_upcalls<'w>(&'w self, mut handler: impl FnMut(Message<'w>)) {
         let nesting = Nesting(&self.is_in_upcall, self.is_in_upcall.replace(true));
         if nesting.1 { self.run_nested(&mut handler) } else { self.run_due(handler) }

@@ -15,6 +15,20 @@ impl<T> Ptr<T> {
         Ptr(pointer)
     }
 
+    /// It stays valid until it is made [a box](Ptr::into_box) again.
+    #[inline]
+    pub(crate) fn from_box(value: Box<T>) -> Ptr<T> {
+        Ptr(NonNull::from(Box::leak(value)))
+    }
+
+    /// # Safety
+    /// It must have come [from a box](Ptr::from_box), and no copy of it may be used again.
+    #[inline]
+    pub(crate) unsafe fn into_box(self) -> Box<T> {
+        // SAFETY: the caller vouches for it.
+        unsafe { Box::from_raw(self.as_ptr()) }
+    }
+
     /// # Safety
     /// A `U` must begin at the same address, and last as long.
     #[inline]
@@ -65,12 +79,12 @@ pub(crate) trait Linked {
 pub(crate) struct List<T> {
     first: Cell<Option<Ptr<T>>>,
     /// Of no meaning while the list is empty.
-    last: Cell<Option<Ptr<T>>>,
+    last: Cell<Ptr<T>>,
 }
 
 impl<T> Default for List<T> {
     fn default() -> List<T> {
-        List { first: Cell::new(None), last: Cell::new(None) }
+        List { first: Cell::new(None), last: Cell::new(Ptr(NonNull::dangling())) }
     }
 }
 
@@ -91,11 +105,8 @@ impl<T: Linked> List<T> {
     #[inline]
     pub fn push(&self, item: Ptr<T>) {
         link(item, None);
-        match self.first.get().and(self.last.get()) {
-            Some(last) => link(last, Some(item)),
-            None => self.first.set(Some(item)),
-        }
-        self.last.set(Some(item));
+        let last = self.last.replace(item);
+        if self.first.get().is_some() { link(last, Some(item)) } else { self.first.set(Some(item)) }
     }
 
     /// For a list that is used as a stack, and so never [pushed](List::push) to.
@@ -126,7 +137,7 @@ impl<T: Linked> List<T> {
             if wanted(item) {
                 suits(item).then(|| link(before, after(item))).ok_or(false)?;
                 if after(item).is_none() {
-                    self.last.set(Some(before));
+                    self.last.set(before);
                 }
                 return Ok(item);
             }

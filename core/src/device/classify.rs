@@ -5,11 +5,11 @@ use std::cell::Cell;
 use laneway_plugin_api::Span;
 
 use super::Devices;
-use crate::Result;
 use crate::key::RequestKey;
 use crate::memory::Data;
 use crate::request::Started;
 use crate::transport::Transport;
+use crate::{Context, Result};
 
 /// The last buffer of a device's that was posted. Until its request ends, its allocation cannot have been freed, so
 /// the memory engines need not be asked about the rest of that.
@@ -20,13 +20,58 @@ pub(super) struct LastPosted {
     allocation: Span,
 }
 
-impl Devices {
-    /// Whether no memory engine claims an address. After a device's buffer it says no, and leaves the asking to
-    /// [`Devices::classify`], which may not need to.
+/// Ranges that every memory engine has said are host memory for good. They hold no null address.
+pub(crate) struct HostRanges {
+    /// The first address and the length of each.
+    ranges: [Cell<(usize, usize)>; 3],
+    context: Context,
+}
+
+impl HostRanges {
+    pub fn new(context: Context) -> HostRanges {
+        let all = if context.0.engines.is_empty() { usize::MAX } else { 0 };
+        HostRanges { ranges: [(1, all), (0, 0), (0, 0)].map(Cell::new), context }
+    }
+
+    /// Whether the range that was found last holds an address.
     #[inline(always)]
-    pub fn is_host(&self, address: *const u8) -> bool {
-        !self.last_was_on_device
-            && self.context.0.engines.iter().all(|engine| engine.query(address.addr() as u64, false).is_none())
+    pub fn latest_holds(&self, address: *const u8) -> bool {
+        holds(self.ranges[0].get(), address)
+    }
+
+    #[inline(always)]
+    pub fn any_holds(&self, address: *const u8) -> bool {
+        self.ranges.iter().any(|range| holds(range.get(), address))
+    }
+
+    /// Whether no memory engine claims an address.
+    #[inline(always)]
+    pub fn ask(&self, address: *const u8) -> bool {
+        let (mut start, mut end) = (1, usize::MAX);
+        for engine in &self.context.0.engines {
+            let Some(Span { address: first, length }) = engine.rule_out(address.addr() as u64) else { return false };
+            (start, end) = (start.max(first.addr()), end.min(first.addr().saturating_add(length)));
+        }
+        if start < end {
+            // A heap that has grown takes its own place.
+            let place = self.ranges.iter().position(|range| range.get().0 == start).unwrap_or(2);
+            (0..place).rev().for_each(|at| self.ranges[at + 1].set(self.ranges[at].get()));
+            self.ranges[0].set((start, end - start));
+        }
+        true
+    }
+}
+
+#[inline(always)]
+fn holds((start, length): (usize, usize), address: *const u8) -> bool {
+    address.addr().wrapping_sub(start) < length
+}
+
+impl Devices {
+    /// Whether the last buffer that was classified was a device's. [`Devices::classify`] may then not need to ask.
+    #[inline(always)]
+    pub fn last_was_on_device(&self) -> bool {
+        self.last_was_on_device
     }
 
     /// A buffer with its class, and its allocation if it is contiguous and on a device.

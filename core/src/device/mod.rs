@@ -5,6 +5,7 @@ mod classify;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+pub(crate) use classify::HostRanges;
 use classify::LastPosted;
 use laneway_plugin_api::{self as plugin, Capability, Class, Operation, Piece, Reduction};
 use slotmap::{Key, SlotMap};

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use slotmap::Key;
 
 use super::{Endpoint, Endpoints};
-use crate::collections::entry;
+use crate::cold;
 use crate::key::{EndpointId, EndpointKey};
 use crate::limits::bound;
 use crate::message::{OVERHEAD, Store, cost_of};
@@ -168,22 +168,31 @@ impl Endpoint {
 
 impl Endpoints {
     /// Counts a message that has come, and takes its credit. The header's prefix is the part that is the user's.
+    ///
+    /// # Safety
+    /// The endpoint must exist, as one does while a link is its inbound one.
     #[inline(always)]
-    pub fn admit(&mut self, key: EndpointKey, header: Header, needs_credit: bool) -> Result<EndpointId, Violation> {
-        let endpoint = entry(&mut self.all, key).ok_or(Violation("a message came for no endpoint"))?;
-        if header.payload as u64 > self.budget.eager_limit() {
+    pub unsafe fn admit(
+        &mut self,
+        key: EndpointKey,
+        header: Header,
+        needs_credit: bool,
+    ) -> Result<&EndpointId, Violation> {
+        // SAFETY: the caller vouches for it.
+        let endpoint = unsafe { self.all.get_unchecked_mut(key) };
+        if !needs_credit && header.payload as u64 > self.budget.eager_limit() {
             return Err(Violation("an eager message is longer than the limit"));
-        }
-        if needs_credit {
+        } else if needs_credit {
             let (window, cost) = (&mut endpoint.window, cost_of(header.prefix + header.payload));
             window.left = window.left.checked_sub(cost).ok_or(Violation("a message came without credit"))?;
             if window.left < window.low {
-                self.budget.running_low = Some(key);
+                cold();
+                self.budget.running_low = Some(endpoint.id.key);
                 self.events.set_due(true);
             }
         }
         endpoint.received.count(header.payload);
-        Ok(endpoint.id)
+        Ok(&endpoint.id)
     }
 
     /// Has the worker hold whatever it is sent, and warn once that passes the cap.

@@ -234,10 +234,10 @@ impl Requests {
     #[inline]
     pub fn complete(&self, op: Op) {
         op.node.stage.set(Stage::Done);
-        match op.watcher() {
-            Watcher::Nobody => {}
-            Watcher::Failure if !op.has_error() => op.flag.store(0, Ordering::Release),
-            _ => self.queue(op),
+        if op.watcher() == Watcher::Failure && !op.has_error() {
+            op.flag().store(0, Ordering::Release);
+        } else {
+            self.queue(op);
         }
     }
 

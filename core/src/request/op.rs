@@ -20,8 +20,6 @@ pub type Op = Ptr<RawRequest>;
 #[repr(C)]
 pub struct RawRequest {
     pub(super) node: Node,
-    /// The binding's own, for any thread to read. It is cleared in place of a call to `done`, if that was asked for.
-    pub flag: AtomicI8,
     pub(super) done: Cell<Done>,
     /// Its key. One that a binding provides has a key only while the pool holds a state for it.
     pub(super) key: Cell<RequestKey>,
@@ -53,8 +51,7 @@ impl RawRequest {
     #[inline]
     pub unsafe fn new(done: Done) -> RawRequest {
         RawRequest {
-            node: Node { stage: Stage::Done.into(), ..Node::default() },
-            flag: AtomicI8::new(1),
+            node: Node { stage: Stage::Done.into(), flag: 1.into(), ..Node::default() },
             done: done.into(),
             key: Cell::default(),
             word: Cell::default(),
@@ -64,6 +61,12 @@ impl RawRequest {
             length: Cell::default(),
             error: Cell::default(),
         }
+    }
+
+    /// The binding's own, for any thread to read. It is cleared in place of a call to `done`, if that was asked for.
+    #[inline]
+    pub fn flag(&self) -> &AtomicI8 {
+        &self.node.flag
     }
 
     #[inline]
@@ -104,6 +107,7 @@ impl RawRequest {
         unsafe { &*self.error.as_ptr() }.is_some()
     }
 
+    #[inline]
     pub(crate) fn ignore(&self) {
         self.node.watcher.set(Watcher::Nobody);
     }

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
-use std::ptr::{self, NonNull};
+use std::ptr;
 
 use super::deadlines::Deadline;
 use super::{Done, Op, RawRequest, Stage, State, Watcher};
@@ -147,8 +147,7 @@ impl Pool {
         let (request, storage) = (unsafe { RawRequest::new(|_, _| ()) }, MaybeUninit::uninit().into());
         request.key.set(RequestKey(self.first_version + self.len() as u64 + 1));
         let slot = Slot { request, scope, sender, is_unobserved, state, flush, interceptor, outlet, deadline, storage };
-        // SAFETY: it is freed only with the pool, which outlives every module and every request of its worker.
-        let slot = unsafe { Ptr::new(NonNull::from(Box::leak(Box::new(slot)))) };
+        let slot = Ptr::from_box(Box::new(slot));
         self.slots.borrow_mut().push(slot);
         slot
     }
@@ -180,7 +179,7 @@ impl Drop for Pool {
         for slot in self.slots.take() {
             slot.drop_watcher();
             // SAFETY: it came from a box, and the worker that could use it is gone.
-            drop(unsafe { Box::from_raw(slot.as_ptr()) });
+            drop(unsafe { slot.into_box() });
         }
     }
 }

@@ -1,7 +1,6 @@
 //! What waits for user code: ended requests and active messages, in one queue, in the order of their causes.
 
 use std::cell::Cell;
-use std::ptr::NonNull;
 
 use super::pool::Outlet;
 use super::{Node, Op, Pooled, Requests, Stage, Watcher};
@@ -60,7 +59,7 @@ impl Requests {
     #[inline]
     pub fn queue_active(&self, arrival: Box<Arrival>) {
         // SAFETY: an arrival begins with its node, and the queue owns it until it is taken out.
-        self.push_upcall(unsafe { Ptr::new(NonNull::from(Box::leak(arrival)).cast()) });
+        self.push_upcall(unsafe { Ptr::from_box(arrival).cast() });
     }
 
     /// Keeps a place for a request that is about to end, so that nothing which its end has caused is seen first.
@@ -82,7 +81,7 @@ impl Requests {
             if node.stage.get() == Stage::Done && node.watcher.get() >= Watcher::Failure {
                 Some(Upcall::Done(self.pop_upcall()?.cast()))
             } else if node.stage.get() == Stage::Message {
-                Some(Upcall::Active(Box::from_raw(self.pop_upcall()?.as_ptr().cast())))
+                Some(Upcall::Active(self.pop_upcall()?.cast::<Arrival>().into_box()))
             } else {
                 self.skip_upcall(node.stage.get())
             }

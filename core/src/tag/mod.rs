@@ -72,6 +72,7 @@ fn deliver(transfers: &mut Transfers, op: Op, message: Incoming) {
     }
 }
 
+#[cold]
 #[inline(never)]
 fn deliver_slowly(transfers: &mut Transfers, op: Op, message: Incoming) {
     transfers.receive(transfers.requests.adopt(op), message.hold(&transfers.store, 0), op.data.get());
@@ -80,7 +81,7 @@ fn deliver_slowly(transfers: &mut Transfers, op: Op, message: Incoming) {
 impl Matcher {
     /// Posts a receive from anyone, unless a message may be waiting for it. Says whether it did.
     #[inline(always)]
-    pub fn try_post(&mut self, op: Op, tags: Tags) -> bool {
+    pub fn try_post(&self, op: Op, tags: Tags) -> bool {
         let is_clear = self.unexpected[tags as usize].is_empty();
         if is_clear {
             op.set_posted(tags);
@@ -108,14 +109,18 @@ impl Matcher {
 
     #[inline(always)]
     pub fn on_message(&mut self, transfers: &mut Transfers, tags: Tags, message: Incoming) {
-        match self.posted[tags as usize].take(message.envelope.word, message.envelope.source.origin, |_| true) {
-            Some(op) => deliver(transfers, op, message),
-            None => self.keep(transfers, tags, message.rebuilt()),
+        match self.posted[tags as usize].take_near(message.envelope.word, message.envelope.source.origin, |_| true) {
+            Ok(op) => deliver(transfers, op, message),
+            Err(is_unsure) => self.search_or_keep(transfers, tags, message.rebuilt(), is_unsure),
         }
     }
 
     #[inline(never)]
-    fn keep(&mut self, transfers: &mut Transfers, tags: Tags, message: Incoming) {
+    fn search_or_keep(&mut self, transfers: &mut Transfers, tags: Tags, message: Incoming, searches: bool) {
+        let Envelope { word, source, .. } = message.envelope;
+        if searches && let Some(op) = self.posted[tags as usize].take_far(word, source.origin, |_| true) {
+            return deliver(transfers, op, message);
+        }
         let arrival = message.hold(&transfers.store, 0);
         let is_retired = |group| self.retired_groups.contains(&u64::from_le_bytes(group));
         if tags == Tags::Library && arrival.header().try_into().is_ok_and(is_retired) {
@@ -132,7 +137,7 @@ impl Matcher {
         message: &Envelope,
     ) -> Option<(RequestKey, Data, usize)> {
         let suits = |op: Op| op.data.get().can_take(message.length);
-        let op = self.posted[tags as usize].take(message.word, message.source.origin, suits)?;
+        let op = self.posted[tags as usize].take_far(message.word, message.source.origin, suits)?;
         let request = transfers.requests.adopt(op);
         transfers.requests.get(request)?.set_message(message, message.length);
         Some((request, op.data.get(), 0))

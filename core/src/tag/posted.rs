@@ -30,24 +30,22 @@ pub(super) struct Posted {
 
 impl Posted {
     #[inline]
-    pub fn push(&mut self, op: Op) {
+    pub fn push(&self, op: Op) {
         self.recent.push(op);
     }
 
-    /// Takes the oldest receive that matches, if it `suits`.
+    /// Takes the oldest receive that matches, if it `suits` and a short search finds it. The error says whether a long one might.
     #[inline(always)]
-    pub fn take(&mut self, tag: u64, origin: u64, suits: impl Fn(Op) -> bool) -> Option<Op> {
-        if self.forms.is_empty() {
-            match self.recent.take(NEAR, |op| Pattern::load(op).matches(tag, origin), &suits) {
-                Err(true) => {}
-                found => return found.ok(),
-            }
+    pub fn take_near(&mut self, tag: u64, origin: u64, suits: impl Fn(Op) -> bool) -> Result<Op, bool> {
+        if !self.forms.is_empty() {
+            return Err(true);
         }
-        self.take_indexed(tag, origin, suits)
+        self.recent.take(NEAR, |op| Pattern::load(op).matches(tag, origin), suits)
     }
 
+    /// The same, wherever it is.
     #[inline(never)]
-    fn take_indexed(&mut self, tag: u64, origin: u64, suits: impl Fn(Op) -> bool) -> Option<Op> {
+    pub fn take_far(&mut self, tag: u64, origin: u64, suits: impl Fn(Op) -> bool) -> Option<Op> {
         let mut found = self.look_up(tag, origin);
         if found.is_none() {
             match self.recent.take(NEAR, |op| Pattern::load(op).matches(tag, origin), &suits) {

@@ -74,7 +74,10 @@ fn a_message_takes_the_oldest_receive_that_matches() {
                 choice => {
                     let (message, suits) = (draw.message(), choice > 20);
                     let oldest = take_first(&mut model, |(_, pattern)| suits && takes(pattern, message));
-                    assert!(posted.take(message.0, message.1, |_| suits) == oldest.map(|(op, _)| op), "seed {seed}");
+                    assert!(
+                        posted.take_far(message.0, message.1, |_| suits) == oldest.map(|(op, _)| op),
+                        "seed {seed}"
+                    );
                 }
             }
         }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use laneway_plugin_api::abi::MAX_ADDRESS;
 use laneway_plugin_api::{Class, Code, DeviceFlags, LinkId, Operation, Posted, Result, Span, Token, host};
 
+use slotmap::Key;
+
 use super::Sleeper;
 use super::schedule::Schedule;
 use crate::clock::Time;
@@ -128,7 +130,7 @@ impl Ports {
     /// The endpoint whose next message is due on a link, if that is known.
     #[inline(always)]
     pub fn receiver(&self, port: usize, id: LinkId) -> Option<EndpointKey> {
-        Some(self.all.get(port)?.links.get(id as usize)?.1)
+        Some(self.all.get(port)?.links.get(id as usize)?.1).filter(|key| !key.is_null())
     }
 
     pub(super) fn set_receiver(&mut self, link: &super::Link, endpoint: EndpointKey) {

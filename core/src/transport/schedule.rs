@@ -54,6 +54,12 @@ impl Ports {
         &mut self.all[index].plugin
     }
 
+    /// The same for a port that is hot, and has reported something.
+    #[inline(always)]
+    pub fn keep_hot(&mut self, index: usize) {
+        self.all[index].is_used = true;
+    }
+
     #[cold]
     fn warm(&mut self, index: usize) {
         let port = &mut self.all[index];

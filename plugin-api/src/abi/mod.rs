@@ -31,6 +31,8 @@ pub const DONE: Status = 0;
 pub const PENDING: Status = 1;
 /// Nothing was done for lack of room. Try again after a poll.
 pub const BUSY: Status = 2;
+/// A query's answer for an address in a [range of host memory](crate::Domain::host_range). Since version 1.1.
+pub const HOST_RANGE: Status = 3;
 
 /// The frame size that every link carries once it has room.
 pub const MIN_FRAME: usize = 256;

@@ -65,7 +65,8 @@ pub struct Table {
     >,
     /// Ends a domain, after all its ports.
     pub close_domain: Option<unsafe extern "C" fn(domain: Handle)>,
-    /// [`Domain::query`](crate::Domain::query); answers "unsupported" for memory that is not the engine's.
+    /// [`Domain::query`](crate::Domain::query); answers "unsupported" for memory that is not the engine's, or else
+    /// "host range" with that range as the allocation.
     pub query: Option<unsafe extern "C" fn(domain: Handle, address: u64, dmabuf: u32, found: *mut Pointer) -> Status>,
     /// [`Domain::allocate`](crate::Domain::allocate).
     pub allocate:

@@ -87,7 +87,11 @@ pub(super) unsafe extern "C" fn query<D: Domain>(
 ) -> Status {
     // SAFETY: the host keeps the ABI.
     guard(|| unsafe {
-        match opened::<D>(domain)?.query(address, dmabuf != 0) {
+        let domain = opened::<D>(domain)?;
+        if let Some(range) = domain.host_range(address) {
+            return answer(found, Pointer::of(Class::HOST, range)).map(|_| abi::HOST_RANGE);
+        }
+        match domain.query(address, dmabuf != 0) {
             Some(pointer) => answer(found, pointer),
             None => Ok(Code::Unsupported as Status),
         }

@@ -8,6 +8,9 @@ use crate::{
     Armed, Atomic, Class, Events, Head, Key, LinkId, MemoryEngine, Piece, Port, Reduction, Span, Token, Transport,
 };
 
+/// What the usual case of a call answers to have the rest of it follow. No call answers this.
+const UNFINISHED: Status = Status::MAX;
+
 /// What a port's handle points to.
 pub(super) struct Opened<P> {
     port: P,
@@ -43,14 +46,23 @@ pub(super) unsafe extern "C" fn poll<P: Port>(
 ) -> Status {
     // SAFETY: the host keeps the ABI.
     unsafe {
-        if thorough == 0 && guard(|| Ok(opened::<P>(port).is_idle().into())) == 1 {
-            return 0;
+        if thorough == 0 {
+            let count = guard(|| {
+                let Opened { port, kept } = &mut *port.cast::<Opened<P>>();
+                let mut events = Events::new(first, stride, capacity as usize, kept);
+                let is_all = port.try_poll(&mut events);
+                let count = (capacity as usize - events.room()) as Status;
+                Ok(if is_all || count > 0 { count } else { UNFINISHED })
+            });
+            if count != UNFINISHED {
+                return count;
+            }
         }
         poll_fully::<P>(port, first, stride, capacity, thorough)
     }
 }
 
-/// Apart, so that an idle poll saves no registers.
+/// Apart, so that the usual poll saves no registers for it.
 #[inline(never)]
 unsafe extern "C" fn poll_fully<P: Port>(
     port: Handle,
@@ -62,18 +74,11 @@ unsafe extern "C" fn poll_fully<P: Port>(
     // SAFETY: the host keeps the ABI, so the events are writable and the last poll's are no longer in use.
     guard(|| unsafe {
         let Opened { port, kept } = &mut *port.cast::<Opened<P>>();
-        if !kept.is_empty() {
-            forget_kept(kept);
-        }
+        kept.clear();
         let mut events = Events::new(first, stride, capacity as usize, kept);
         port.poll(&mut events, thorough != 0);
         Ok((capacity as usize - events.room()) as Status)
     })
-}
-
-#[cold]
-fn forget_kept(kept: &mut Vec<Vec<u8>>) {
-    kept.clear();
 }
 
 pub(super) unsafe extern "C" fn descriptor<P: Port>(port: Handle) -> i32 {
@@ -165,6 +170,24 @@ pub(super) unsafe extern "C" fn close<T: Transport>(port: Handle, link: LinkId, 
 }
 
 pub(super) unsafe extern "C" fn send<T: Transport>(
+    port: Handle,
+    link: LinkId,
+    head: Head,
+    data: Bytes,
+    may_hold: u32,
+) -> Status {
+    // SAFETY: the host keeps the ABI.
+    unsafe {
+        let try_send = || !data.data.is_null() && opened::<T>(port).try_send(link, head, data.as_slice());
+        match guard(|| Ok(if try_send() { abi::DONE } else { UNFINISHED })) {
+            UNFINISHED => send_fully::<T>(port, link, head, data, may_hold),
+            status => status,
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_fully<T: Transport>(
     port: Handle,
     link: LinkId,
     head: Head,

@@ -40,10 +40,25 @@ impl Domain {
     /// See [`Domain::query`](crate::Domain::query).
     #[inline]
     pub fn query(&self, address: u64, dmabuf: bool) -> Option<Pointer> {
+        let (status, found) = self.ask(address, dmabuf);
+        (status == abi::DONE).then_some(found)
+    }
+
+    /// If `address` is not this engine's, its [range of host memory](crate::Domain::host_range), which may be empty.
+    #[inline]
+    pub fn rule_out(&self, address: u64) -> Option<Span> {
+        match self.ask(address, false) {
+            (abi::DONE, _) => None,
+            (abi::HOST_RANGE, found) => Some(found.allocation),
+            _ => Some(NOWHERE),
+        }
+    }
+
+    #[inline]
+    fn ask(&self, address: u64, dmabuf: bool) -> (abi::Status, Pointer) {
         let mut found = Pointer::of(Class::HOST, NOWHERE);
         // SAFETY: the domain is open, and the address is not read.
-        let status = unsafe { call!(self.table, query(self.handle, address, dmabuf.into(), &mut found)) };
-        (status == abi::DONE).then_some(found)
+        (unsafe { call!(self.table, query(self.handle, address, dmabuf.into(), &mut found)) }, found)
     }
 
     /// See [`Domain::allocate`](crate::Domain::allocate).

@@ -1,4 +1,4 @@
-//! Addresses that are host memory for good, which spares a question to the driver.
+//! Addresses that are surely host memory, which spares a question to the driver.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -8,31 +8,53 @@ use std::{fs, ptr, slice};
 
 /// The main thread's stack has no fixed end, but the kernel keeps other mappings at least twice this far from its top.
 const DEEPEST_STACK: usize = 64 << 20;
+/// A heap may shrink again, and one that began low and grew past this much may have been where the driver maps its own.
+const LASTING_HEAP: usize = 1 << 30;
 
-/// Whether `address` is in the main heap, the program's static data, or the used part of this thread's stack.
+struct Layout {
+    heap_start: usize,
+    /// The main thread's stack and the program's static data.
+    fixed: Vec<Range<usize>>,
+}
+
+static LAYOUT: LazyLock<Layout> = LazyLock::new(|| {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let find = |name| {
+        let line = maps.lines().find(|line| line.split_whitespace().nth(5) == Some(name))?;
+        let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16).ok());
+        Some(bounds.next()??..bounds.next()??)
+    };
+    let heap_start = find("[heap]").map(|heap| heap.start).or(Some(heap_end()).filter(|&end| end > 0));
+    Layout {
+        heap_start: heap_start.unwrap_or(usize::MAX),
+        fixed: static_data().into_iter().chain(find("[stack]")).collect(),
+    }
+});
+
+/// The part of the main heap, the main stack or the program's static data that holds `address`. No device ever gets it.
+#[inline]
+pub fn host_range(address: usize) -> Option<Range<usize>> {
+    let Layout { heap_start, fixed } = &*LAYOUT;
+    if address.wrapping_sub(*heap_start) < LASTING_HEAP && address < heap_end() {
+        return Some(*heap_start..heap_end().min(heap_start + LASTING_HEAP));
+    }
+    fixed.iter().find(|range| range.contains(&address)).cloned()
+}
+
+/// Whether `address` is now in the main heap, or in the used part of this thread's stack.
 pub(crate) fn surely_holds(address: u64) -> bool {
-    static HEAP_START: LazyLock<usize> = LazyLock::new(heap_start);
-    static STATIC_DATA: LazyLock<Vec<Range<usize>>> = LazyLock::new(static_data);
     thread_local!(static STACK: Range<usize> = stack().unwrap_or_default());
 
     let address = address as usize;
     let frame = (&raw const address).addr();
-    (*HEAP_START..heap_end()).contains(&address)
+    (LAYOUT.heap_start..heap_end()).contains(&address)
         // A fibre runs on a stack of its own, and anything may lie between that and the thread's.
         || STACK.with(|stack| stack.contains(&frame) && (frame..stack.end).contains(&address))
-        || STATIC_DATA.iter().any(|segment| segment.contains(&address))
 }
 
 fn heap_end() -> usize {
     // SAFETY: an increment of zero only reads the C library's note of the break. A failure gives -1, and so no heap.
     (unsafe { libc::sbrk(0) } as isize).max(0) as usize
-}
-
-fn heap_start() -> usize {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let first = maps.lines().find(|line| line.split_whitespace().nth(5) == Some("[heap]"));
-    let start = first.and_then(|line| usize::from_str_radix(line.split('-').next()?, 16).ok());
-    start.or(Some(heap_end()).filter(|&end| end > 0)).unwrap_or(usize::MAX)
 }
 
 /// The program's own segments. A library's may be unloaded, and their addresses given to a device.

@@ -26,6 +26,7 @@ pub use driver::Driver;
 pub use event::Event;
 pub use gather::TABLE;
 pub use gpu::Gpu;
+pub use host::host_range;
 pub use pointer::{Allocation, CUDA, Sharing};
 pub use reduce::{Reducer, check_reduction};
 pub use share::{Handle, Import};

@@ -1,6 +1,8 @@
 //! What the driver knows about an address.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
 use cudarc::driver::sys::{CUmemAllocationHandleType, CUmemorytype};
@@ -57,13 +59,25 @@ impl Driver {
     /// The device memory that holds `address`. There is none while the process has not initialised CUDA.
     ///
     /// When this returns, the program's plain copies to and from that memory have ended.
+    #[inline]
     pub fn find(self, address: u64) -> Option<Allocation> {
-        static DESCRIBED: [Mutex<Option<Allocation>>; REMEMBERED] = [const { Mutex::new(None) }; REMEMBERED];
-        if host::surely_holds(address) {
+        // Until the driver is initialised, it refuses more quickly than an address can be looked at.
+        static HAS_ANSWERED: AtomicBool = AtomicBool::new(false);
+        let has_answered = HAS_ANSWERED.load(Relaxed);
+        if has_answered && host::surely_holds(address) {
             return None;
         }
         // The driver's time grows with the number of attributes. This one tells ordinary memory, and what is known.
-        let [id] = self.attributes(address, [CU_POINTER_ATTRIBUTE_BUFFER_ID]).filter(|&[id]| id != 0)?;
+        let [id] = self.attributes(address, [CU_POINTER_ATTRIBUTE_BUFFER_ID])?;
+        if !has_answered {
+            HAS_ANSWERED.store(true, Relaxed);
+        }
+        if id == 0 { None } else { self.find_by_id(address, id) }
+    }
+
+    #[inline(never)]
+    fn find_by_id(self, address: u64, id: u64) -> Option<Allocation> {
+        static DESCRIBED: [Mutex<Option<Allocation>>; REMEMBERED] = [const { Mutex::new(None) }; REMEMBERED];
         // Another thread's use of the entry is no reason to wait.
         let mut entry = DESCRIBED[id as usize % REMEMBERED].try_lock().ok();
         if let Some(known) = entry.as_deref().and_then(|it| it.filter(|it| it.id == id && it.holds(address, 1))) {
@@ -122,6 +136,7 @@ impl Driver {
     }
 
     /// An attribute narrower than a word fills its low bytes: CUDA runs only on little-endian hosts.
+    #[inline]
     pub(crate) fn attributes<const N: usize>(
         self,
         address: u64,

@@ -73,6 +73,13 @@ impl Domain for Engine {
         Ok(CopyPort::new(self.clone()))
     }
 
+    #[inline(always)]
+    fn host_range(&self, address: u64) -> Option<Span> {
+        let range = laneway_cuda::host_range(address as usize)?;
+        Some(Span { address: ptr::without_provenance_mut(range.start), length: range.len() })
+    }
+
+    #[inline(always)]
     fn query(&self, address: u64, dmabuf: bool) -> Option<Pointer> {
         static PRIVATE_MEMORY: Once = Once::new();
         let found = self.driver.find(address)?;

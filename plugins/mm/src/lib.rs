@@ -3,8 +3,8 @@
 //! A link is a Unix socket, which carries set-up, wake-ups and the notice of death, and a segment of shared memory.
 //! Frames cross in the segment's rings. Large messages are offered, and then copied once by both sides together.
 
-mod bell;
 mod domain;
+mod doorbell;
 mod link;
 mod memory;
 #[cfg(all(test, feature = "loom"))]

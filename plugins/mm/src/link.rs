@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 use std::time::Duration;
 
-use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
+use laneway_plugin_api::{Code, Error, Events, Head, LinkId, Result};
 
 use crate::memory::Shared;
-use crate::offer::{Transfers, Workshop};
+use crate::offer::{Copying, Transfers};
 use crate::peer::{Peer, gone};
-use crate::ring::{Baton, Corrupt, Reader, Writer};
+use crate::ring::{Activity, Corrupt, Reader, ReplyLine, Writer};
 use crate::segment::{Notices, Segment};
 
 enum Phase {
@@ -27,19 +27,18 @@ enum Phase {
 pub struct Link {
     pub writer: Writer,
     reader: Reader,
-    pub baton: Baton,
+    reply: ReplyLine,
     /// A poll has more than frames to consider.
     eventful: bool,
     /// The port polls it directly.
     pub watched: bool,
-    /// Something has happened since the port last looked for idle links.
-    pub active: bool,
+    pub activity: Activity,
     /// It is in the port's list of links that wait for room.
     pub listed: bool,
     /// The peer has hung up or exited, so it copies nothing any more.
     peer_gone: bool,
     accepted: bool,
-    announced: bool,
+    is_reported: bool,
     phase: Phase,
     peer: Option<Peer>,
     ours: Shared<Notices>,
@@ -50,18 +49,18 @@ pub struct Link {
 impl Link {
     pub fn new(segment: &Segment, accepted: bool) -> Link {
         let ours = segment.ours.notices();
-        ours.has_bell.store(accepted.into(), Relaxed);
+        ours.has_doorbell.store(accepted.into(), Relaxed);
         Link {
             writer: Writer::new(segment),
             reader: Reader::new(segment),
-            baton: Baton::new(segment, accepted),
+            reply: ReplyLine::new(segment, accepted),
             eventful: true,
             watched: false,
-            active: true,
+            activity: Activity::ARRIVAL,
             listed: false,
             peer_gone: false,
             accepted,
-            announced: false,
+            is_reported: false,
             phase: Phase::Dialling,
             peer: None,
             ours,
@@ -70,12 +69,12 @@ impl Link {
         }
     }
 
-    /// Opens the link. `bell` is this port's.
-    pub fn connect(&mut self, peer: Peer, bell: BorrowedFd<'_>) {
+    /// Opens the link. `doorbell` is this port's.
+    pub fn connect(&mut self, peer: Peer, doorbell: BorrowedFd<'_>) {
         let was_gone = peer.was_gone();
         (self.peer, self.phase) = (Some(peer), Phase::Open);
-        self.baton.set_open(true);
-        self.share(bell);
+        self.reply.set_open(true);
+        self.share(doorbell);
         if was_gone {
             self.lose_peer(gone());
         }
@@ -96,6 +95,32 @@ impl Link {
         matches!(self.phase, Phase::Dialling)
     }
 
+    /// Sends a frame of one line, if nothing else needs doing.
+    #[inline(always)]
+    pub fn send_line(&mut self, head: Head, data: &[u8]) -> bool {
+        if self.reply.send(head, data) {
+            return true;
+        }
+        let is_sent = self.writer.send_line(head, data);
+        if is_sent {
+            self.reply.count_sent();
+            if self.activity.count_sent() {
+                self.writer.prefetch();
+            }
+        }
+        is_sent
+    }
+
+    /// Follows any other frame that was put in the ring.
+    #[inline(always)]
+    pub fn after_frame(&mut self, length: usize) {
+        self.reply.count_sent();
+        self.notify();
+        if self.activity.count_sent() {
+            self.writer.prefetch_frame(length);
+        }
+    }
+
     /// Makes sure that the peer looks at what this side has just published.
     ///
     /// With no fence here, this may miss a flag that the peer is just setting while the peer misses the news. The peer
@@ -110,7 +135,7 @@ impl Link {
 
     #[cold]
     #[inline(never)]
-    fn ring(&self) {
+    extern "C" fn ring(&self) {
         if let (Some(peer), 1..) = (&self.peer, self.theirs.unwatched.0.swap(0, SeqCst)) {
             peer.ring(&self.theirs);
         }
@@ -126,29 +151,32 @@ impl Link {
     pub fn with_transfers<T>(&mut self, call: impl FnOnce(&mut Transfers) -> T) -> T {
         let result = call(&mut self.transfers);
         self.eventful |= !self.transfers.is_empty();
-        if self.transfers.announce() {
+        if self.transfers.publish() {
             self.notify();
         }
         result
     }
 
-    /// Whether [`Link::glance`] has anything to do.
+    /// Reports frames, and says whether that has left nothing for [`Link::poll`]. It must not be [eventful](Link::is_eventful).
     #[inline(always)]
-    pub fn may_be_due(&self) -> bool {
-        self.eventful || self.reader.is_due(&self.baton)
+    pub fn read(&mut self, id: LinkId, events: &mut Events<'_>) -> bool {
+        self.reader.read(&mut self.reply, id, events, &mut self.activity)
     }
 
-    /// Reports a lone answer, which is the usual case, and says whether [`Link::poll`] may have more to do.
-    #[inline(always)]
-    pub fn glance(&mut self, id: LinkId, events: &mut Events<'_>) -> bool {
-        self.eventful || self.reader.glance(&mut self.baton, id, events, &mut self.active)
+    pub fn is_eventful(&self) -> bool {
+        self.eventful
+    }
+
+    #[inline]
+    pub fn has_frames(&self) -> bool {
+        self.reader.is_due(&self.reply)
     }
 
     /// Whether [`Link::poll`] has something to do.
     pub fn is_due(&self) -> bool {
         match self.phase {
             Phase::Dialling | Phase::Down => false,
-            Phase::Open => !self.announced || self.reader.is_due(&self.baton) || self.transfers.is_due(),
+            Phase::Open => !self.is_reported || self.has_frames() || self.transfers.is_due(),
             Phase::Ending { .. } => self.transfers.is_due() || self.is_quiet(),
         }
     }
@@ -158,46 +186,35 @@ impl Link {
     }
 
     /// Reports what has happened, given room for an event. Tells whether that included the link's end.
-    #[inline(always)]
-    pub fn poll(&mut self, id: LinkId, workshop: &mut Workshop, events: &mut Events<'_>) -> bool {
-        if self.eventful {
-            return self.poll_everything(id, workshop, events);
-        }
-        self.read(id, events);
-        false
-    }
-
-    #[inline(always)]
-    fn read(&mut self, id: LinkId, events: &mut Events<'_>) {
-        self.active = true;
-        if let Err(Corrupt) = self.reader.read(&mut self.baton, id, events, || self.peer.iter().for_each(Peer::wake)) {
-            self.close(Code::Invalid.because("the peer has corrupted the link's shared memory"));
-        }
-    }
-
     #[inline(never)]
-    fn poll_everything(&mut self, id: LinkId, workshop: &mut Workshop, events: &mut Events<'_>) -> bool {
+    pub fn poll(&mut self, id: LinkId, copying: &mut Copying, events: &mut Events<'_>) -> bool {
         let wants_frames = match self.phase {
             Phase::Dialling | Phase::Down => return false,
             Phase::Open => true,
             Phase::Ending { wants_frames, .. } => wants_frames,
         };
-        if (wants_frames || self.accepted) && !std::mem::replace(&mut self.announced, true) {
-            self.announce(id, events);
+        if (wants_frames || self.accepted) && !std::mem::replace(&mut self.is_reported, true) {
+            self.report_up(id, events);
         }
         if let (Some(peer), true) = (&self.peer, self.transfers.is_due()) {
-            self.active = true;
-            self.transfers.advance(peer, workshop, events);
+            self.activity.is_idle = false;
+            self.transfers.advance(peer, copying, events);
             self.with_transfers(|_| ());
         }
-        if wants_frames && self.reader.is_due(&self.baton) {
-            self.read(id, events);
+        if wants_frames && self.has_frames() {
+            match self.reader.clear_way(&self.reply) {
+                Ok(writer_sleeps) => {
+                    self.peer.iter().filter(|_| writer_sleeps).for_each(Peer::wake);
+                    self.read(id, events);
+                }
+                Err(Corrupt) => self.close(Code::Invalid.because("the peer has corrupted the link's shared memory")),
+            }
         }
         let Phase::Ending { why, wants_frames } = &self.phase else {
             self.eventful = !self.transfers.is_empty();
             return false;
         };
-        let unread = *wants_frames && self.reader.is_due(&self.baton);
+        let unread = *wants_frames && self.has_frames();
         if unread || events.room() == 0 || !self.is_quiet() || self.transfers.is_due() {
             return false;
         }
@@ -207,7 +224,7 @@ impl Link {
         true
     }
 
-    fn announce(&self, id: LinkId, events: &mut Events<'_>) {
+    fn report_up(&self, id: LinkId, events: &mut Events<'_>) {
         match self.peer.as_ref().and_then(Peer::pid) {
             _ if !self.accepted => events.link_up(id),
             Some(pid) => events.accepted(id, 0, &format!("process {pid}")),
@@ -215,18 +232,18 @@ impl Link {
         }
     }
 
-    /// Attends to a readable socket. `bell` is this port's.
-    pub fn listen(&mut self, bell: BorrowedFd<'_>) {
+    /// Attends to a readable socket. `doorbell` is this port's.
+    pub fn listen(&mut self, doorbell: BorrowedFd<'_>) {
         match self.peer.as_mut().map(|peer| peer.listen(&self.ours)) {
-            Some(Ok(())) => self.share(bell),
+            Some(Ok(())) => self.share(doorbell),
             Some(Err(why)) => self.lose_peer(why),
             None => {}
         }
     }
 
-    fn share(&self, bell: BorrowedFd<'_>) {
-        if self.accepted && self.theirs.has_bell.load(Relaxed) == 0 {
-            self.peer.iter().for_each(|peer| peer.give_bell(bell));
+    fn share(&self, doorbell: BorrowedFd<'_>) {
+        if self.accepted && self.theirs.has_doorbell.load(Relaxed) == 0 {
+            self.peer.iter().for_each(|peer| peer.give_doorbell(doorbell));
         }
     }
 
@@ -261,7 +278,7 @@ impl Link {
 
     fn end(&mut self, why: Error, wants_frames: bool) {
         self.writer.halt();
-        self.baton.set_open(false);
+        self.reply.set_open(false);
         self.eventful = true;
         self.phase = Phase::Ending { why, wants_frames };
     }

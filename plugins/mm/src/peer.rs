@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::Shutdown;
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 
-use crate::bell::Bell;
+use crate::doorbell::Doorbell;
 use crate::segment::Notices;
 use crate::setup::{LONGEST_MESSAGE, receive, refusal, send};
 use crate::system::{Epoll, Source, Watched, failed, last_errno};
@@ -62,16 +62,16 @@ fn socket_option<const N: usize>(socket: BorrowedFd<'_>, name: libc::c_int) -> r
     if status == 0 { Ok(value) } else { Err(last_errno()) }
 }
 
-/// A connected peer. After set-up, bytes on its socket only wake the other side, and may bring a bell along.
+/// A connected peer. After set-up, bytes on its socket only wake the other side, and may bring a doorbell along.
 pub struct Peer {
     socket: Watched,
     identity: Identity,
-    bell: Option<Bell>,
+    doorbell: Option<Doorbell>,
 }
 
 impl Peer {
-    pub fn new(socket: Watched, identity: Identity, bell: Option<Bell>) -> Peer {
-        Peer { socket, identity, bell }
+    pub fn new(socket: Watched, identity: Identity, doorbell: Option<Doorbell>) -> Peer {
+        Peer { socket, identity, doorbell }
     }
 
     pub fn pid(&self) -> Option<libc::pid_t> {
@@ -90,7 +90,7 @@ impl Peer {
 
     /// Makes the peer look at the link.
     pub fn ring(&self, theirs: &Notices) {
-        if self.bell.as_ref().is_none_or(|bell| bell.ring(theirs.link.load(Relaxed))) {
+        if self.doorbell.as_ref().is_none_or(|doorbell| doorbell.ring(theirs.link.load(Relaxed))) {
             self.wake();
         }
     }
@@ -101,9 +101,9 @@ impl Peer {
         let _ = send(self.socket.as_fd(), IoSlice::new(&[0]), &[]);
     }
 
-    /// Hands over this port's bell. Should that fail, the peer rings through the socket, which prompts another try.
-    pub fn give_bell(&self, bell: BorrowedFd<'_>) {
-        let _ = send(self.socket.as_fd(), IoSlice::new(&[0]), &[bell]);
+    /// Hands over this port's doorbell. Should that fail, the peer rings through the socket, which prompts another try.
+    pub fn give_doorbell(&self, doorbell: BorrowedFd<'_>) {
+        let _ = send(self.socket.as_fd(), IoSlice::new(&[0]), &[doorbell]);
     }
 
     /// Reads what the socket holds. Fails if the peer has hung up.
@@ -111,9 +111,9 @@ impl Peer {
         let mut bytes = [0; LONGEST_MESSAGE];
         match receive(self.socket.as_fd(), &mut bytes) {
             Ok(message) if message.length > 0 => {
-                if let (None, Some(file)) = (&self.bell, message.files.first()) {
-                    self.bell = Bell::open(file).ok();
-                    ours.has_bell.store(self.bell.is_some().into(), Relaxed);
+                if let (None, Some(file)) = (&self.doorbell, message.files.first()) {
+                    self.doorbell = Doorbell::open(file).ok();
+                    ours.has_doorbell.store(self.doorbell.is_some().into(), Relaxed);
                 }
                 refusal(&bytes[..message.length]).map_or(Ok(()), Err)
             }

@@ -23,7 +23,7 @@ const SIZE: usize = LARGE_RINGS + 2 * LARGE.size;
 /// What one side tells the other.
 #[repr(C)]
 pub struct Notices {
-    /// Set while this side does not poll the link. The other side then clears it, and rings the bell.
+    /// Set while this side does not poll the link. The other side then clears it, and rings the doorbell.
     pub unwatched: Apart<AtomicU64>,
     /// Set when this side sleeps for lack of room. The other side clears it when it makes some, and wakes this one.
     pub wants_room: Apart<AtomicU64>,
@@ -31,12 +31,12 @@ pub struct Notices {
     pub consumed: Apart<[AtomicU64; 2]>,
     /// Rises when this side has changed an offer's slot.
     pub changes: Apart<AtomicU64>,
-    /// The accepting side's is the link's [`Baton`](crate::ring::Baton).
-    pub baton: Apart<[AtomicU64; 8]>,
-    /// This side's number for the link, which picks the bit in its bell.
+    /// The accepting side's is the link's [`ReplyLine`](crate::ring::ReplyLine).
+    pub reply: Apart<[AtomicU64; 8]>,
+    /// This side's number for the link, which picks the bit in its doorbell.
     pub link: AtomicU64,
-    /// Set once this side has the other's bell.
-    pub has_bell: AtomicU64,
+    /// Set once this side has the other's doorbell.
+    pub has_doorbell: AtomicU64,
     /// A random number. Reading it at `secret_address` in a process proves that process to be this side.
     pub secret: AtomicU64,
     pub secret_address: AtomicU64,

@@ -104,6 +104,11 @@ impl Port for LoopbackPort {
         }
     }
 
+    #[inline(always)]
+    fn try_poll(&mut self, _: &mut Events<'_>) -> bool {
+        self.ready.is_empty() && self.ended.is_empty()
+    }
+
     fn arm(&mut self) -> Armed {
         if self.ready.is_empty() { Armed::Asleep(None) } else { Armed::Busy }
     }

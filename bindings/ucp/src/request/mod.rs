@@ -54,7 +54,7 @@ unsafe fn done(op: Op, _: *const ()) {
     if !is_usual || worker.is_closing.get() || worker.active.waiting.is_busy() || callback.get().is_null() {
         return request.end();
     }
-    op.flag.store(UCS_OK, Ordering::Release);
+    op.flag().store(UCS_OK, Ordering::Release);
     // SAFETY: a tagged receive has such a callback. The word and the length lie side by side, as its information does.
     unsafe {
         transmute::<Opaque, TagCallback>(callback.get())(
@@ -80,6 +80,12 @@ unsafe impl Send for Request {}
 impl Request {
     /// A multiple of 16, so that the client's area is aligned for anything.
     pub const OWN_SIZE: usize = size_of::<Header>().next_multiple_of(16);
+
+    /// Whether one can [begin](Request::begin) without the pool's growing.
+    #[inline(always)]
+    pub fn is_at_hand(worker: &Worker, params: Masked<Params>) -> bool {
+        params.request().get().is_some_and(|area| !area.is_null()) || worker.pool.has_free()
+    }
 
     /// Takes the request that the client has brought, or else one from the pool.
     #[inline(always)]
@@ -108,6 +114,8 @@ impl Request {
             link: if fetches { MaybeUninit::new(or_null(params.reply_buffer())) } else { MaybeUninit::uninit() }.into(),
             finish: if finish.is_some() { MaybeUninit::new(finish) } else { MaybeUninit::uninit() }.into(),
         };
+        // With nothing to do but set its status, the core does that by itself.
+        header.op.watch(kind == Kind::Tagged && header.callback.get().is_null() && !header.has_finish.get());
         // SAFETY: the pool leaves room for a header before each area, and so must a client.
         unsafe { request.header_address().write(header) };
         request
@@ -141,13 +149,6 @@ impl Request {
         unsafe { Op::new(NonNull::new_unchecked(self.header_address().cast())) }
     }
 
-    /// Answers for a tagged receive that goes on. With nothing to do but set its status, the core does that by itself.
-    #[inline(always)]
-    pub fn watch(self) -> StatusPointer {
-        self.op().watch(self.header().callback.get().is_null() && !self.header().has_finish.get());
-        self.handle()
-    }
-
     #[inline(never)]
     fn end(self) {
         let worker = self.header().worker;
@@ -172,10 +173,17 @@ impl Request {
             .map_or(completion, |finish| finish(completion))
     }
 
-    /// Answers for a tagged receive that has ended within its call.
+    /// Posts a tagged receive for which a message may be waiting, and answers for it.
+    ///
+    /// # Safety
+    /// It must be new, and its buffer classified.
     #[inline(never)]
-    pub extern "C" fn end_in_call(self, params: Masked<Params>) -> StatusPointer {
+    pub unsafe extern "C" fn post(self, params: Masked<Params>) -> StatusPointer {
         let &Header { worker, ref owner, .. } = self.header();
+        // SAFETY: the caller vouches for it.
+        if !unsafe { worker.inner.post(self.op()) } {
+            return self.handle();
+        }
         if !Kind::Tagged.may_end_in_call(worker, params) {
             worker.inner.call_in_turn(self.op());
         } else if wants_request(params) {
@@ -195,7 +203,7 @@ impl Request {
 
     #[inline(always)]
     pub fn status(self) -> Status {
-        self.header().op.flag.load(Ordering::Acquire)
+        self.header().op.flag().load(Ordering::Acquire)
     }
 
     /// Writes the completion down, and calls nobody.
@@ -204,7 +212,7 @@ impl Request {
         let op = &self.header().op;
         op.word.set(completion.word);
         op.length.set(completion.length);
-        op.flag.store(completion.status, Ordering::Release);
+        op.flag().store(completion.status, Ordering::Release);
     }
 
     /// Ends it. From the moment that it is recorded, the client may reuse it.

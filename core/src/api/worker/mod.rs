@@ -20,6 +20,7 @@ use super::handle::Commands;
 use super::handlers::Handlers;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
 use crate::collections::List;
+use crate::device::HostRanges;
 use crate::key::EndpointKey;
 use crate::memory::Data;
 use crate::message::Store;
@@ -42,6 +43,7 @@ pub struct Worker {
     /// Requests whose token is due. They are older than any among the upcalls.
     pub(super) tokens: List<Slot>,
     pub(super) handlers: Handlers,
+    host: HostRanges,
     pub(super) commands: Arc<Commands>,
     pub(super) context: Context,
     descriptor: OnceLock<Arc<OwnedFd>>,
@@ -94,6 +96,7 @@ impl Worker {
             core: ManuallyDrop::new(RefCell::new(core)),
             tokens: List::default(),
             handlers: Handlers::default(),
+            host: HostRanges::new(context.clone()),
             commands: Arc::default(),
             context,
             descriptor: OnceLock::new(),
@@ -140,7 +143,19 @@ impl Worker {
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_host(&self, address: *const u8) -> bool {
-        self.core.borrow_mut().devices().0.is_host(address)
+        #[inline(never)]
+        fn ask(worker: &Worker, address: *const u8) -> bool {
+            let host = &worker.host;
+            host.any_holds(address) || (!worker.core.borrow_mut().devices().0.last_was_on_device() && host.ask(address))
+        }
+        self.is_known_host(address) || ask(self, address)
+    }
+
+    /// The same with no call. It is never so for the null address.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_known_host(&self, address: *const u8) -> bool {
+        self.host.latest_holds(address)
     }
 
     /// The request of an operation that was just posted.
@@ -269,9 +284,16 @@ impl Worker {
             let core = &mut *worker.core();
             core.tags.receive(&mut core.transfers, op, tags, is_named);
         }
-        if is_named || !self.core.borrow_mut().tags.try_post(op, tags) {
+        if is_named || !self.try_post(op, tags) {
             post(self, op, tags, is_named);
         }
+    }
+
+    /// Posts a receive from anyone, unless a message may be waiting for it. Says whether it did.
+    #[inline(always)]
+    pub(super) fn try_post(&self, op: Op, tags: Tags) -> bool {
+        // SAFETY: nothing changes the core during the call, which runs no other code.
+        unsafe { self.core.try_borrow_unguarded() }.is_ok_and(|core| core.tags.try_post(op, tags))
     }
 
     /// Sends a message with no header as one frame, if nothing stands in its way. That leaves a call nothing to do.
@@ -353,7 +375,7 @@ impl Worker {
     }
 
     /// Polls once, runs the handlers and callbacks that are due, and says whether anything happened.
-    #[inline]
+    #[inline(never)]
     pub fn progress(&self) -> bool {
         self.progress_with(|message| self.handle_active(message))
     }

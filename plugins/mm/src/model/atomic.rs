@@ -14,7 +14,7 @@ thread_local! {
     static WORDS: RefCell<HashMap<usize, Rc<loom::sync::atomic::AtomicU64>>> = RefCell::default();
 }
 
-/// Runs `model` with loom in charge of every link's and bell's words, and then puts their values back.
+/// Runs `model` with loom in charge of every link's and doorbell's words, and then puts their values back.
 ///
 /// Those are the notices, the small rings' flags, and the flags of frames that take up 32 KiB each.
 pub fn under_loom<T>(model: impl FnOnce() -> T) -> T {

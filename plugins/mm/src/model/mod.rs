@@ -1,4 +1,4 @@
-//! The ring, the baton, the doorbell and sleeping under loom, on two whole ports. Only the atomics are swapped.
+//! The ring, the reply line, the doorbell and sleeping under loom, on two whole ports. Only the atomics are swapped.
 //!
 //! A model neither polls thoroughly nor arms twice, since what those do depends on the time. It tries every order
 //! with up to three preemptions, or `LOOM_MAX_PREEMPTIONS`.
@@ -16,7 +16,7 @@ use loom::cell::UnsafeCell;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::atomic::under_loom;
-use crate::bell::Bell;
+use crate::doorbell::Doorbell;
 
 /// The length of a frame that takes up a seventh of the large ring.
 const LONG: usize = (32 << 10) - 24;
@@ -51,7 +51,7 @@ fn race<A: Send + 'static, B: Send + 'static>(
     })
 }
 
-/// A sender, and a receiver that holds the baton. Both are awake, and have long since stopped watching their link.
+/// A sender, and a receiver that holds the reply line. Both are awake, and have long since stopped watching their link.
 fn pair() -> [Port; 2] {
     struct Silent;
     impl Logger for Silent {
@@ -148,7 +148,7 @@ fn frames_arrive_whole_and_in_order_across_a_move_to_the_large_ring() {
 }
 
 #[test]
-fn the_baton_keeps_its_place_among_the_frames_of_the_ring() {
+fn the_reply_line_keeps_its_place_among_the_frames_of_the_ring() {
     check(|| {
         let ([mut receiver, sender], rooms) = (pair(), rooms());
         watch(&mut receiver);
@@ -169,7 +169,7 @@ fn the_baton_keeps_its_place_among_the_frames_of_the_ring() {
 }
 
 #[test]
-fn the_baton_goes_there_and_back() {
+fn the_reply_line_goes_there_and_back() {
     check(|| {
         let ([mut server, mut client], rooms) = (pair(), rooms());
         [&mut server, &mut client].into_iter().for_each(watch);
@@ -226,7 +226,7 @@ fn a_writer_that_sleeps_for_room_is_woken_when_there_is_some() {
 }
 
 #[test]
-fn a_frame_on_an_unwatched_link_rings_the_bell_and_wakes_the_reader() {
+fn a_frame_on_an_unwatched_link_rings_the_doorbell_and_wakes_the_reader() {
     check(|| {
         let sleeps = |port: &mut Port| frames(port, false).is_empty() && matches!(port.arm(), Ok(Armed::Asleep(_)));
         let (_sender, (is_asleep, receiver)) = race(pair(), |port| send(port, 0), sleeps);
@@ -249,16 +249,17 @@ fn a_frame_that_crosses_with_falling_asleep_is_found_by_the_deadline() {
 }
 
 #[test]
-fn no_ring_of_the_bell_is_lost_among_others() {
+fn no_ring_of_the_doorbell_is_lost_among_others() {
     check(|| {
-        let bell = Rc::new(Bell::create().unwrap().0);
+        let doorbell = Rc::new(Doorbell::create().unwrap().0);
         let (early, is_asleep, wakes) = under_loom(|| {
-            let ringers = [0, 1].map(|link| (link, bell.clone())).map(|(link, bell)| spawn(move || bell.ring(link)));
-            let early: Vec<_> = bell.take().collect();
-            (early, bell.fall_asleep(), ringers.map(|ringer| ringer.join().unwrap()))
+            let ringers =
+                [0, 1].map(|link| (link, doorbell.clone())).map(|(link, doorbell)| spawn(move || doorbell.ring(link)));
+            let early: Vec<_> = doorbell.take().collect();
+            (early, doorbell.fall_asleep(), ringers.map(|ringer| ringer.join().unwrap()))
         });
         assert!(early.len() == 2 || !is_asleep || wakes.contains(&true));
-        let mut rung: Vec<_> = bell.take().chain(early).collect();
+        let mut rung: Vec<_> = doorbell.take().chain(early).collect();
         rung.sort_unstable();
         assert_eq!(rung, [0, 1]);
     });

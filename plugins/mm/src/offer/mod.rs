@@ -11,7 +11,7 @@ use std::time::Instant;
 use laneway_plugin_api::{Code, Error, Events, Key, Result, Span, Token};
 use rustix::io::Errno;
 pub use slot::Slots;
-pub use work::Workshop;
+pub use work::Copying;
 
 use self::process::Process;
 use self::slot::{Cut, Failure, Role, Slot};
@@ -178,7 +178,7 @@ impl Transfers {
     }
 
     /// Publishes this side's changes to slots, and tells whether there were any.
-    pub fn announce(&mut self) -> bool {
+    pub fn publish(&mut self) -> bool {
         if self.changed {
             let changes = &self.ours.changes.0;
             changes.store(changes.load(Relaxed).wrapping_add(1), Release);
@@ -187,14 +187,14 @@ impl Transfers {
     }
 
     /// Copies some pieces, and reports the transfers that have ended.
-    pub fn advance(&mut self, peer: &Peer, workshop: &mut Workshop, events: &mut Events<'_>) {
+    pub fn advance(&mut self, peer: &Peer, copying: &mut Copying, events: &mut Events<'_>) {
         let (changes, now) = (self.theirs.changes.0.load(Acquire), Instant::now());
         if changes != self.seen.0 {
             self.seen = (changes, now);
         }
         self.unfinished = false;
         for role in [Role::Pull, Role::Push] {
-            self.work(role, peer, workshop, now);
+            self.work(role, peer, copying, now);
         }
         self.report(events);
     }

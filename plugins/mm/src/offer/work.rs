@@ -21,7 +21,7 @@ const ABSENT: Duration = Duration::from_micros(500);
 
 /// What a port's links share for copying.
 #[derive(Default)]
-pub struct Workshop {
+pub struct Copying {
     /// Bytes copied in this poll.
     copied: usize,
     /// For each claim, the transfer's index and the bytes of its message.
@@ -30,7 +30,7 @@ pub struct Workshop {
     remote: Vec<Span>,
 }
 
-impl Workshop {
+impl Copying {
     #[inline]
     pub fn start_poll(&mut self) {
         self.copied = 0;
@@ -44,34 +44,34 @@ impl Workshop {
 
 impl Transfers {
     /// Claims a batch of pieces, copies them, and ends the claims. No claim outlives this call.
-    pub(super) fn work(&mut self, role: Role, peer: &Peer, workshop: &mut Workshop, now: Instant) {
+    pub(super) fn work(&mut self, role: Role, peer: &Peer, copying: &mut Copying, now: Instant) {
         if role == Role::Push && self.forbidden[role as usize].is_some() {
             return;
         }
         // Taking from the peer's half moves that half between caches, so it waits until the peer seems not to come.
         let silence = now - self.seen.1;
-        let left = self.claim(role, workshop, |cut, piece| silence > ABSENT || cut.belongs_to(role, piece));
-        if left && workshop.claims.is_empty() {
+        let left = self.claim(role, copying, |cut, piece| silence > ABSENT || cut.belongs_to(role, piece));
+        if left && copying.claims.is_empty() {
             let paused = silence > PAUSED && !self.is_peer_copying();
-            self.claim(role, workshop, |cut, _| paused || cut.pieces > 2);
+            self.claim(role, copying, |cut, _| paused || cut.pieces > 2);
         }
         self.unfinished |= left;
-        if workshop.claims.is_empty() {
+        if copying.claims.is_empty() {
             return;
         }
-        let (done, fault) = match self.copy(role, peer, workshop, now) {
-            Ok(()) => (workshop.claims.len(), None),
+        let (done, fault) = match self.copy(role, peer, copying, now) {
+            Ok(()) => (copying.claims.len(), None),
             Err((done, fault)) => (done, Some(fault)),
         };
         if let Some(Fault::Forbidden(errno)) = fault {
             self.forbidden[role as usize] = Some(errno);
         }
-        for (order, (index, bytes)) in workshop.claims.drain(..).enumerate() {
+        for (order, (index, bytes)) in copying.claims.drain(..).enumerate() {
             let transfer = &self.pending[index];
             let slot = self.tables.of(transfer);
             if order < done {
                 slot.finish(role);
-                workshop.copied += bytes.len();
+                copying.copied += bytes.len();
                 continue;
             }
             match fault {
@@ -85,7 +85,7 @@ impl Transfers {
     }
 
     /// Claims one `wanted` piece from each of the oldest transfers. Tells whether it saw any piece unclaimed.
-    fn claim(&self, role: Role, workshop: &mut Workshop, wanted: impl Fn(&Cut, u16) -> bool) -> bool {
+    fn claim(&self, role: Role, copying: &mut Copying, wanted: impl Fn(&Cut, u16) -> bool) -> bool {
         let (mut any, mut batch) = (false, 0);
         for (index, transfer) in self.pending.iter().enumerate().filter(|(_, transfer)| transfer.role == role) {
             let slot = self.tables.of(transfer);
@@ -100,7 +100,7 @@ impl Transfers {
                 if slot.claim(state, role) {
                     let bytes = transfer.cut.bytes(piece);
                     batch += bytes.len();
-                    workshop.claims.push((index, bytes));
+                    copying.claims.push((index, bytes));
                     break;
                 }
             }
@@ -112,12 +112,12 @@ impl Transfers {
     }
 
     /// Copies the claimed pieces. A failure gives the number of the claim that met it; those before it are copied.
-    fn copy(&mut self, role: Role, peer: &Peer, workshop: &mut Workshop, now: Instant) -> Result<(), (usize, Fault)> {
+    fn copy(&mut self, role: Role, peer: &Peer, copying: &mut Copying, now: Instant) -> Result<(), (usize, Fault)> {
         if let Some(errno) = self.forbidden[role as usize] {
             return Err((0, Fault::Forbidden(errno)));
         }
         self.process.prove(peer, &self.theirs, now).map_err(|fault| (0, fault))?;
-        let Workshop { claims, local, remote, .. } = workshop;
+        let Copying { claims, local, remote, .. } = copying;
         local.clear();
         remote.clear();
         let listed = claims.iter().enumerate().try_for_each(|(order, (index, bytes))| {

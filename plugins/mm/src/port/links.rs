@@ -1,7 +1,7 @@
 //! A port's links, and which of them it polls.
 //!
 //! A link is watched, and polled directly, from when something happens on it until it falls idle or the port sleeps.
-//! The peer of any other link rings the port's bell, unless it has missed the change: see [`Rechecks`].
+//! The peer of any other link rings the port's doorbell, unless it has missed the change: see [`Rechecks`].
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
@@ -13,9 +13,9 @@ use slab::Slab;
 
 use super::rechecks::Rechecks;
 use crate::atomic::fence;
-use crate::bell::{self, Bell};
+use crate::doorbell::{self, Doorbell};
 use crate::link::{Link, ended};
-use crate::offer::Workshop;
+use crate::offer::Copying;
 use crate::peer::Peer;
 use crate::segment::Segment;
 use crate::setup::Host;
@@ -28,29 +28,30 @@ const IDLE_AMONG_MANY: Duration = Duration::from_millis(1);
 pub struct Links {
     all: Slab<Link>,
     watched: Vec<LinkId>,
-    first_due: usize,
+    /// The next poll has more than frames to consider.
+    is_eventful: bool,
     /// Links that were reported down. Their last frames are on loan until the next poll.
     finished: Vec<LinkId>,
-    pub bell: Bell,
-    bell_file: OwnedFd,
+    pub doorbell: Doorbell,
+    doorbell_file: OwnedFd,
     rechecks: Rechecks,
     idle_checked_at: Instant,
-    workshop: Workshop,
+    copying: Copying,
 }
 
 impl Links {
     pub fn new() -> Result<Links> {
-        let (bell, bell_file) = Bell::create()?;
+        let (doorbell, doorbell_file) = Doorbell::create()?;
         Ok(Links {
             all: Slab::new(),
             watched: Vec::new(),
-            first_due: 0,
+            is_eventful: false,
             finished: Vec::new(),
-            bell,
-            bell_file,
+            doorbell,
+            doorbell_file,
             rechecks: Rechecks::default(),
             idle_checked_at: Instant::now(),
-            workshop: Workshop::default(),
+            copying: Copying::default(),
         })
     }
 
@@ -68,8 +69,8 @@ impl Links {
         self.all.iter_mut().map(|(_, link)| link)
     }
 
-    pub fn bell_file(&self) -> BorrowedFd<'_> {
-        self.bell_file.as_fd()
+    pub fn doorbell_file(&self) -> BorrowedFd<'_> {
+        self.doorbell_file.as_fd()
     }
 
     /// Adds a link under the number that [`Host::next_link`] gave.
@@ -77,11 +78,12 @@ impl Links {
         self.all.insert(link) as LinkId
     }
 
-    /// Changes a link, which is given the port's bell, and has the next poll look at it.
+    /// Changes a link, which is given the port's doorbell, and has the next poll look at it.
     pub fn update(&mut self, id: LinkId, change: impl FnOnce(&mut Link, BorrowedFd<'_>)) {
         if let Some(link) = self.all.get_mut(id as usize) {
-            change(link, self.bell_file.as_fd());
+            change(link, self.doorbell_file.as_fd());
             watch(link, id, &mut self.watched);
+            self.is_eventful = true;
         }
     }
 
@@ -90,10 +92,9 @@ impl Links {
         self.update(id, |_, _| ());
     }
 
-    /// Whether [`Links::retire`] or [`Links::answer_bell`] has something to do.
-    #[inline(always)]
-    pub fn need_care(&self) -> bool {
-        !self.finished.is_empty() | self.bell.has_rung()
+    /// Whether [`Links::retire`] or [`Links::answer_doorbell`] has something to do.
+    pub fn have_news(&self) -> bool {
+        !self.finished.is_empty() || self.doorbell.has_rung()
     }
 
     /// Drops the links that the last poll reported down, and tells whether there were any.
@@ -106,12 +107,12 @@ impl Links {
         has_finished
     }
 
-    pub fn answer_bell(&mut self) {
-        if !self.bell.has_rung() {
+    pub fn answer_doorbell(&mut self) {
+        if !self.doorbell.has_rung() {
             return;
         }
-        for bit in self.bell.take() {
-            for id in (bit..self.all.capacity()).step_by(bell::BITS) {
+        for bit in self.doorbell.take() {
+            for id in (bit..self.all.capacity()).step_by(doorbell::BITS) {
                 if let Some(link) = self.all.get_mut(id) {
                     watch(link, id as LinkId, &mut self.watched);
                 }
@@ -119,42 +120,37 @@ impl Links {
         }
     }
 
-    /// Whether no watched link has anything to do. If one has, the next poll starts there.
+    /// Reports frames, and says whether that is all that [`Links::poll`] would have done.
     #[inline(always)]
-    pub fn are_idle(&mut self) -> bool {
-        // SAFETY: a link is watched only while it exists.
-        let first = self.watched.iter().position(|&id| unsafe { self.all.get_unchecked(id as usize) }.may_be_due());
-        first.inspect(|&first| self.first_due = first).is_none()
-    }
-
-    #[inline(always)]
-    pub fn poll(&mut self, events: &mut Events<'_>) {
-        let mut turn = std::mem::take(&mut self.first_due);
-        while let Some(&id) = self.watched.get(turn) {
-            // SAFETY: as above.
-            if unsafe { self.all.get_unchecked_mut(id as usize) }.glance(id, events) {
-                return self.poll_from(turn, events);
-            }
-            turn += 1;
+    pub fn read(&mut self, events: &mut Events<'_>) -> bool {
+        if self.is_eventful || self.doorbell.has_rung() {
+            return false;
         }
+        for &id in &self.watched {
+            // SAFETY: a link is watched only while it exists.
+            if !unsafe { self.all.get_mut(id as usize).unwrap_unchecked() }.read(id, events) {
+                self.is_eventful = true;
+                return false;
+            }
+        }
+        true
     }
 
-    #[inline(never)]
-    fn poll_from(&mut self, first: usize, events: &mut Events<'_>) {
-        self.workshop.start_poll();
-        for (turn, &id) in self.watched.iter().enumerate().skip(first) {
-            if events.room() == 0 || self.workshop.is_spent() {
+    pub fn poll(&mut self, events: &mut Events<'_>) {
+        self.copying.start_poll();
+        self.is_eventful = false;
+        for (turn, &id) in self.watched.iter().enumerate() {
+            if events.room() == 0 || self.copying.is_spent() {
                 // Those that had no turn come first next time.
                 self.watched.rotate_left(turn);
+                self.is_eventful = true;
                 return;
             }
             let Some(link) = self.all.get_mut(id as usize) else { continue };
-            if (turn == first || link.glance(id, events))
-                && events.room() > 0
-                && link.poll(id, &mut self.workshop, events)
-            {
+            if (link.is_eventful() || link.has_frames()) && link.poll(id, &mut self.copying, events) {
                 self.finished.push(id);
             }
+            self.is_eventful |= link.is_eventful();
         }
     }
 
@@ -162,7 +158,7 @@ impl Links {
     pub fn unwatch_idle(&mut self, now: Instant) {
         if now - self.idle_checked_at >= if self.watched.len() > FEW { IDLE_AMONG_MANY } else { IDLE_AMONG_FEW } {
             self.idle_checked_at = now;
-            self.unwatch(|link| !std::mem::take(&mut link.active));
+            self.unwatch(|link| std::mem::replace(&mut link.activity.is_idle, true));
         }
     }
 
@@ -201,6 +197,7 @@ impl Links {
         if self.rechecks.start_sweep(now) {
             for (id, link) in self.all.iter_mut().filter(|(_, link)| link.is_due()) {
                 watch(link, id as LinkId, &mut self.watched);
+                self.is_eventful = true;
             }
         }
     }
@@ -213,6 +210,7 @@ impl Links {
     /// Ends a forked child's copy of every link.
     pub fn disown(&mut self, why: &Error) {
         self.watched.clear();
+        self.is_eventful = true;
         for (id, link) in &mut self.all {
             link.disown(why.clone());
             link.watched = true;
@@ -222,7 +220,7 @@ impl Links {
 }
 
 fn watch(link: &mut Link, id: LinkId, watched: &mut Vec<LinkId>) {
-    link.active = true;
+    link.activity.is_idle = false;
     if !link.watched {
         link.set_watched(true);
         watched.push(id);
@@ -237,6 +235,6 @@ impl Host for Links {
 
     fn admit(&mut self, segment: Segment, peer: Peer) {
         let id = self.insert(Link::new(&segment, true));
-        self.update(id, |link, bell| link.connect(peer, bell));
+        self.update(id, |link, doorbell| link.connect(peer, doorbell));
     }
 }

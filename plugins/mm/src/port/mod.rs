@@ -14,8 +14,8 @@ use laneway_plugin_api::{Armed, Code, Error, Events, LinkId, Port, Result, Spare
 use self::links::Links;
 use crate::link::ended;
 use crate::peer::gone;
-use crate::ring::Allowance;
-use crate::setup::{Address, Dial, Lobby};
+use crate::ring::LargeRings;
+use crate::setup::{Acceptor, Address, Dial};
 use crate::system::{Epoll, Source};
 
 /// How often to look for memory that idle links can give back.
@@ -23,19 +23,17 @@ const SHRINK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct MemoryPort {
     links: Links,
-    allowance: Allowance,
+    large_rings: LargeRings,
     /// Links that have answered busy.
     blocked: Vec<LinkId>,
     dials: Vec<Dial>,
-    lobby: Lobby,
+    acceptor: Acceptor,
     epoll: Arc<Epoll>,
     shrink_at: Instant,
     /// Some link's slots may take memory.
     has_slots: bool,
     /// This is a forked child's copy.
     inherited: bool,
-    /// Frames sent since anything last arrived.
-    burst: usize,
     address: Address,
     address_bytes: Vec<u8>,
     directory: Option<PathBuf>,
@@ -47,15 +45,14 @@ impl MemoryPort {
         let (epoll, address) = (Epoll::new()?, Address::new()?);
         Ok(MemoryPort {
             links: Links::new()?,
-            allowance: Allowance::default(),
+            large_rings: LargeRings::default(),
             blocked: Vec::new(),
             dials: Vec::new(),
-            lobby: Lobby::open(&address, directory.as_deref(), &epoll, spare)?,
+            acceptor: Acceptor::open(&address, directory.as_deref(), &epoll, spare)?,
             epoll,
             shrink_at: Instant::now() + SHRINK_EVERY,
             has_slots: false,
             inherited: false,
-            burst: 0,
             address,
             address_bytes: address.to_bytes(),
             directory,
@@ -72,9 +69,9 @@ impl MemoryPort {
         self.inherited
     }
 
-    #[cold]
+    /// The part of a poll that is not about any one link.
     #[inline(never)]
-    fn take_care(&mut self, thorough: bool) {
+    fn poll_port(&mut self, thorough: bool) {
         if self.links.retire() {
             // A number that stayed in the list would be there twice once a new link had it.
             self.forget_unblocked();
@@ -82,10 +79,10 @@ impl MemoryPort {
         if self.inherited || thorough && self.is_inherited() {
             return;
         }
-        self.links.answer_bell();
+        self.links.answer_doorbell();
         if thorough {
             let now = Instant::now();
-            self.links.bell.wake_up();
+            self.links.doorbell.wake_up();
             self.check_descriptors(now);
             self.redial(now);
             self.links.recheck(now);
@@ -95,16 +92,16 @@ impl MemoryPort {
     }
 
     fn check_descriptors(&mut self, now: Instant) {
-        let mut visitors = self.lobby.deadline().is_some_and(|deadline| deadline <= now);
+        let mut has_connections = self.acceptor.deadline().is_some_and(|deadline| deadline <= now);
         for source in self.epoll.ready() {
             match source {
-                Source::Lobby => visitors = true,
-                Source::Socket(id) => self.links.update(id, |link, bell| link.listen(bell)),
+                Source::Acceptor => has_connections = true,
+                Source::Socket(id) => self.links.update(id, |link, doorbell| link.listen(doorbell)),
                 Source::Process(id) => self.links.update(id, |link, _| link.lose_peer(gone())),
             }
         }
-        if visitors {
-            self.lobby.serve(&mut self.links, now);
+        if has_connections {
+            self.acceptor.serve(&mut self.links, now);
         }
     }
 
@@ -113,9 +110,9 @@ impl MemoryPort {
             if dial.retry_at > now {
                 return true;
             }
-            match dial.attempt(&self.epoll, self.links.bell_file()) {
+            match dial.attempt(&self.epoll, self.links.doorbell_file()) {
                 Ok(None) => return true,
-                Ok(Some(peer)) => self.links.update(dial.link, |link, bell| link.connect(peer, bell)),
+                Ok(Some(peer)) => self.links.update(dial.link, |link, doorbell| link.connect(peer, doorbell)),
                 Err(error) => self.links.update(dial.link, |link, _| link.close(error)),
             }
             false
@@ -140,9 +137,9 @@ impl MemoryPort {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let shrink = (self.has_slots || self.allowance.is_used()).then_some(self.shrink_at);
+        let shrink = (self.has_slots || self.large_rings.is_used()).then_some(self.shrink_at);
         let dials = self.dials.iter().map(|dial| dial.retry_at);
-        [self.links.deadline(), self.lobby.deadline(), shrink].into_iter().flatten().chain(dials).min()
+        [self.links.deadline(), self.acceptor.deadline(), shrink].into_iter().flatten().chain(dials).min()
     }
 }
 
@@ -151,21 +148,16 @@ fn inherited() -> Error {
 }
 
 impl Port for MemoryPort {
-    #[inline(always)]
     fn poll(&mut self, events: &mut Events<'_>, thorough: bool) {
-        if thorough | self.links.need_care() {
-            self.take_care(thorough);
+        if thorough || self.links.have_news() {
+            self.poll_port(thorough);
         }
-        let room = events.room();
         self.links.poll(events);
-        if events.room() < room {
-            self.burst = 0;
-        }
     }
 
     #[inline(always)]
-    fn is_idle(&mut self) -> bool {
-        !self.links.need_care() && self.links.are_idle()
+    fn try_poll(&mut self, events: &mut Events<'_>) -> bool {
+        self.links.read(events)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -180,7 +172,7 @@ impl Port for MemoryPort {
         let has_room = self.blocked.iter().any(|&id| self.links.find(id).is_some_and(|link| !link.writer.may_sleep()));
         let now = Instant::now();
         self.links.recheck(now);
-        if has_room || self.links.need_care() || !self.links.unwatch_all() || !self.links.bell.fall_asleep() {
+        if has_room || self.links.have_news() || !self.links.unwatch_all() || !self.links.doorbell.fall_asleep() {
             return Armed::Busy;
         }
         Armed::Asleep(self.deadline().map(|deadline| deadline - now))

@@ -1,7 +1,7 @@
 //! When a port looks again at links that it has stopped watching.
 //!
 //! A sender publishes a frame and then reads whether the link is watched, with no fence between. So as a port stops
-//! watching, each side may miss the other's store, and no bell rings. The memory model promises only that the frame
+//! watching, each side may miss the other's store, and no doorbell rings. The memory model promises only that the frame
 //! becomes visible after a finite time. The port therefore never takes a last look: it looks at the link soon, and then
 //! at all its links at ever longer intervals. A frame is found however late it shows.
 //!

@@ -7,16 +7,17 @@ use crate::link::Link;
 use crate::segment::Segment;
 use crate::setup::{Address, Dial, Host};
 
-/// More sends than this with no answer are taken for a stream, whose rate matters more than its latency.
-const LONG_BURST: usize = 16;
-
 impl MemoryPort {
     #[inline(never)]
     fn send_slowly(&mut self, id: LinkId, head: Head, data: &[u8]) -> Result<Posted> {
-        if self.reserve(id, data.len())?.is_none() || !self.links.get(id)?.writer.fill(data) {
-            return Ok(Posted::Busy);
+        let link = self.links.get(id)?;
+        if link.is_open()? && link.writer.fill(data, &self.large_rings) {
+            return self.commit(id, head, data.len(), false);
         }
-        self.commit(id, head, data.len(), false)
+        if link.writer.is_blocked() && !std::mem::replace(&mut link.listed, true) {
+            self.blocked.push(id);
+        }
+        Ok(Posted::Busy)
     }
 
     /// The link for an offer or a fetch, or `None` if it is not up yet.
@@ -51,10 +52,10 @@ impl Transport for MemoryPort {
         let id = self.links.next_link()?;
         let (segment, file) = Segment::create(id)?;
         let mut dial = Dial::new(id, target, address.secret, file);
-        let peer = dial.attempt(&self.epoll, self.links.bell_file())?;
+        let peer = dial.attempt(&self.epoll, self.links.doorbell_file())?;
         self.links.insert(Link::new(&segment, false));
         match peer {
-            Some(peer) => self.links.update(id, |link, bell| link.connect(peer, bell)),
+            Some(peer) => self.links.update(id, |link, doorbell| link.connect(peer, doorbell)),
             None => self.dials.push(dial),
         }
         Ok(id)
@@ -71,15 +72,21 @@ impl Transport for MemoryPort {
     }
 
     #[inline(always)]
+    fn try_send(&mut self, id: LinkId, head: Head, data: &[u8]) -> bool {
+        let Some(link) = self.links.find(id) else { return false };
+        let is_sent = link.send_line(head, data);
+        if is_sent {
+            link.notify();
+        }
+        is_sent
+    }
+
+    #[inline(always)]
     fn send(&mut self, id: LinkId, head: Head, data: &[u8], _may_hold: bool) -> Result<Posted> {
         if let Some(link) = self.links.find(id)
-            && (link.writer.send_in(&mut link.baton, head, data) || link.writer.send_quickly(head, data))
+            && link.writer.send_lines(head, data)
         {
-            self.burst += 1;
-            if self.burst > LONG_BURST {
-                link.writer.prefetch();
-            }
-            link.notify();
+            link.after_frame(data.len());
             return Ok(Posted::Done);
         }
         self.send_slowly(id, head, data)
@@ -91,7 +98,7 @@ impl Transport for MemoryPort {
         if !link.is_open()? {
             return Ok(None);
         }
-        let room = link.writer.reserve(wanted, &self.allowance);
+        let room = link.writer.reserve(wanted, &self.large_rings);
         if room.is_none() && !std::mem::replace(&mut link.listed, true) {
             self.blocked.push(id);
         }
@@ -105,11 +112,7 @@ impl Transport for MemoryPort {
             link.is_open()?;
             return Err(Code::Invalid.because("a frame was committed without its room being reserved"));
         }
-        link.notify();
-        self.burst += 1;
-        if self.burst > LONG_BURST {
-            link.writer.prefetch_frame(length);
-        }
+        link.after_frame(length);
         Ok(Posted::Done)
     }
 

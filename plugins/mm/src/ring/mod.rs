@@ -7,15 +7,15 @@
 //! Each direction has a small ring and a large one. The writer moves between them by sending a marker, for which it
 //! always keeps one line free. The large ring takes memory as it is written, from its start each time that it is entered.
 
-mod baton;
 mod copier;
 mod lines;
 mod reader;
+mod reply;
 mod writer;
 
-pub use baton::Baton;
 pub use reader::{Corrupt, Reader};
-pub use writer::{Allowance, Writer};
+pub use reply::ReplyLine;
+pub use writer::{LargeRings, Writer};
 
 use crate::atomic::AtomicU64;
 use crate::memory::Pages;
@@ -38,13 +38,39 @@ pub struct Shape {
     pub size: usize,
     /// The most data in a frame, and the size of the overhang.
     max_frame: usize,
-    /// Which of the reader's counters belongs to it.
-    counter: usize,
+    /// The reader gives room back this many times in a lap.
+    steps: usize,
 }
 
 /// It shares a page with its writer's notices.
-pub const SMALL: Shape = Shape { size: 4096 - size_of::<Notices>(), max_frame: 1024, counter: 0 };
-pub const LARGE: Shape = Shape { size: 256 << 10, max_frame: MAX_FRAME, counter: 1 };
+pub const SMALL: Shape = Shape { size: 4096 - size_of::<Notices>(), max_frame: 1024, steps: 3 };
+pub const LARGE: Shape = Shape { size: 256 << 10, max_frame: MAX_FRAME, steps: 6 };
+
+/// What has happened on a link lately.
+#[derive(Clone, Copy)]
+#[repr(C, align(2))]
+pub struct Activity {
+    /// Frames sent through the ring since one last arrived, up to a limit.
+    pub burst: u8,
+    /// Nothing has happened since the port last looked for idle links.
+    pub is_idle: bool,
+}
+
+impl Activity {
+    pub const ARRIVAL: Activity = Activity { burst: 0, is_idle: false };
+    /// More sends than this with no answer are taken for a stream, whose rate matters more than its latency.
+    const LONG_BURST: u8 = 16;
+
+    /// Counts a frame that was sent, and says whether it is part of a stream.
+    #[inline(always)]
+    pub fn count_sent(&mut self) -> bool {
+        let is_stream = self.burst >= Activity::LONG_BURST;
+        if !is_stream {
+            self.burst += 1;
+        }
+        is_stream
+    }
+}
 
 /// The bytes that a frame takes up.
 #[inline(always)]
@@ -63,17 +89,20 @@ struct Cursor {
     lap: u64,
     capacity: usize,
     max_frame: usize,
-    counter: usize,
+    step: usize,
+    is_large: bool,
 }
 
 impl Cursor {
     fn new(pages: Pages, shape: &Shape) -> Cursor {
-        let Shape { max_frame, counter, .. } = *shape;
-        Cursor { capacity: pages.length() - max_frame, pages, at: 0, tag: 0xa5c3 << 48, lap: 0, max_frame, counter }
+        let (max_frame, is_large) = (shape.max_frame, shape.size == LARGE.size);
+        let capacity = pages.length() - max_frame;
+        Cursor { capacity, pages, at: 0, tag: 0xa5c3 << 48, lap: 0, max_frame, step: capacity / shape.steps, is_large }
     }
 
-    fn is_large(&self) -> bool {
-        self.counter == LARGE.counter
+    #[inline(always)]
+    fn next_tag(&self) -> u64 {
+        self.tag.wrapping_add(1 << 32) | 1 << 63
     }
 
     #[inline]
@@ -91,7 +120,7 @@ impl Cursor {
         if self.at >= self.capacity {
             self.at = 0;
             self.lap += self.capacity as u64;
-            self.tag = self.tag.wrapping_add(1 << 32) | 1 << 63;
+            self.tag = self.next_tag();
         }
     }
 

@@ -6,11 +6,10 @@ use std::{mem, slice};
 
 use laneway_plugin_api::Head;
 
-use super::baton::PLACE;
 use super::copier::{Copier, SHORTEST};
 use super::lines::{copy_short, prefetch_to_write};
-use super::{Baton, Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
-use crate::atomic::fence;
+use super::{Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
+use crate::atomic::{AtomicU64, fence};
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 
@@ -19,9 +18,9 @@ const MAX_LARGE: usize = 64;
 
 /// Counts a port's large rings, each of which holds a reference.
 #[derive(Default)]
-pub struct Allowance(Arc<()>);
+pub struct LargeRings(Arc<()>);
 
-impl Allowance {
+impl LargeRings {
     pub fn is_used(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
@@ -42,10 +41,8 @@ struct Ring {
 }
 
 pub struct Writer {
-    /// Below this offset a one-line frame needs no check: there is room, and the line after it holds no old data.
+    /// A frame that ends by this offset needs no check: there is room, and the line after it holds no old data.
     quick_until: usize,
-    /// The place of a frame in the baton, were it sent now.
-    place: u64,
     ring: Ring,
     /// The length of the room on loan.
     reserved: Option<usize>,
@@ -67,7 +64,6 @@ impl Writer {
             |pages, shape, backed| Ring { cursor: Cursor::new(pages, shape), free_until: 0, stale_until: 0, backed };
         Writer {
             quick_until: 0,
-            place: 0,
             ring: ring(ours.small_ring(), &SMALL, SMALL.size),
             reserved: None,
             refused: None,
@@ -80,32 +76,56 @@ impl Writer {
         }
     }
 
-    /// Sends a frame in the baton, if this side holds that and the frame fits.
-    #[inline(always)]
-    pub fn send_in(&self, baton: &mut Baton, head: Head, data: &[u8]) -> bool {
-        let can_carry = baton.can_carry(data);
-        if can_carry {
-            // SAFETY: that was just checked.
-            unsafe { baton.pass(self.place, head, data) };
-        }
-        can_carry
-    }
-
     /// Sends a frame if it fits in one line and nothing else needs doing.
     #[inline(always)]
-    pub fn send_quickly(&mut self, head: Head, data: &[u8]) -> bool {
+    pub fn send_line(&mut self, head: Head, data: &[u8]) -> bool {
         let cursor = &mut self.ring.cursor;
         let at = cursor.at;
-        if data.len() > INLINE || at >= self.quick_until {
+        if data.len() > INLINE || at + LINE > self.quick_until {
             return false;
         }
         // SAFETY: `quick_until` is at most the capacity, and the data fits in the line.
         unsafe {
-            copy_short(data, cursor.pages.base().add(at + HEADER));
-            publish(cursor, head, data.len() as u64);
+            let (line, tag) = (cursor.pages.base().add(at), cursor.tag);
+            copy_short(data, line.add(HEADER));
+            publish(line, head, tag | data.len() as u64);
         }
-        (cursor.at, self.place) = (at + LINE, self.place + PLACE);
+        cursor.at = at + LINE;
         true
+    }
+
+    /// The same for a frame that fits the small ring.
+    #[inline(always)]
+    pub fn send_lines(&mut self, head: Head, data: &[u8]) -> bool {
+        let Cursor { at, tag, ref pages, .. } = self.ring.cursor;
+        let end = at + footprint(data.len());
+        if end > self.quick_until || !self.is_harmless(data) {
+            return false;
+        }
+        let line = pages.base().wrapping_add(at);
+        self.ring.cursor.at = end;
+        // SAFETY: the frame ends by `quick_until`, so its lines are free and within the ring.
+        unsafe {
+            write_harmless(line, data);
+            publish(line, head, tag | data.len() as u64);
+        }
+        true
+    }
+
+    /// Whether data is short, and leaves nothing at the start of a line that would pass for a flag in the next lap.
+    ///
+    /// Looking at it here spares a look at the ring then, which would have to wait for a line from the reader.
+    #[inline(always)]
+    fn is_harmless(&self, data: &[u8]) -> bool {
+        let tag = ((self.ring.cursor.next_tag() >> 32) as u32).to_ne_bytes();
+        let mut rest = data.get(INLINE + 4..).unwrap_or_default();
+        while let Some(word) = rest.first_chunk().filter(|_| data.len() <= SMALL.max_frame) {
+            if *word == tag {
+                return false;
+            }
+            rest = rest.get(LINE..).unwrap_or_default();
+        }
+        data.len() <= SMALL.max_frame
     }
 
     /// Starts to take a line further on out of the reader's cache, so that a burst's stores overlap their misses.
@@ -134,44 +154,52 @@ impl Writer {
         }
     }
 
-    /// Lends room for up to `wanted` bytes, in the large ring if the small one will not do and `allowance` permits.
+    /// Lends room for up to `wanted` bytes, in the large ring if the small one will not do and `large_rings` permits.
     #[inline]
-    pub fn reserve(&mut self, wanted: usize, allowance: &Allowance) -> Option<&mut [u8]> {
+    pub fn reserve(&mut self, wanted: usize, large_rings: &LargeRings) -> Option<&mut [u8]> {
+        let length = self.make_room(wanted, large_rings)?;
+        self.ring.mark_stale(length);
+        let Cursor { pages, at, .. } = &self.ring.cursor;
+        // SAFETY: the cursor is wrapped, so the room ends within the overhang, and the reader is done with it.
+        Some(unsafe { slice::from_raw_parts_mut(pages.base().add(at + HEADER), length) })
+    }
+
+    #[inline]
+    fn make_room(&mut self, wanted: usize, large_rings: &LargeRings) -> Option<usize> {
         self.halt();
         if wanted > self.ring.cursor.max_frame || !self.fits(wanted) {
-            self.grow(wanted, allowance);
+            self.grow(wanted, large_rings);
             if !self.fits(wanted) {
                 self.refused = Some(wanted);
                 return None;
             }
         }
-        let Ring { cursor, stale_until, .. } = &mut self.ring;
-        let length = wanted.min(cursor.max_frame);
-        if length > INLINE {
-            let end = cursor.position_of(cursor.at + footprint(length));
-            *stale_until = (*stale_until).max(end + cursor.capacity as u64);
-        }
         self.refused.take_if(|refused| *refused <= wanted);
-        self.reserved = Some(length);
-        // SAFETY: `fits` wrapped the cursor, so the room ends within the overhang, and the reader is done with it.
-        Some(unsafe { slice::from_raw_parts_mut(cursor.pages.base().add(cursor.at + HEADER), length) })
+        self.reserved = Some(wanted.min(self.ring.cursor.max_frame));
+        self.reserved
     }
 
-    /// Fills the room on loan, unless that has another length.
+    /// Reserves room for all of `data` and fills it, if there is so much.
     #[inline]
-    pub fn fill(&mut self, data: &[u8]) -> bool {
-        let is_as_long = self.reserved == Some(data.len());
-        if is_as_long {
-            let Cursor { pages, at, .. } = &self.ring.cursor;
-            let (frame, footprint) = (pages.base().wrapping_add(*at), footprint(data.len()));
-            if self.copier.streams && data.len() >= SHORTEST {
-                // Publishing looks at the next line, which a streamed lap has left in no cache of this side's.
-                prefetch_to_write(frame.wrapping_add(footprint));
-            }
-            // SAFETY: these are the lines of the room that `reserve` lent.
-            self.copier.copy(data, unsafe { slice::from_raw_parts_mut(frame.add(HEADER), footprint - HEADER) });
+    pub fn fill(&mut self, data: &[u8], large_rings: &LargeRings) -> bool {
+        if self.make_room(data.len(), large_rings) != Some(data.len()) {
+            return false;
         }
-        is_as_long
+        let Cursor { pages, at, .. } = &self.ring.cursor;
+        let (frame, footprint) = (pages.base().wrapping_add(*at), footprint(data.len()));
+        if self.is_harmless(data) {
+            // SAFETY: these are the lines of the room that was just made.
+            unsafe { write_harmless(frame, data) };
+            return true;
+        }
+        self.ring.mark_stale(data.len());
+        if self.copier.streams && data.len() >= SHORTEST {
+            // Publishing looks at the next line, which a streamed lap has left in no cache of this side's.
+            prefetch_to_write(frame.wrapping_add(footprint));
+        }
+        // SAFETY: as above.
+        self.copier.copy(data, unsafe { slice::from_raw_parts_mut(frame.add(HEADER), footprint - HEADER) });
+        true
     }
 
     /// Sends the start of the room on loan, unless there is less than that.
@@ -181,7 +209,6 @@ impl Writer {
             return false;
         }
         self.ring.push(head, length as u64, footprint(length));
-        self.place += PLACE;
         let Ring { cursor, free_until, stale_until, backed } = &self.ring;
         if cursor.position() >= *stale_until {
             let free = free_until.saturating_sub(cursor.lap + LINE as u64).min(cursor.capacity as u64) as usize;
@@ -208,7 +235,7 @@ impl Writer {
         let end = cursor.position_of(cursor.at + footprint(wanted.min(cursor.max_frame))) + LINE as u64;
         if end > *free_until {
             // This acquires the reader's last use of the room. A false count harms only the frames sent to the liar.
-            let consumed = self.theirs.consumed.0[cursor.counter].load(Acquire);
+            let consumed = self.theirs.consumed.0[usize::from(cursor.is_large)].load(Acquire);
             *free_until = consumed.saturating_add(cursor.capacity as u64);
         }
         end <= *free_until
@@ -233,15 +260,15 @@ impl Writer {
 
     /// Whether the reader has followed the marker out of the other ring.
     fn other_is_drained(&self) -> bool {
-        self.theirs.consumed.0[self.other.cursor.counter].load(Acquire) == self.other.cursor.position()
+        self.theirs.consumed.0[usize::from(self.other.cursor.is_large)].load(Acquire) == self.other.cursor.position()
     }
 
     #[cold]
-    fn grow(&mut self, wanted: usize, allowance: &Allowance) {
-        if self.ring.cursor.is_large() || !self.other_is_drained() {
+    fn grow(&mut self, wanted: usize, large_rings: &LargeRings) {
+        if self.ring.cursor.is_large || !self.other_is_drained() {
             return;
         }
-        self.permit = self.permit.take().or_else(|| allowance.take());
+        self.permit = self.permit.take().or_else(|| large_rings.take());
         if self.permit.is_some() && self.other.back(wanted) {
             self.switch();
         }
@@ -252,7 +279,7 @@ impl Writer {
         if self.permit.is_none() || !self.other_is_drained() {
             return false;
         }
-        if !self.ring.cursor.is_large() {
+        if !self.ring.cursor.is_large {
             self.permit = None;
             return false;
         }
@@ -267,7 +294,7 @@ impl Writer {
     fn switch(&mut self) {
         self.halt();
         self.ring.push(Head(0, 0), SWITCH, LINE);
-        if self.ring.cursor.is_large() {
+        if self.ring.cursor.is_large {
             let Ring { cursor, stale_until, backed, .. } = &mut self.ring;
             // The rest of the lap is skipped, so it keeps its old data if the reader cannot give the memory back.
             (cursor.at, *stale_until, *backed) = (cursor.capacity, cursor.lap + 2 * cursor.capacity as u64, 0);
@@ -278,6 +305,14 @@ impl Writer {
 }
 
 impl Ring {
+    /// Notes that the next frame's lines may come to begin with anything.
+    #[inline]
+    fn mark_stale(&mut self, length: usize) {
+        if length > INLINE {
+            let end = self.cursor.position_of(self.cursor.at + footprint(length));
+            self.stale_until = self.stale_until.max(end + self.cursor.capacity as u64);
+        }
+    }
     /// Sees that memory lies behind the next frame, of up to `wanted` bytes, and the line after it.
     #[inline]
     fn back(&mut self, wanted: usize) -> bool {
@@ -309,20 +344,36 @@ impl Ring {
             }
         }
         // SAFETY: the cursor has just been wrapped.
-        unsafe { publish(cursor, head, length) };
+        unsafe { publish(cursor.pages.base().add(cursor.at), head, cursor.tag | length) };
         cursor.at = next;
+    }
+}
+
+/// Writes a frame's data that [is harmless](Writer::is_harmless).
+///
+/// # Safety
+/// The frame's lines must be the writer's.
+#[inline(always)]
+unsafe fn write_harmless(line: *mut u8, data: &[u8]) {
+    // SAFETY: the caller vouches for the lines.
+    unsafe {
+        if data.len() > INLINE {
+            // The data may end within this word, and old bytes could complete it to a flag.
+            line.add(footprint(data.len()) - LINE).cast::<u64>().write(0);
+        }
+        line.add(HEADER).copy_from_nonoverlapping(data.as_ptr(), data.len());
     }
 }
 
 /// Writes the head and then the flag, which releases the frame to the reader.
 ///
 /// # Safety
-/// The cursor must be below its capacity.
+/// The line must be the writer's.
 #[inline(always)]
-unsafe fn publish(cursor: &Cursor, head: Head, length: u64) {
-    // SAFETY: the line is within the ring.
+unsafe fn publish(line: *mut u8, head: Head, flag: u64) {
+    // SAFETY: the caller vouches for the line.
     unsafe {
-        cursor.pages.base().add(cursor.at + 8).cast::<Head>().write(head);
-        cursor.flag(cursor.at).store(cursor.tag | length, Release);
+        line.add(8).cast::<Head>().write(head);
+        AtomicU64::from_ptr(line.cast()).store(flag, Release);
     }
 }

@@ -32,7 +32,7 @@ impl Dial {
     }
 
     /// Connects and greets, or answers `None` if that is worth trying again at `retry_at`.
-    pub fn attempt(&mut self, epoll: &Arc<Epoll>, bell: BorrowedFd<'_>) -> Result<Option<Peer>> {
+    pub fn attempt(&mut self, epoll: &Arc<Epoll>, doorbell: BorrowedFd<'_>) -> Result<Option<Peer>> {
         self.retry_at = Instant::now() + self.pause;
         self.pause = LONGEST_PAUSE.min(2 * self.pause);
         let socket = socket()?;
@@ -46,7 +46,7 @@ impl Dial {
         }
         let identity = Identity::of(socket.as_fd(), epoll, self.link)?;
         let socket = epoll.watch(socket, Source::Socket(self.link))?;
-        match send(socket.as_fd(), IoSlice::new(&greeting(self.secret)), &[self.segment.as_fd(), bell]) {
+        match send(socket.as_fd(), IoSlice::new(&greeting(self.secret)), &[self.segment.as_fd(), doorbell]) {
             Ok(()) => Ok(Some(Peer::new(socket, identity, None))),
             // The listener has refused this side, or taken it for a silent stranger.
             Err(Errno::PIPE | Errno::CONNRESET) => {

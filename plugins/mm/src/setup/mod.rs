@@ -1,21 +1,21 @@
 //! How links come about.
 //!
-//! The side that connects makes the link's memory, and sends it and its own bell with a greeting. The link is then up
+//! The side that connects makes the link's memory, and sends it and its own doorbell with a greeting. The link is then up
 //! for that side, and what it sends waits in the memory, which the listener's queue keeps alive. A listener that
 //! lacks the means to make a link answers with a refusal, and hangs up.
 
+mod acceptor;
 mod address;
 mod dial;
-mod lobby;
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+pub use acceptor::{Acceptor, Host};
 pub use address::{Address, check_directory};
 pub use dial::Dial;
 use laneway_plugin_api::{Code, Error, Result};
-pub use lobby::{Host, Lobby};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,

@@ -14,7 +14,7 @@ use super::failed;
 #[derive(Clone, Copy)]
 pub enum Source {
     /// A listener, or a connection that is not yet a link. Reported once for each change.
-    Lobby,
+    Acceptor,
     /// A link's socket.
     Socket(LinkId),
     /// The process at the other end of a link.
@@ -24,7 +24,7 @@ pub enum Source {
 impl Source {
     fn interest(self) -> (epoll::EventData, epoll::EventFlags) {
         let (data, flags) = match self {
-            Source::Lobby => (0, epoll::EventFlags::ET),
+            Source::Acceptor => (0, epoll::EventFlags::ET),
             Source::Socket(link) => (1 << 32 | u64::from(link), epoll::EventFlags::empty()),
             Source::Process(link) => (2 << 32 | u64::from(link), epoll::EventFlags::empty()),
         };
@@ -36,7 +36,7 @@ impl Source {
         match data >> 32 {
             1 => Source::Socket(data as LinkId),
             2 => Source::Process(data as LinkId),
-            _ => Source::Lobby,
+            _ => Source::Acceptor,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Rings, the bell, and sleep.
+//! Rings, the doorbell, and sleep.
 
 use std::time::{Duration, Instant};
 
@@ -143,7 +143,7 @@ fn a_frame_on_an_unwatched_link_is_found_without_a_thorough_poll() {
 }
 
 #[test]
-fn a_frame_that_rang_no_bell_is_found_however_late_it_shows() {
+fn a_frame_that_rang_no_doorbell_is_found_however_late_it_shows() {
     isolated(|| {
         let ((mut near, mut far), mappings) = new_mappings(Side::pair);
         far.fall_asleep(is_long);
@@ -167,7 +167,7 @@ fn a_blocked_sender_is_woken_by_room() {
 }
 
 #[test]
-fn frames_in_the_baton_and_in_either_ring_keep_one_order() {
+fn frames_in_the_reply_line_and_in_either_ring_keep_one_order() {
     let (near, far) = Side::pair();
     let (mut sides, mut random) = ([near, far], fastrand::Rng::with_seed(3));
     let mut sent = [Vec::new(), Vec::new()];
@@ -186,10 +186,10 @@ fn frames_in_the_baton_and_in_either_ring_keep_one_order() {
 }
 
 #[test]
-fn a_baton_that_names_no_place_ends_the_link() {
+fn a_reply_line_that_names_no_place_ends_the_link() {
     isolated(|| {
         let ((mut near, _far), mappings) = new_mappings(Side::pair);
-        // SAFETY: this is the baton's flag, in a live mapping.
+        // SAFETY: this is the reply line's flag, in a live mapping.
         unsafe { ((mappings[0] + 4096 + 512) as *mut u64).write_volatile(1 << 62 | 1 << 30) };
         near.port.send(0, Head(0, 0), &[], false);
         near.until(|side| !side.down.is_empty());

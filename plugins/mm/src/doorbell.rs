@@ -14,7 +14,7 @@ use crate::memory::{Apart, Atomics, Mapping, Pages, Shared, sealed_file};
 pub const BITS: usize = 64 * 64;
 
 #[repr(C)]
-struct Board {
+struct Bitmap {
     /// A bit for each word that has one set.
     summary: Apart<AtomicU64>,
     /// Only the owner changes this, so a peer that stops halfway cannot keep another from waking it.
@@ -23,22 +23,22 @@ struct Board {
 }
 
 // SAFETY: every field is atomic.
-unsafe impl Atomics for Board {}
+unsafe impl Atomics for Bitmap {}
 
-/// This port's bell, or a peer's.
-pub struct Bell(Shared<Board>);
+/// This port's doorbell, or a peer's.
+pub struct Doorbell(Shared<Bitmap>);
 
-impl Bell {
-    /// Makes a bell, and the file by which peers open it.
-    pub fn create() -> Result<(Bell, OwnedFd)> {
-        let file = sealed_file("laneway-bell", size_of::<Board>())?;
-        Ok((Bell::open(&file)?, file))
+impl Doorbell {
+    /// Makes a doorbell, and the file by which peers open it.
+    pub fn create() -> Result<(Doorbell, OwnedFd)> {
+        let file = sealed_file("laneway-doorbell", size_of::<Bitmap>())?;
+        Ok((Doorbell::open(&file)?, file))
     }
 
-    pub fn open(file: impl AsFd) -> Result<Bell> {
-        let mapping = Arc::new(Mapping::new(file, size_of::<Board>())?);
-        Pages::at(&mapping, 0..size_of::<Board>()).populate()?;
-        Ok(Bell(Shared::at(&mapping, 0)))
+    pub fn open(file: impl AsFd) -> Result<Doorbell> {
+        let mapping = Arc::new(Mapping::new(file, size_of::<Bitmap>())?);
+        Pages::at(&mapping, 0..size_of::<Bitmap>()).populate()?;
+        Ok(Doorbell(Shared::at(&mapping, 0)))
     }
 
     /// Sets a link's bit, and tells whether the owner must be woken to see it.
@@ -60,7 +60,7 @@ impl Bell {
         words.flat_map(|word| ones(self.0.words[word].swap(0, SeqCst)).map(move |bit| word * 64 + bit))
     }
 
-    /// Asks to be woken, unless the bell has rung already. Either this sees a ring, or that ring sees this.
+    /// Asks to be woken, unless the doorbell has rung already. Either this sees a ring, or that ring sees this.
     pub fn fall_asleep(&self) -> bool {
         self.0.asleep.0.store(1, SeqCst);
         let silent = self.0.summary.0.load(SeqCst) == 0;

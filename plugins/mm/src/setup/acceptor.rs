@@ -11,29 +11,29 @@ use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 
 use super::{Address, SOCKET_FLAGS, greeting, receive, refuse, socket};
-use crate::bell::Bell;
+use crate::doorbell::Doorbell;
 use crate::peer::{Identity, Peer};
 use crate::segment::Segment;
 use crate::system::{Epoll, Source, Watched, failed};
 
 /// The most connections that wait, and the most that one poll accepts from a listener.
-const MAX_GUESTS: usize = 64;
+const MAX_WAITING: usize = 64;
 /// How long a connection may stay silent.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How long to rest when a connection can be neither accepted nor refused.
 const BACK_OFF: Duration = Duration::from_millis(100);
 
-struct Guest {
+struct Connection {
     socket: Watched,
     deadline: Instant,
 }
 
-pub struct Lobby {
+pub struct Acceptor {
     listeners: Vec<Watched>,
     /// The socket file to remove.
     path: Option<PathBuf>,
     /// Oldest first.
-    guests: VecDeque<Guest>,
+    waiting: VecDeque<Connection>,
     /// When to go on with work that was left undone.
     retry_at: Option<Instant>,
     spare: Arc<SpareDescriptor>,
@@ -42,55 +42,55 @@ pub struct Lobby {
     epoll: Arc<Epoll>,
 }
 
-/// Whoever makes links of the lobby's connections.
+/// Whoever makes links of the acceptor's connections.
 pub trait Host {
     /// The number that the next link will have.
     fn next_link(&self) -> Result<LinkId>;
     fn admit(&mut self, segment: Segment, peer: Peer);
 }
 
-impl Lobby {
+impl Acceptor {
     pub fn open(
         address: &Address,
         directory: Option<&Path>,
         epoll: &Arc<Epoll>,
         spare: Arc<SpareDescriptor>,
-    ) -> Result<Lobby> {
+    ) -> Result<Acceptor> {
         spare.restock();
-        let mut lobby = Lobby {
+        let mut acceptor = Acceptor {
             listeners: Vec::new(),
             path: directory.map(|directory| address.path_in(directory)),
-            guests: VecDeque::new(),
+            waiting: VecDeque::new(),
             retry_at: None,
             spare,
             warned: false,
             greeting: greeting(address.secret),
             epoll: epoll.clone(),
         };
-        for path in [None].into_iter().chain(lobby.path.as_deref().map(Some)) {
+        for path in [None].into_iter().chain(acceptor.path.as_deref().map(Some)) {
             let listener = socket()?;
             net::bind(&listener, &address.socket(path)?).and_then(|()| net::listen(&listener, i32::MAX)).map_err(
                 |errno| failed(&format!("listen on {}", path.unwrap_or("a socket".as_ref()).display()), errno),
             )?;
-            lobby.listeners.push(epoll.watch(listener, Source::Lobby)?);
+            acceptor.listeners.push(epoll.watch(listener, Source::Acceptor)?);
         }
-        Ok(lobby)
+        Ok(acceptor)
     }
 
-    /// When [`Lobby::serve`] is due even if no descriptor turns ready.
+    /// When [`Acceptor::serve`] is due even if no descriptor turns ready.
     pub fn deadline(&self) -> Option<Instant> {
-        self.retry_at.or(self.guests.front().map(|guest| guest.deadline))
+        self.retry_at.or(self.waiting.front().map(|connection| connection.deadline))
     }
 
     /// Accepts connections, and hands over those that have greeted.
     pub fn serve(&mut self, host: &mut impl Host, now: Instant) {
         self.retry_at = None;
         self.spare.restock();
-        for guest in std::mem::take(&mut self.guests) {
-            self.receive(guest, host, now);
+        for connection in std::mem::take(&mut self.waiting) {
+            self.receive(connection, host, now);
         }
         for listener in 0..self.listeners.len() {
-            let pause = match (0..MAX_GUESTS).try_for_each(|_| self.accept(listener, host, now)) {
+            let pause = match (0..MAX_WAITING).try_for_each(|_| self.accept(listener, host, now)) {
                 Err(Errno::AGAIN) => continue,
                 Ok(()) | Err(Errno::CONNABORTED | Errno::INTR) => Duration::ZERO,
                 Err(errno) => {
@@ -102,7 +102,7 @@ impl Lobby {
         }
     }
 
-    /// Takes a listener's next connection, and makes a guest of it or refuses it.
+    /// Takes a listener's next connection, and has it wait for its greeting or refuses it.
     fn accept(&mut self, listener: usize, host: &mut impl Host, now: Instant) -> rustix::io::Result<()> {
         let accept = || net::accept_with(&self.listeners[listener], SOCKET_FLAGS);
         match accept() {
@@ -121,28 +121,28 @@ impl Lobby {
         if Identity::check_user(socket.as_fd()).is_err() {
             return;
         }
-        match self.epoll.watch(socket, Source::Lobby) {
-            Ok(socket) => self.receive(Guest { socket, deadline: now + PATIENCE }, host, now),
+        match self.epoll.watch(socket, Source::Acceptor) {
+            Ok(socket) => self.receive(Connection { socket, deadline: now + PATIENCE }, host, now),
             Err(why) => self.warn("are refused", &why),
         }
-        if self.guests.len() > MAX_GUESTS
-            && let Some(oldest) = self.guests.pop_front()
+        if self.waiting.len() > MAX_WAITING
+            && let Some(oldest) = self.waiting.pop_front()
         {
             // Its last chance is now.
-            self.receive(Guest { deadline: now, ..oldest }, host, now);
+            self.receive(Connection { deadline: now, ..oldest }, host, now);
         }
     }
 
-    /// Makes a link of a guest, keeps it waiting, refuses it for lack of resources, or drops it.
-    fn receive(&mut self, guest: Guest, host: &mut impl Host, now: Instant) {
-        match self.examine(&guest.socket, host) {
-            Ok(Some((link, segment, identity, bell))) => {
-                guest.socket.reassign(Source::Socket(link));
-                host.admit(segment, Peer::new(guest.socket, identity, Some(bell)));
+    /// Makes a link of a connection, keeps it waiting, refuses it for lack of resources, or drops it.
+    fn receive(&mut self, connection: Connection, host: &mut impl Host, now: Instant) {
+        match self.examine(&connection.socket, host) {
+            Ok(Some((link, segment, identity, doorbell))) => {
+                connection.socket.reassign(Source::Socket(link));
+                host.admit(segment, Peer::new(connection.socket, identity, Some(doorbell)));
             }
-            Ok(None) if now < guest.deadline => self.guests.push_back(guest),
+            Ok(None) if now < connection.deadline => self.waiting.push_back(connection),
             Err(why) if why.code() == Code::Exhausted => {
-                refuse(guest.socket.as_fd(), &why);
+                refuse(connection.socket.as_fd(), &why);
                 self.warn("are refused", &why);
             }
             Ok(None) | Err(_) => {}
@@ -156,7 +156,7 @@ impl Lobby {
     }
 
     /// Reads a greeting, if it has come, and gathers what a link needs.
-    fn examine(&self, socket: &Watched, host: &impl Host) -> Result<Option<(LinkId, Segment, Identity, Bell)>> {
+    fn examine(&self, socket: &Watched, host: &impl Host) -> Result<Option<(LinkId, Segment, Identity, Doorbell)>> {
         let stranger = || -> Error { Code::Invalid.because("the greeting is wrong") };
         let mut bytes = vec![0; self.greeting.len()];
         let message = match receive(socket.as_fd(), &mut bytes) {
@@ -168,14 +168,14 @@ impl Lobby {
         if message.truncated && message.files.len() < 2 {
             return Err(failed("accept a link", Errno::MFILE));
         }
-        let [segment, bell] = message.files.try_into().map_err(|_| stranger())?;
+        let [segment, doorbell] = message.files.try_into().map_err(|_| stranger())?;
         let link = host.next_link()?;
-        let (segment, bell) = (Segment::join(segment, link)?, Bell::open(bell)?);
-        Ok(Some((link, segment, Identity::of(socket.as_fd(), &self.epoll, link)?, bell)))
+        let (segment, doorbell) = (Segment::join(segment, link)?, Doorbell::open(doorbell)?);
+        Ok(Some((link, segment, Identity::of(socket.as_fd(), &self.epoll, link)?, doorbell)))
     }
 }
 
-impl Drop for Lobby {
+impl Drop for Acceptor {
     fn drop(&mut self) {
         if self.epoll.is_inherited() {
             return;
