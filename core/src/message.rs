@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use laneway_plugin_api::Span;
 
-use crate::collections::{Linked, List, Next, Ptr};
+use crate::collections::{BoxList, Linked, Next};
 use crate::key::EndpointId;
 use crate::memory::{Data, copy};
 use crate::node::Node;
@@ -69,6 +69,7 @@ impl Incoming {
         Incoming { envelope, header, payload, held: None }
     }
 
+    #[inline(always)]
     pub fn held(arrival: Box<Arrival>) -> Incoming {
         let (header, payload) = (span_of(arrival.header()), span_of(arrival.payload().unwrap_or_default()));
         Incoming { envelope: arrival.envelope, header, payload, held: Some(arrival) }
@@ -140,6 +141,7 @@ impl Incoming {
     }
 }
 
+#[inline]
 pub(crate) fn span_of(bytes: &[u8]) -> Span {
     Span { address: bytes.as_ptr().cast_mut(), length: bytes.len() }
 }
@@ -156,7 +158,7 @@ pub(crate) struct Arrival {
     header: u32,
 }
 
-// SAFETY: its node is in use only while its worker's queue or store owns it.
+// SAFETY: its node is in use only while a list of its worker's owns it.
 unsafe impl Send for Arrival {}
 // SAFETY: as above.
 unsafe impl Sync for Arrival {}
@@ -211,25 +213,15 @@ impl Arrival {
 pub(crate) struct Store {
     held: Cell<u64>,
     /// By the power of two at or below their room, so that a reused one is less than twice too large.
-    idle: [List<Arrival>; 64],
+    idle: [BoxList<Arrival>; 64],
     idle_cost: Cell<u64>,
-}
-
-impl Drop for Store {
-    fn drop(&mut self) {
-        // SAFETY: the lists own boxes.
-        self.idle
-            .iter()
-            .flat_map(|list| std::iter::from_fn(|| list.pop()))
-            .for_each(|it| drop(unsafe { it.into_box() }));
-    }
 }
 
 impl Store {
     const LEAST_ROOM: usize = 24;
 
     pub fn new() -> Store {
-        Store { held: Cell::new(0), idle: std::array::from_fn(|_| List::default()), idle_cost: Cell::new(0) }
+        Store { held: Cell::new(0), idle: std::array::from_fn(|_| BoxList::default()), idle_cost: Cell::new(0) }
     }
 
     pub fn held(&self) -> u64 {
@@ -257,8 +249,7 @@ impl Store {
     #[inline(always)]
     fn take(&self, room: usize) -> Box<Arrival> {
         let room = room.max(Store::LEAST_ROOM);
-        // SAFETY: the lists own boxes.
-        let idle = self.idle[room.ilog2() as usize].pop().map(|idle| unsafe { idle.into_box() });
+        let idle = self.idle[room.ilog2() as usize].pop();
         match idle.inspect(|idle| self.idle_cost.set(self.idle_cost.get() - cost_of(idle.bytes.capacity()))) {
             Some(idle) if idle.bytes.capacity() >= room => idle,
             too_small => Store::allocate(room, too_small),
@@ -279,7 +270,7 @@ impl Store {
         if idle_cost <= MOST_IDLE {
             self.idle_cost.set(idle_cost);
             arrival.bytes.clear();
-            self.idle[(arrival.bytes.capacity() | 1).ilog2() as usize].push_front(Ptr::from_box(arrival));
+            self.idle[(arrival.bytes.capacity() | 1).ilog2() as usize].push_front(arrival);
         }
     }
 

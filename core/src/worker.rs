@@ -6,7 +6,6 @@ use std::mem::MaybeUninit;
 use std::rc::Rc;
 
 use laneway_plugin_api::abi::Event as PortEvent;
-use laneway_plugin_api::host::Poller;
 use laneway_plugin_api::{self as plugin, Code, Span};
 
 use crate::clock::{self, NEVER};
@@ -87,45 +86,26 @@ impl Core {
     /// Takes one step. It returns nothing if it was short and idle, and otherwise says whether anything happened.
     #[inline(always)]
     pub fn step(&mut self) -> Option<bool> {
-        let mut batch = [const { MaybeUninit::uninit() }; BATCH];
-        for hot in self.transfers.endpoints.transport.ports.hot() {
-            // SAFETY: the worker has its ports alone, and one that is shut is not hot.
-            let count = unsafe { hot.1.poll(&mut batch, false) };
-            if count != 0 {
-                let port = hot.0;
-                // SAFETY: the poll has just given both.
-                return Some(unsafe { self.busy_step(port, &batch, count) });
+        let (mut at, mut moved) = (0, false);
+        while let Some(hot) = self.ports().hot().get_mut(at) {
+            let mut batch = [const { MaybeUninit::uninit() }; BATCH];
+            // SAFETY: the worker has its ports alone, and one that is shut is not hot. The poll gives both arguments.
+            unsafe {
+                let count = hot.poller.poll(&mut batch, false);
+                if count != 0 {
+                    let port = hot.port;
+                    (hot.has_moved, moved) = (true, true);
+                    self.on_polled(port, &batch, count);
+                }
             }
+            at += 1;
         }
-        self.ports().is_slow_step().then(|| self.slow_step(false))
-    }
-
-    pub fn progress(&mut self) -> bool {
-        self.step().unwrap_or(false)
-    }
-
-    /// The rest of a step in which a hot port has answered with `count`.
-    #[inline(always)]
-    unsafe fn busy_step(&mut self, port: usize, batch: &Batch, count: i32) -> bool {
-        // SAFETY: the caller vouches for the batch.
-        unsafe { self.on_polled(port, batch, count) };
-        self.ports().keep_hot(port);
-        if self.ports().hot().len() > 1 {
-            self.poll_after(port);
-        }
-        if self.ports().is_slow_step() {
-            self.slow_step(true);
-        }
-        true
+        if self.ports().is_slow_step() { Some(self.slow_step(moved)) } else { moved.then_some(true) }
     }
 
     #[inline(never)]
-    fn poll_after(&mut self, first: usize) {
-        let mut at = self.ports().hot().iter().position(|hot| hot.0 == first).map_or(0, |at| at + 1);
-        while let Some(&(port, poller)) = self.ports().hot().get(at) {
-            self.poll(port, poller, false);
-            at += 1;
-        }
+    pub fn progress(&mut self) -> bool {
+        self.step().unwrap_or(false)
     }
 
     /// The part of a step that reads the clock, or retries what was held up.
@@ -200,6 +180,7 @@ impl Core {
     #[inline(always)]
     pub fn finish_call(&mut self) {
         if self.events.is_due() {
+            cold();
             self.settle();
         }
     }
@@ -247,27 +228,17 @@ impl Core {
         self.endpoints().update_gate(key);
     }
 
+    #[inline(never)]
     fn poll_thoroughly(&mut self, port: usize) -> bool {
-        let poller = self.ports()[port].plugin.poller();
-        self.poll(port, poller, true)
-    }
-
-    #[inline(always)]
-    fn poll(&mut self, port: usize, poller: Poller, thorough: bool) -> bool {
-        #[inline(never)]
-        unsafe fn on_polled(core: &mut Core, port: usize, batch: &Batch, count: i32) {
-            // SAFETY: the caller vouches for the batch.
-            unsafe { core.on_polled(port, batch, count) };
-            core.ports().used(port);
-        }
         let mut batch = [const { MaybeUninit::uninit() }; BATCH];
         // SAFETY: the worker has its ports alone, and one that is shut has no poller but an idle one.
-        unsafe {
-            Some(poller.poll(&mut batch, thorough))
-                .filter(|&count| count != 0)
-                .map(|count| on_polled(self, port, &batch, count))
+        let count = unsafe { self.ports()[port].plugin.poller().poll(&mut batch, true) };
+        if count != 0 {
+            self.ports().used(port);
+            // SAFETY: the poll has just given both.
+            unsafe { self.on_polled(port, &batch, count) };
         }
-        .is_some()
+        count != 0
     }
 
     /// # Safety
@@ -279,13 +250,13 @@ impl Core {
             // SAFETY: the poll has filled it, and its data stays readable until the port's next poll.
             unsafe {
                 let event = event.assume_init_ref();
-                let is_taken = match Header::from_head(event.head).kind {
-                    Kind::TAGGED => self.take_whole::<{ Kind::TAGGED.0 }>(port, event),
-                    Kind::ACTIVE => self.take_whole::<{ Kind::ACTIVE.0 }>(port, event),
-                    _ => false,
-                };
-                if !is_taken {
-                    self.on_port_event(port, event);
+                let kind = Header::from_head(event.head).kind;
+                if kind == Kind::TAGGED {
+                    self.on_whole::<{ Kind::TAGGED.0 }>(port, event);
+                } else if kind == Kind::ACTIVE {
+                    self.on_whole::<{ Kind::ACTIVE.0 }>(port, event);
+                } else {
+                    self.on_rarer_kind(port, event, kind);
                 }
             }
             if self.events.is_due() {
@@ -296,36 +267,39 @@ impl Core {
         self.finish_call();
     }
 
-    /// Takes a frame that is all of an eager message of this kind, and says whether it was one and is in order.
+    /// Takes an event that seems to be a whole eager message of this kind.
     ///
     /// Each kind has a copy of this, in which the choice of its protocol costs nothing.
     ///
     /// # Safety
-    /// The frame's data must be readable.
-    #[inline(always)]
-    unsafe fn take_whole<const KIND: u8>(&mut self, port: usize, event: &PortEvent) -> bool {
+    /// The port must have just reported it.
+    #[inline(never)]
+    unsafe fn on_whole<const KIND: u8>(&mut self, port: usize, event: &PortEvent) {
         let (kind, length) = (Kind(KIND), event.data.length);
         let mut header = Header::from_head(event.head);
         let is_whole = if matches!(kind, Kind::TAGGED | Kind::STREAM) {
             header = Header { kind, prefix: 0, payload: length, ..header };
             event.head.0 == header.to_head().0
         } else {
-            std::mem::replace(&mut header.kind, kind) == kind && header.prefix + header.payload == length
+            header.kind = kind;
+            header.prefix + header.payload == length
         };
-        let prefix = header.prefix;
-        if !is_whole || event.kind != PortEvent::FRAME || event.value != 0 {
-            return false;
+        // SAFETY: the caller vouches for the port and the data, and a link's receiver exists.
+        unsafe {
+            if is_whole
+                && event.kind == PortEvent::FRAME
+                && event.value == 0
+                && let Some(key) = self.ports().receiver(port, event.link)
+            {
+                let prefix = Span { address: event.data.data.cast_mut(), length: header.prefix };
+                let payload = Span { address: prefix.address.wrapping_add(prefix.length), length: header.payload };
+                if let Ok(message) = self.admit(key, header, prefix, payload) {
+                    return self.on_message(message);
+                }
+            }
         }
-        let Some(key) = self.ports().receiver(port, event.link) else { return false };
-        let own = Span { address: event.data.data.cast_mut(), length: prefix };
-        // SAFETY: the caller vouches for the data.
-        let Ok(message) = (unsafe {
-            self.admit(key, header, own, Span { address: own.address.wrapping_add(prefix), length: header.payload })
-        }) else {
-            return false;
-        };
-        self.on_message(message);
-        true
+        cold();
+        self.on_port_event(port, event);
     }
 
     /// Takes the credit of an eager message.
@@ -393,25 +367,22 @@ impl Core {
     }
 
     /// # Safety
-    /// The event's data must be readable.
+    /// The port must have just reported the event.
     #[inline(never)]
-    unsafe fn on_port_event(&mut self, port: usize, event: &PortEvent) {
-        // SAFETY: the caller vouches for the data.
-        let is_taken = unsafe {
-            match Header::from_head(event.head).kind {
-                Kind::STREAM => self.take_whole::<{ Kind::STREAM.0 }>(port, event),
-                Kind::LIBRARY => self.take_whole::<{ Kind::LIBRARY.0 }>(port, event),
-                Kind::SYNCHRONOUS => self.take_whole::<{ Kind::SYNCHRONOUS.0 }>(port, event),
-                _ => false,
+    unsafe fn on_rarer_kind(&mut self, port: usize, event: &PortEvent, kind: Kind) {
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            match kind {
+                Kind::STREAM => self.on_whole::<{ Kind::STREAM.0 }>(port, event),
+                Kind::LIBRARY => self.on_whole::<{ Kind::LIBRARY.0 }>(port, event),
+                Kind::SYNCHRONOUS => self.on_whole::<{ Kind::SYNCHRONOUS.0 }>(port, event),
+                _ => self.on_port_event(port, event),
             }
-        };
-        if !is_taken {
-            self.on_other_event(port, event);
         }
     }
 
     #[inline(never)]
-    fn on_other_event(&mut self, port: usize, event: &PortEvent) {
+    fn on_port_event(&mut self, port: usize, event: &PortEvent) {
         let link = self.ports().link(port, event.link);
         // SAFETY: an event's data lasts until the port's next poll, and neither of these outlives this call.
         let (data, error) = (|| unsafe { event.data.as_slice() }, || unsafe { event.error() });

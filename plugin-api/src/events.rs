@@ -20,6 +20,11 @@ impl<'a> Events<'a> {
         Events { next: first, stride, room: capacity, kept }
     }
 
+    #[inline]
+    pub(crate) fn next(&self) -> *mut Event {
+        self.next
+    }
+
     /// How many more events fit. A poll starts with room for at least 8.
     #[inline]
     pub fn room(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 
-use laneway::raw::{Short, Untyped};
+use laneway::raw::Untyped;
 use laneway::{Buffer, List, Packed, Raw, Selector, Unpacked};
 
 use crate::abi::*;
@@ -128,17 +128,10 @@ impl Call {
         ))
     }
 
-    /// Sends a message as one frame, if that needs neither a request nor a lock, and nothing stands in its way.
+    /// Whether the client has said nothing about an end within the call.
     #[inline(always)]
-    pub fn send_short(self, endpoint: laneway::Endpoint<'static>, message: Short, data: Data) -> Option<StatusPointer> {
-        #[inline(never)]
-        fn hold(worker: &'static Worker, params: Masked<Params>, sent: Started<()>) -> StatusPointer {
-            Call::new(worker, params, Kind::Plain).conclude(sent)
-        }
-        let (address, length) = self.plain(data, true).filter(|_| self.params.mask() & IMMEDIATE_FLAGS == 0)?;
-        // SAFETY: the client's memory is valid during the call.
-        let held = endpoint.try_send(message, unsafe { std::slice::from_raw_parts(address, length) })?;
-        Some(held.map_or(StatusPointer::of(UCS_OK), |sent| hold(self.worker, self.params, sent)))
+    pub fn may_end_at_once(self) -> bool {
+        self.params.mask() & IMMEDIATE_FLAGS == 0
     }
 
     /// Posts a tagged receive into one run of host memory, if that needs no lock.
@@ -173,7 +166,7 @@ impl Call {
 
     /// The address and length of a buffer that is one run of host memory, on a worker that needs no lock.
     #[inline(always)]
-    fn plain(self, data: Data, may_ask: bool) -> Option<(*const u8, usize)> {
+    pub fn plain(self, data: Data, may_ask: bool) -> Option<(*const u8, usize)> {
         let length = self.flat_length(data).filter(|&length| length <= isize::MAX as usize)?;
         let (address, inner) = (data.memory.0.cast_const(), &self.worker.inner);
         if self.worker.is_shared() {

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
-use laneway::raw::Short;
+use laneway::raw::{Direct, Posted, Short};
 use laneway::{Address, EndpointId, RequestId};
 
 use crate::abi::*;
@@ -25,6 +25,7 @@ const PATIENCE: Duration = Duration::from_millis(100);
 pub struct Endpoint {
     pub worker: &'static Worker,
     pub inner: laneway::Endpoint<'static>,
+    direct: Direct<'static>,
     /// It has had a put, a get or an atomic since the last fence.
     is_unfenced: Cell<bool>,
     /// It leads to itself, though the client wants it paired with another endpoint. Only a stream would show that.
@@ -44,7 +45,7 @@ impl Endpoint {
         Call::new(self.worker, params, kind)
     }
 
-    /// See [`Call::send_short`].
+    /// Sends a message as one frame, if that needs neither a request nor a lock, and nothing stands in its way.
     #[inline(always)]
     pub fn send_short(
         &self,
@@ -53,7 +54,19 @@ impl Endpoint {
         count: usize,
         params: Masked<Params>,
     ) -> Option<StatusPointer> {
-        self.call(params, Kind::Plain).send_short(self.inner, message, Data::source(memory, count))
+        let call = self.call(params, Kind::Plain);
+        let (address, length) = call.plain(Data::source(memory, count), true).filter(|_| call.may_end_at_once())?;
+        // SAFETY: the client's memory is valid during the call. Its handle ends with the endpoint, and the log is ours.
+        match unsafe { self.direct.try_send(message, std::slice::from_raw_parts(address, length)) } {
+            Posted::Done => Some(StatusPointer::of(UCS_OK)),
+            Posted::Pending => Some(self.await_short(length, params)),
+            Posted::Busy => None,
+        }
+    }
+
+    #[inline(never)]
+    fn await_short(&self, length: usize, params: Masked<Params>) -> StatusPointer {
+        self.call(params, Kind::Plain).conclude(self.direct.pending(length))
     }
 
     pub fn handle(&self) -> Opaque {
@@ -108,6 +121,7 @@ impl Worker {
         let make = || Endpoint {
             worker: self,
             inner,
+            direct: Direct::to(inner),
             is_unfenced: Cell::new(false),
             is_mispaired: Cell::new(false),
             error_handler: Cell::new(None),

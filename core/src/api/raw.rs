@@ -1,8 +1,13 @@
 //! The layer that bindings post through: buffers of no type, and requests in the binding's own memory. It is hidden.
 
+use std::rc::Rc;
+
+pub use laneway_plugin_api::Posted;
+
 use super::buffer::sealed::Buffer;
 use super::{Endpoint, Outcome, Request, RequestId, Sink, Source, Worker, request};
 use crate::device::Work;
+use crate::endpoint::Outbound;
 use crate::key::RequestKey;
 use crate::memory::Data;
 pub use crate::request::{Op, RawRequest};
@@ -59,7 +64,7 @@ unsafe impl Buffer for Untyped {
 impl Source for Untyped {}
 impl Sink for Untyped {}
 
-/// The kinds of message that can be [tried](Endpoint::try_send), each with its word.
+/// The kinds of message that can be [tried](Direct::try_send), each with its word.
 #[derive(Clone, Copy)]
 pub enum Short {
     /// With its tag.
@@ -70,20 +75,37 @@ pub enum Short {
     Stream,
 }
 
-#[doc(hidden)]
-impl<'w> Endpoint<'w> {
-    /// Sends a copy of `bytes`, only if that can go as one frame at once. It has a request only if the plugin holds that.
+/// An endpoint's way for short messages, which needs no look-up.
+pub struct Direct<'w>(Endpoint<'w>, Rc<Outbound>);
+
+impl<'w> Direct<'w> {
+    /// The way to an endpoint. It is shut for good if that has been closed.
+    pub fn to(endpoint: Endpoint<'w>) -> Direct<'w> {
+        Direct(
+            endpoint,
+            endpoint.worker.core().endpoints().find(endpoint.id).map(|it| it.outbound()).unwrap_or_default(),
+        )
+    }
+
+    /// Sends a copy of `bytes`, only if that can go as one frame at once.
+    ///
+    /// # Safety
+    /// No subscriber to the log may use the worker. The endpoint must not have been closed since this was made.
     #[inline(always)]
-    pub fn try_send(self, message: Short, bytes: &[u8]) -> Option<Option<Request<'w, ()>>> {
+    pub unsafe fn try_send(&self, message: Short, bytes: &[u8]) -> Posted {
         let (kind, word) = match message {
             Short::Tagged(tag) => (Kind::TAGGED, tag),
             Short::Active(id) => (Kind::ACTIVE, id.into()),
             Short::Stream => (Kind::STREAM, 0),
         };
-        Some(match self.worker.send_frame(self.id, kind, word, bytes)? {
-            Started::Done(_) => None,
-            held => Some(Request::new(self.worker, held, 0, false, ())),
-        })
+        // SAFETY: the core is not in use, and the caller vouches that nothing can enter it during the plugin's call.
+        if self.0.worker.is_reentered() { Posted::Busy } else { unsafe { self.1.send(kind, word, 0, bytes) } }
+    }
+
+    /// The request of the send that has just been answered as pending.
+    pub fn pending(&self, length: usize) -> Request<'w, ()> {
+        let Endpoint { worker, id } = self.0;
+        Request::new(worker, Started::Pending(worker.await_frame(id.key, length)), 0, false, ())
     }
 }
 

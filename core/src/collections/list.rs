@@ -146,3 +146,54 @@ impl<T: Linked> List<T> {
         Err(after(before).is_some())
     }
 }
+
+/// A list that owns its items.
+pub(crate) struct BoxList<T: Linked>(List<T>);
+
+impl<T: Linked> Default for BoxList<T> {
+    fn default() -> BoxList<T> {
+        BoxList(List::default())
+    }
+}
+
+impl<T: Linked> BoxList<T> {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.first().is_none()
+    }
+
+    #[inline]
+    pub fn push(&self, item: Box<T>) {
+        self.0.push(Ptr::from_box(item));
+    }
+
+    /// See [`List::push_front`].
+    #[inline]
+    pub fn push_front(&self, item: Box<T>) {
+        self.0.push_front(Ptr::from_box(item));
+    }
+
+    #[inline]
+    pub fn pop(&self) -> Option<Box<T>> {
+        // SAFETY: it came from a box, and has left the list.
+        self.0.pop().map(|item| unsafe { item.into_box() })
+    }
+
+    /// See [`List::take`].
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        limit: usize,
+        wanted: impl Fn(&T) -> bool,
+        suits: impl Fn(&T) -> bool,
+    ) -> Result<Box<T>, bool> {
+        // SAFETY: as above.
+        self.0.take(limit, |item| wanted(&item), |item| suits(&item)).map(|item| unsafe { item.into_box() })
+    }
+}
+
+impl<T: Linked> Drop for BoxList<T> {
+    fn drop(&mut self) {
+        while self.pop().is_some() {}
+    }
+}

@@ -6,7 +6,7 @@ mod list;
 
 pub(crate) use chains::Chains;
 pub(crate) use grouped::Grouped;
-pub(crate) use list::{Linked, List, Next, Ptr};
+pub(crate) use list::{BoxList, Linked, List, Next, Ptr};
 
 /// `SlotMap::get_mut`, in a form that compiles to half the instructions.
 #[inline(always)]

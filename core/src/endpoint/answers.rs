@@ -39,7 +39,7 @@ impl Endpoints {
     ) {
         // The target applies an atomic as it arrives, but reads a get's bytes only as it sends them.
         self.note_access(key, answer.is_some().then_some(request), !matches!(answer, Some(Answer::Data(_))));
-        self.all[key].sent.count(0);
+        self.all[key].outbound.sent.count(0);
         let (link, mut packet) = (self.all[key].control, Packet::control(control).held_if(may_hold));
         match answer {
             Some(answer) => self.await_answer(key, request, answer),

@@ -1,5 +1,7 @@
 //! What an endpoint has carried.
 
+use std::cell::Cell;
+
 use super::{Endpoint, Endpoints};
 use crate::Result;
 use crate::key::{EndpointId, EndpointKey};
@@ -34,34 +36,47 @@ pub struct LaneCounters {
 }
 
 /// One direction's count.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 // The two counts of a short message lie apart, or else the compiler spends six instructions on adding both at once.
 #[repr(C)]
 pub(super) struct Tally {
-    pub messages: u64,
-    pub rendezvous_bytes: u64,
+    pub messages: Cell<u64>,
+    rendezvous_bytes: Cell<u64>,
     /// Bytes that followed their header on the control lane.
-    eager_bytes: u64,
+    eager_bytes: Cell<u64>,
 }
 
 impl Tally {
     #[inline]
-    pub fn count(&mut self, eager_bytes: usize) {
-        self.messages += 1;
-        self.eager_bytes += eager_bytes as u64;
+    pub fn count(&self, eager_bytes: usize) {
+        self.messages.update(|messages| messages + 1);
+        self.eager_bytes.update(|bytes| bytes + eager_bytes as u64);
+    }
+
+    pub fn count_rendezvous(&self, more: usize) {
+        self.rendezvous_bytes.update(|bytes| bytes.wrapping_add(more as u64));
+    }
+
+    fn bytes(&self) -> u64 {
+        self.eager_bytes.get().wrapping_add(self.rendezvous_bytes.get())
+    }
+}
+
+impl Endpoint {
+    pub(super) fn messages_sent(&self) -> u64 {
+        self.outbound.sent.messages.get()
     }
 }
 
 impl Endpoints {
     /// Counts what needs no credit and has its own packets: an early message, a get or an atomic.
     pub fn count_message(&mut self, key: EndpointKey, is_received: bool, bytes: usize) {
-        let Endpoint { sent, received, .. } = &mut self.all[key];
-        if is_received { received.count(bytes) } else { sent.count(bytes) }
+        let Endpoint { outbound, received, .. } = &self.all[key];
+        if is_received { received.count(bytes) } else { outbound.sent.count(bytes) }
     }
 
     pub fn count_rts(&mut self, key: EndpointKey, bytes: usize) {
-        let received = &mut self.all[key].received;
-        received.rendezvous_bytes = received.rendezvous_bytes.wrapping_add(bytes as u64);
+        self.all[key].received.count_rendezvous(bytes);
     }
 
     /// Counts bytes on a lane, given with this side as the sender.
@@ -75,8 +90,9 @@ impl Endpoints {
     }
 
     pub fn counters(&self, id: EndpointId) -> Result<Counters> {
-        let endpoint @ Endpoint { sent, received, .. } = self.find(id)?;
-        let eager = endpoint.lane.map(|lane| (lane, [sent.eager_bytes, received.eager_bytes]));
+        let endpoint = self.find(id)?;
+        let (sent, received) = (&endpoint.outbound.sent, &endpoint.received);
+        let eager = endpoint.lane.map(|lane| (lane, [sent.eager_bytes.get(), received.eager_bytes.get()]));
         let mut lanes: Vec<LaneCounters> = Vec::new();
         for &(lane, [sent_bytes, received_bytes]) in eager.iter().chain(&endpoint.lane_bytes) {
             let lane = self.lane_name(endpoint, lane);
@@ -89,10 +105,10 @@ impl Endpoints {
             }
         }
         Ok(Counters {
-            sent_messages: sent.messages,
-            sent_bytes: sent.eager_bytes.wrapping_add(sent.rendezvous_bytes),
-            received_messages: received.messages,
-            received_bytes: received.eager_bytes.wrapping_add(received.rendezvous_bytes),
+            sent_messages: sent.messages.get(),
+            sent_bytes: sent.bytes(),
+            received_messages: received.messages.get(),
+            received_bytes: received.bytes(),
             lanes,
         })
     }

@@ -27,28 +27,11 @@ const RTS_PER_GRANT: u64 = 64;
 /// A peer with fewer of them waiting draws on a second reserve, so that no other can lock it out.
 const FEW_RTS: usize = 4;
 
-/// The sender's side.
+/// The sender's side, apart from the credit that it has left.
 #[derive(Default)]
 pub(super) struct Credit {
-    left: u64,
     has_asked: bool,
     pub receiver_is_full: bool,
-}
-
-impl Credit {
-    pub fn of(left: u64) -> Credit {
-        Credit { left, ..Credit::default() }
-    }
-
-    #[inline]
-    pub fn covers(&self, cost: u64) -> bool {
-        cost <= self.left
-    }
-
-    #[inline]
-    pub fn spend(&mut self, cost: u64) {
-        self.left -= cost;
-    }
 }
 
 /// The receiver's side.
@@ -162,7 +145,7 @@ impl Endpoint {
     /// Whether a message of this cost may be eager once it has the credit.
     pub(super) fn may_be_eager(&self, cost: u64) -> bool {
         let widest_window = self.peer.side.as_ref().map_or(0, |side| side.eager_limit.saturating_mul(EAGER_PER_WINDOW));
-        !self.credit.receiver_is_full && (self.credit.covers(cost) || cost <= widest_window)
+        !self.credit.receiver_is_full && cost <= self.outbound.credit.get().max(widest_window)
     }
 }
 
@@ -231,8 +214,8 @@ impl Endpoints {
 
     /// Says whether there is credit for a message that costs `whole`, and otherwise asks. Its RTS would cost `header`.
     pub(super) fn has_credit(&mut self, key: EndpointKey, whole: u64, header: u64) -> bool {
-        let credit = &mut self.all[key].credit;
-        let has_credit = credit.covers(whole);
+        let Endpoint { credit, outbound, .. } = &mut self.all[key];
+        let has_credit = whole <= outbound.credit.get();
         if !has_credit && !std::mem::replace(&mut credit.has_asked, true) {
             self.send_control(key, &Control::Need { whole, header: header as u32 });
         }
@@ -301,7 +284,7 @@ impl Endpoints {
         let narrowest = self.budget.narrowest_window();
         for Endpoint { window, received, control, .. } in self.all.values_mut() {
             if window.size > narrowest && !control.is_null() {
-                let is_idle = std::mem::replace(&mut window.seen, received.messages) == received.messages;
+                let is_idle = std::mem::replace(&mut window.seen, received.messages.get()) == received.messages.get();
                 window.size = if is_idle { narrowest } else { narrowest.max(window.size / 2) };
                 if window.size == narrowest {
                     self.transport.send(*control, crate::transport::Packet::control(&Control::Reclaim(narrowest)));
@@ -311,9 +294,8 @@ impl Endpoints {
     }
 
     pub fn on_reclaim(&mut self, key: EndpointKey, keep: u64) {
-        let credit = &mut self.all[key].credit;
-        let spare = credit.left.saturating_sub(keep);
-        credit.left -= spare;
+        let credit = &self.all[key].outbound.credit;
+        let spare = credit.replace(credit.get().min(keep)).saturating_sub(keep);
         self.send_control(key, &Control::Return(spare));
     }
 
@@ -326,8 +308,9 @@ impl Endpoints {
 
     pub fn on_grant(&mut self, key: EndpointKey, credit: u64, full: bool, more_follows: bool) {
         let endpoint = &mut self.all[key];
-        let (left, was_full) = (endpoint.credit.left.saturating_add(credit), endpoint.credit.receiver_is_full);
-        endpoint.credit = Credit { left, has_asked: more_follows, receiver_is_full: full };
+        let was_full = endpoint.credit.receiver_is_full;
+        endpoint.outbound.credit.update(|left| left.saturating_add(credit));
+        endpoint.credit = Credit { has_asked: more_follows, receiver_is_full: full };
         if endpoint.has_queue() || full != was_full {
             self.wake(key);
         }

@@ -124,7 +124,8 @@ impl Endpoints {
             self.transport.ports.count_lane(lane.sender.into(), -1);
             self.recent.add(endpoint);
         }
-        (endpoint.control, endpoint.inbound, endpoint.short_below, endpoint.sender) = Default::default();
+        (endpoint.control, endpoint.inbound) = Default::default();
+        endpoint.outbound.short_below.set(0);
         endpoint.links.drain(..).inspect(|&link| _ = self.transport.detach(link, error.cloned())).collect()
     }
 

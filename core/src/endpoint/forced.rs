@@ -26,7 +26,7 @@ impl Endpoint {
     }
 
     fn use_so_far(&self) -> u64 {
-        self.sent.messages + self.order.issued
+        self.messages_sent() + self.order.issued
     }
 
     /// Whether it was closed by force and not used since. Nothing may then wait for its peer, which may hang.

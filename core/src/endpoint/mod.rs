@@ -28,13 +28,13 @@ use counters::Tally;
 pub use counters::{Counters, LaneCounters};
 use credit::{Budget, Credit, Window};
 pub(crate) use lanes::{PATIENCE, RETRIES};
-use laneway_plugin_api::host::Sender;
 use order::{Order, WorkerFlush};
 pub(crate) use order::{WINDOW, cost_of_pieces};
 pub(crate) use queue::{Message, Operation, Way};
 use recent::Recent;
 pub(crate) use routes::Query;
 use routes::{Routes, SharedTables};
+pub(crate) use send::Outbound;
 use slotmap::{Key, SlotMap};
 use smallvec::SmallVec;
 
@@ -92,13 +92,10 @@ pub(crate) struct Activity {
 /// Other modules can read its public fields, and change none.
 #[derive(Default)]
 pub(crate) struct Endpoint {
-    /// Shorter messages go straight to the control lane's plugin. It is zero while anything must go first.
-    short_below: usize,
-    sender: Sender,
+    outbound: Rc<Outbound>,
     pub id: EndpointId,
     credit: Credit,
     window: Window,
-    sent: Tally,
     received: Tally,
     phase: Phase,
     pub peer: Peer,
@@ -291,6 +288,7 @@ impl Endpoints {
         self.budget.dismiss(&mut endpoint.window);
         (endpoint.window, endpoint.peer.number) = (self.budget.admit(), None);
         (endpoint.phase, endpoint.routes, endpoint.credit) = Default::default();
+        endpoint.outbound.credit.set(0);
         endpoint.closing.reset();
     }
 
@@ -303,7 +301,8 @@ impl Endpoints {
         let is_news = endpoint.peer.contact != from.contact;
         endpoint.peer =
             Peer { contact: from.contact, side, number: Some(from.number), private_data: from.private_data };
-        endpoint.credit = Credit::of(from.credit);
+        endpoint.credit = Credit::default();
+        endpoint.outbound.credit.set(from.credit);
         endpoint.closing.has_told |= from.recalls_close;
         if is_news {
             self.survey(key);
@@ -314,8 +313,8 @@ impl Endpoints {
     pub fn open(&mut self, key: EndpointKey, control: LinkKey, lane: Lane) {
         let (endpoint, link) = (&mut self.all[key], &self.transport[control]);
         (endpoint.phase, endpoint.control, endpoint.lane) = (Phase::Open, control, Some(lane));
-        (endpoint.sender, endpoint.closing.last_link) =
-            (self.transport.port_of(control).plugin.sender(link.id), LinkKey::null());
+        endpoint.outbound.sender.set(self.transport.port_of(control).plugin.sender(link.id));
+        endpoint.closing.last_link = LinkKey::null();
         endpoint.routes.enable(lane);
         self.transport.ports.count_lane(lane.sender.into(), 1);
         if !endpoint.is_loop {

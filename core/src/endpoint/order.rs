@@ -121,7 +121,7 @@ impl Endpoint {
 
     fn needs_flush(&self) -> bool {
         let is_closed = self.closing.has_told && !self.has_queue();
-        let has_sent = self.order.flushed_messages != self.sent.messages && !is_closed;
+        let has_sent = self.order.flushed_messages != self.messages_sent() && !is_closed;
         has_sent
             || self.has_queue()
             || !self.order.is_idle()
@@ -204,7 +204,7 @@ impl Endpoints {
                 // A peer that has gone counts against one flush, and only if a put or an atomic may be lost.
                 let order = &mut endpoint.order;
                 let result = order.error.take().or((!order.is_confirmed()).then_some(error)).map_or(Ok(()), Err);
-                (order.confirmed, order.flushed_messages) = (order.issued, endpoint.sent.messages);
+                (order.confirmed, order.flushed_messages) = (order.issued, endpoint.outbound.sent.messages.get());
                 self.requests.finish(member, result);
             } else {
                 self.requests.set_state(member, State::Queued(key));
@@ -270,13 +270,13 @@ impl Endpoints {
     pub(super) fn start_flush(&mut self, key: EndpointKey, request: Option<RequestKey>) {
         fence(Ordering::SeqCst);
         self.requests.set_state(request.unwrap_or_default(), State::Detached);
-        let Endpoint { order, sent, control, .. } = &mut self.all[key];
+        let (sent, Endpoint { order, control, .. }) = (self.all[key].messages_sent(), &mut self.all[key]);
         if std::mem::take(&mut order.has_unflushed_puts) {
             let puts = self.requests.start_internal(None);
             self.requests.hold_up_flush(puts, key, || order.epochs.enter());
             self.transport.flush_accesses(*control, puts);
         }
-        let awaits_answer = std::mem::replace(&mut order.flushed_messages, sent.messages) != sent.messages;
+        let awaits_answer = std::mem::replace(&mut order.flushed_messages, sent) != sent;
         let epoch = &mut order.epochs.open;
         (epoch.request, epoch.awaits_answer, epoch.covers) = (request, awaits_answer, order.issued);
         order.epochs.close();

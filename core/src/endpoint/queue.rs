@@ -155,10 +155,10 @@ impl Endpoints {
         let (endpoint, length) = (&mut self.all[key], message.data.length);
         let (eager, header) =
             if let Way::Eager { .. } = way { (length, message.header.len()) } else { (0, message.rts_header().len()) };
-        endpoint.sent.count(eager);
-        endpoint.sent.rendezvous_bytes += (length - eager) as u64;
+        endpoint.outbound.sent.count(eager);
+        endpoint.outbound.sent.count_rendezvous(length - eager);
         if message.kind.needs_credit() {
-            endpoint.credit.spend(cost_of(header + eager));
+            endpoint.outbound.credit.update(|credit| credit - cost_of(header + eager));
         }
         match (way, message.destination) {
             (Way::Eager { .. }, Some((class, _))) => self.note_access(key, None, class.is_host()),

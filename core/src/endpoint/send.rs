@@ -1,8 +1,12 @@
 //! Sending without the queue: a short message while nothing has to go before it, and control packets.
 
-use laneway_plugin_api::Posted;
+use std::cell::Cell;
+use std::rc::Rc;
 
-use super::{Endpoint, Endpoints, Phase};
+use laneway_plugin_api::Posted;
+use laneway_plugin_api::host::Sender;
+
+use super::{Endpoint, Endpoints, Phase, Tally};
 use crate::collections::entry;
 use crate::key::{EndpointId, EndpointKey, LinkKey};
 use crate::memory::Data;
@@ -11,34 +15,63 @@ use crate::request::{Pooled, Started, State};
 use crate::transport::{Owner, Packet};
 use crate::wire::{Control, Header, Kind};
 
+/// All that a short send touches of an endpoint. A binding can keep it, to spare the look-up.
+#[derive(Default)]
+// The credit lies apart from the counts, for the reason that those do.
+#[repr(C)]
+pub(crate) struct Outbound {
+    /// Shorter messages go straight to the control lane's plugin. It is zero while anything must go first.
+    pub(super) short_below: Cell<usize>,
+    pub(super) credit: Cell<u64>,
+    pub(super) sender: Cell<Sender>,
+    pub(super) sent: Tally,
+}
+
+impl Outbound {
+    /// Sends a message as one frame, if nothing stands in its way. `bytes` are `prefix` bytes of header, then the payload.
+    ///
+    /// If the plugin holds it, that must be [awaited](Endpoints::await_frame). It must be the first thing that a call
+    /// on the worker sends, since only a call's end [allows](Endpoints::update_gate) it.
+    ///
+    /// # Safety
+    /// The endpoint's worker must exist, and nothing else may be using its ports.
+    #[inline(always)]
+    pub unsafe fn send(&self, kind: Kind, word: u64, prefix: usize, bytes: &[u8]) -> Posted {
+        let (cost, payload) = (cost_of(bytes.len()), bytes.len() - prefix);
+        if bytes.len() >= self.short_below.get() || cost > self.credit.get() {
+            return Posted::Busy;
+        }
+        // SAFETY: the caller vouches for the port, and this way is shut when the control lane's link or port ends.
+        let posted = unsafe { self.sender.get().send(Header { kind, prefix, payload, word }.to_head(), bytes, true) };
+        if posted != Posted::Busy {
+            self.credit.update(|credit| credit - cost);
+            self.sent.count(payload);
+        }
+        posted
+    }
+}
+
 impl Endpoint {
     /// Whether a new operation would be the first to go.
     #[inline]
     pub fn is_clear(&self) -> bool {
-        self.short_below > 0
+        self.outbound.short_below.get() > 0
+    }
+
+    pub fn outbound(&self) -> Rc<Outbound> {
+        self.outbound.clone()
     }
 }
 
 impl Endpoints {
-    /// Sends a message as one frame, if nothing stands in its way. `bytes` are `prefix` bytes of header, then the payload.
-    ///
-    /// If the plugin holds it, that must be [awaited](Endpoints::await_frame).
-    ///
-    /// It must be the first thing that a call on the worker sends, since only a call's end [opens](Endpoints::update_gate) the way.
+    /// See [`Outbound::send`].
     #[inline(always)]
     pub fn send_frame(&mut self, id: EndpointId, kind: Kind, word: u64, prefix: usize, bytes: &[u8]) -> Posted {
-        let (cost, payload) = (cost_of(bytes.len()), bytes.len() - prefix);
-        let Some(endpoint) = entry(&mut self.all, id.key) else { return Posted::Busy };
-        if bytes.len() >= endpoint.short_below || endpoint.id.handle != id.handle || !endpoint.credit.covers(cost) {
-            return Posted::Busy;
+        match entry(&mut self.all, id.key) {
+            // SAFETY: this has the ports alone.
+            Some(it) if it.id.handle == id.handle => unsafe { it.outbound.send(kind, word, prefix, bytes) },
+            _ => Posted::Busy,
         }
-        // SAFETY: the worker has its ports alone, and shuts this way when the control lane's link or port ends.
-        let posted = unsafe { endpoint.sender.send(Header { kind, prefix, payload, word }.to_head(), bytes, true) };
-        if posted != Posted::Busy {
-            endpoint.credit.spend(cost);
-            endpoint.sent.count(payload);
-        }
-        posted
     }
 
     /// The same, for a header and a payload that lie apart.
@@ -51,7 +84,7 @@ impl Endpoints {
         header: &[u8],
         data: &Data,
     ) -> Option<Started> {
-        let below = self.all.get(id.key)?.short_below;
+        let below = self.all.get(id.key)?.outbound.short_below.get();
         let payload = data.as_bytes().filter(|payload| header.len() + payload.len() < below)?;
         let posted = if header.is_empty() {
             self.send_frame(id, kind, word, 0, payload)
@@ -88,7 +121,7 @@ impl Endpoints {
             && self.transport.get(endpoint.control).is_some_and(|link| link.is_clear());
         // A full receiver's credit is for headers, so only empty messages go at once.
         let limit = if endpoint.credit.receiver_is_full { 1 } else { usize::MAX };
-        endpoint.short_below = if is_clear { endpoint.routes.one_frame_below.min(limit) } else { 0 };
+        endpoint.outbound.short_below.set(if is_clear { endpoint.routes.one_frame_below.min(limit) } else { 0 });
     }
 
     /// An endpoint's control lane, which is the null key if it has none.

@@ -21,6 +21,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
             for (at, word) in words {
                 to.add(at).cast::<u64>().write_unaligned(word);
             }
+        } else if length <= LOOPED {
+            move_opaquely(from, to, length);
         } else {
             copy_shared(from, to, length);
         }

@@ -231,7 +231,7 @@ impl Requests {
     }
 
     /// Ends a request whose outcome is in place.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&self, op: Op) {
         op.node.stage.set(Stage::Done);
         if op.watcher() == Watcher::Failure && !op.has_error() {

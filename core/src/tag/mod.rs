@@ -91,15 +91,14 @@ impl Matcher {
     }
 
     /// Gives a new receive a message that waits for it, or the reason why none will come, or else posts it.
-    #[inline(never)]
+    #[inline(always)]
     pub fn receive(&mut self, transfers: &mut Transfers, op: Op, tags: Tags, is_named: bool) {
-        let (pattern, from) = (Pattern::load(op), op.source.get());
-        if let Some(arrival) = self.unexpected[tags as usize].take(&pattern) {
+        if let Some(arrival) = self.unexpected[tags as usize].take(Pattern::load(op)) {
             return deliver(transfers, op, Incoming::held(arrival));
         }
         if is_named {
             self.has_named = true;
-            if let Some(error) = transfers.endpoints.find(from).map_or_else(Some, |it| it.end_of_input()) {
+            if let Some(error) = transfers.endpoints.find(op.source.get()).map_or_else(Some, |it| it.end_of_input()) {
                 return transfers.requests.fail_receive(op, error);
             }
         }
@@ -111,14 +110,17 @@ impl Matcher {
     pub fn on_message(&mut self, transfers: &mut Transfers, tags: Tags, message: Incoming) {
         match self.posted[tags as usize].take_near(message.envelope.word, message.envelope.source.origin, |_| true) {
             Ok(op) => deliver(transfers, op, message),
-            Err(is_unsure) => self.search_or_keep(transfers, tags, message.rebuilt(), is_unsure),
+            Err(false) if tags == Tags::Caller => {
+                self.unexpected[tags as usize].push(message.hold(&transfers.store, 0))
+            }
+            Err(_) => self.search_or_keep(transfers, tags, message.rebuilt()),
         }
     }
 
     #[inline(never)]
-    fn search_or_keep(&mut self, transfers: &mut Transfers, tags: Tags, message: Incoming, searches: bool) {
+    fn search_or_keep(&mut self, transfers: &mut Transfers, tags: Tags, message: Incoming) {
         let Envelope { word, source, .. } = message.envelope;
-        if searches && let Some(op) = self.posted[tags as usize].take_far(word, source.origin, |_| true) {
+        if let Some(op) = self.posted[tags as usize].take_far(word, source.origin, |_| true) {
             return deliver(transfers, op, message);
         }
         let arrival = message.hold(&transfers.store, 0);
@@ -149,7 +151,7 @@ impl Matcher {
     }
 
     pub fn probe(&mut self, selector: Selector, from: Option<EndpointId>) -> Option<Envelope> {
-        self.unexpected[Tags::Caller as usize].peek(&Pattern::of(selector, from)).map(|arrival| arrival.envelope)
+        self.unexpected[Tags::Caller as usize].peek(Pattern::of(selector, from))
     }
 
     pub fn claim(
@@ -158,7 +160,7 @@ impl Matcher {
         selector: Selector,
         from: Option<EndpointId>,
     ) -> Option<Box<Arrival>> {
-        let mut arrival = self.unexpected[Tags::Caller as usize].take(&Pattern::of(selector, from))?;
+        let mut arrival = self.unexpected[Tags::Caller as usize].take(Pattern::of(selector, from))?;
         transfers.acknowledge(&arrival.envelope);
         if !arrival.envelope.is_rendezvous() {
             arrival.envelope.body = Body::Eager;

@@ -109,8 +109,8 @@ fn a_receive_takes_the_oldest_message_that_matches() {
                 _ => {
                     let pattern = draw.pattern();
                     let oldest = take_first(&mut model, |&(_, message)| takes(&pattern, message)).map(|it| it.0);
-                    assert_eq!(unexpected.peek(&pattern).map(|it| it.envelope.length), oldest, "seed {seed}");
-                    assert_eq!(unexpected.take(&pattern).map(|it| it.envelope.length), oldest, "seed {seed}");
+                    assert_eq!(unexpected.peek(pattern).map(|it| it.length), oldest, "seed {seed}");
+                    assert_eq!(unexpected.take(pattern).map(|it| it.envelope.length), oldest, "seed {seed}");
                 }
             }
             assert_eq!(unexpected.is_empty(), model.is_empty());

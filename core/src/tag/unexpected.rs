@@ -1,29 +1,24 @@
 //! Messages that wait for a receive.
 
-use std::collections::VecDeque;
+use std::cell::Cell;
 
 use slotmap::{DefaultKey, SlotMap};
 
 use super::{NEAR, Pattern};
 use crate::Map;
-use crate::collections::Chains;
+use crate::collections::{BoxList, Chains};
 use crate::key::EndpointKey;
 use crate::message::{Arrival, Body, Envelope};
 
 #[derive(Default)]
 pub(super) struct Unexpected {
     /// The newest messages, in order. All in the index are older.
-    recent: VecDeque<Box<Arrival>>,
+    recent: BoxList<Arrival>,
     indexed: SlotMap<DefaultKey, Box<Arrival>>,
     in_order: Chains<(), DefaultKey>,
     by_tag: Chains<u64, DefaultKey>,
     by_tag_and_origin: Chains<(u64, u64), DefaultKey>,
     by_send: Map<(EndpointKey, u64), DefaultKey>,
-}
-
-enum Place {
-    Recent(usize),
-    Indexed(DefaultKey),
 }
 
 fn send_of(message: &Envelope) -> Option<(EndpointKey, u64)> {
@@ -38,25 +33,40 @@ impl Unexpected {
 
     #[inline]
     pub fn push(&mut self, arrival: Box<Arrival>) {
-        self.recent.push_back(arrival);
+        self.recent.push(arrival);
     }
 
-    /// The oldest message that matches. With a mask, this looks at every older one.
-    #[inline]
-    fn find(&mut self, pattern: &Pattern) -> Option<Place> {
-        if !self.indexed.is_empty()
-            && let Some(key) = self.look_up(pattern)
-        {
-            return Some(Place::Indexed(key));
+    /// Takes the oldest message that matches.
+    #[inline(always)]
+    pub fn take(&mut self, pattern: Pattern) -> Option<Box<Arrival>> {
+        if self.indexed.is_empty() {
+            match self.recent.take(NEAR, |it| pattern.matches(it.envelope.word, it.envelope.source.origin), |_| true) {
+                Err(true) => {}
+                found => return found.ok(),
+            }
         }
-        let reach = if pattern.selector.mask == u64::MAX { NEAR } else { usize::MAX };
-        let at =
-            self.recent.iter().take(reach).position(|it| pattern.matches(it.envelope.word, it.envelope.source.origin));
-        if at.is_some() || self.recent.len() <= reach {
-            return at.map(Place::Recent);
+        self.take_far(pattern, |_| true)
+    }
+
+    pub fn peek(&mut self, pattern: Pattern) -> Option<Envelope> {
+        let found = Cell::new(None);
+        self.take_far(pattern, |it| (found.set(Some(it.envelope)), false).1);
+        found.get()
+    }
+
+    /// Takes it wherever it is, if it `suits`. With a mask, this looks at every older one.
+    #[inline(never)]
+    fn take_far(&mut self, pattern: Pattern, suits: impl Fn(&Arrival) -> bool) -> Option<Box<Arrival>> {
+        let mut found = if self.indexed.is_empty() { None } else { self.look_up(&pattern) };
+        if found.is_none() {
+            let reach = if pattern.selector.mask == u64::MAX { NEAR } else { usize::MAX };
+            match self.recent.take(reach, |it| pattern.matches(it.envelope.word, it.envelope.source.origin), &suits) {
+                Err(true) => self.index_recent(),
+                found => return found.ok(),
+            }
+            found = self.look_up(&pattern);
         }
-        self.index_recent();
-        self.look_up(pattern).map(Place::Indexed)
+        self.unindex(found.filter(|&key| suits(&self.indexed[key]))?)
     }
 
     fn look_up(&self, pattern: &Pattern) -> Option<DefaultKey> {
@@ -70,7 +80,7 @@ impl Unexpected {
     }
 
     fn index_recent(&mut self) {
-        while let Some(arrival) = self.recent.pop_front() {
+        while let Some(arrival) = self.recent.pop() {
             let (message, key) = (arrival.envelope, self.indexed.insert(arrival));
             self.in_order.push((), key);
             self.by_tag.push(message.word, key);
@@ -86,22 +96,6 @@ impl Unexpected {
         self.by_tag_and_origin.remove((message.word, message.source.origin), key);
         send_of(&message).map(|send| self.by_send.remove(&send));
         self.indexed.remove(key)
-    }
-
-    pub fn peek(&mut self, pattern: &Pattern) -> Option<&Arrival> {
-        Some(match self.find(pattern)? {
-            Place::Recent(at) => &self.recent[at],
-            Place::Indexed(key) => &self.indexed[key],
-        })
-    }
-
-    #[inline]
-    pub fn take(&mut self, pattern: &Pattern) -> Option<Box<Arrival>> {
-        match self.find(pattern)? {
-            Place::Recent(0) => self.recent.pop_front(),
-            Place::Recent(at) => self.recent.remove(at),
-            Place::Indexed(key) => self.unindex(key),
-        }
     }
 
     /// Takes the message of a rendezvous send.

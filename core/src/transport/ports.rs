@@ -128,9 +128,13 @@ impl Ports {
     }
 
     /// The endpoint whose next message is due on a link, if that is known.
+    ///
+    /// # Safety
+    /// The port must be one of these.
     #[inline(always)]
-    pub fn receiver(&self, port: usize, id: LinkId) -> Option<EndpointKey> {
-        Some(self.all.get(port)?.links.get(id as usize)?.1).filter(|key| !key.is_null())
+    pub unsafe fn receiver(&self, port: usize, id: LinkId) -> Option<EndpointKey> {
+        // SAFETY: the caller vouches for the port.
+        Some(unsafe { self.all.get_unchecked(port) }.links.get(id as usize)?.1).filter(|key| !key.is_null())
     }
 
     pub(super) fn set_receiver(&mut self, link: &super::Link, endpoint: EndpointKey) {

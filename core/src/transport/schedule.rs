@@ -22,10 +22,17 @@ pub(crate) enum Round {
     Full,
 }
 
+/// A port that every step polls.
+pub(crate) struct Hot {
+    pub port: usize,
+    pub poller: Poller,
+    /// It has reported something since the last full poll.
+    pub has_moved: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Schedule {
-    /// The ports that every step polls.
-    hot: Vec<(usize, Poller)>,
+    hot: Vec<Hot>,
     /// Steps before the next slow one.
     countdown: u64,
     /// Steps from the last measurement to the next slow one, and to the next turn.
@@ -39,10 +46,9 @@ pub(super) struct Schedule {
 }
 
 impl Ports {
-    /// The ports that every step polls.
     #[inline(always)]
-    pub fn hot(&self) -> &[(usize, Poller)] {
-        &self.schedule.hot
+    pub fn hot(&mut self) -> &mut [Hot] {
+        &mut self.schedule.hot
     }
 
     /// A port's plugin, to post to. The port is then polled every time, until it has been quiet for a while.
@@ -54,23 +60,17 @@ impl Ports {
         &mut self.all[index].plugin
     }
 
-    /// The same for a port that is hot, and has reported something.
-    #[inline(always)]
-    pub fn keep_hot(&mut self, index: usize) {
-        self.all[index].is_used = true;
-    }
-
     #[cold]
     fn warm(&mut self, index: usize) {
         let port = &mut self.all[index];
         port.is_used = true;
-        if !port.is_broken && self.schedule.hot.iter().all(|&(hot, _)| hot != index) {
-            self.schedule.hot.push((index, port.plugin.poller()));
+        if !port.is_broken && self.schedule.hot.iter().all(|hot| hot.port != index) {
+            self.schedule.hot.push(Hot { port: index, poller: port.plugin.poller(), has_moved: false });
         }
     }
 
     pub(super) fn cool(&mut self, index: usize) {
-        self.schedule.hot.retain(|&(hot, _)| hot != index);
+        self.schedule.hot.retain(|hot| hot.port != index);
     }
 
     /// A port has gained or lost a control lane.
@@ -126,14 +126,14 @@ impl Ports {
         }
         // The cheapest ports with lanes slow no other down, so they are always hot.
         let cheapest = self.all.iter().filter(|port| port.lanes > 0).map(|port| port.poll_ns).min().unwrap_or(0);
-        schedule.hot.clear();
+        schedule.hot.drain(..).for_each(|hot| self.all[hot.port].is_used |= hot.has_moved);
         for (index, port) in self.all.iter_mut().enumerate() {
             if std::mem::take(&mut port.is_used) || port.pending > 0 {
                 port.last_used = now;
             }
             let is_cheap = port.lanes > 0 && port.poll_ns <= cheapest.saturating_mul(4);
             if !port.is_broken && (is_cheap || now - port.last_used < COOLING) {
-                schedule.hot.push((index, port.plugin.poller()));
+                schedule.hot.push(Hot { port: index, poller: port.plugin.poller(), has_moved: false });
             }
         }
     }

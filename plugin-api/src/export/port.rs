@@ -1,15 +1,13 @@
 //! The table's calls on a port.
 
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{answer, entries, guard, guard_unit, list};
+use super::{answer, entries, guard, guard_unit, list, record_panic};
 use crate::abi::{self, Array, Bytes, Event, Handle, SocketAddress, Status};
 use crate::{
     Armed, Atomic, Class, Events, Head, Key, LinkId, MemoryEngine, Piece, Port, Reduction, Span, Token, Transport,
 };
-
-/// What the usual case of a call answers to have the rest of it follow. No call answers this.
-const UNFINISHED: Status = Status::MAX;
 
 /// What a port's handle points to.
 pub(super) struct Opened<P> {
@@ -46,19 +44,18 @@ pub(super) unsafe extern "C" fn poll<P: Port>(
 ) -> Status {
     // SAFETY: the host keeps the ABI.
     unsafe {
-        if thorough == 0 {
-            let count = guard(|| {
-                let Opened { port, kept } = &mut *port.cast::<Opened<P>>();
-                let mut events = Events::new(first, stride, capacity as usize, kept);
-                let is_all = port.try_poll(&mut events);
-                let count = (capacity as usize - events.room()) as Status;
-                Ok(if is_all || count > 0 { count } else { UNFINISHED })
-            });
-            if count != UNFINISHED {
-                return count;
-            }
+        if thorough != 0 || stride != size_of::<Event>() {
+            return poll_fully::<P>(port, first, stride, capacity, thorough);
         }
-        poll_fully::<P>(port, first, stride, capacity, thorough)
+        let Opened { port: opened, kept } = &mut *port.cast::<Opened<P>>();
+        let mut events = Events::new(first, size_of::<Event>(), capacity as usize, kept);
+        match catch_unwind(AssertUnwindSafe(|| opened.try_poll(&mut events))) {
+            Ok(false) if events.room() == capacity as usize => {
+                poll_fully::<P>(port, events.next(), size_of::<Event>(), capacity, 0)
+            }
+            Ok(_) => (capacity as usize - events.room()) as Status,
+            Err(panic) => record_panic(panic),
+        }
     }
 }
 
@@ -179,9 +176,10 @@ pub(super) unsafe extern "C" fn send<T: Transport>(
     // SAFETY: the host keeps the ABI.
     unsafe {
         let try_send = || !data.data.is_null() && opened::<T>(port).try_send(link, head, data.as_slice());
-        match guard(|| Ok(if try_send() { abi::DONE } else { UNFINISHED })) {
-            UNFINISHED => send_fully::<T>(port, link, head, data, may_hold),
-            status => status,
+        match catch_unwind(AssertUnwindSafe(try_send)) {
+            Ok(true) => abi::DONE,
+            Ok(false) => send_fully::<T>(port, link, head, data, may_hold),
+            Err(panic) => record_panic(panic),
         }
     }
 }

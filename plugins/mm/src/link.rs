@@ -25,6 +25,7 @@ enum Phase {
 }
 
 pub struct Link {
+    id: LinkId,
     pub writer: Writer,
     reader: Reader,
     reply: ReplyLine,
@@ -47,10 +48,11 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(segment: &Segment, accepted: bool) -> Link {
+    pub fn new(id: LinkId, segment: &Segment, accepted: bool) -> Link {
         let ours = segment.ours.notices();
         ours.has_doorbell.store(accepted.into(), Relaxed);
         Link {
+            id,
             writer: Writer::new(segment),
             reader: Reader::new(segment),
             reply: ReplyLine::new(segment, accepted),
@@ -159,8 +161,8 @@ impl Link {
 
     /// Reports frames, and says whether that has left nothing for [`Link::poll`]. It must not be [eventful](Link::is_eventful).
     #[inline(always)]
-    pub fn read(&mut self, id: LinkId, events: &mut Events<'_>) -> bool {
-        self.reader.read(&mut self.reply, id, events, &mut self.activity)
+    pub fn read(&mut self, events: &mut Events<'_>) -> bool {
+        self.reader.read(&mut self.reply, &self.id, events, &mut self.activity)
     }
 
     pub fn is_eventful(&self) -> bool {
@@ -187,14 +189,14 @@ impl Link {
 
     /// Reports what has happened, given room for an event. Tells whether that included the link's end.
     #[inline(never)]
-    pub fn poll(&mut self, id: LinkId, copying: &mut Copying, events: &mut Events<'_>) -> bool {
+    pub fn poll(&mut self, copying: &mut Copying, events: &mut Events<'_>) -> bool {
         let wants_frames = match self.phase {
             Phase::Dialling | Phase::Down => return false,
             Phase::Open => true,
             Phase::Ending { wants_frames, .. } => wants_frames,
         };
         if (wants_frames || self.accepted) && !std::mem::replace(&mut self.is_reported, true) {
-            self.report_up(id, events);
+            self.report_up(events);
         }
         if let (Some(peer), true) = (&self.peer, self.transfers.is_due()) {
             self.activity.is_idle = false;
@@ -205,7 +207,7 @@ impl Link {
             match self.reader.clear_way(&self.reply) {
                 Ok(writer_sleeps) => {
                     self.peer.iter().filter(|_| writer_sleeps).for_each(Peer::wake);
-                    self.read(id, events);
+                    self.read(events);
                 }
                 Err(Corrupt) => self.close(Code::Invalid.because("the peer has corrupted the link's shared memory")),
             }
@@ -218,13 +220,14 @@ impl Link {
         if unread || events.room() == 0 || !self.is_quiet() || self.transfers.is_due() {
             return false;
         }
-        events.link_down(id, why);
+        events.link_down(self.id, why);
         self.transfers.forget();
         self.phase = Phase::Down;
         true
     }
 
-    fn report_up(&self, id: LinkId, events: &mut Events<'_>) {
+    fn report_up(&self, events: &mut Events<'_>) {
+        let id = self.id;
         match self.peer.as_ref().and_then(Peer::pid) {
             _ if !self.accepted => events.link_up(id),
             Some(pid) => events.accepted(id, 0, &format!("process {pid}")),

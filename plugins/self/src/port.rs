@@ -146,6 +146,18 @@ impl Transport for LoopbackPort {
         self.mark_ready(far);
     }
 
+    #[inline(always)]
+    fn try_send(&mut self, link: LinkId, head: Head, data: &[u8]) -> bool {
+        let Some(at) = self.links.get(link as usize).and_then(|link| link.peer) else { return false };
+        let Some(peer) = self.links.get_mut(at) else { return false };
+        let Some(room) = peer.inbox.try_add(head, data.len()) else { return false };
+        room.copy_from_slice(data);
+        if !std::mem::replace(&mut peer.listed, true) {
+            self.ready.push_back(at);
+        }
+        true
+    }
+
     fn reserve(&mut self, link: LinkId, wanted: usize) -> Result<Option<&mut [u8]>> {
         Ok(self.peer_of(link)?.1.inbox.reserve(wanted))
     }

@@ -100,24 +100,28 @@ impl Request {
             Some(area) => (Request(area), Owner::Stack),
             None => (worker.pool.take(), Owner::Client),
         };
-        let or_null = |place: Place<Opaque>| place.get().unwrap_or_default();
-        let fetches = matches!(kind, Kind::Fetched32 | Kind::Fetched64);
-        let header = Header {
-            // SAFETY: the request stays in place until it has ended, and `done` takes a header's.
-            op: fill(unsafe { RawRequest::new(done) }),
-            has_finish: finish.is_some().into(),
-            kind,
-            owner: Cell::new(owner),
-            worker,
-            callback: Cell::new(or_null(params.cb())),
-            user_data: or_null(params.user_data()),
-            link: if fetches { MaybeUninit::new(or_null(params.reply_buffer())) } else { MaybeUninit::uninit() }.into(),
-            finish: if finish.is_some() { MaybeUninit::new(finish) } else { MaybeUninit::uninit() }.into(),
-        };
-        // With nothing to do but set its status, the core does that by itself.
-        header.op.watch(kind == Kind::Tagged && header.callback.get().is_null() && !header.has_finish.get());
-        // SAFETY: the pool leaves room for a header before each area, and so must a client.
-        unsafe { request.header_address().write(header) };
+        let (header, or_null) = (request.header_address(), |place: Place<Opaque>| place.get().unwrap_or_default());
+        let has_finish = finish.is_some();
+        // SAFETY: the pool leaves room for a header before each area, and so must a client. The request stays in place
+        // until it has ended, and `done` takes a header's. Writing the fields one by one keeps few values in registers.
+        unsafe {
+            (&raw mut (*header).op).write(fill(RawRequest::new(done)));
+            (&raw mut (*header).kind).write(kind);
+            (&raw mut (*header).owner).write(owner.into());
+            (&raw mut (*header).has_finish).write(has_finish.into());
+            (&raw mut (*header).worker).write(worker);
+            (&raw mut (*header).user_data).write(or_null(params.user_data()));
+            let callback = or_null(params.cb());
+            (&raw mut (*header).callback).write(callback.into());
+            // With nothing to do but set its status, the core does that by itself.
+            (*header).op.watch(kind == Kind::Tagged && callback.is_null() && !has_finish);
+            if has_finish {
+                (&raw mut (*header).finish).write(MaybeUninit::new(finish).into());
+            }
+            if matches!(kind, Kind::Fetched32 | Kind::Fetched64) {
+                (&raw mut (*header).link).write(MaybeUninit::new(or_null(params.reply_buffer())).into());
+            }
+        }
         request
     }
 
@@ -253,9 +257,9 @@ impl Request {
     /// Gives it back to the pool: now, or once it has ended.
     #[inline(always)]
     pub fn let_go(self, keeps_callback: bool) {
-        let header = self.header();
-        if !header.worker.is_shared() && header.owner.get() == Owner::Client && self.status() != UCS_INPROGRESS {
-            return header.worker.pool.give(self);
+        let &Header { worker, ref owner, .. } = self.header();
+        if !worker.is_shared() && owner.get() == Owner::Client && self.status() != UCS_INPROGRESS {
+            return worker.pool.give(self);
         }
         self.let_go_slowly(keeps_callback);
     }

@@ -115,6 +115,7 @@ impl Worker {
     }
 
     /// Whether the caller is a pack function or a log subscriber, which the core itself has called.
+    #[inline(always)]
     pub(super) fn is_reentered(&self) -> bool {
         self.core.try_borrow_mut().is_err()
     }
@@ -278,7 +279,7 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub(super) fn post_receive(&self, op: Op, tags: Tags, is_named: bool) {
+    fn post_receive(&self, op: Op, tags: Tags, is_named: bool) {
         #[inline(never)]
         fn post(worker: &Worker, op: Op, tags: Tags, is_named: bool) {
             let core = &mut *worker.core();
@@ -308,7 +309,7 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn await_frame(&self, endpoint: EndpointKey, length: usize) -> Pooled {
+    pub(super) fn await_frame(&self, endpoint: EndpointKey, length: usize) -> Pooled {
         let request = self.core().endpoints().await_frame(endpoint, length);
         self.requests.attribute(request, endpoint, false);
         request

@@ -179,7 +179,7 @@ impl Data {
     /// The address, if it is one run of host memory that nothing else changes.
     #[inline]
     pub(crate) fn flat(&self) -> Option<*mut u8> {
-        (self.shape == Shape::Contiguous && self.is_host()).then_some(self.address)
+        (self.shape as u32 | self.class == 0).then_some(self.address)
     }
 
     /// The bytes, if they are one run of host memory.
@@ -267,13 +267,13 @@ impl Data {
     pub(crate) unsafe fn try_write(&self, offset: usize, from: Span) -> bool {
         // SAFETY: the caller vouches for the range and the source.
         unsafe {
-            match self.flat() {
-                Some(first) => copy(from.address, first.add(offset), from.length),
-                None if self.is_plain() => self.rebuilt().write(offset, from),
-                None => return false,
+            if let Some(first) = self.flat() {
+                copy(from.address, first.add(offset), from.length);
+                return true;
             }
+            crate::cold();
+            self.is_plain().then(|| self.rebuilt().write(offset, from)).is_some()
         }
-        true
     }
 
     /// Copies a range of a [plain](Data::is_plain) buffer out.

@@ -128,7 +128,7 @@ impl Links {
         }
         for &id in &self.watched {
             // SAFETY: a link is watched only while it exists.
-            if !unsafe { self.all.get_mut(id as usize).unwrap_unchecked() }.read(id, events) {
+            if !unsafe { self.all.get_mut(id as usize).unwrap_unchecked() }.read(events) {
                 self.is_eventful = true;
                 return false;
             }
@@ -147,7 +147,7 @@ impl Links {
                 return;
             }
             let Some(link) = self.all.get_mut(id as usize) else { continue };
-            if (link.is_eventful() || link.has_frames()) && link.poll(id, &mut self.copying, events) {
+            if (link.is_eventful() || link.has_frames()) && link.poll(&mut self.copying, events) {
                 self.finished.push(id);
             }
             self.is_eventful |= link.is_eventful();
@@ -234,7 +234,7 @@ impl Host for Links {
     }
 
     fn admit(&mut self, segment: Segment, peer: Peer) {
-        let id = self.insert(Link::new(&segment, true));
+        let id = self.insert(Link::new(self.all.vacant_key() as LinkId, &segment, true));
         self.update(id, |link, doorbell| link.connect(peer, doorbell));
     }
 }

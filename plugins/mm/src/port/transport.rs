@@ -53,7 +53,7 @@ impl Transport for MemoryPort {
         let (segment, file) = Segment::create(id)?;
         let mut dial = Dial::new(id, target, address.secret, file);
         let peer = dial.attempt(&self.epoll, self.links.doorbell_file())?;
-        self.links.insert(Link::new(&segment, false));
+        self.links.insert(Link::new(id, &segment, false));
         match peer {
             Some(peer) => self.links.update(id, |link, doorbell| link.connect(peer, doorbell)),
             None => self.dials.push(dial),

@@ -43,7 +43,7 @@ impl Reader {
     ///
     /// False means that it has left something: a frame for lack of room, or what [`Reader::clear_way`] is for.
     #[inline(always)]
-    pub fn read(&mut self, reply: &mut ReplyLine, link: LinkId, events: &mut Events<'_>, seen: &mut Activity) -> bool {
+    pub fn read(&mut self, reply: &mut ReplyLine, link: &LinkId, events: &mut Events<'_>, seen: &mut Activity) -> bool {
         if self.ring.at >= self.pause_at {
             if self.publish() {
                 return false;
@@ -73,10 +73,10 @@ impl Reader {
             unsafe {
                 let line = self.ring.pages.base().add(at);
                 let [first, second] = [1, 2].map(|word| line.cast::<u64>().add(word).read_volatile());
-                events.frame(link, Head(first, second), Bytes { data: line.add(HEADER), length: length as usize }, 0);
+                events.frame(*link, Head(first, second), Bytes { data: line.add(HEADER), length: length as usize }, 0);
             }
             reply.count_read();
-            (self.ring.at, *seen) = (at + footprint(length as usize), Activity::ARRIVAL);
+            (self.ring.at, *seen) = (at + footprint(length as u16 as usize), Activity::ARRIVAL);
             if self.ring.at >= self.pause_at {
                 return true;
             }

@@ -95,14 +95,14 @@ impl ReplyLine {
 
     /// Reports the frame whose [length](ReplyLine::next_length) was just found.
     #[inline(always)]
-    pub(super) fn take(&mut self, length: usize, link: LinkId, events: &mut Events<'_>) {
+    pub(super) fn take(&mut self, length: usize, link: &LinkId, events: &mut Events<'_>) {
         let [_, first, second, rest @ ..] = &self.notices.reply.0;
         let (head, copy) = (Head(first.load(Relaxed), second.load(Relaxed)), self.copy.as_mut_ptr());
         // SAFETY: the copy is as long as the rest of the line. It changes only when the line comes back, which takes
         // a send and so a later poll.
         unsafe {
             copy.copy_from_nonoverlapping(rest.as_ptr().cast(), INLINE);
-            events.frame(link, head, Bytes { data: copy, length }, 0);
+            events.frame(*link, head, Bytes { data: copy, length }, 0);
         }
         (self.expected, self.room) = (self.expected | MARK, self.whole_room);
     }
