@@ -7,7 +7,7 @@ use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
 
 /// The least time between two full polls, in which every port is polled thoroughly and timers fire.
 const FULL_POLL: Time = MILLISECOND;
-/// Between those, one port in turn gets a thorough poll about this often.
+/// Between those, one port in turn gets a thorough poll this often. A program with longer between its steps polls rarely.
 const TURN: Time = 50 * MICROSECOND;
 /// A port that has been quiet this long is no longer polled every time.
 const COOLING: Time = 10 * MILLISECOND;
@@ -26,7 +26,7 @@ pub(crate) enum Round {
 pub(crate) struct Hot {
     pub port: usize,
     pub poller: Poller,
-    /// It has reported something since the last full poll.
+    /// It has reported something since the last turn.
     pub has_moved: bool,
 }
 
@@ -35,13 +35,11 @@ pub(super) struct Schedule {
     hot: Vec<Hot>,
     /// Steps before the next slow one.
     countdown: u64,
-    /// Steps from the last measurement to the next slow one, and to the next turn.
+    /// Steps from the last reading of the clock to that one, and that reading.
     steps: u64,
-    next_turn: u64,
-    /// Steps between two turns.
-    stride: u64,
+    last_reading: Time,
     last_port: usize,
-    measured: Time,
+    next_turn: Time,
     next_full: Time,
 }
 
@@ -97,36 +95,43 @@ impl Ports {
         self.hurry();
     }
 
-    #[inline]
     pub fn round(&mut self) -> Round {
-        let schedule = &mut self.schedule;
-        let has_turn = schedule.steps >= schedule.next_turn;
-        schedule.count_down();
+        let (schedule, now) = (&mut self.schedule, clock::now());
         // A program that polls rarely has every port polled each time.
-        if clock::coarse() >= schedule.next_full || (has_turn && (schedule.stride <= 1 || self.all.is_empty())) {
+        let is_rare = now - std::mem::replace(&mut schedule.last_reading, now) >= schedule.steps * TURN;
+        schedule.steps = if is_rare { 1 } else { STEPS_PER_READING.min(2 * schedule.steps) };
+        schedule.countdown = schedule.steps - 1;
+        if is_rare || now >= schedule.next_full {
             return Round::Full;
         }
-        if !has_turn {
+        if now < schedule.next_turn || self.all.is_empty() {
             return Round::Nothing;
         }
-        (schedule.next_turn, schedule.last_port) =
-            (schedule.next_turn + schedule.stride, (schedule.last_port + 1) % self.all.len());
-        Round::One(schedule.last_port)
+        (schedule.next_turn, schedule.last_port) = (now + TURN, (schedule.last_port + 1) % self.all.len());
+        let port = schedule.last_port;
+        // A system call holds up every peer that waits for a busy worker, so only a lane that is not polled is worth one.
+        let is_cold_lane = self.all[port].lanes > 0 && schedule.hot.iter().all(|hot| hot.port != port);
+        if self.note_traffic() && !is_cold_lane { Round::Nothing } else { Round::One(port) }
     }
 
-    /// Follows a full poll: learns how fast the program polls, and lets quiet ports cool.
-    pub fn reschedule(&mut self, now: Time) {
-        let schedule = &mut self.schedule;
-        schedule.next_full = now + FULL_POLL;
-        if let elapsed @ FULL_POLL.. = now - schedule.measured {
-            let steps = schedule.steps - schedule.countdown;
-            let stride = if schedule.measured == 0 { STEPS_PER_READING } else { steps.saturating_mul(TURN) / elapsed };
-            (schedule.stride, schedule.next_turn, schedule.steps, schedule.measured) = (stride, stride, 0, now);
-            schedule.count_down();
+    /// Says whether any hot port has reported something since the last call.
+    fn note_traffic(&mut self) -> bool {
+        let mut is_busy = false;
+        for hot in self.schedule.hot.iter_mut().filter(|hot| hot.has_moved) {
+            (self.all[hot.port].is_used, hot.has_moved, is_busy) = (true, false, true);
         }
+        is_busy
+    }
+
+    /// Follows a full poll, and lets quiet ports cool.
+    pub fn reschedule(&mut self, now: Time) {
+        self.note_traffic();
+        let schedule = &mut self.schedule;
+        // The poll itself is no sign of a program that polls rarely.
+        (schedule.next_full, schedule.next_turn, schedule.last_reading) = (now + FULL_POLL, now + TURN, now);
         // The cheapest ports with lanes slow no other down, so they are always hot.
         let cheapest = self.all.iter().filter(|port| port.lanes > 0).map(|port| port.poll_ns).min().unwrap_or(0);
-        schedule.hot.drain(..).for_each(|hot| self.all[hot.port].is_used |= hot.has_moved);
+        schedule.hot.clear();
         for (index, port) in self.all.iter_mut().enumerate() {
             if std::mem::take(&mut port.is_used) || port.pending > 0 {
                 port.last_used = now;
@@ -136,13 +141,5 @@ impl Ports {
                 schedule.hot.push(Hot { port: index, poller: port.plugin.poller(), has_moved: false });
             }
         }
-    }
-}
-
-impl Schedule {
-    #[inline]
-    fn count_down(&mut self) {
-        let steps = self.stride.clamp(1, STEPS_PER_READING);
-        (self.countdown, self.steps) = (steps - 1, self.steps + steps);
     }
 }
