@@ -7,7 +7,7 @@ use laneway::{Buffer, List, Packed, Raw, Selector, Unpacked};
 
 use crate::abi::*;
 use crate::datatype;
-use crate::generic::{Packer, Session, Shared, Unpacker};
+use crate::generic::{Fragment, Packer, Session, Shared, Unpacker};
 use crate::request::{Completion, Finish, Kind, Request, wants_request};
 use crate::status::{Failure, Result, StatusPointer, answer};
 use crate::worker::Worker;
@@ -50,13 +50,39 @@ impl Data {
 }
 
 /// A buffer's description, and the last step of its request, which holds it until then.
-fn held(
+pub fn held(
     mut buffer: impl Buffer + 'static,
     finish: impl FnOnce(Completion) -> Completion + 'static,
 ) -> Result<(Untyped, Finish)> {
     // SAFETY: the request drops the buffer only as it ends.
     let untyped = unsafe { Untyped::of(&mut buffer) }?;
     Ok((untyped, Some(Box::new(move |completion| (drop(buffer), finish(completion)).1))))
+}
+
+/// Describes a generic datatype. `limit` gives the part of a sink's room to use.
+#[inline(always)]
+pub fn describe_generic(
+    session: Session,
+    is_sink: bool,
+    limit: impl Fn(usize) -> Result<usize>,
+) -> Result<(Untyped, Finish)> {
+    #[inline(never)]
+    fn describe_other(session: Session, capacity: Option<usize>) -> Result<(Untyped, Finish)> {
+        // The twin of a packer or an unpacker keeps the client's session until the client's request ends.
+        if let Some(capacity) = capacity {
+            let [ours, theirs] = Shared::pair(Unpacker::new(session, capacity));
+            held(Unpacked::new(theirs), |completion| ours.finish(completion))
+        } else if session.is_short() {
+            held(session.pack_all(&mut Fragment::uninit()).to_vec(), |completion| completion)
+        } else {
+            let [ours, theirs] = Shared::pair(Packer::new(session));
+            held(Packed::new(theirs), |completion| (drop(ours), completion).1)
+        }
+    }
+    match is_sink.then(|| limit(session.length)).transpose()? {
+        Some(capacity) if session.is_short() => Ok(session.unpack_later(capacity)),
+        capacity => describe_other(session, capacity),
+    }
 }
 
 impl Call {
@@ -149,7 +175,10 @@ impl Call {
     /// The same for data of any type.
     pub fn receive(self, data: Data, tags: Selector) -> Result<StatusPointer> {
         let _entered = self.worker.enter();
-        let (buffer, finish) = self.describe(data, None)?;
+        let (buffer, finish) = match Session::start(self.datatype(), data)? {
+            Some(session) => describe_generic(session, true, Ok)?,
+            None => self.describe(data, None)?,
+        };
         self.worker.wakeup.disarm();
         Ok(self.post_receive(self.worker.inner.classify(buffer)?, finish, tags))
     }
@@ -215,17 +244,8 @@ impl Call {
             // SAFETY: the client leaves an operation's memory alone until that has ended.
             return Ok((unsafe { Untyped::of(&mut self.raw(data.memory, limit(length)?)) }?, None));
         }
-        // The twin of a packer or an unpacker keeps the client's session until the client's request ends.
         match Session::start(self.datatype(), data)? {
-            Some(session) if data.is_sink => {
-                let capacity = limit(session.length)?;
-                let [ours, theirs] = Shared::pair(Unpacker::new(session, capacity));
-                held(Unpacked::new(theirs), |completion| ours.finish(completion))
-            }
-            Some(session) => {
-                let [ours, theirs] = Shared::pair(Packer::new(session));
-                held(Packed::new(theirs), |completion| (drop(ours), completion).1)
-            }
+            Some(session) => describe_generic(session, data.is_sink, limit),
             None => {
                 let pieces = datatype::pieces(self.datatype(), data)?;
                 let taken = pieces.iter().scan(limit(datatype::total(&pieces)?)?, |left, piece| {

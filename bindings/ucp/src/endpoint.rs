@@ -6,11 +6,11 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
-use laneway::raw::{Direct, Posted, Short};
+use laneway::raw::Direct;
 use laneway::{Address, EndpointId, RequestId};
 
 use crate::abi::*;
-use crate::call::{Call, Data};
+use crate::call::Call;
 use crate::listener::ConnectionRequest;
 use crate::packed::ADDRESS;
 use crate::request::Kind;
@@ -25,7 +25,7 @@ const PATIENCE: Duration = Duration::from_millis(100);
 pub struct Endpoint {
     pub worker: &'static Worker,
     pub inner: laneway::Endpoint<'static>,
-    direct: Direct<'static>,
+    pub direct: Direct<'static>,
     /// It has had a put, a get or an atomic since the last fence.
     is_unfenced: Cell<bool>,
     /// It leads to itself, though the client wants it paired with another endpoint. Only a stream would show that.
@@ -43,30 +43,6 @@ impl Endpoint {
     #[inline(always)]
     pub fn call(&self, params: Masked<Params>, kind: Kind) -> Call {
         Call::new(self.worker, params, kind)
-    }
-
-    /// Sends a message as one frame, if that needs neither a request nor a lock, and nothing stands in its way.
-    #[inline(always)]
-    pub fn send_short(
-        &self,
-        message: Short,
-        memory: Memory,
-        count: usize,
-        params: Masked<Params>,
-    ) -> Option<StatusPointer> {
-        let call = self.call(params, Kind::Plain);
-        let (address, length) = call.plain(Data::source(memory, count), true).filter(|_| call.may_end_at_once())?;
-        // SAFETY: the client's memory is valid during the call. Its handle ends with the endpoint, and the log is ours.
-        match unsafe { self.direct.try_send(message, std::slice::from_raw_parts(address, length)) } {
-            Posted::Done => Some(StatusPointer::of(UCS_OK)),
-            Posted::Pending => Some(self.await_short(length, params)),
-            Posted::Busy => None,
-        }
-    }
-
-    #[inline(never)]
-    fn await_short(&self, length: usize, params: Masked<Params>) -> StatusPointer {
-        self.call(params, Kind::Plain).conclude(self.direct.pending(length))
     }
 
     pub fn handle(&self) -> Opaque {

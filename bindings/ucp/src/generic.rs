@@ -5,18 +5,24 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::rc::Rc;
 
+use laneway::raw::Untyped;
+
 use crate::abi::*;
 use crate::call::Data;
-use crate::request::Completion;
+use crate::request::{Completion, Finish};
 use crate::status::{Result, given, status};
 
 /// The least room that the client is given to pack into, unless less is left. It is about that of UCX's fragments.
 const LEAST_ROOM: usize = 8192;
 /// Where the sender does not say, its bytes are unpacked in runs of this length, which most sizes of element divide.
 const RUN: usize = 64 * 9 * 5 * 7 * 11;
+
+/// Room for all of a short one.
+pub type Fragment = MaybeUninit<[u8; LEAST_ROOM]>;
 
 type Outcome = std::result::Result<(), Box<dyn std::error::Error>>;
 
@@ -41,6 +47,7 @@ pub struct Session {
 
 impl Session {
     /// There is none unless the datatype is generic.
+    #[inline(always)]
     pub fn start(datatype: u64, data: Data) -> Result<Option<Session>> {
         let Some(generic) = generic(datatype) else { return Ok(None) };
         // SAFETY: a client uses a datatype only until it destroys it.
@@ -48,6 +55,45 @@ impl Session {
         let start = if data.is_sink { codec.unpack.and(codec.start_unpack) } else { codec.pack.and(codec.start_pack) };
         let state = given(start, "function for its datatype")?(context, data.memory, data.count);
         Ok(Some(Session { codec, state, length: codec.packed_size.map_or(0, |size| size(state)) }))
+    }
+
+    /// Whether all of it fits one fragment, and so is packed or unpacked at once.
+    pub fn is_short(&self) -> bool {
+        self.length <= LEAST_ROOM
+    }
+
+    /// Packs all of a short one. It may turn out shorter than the client said, as it may on UCX.
+    #[inline(always)]
+    pub fn pack_all(self, room: &mut Fragment) -> &[u8] {
+        let (first, mut packed) = (room.as_mut_ptr().cast::<u8>(), 0);
+        while let (Some(pack), left @ 1..) = (self.codec.pack, self.length.min(LEAST_ROOM) - packed) {
+            match pack(self.state, packed, first.wrapping_add(packed), left) {
+                0 => break,
+                length => packed += length.min(left),
+            }
+        }
+        // SAFETY: the client has filled this much of the room.
+        unsafe { std::slice::from_raw_parts(first, packed) }
+    }
+
+    /// A buffer for up to `capacity` bytes, and the last step of its request, which unpacks them.
+    #[inline(always)]
+    pub fn unpack_later(self, capacity: usize) -> (Untyped, Finish) {
+        let mut bytes = Vec::<u8>::with_capacity(capacity);
+        // SAFETY: the last step holds the vector.
+        let buffer = unsafe { Untyped::host(bytes.as_mut_ptr(), capacity) };
+        let finish = move |completion: Completion| match (self.codec.unpack, completion.length.min(capacity)) {
+            (Some(unpack), length @ 1..) if completion.status == UCS_OK => {
+                Completion { status: unpack(self.state(), 0, bytes.as_ptr(), length).min(UCS_OK), ..completion }
+            }
+            _ => completion,
+        };
+        (buffer, Some(Box::new(finish)))
+    }
+
+    /// A closure that calls this holds the whole session.
+    fn state(&self) -> Opaque {
+        self.state
     }
 
     /// Packs as many whole elements from `offset` on as fit, and returns their length.
@@ -87,19 +133,7 @@ pub struct Packer {
 
 impl Packer {
     pub fn new(session: Session) -> Packer {
-        let mut packer = Packer { session, packed: 0, carried: Vec::new(), boundary: 0 };
-        // What fits one fragment may turn out shorter than the client said, as it may on UCX.
-        if packer.session.length <= LEAST_ROOM {
-            packer.carried.resize(packer.session.length, 0);
-            while packer.packed < packer.carried.len() {
-                match packer.session.pack(packer.packed, &mut packer.carried[packer.packed..]) {
-                    0 => packer.carried.truncate(packer.packed),
-                    length => packer.packed += length,
-                }
-            }
-            packer.session.length = packer.packed;
-        }
-        packer
+        Packer { session, packed: 0, carried: Vec::new(), boundary: 0 }
     }
 
     /// Packs the next elements into `carried`, with as much room as the first of them needs.

@@ -24,6 +24,7 @@ mod packed;
 mod print;
 mod remote;
 mod request;
+mod send;
 mod socket;
 mod status;
 mod stream;

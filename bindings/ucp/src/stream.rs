@@ -1,5 +1,7 @@
 //! Byte streams.
 
+use laneway::raw::Outgoing;
+
 use crate::abi::*;
 use crate::call::Data;
 use crate::datatype;
@@ -44,7 +46,7 @@ pub extern "C" fn ucp_stream_send_nbx(
     let paired = endpoint.filter(|endpoint| !endpoint.is_mispaired.get());
     let sent = paired.and_then(
         #[inline(always)]
-        |it| it.send_short(laneway::raw::Short::Stream, memory, count, params),
+        |it| it.send_short(Outgoing::Stream, memory, count, params),
     );
     sent.unwrap_or_else(|| send(endpoint, memory, count, params))
 }
@@ -56,15 +58,7 @@ extern "C" fn send(endpoint: Option<&Endpoint>, memory: Memory, count: usize, pa
         if endpoint.is_mispaired.get() {
             return Err(unsupported("a stream from a worker to itself with UCP_EP_PARAMS_FLAGS_NO_LOOPBACK"));
         }
-        let call = endpoint.call(params, Kind::Plain);
-        if call.is_forced() {
-            return call.send_now(memory, count, move |data| endpoint.inner.write(data));
-        }
-        call.post(
-            Data::source(memory, count),
-            #[inline(always)]
-            move |data| endpoint.inner.write(data),
-        )
+        endpoint.send(Outgoing::Stream, &[], memory, count, params)
     })
 }
 

@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use laneway::raw::Short;
+use laneway::raw::Outgoing;
 use laneway::{Message, Selector};
 
 use crate::abi::*;
@@ -23,7 +23,7 @@ pub extern "C" fn ucp_tag_send_nbx(
 ) -> StatusPointer {
     let sent = endpoint.and_then(
         #[inline(always)]
-        |it| it.send_short(Short::Tagged(tag), memory, count, params),
+        |it| it.send_short(Outgoing::Tagged(tag), memory, count, params),
     );
     sent.unwrap_or_else(|| send(endpoint, memory, count, tag, params))
 }
@@ -37,18 +37,7 @@ extern "C" fn send(
     tag: u64,
     params: Masked<Params>,
 ) -> StatusPointer {
-    answer(|| {
-        let endpoint = given(endpoint, "endpoint")?;
-        let call = endpoint.call(params, Kind::Plain);
-        if call.is_forced() {
-            return call.send_now(memory, count, move |data| endpoint.inner.send(tag, data));
-        }
-        call.post(
-            Data::source(memory, count),
-            #[inline(always)]
-            move |data| endpoint.inner.send(tag, data),
-        )
-    })
+    answer(|| given(endpoint, "endpoint")?.send(Outgoing::Tagged(tag), &[], memory, count, params))
 }
 
 #[unsafe(no_mangle)]

@@ -64,15 +64,26 @@ unsafe impl Buffer for Untyped {
 impl Source for Untyped {}
 impl Sink for Untyped {}
 
-/// The kinds of message that can be [tried](Direct::try_send), each with its word.
+/// A kind of message, with its word.
 #[derive(Clone, Copy)]
-pub enum Short {
+pub enum Outgoing {
     /// With its tag.
     Tagged(u64),
-    /// With its handler's id, and no header.
+    /// With its handler's id.
     Active(u32),
     /// A write to the stream.
     Stream,
+}
+
+impl Outgoing {
+    #[inline(always)]
+    fn split(self) -> (Kind, u64) {
+        match self {
+            Outgoing::Tagged(tag) => (Kind::TAGGED, tag),
+            Outgoing::Active(id) => (Kind::ACTIVE, id.into()),
+            Outgoing::Stream => (Kind::STREAM, 0),
+        }
+    }
 }
 
 /// An endpoint's way for short messages, which needs no look-up.
@@ -92,14 +103,19 @@ impl<'w> Direct<'w> {
     /// # Safety
     /// No subscriber to the log may use the worker. The endpoint must not have been closed since this was made.
     #[inline(always)]
-    pub unsafe fn try_send(&self, message: Short, bytes: &[u8]) -> Posted {
-        let (kind, word) = match message {
-            Short::Tagged(tag) => (Kind::TAGGED, tag),
-            Short::Active(id) => (Kind::ACTIVE, id.into()),
-            Short::Stream => (Kind::STREAM, 0),
-        };
+    pub unsafe fn try_send(&self, message: Outgoing, bytes: &[u8]) -> Posted {
+        let (kind, word) = message.split();
         // SAFETY: the core is not in use, and the caller vouches that nothing can enter it during the plugin's call.
         if self.0.worker.is_reentered() { Posted::Busy } else { unsafe { self.1.send(kind, word, 0, bytes) } }
+    }
+
+    /// Sends a message of any length. Only an active one may have a header.
+    #[inline(always)]
+    pub fn send<B: Source>(&self, message: Outgoing, header: &[u8], buffer: B) -> Request<'w, B> {
+        match (message, message.split()) {
+            (Outgoing::Active(id), _) if !header.is_empty() => self.0.send_active(id, header, buffer),
+            (_, (kind, word)) => self.0.worker.send(self.0.id, kind, word, &[], buffer),
+        }
     }
 
     /// The request of the send that has just been answered as pending.
@@ -211,7 +227,11 @@ impl Worker {
     }
 
     /// The same buffer, once the memory engines have been asked about it if they must be.
+    #[inline(always)]
     pub fn classify(&self, buffer: Untyped) -> Result<Untyped> {
+        if !buffer.0.has_unknown_class() {
+            return Ok(buffer);
+        }
         let mut core = self.core();
         let (devices, transport) = core.devices();
         devices.classify(transport, buffer.0).map(|(data, _)| Untyped(data, buffer.1))

@@ -39,26 +39,38 @@ impl HostRanges {
         holds(self.ranges[0].get(), address)
     }
 
+    /// Whether an earlier range does.
     #[inline(always)]
-    pub fn any_holds(&self, address: *const u8) -> bool {
-        self.ranges.iter().any(|range| holds(range.get(), address))
+    pub fn others_hold(&self, address: *const u8) -> bool {
+        self.ranges[1..].iter().any(|range| holds(range.get(), address))
     }
 
     /// Whether no memory engine claims an address.
     #[inline(always)]
     pub fn ask(&self, address: *const u8) -> bool {
-        let (mut start, mut end) = (1, usize::MAX);
+        let mut is_lasting = true;
         for engine in &self.context.0.engines {
-            let Some(Span { address: first, length }) = engine.rule_out(address.addr() as u64) else { return false };
-            (start, end) = (start.max(first.addr()), end.min(first.addr().saturating_add(length)));
+            let Some(range) = engine.rule_out(address.addr() as u64) else { return false };
+            is_lasting &= range.length > 0;
         }
-        if start < end {
-            // A heap that has grown takes its own place.
-            let place = self.ranges.iter().position(|range| range.get().0 == start).unwrap_or(2);
-            (0..place).rev().for_each(|at| self.ranges[at + 1].set(self.ranges[at].get()));
-            self.ranges[0].set((start, end - start));
+        if is_lasting {
+            self.remember(address);
         }
         true
+    }
+
+    #[cold]
+    fn remember(&self, address: *const u8) {
+        let (mut start, mut end) = (1, usize::MAX);
+        for engine in &self.context.0.engines {
+            let (first, length) =
+                engine.rule_out(address.addr() as u64).map_or((0, 0), |it| (it.address.addr(), it.length));
+            (start, end) = (start.max(first), end.min(first.saturating_add(length)));
+        }
+        // A heap that has grown takes its own place.
+        let place = self.ranges.iter().position(|range| range.get().0 == start).unwrap_or(2);
+        (0..place).rev().for_each(|at| self.ranges[at + 1].set(self.ranges[at].get()));
+        self.ranges[0].set((start, end.saturating_sub(start)));
     }
 }
 

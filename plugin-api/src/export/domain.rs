@@ -87,7 +87,7 @@ pub(super) unsafe extern "C" fn query<D: Domain>(
 ) -> Status {
     // SAFETY: the host keeps the ABI.
     guard(|| unsafe {
-        let domain = opened::<D>(domain)?;
+        let Ok(domain) = &(*domain.cast::<Device<D>>()).domain else { return Ok(Code::Unsupported as Status) };
         if let Some(range) = domain.host_range(address) {
             return answer(found, Pointer::of(Class::HOST, range)).map(|_| abi::HOST_RANGE);
         }

@@ -1,5 +1,6 @@
 //! Calls on a domain.
 
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
@@ -40,25 +41,24 @@ impl Domain {
     /// See [`Domain::query`](crate::Domain::query).
     #[inline]
     pub fn query(&self, address: u64, dmabuf: bool) -> Option<Pointer> {
-        let (status, found) = self.ask(address, dmabuf);
+        let mut found = Pointer::of(Class::HOST, NOWHERE);
+        // SAFETY: the domain is open, and the address is not read.
+        let status = unsafe { call!(self.table, query(self.handle, address, dmabuf.into(), &mut found)) };
         (status == abi::DONE).then_some(found)
     }
 
     /// If `address` is not this engine's, its [range of host memory](crate::Domain::host_range), which may be empty.
     #[inline]
     pub fn rule_out(&self, address: u64) -> Option<Span> {
-        match self.ask(address, false) {
-            (abi::DONE, _) => None,
-            (abi::HOST_RANGE, found) => Some(found.allocation),
-            _ => Some(NOWHERE),
+        let mut found = MaybeUninit::<Pointer>::uninit();
+        // SAFETY: as above. A plugin that answers with a range has written it.
+        unsafe {
+            match call!(self.table, query(self.handle, address, 0, found.as_mut_ptr())) {
+                abi::DONE => None,
+                abi::HOST_RANGE => Some((*found.as_ptr()).allocation),
+                _ => Some(NOWHERE),
+            }
         }
-    }
-
-    #[inline]
-    fn ask(&self, address: u64, dmabuf: bool) -> (abi::Status, Pointer) {
-        let mut found = Pointer::of(Class::HOST, NOWHERE);
-        // SAFETY: the domain is open, and the address is not read.
-        (unsafe { call!(self.table, query(self.handle, address, dmabuf.into(), &mut found)) }, found)
     }
 
     /// See [`Domain::allocate`](crate::Domain::allocate).

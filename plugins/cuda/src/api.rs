@@ -79,6 +79,7 @@ macro_rules! functions {
             /// # Safety
             /// As for the driver's function of this name.
             #[allow(clippy::too_many_arguments, reason = "they are the driver's")]
+            #[inline]
             pub(crate) unsafe fn $name($($argument: $type),*) -> Status {
                 match FUNCTIONS.get() {
                     // SAFETY: the caller vouches for the arguments.

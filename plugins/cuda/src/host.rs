@@ -15,6 +15,8 @@ struct Layout {
     heap_start: usize,
     /// The main thread's stack and the program's static data.
     fixed: Vec<Range<usize>>,
+    /// From the others up to the stack, where the kernel puts mappings.
+    between: Range<usize>,
 }
 
 static LAYOUT: LazyLock<Layout> = LazyLock::new(|| {
@@ -25,16 +27,23 @@ static LAYOUT: LazyLock<Layout> = LazyLock::new(|| {
         Some(bounds.next()??..bounds.next()??)
     };
     let heap_start = find("[heap]").map(|heap| heap.start).or(Some(heap_end()).filter(|&end| end > 0));
-    Layout {
-        heap_start: heap_start.unwrap_or(usize::MAX),
-        fixed: static_data().into_iter().chain(find("[stack]")).collect(),
-    }
+    let heap_start = heap_start.unwrap_or(usize::MAX);
+    let (mut fixed, stack) = (static_data(), find("[stack]").unwrap_or_default());
+    let ends = fixed.iter().map(|range| range.end).chain([heap_start.saturating_add(LASTING_HEAP)]);
+    let between = ends.filter(|&end| end <= stack.start).max().unwrap_or(0)..stack.start;
+    fixed.push(stack);
+    Layout { heap_start, fixed, between }
 });
 
 /// The part of the main heap, the main stack or the program's static data that holds `address`. No device ever gets it.
-#[inline]
+#[inline(always)]
 pub fn host_range(address: usize) -> Option<Range<usize>> {
-    let Layout { heap_start, fixed } = &*LAYOUT;
+    if LAYOUT.between.contains(&address) { None } else { look_for_range(address) }
+}
+
+#[inline(never)]
+fn look_for_range(address: usize) -> Option<Range<usize>> {
+    let Layout { heap_start, fixed, .. } = &*LAYOUT;
     if address.wrapping_sub(*heap_start) < LASTING_HEAP && address < heap_end() {
         return Some(*heap_start..heap_end().min(heap_start + LASTING_HEAP));
     }

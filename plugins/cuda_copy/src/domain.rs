@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
 
-use laneway_cuda::{CUDA, Driver, Gpu, Sharing};
+use laneway_cuda::{Allocation, CUDA, Driver, Gpu, Sharing};
 use laneway_plugin_api::{
     Capability, Class, Code, Device, Domain, Key, Level, Operation, Pointer, Registration, Result, Span, Values, log,
 };
@@ -51,6 +51,25 @@ impl Engine {
             recent => self.driver.gpu(recent),
         }
     }
+
+    #[inline(never)]
+    fn describe(&self, found: Allocation, dmabuf: bool) -> Pointer {
+        static PRIVATE_MEMORY: Once = Once::new();
+        if self.recent.load(Relaxed) != found.gpu {
+            self.recent.store(found.gpu, Relaxed);
+        }
+        if found.sharing == Sharing::Private {
+            let advice = "device memory that is managed, from a stream-ordered pool, or created without a POSIX handle \
+                type is staged through the host, even for a peer on this one; memory from cudaMalloc is not";
+            PRIVATE_MEMORY.call_once(|| log(Level::INFO, advice));
+        }
+        let whole = Span { address: ptr::without_provenance_mut(found.base as usize), length: found.length as usize };
+        let mut pointer = Pointer { buffer_id: found.id, ..Pointer::of(found.class(), whole) };
+        if dmabuf && let Ok((file, offset)) = self.driver.gpu(found.gpu).and_then(|gpu| gpu.dmabuf(&found)) {
+            (pointer.dmabuf, pointer.dmabuf_offset) = (file.into_raw_fd(), offset);
+        }
+        pointer
+    }
 }
 
 impl Domain for Engine {
@@ -81,22 +100,7 @@ impl Domain for Engine {
 
     #[inline(always)]
     fn query(&self, address: u64, dmabuf: bool) -> Option<Pointer> {
-        static PRIVATE_MEMORY: Once = Once::new();
-        let found = self.driver.find(address)?;
-        if self.recent.load(Relaxed) != found.gpu {
-            self.recent.store(found.gpu, Relaxed);
-        }
-        if found.sharing == Sharing::Private {
-            let advice = "device memory that is managed, from a stream-ordered pool, or created without a POSIX handle \
-                type is staged through the host, even for a peer on this one; memory from cudaMalloc is not";
-            PRIVATE_MEMORY.call_once(|| log(Level::INFO, advice));
-        }
-        let whole = Span { address: ptr::without_provenance_mut(found.base as usize), length: found.length as usize };
-        let mut pointer = Pointer { buffer_id: found.id, ..Pointer::of(found.class(), whole) };
-        if dmabuf && let Ok((file, offset)) = self.driver.gpu(found.gpu).and_then(|gpu| gpu.dmabuf(&found)) {
-            (pointer.dmabuf, pointer.dmabuf_offset) = (file.into_raw_fd(), offset);
-        }
-        Some(pointer)
+        self.driver.find(address).map(|found| self.describe(found, dmabuf))
     }
 
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 
 pub use delivery::{Active, Callback, Handler};
 
-use laneway::raw::{Short, Untyped};
+use laneway::raw::{Outgoing, Untyped};
 
 use crate::abi::*;
 use crate::call::{Call, Data};
@@ -65,7 +65,7 @@ pub extern "C" fn ucp_am_send_nbx(
     let bare = endpoint.filter(|_| header_length == 0 && id >> ID_BITS == 0);
     let sent = bare.and_then(
         #[inline(always)]
-        |it| it.send_short(Short::Active(word_of(id, params)), memory, count, params),
+        |it| it.send_short(Outgoing::Active(word_of(id, params)), memory, count, params),
     );
     sent.unwrap_or_else(|| send(endpoint, id, header, header_length, memory, count, params))
 }
@@ -93,15 +93,7 @@ extern "C" fn send(
             // SAFETY: the client's header has the length that it states.
             _ => unsafe { std::slice::from_raw_parts(header, header_length) },
         };
-        let call = endpoint.call(params, Kind::Plain);
-        if call.is_forced() {
-            return call.send_now(memory, count, move |data| endpoint.inner.send_active(word, header, data));
-        }
-        call.post(
-            Data::source(memory, count),
-            #[inline(always)]
-            move |data| endpoint.inner.send_active(word, header, data),
-        )
+        endpoint.send(Outgoing::Active(word), header, memory, count, params)
     })
 }
 

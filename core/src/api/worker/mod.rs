@@ -147,7 +147,8 @@ impl Worker {
         #[inline(never)]
         fn ask(worker: &Worker, address: *const u8) -> bool {
             let host = &worker.host;
-            host.any_holds(address) || (!worker.core.borrow_mut().devices().0.last_was_on_device() && host.ask(address))
+            host.others_hold(address)
+                || (!worker.core.borrow_mut().devices().0.last_was_on_device() && host.ask(address))
         }
         self.is_known_host(address) || ask(self, address)
     }
