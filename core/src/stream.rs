@@ -128,8 +128,7 @@ impl Streams {
     pub fn read(&mut self, transfers: &mut Transfers, id: EndpointId, sink: Data, wants_all: bool) -> Started {
         if let Some(stream) = self.all.get_mut(id.key).filter(|it| it.reads.is_empty())
             && let Some(held) = stream.segments.front().and_then(|first| first.payload()?.get(stream.consumed..))
-            && let Some(into) =
-                sink.flat().filter(|_| sink.length <= held.len() && transfers.endpoints.find(id).is_ok())
+            && let Some(into) = sink.flat().filter(|_| sink.length <= held.len() && transfers.endpoints.has(id))
         {
             // SAFETY: the buffer is valid for its length, and the segment has as many bytes.
             unsafe { copy(held.as_ptr(), into, sink.length) };
@@ -157,8 +156,7 @@ impl Streams {
 
     /// How many bytes of the oldest write are still to be read.
     pub fn readable(&self, transfers: &Transfers, id: EndpointId) -> usize {
-        let stream =
-            self.all.get(id.key).filter(|stream| stream.reads.is_empty() && transfers.endpoints.find(id).is_ok());
+        let stream = self.all.get(id.key).filter(|stream| stream.reads.is_empty() && transfers.endpoints.has(id));
         let Some((first, consumed)) = stream.and_then(|it| Some((it.segments.front()?.envelope, it.consumed))) else {
             return 0;
         };
@@ -233,7 +231,7 @@ impl Streams {
     /// Starts to fetch the first segment if its bytes wait at the writer.
     pub fn prefetch_first(&mut self, transfers: &mut Transfers, id: EndpointId) {
         let first = self.all.get(id.key).and_then(|stream| stream.segments.front());
-        if first.is_some_and(|it| it.envelope.is_rendezvous()) && transfers.endpoints.find(id).is_ok() {
+        if first.is_some_and(|it| it.envelope.is_rendezvous()) && transfers.endpoints.has(id) {
             self.prefetch(transfers, id.key, true);
         }
     }

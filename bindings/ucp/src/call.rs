@@ -161,13 +161,9 @@ impl Call {
     }
 
     /// Posts a tagged receive into one run of host memory, if that needs no lock.
-    ///
-    /// Unless it `may_call` other functions first, it needs no frame on the stack, and gives up more often.
     #[inline(always)]
-    pub fn receive_plain(self, data: Data, tags: Selector, may_call: bool) -> Option<StatusPointer> {
-        let is_ready = || may_call || Request::is_at_hand(self.worker, self.params);
-        let (address, length) =
-            self.plain(data, may_call).filter(|_| !self.is_forced() && !self.worker.wakeup.is_armed() && is_ready())?;
+    pub fn receive_plain(self, data: Data, tags: Selector) -> Option<StatusPointer> {
+        let (address, length) = self.plain(data).filter(|_| !self.is_forced() && !self.worker.wakeup.is_armed())?;
         // SAFETY: the client leaves an operation's memory alone until that has ended.
         Some(self.post_receive(unsafe { Untyped::host(address, length) }, None, tags))
     }
@@ -195,17 +191,17 @@ impl Call {
 
     /// The address and length of a buffer that is one run of host memory, on a worker that needs no lock.
     #[inline(always)]
-    pub fn plain(self, data: Data, may_ask: bool) -> Option<(*const u8, usize)> {
+    pub fn plain(self, data: Data) -> Option<(*const u8, usize)> {
         let length = self.flat_length(data).filter(|&length| length <= isize::MAX as usize)?;
         let (address, inner) = (data.memory.0.cast_const(), &self.worker.inner);
         if self.worker.is_shared() {
             None
         } else if inner.is_known_host(address) {
             Some((address, length))
-        } else if may_ask && length == 0 {
+        } else if length == 0 {
             Some((std::ptr::dangling(), 0))
         } else {
-            (may_ask && !address.is_null() && (!self.may_be_on_device() || inner.is_host(address)))
+            (!address.is_null() && (!self.may_be_on_device() || inner.ask_if_host(address)))
                 .then_some((address, length))
         }
     }
@@ -228,7 +224,7 @@ impl Call {
             })
         }
         let Data { memory, count, is_sink } = data;
-        match self.plain(data, true) {
+        match self.plain(data) {
             // SAFETY: the client leaves an operation's memory alone until that has ended.
             Some((address, length)) => go_on(self, unsafe { Untyped::host(address, length) }, None),
             None => aside((self.worker, self.params), (self.kind, self.length), (memory, count), is_sink, go_on),

@@ -19,7 +19,7 @@ impl Endpoint {
         count: usize,
         params: Masked<Params>,
     ) -> Option<StatusPointer> {
-        let (address, length) = self.call(params, Kind::Plain).plain(Data::source(memory, count), true)?;
+        let (address, length) = self.call(params, Kind::Plain).plain(Data::source(memory, count))?;
         // SAFETY: the client's memory is valid during the call.
         self.send_frame(message, unsafe { std::slice::from_raw_parts(address, length) }, params)
     }

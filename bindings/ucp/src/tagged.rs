@@ -71,7 +71,7 @@ pub extern "C" fn ucp_tag_recv_nbx(
     let (data, tags) = (Data::sink(memory, count), Selector::masked(tag, mask));
     let posted = worker.and_then(
         #[inline(always)]
-        |worker| Call::new(worker, params, Kind::Tagged).receive_plain(data, tags, false),
+        |worker| Call::new(worker, params, Kind::Tagged).receive_plain(data, tags),
     );
     posted.unwrap_or_else(|| receive(worker, memory, count, tag, mask, params))
 }
@@ -88,9 +88,6 @@ extern "C" fn receive(
     answer(|| {
         let worker = given(worker, "worker")?;
         let (call, data) = (Call::new(worker, params, Kind::Tagged), Data::sink(memory, count));
-        if let Some(posted) = call.receive_plain(data, Selector::masked(tag, mask), true) {
-            return Ok(posted);
-        }
         if call.is_forced() && ucp_tag_probe_nb(Some(worker), tag, mask, 0, Place::NOWHERE).is_none() {
             return Err(Failure(UCS_ERR_NO_RESOURCE));
         }

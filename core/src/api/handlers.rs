@@ -2,10 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
 
 use super::{Message, Worker};
 use crate::Map;
+use crate::collections::Ptr;
 use crate::message::Arrival;
 
 pub(super) type Handler = Box<dyn for<'w> FnMut(&'w Worker, Message<'w>) + Send>;
@@ -24,9 +24,12 @@ struct Entry {
 
 #[derive(Default)]
 pub(super) struct Handlers {
-    by_id: RefCell<Map<u64, Rc<Entry>>>,
+    /// It owns the entries, and removes none.
+    by_id: RefCell<Map<u64, Ptr<Entry>>>,
+    /// The last that was used of the ids with each remainder.
+    recent: [Cell<Option<(u64, Ptr<Entry>)>>; 32],
     /// Those whose backlog may have a handler to go to, by the place of its first message.
-    ready: RefCell<BTreeMap<u64, Rc<Entry>>>,
+    ready: RefCell<BTreeMap<u64, Ptr<Entry>>>,
     has_ready: Cell<bool>,
     /// How many messages have had to wait.
     places: Cell<u64>,
@@ -38,26 +41,43 @@ impl Handlers {
         self.has_ready.get()
     }
 
-    #[inline]
-    fn entry(&self, id: u64) -> Rc<Entry> {
-        let known = self.by_id.borrow().get(&id).cloned();
-        known.unwrap_or_else(|| self.by_id.borrow_mut().entry(id).or_default().clone())
+    #[inline(always)]
+    fn entry(&self, id: u64) -> Ptr<Entry> {
+        match self.recent[id as usize % self.recent.len()].get() {
+            Some((known, entry)) if known == id => entry,
+            _ => self.look_up(id),
+        }
+    }
+
+    #[cold]
+    fn look_up(&self, id: u64) -> Ptr<Entry> {
+        let entry = *self.by_id.borrow_mut().entry(id).or_insert_with(|| Ptr::from_box(Box::default()));
+        self.recent[id as usize % self.recent.len()].set(Some((id, entry)));
+        entry
+    }
+}
+
+impl Drop for Handlers {
+    fn drop(&mut self) {
+        // SAFETY: each came from a box, and the worker that could use it is gone.
+        self.by_id.take().into_values().for_each(|entry| drop(unsafe { entry.into_box() }));
     }
 }
 
 /// A handler out of its entry. It goes back even if it panics.
-struct Running<'w>(&'w Worker, Rc<Entry>, Option<Handler>);
+struct Running<'w>(&'w Worker, Ptr<Entry>, Option<Handler>);
 
 impl Drop for Running<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let Running(worker, entry, handler) = self;
         entry.is_running.set(false);
         if !entry.is_replaced.take() {
-            entry.handler.set(handler.take());
+            // The entry has none, so there is nothing to drop.
+            std::mem::forget(entry.handler.replace(handler.take()));
         }
-        if !entry.backlog.borrow().is_empty() {
-            worker.release_backlog(entry);
+        if entry.backlog.try_borrow_mut().is_ok_and(|backlog| !backlog.is_empty()) {
+            worker.release_backlog(*entry);
         }
     }
 }
@@ -66,14 +86,14 @@ impl Worker {
     pub(super) fn replace_handler(&self, id: u32, handler: Option<Handler>) {
         let entry = self.handlers.entry(id.into());
         entry.is_replaced.set(entry.is_running.get());
-        self.release_backlog(&entry);
+        self.release_backlog(entry);
         entry.handler.set(handler);
     }
 
     #[cold]
-    fn release_backlog(&self, entry: &Rc<Entry>) {
+    fn release_backlog(&self, entry: Ptr<Entry>) {
         if let Some(&(place, _)) = entry.backlog.borrow().front() {
-            self.handlers.ready.borrow_mut().insert(place, entry.clone());
+            self.handlers.ready.borrow_mut().insert(place, entry);
             self.handlers.has_ready.set(true);
             self.commands.signal();
         }
@@ -101,21 +121,24 @@ impl Worker {
         }
     }
 
-    #[inline]
-    pub(super) fn handle_active(&self, mut message: Message) {
+    #[inline(always)]
+    pub(super) fn handle_active(&self, message: Message) {
         let entry = self.handlers.entry(message.tag());
         match entry.check_out() {
             Some(handler) => self.run_handler(entry, handler, message),
-            None => {
-                let place = self.handlers.places.replace(self.handlers.places.get() + 1);
-                message.charge();
-                entry.backlog.borrow_mut().push_back((place, message.into_arrival()));
-            }
+            None => self.add_to_backlog(entry, message),
         }
     }
 
+    #[cold]
+    fn add_to_backlog(&self, entry: Ptr<Entry>, mut message: Message) {
+        let place = self.handlers.places.replace(self.handlers.places.get() + 1);
+        message.charge();
+        entry.backlog.borrow_mut().push_back((place, message.into_arrival()));
+    }
+
     #[inline(always)]
-    fn run_handler(&self, entry: Rc<Entry>, handler: Handler, message: Message) {
+    fn run_handler(&self, entry: Ptr<Entry>, handler: Handler, message: Message) {
         if let Some(handler) = &mut Running(self, entry, Some(handler)).2 {
             handler(self, message);
         }

@@ -1,8 +1,10 @@
 //! Finding out what class a buffer is, if its maker did not say.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
 use laneway_plugin_api::Span;
+use laneway_plugin_api::host::Domain;
 
 use super::Devices;
 use crate::key::RequestKey;
@@ -24,13 +26,13 @@ pub(super) struct LastPosted {
 pub(crate) struct HostRanges {
     /// The first address and the length of each.
     ranges: [Cell<(usize, usize)>; 3],
-    context: Context,
+    engines: Vec<Arc<Domain>>,
 }
 
 impl HostRanges {
-    pub fn new(context: Context) -> HostRanges {
+    pub fn new(context: &Context) -> HostRanges {
         let all = if context.0.engines.is_empty() { usize::MAX } else { 0 };
-        HostRanges { ranges: [(1, all), (0, 0), (0, 0)].map(Cell::new), context }
+        HostRanges { ranges: [(1, all), (0, 0), (0, 0)].map(Cell::new), engines: context.0.engines.clone() }
     }
 
     /// Whether the range that was found last holds an address.
@@ -49,7 +51,7 @@ impl HostRanges {
     #[inline(always)]
     pub fn ask(&self, address: *const u8) -> bool {
         let mut is_lasting = true;
-        for engine in &self.context.0.engines {
+        for engine in &self.engines {
             let Some(range) = engine.rule_out(address.addr() as u64) else { return false };
             is_lasting &= range.length > 0;
         }
@@ -62,7 +64,7 @@ impl HostRanges {
     #[cold]
     fn remember(&self, address: *const u8) {
         let (mut start, mut end) = (1, usize::MAX);
-        for engine in &self.context.0.engines {
+        for engine in &self.engines {
             let (first, length) =
                 engine.rule_out(address.addr() as u64).map_or((0, 0), |it| (it.address.addr(), it.length));
             (start, end) = (start.max(first), end.min(first.saturating_add(length)));

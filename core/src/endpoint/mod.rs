@@ -249,6 +249,12 @@ impl Endpoints {
         self.all.get(id.key).filter(|endpoint| endpoint.id.handle == id.handle).ok_or(Error::Closed)
     }
 
+    /// Whether it would be [found](Endpoints::find).
+    #[inline(always)]
+    pub fn has(&self, id: EndpointId) -> bool {
+        self.all.get(id.key).is_some_and(|endpoint| endpoint.id.handle == id.handle)
+    }
+
     pub fn count(&self) -> usize {
         self.all.len()
     }

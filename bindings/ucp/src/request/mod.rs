@@ -81,12 +81,6 @@ impl Request {
     /// A multiple of 16, so that the client's area is aligned for anything.
     pub const OWN_SIZE: usize = size_of::<Header>().next_multiple_of(16);
 
-    /// Whether one can [begin](Request::begin) without the pool's growing.
-    #[inline(always)]
-    pub fn is_at_hand(worker: &Worker, params: Masked<Params>) -> bool {
-        params.request().get().is_some_and(|area| !area.is_null()) || worker.pool.has_free()
-    }
-
     /// Takes the request that the client has brought, or else one from the pool.
     #[inline(always)]
     pub fn begin(

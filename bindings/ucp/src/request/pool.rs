@@ -44,11 +44,6 @@ impl Pool {
     }
 
     #[inline(always)]
-    pub(super) fn has_free(&self) -> bool {
-        self.first_free.get().is_some()
-    }
-
-    #[inline(always)]
     pub(super) fn take(&self) -> Request {
         let request = self.first_free.get().unwrap_or_else(|| self.grow());
         // SAFETY: the link of a request in the pool is set, whether or not the rest of its header is.

@@ -96,7 +96,7 @@ impl Worker {
             core: ManuallyDrop::new(RefCell::new(core)),
             tokens: List::default(),
             handlers: Handlers::default(),
-            host: HostRanges::new(context.clone()),
+            host: HostRanges::new(&context),
             commands: Arc::default(),
             context,
             descriptor: OnceLock::new(),
@@ -144,20 +144,23 @@ impl Worker {
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_host(&self, address: *const u8) -> bool {
-        #[inline(never)]
-        fn ask(worker: &Worker, address: *const u8) -> bool {
-            let host = &worker.host;
-            host.others_hold(address)
-                || (!worker.core.borrow_mut().devices().0.last_was_on_device() && host.ask(address))
-        }
-        self.is_known_host(address) || ask(self, address)
+        self.is_known_host(address) || self.ask_if_host(address)
     }
 
-    /// The same with no call. It is never so for the null address.
+    /// Whether this is known to be host memory, with no call. It is never so for the null address.
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_known_host(&self, address: *const u8) -> bool {
         self.host.latest_holds(address)
+    }
+
+    /// Whether any other address is. After a device's buffer it says no, and leaves the asking to the core, which may not need to.
+    #[doc(hidden)]
+    #[inline(never)]
+    pub fn ask_if_host(&self, address: *const u8) -> bool {
+        self.host.others_hold(address)
+            || (self.core.try_borrow_mut().is_ok_and(|mut core| !core.devices().0.last_was_on_device())
+                && self.host.ask(address))
     }
 
     /// The request of an operation that was just posted.
@@ -379,7 +382,10 @@ impl Worker {
     /// Polls once, runs the handlers and callbacks that are due, and says whether anything happened.
     #[inline(never)]
     pub fn progress(&self) -> bool {
-        self.progress_with(|message| self.handle_active(message))
+        self.progress_with(
+            #[inline(always)]
+            |message| self.handle_active(message),
+        )
     }
 
     /// The same for a runtime that dispatches by itself: every active message goes to `handler`, whatever its id.

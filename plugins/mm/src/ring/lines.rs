@@ -13,6 +13,17 @@ pub(super) fn prefetch_to_write(line: *const u8) {
     }
 }
 
+#[inline(always)]
+pub(super) fn prefetch_to_read(line: *const u8) {
+    // SAFETY: as above.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Copies with a few overlapping moves, in place of a call.
 ///
 /// # Safety

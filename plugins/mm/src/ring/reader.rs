@@ -6,9 +6,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{Events, Head, LinkId};
 
-use super::{Activity, Cursor, HEADER, LARGE, ReplyLine, SMALL, SWITCH, footprint};
+use super::lines::prefetch_to_read;
+use super::{Activity, Cursor, HEADER, LARGE, LINE, ReplyLine, SMALL, SWITCH, footprint};
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
+
+/// How much of a lone frame is fetched as it is found, so that the misses of all frames in a poll overlap.
+const PREFETCHED: usize = 16 * LINE;
 
 /// The ring holds something that no writer would put there.
 pub struct Corrupt;
@@ -17,6 +21,8 @@ pub struct Reader {
     ring: Cursor,
     /// The offset at which to give room back before reading on. It is at most the ring's capacity.
     pause_at: usize,
+    /// The last look found nothing, so the next frame is likely to come alone. Looking past it would delay it by a miss.
+    was_empty: bool,
     other: Cursor,
     ours: Shared<Notices>,
     theirs: Shared<Notices>,
@@ -25,7 +31,7 @@ pub struct Reader {
 impl Reader {
     pub fn new(Segment { ours, theirs }: &Segment) -> Reader {
         let (ring, other) = (Cursor::new(theirs.small_ring(), &SMALL), Cursor::new(theirs.large_ring(), &LARGE));
-        Reader { pause_at: ring.step, ring, other, ours: ours.notices(), theirs: theirs.notices() }
+        Reader { pause_at: ring.step, was_empty: false, ring, other, ours: ours.notices(), theirs: theirs.notices() }
     }
 
     /// Whether there is anything to read, or room to give back.
@@ -59,24 +65,34 @@ impl Reader {
                 if events.room() == 0 {
                     return false;
                 }
-                reply.take(length, link, events);
+                reply.take(length, link, events, seen.burst > 0);
                 *seen = Activity::ARRIVAL;
             }
             if length >> 32 != 0 {
+                self.was_empty = true;
                 return true;
             }
             if length > self.ring.max_frame as u64 || events.room() == 0 {
                 return false;
             }
+            let (line, footprint) = (self.ring.pages.base().wrapping_add(at), footprint(length as u16 as usize));
             // SAFETY: a frame of this length ends within the overhang. Its room is given back only by a later poll,
             // and the port keeps the mapping until then.
             unsafe {
-                let line = self.ring.pages.base().add(at);
                 let [first, second] = [1, 2].map(|word| line.cast::<u64>().add(word).read_volatile());
                 events.frame(*link, Head(first, second), Bytes { data: line.add(HEADER), length: length as usize }, 0);
             }
             reply.count_read();
-            (self.ring.at, *seen) = (at + footprint(length as u16 as usize), Activity::ARRIVAL);
+            (self.ring.at, *seen) = (at + footprint, Activity::ARRIVAL);
+            if self.was_empty {
+                self.was_empty = false;
+                let mut ahead = LINE;
+                while ahead < footprint && ahead < PREFETCHED {
+                    prefetch_to_read(line.wrapping_add(ahead));
+                    ahead += LINE;
+                }
+                return true;
+            }
             if self.ring.at >= self.pause_at {
                 return true;
             }
@@ -88,6 +104,7 @@ impl Reader {
         if reply.has_frame() && reply.next_length().is_none() && !self.ring_is_due() {
             return Err(Corrupt);
         }
+        self.was_empty = false;
         let sleeps = self.ring.at >= self.pause_at && self.give_back();
         // SAFETY: the offset is below `pause_at`.
         match unsafe { self.ring.flag(self.ring.at) }.load(Acquire) ^ self.ring.tag {

@@ -3,6 +3,8 @@
 //! An answer written into the line that brought the question finds that line at hand, where a ring's next line has to
 //! be fetched from the reader first. That saves about a quarter of a round trip. The side that read the line last holds
 //! it. A frame in it says how many went before it through the rings, so the two keep one order.
+//!
+//! Where the two sides' frames cross, the line only costs time. Its holder then keeps it for up to 64 frames.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -32,6 +34,7 @@ pub struct ReplyLine {
     room: usize,
     /// The same for when it does, which is zero unless the link is open.
     whole_room: usize,
+    had_sent: bool,
     /// The last frame's data. It stays on loan until the next poll, while an answer may overwrite the line.
     copy: Box<[u8; INLINE]>,
 }
@@ -41,11 +44,25 @@ impl ReplyLine {
     pub fn new(Segment { ours, theirs }: &Segment, accepted: bool) -> ReplyLine {
         let (notices, our_mark, expected) =
             if accepted { (ours.notices(), 1 << 62, MARK) } else { (theirs.notices(), 2 << 62, 1 << 62) };
-        ReplyLine { notices, expected, flag: our_mark, our_mark, room: 0, whole_room: 0, copy: Box::new([0; INLINE]) }
+        ReplyLine {
+            notices,
+            expected,
+            flag: our_mark,
+            our_mark,
+            room: 0,
+            whole_room: 0,
+            had_sent: false,
+            copy: Box::new([0; INLINE]),
+        }
     }
 
     pub fn set_open(&mut self, is_open: bool) {
         self.whole_room = if is_open { INLINE + 1 } else { 0 };
+        self.resume();
+    }
+
+    /// Lets the next short frame go in the line, if this side holds that.
+    fn resume(&mut self) {
         self.room = if self.expected & MARK == MARK { self.whole_room } else { 0 };
     }
 
@@ -58,6 +75,9 @@ impl ReplyLine {
     #[inline(always)]
     pub fn count_sent(&mut self) {
         self.flag = self.flag.wrapping_add(FRAME);
+        if self.flag.is_multiple_of(64 * FRAME) {
+            self.resume();
+        }
     }
 
     #[inline(always)]
@@ -93,9 +113,10 @@ impl ReplyLine {
         (length <= INLINE as u64).then_some(length as usize)
     }
 
-    /// Reports the frame whose [length](ReplyLine::next_length) was just found.
+    /// Reports the frame whose [length](ReplyLine::next_length) was just found. Frames cross if twice in a row this
+    /// side `has_sent` one through the ring while it waited.
     #[inline(always)]
-    pub(super) fn take(&mut self, length: usize, link: &LinkId, events: &mut Events<'_>) {
+    pub(super) fn take(&mut self, length: usize, link: &LinkId, events: &mut Events<'_>, has_sent: bool) {
         let [_, first, second, rest @ ..] = &self.notices.reply.0;
         let (head, copy) = (Head(first.load(Relaxed), second.load(Relaxed)), self.copy.as_mut_ptr());
         // SAFETY: the copy is as long as the rest of the line. It changes only when the line comes back, which takes
@@ -105,5 +126,8 @@ impl ReplyLine {
             events.frame(*link, head, Bytes { data: copy, length }, 0);
         }
         (self.expected, self.room) = (self.expected | MARK, self.whole_room);
+        if std::mem::replace(&mut self.had_sent, has_sent) && has_sent {
+            (self.room, self.had_sent) = (0, false);
+        }
     }
 }
