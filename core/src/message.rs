@@ -214,14 +214,21 @@ pub(crate) struct Store {
     held: Cell<u64>,
     /// By the power of two at or below their room, so that a reused one is less than twice too large.
     idle: [BoxList<Arrival>; 64],
+    /// Those with the least room, which most messages need.
+    least: BoxList<Arrival>,
     idle_cost: Cell<u64>,
 }
 
 impl Store {
-    const LEAST_ROOM: usize = 24;
+    const LEAST_ROOM: usize = 40;
 
     pub fn new() -> Store {
-        Store { held: Cell::new(0), idle: std::array::from_fn(|_| BoxList::default()), idle_cost: Cell::new(0) }
+        Store {
+            held: Cell::new(0),
+            idle: std::array::from_fn(|_| BoxList::default()),
+            least: BoxList::default(),
+            idle_cost: Cell::new(0),
+        }
     }
 
     pub fn held(&self) -> u64 {
@@ -248,29 +255,43 @@ impl Store {
     /// An empty arrival, whose envelope and header are still to be set.
     #[inline(always)]
     fn take(&self, room: usize) -> Box<Arrival> {
-        let room = room.max(Store::LEAST_ROOM);
+        if room <= Store::LEAST_ROOM
+            && let Some(idle) = self.least.pop()
+        {
+            self.idle_cost.set(self.idle_cost.get() - cost_of(Store::LEAST_ROOM));
+            return idle;
+        }
+        self.take_larger(room.max(Store::LEAST_ROOM))
+    }
+
+    #[inline(never)]
+    fn take_larger(&self, room: usize) -> Box<Arrival> {
         let idle = self.idle[room.ilog2() as usize].pop();
         match idle.inspect(|idle| self.idle_cost.set(self.idle_cost.get() - cost_of(idle.bytes.capacity()))) {
             Some(idle) if idle.bytes.capacity() >= room => idle,
-            too_small => Store::allocate(room, too_small),
+            _ => Store::allocate(room),
         }
     }
 
     #[cold]
-    #[inline(never)]
-    fn allocate(room: usize, _replaced: Option<Box<Arrival>>) -> Box<Arrival> {
+    fn allocate(room: usize) -> Box<Arrival> {
         let (envelope, bytes) = (Envelope::eager(EndpointId::default(), Kind::TAGGED, 0, 0), Vec::with_capacity(room));
         Box::new(Arrival { node: Node::default(), envelope, bytes, charge: 0, header: 0 })
     }
 
     #[inline(always)]
     pub fn give(&self, mut arrival: Box<Arrival>) {
-        self.uncharge(&mut arrival);
+        if arrival.charge > 0 {
+            self.uncharge(&mut arrival);
+        }
         let idle_cost = self.idle_cost.get() + cost_of(arrival.bytes.capacity());
         if idle_cost <= MOST_IDLE {
             self.idle_cost.set(idle_cost);
             arrival.bytes.clear();
-            self.idle[(arrival.bytes.capacity() | 1).ilog2() as usize].push_front(arrival);
+            match arrival.bytes.capacity() {
+                Store::LEAST_ROOM => self.least.push_front(arrival),
+                room => self.idle[(room | 1).ilog2() as usize].push_front(arrival),
+            }
         }
     }
 

@@ -177,7 +177,9 @@ impl Streams {
             stream.segments.back_mut().filter(|it| !it.envelope.is_rendezvous() && stream.reads.is_empty())
             && message.append_to(last, &transfers.store)
         {
-            last.envelope.word = if last.envelope.word == length as u64 { last.envelope.word } else { 0 };
+            if last.envelope.word != length as u64 {
+                last.envelope.word = 0;
+            }
         } else {
             return self.append(transfers, message.rebuilt(), SHARED);
         }

@@ -246,60 +246,72 @@ impl Core {
     #[inline(always)]
     unsafe fn on_polled(&mut self, port: usize, batch: &Batch, count: i32) {
         let Some(events) = batch.get(..count as u32 as usize) else { return self.on_port_failure(port, count) };
-        for event in events {
-            // SAFETY: the poll has filled it, and its data stays readable until the port's next poll.
-            unsafe {
-                let event = event.assume_init_ref();
-                let kind = Header::from_head(event.head).kind;
-                if kind == Kind::TAGGED {
-                    self.on_whole::<{ Kind::TAGGED.0 }>(port, event);
-                } else if kind == Kind::ACTIVE {
-                    self.on_whole::<{ Kind::ACTIVE.0 }>(port, event);
+        // SAFETY: the poll has filled them, and their data stays readable until the port's next poll.
+        unsafe {
+            let mut events = &*(std::ptr::from_ref(events) as *const [PortEvent]);
+            while let [first, rest @ ..] = events {
+                if rest.first().is_some_and(|next| next.link == first.link) {
+                    events = self.on_frames::<true>(port, first, rest);
                 } else {
-                    self.on_rarer_kind(port, event, kind);
+                    self.on_frames::<false>(port, first, &[]);
+                    events = rest;
                 }
-            }
-            if self.events.is_due() {
-                cold();
-                self.dispatch_events();
+                if self.events.is_due() {
+                    cold();
+                    self.dispatch_events();
+                }
             }
         }
         self.finish_call();
     }
 
-    /// Takes an event that seems to be a whole eager message of this kind.
+    /// Takes an event that seems to be a whole eager message of this kind. In a `BURST` it also takes the next ones
+    /// that differ only in their word and data. It returns the rest.
     ///
     /// Each kind has a copy of this, in which the choice of its protocol costs nothing.
     ///
     /// # Safety
-    /// The port must have just reported it.
+    /// The port must have just reported them.
     #[inline(never)]
-    unsafe fn on_whole<const KIND: u8>(&mut self, port: usize, event: &PortEvent) {
-        let (kind, length) = (Kind(KIND), event.data.length);
-        let mut header = Header::from_head(event.head);
-        let is_whole = if matches!(kind, Kind::TAGGED | Kind::STREAM) {
-            header = Header { kind, prefix: 0, payload: length, ..header };
-            event.head.0 == header.to_head().0
-        } else {
-            header.kind = kind;
-            header.prefix + header.payload == length
+    unsafe fn on_whole<'a, const KIND: u8, const BURST: bool>(
+        &mut self,
+        port: usize,
+        mut event: &'a PortEvent,
+        mut rest: &'a [PortEvent],
+    ) -> &'a [PortEvent] {
+        let (kind, length, sent) = (Kind(KIND), event.data.length, Header::from_head(event.head));
+        let prefix = if matches!(kind, Kind::TAGGED | Kind::STREAM) { 0 } else { sent.prefix.min(length) };
+        let header = Header { kind, prefix, payload: length - prefix, word: 0 };
+        let (head, link) = (header.to_head().0, event.link);
+        let is_alike = |it: &PortEvent| {
+            (it.head.0 ^ head) | (it.data.length ^ length) as u64 | it.value == 0
+                && it.kind == PortEvent::FRAME
+                && it.link == link
         };
-        // SAFETY: the caller vouches for the port and the data, and a link's receiver exists.
+        // SAFETY: the caller vouches for the port and the data. A link's receiver exists until an event is dispatched.
         unsafe {
-            if is_whole
-                && event.kind == PortEvent::FRAME
-                && event.value == 0
-                && let Some(key) = self.ports().receiver(port, event.link)
+            if is_alike(event)
+                && let Some(key) = self.ports().receiver(port, link)
             {
-                let prefix = Span { address: event.data.data.cast_mut(), length: header.prefix };
-                let payload = Span { address: prefix.address.wrapping_add(prefix.length), length: header.payload };
-                if let Ok(message) = self.admit(key, header, prefix, payload) {
-                    return self.on_message(message);
+                loop {
+                    let own = Span { address: event.data.data.cast_mut(), length: prefix };
+                    let payload = Span { address: own.address.wrapping_add(prefix), length: header.payload };
+                    let Ok(message) = self.admit(key, Header { word: event.head.1, ..header }, own, payload) else {
+                        break;
+                    };
+                    self.on_message(message);
+                    match rest {
+                        [next, later @ ..] if BURST && is_alike(next) && !self.events.is_due() => {
+                            (event, rest) = (next, later)
+                        }
+                        _ => return rest,
+                    }
                 }
             }
         }
         cold();
         self.on_port_event(port, event);
+        rest
     }
 
     /// Takes the credit of an eager message.
@@ -368,15 +380,22 @@ impl Core {
 
     /// # Safety
     /// The port must have just reported the event.
-    #[inline(never)]
-    unsafe fn on_rarer_kind(&mut self, port: usize, event: &PortEvent, kind: Kind) {
+    #[inline(always)]
+    unsafe fn on_frames<'a, const BURST: bool>(
+        &mut self,
+        port: usize,
+        event: &'a PortEvent,
+        rest: &'a [PortEvent],
+    ) -> &'a [PortEvent] {
         // SAFETY: the caller vouches for it.
         unsafe {
-            match kind {
-                Kind::STREAM => self.on_whole::<{ Kind::STREAM.0 }>(port, event),
-                Kind::LIBRARY => self.on_whole::<{ Kind::LIBRARY.0 }>(port, event),
-                Kind::SYNCHRONOUS => self.on_whole::<{ Kind::SYNCHRONOUS.0 }>(port, event),
-                _ => self.on_port_event(port, event),
+            match Header::from_head(event.head).kind {
+                Kind::TAGGED => self.on_whole::<{ Kind::TAGGED.0 }, BURST>(port, event, rest),
+                Kind::ACTIVE => self.on_whole::<{ Kind::ACTIVE.0 }, BURST>(port, event, rest),
+                Kind::STREAM => self.on_whole::<{ Kind::STREAM.0 }, BURST>(port, event, rest),
+                Kind::LIBRARY => self.on_whole::<{ Kind::LIBRARY.0 }, BURST>(port, event, rest),
+                Kind::SYNCHRONOUS => self.on_whole::<{ Kind::SYNCHRONOUS.0 }, BURST>(port, event, rest),
+                _ => (self.on_port_event(port, event), rest).1,
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
+use std::mem::ManuallyDrop;
 
 use super::{Message, Worker};
 use crate::Map;
@@ -65,16 +66,23 @@ impl Drop for Handlers {
 }
 
 /// A handler out of its entry. It goes back even if it panics.
-struct Running<'w>(&'w Worker, Ptr<Entry>, Option<Handler>);
+struct Running<'w>(&'w Worker, Ptr<Entry>, ManuallyDrop<Handler>);
 
 impl Drop for Running<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
+        self.end();
+    }
+}
+
+impl Running<'_> {
+    #[inline(always)]
+    fn end(&mut self) {
         let Running(worker, entry, handler) = self;
+        // SAFETY: this is called once, in place of a drop or by that.
+        let handler = unsafe { ManuallyDrop::take(handler) };
         entry.is_running.set(false);
         if !entry.is_replaced.take() {
-            // The entry has none, so there is nothing to drop.
-            std::mem::forget(entry.handler.replace(handler.take()));
+            entry.handler.set(Some(handler));
         }
         if entry.backlog.try_borrow_mut().is_ok_and(|backlog| !backlog.is_empty()) {
             worker.release_backlog(*entry);
@@ -139,9 +147,9 @@ impl Worker {
 
     #[inline(always)]
     fn run_handler(&self, entry: Ptr<Entry>, handler: Handler, message: Message) {
-        if let Some(handler) = &mut Running(self, entry, Some(handler)).2 {
-            handler(self, message);
-        }
+        let mut running = Running(self, entry, ManuallyDrop::new(handler));
+        (running.2)(self, message);
+        ManuallyDrop::new(running).end();
     }
 }
 

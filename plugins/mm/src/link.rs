@@ -113,7 +113,6 @@ impl Link {
         is_sent
     }
 
-
     /// Follows any other frame that was put in the ring.
     #[inline(always)]
     pub fn after_frame(&mut self, length: usize) {

@@ -8,6 +8,7 @@ use laneway_plugin_api::{Events, Head, LinkId};
 
 use super::lines::prefetch_to_read;
 use super::{Activity, Cursor, HEADER, LARGE, LINE, ReplyLine, SMALL, SWITCH, footprint};
+use crate::atomic::AtomicU64;
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 
@@ -57,9 +58,9 @@ impl Reader {
             self.start_step();
         }
         loop {
-            let at = self.ring.at;
+            let (at, line) = (self.ring.at, self.ring.pages.base().wrapping_add(self.ring.at));
             // SAFETY: the offset is below `pause_at`. This acquires what the writer released with the flag.
-            let length = unsafe { self.ring.flag(at) }.load(Acquire) ^ self.ring.tag;
+            let length = unsafe { AtomicU64::from_ptr(line.cast()) }.load(Acquire) ^ self.ring.tag;
             // The reply line is looked at second, so that a frame in the ring cannot overtake one that was sent before it.
             if let Some(length) = reply.next_length() {
                 if events.room() == 0 {
@@ -68,14 +69,14 @@ impl Reader {
                 reply.take(length, link, events, seen.burst > 0);
                 *seen = Activity::ARRIVAL;
             }
-            if length >> 32 != 0 {
+            if length > self.ring.max_frame as u64 {
                 self.was_empty = true;
-                return true;
+                return length >> 32 != 0;
             }
-            if length > self.ring.max_frame as u64 || events.room() == 0 {
+            if events.room() == 0 {
                 return false;
             }
-            let (line, footprint) = (self.ring.pages.base().wrapping_add(at), footprint(length as u16 as usize));
+            let footprint = footprint(length as usize);
             // SAFETY: a frame of this length ends within the overhang. Its room is given back only by a later poll,
             // and the port keeps the mapping until then.
             unsafe {
