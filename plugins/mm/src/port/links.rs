@@ -129,7 +129,8 @@ impl Links {
         for &id in &self.watched {
             // SAFETY: a link is watched only while it exists.
             if !unsafe { self.all.get_mut(id as usize).unwrap_unchecked() }.read(events) {
-                self.is_eventful = true;
+                // A link that has filled the poll must let the others have their turn, if there are any.
+                self.is_eventful = events.room() > 0 || self.watched.len() > 1;
                 return false;
             }
         }

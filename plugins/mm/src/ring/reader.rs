@@ -57,8 +57,9 @@ impl Reader {
             }
             self.start_step();
         }
+        let mut at = self.ring.at;
         loop {
-            let (at, line) = (self.ring.at, self.ring.pages.base().wrapping_add(self.ring.at));
+            let line = self.ring.pages.base().wrapping_add(at);
             // SAFETY: the offset is below `pause_at`. This acquires what the writer released with the flag.
             let length = unsafe { AtomicU64::from_ptr(line.cast()) }.load(Acquire) ^ self.ring.tag;
             // The reply line is looked at second, so that a frame in the ring cannot overtake one that was sent before it.
@@ -84,7 +85,8 @@ impl Reader {
                 events.frame(*link, Head(first, second), Bytes { data: line.add(HEADER), length: length as usize }, 0);
             }
             reply.count_read();
-            (self.ring.at, *seen) = (at + footprint, Activity::ARRIVAL);
+            at += footprint;
+            (self.ring.at, *seen) = (at, Activity::ARRIVAL);
             if self.was_empty {
                 self.was_empty = false;
                 let mut ahead = LINE;
@@ -94,7 +96,7 @@ impl Reader {
                 }
                 return true;
             }
-            if self.ring.at >= self.pause_at {
+            if at >= self.pause_at {
                 return true;
             }
         }
