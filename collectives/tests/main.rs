@@ -3,7 +3,6 @@
 #[macro_use]
 extern crate laneway_cuda_rig;
 
-mod board;
 mod devices;
 mod failures;
 mod groups;
@@ -11,3 +10,4 @@ mod reference;
 mod requests;
 mod results;
 mod rig;
+mod segment;

@@ -11,10 +11,13 @@ use std::time::Duration;
 use foldhash::SharedSeed;
 use foldhash::fast::{FoldHasher, SeedableRandomState};
 
-use crate::clock::{MICROSECOND, MILLISECOND, Time};
+/// Nanoseconds.
+type Time = u64;
+
+const MILLISECOND: Time = 1_000_000;
 
 /// What reading the precise clock costs, so that a loop which waits for a deadline reaches it.
-const READING: Time = 5 * MICROSECOND;
+const READING: Time = 5_000;
 
 thread_local! {
     static SEED: Cell<Option<u64>> = const { Cell::new(None) };
@@ -38,11 +41,6 @@ impl Simulation {
     /// Shrinks the bounds on what a peer can have a worker hold, so that a short run reaches them.
     pub fn tighten_bounds(&self) {
         IS_TIGHT.set(true);
-    }
-
-    /// What a worker holds against its `unexpected_limit`.
-    pub fn held_by(&self, worker: &crate::Worker) -> u64 {
-        worker.held()
     }
 
     /// Lets time pass.

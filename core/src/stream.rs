@@ -127,8 +127,10 @@ impl Streams {
     #[inline(always)]
     pub fn read(&mut self, transfers: &mut Transfers, id: EndpointId, sink: Data, wants_all: bool) -> Started {
         if let Some(stream) = self.all.get_mut(id.key).filter(|it| it.reads.is_empty())
-            && let Some(held) = stream.segments.front().and_then(|first| first.payload()?.get(stream.consumed..))
-            && let Some(into) = sink.flat().filter(|_| sink.length <= held.len() && transfers.endpoints.has(id))
+            // Closing an endpoint discards its segments, so one with this handle shows that it is open.
+            && let Some(first) = stream.segments.front().filter(|first| first.envelope.source.handle == id.handle)
+            && let Some(held) = first.payload().and_then(|payload| payload.get(stream.consumed..))
+            && let Some(into) = sink.flat().filter(|_| sink.length <= held.len())
         {
             // SAFETY: the buffer is valid for its length, and the segment has as many bytes.
             unsafe { copy(held.as_ptr(), into, sink.length) };

@@ -225,7 +225,7 @@ impl Core {
                 break;
             }
         }
-        self.endpoints().update_gate(key);
+        self.endpoints().allow_short_sends(key);
     }
 
     #[inline(never)]

@@ -73,7 +73,7 @@ impl Side {
         for event in &events[..count] {
             assert!(!self.is_down, "an event came after the link's end");
             match event.kind {
-                // One that came in the baton is a copy.
+                // One that came in the reply line is a copy.
                 Event::FRAME if event.data.length <= 40 => {}
                 Event::FRAME => assert_within(views, event.data.data.addr(), event.data.length),
                 Event::COMPLETION => assert!(std::mem::take(&mut self.is_fetching), "a fetch ended twice"),

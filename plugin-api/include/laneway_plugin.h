@@ -40,6 +40,8 @@ typedef int32_t lwp_status;
 #define LWP_PENDING 1
 /* Nothing was done for lack of room. Try again after a poll. */
 #define LWP_BUSY 2
+/* A query's answer for an address in a range of host memory. Since version 1.1. */
+#define LWP_HOST_RANGE 3
 /* The frame size that every link carries once it has room. */
 #define LWP_MIN_FRAME 256
 /* The longest address of a port. */
@@ -473,7 +475,7 @@ typedef struct lwp_table {
 
     /*
      * Describes `address` if it lies in this engine's memory, with a dma-buf if one is asked for; answers
-     * "unsupported" for memory that is not the engine's.
+     * "unsupported" for memory that is not the engine's, or else "host range" with that range as the allocation.
      */
     lwp_status (*query)(lwp_handle domain, uint64_t address, uint32_t dmabuf, lwp_pointer *found);
 

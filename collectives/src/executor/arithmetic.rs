@@ -75,7 +75,7 @@ pub(super) fn kernel(reduce: Reduce, element: Element) -> Option<Kernel> {
 }
 
 /// Copies by vectors. The C library would use `rep movsb`, which AMD's Zen 3 runs several times slower if the
-/// destination lies just after the source within a page, as memory from `malloc` does after the board.
+/// destination lies just after the source within a page, as memory from `malloc` does after the segment.
 ///
 /// # Safety
 /// The source must be readable, the destination writable, and the two apart.

@@ -1,4 +1,4 @@
-//! The flag of a rank's slot on the board. It saves a message whenever its reader has time to look.
+//! The flag of a rank's slot in the segment. It saves a message whenever its reader has time to look.
 //!
 //! One word holds a stamp, which says what the slot was last filled for, and a bit for each rank that has asked for a
 //! message instead. Asking and raising are atomic on that word, so a rank gets a message exactly if it expects one.
@@ -20,7 +20,7 @@ impl Flag {
     /// The stamp is made from the run's tag, so ranks whose calls differ never take each other's data.
     ///
     /// # Safety
-    /// `slot` must be one of a board that stays mapped while the flag is used.
+    /// `slot` must be one of a segment that stays mapped while the flag is used.
     #[inline(always)]
     pub unsafe fn new(slot: *mut u8, tag: u64) -> Flag {
         Flag { word: slot.cast(), stamp: tag << MOST_SLOTS }

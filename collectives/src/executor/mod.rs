@@ -3,16 +3,16 @@
 //! A call finds its [program](programs) and becomes a [run], whose [steps] are requests, or work on the CPU.
 //! [`watch`] looks for runs that cannot end, and [`notices`] tells the other ranks.
 
-mod alarms;
 mod arithmetic;
-mod board;
 mod flag;
 mod notices;
 mod peers;
 mod programs;
 mod run;
 mod scratch;
+mod segment;
 mod steps;
+mod timers;
 mod waiting;
 mod watch;
 
@@ -20,12 +20,12 @@ use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-pub(crate) use board::Board;
 use laneway::{Address, Element, Worker};
 use notices::Notices;
 use peers::Peers;
 use programs::Programs;
 use run::{Callback, Run, Stage};
+pub(crate) use segment::Segment;
 use watch::Watch;
 
 use crate::buffer::Memory;
@@ -51,7 +51,7 @@ pub(crate) struct State {
     rank: usize,
     pub peers: Peers,
     programs: Programs,
-    board: Option<Board>,
+    segment: Option<Segment>,
     /// How many collectives have been started.
     started: u64,
     runs: Vec<Run>,
@@ -72,7 +72,7 @@ impl Executor {
             rank,
             programs: Programs::new(id, rank, members.len(), Policy::new(worker.context().settings())),
             peers: Peers::new(members),
-            board: None,
+            segment: None,
             started: 0,
             runs: Vec::new(),
             free: Vec::new(),
@@ -127,11 +127,11 @@ pub(crate) struct Site<'a> {
 
 impl State {
     /// Takes on what the ranks have agreed as the group formed.
-    pub fn equip(&mut self, costs: Costs, board: Option<Board>) {
+    pub fn equip(&mut self, costs: Costs, segment: Option<Segment>) {
         self.programs.policy.costs = costs;
-        self.programs.policy.has_board = board.is_some();
+        self.programs.policy.has_segment = segment.is_some();
         self.programs.forget();
-        self.board = board;
+        self.segment = segment;
     }
 
     /// An id that no other group has, and that all ranks get if they ask at the same point with the same `color`.
@@ -153,7 +153,7 @@ impl State {
         self.active += 1;
         if self.runs[at].stage == Stage::Running {
             self.advance(site, at);
-        } else if let Some(&before) = self.board.as_ref().and_then(|board| board.queue.iter().nth_back(1)) {
+        } else if let Some(&before) = self.segment.as_ref().and_then(|segment| segment.queue.iter().nth_back(1)) {
             // Other ranks wait for this run, and so now for the one before it.
             self.release(site, before);
         }
@@ -178,10 +178,10 @@ impl State {
         run.cursor.areas[..3].copy_from_slice(&[input.address, output.address, scratch]);
         run.stage = Stage::Running;
         if schedule.turns > 0
-            && let Some(board) = &mut self.board
+            && let Some(segment) = &mut self.segment
         {
-            run.stage = if board.queue.is_empty() { Stage::Running } else { Stage::Queued };
-            run.cursor.areas[3..].copy_from_slice(&board.book(at, schedule.turns));
+            run.stage = if segment.queue.is_empty() { Stage::Running } else { Stage::Queued };
+            run.cursor.areas[3..].copy_from_slice(&segment.book(at, schedule.turns));
         }
         run.cursor.rewind(&program, self.started);
         (run.number, run.program) = (self.started, Some(program));

@@ -16,7 +16,7 @@ pub(super) type Callback = Box<dyn FnOnce(&Worker, Result<()>) + Send>;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Stage {
-    /// It waits for the board.
+    /// It waits for the segment.
     Queued,
     Running,
     /// It starts no more steps, and fails once the group has and its requests have ended.
@@ -37,7 +37,7 @@ pub(super) struct Run {
     pub cursor: Cursor,
     pub scratch: Scratch,
     /// Requests to cancel as it ends: its deadline, and the one that its task sleeps on.
-    pub alarms: [Option<RequestId>; 2],
+    pub timers: [Option<RequestId>; 2],
     pub callback: Option<Callback>,
 }
 
@@ -67,10 +67,10 @@ impl Run {
 }
 
 impl State {
-    /// Starts as many of a run's steps as can be, and ends it after the last. The board then passes to the next run.
+    /// Starts as many of a run's steps as can be, and ends it after the last. The segment then passes to the next run.
     pub(super) fn advance(&mut self, site: Site, mut at: usize) {
         while self.take_steps(site, at) && self.conclude(site, at) {
-            let next = self.board.as_mut().and_then(|board| board.leave(at));
+            let next = self.segment.as_mut().and_then(|segment| segment.leave(at));
             let Some(next) = next.filter(|_| self.failure.is_none()) else { return };
             (self.runs[next].stage, at) = (Stage::Running, next);
         }
@@ -105,7 +105,7 @@ impl State {
         cursor.busy == 0
     }
 
-    /// Ends an idle run, and says so, unless it waits for the board or for the group's failure.
+    /// Ends an idle run, and says so, unless it waits for the segment or for the group's failure.
     #[inline(always)]
     fn conclude(&mut self, site: Site, at: usize) -> bool {
         let run = &mut self.runs[at];
@@ -115,8 +115,8 @@ impl State {
             _ => return false,
         };
         self.active -= 1;
-        for alarm in run.alarms.iter_mut().filter(|alarm| alarm.is_some()) {
-            site.worker.cancel(alarm.take().unwrap_or_default());
+        for timer in run.timers.iter_mut().filter(|timer| timer.is_some()) {
+            site.worker.cancel(timer.take().unwrap_or_default());
         }
         if run.callback.is_some() {
             self.due.push_back(at);

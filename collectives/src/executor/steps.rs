@@ -78,7 +78,7 @@ impl Cursor {
 
     #[inline(always)]
     fn flag(&self, slot: Span) -> Flag {
-        // SAFETY: a group keeps its board until it has been dropped and its runs have ended.
+        // SAFETY: a group keeps its segment until it has been dropped and its runs have ended.
         unsafe { Flag::new(self.address(slot), self.tag) }
     }
 

@@ -6,11 +6,11 @@ use laneway::{Address, Class, Reduce, Worker};
 
 use super::cpus::this_host;
 use super::encode;
-use crate::executor::Board;
+use crate::executor::Segment;
 use crate::schedule::Costs;
 use crate::{Group, Result};
 
-/// A board whose key is longer is not used.
+/// A segment whose key is longer is not used.
 const KEY_ROOM: usize = 1024;
 
 impl<'w> Group<'w> {
@@ -44,8 +44,8 @@ impl<'w> Group<'w> {
             let own = [&group.meet_neighbours(limit).0[..], &[host, -host]].concat();
             let most = group.allreduce(Reduce::Maximum, own).timeout(limit).wait()?;
             let (costs, is_on_one_host) = (Costs([most[0], most[1], most[2], most[3]]), most[4] == -most[5]);
-            let board = if is_on_one_host { group.share_board(limit)? } else { None };
-            group.state().equip(costs, board);
+            let segment = if is_on_one_host { group.share_segment(limit)? } else { None };
+            group.state().equip(costs, segment);
         }
         Ok(group)
     }
@@ -62,16 +62,16 @@ impl<'w> Group<'w> {
             .map_or(Costs::default(), |lane| Costs::of(&lane))
     }
 
-    /// Rank 0 allocates a board, which the group keeps only if every rank can map it.
-    fn share_board(&self, limit: Duration) -> Result<Option<Board>> {
+    /// Rank 0 allocates a segment, which the group keeps only if every rank can map it.
+    fn share_segment(&self, limit: Duration) -> Result<Option<Segment>> {
         let context = self.worker().context();
-        let region = (self.rank() == 0).then(|| Board::allocate(context, self.size())).flatten();
+        let region = (self.rank() == 0).then(|| Segment::allocate(context, self.size())).flatten();
         let mut key = encode(&region.as_ref().map(|region| region.key()))?;
         key.resize(KEY_ROOM, 0);
         let key = self.broadcast(0, key).timeout(limit).wait()?;
         let key: Option<Vec<u8>> = postcard::from_bytes(&key).unwrap_or_default();
-        let board = key.and_then(|key| Board::map(context, &key, self.size()));
-        let all_have_it = self.allreduce(Reduce::Minimum, vec![u8::from(board.is_some())]).timeout(limit).wait()?;
-        Ok(board.filter(|_| all_have_it == [1]))
+        let segment = key.and_then(|key| Segment::map(context, &key, self.size()));
+        let all_have_it = self.allreduce(Reduce::Minimum, vec![u8::from(segment.is_some())]).timeout(limit).wait()?;
+        Ok(segment.filter(|_| all_have_it == [1]))
     }
 }

@@ -20,7 +20,7 @@ pub(super) fn draw_id() -> u64 {
 
 struct Gathering<'w> {
     members: Vec<Option<Member>>,
-    guests: Vec<Endpoint<'w>>,
+    joiners: Vec<Endpoint<'w>>,
     /// When the first rank's time is up.
     deadline: Instant,
     fault: Option<Error>,
@@ -30,12 +30,12 @@ struct Gathering<'w> {
 pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize, job: u64) -> Result<Roster> {
     let deadline = after(worker.context().settings().join_timeout());
     let members = (0..size).map(|rank| (rank == 0).then(|| Member::of(worker))).collect();
-    let mut gathering = Gathering { members, guests: Vec::new(), deadline, fault: None };
+    let mut gathering = Gathering { members, joiners: Vec::new(), deadline, fault: None };
     let invitation = Invitation { address: worker.address().to_bytes(), tag: draw_id() };
     let mut admission = Admission::new(worker.context().settings(), job, listener.address().port(), &invitation)?;
     let receive = || worker.receive_library(invitation.tag, vec![0; HELLO_ROOM]);
     let mut hello = receive();
-    while gathering.guests.len() + 1 < size && !until(gathering.deadline).is_zero() {
+    while gathering.joiners.len() + 1 < size && !until(gathering.deadline).is_zero() {
         if hello.is_done() {
             // A rank that died as it sent its hello counts as absent.
             if let Ok(came) = std::mem::replace(&mut hello, receive()).wait() {
@@ -48,7 +48,7 @@ pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize
         }
     }
     hello.cancel();
-    let Gathering { members, guests, fault, .. } = gathering;
+    let Gathering { members, joiners, fault, .. } = gathering;
     let absent: Vec<_> = (0..size).filter(|&rank| members[rank].is_none()).collect();
     let roster = match fault {
         Some(fault) => Err(fault),
@@ -67,22 +67,22 @@ pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize
     let answer = encode(&roster.as_ref().map_err(Report::of))?;
     let answer: Arc<[u8]> = [&(answer.len() as u64).to_le_bytes()[..], &answer].concat().into();
     let limit = ANSWER_TIME.max(until(deadline));
-    let writes: Vec<_> = guests.iter().map(|guest| guest.write(answer.clone()).timeout(limit)).collect();
-    for (guest, write) in guests.into_iter().zip(writes) {
+    let writes: Vec<_> = joiners.iter().map(|joiner| joiner.write(answer.clone()).timeout(limit)).collect();
+    for (joiner, write) in joiners.into_iter().zip(writes) {
         // A rank that has died since it came is found by the group's first collective.
         match write.wait() {
-            Ok(_) => guest.close().detach(),
-            Err(_) => guest.abort(),
+            Ok(_) => joiner.close().detach(),
+            Err(_) => joiner.abort(),
         }
     }
     roster
 }
 
 impl<'w> Gathering<'w> {
-    fn admit(&mut self, guest: Endpoint<'w>, hello: &[u8]) {
-        let Ok(hello) = postcard::from_bytes::<Hello>(hello) else { return guest.abort() };
+    fn admit(&mut self, joiner: Endpoint<'w>, hello: &[u8]) {
+        let Ok(hello) = postcard::from_bytes::<Hello>(hello) else { return joiner.abort() };
         let (rank, size) = (hello.rank, self.members.len());
-        self.guests.push(guest);
+        self.joiners.push(joiner);
         self.deadline = self.deadline.min(after(hello.patience));
         let fault = match self.members.get_mut(rank).filter(|_| hello.size == size) {
             Some(place @ None) => return *place = Some(hello.member),

@@ -4,8 +4,8 @@
 mod admission;
 mod cpus;
 mod form;
-mod guest;
 mod host;
+mod joiner;
 mod key;
 mod launcher;
 mod local;
@@ -96,7 +96,7 @@ impl<'w> Group<'w> {
         let roster = match launch.rank {
             0 if launch.size == 1 => Roster { id: host::draw_id(), members: vec![Member::of(worker)] },
             0 => host::gather(worker, worker.listen(&launch.address)?, launch.size, launch.job)?,
-            _ => guest::ask(worker, launch)?,
+            _ => joiner::ask(worker, launch)?,
         };
         Group::from_roster(worker, launch.rank, roster)
     }

@@ -60,7 +60,7 @@ impl fmt::Display for Choice {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Policy {
     pub costs: Costs,
-    pub has_board: bool,
+    pub has_segment: bool,
     pub(super) algorithm: Option<Algorithm>,
     pub(super) radix: Option<usize>,
     pub(super) piece: Option<usize>,
@@ -92,7 +92,7 @@ impl Policy {
             (_, Some(_)) => &[Ring],
         };
         let piece = self.piece.unwrap_or(if call.is_on_device { DEVICE_PIECE } else { self.costs.host_piece() });
-        let mut choices = self.on_board(call, size);
+        let mut choices = self.on_segment(call, size);
         if choices.is_empty() || self.algorithm.is_none() {
             let radices = |&algorithm| self.radices(size).map(move |radix| Choice { algorithm, radix, piece });
             choices.extend(by_messages.iter().flat_map(radices));
@@ -102,11 +102,11 @@ impl Policy {
         cheapest(choices, |choice| model.estimate(&call.kind, bytes, choice))
     }
 
-    /// The ways for a call to use the board.
-    fn on_board(&self, call: &Call, size: usize) -> Vec<Choice> {
+    /// The ways for a call to use the segment.
+    fn on_segment(&self, call: &Call, size: usize) -> Vec<Choice> {
         let is_allreduce = matches!(call.kind, Kind::Allreduce { .. });
         let is_allowed = self.algorithm.is_none_or(|it| it == Algorithm::SharedRing);
-        if !(self.has_board && is_allowed && !call.is_on_device && (is_allreduce || call.kind == Kind::Barrier)) {
+        if !(self.has_segment && is_allowed && !call.is_on_device && (is_allreduce || call.kind == Kind::Barrier)) {
             return Vec::new();
         }
         let (count, width, room) = (call.count(), call.element.width(), ring_room(size));

@@ -8,7 +8,7 @@ use crate::call::Kind;
 
 /// Nanoseconds that the executor adds to a message.
 const STEP: f64 = 300.0;
-/// Nanoseconds to see another rank's flag on the board.
+/// Nanoseconds to see another rank's flag in the segment.
 const FLAG: f64 = 100.0;
 /// Nanoseconds for the CPU to combine a byte.
 const HOST_COMBINE: f64 = 0.06;
@@ -79,17 +79,17 @@ impl Model {
             Some((team, *part))
         });
         // What a rank with no team costs, each way.
-        let guest = if teams.product::<usize>() < self.size { self.message(bytes) } else { 0.0 };
+        let extra = if teams.product::<usize>() < self.size { self.message(bytes) } else { 0.0 };
         match (kind, algorithm) {
-            (Kind::Broadcast { .. } | Kind::Reduce { .. }, Algorithm::Knomial) => whole + guest,
+            (Kind::Broadcast { .. } | Kind::Reduce { .. }, Algorithm::Knomial) => whole + extra,
             (Kind::Broadcast { .. } | Kind::Reduce { .. }, _) => {
                 let pieces = (bytes / piece as f64).ceil().max(1.0);
                 (pieces + others - 1.0) * meet(2, bytes / pieces)
             }
             (Kind::Allgather { .. }, Algorithm::Knomial) => parts.map(|(team, part)| meet(team, part)).sum(),
-            (_, Algorithm::Knomial) => whole + 2.0 * guest,
+            (_, Algorithm::Knomial) => whole + 2.0 * extra,
             (Kind::Allreduce { .. }, Algorithm::Scatter) => {
-                parts.map(|(team, part)| meet(team, part) + self.round(team, part)).sum::<f64>() + 2.0 * guest
+                parts.map(|(team, part)| meet(team, part) + self.round(team, part)).sum::<f64>() + 2.0 * extra
             }
             (_, Algorithm::SharedWhole) => others * (FLAG + combine(bytes)),
             (_, Algorithm::SharedRing) => {

@@ -1,6 +1,6 @@
 //! Writing a schedule, and working out what each step waits for.
 
-use super::{Action, Area, Span, Step, WINDOW, half_of_board};
+use super::{Action, Area, Span, Step, WINDOW, half_of_segment};
 
 /// How many pieces of a pipeline are under way together.
 const DEPTH: usize = 2;
@@ -73,11 +73,11 @@ impl Draft {
         move |whole, index| Part { index, count, width }.of(whole)
     }
 
-    /// The half of the board whose turn it is.
+    /// The half of the segment whose turn it is.
     pub fn turn(&mut self) -> Span {
         let area = [Area::Front, Area::Back][self.turns % 2];
         self.turns += 1;
-        Span { area, start: 0, length: half_of_board(self.size) }
+        Span { area, start: 0, length: half_of_segment(self.size) }
     }
 
     pub fn scratch(&mut self, length: usize) -> Span {

@@ -63,16 +63,16 @@ fn in_teams(draft: &mut Draft, radix: usize, input: Span, output: Span, among: i
         draft.pause();
         return draft.receive(rank - stride, output);
     }
-    let guest = Some(rank + stride).filter(|&guest| guest < draft.size);
-    let inbox = guest.map(|guest| {
+    let extra = Some(rank + stride).filter(|&extra| extra < draft.size);
+    let inbox = extra.map(|extra| {
         let inbox = draft.scratch(input.length);
-        draft.receive(guest, inbox);
+        draft.receive(extra, inbox);
         inbox
     });
     draft.pause();
     inbox.inspect(|&inbox| draft.combine(input, inbox, output));
-    among(draft, &teams, if guest.is_some() { output } else { input });
-    guest.inspect(|&guest| draft.send(guest, output));
+    among(draft, &teams, if extra.is_some() { output } else { input });
+    extra.inspect(|&extra| draft.send(extra, output));
 }
 
 /// In each round, every member of a team sends all that it has to every other.

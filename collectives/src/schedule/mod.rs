@@ -19,7 +19,7 @@ use std::ops::Range;
 
 pub(crate) use choice::Policy;
 pub(crate) use cost::Costs;
-pub(crate) use shared::{MOST_SLOTS, half_of_board};
+pub(crate) use shared::{MOST_SLOTS, half_of_segment};
 
 use crate::call::Call;
 
@@ -31,7 +31,7 @@ pub(crate) enum Area {
     Input,
     Output,
     Scratch,
-    /// The half of the group's board, which all ranks map, that was used less lately.
+    /// The half of the group's segment, which all ranks map, that was used less lately.
     Front,
     /// The other half.
     Back,
@@ -72,7 +72,7 @@ pub(crate) enum Action {
     Receive { from: usize, into: Span },
     Copy { from: Span, into: Span },
     Combine { left: Span, right: Span, into: Span },
-    // A slot is a span of the board that begins with a flag, which its owner raises once the rest is filled.
+    // A slot is a span of the segment that begins with a flag, which its owner raises once the rest is filled.
     Raise { slot: Span },
     // An empty message, if the rank had asked for one as the flag was raised.
     Wake { to: usize },
@@ -104,6 +104,6 @@ pub(crate) struct Schedule {
     pub steps: Vec<Step>,
     /// The bytes of scratch memory that it needs.
     pub scratch: usize,
-    /// How many times it uses a half of the board.
+    /// How many times it uses a half of the segment.
     pub turns: usize,
 }

@@ -1,6 +1,6 @@
-//! Algorithms for ranks on one host. The data lies on a board that all of them map.
+//! Algorithms for ranks on one host. The data lies on a segment that all of them map.
 //!
-//! Each use of the board is a turn, and turns take its halves alternately, also from one collective to the next.
+//! Each use of the segment is a turn, and turns take its halves alternately, also from one collective to the next.
 //! Nobody ends a turn before all have begun it, and so have ended the one before, whose half is then free.
 
 use super::draft::Draft;
@@ -20,7 +20,7 @@ pub(super) fn ring_room(size: usize) -> usize {
     size.saturating_mul(128 << 10).min(4 << 20)
 }
 
-pub(crate) fn half_of_board(size: usize) -> usize {
+pub(crate) fn half_of_segment(size: usize) -> usize {
     slots(size) + ring_room(size)
 }
 
@@ -55,24 +55,24 @@ pub(super) fn whole_allreduce(draft: &mut Draft, input: Span, output: Span) {
 /// Empty messages say when a block passes to the next rank.
 pub(super) fn ring_allreduce(draft: &mut Draft, radix: usize, input: Span, output: Span) {
     let start = slots(draft.size);
-    let (board, block) = (draft.turn().slice(start..start + input.length), draft.blocks());
-    draft.copy(block(input, draft.behind(1)), block(board, draft.behind(1)));
+    let (segment, block) = (draft.turn().slice(start..start + input.length), draft.blocks());
+    draft.copy(block(input, draft.behind(1)), block(segment, draft.behind(1)));
     for step in 2..=draft.size {
         draft.settle();
         draft.send(draft.next(), Span::EMPTY);
         draft.receive(draft.behind(1), Span::EMPTY);
         draft.settle();
-        let [partial, share, result] = [board, input, output].map(|whole| block(whole, draft.behind(step)));
-        // Reading its own result back from the board, as the others take those lines away, would be much slower.
+        let [partial, share, result] = [segment, input, output].map(|whole| block(whole, draft.behind(step)));
+        // Reading its own result back from the segment, as the others take those lines away, would be much slower.
         draft.combine(partial, share, if step == draft.size { result } else { partial });
     }
-    let own = block(board, draft.rank);
+    let own = block(segment, draft.rank);
     draft.copy(block(output, draft.rank), own);
     draft.settle();
     exchange::barrier(draft, radix);
     draft.settle();
     for others in [own.end() - start..input.length, 0..own.start - start] {
-        draft.copy(board.slice(others.clone()), output.slice(others));
+        draft.copy(segment.slice(others.clone()), output.slice(others));
     }
     draft.settle();
 }

@@ -18,12 +18,12 @@ struct Player {
     heard: u128,
 }
 
-/// The halves of the board, as far as they have been touched.
-type Board = [Vec<u8>; 2];
+/// The halves of the segment, as far as they have been touched.
+type Segment = [Vec<u8>; 2];
 
 impl Player {
-    fn bytes<'a>(&'a mut self, board: &'a mut Board, span: Span) -> &'a mut [u8] {
-        let Some(half) = (span.area as usize).checked_sub(Area::Front as usize).map(|half| &mut board[half]) else {
+    fn bytes<'a>(&'a mut self, segment: &'a mut Segment, span: Span) -> &'a mut [u8] {
+        let Some(half) = (span.area as usize).checked_sub(Area::Front as usize).map(|half| &mut segment[half]) else {
             return &mut self.areas[span.area as usize][span.start..span.end()];
         };
         half.resize(half.len().max(span.end()), 0x33);
@@ -47,7 +47,7 @@ type Posted = (usize, usize, u128);
 fn play(players: &mut [Player], random: &mut fastrand::Rng) {
     let mut channels: HashMap<(usize, usize), [VecDeque<Posted>; 2]> = HashMap::new();
     let (mut ready, mut woken) = (Vec::new(), Vec::from_iter(0..players.len()));
-    let board = &mut Board::default();
+    let segment = &mut Segment::default();
     loop {
         for rank in woken.drain(..) {
             let player = &mut players[rank];
@@ -79,15 +79,15 @@ fn play(players: &mut [Player], random: &mut fastrand::Rng) {
             [
                 Action::Send { from, .. } | Action::Copy { from, .. },
                 Action::Receive { into, .. } | Action::Copy { into, .. },
-            ] => (players[source].bytes(board, from).to_vec(), into),
+            ] => (players[source].bytes(segment, from).to_vec(), into),
             [Action::Combine { left, right, into }, _] => {
                 assert!(
                     [left, right].iter().all(|&it| it == into || !it.overlaps(into)) && left.length == right.length
                 );
-                let left = players[sink].bytes(board, left).to_vec();
+                let left = players[sink].bytes(segment, left).to_vec();
                 (
                     left.iter()
-                        .zip(players[sink].bytes(board, right))
+                        .zip(players[sink].bytes(segment, right))
                         .map(|(left, right)| left.wrapping_add(*right))
                         .collect(),
                     into,
@@ -96,14 +96,14 @@ fn play(players: &mut [Player], random: &mut fastrand::Rng) {
             _ => unreachable!(),
         };
         assert_ne!(into.area, Area::Input);
-        players[sink].bytes(board, into).copy_from_slice(&bytes);
+        players[sink].bytes(segment, into).copy_from_slice(&bytes);
         players[sink].heard |= heard;
         for (rank, step, _) in both {
             players[rank].busy &= !(1 << (step % WINDOW));
             woken.push(rank);
         }
     }
-    assert!(board.iter().all(|half| half.len() <= half_of_board(players.len())));
+    assert!(segment.iter().all(|half| half.len() <= half_of_segment(players.len())));
 }
 
 /// Each rank's call and input, and what its output must be. In place, what is not output must stay.
@@ -151,7 +151,7 @@ fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started
         let size = if seed % 50 == 0 { random.usize(20..=70) } else { random.usize(1..=13) };
         let policy = Policy {
             costs: Costs::default(),
-            has_board: size > 1,
+            has_segment: size > 1,
             algorithm: random.choice([Algorithm::Knomial, Algorithm::Scatter, Algorithm::Ring, Algorithm::SharedRing]),
             radix: Some(random.usize(2..=if seed % 3 == 0 { 16 } else { 4 })).filter(|_| seed % 4 != 1),
             piece: random.choice([1, 3, 7, 1000]).map(|piece| if size > 13 { piece * 4 } else { piece }),
@@ -181,10 +181,10 @@ fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started
     assert!(algorithms.contains("shared, whole") && algorithms.contains("shared, ring"));
 }
 
-fn allreduce_of(bytes: usize, size: usize, costs: [f64; 4], has_board: bool) -> Schedule {
+fn allreduce_of(bytes: usize, size: usize, costs: [f64; 4], has_segment: bool) -> Schedule {
     let kind = Kind::Allreduce { reduce: Reduce::Sum };
     let call = Call { kind, element: Element::U8, lengths: [bytes; 2], is_in_place: true, is_on_device: false };
-    Schedule::new(call, 0, size, &Policy { costs: Costs(costs), has_board, ..Policy::default() }).unwrap()
+    Schedule::new(call, 0, size, &Policy { costs: Costs(costs), has_segment, ..Policy::default() }).unwrap()
 }
 
 #[test]

@@ -176,7 +176,7 @@ impl Sink for Raw {}
 /// Buffers of one kind of memory, gathered on a send and scattered on a receive as if they were one.
 pub struct List<B> {
     buffers: Vec<B>,
-    /// On the heap, where the engine finds it wherever this moves.
+    /// On the heap, where the core finds it wherever this moves.
     spans: Option<Arc<memory::List>>,
 }
 

@@ -7,7 +7,7 @@ use super::{Sink, Source};
 use crate::memory::{Codec, Data, Pack, Unpack};
 use crate::{Error, Result};
 
-/// A datatype and its codec on the heap, behind raw pointers, since the engine uses them while this moves.
+/// A datatype and its codec on the heap, behind raw pointers, since the core uses them while this moves.
 struct Pinned<T> {
     datatype: *mut T,
     codec: *mut Codec,

@@ -9,7 +9,7 @@ use laneway_plugin_api::{Class, Operation, Span};
 
 use super::buffer::sealed::Buffer;
 use super::{Sink, Source};
-use crate::memory::{Adapters, Backing, Data, Exposed, Key, RegionMapping, Remote, copy_shared};
+use crate::memory::{Backing, Data, Exposed, Key, RegionMapping, Remote, copy_shared};
 use crate::planner::DeviceModel;
 use crate::wire::Bytes;
 use crate::{Access, AtomicOp, Context, Error, Result};
@@ -58,7 +58,7 @@ impl Context {
             allocated = allocated.or_else(|_| Backing::allocate(&device.domain, &wanted, length));
         }
         let backing = allocated?;
-        let class = self.0.class_of(backing.span().address);
+        let class = self.0.engines.class_of(backing.span().address);
         self.expose(backing, class, access, None, None)
     }
 
@@ -79,8 +79,11 @@ impl Context {
         if (address.is_null() && length > 0) || length > isize::MAX as usize {
             return Err(Error::invalid(format_args!("there cannot be {length} bytes at {address:p}")));
         }
-        let (address, class) =
-            if length == 0 { (std::ptr::dangling_mut(), Class::HOST) } else { (address, self.0.class_of(address)) };
+        let (address, class) = if length == 0 {
+            (std::ptr::dangling_mut(), Class::HOST)
+        } else {
+            (address, self.0.engines.class_of(address))
+        };
         // SAFETY: the caller keeps the memory valid for as long as any access holds the region.
         self.expose(unsafe { Backing::borrowed(Span { address, length }) }, class, access, None, None)
     }
@@ -96,7 +99,7 @@ impl Context {
         let Span { address, length } = backing.span();
         let (id, secret, misalignment) = (crate::secret()?, crate::secret()?, (address.addr() % 8) as u8);
         // SAFETY: the region holds the memory for longer than the registrations.
-        let (adapters, registrations) = unsafe { Adapters::open(&self.0, backing.span(), class, access) }?;
+        let (adapters, registrations) = unsafe { self.0.open_to_adapters(backing.span(), class, access) }?;
         let (adapters, access) = ((!adapters.is_empty()).then(|| Arc::new(adapters)), access.0 & Access::ALL.0);
         let key = Key { id, secret, length: length as u64, access, class, misalignment, mappable, adapters };
         let (registrations, buffer) = (Mutex::new(registrations), Mutex::new(buffer));

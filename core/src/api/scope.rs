@@ -72,7 +72,7 @@ pub struct Lent<'scope, 'env> {
 /// A slice that a [`Scope`] has lent, to receive into or send from.
 pub struct LentMut<'scope, 'env> {
     scope: &'scope Scope<'scope, 'env>,
-    /// Not a reference, since the engine writes to it while this moves.
+    /// Not a reference, since the core writes to it while this moves.
     bytes: *mut [u8],
     borrow: PhantomData<&'env mut [u8]>,
 }

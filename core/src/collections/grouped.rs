@@ -1,4 +1,4 @@
-//! A slot map whose entries each belong to a link or a connection, whose end must find them without a search.
+//! A slot map whose entries each belong to a link or an endpoint, whose end must find them without a search.
 
 use std::ops::{Index, IndexMut};
 

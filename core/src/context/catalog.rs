@@ -6,7 +6,7 @@ use laneway_plugin_api::host::Plugin;
 
 use super::loader::Found;
 use super::{DeviceInfo, OpenDevice, PluginInfo, costs, device};
-use crate::address::Contact;
+use crate::planner::Side;
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl Catalog {
         if spare.iter().any(is_named) {
             spare.retain(is_named);
         }
-        let room = Contact::MAX_PORTS - self.devices.len();
+        let room = Side::MAX_DEVICES - self.devices.len();
         self.devices.extend(spare.into_iter().take(room).map(|device| OpenDevice { only_sets_up: true, ..device }));
     }
 
@@ -87,9 +87,9 @@ impl Catalog {
                 self.left_out.extend(OpenDevice::new(plugin, device));
             } else if device.flags.has(DeviceFlags::OPT_IN) && !settings.transports().names(plugin.name()) {
                 info.problem = Some(format!("it is used only if the setting `transports` names {}", plugin.name()));
-            } else if self.devices.len() == Contact::MAX_PORTS {
+            } else if self.devices.len() == Side::MAX_DEVICES {
                 info.problem =
-                    Some(format!("a worker opens at most {} devices; choose with `devices`", Contact::MAX_PORTS));
+                    Some(format!("a worker opens at most {} devices; choose with `devices`", Side::MAX_DEVICES));
             } else {
                 info.problem = OpenDevice::new(plugin, device).map(|device| self.devices.push(device)).err();
             }

@@ -1,5 +1,6 @@
 //! The context: the settings, the plugins and their devices, shared by workers.
 
+mod adapters;
 mod catalog;
 mod costs;
 mod device;
@@ -15,14 +16,14 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 pub(crate) use device::OpenDevice;
 pub use info::{DeviceInfo, PluginInfo};
 use laneway_config::Settings;
+use laneway_plugin_api::DeviceFlags;
 use laneway_plugin_api::abi::Entry;
-use laneway_plugin_api::host::{Domain, Plugin};
-use laneway_plugin_api::{Class, DeviceFlags, Pointer};
+use laneway_plugin_api::host::Plugin;
 
 use crate::clock::{MILLISECOND, Time};
-use crate::memory::{Cache, Regions};
+use crate::memory::{Cache, Engines, Regions};
 use crate::planner::Policy;
-use crate::{Rejection, Result, Worker};
+use crate::{Rejection, Result};
 
 /// The loaded plugins and their devices. Cheap to clone, and shared by threads.
 #[derive(Clone)]
@@ -32,8 +33,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub policy: Policy,
     pub devices: Vec<OpenDevice>,
-    /// Those that are memory engines.
-    pub engines: Vec<Arc<Domain>>,
+    pub engines: Engines,
     pub regions: Regions,
     /// The most bytes that the registration cache may hold; zero if no device registers.
     pub cache_limit: usize,
@@ -68,7 +68,7 @@ impl Context {
         Ok(Context(Arc::new(Shared {
             settings,
             policy,
-            engines: devices.iter().filter(|it| !it.model.is_transport).map(|it| it.domain.clone()).collect(),
+            engines: Engines(devices.iter().filter(|it| !it.model.is_transport).map(|it| it.domain.clone()).collect()),
             devices,
             regions,
             cache_limit,
@@ -78,11 +78,6 @@ impl Context {
             standby_device,
             warned,
         })))
-    }
-
-    /// Makes a worker, with a port on every usable device.
-    pub fn worker(&self) -> Result<Worker> {
-        Worker::new(self.clone())
     }
 
     /// Every plugin that was found, usable or not.
@@ -118,18 +113,6 @@ impl Shared {
             drop(warned);
             log!(warn, "{what}: {reason}");
         }
-    }
-
-    /// The first memory engine that knows `address`, and what it says.
-    pub fn query(&self, address: *const u8, dmabuf: bool) -> Option<(&Arc<Domain>, Pointer)> {
-        self.engines.iter().find_map(|engine| Some((engine, engine.query(address.addr() as u64, dmabuf)?)))
-    }
-
-    pub fn class_of(&self, address: *const u8) -> Class {
-        self.query(address, false)
-            .map(|(_, pointer)| pointer.class)
-            .filter(|class| !class.is_host())
-            .unwrap_or(Class::HOST)
     }
 
     /// Every so often, has the calling worker drop the registrations that have gone stale.

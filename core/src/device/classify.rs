@@ -1,17 +1,15 @@
 //! Finding out what class a buffer is, if its maker did not say.
 
 use std::cell::Cell;
-use std::sync::Arc;
 
 use laneway_plugin_api::Span;
-use laneway_plugin_api::host::Domain;
 
 use super::Devices;
+use crate::Result;
 use crate::key::RequestKey;
-use crate::memory::Data;
+use crate::memory::{Data, Engines};
 use crate::request::Started;
 use crate::transport::Transport;
-use crate::{Context, Result};
 
 /// The last buffer of a device's that was posted. Until its request ends, its allocation cannot have been freed, so
 /// the memory engines need not be asked about the rest of that.
@@ -26,13 +24,13 @@ pub(super) struct LastPosted {
 pub(crate) struct HostRanges {
     /// The first address and the length of each.
     ranges: [Cell<(usize, usize)>; 3],
-    engines: Vec<Arc<Domain>>,
+    engines: Engines,
 }
 
 impl HostRanges {
-    pub fn new(context: &Context) -> HostRanges {
-        let all = if context.0.engines.is_empty() { usize::MAX } else { 0 };
-        HostRanges { ranges: [(1, all), (0, 0), (0, 0)].map(Cell::new), engines: context.0.engines.clone() }
+    pub fn new(engines: Engines) -> HostRanges {
+        let all = if engines.0.is_empty() { usize::MAX } else { 0 };
+        HostRanges { ranges: [(1, all), (0, 0), (0, 0)].map(Cell::new), engines }
     }
 
     /// Whether the range that was found last holds an address.
@@ -51,7 +49,7 @@ impl HostRanges {
     #[inline(always)]
     pub fn ask(&self, address: *const u8) -> bool {
         let mut is_lasting = true;
-        for engine in &self.engines {
+        for engine in &self.engines.0 {
             let Some(range) = engine.rule_out(address.addr() as u64) else { return false };
             is_lasting &= range.length > 0;
         }
@@ -64,7 +62,7 @@ impl HostRanges {
     #[cold]
     fn remember(&self, address: *const u8) {
         let (mut start, mut end) = (1, usize::MAX);
-        for engine in &self.engines {
+        for engine in &self.engines.0 {
             let (first, length) =
                 engine.rule_out(address.addr() as u64).map_or((0, 0), |it| (it.address.addr(), it.length));
             (start, end) = (start.max(first), end.min(first.saturating_add(length)));
@@ -106,6 +104,7 @@ impl Devices {
         let ask = |address| {
             self.context
                 .0
+                .engines
                 .query(address, false)
                 .map(|(_, found)| found)
                 .inspect(|it| allocation.set(Some(it.allocation)))

@@ -134,7 +134,10 @@ impl Endpoints {
         self.events.push(Event::Removed(key));
     }
 
+    /// No link may name it afterwards, since a message's way [trusts](Endpoints::admit) its link's endpoint to exist.
     pub fn free(&mut self, key: EndpointKey) {
-        self.all.remove(key);
+        for link in self.all.remove(key).map(|endpoint| endpoint.links).unwrap_or_default() {
+            self.transport.detach(link, None);
+        }
     }
 }

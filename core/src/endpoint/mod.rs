@@ -38,13 +38,13 @@ pub(crate) use send::Outbound;
 use slotmap::{Key, SlotMap};
 use smallvec::SmallVec;
 
-use crate::address::{Contact, PortAddress};
 use crate::event::Events;
 use crate::key::{EndpointId, EndpointKey, LinkKey, RequestKey};
 use crate::message::Store;
 use crate::planner::{DeviceModel, Lane, Side};
 use crate::request::Requests;
 use crate::transport::Transport;
+use crate::wire::{Contact, PortAddress};
 use crate::{Context, Error, Map, Rejection, Result};
 
 #[derive(Default)]

@@ -31,7 +31,7 @@ impl Outbound {
     /// Sends a message as one frame, if nothing stands in its way. `bytes` are `prefix` bytes of header, then the payload.
     ///
     /// If the plugin holds it, that must be [awaited](Endpoints::await_frame). It must be the first thing that a call
-    /// on the worker sends, since only a call's end [allows](Endpoints::update_gate) it.
+    /// on the worker sends, since only a call's end [allows](Endpoints::allow_short_sends) it.
     ///
     /// # Safety
     /// The endpoint's worker must exist, and nothing else may be using its ports.
@@ -112,7 +112,7 @@ impl Endpoints {
     }
 
     /// Lets short messages go straight to the plugin if nothing has to go before them, and otherwise stops that.
-    pub fn update_gate(&mut self, key: EndpointKey) {
+    pub fn allow_short_sends(&mut self, key: EndpointKey) {
         let Some(endpoint) = self.all.get_mut(key) else { return };
         let is_clear = matches!(endpoint.phase, Phase::Open)
             && endpoint.queue.is_empty()

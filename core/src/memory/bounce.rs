@@ -5,8 +5,7 @@ use std::sync::Arc;
 use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{Class, Span};
 
-use super::{Backing, Data, Registered};
-use crate::context::Shared;
+use super::{Backing, Data, Engines, Registered};
 use crate::{Error, Result};
 
 /// One access's part of a [`Bounce`], which must outlive it.
@@ -38,10 +37,10 @@ impl Bounce {
     pub const SLOT: usize = 4096;
     const SLOTS: usize = 64;
 
-    pub fn new(context: &Shared, domain: &Arc<Domain>, access: u32) -> Result<Bounce> {
+    pub fn new(engines: &Engines, domain: &Arc<Domain>, access: u32) -> Result<Bounce> {
         let memory = Backing::heap(Bounce::SLOTS * Bounce::SLOT)?;
         // SAFETY: the result holds the memory for longer than the registration.
-        let registered = unsafe { Registered::new(context, domain, memory.span(), Class::HOST, access) };
+        let registered = unsafe { Registered::new(engines, domain, memory.span(), Class::HOST, access) };
         let registered = registered.map_err(Error::failed)?;
         let slot = |at| Slot {
             span: Span { address: memory.span().address.wrapping_add(at * Bounce::SLOT), length: Bounce::SLOT },

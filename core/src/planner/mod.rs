@@ -12,6 +12,8 @@ mod table;
 mod tests;
 
 pub use explain::{Explanation, Rejection, Threshold};
-pub(crate) use model::{Buffer, DeviceModel, Disabled, End, Goal, Hop, Lane, Part, Policy, Problem, Side, Stage};
-pub(crate) use route::Route;
+pub(crate) use model::{
+    Buffer, DeviceModel, Disabled, End, Goal, Hop, Lane, Part, Policy, Problem, Side, Stage, is_name,
+};
+pub(crate) use route::{MAX_PAYLOAD, Route};
 pub(crate) use table::Table;

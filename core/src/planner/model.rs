@@ -6,8 +6,6 @@ use laneway_config::{Cost, ForcedRoute};
 use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, Registration, Span};
 use serde::{Deserialize, Serialize};
 
-use crate::address::{Contact, is_name};
-
 /// Within a host, round trips cost little beside a payload this long, and one that overflows the queue between the two
 /// processes, which holds a little under 256 KiB, takes twice as long eagerly as by rendezvous.
 const LOCAL_EAGER_LIMIT: u64 = 240 << 10;
@@ -33,10 +31,17 @@ pub(crate) struct DeviceModel {
     pub staging: Vec<Class>,
 }
 
+/// Whether a plugin's or a device's name is fit to print.
+pub(crate) fn is_name(name: &str) -> bool {
+    name.len() <= 255 && !name.contains(char::is_control)
+}
+
 impl Side {
+    /// The most devices that a worker opens.
+    pub const MAX_DEVICES: usize = 64;
     /// Whether a peer's description stays within the limits that keep planning quick.
     pub fn is_sane(&self) -> bool {
-        self.devices.len() <= Contact::MAX_PORTS
+        self.devices.len() <= Side::MAX_DEVICES
             && self.staging_piece > 0
             && self.devices.iter().all(DeviceModel::is_sane)
     }
@@ -155,7 +160,7 @@ pub(crate) struct Disabled {
 pub(crate) enum Goal {
     /// A sender's choice, eager or not.
     Send,
-    /// A receiver's choice for a payload that was announced.
+    /// A receiver's choice for a payload that waits at its sender.
     Fetch,
     /// From host memory that holds an eager payload into the receiver's buffer.
     Unload,

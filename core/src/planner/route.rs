@@ -4,7 +4,9 @@ use laneway_plugin_api::{Capability, Operation};
 use smallvec::SmallVec;
 
 use super::{Lane, Stage};
-use crate::wire::MAX_PAYLOAD;
+
+/// The longest payload of one packet.
+pub(crate) const MAX_PAYLOAD: u64 = u32::MAX as u64;
 
 /// A piece sent as frames holds this many, so that other traffic on its link gets a turn.
 const FRAMES_PER_PIECE: u64 = 64;
@@ -124,7 +126,7 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    /// The lane, if a payload goes as one offer between the users' own buffers, which can ride in its announcement.
+    /// The lane, if a payload goes as one offer between the users' own buffers, which can ride in its RTS.
     #[inline]
     pub fn lane_of_whole_offer(&self) -> Option<Lane> {
         let (None, [rail], None) = (self.stage_out, &self.rails[..], self.stage_in) else { return None };

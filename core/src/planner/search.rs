@@ -238,7 +238,7 @@ impl<'a> Problem<'a> {
         let pipelined = path.pipelined(&whole);
         let control = self.control_legs(Operation::FRAMES).next().map_or(0.0, |leg| leg.cost.fixed);
         routes.extend([Some(whole), pipelined].into_iter().flatten().map(|mut route| {
-            // The announcement and the end, and between them the request for a piece and the word that it is ready.
+            // The RTS and the ATS, and between them the RTR and the word that it is ready.
             let crossings = match route.operation {
                 Operation::COPY => 0.0,
                 _ if route.lane_of_whole_offer().is_some() => 2.0,

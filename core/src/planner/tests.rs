@@ -8,7 +8,6 @@ use laneway_config::Settings;
 use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation};
 
 use super::{Buffer, DeviceModel, Disabled, End, Goal, Hop, Lane, Part, Policy, Problem, Route, Side, Stage, Table};
-use crate::address::Contact;
 
 const SEEDS: u64 = 300;
 const GPU: Class = Class::named("gpu");
@@ -132,7 +131,7 @@ impl Case {
         out.into_iter().chain(crossings).chain(into).collect()
     }
 
-    /// Whether the devices of a hop claim a piece, and nothing has struck the hop out.
+    /// Whether the devices of a hop claim a piece, and nothing has disabled the hop.
     fn allows(&self, hop: Hop, offset: u64, length: u64) -> bool {
         let claims = |side: usize, device: u8, operation, from, to| {
             self.sides[side].devices[usize::from(device)].capabilities.iter().any(|it| {
@@ -155,7 +154,7 @@ impl Case {
                     (!is_struck(Part::Lane(lane)) && plugin(0, lane.sender) == plugin(1, lane.receiver))
                         && (claims(0, lane.sender, operation, from, to)
                             && claims(1, lane.receiver, operation, from, to))
-                        && (!by_cpu || (from.is_host() && to.is_host() && length <= crate::wire::MAX_PAYLOAD))
+                        && (!by_cpu || (from.is_host() && to.is_host() && length <= super::MAX_PAYLOAD))
                 }
             }
     }
@@ -342,7 +341,7 @@ fn plan_with_largest_peer(buffer: Buffer, fill: fn(usize, usize) -> (&'static st
             let staging = (0..DeviceModel::MAX_STAGING as u32).map(|flags| Class::HOST.with(flags)).collect();
             DeviceModel { staging, ..device(fill(at, 0).0, at, claims) }
         };
-        let sides = [ours, (0..Contact::MAX_PORTS).map(largest).collect()];
+        let sides = [ours, (0..Side::MAX_DEVICES).map(largest).collect()];
         let sides = sides.map(|devices| Side { devices, eager_limit: 8192, staging_piece: 1 << 20 });
         assert!(sides.iter().all(Side::is_sane));
         let case = Case { sides, buffers: [buffer; 2], goal: Goal::Send, disabled: Vec::new(), policy: policy(&[]) };

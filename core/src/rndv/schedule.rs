@@ -154,7 +154,7 @@ impl Transfers {
                 .pose(endpoint, query, &disabled, |problem: &Problem, _| problem.no_route(routed as u64)));
         };
         let Some(track) = self.free_track(key, route) else {
-            // Looking for a link may have disabled.
+            // Looking for a link may have disabled its lane.
             return Ok(self.endpoints.revision(endpoint) != self.fetches[key].schedule().revision);
         };
         let fetch = &mut self.fetches[key];

@@ -11,10 +11,10 @@ use super::send::Send;
 use super::staged::Staged;
 use crate::Error;
 use crate::key::{CallKey, EndpointKey, LinkKey, SendKey, SendPieceKey, id_of, key_of};
-use crate::planner::{End, Side, Stage};
+use crate::planner::{End, MAX_PAYLOAD, Side, Stage};
 use crate::transport::Owner;
 use crate::transport::{Called, Purpose};
-use crate::wire::{Control, Locator, MAX_PAYLOAD, Rtr, Scope, Violation};
+use crate::wire::{Control, Locator, Rtr, Scope, Violation};
 
 /// The most pieces of one send that its receiver may want at once.
 const MAX_PIECES: usize = 1024;

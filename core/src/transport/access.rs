@@ -137,7 +137,7 @@ impl Transport {
         };
         let capability = able.next().filter(|_| data.length > 0 && self.context.0.policy.route.is_none())?;
         let into = port.model.right_to_get_into();
-        let make_bounce = || Bounce::new(&self.context.0, port.plugin.domain(), Registration::READ | into).ok();
+        let make_bounce = || Bounce::new(&self.context.0.engines, port.plugin.domain(), Registration::READ | into).ok();
         let is_short = data.is_host() && data.length <= Bounce::SLOT;
         let is_bounced = is_short && self.accesses.bounces.entry(index).or_insert_with(make_bounce).is_some();
         let (registered, runs) = if is_bounced {

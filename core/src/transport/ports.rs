@@ -45,7 +45,7 @@ impl Port {
     pub unsafe fn register(&self, span: Span, class: Class, access: u32) -> Result<Arc<Registered>> {
         let device = (self.plugin.domain(), DeviceFlags(self.model.flags));
         // SAFETY: the caller vouches for the memory.
-        unsafe { Cache::register(&self.context.0, device, span, class, access) }
+        unsafe { Cache::register((&self.context.0.engines, self.context.0.cache_limit), device, span, class, access) }
     }
 }
 

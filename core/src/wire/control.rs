@@ -8,7 +8,7 @@ use crate::Error;
 use crate::error::printable;
 use crate::planner::{Hop, Lane, Stage};
 
-/// The receiver asks for one piece of an announced payload, and says by which hops.
+/// The receiver asks for one piece of a payload, and says by which hops.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Rtr {
     pub send: u64,
@@ -136,17 +136,17 @@ pub(crate) enum Control {
     Reopen,
     /// The sender's worker is closing.
     Leave,
-    /// Asks for a `Idle` with this number.
+    /// Asks for an `Idle` with this number.
     AwaitIdle(u32),
-    /// Every message that was announced before the question has been fetched, or else nothing has matched it.
+    /// Every message whose RTS came before the question has been fetched, or else nothing has matched it.
     Idle(u32),
 
-    /// A message waits for credit. It costs `whole`, or `header` if it is announced.
+    /// A message waits for credit. It costs `whole`, or `header` by rendezvous.
     Need {
         whole: u64,
         header: u32,
     },
-    /// More credit. If `full`, the receiver is at its cap: announce every message.
+    /// More credit. If `full`, the receiver is at its cap: send every message by rendezvous.
     Grant {
         credit: u64,
         full: bool,

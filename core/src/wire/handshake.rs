@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::address::Contact;
+use super::Contact;
 use crate::planner::Side;
 
 const MAGIC: u64 = u32::from_be_bytes(*b"Lane") as u64;

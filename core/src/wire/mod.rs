@@ -5,12 +5,14 @@
 //! Prefixes but an [`Rts`] are in the postcard format,
 //! and a reader ignores bytes after the fields that it knows.
 
+mod contact;
 mod control;
 mod handshake;
 mod pieces;
 mod rts;
 mod seal;
 
+pub(crate) use contact::{Contact, PortAddress};
 pub(crate) use control::{AtomicRequest, Control, Fault, Locator, RemoteAccess, Rtr, Scope, Setup, SetupStep};
 pub(crate) use handshake::{Hello, Introduction, Nonce, Proof, Purpose, Reject, Welcome, check_version, version_word};
 use laneway_plugin_api::Head;
@@ -31,8 +33,6 @@ pub(crate) const MAX_REMOTE_PIECES: usize = 1 << 16;
 pub(crate) const MAX_PREFIX: usize = 2 << 20;
 /// The longest prefix from a peer that has not yet shown the secret.
 pub(crate) const MAX_HANDSHAKE: usize = 256 << 10;
-/// The longest payload of one packet.
-pub(crate) const MAX_PAYLOAD: u64 = u32::MAX as u64;
 /// The longest private data in a connection request or its answer.
 pub(crate) const MAX_PRIVATE_DATA: usize = 4096;
 

@@ -7,12 +7,12 @@ use laneway_plugin_api::DeviceFlags;
 
 use super::race::Verdict;
 use super::{Pair, Wiring};
-use crate::address::Contact;
 use crate::clock::{self, Time};
 use crate::endpoint::{Origin, RETRIES};
 use crate::event::Timer;
 use crate::key::{EndpointId, EndpointKey, LinkKey};
 use crate::transport::{Lost, Phase};
+use crate::wire::Contact;
 use crate::wire::{Control, Violation};
 use crate::{Error, Rejection, Result};
 

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use super::Wiring;
 use super::attempt::Attempt;
 use super::listener::check_private_data;
-use crate::address::Contact;
 use crate::endpoint::Origin;
 use crate::key::{EndpointId, EndpointKey, LinkKey};
+use crate::wire::Contact;
 use crate::{Error, Rejection, Result};
 
 impl Wiring<'_> {

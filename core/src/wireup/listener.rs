@@ -7,10 +7,10 @@ use laneway_plugin_api::DeviceFlags;
 
 use super::Wiring;
 use super::attempt::Attempt;
-use crate::address::Contact;
 use crate::endpoint::Origin;
 use crate::key::{EndpointId, LinkKey, RequestKey};
 use crate::request::{Started, State};
+use crate::wire::Contact;
 use crate::wire::{Introduction, MAX_PRIVATE_DATA, Reject};
 use crate::{Error, Rejection, Result, clock};
 

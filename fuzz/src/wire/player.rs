@@ -229,13 +229,16 @@ impl<'w> Player<'w> {
     pub fn settle(&mut self) {
         self.clock.advance(Duration::from_millis(1));
         let (worker, mut messages) = (&self.host.worker, Vec::new());
+        // A worker reads the clock, and so polls the ports that had been quiet, only once in 16 steps.
+        let mut idle_steps = 0;
         let comes_to_rest = (0..20_000).any(|_| {
             let has_moved = worker.progress_with(|message| messages.push(message));
             for message in messages.drain(..) {
                 let length = message.length().min(REGION);
                 self.with_buffer(length, length % 2 == 1, |buffer| message.receive(buffer));
             }
-            !has_moved
+            idle_steps = if has_moved { 0 } else { idle_steps + 1 };
+            idle_steps > 16
         });
         assert!(comes_to_rest, "the worker is busy for ever");
         self.successes += self.pending.extract_if(.., |it| it.is_done()).map(|it| usize::from(it.end())).sum::<usize>();

@@ -87,8 +87,10 @@ impl Drop for Borrowed<'_> {
     }
 }
 
-impl Worker {
-    pub(crate) fn new(context: Context) -> Result<Worker> {
+impl Context {
+    /// Makes a worker, with a port on every usable device.
+    pub fn worker(&self) -> Result<Worker> {
+        let context = self.clone();
         let core = Core::new(context.clone())?;
         Ok(Worker {
             requests: core.requests.clone(),
@@ -96,7 +98,7 @@ impl Worker {
             core: ManuallyDrop::new(RefCell::new(core)),
             tokens: List::default(),
             handlers: Handlers::default(),
-            host: HostRanges::new(&context),
+            host: HostRanges::new(context.0.engines.clone()),
             commands: Arc::default(),
             context,
             descriptor: OnceLock::new(),
@@ -107,7 +109,17 @@ impl Worker {
             process: getpid(),
         })
     }
+}
 
+#[cfg(feature = "simulation")]
+impl crate::simulation::Simulation {
+    /// What a worker holds against its `unexpected_limit`.
+    pub fn held_by(&self, worker: &Worker) -> u64 {
+        worker.store.held()
+    }
+}
+
+impl Worker {
     /// No user code runs while this is held, except pack, unpack and log subscribers, whose panics are caught.
     #[inline(always)]
     pub(super) fn core(&self) -> Borrowed<'_> {
@@ -224,11 +236,6 @@ impl Worker {
             }
             loan => Ok(loan.map(|(_, scope)| scope)),
         }
-    }
-
-    #[cfg(feature = "simulation")]
-    pub(crate) fn held(&self) -> u64 {
-        self.store.held()
     }
 
     /// The context that made it.

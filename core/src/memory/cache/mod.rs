@@ -17,7 +17,7 @@ use laneway_plugin_api::{self as plugin, Class, DeviceFlags, Pointer, Registrati
 use rustix::process::{Pid, getpid};
 use watcher::Watcher;
 
-use crate::context::Shared;
+use super::Engines;
 
 /// Memory that is registered until this is dropped. Its holder keeps it for as long as any call uses it.
 pub(crate) struct Registered {
@@ -38,13 +38,13 @@ impl Registered {
     /// # Safety
     /// The memory must be valid now, and whenever a call or a peer uses the registration.
     pub unsafe fn new(
-        context: &Shared,
+        engines: &Engines,
         domain: &Arc<Domain>,
         span: Span,
         class: Class,
         access: u32,
     ) -> plugin::Result<Self> {
-        let found = (!class.is_host()).then(|| context.query(span.address, true)).flatten();
+        let found = (!class.is_host()).then(|| engines.query(span.address, true)).flatten();
         let about = found.map_or(Pointer::of(class, span), |(_, about)| about);
         // SAFETY: the descriptor was asked for, and so belongs to this side.
         let _dmabuf = (about.dmabuf >= 0).then(|| unsafe { OwnedFd::from_raw_fd(about.dmabuf) });
@@ -94,7 +94,7 @@ impl Cache {
     /// # Safety
     /// The memory must stay valid as long as the result is held.
     pub unsafe fn register(
-        context: &Shared,
+        (engines, limit): (&Engines, usize),
         (domain, flags): (&Arc<Domain>, DeviceFlags),
         span: Span,
         class: Class,
@@ -102,8 +102,8 @@ impl Cache {
     ) -> plugin::Result<Arc<Registered>> {
         // SAFETY: the caller vouches for the span. What is registered round it is in the same pages or allocation, and a
         // kept registration is handed out again only while those are the same.
-        let register = |span| unsafe { Registered::new(context, domain, span, class, access) }.map(Arc::new);
-        if context.cache_limit == 0 {
+        let register = |span| unsafe { Registered::new(engines, domain, span, class, access) }.map(Arc::new);
+        if limit == 0 {
             return register(span);
         }
         let (range, proof) = if class.is_host() {
@@ -111,7 +111,7 @@ impl Cache {
             let range = span.address.addr() / page * page..(span.address.addr() + span.length).next_multiple_of(page);
             (range, if flags.has(DeviceFlags::ON_DEMAND) { Proof::Paging } else { Proof::Pages })
         } else {
-            let Some((engine, about)) = context.query(span.address, false) else { return register(span) };
+            let Some((engine, about)) = engines.query(span.address, false) else { return register(span) };
             let range = about.allocation.address.addr()..about.allocation.address.addr() + about.allocation.length;
             if about.buffer_id == 0 || range.end < span.address.addr() + span.length {
                 return register(span);
@@ -120,7 +120,7 @@ impl Cache {
         };
         let mut entries = Cache::lock();
         let whole = Span { address: span.address.with_addr(range.start), length: range.len() };
-        let kept = entries.find_or_add((domain, access), range, proof, context.cache_limit, || register(whole));
+        let kept = entries.find_or_add((domain, access), range, proof, limit, || register(whole));
         // The cache may hold the very locked memory that is lacking.
         kept.unwrap_or_else(|| register(span)).or_else(|cause| if entries.shed() { register(span) } else { Err(cause) })
     }

@@ -74,7 +74,7 @@ enum Shape {
     Packed,
 }
 
-/// A buffer. Whoever makes one keeps what it points to valid, and to the engine alone, until its request completes.
+/// A buffer. Whoever makes one keeps what it points to valid, and to the core alone, until its request completes.
 #[derive(Clone, Copy, Debug)]
 pub struct Data {
     /// The bytes, a [`List`] or a [`Codec`].
@@ -305,7 +305,7 @@ impl Data {
         assert!(self.is_host() && offset + length <= self.length);
         let mut bytes = vec![0; length];
         match self.codec() {
-            // SAFETY: the maker leaves the datatype to the engine.
+            // SAFETY: the maker leaves the datatype to the core.
             Some(&Codec::Pack(datatype)) => run("pack", || unsafe { (*datatype).pack(offset, &mut bytes) })?,
             Some(Codec::Unpack(_)) => return Err(Error::invalid("this buffer can only be received into")),
             // SAFETY: the range was checked, and the vector has its length.
@@ -319,7 +319,7 @@ impl Data {
     pub(crate) fn fill(&self, offset: usize, from: &[u8]) -> Result<()> {
         assert!(self.is_host() && offset + from.len() <= self.length);
         match self.codec() {
-            // SAFETY: the maker leaves the datatype to the engine.
+            // SAFETY: the maker leaves the datatype to the core.
             Some(&Codec::Unpack(datatype)) => run("unpack", || unsafe { (*datatype).unpack(offset, from) })?,
             Some(Codec::Pack(_)) => return Err(Error::invalid("this buffer can only be sent")),
             // SAFETY: the range was checked, and the slice is only read.
@@ -331,14 +331,14 @@ impl Data {
     /// After a range was packed: an offset in it at which the datatype has an element's end, if it says.
     pub(crate) fn boundary(&self) -> Option<usize> {
         let &Codec::Pack(datatype) = self.codec()? else { return None };
-        // SAFETY: the maker leaves the datatype to the engine.
+        // SAFETY: the maker leaves the datatype to the core.
         catch_unwind(AssertUnwindSafe(|| unsafe { (*datatype).boundary() })).ok()?
     }
 
     /// Before a range is unpacked: passes on the sender's [boundary](Data::boundary).
     pub(crate) fn note_boundary(&self, offset: usize) {
         if let Some(&Codec::Unpack(datatype)) = self.codec() {
-            // SAFETY: the maker leaves the datatype to the engine.
+            // SAFETY: the maker leaves the datatype to the core.
             drop(catch_unwind(AssertUnwindSafe(|| unsafe { (*datatype).note_boundary(offset) })));
         }
     }

@@ -18,7 +18,7 @@ use crate::{Map, Result};
 struct Lease {
     offset: usize,
     length: usize,
-    /// The connection that uses it.
+    /// The endpoint that uses it.
     user: u64,
 }
 
@@ -37,7 +37,7 @@ struct Pool {
 /// receive into, and wait for ever for the other to stage what it sends.
 pub(crate) struct Staging {
     pools: Vec<Pool>,
-    /// The pool that each connection's peer has lent from last.
+    /// The pool that each endpoint's peer has lent from last.
     borrowed: Map<u64, Arc<Arena>>,
     /// The bytes in one pool.
     limit: usize,
@@ -50,7 +50,7 @@ impl Staging {
         Staging { pools: Vec::new(), borrowed: Map::default(), limit: limit - limit % PAGE, loans: 0 }
     }
 
-    /// The longest piece: one connection's half of a pool holds four, which keeps three hops busy.
+    /// The longest piece: one endpoint's half of a pool holds four, which keeps three hops busy.
     pub fn piece(&self) -> usize {
         1 << (self.limit / 8).clamp(PAGE, 1 << 30).ilog2()
     }
@@ -107,7 +107,7 @@ impl Staging {
         Block::borrowed(arena, &loan, length)
     }
 
-    /// Lets go of what a connection's peer has lent, once no piece uses it.
+    /// Lets go of what an endpoint's peer has lent, once no piece uses it.
     pub fn forget(&mut self, user: u64) {
         self.borrowed.remove(&user);
     }
@@ -141,7 +141,7 @@ impl Staging {
     fn carve(&mut self, pool: usize, user: u64, length: usize) -> Option<Block> {
         let (Pool { arena, out, .. }, length) = (&mut self.pools[pool], length.max(1).next_multiple_of(PAGE));
         let own: usize = out.iter().filter(|lease| lease.user == user).map(|lease| lease.length).sum();
-        // No connection takes more than half, so a peer that has stopped polling does not stall the others.
+        // No endpoint takes more than half, so a peer that has stopped polling does not stall the others.
         if own + length > self.limit / 2 {
             return None;
         }

@@ -157,18 +157,18 @@ impl Acceptor {
 
     /// Reads a greeting, if it has come, and gathers what a link needs.
     fn examine(&self, socket: &Watched, host: &impl Host) -> Result<Option<(LinkId, Segment, Identity, Doorbell)>> {
-        let stranger = || -> Error { Code::Invalid.because("the greeting is wrong") };
+        let wrong = || -> Error { Code::Invalid.because("the greeting is wrong") };
         let mut bytes = vec![0; self.greeting.len()];
         let message = match receive(socket.as_fd(), &mut bytes) {
             Ok(message) if message.length == bytes.len() && bytes == self.greeting => message,
-            Ok(_) => return Err(stranger()),
+            Ok(_) => return Err(wrong()),
             Err(Errno::AGAIN) => return Ok(None),
             Err(errno) => return Err(failed("read a greeting", errno)),
         };
         if message.truncated && message.files.len() < 2 {
             return Err(failed("accept a link", Errno::MFILE));
         }
-        let [segment, doorbell] = message.files.try_into().map_err(|_| stranger())?;
+        let [segment, doorbell] = message.files.try_into().map_err(|_| wrong())?;
         let link = host.next_link()?;
         let (segment, doorbell) = (Segment::join(segment, link)?, Doorbell::open(doorbell)?);
         Ok(Some((link, segment, Identity::of(socket.as_fd(), &self.epoll, link)?, doorbell)))

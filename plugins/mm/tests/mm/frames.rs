@@ -42,11 +42,15 @@ fn no_wake_up_is_lost_in_a_ping_pong() {
 #[test]
 fn old_data_never_passes_for_a_frame() {
     let (mut near, mut far) = Side::pair();
-    let mut random = fastrand::Rng::with_seed(7);
+    const SMALL_RING: u64 = 2304;
+    let (mut random, mut sent) = (fastrand::Rng::with_seed(7), 0);
     for index in 0..3000 {
         // Every word is the flag of an empty frame in one of the laps to come.
-        let flag = (0xa5c3 << 48) + (random.u64(..300) << 32);
-        let data = flag.to_le_bytes().repeat(if random.bool() { 1 } else { random.usize(..100) });
+        let flag = (0xa5c3 << 48) + ((sent / SMALL_RING + random.u64(..3)) << 32);
+        let mut data = flag.to_le_bytes().repeat(100);
+        data.truncate(if random.bool() { 8 } else { random.usize(..800) });
+        // A frame that runs past the ring's end takes only the rest of its lap.
+        sent += ((24 + data.len() as u64).next_multiple_of(64)).min(SMALL_RING - sent % SMALL_RING);
         near.send(0, Head(index, 0), &data);
         far.poll(false);
         far.poll(false);

@@ -26,8 +26,8 @@ fn the_heap_static_data_and_the_stack_cost_no_question(_: &Rank) {
         calls(c"cuPointerGetAttributes") - before
     };
     let in_zeroed = (&raw const ZEROED).cast::<u8>().wrapping_add(1 << 19);
-    assert_eq!([in_heap, CONSTANT.as_ptr(), in_zeroed, on_stack.as_ptr()].map(questions), [0; 4]);
     assert_eq!(questions(vec![0_u8; 64 << 20].as_ptr()), 1);
+    assert_eq!([in_heap, CONSTANT.as_ptr(), in_zeroed, on_stack.as_ptr()].map(questions), [0; 4]);
 }
 
 /// Threads' stacks and allocations are neighbours, and take over each other's addresses.

@@ -1,9 +1,11 @@
-//! Operations, and how the run hears of their ends: by a callback or by a token, so that a second end would show.
+//! Operations, and how the run hears of their ends: by a callback, a token or a request of its own, so that a second end would show.
 
 use std::num::NonZeroU64;
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::time::Duration;
 
+use laneway_core::raw::{self, RawRequest};
 use laneway_core::{Buffer, EndpointId, Error, Outcome, Request, RequestId};
 
 use crate::memory::{Ended, Memory, Shape, is_blank, noise};
@@ -124,6 +126,25 @@ pub fn ended<B>(outcome: Outcome<B>) -> Ended {
     }
 }
 
+/// A request in the caller's own memory, as libucp's are.
+#[repr(C)]
+struct Brought(RawRequest, Box<dyn FnOnce(Outcome<()>)>);
+
+impl Brought {
+    fn take_over<B: Buffer + Copy>(request: Request<'_, B>, callback: impl FnOnce(Outcome<()>) + 'static) {
+        unsafe fn done(op: raw::Op, _: *const ()) {
+            // SAFETY: it is the start of the box below, and this is its one call.
+            let brought = unsafe { Box::from_raw(op.as_ptr().cast::<Brought>()) };
+            (brought.1)(brought.0.outcome());
+        }
+        // SAFETY: the box stays until `done` is called, and the request is no tagged receive.
+        unsafe {
+            let brought = Box::leak(Box::new(Brought(RawRequest::new(done), Box::new(callback))));
+            request.hand_over(raw::Op::new(NonNull::from(brought).cast()));
+        }
+    }
+}
+
 impl Run<'_> {
     /// Notes an operation that is about to be posted, and returns its number.
     pub fn enter(&mut self, side: usize, kind: Kind, memory: Option<Memory>) -> usize {
@@ -171,6 +192,13 @@ impl Run<'_> {
     pub fn watch_plain<B: Buffer + Copy + Send + 'static>(&mut self, number: usize, request: Request<'_, B>) {
         if self.rng.u8(..4) == 0 {
             return self.watch(number, request);
+        }
+        let is_tagged = matches!(self.ops[number].kind, Kind::Receive { .. } | Kind::ReceiveLibrary { .. });
+        if self.setup.is_like_ucx && !is_tagged && self.rng.bool() {
+            let ends = self.ends.clone();
+            return Brought::take_over(self.limit(number, request), move |it| {
+                ends.lock().unwrap().push((number, ended(it)))
+            });
         }
         self.ops[number].has_token = true;
         self.limit(number, request).report(NonZeroU64::MIN.saturating_add(number as u64));

@@ -66,7 +66,7 @@ impl Run<'_> {
         let (longest, channel) = (self.setup.channels[channel], channel as u64);
         let length = self.length(longest);
         if self.setup.is_tight && self.rng.u8(..200) == 0 {
-            // This is more than a small cap and its reserves have room for, even as announcements.
+            // This is more than a small cap and its reserves have room for, even by rendezvous.
             return (0..300).for_each(|_| _ = self.send_short(side, false));
         }
         match self.rng.u8(..29) {

@@ -59,11 +59,11 @@ LANEWAY_CASE(each_endpoint_has_its_own_stream_from_the_peers_endpoint_of_the_sam
     CHECK(strcmp(sink, "first.second") == 0);
 }
 
-static ucp_conn_request_h knock;
+static ucp_conn_request_h asked;
 
-static void on_knock(ucp_conn_request_h request, void *unused) {
+static void on_request(ucp_conn_request_h request, void *unused) {
     (void)unused;
-    knock = request;
+    asked = request;
 }
 
 static void on_failure(void *told, ucp_ep_h endpoint, ucs_status_t status) {
@@ -89,34 +89,39 @@ static ucp_ep_h dial(ucp_listener_h listener, ucs_status_t *told) {
         .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER | UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID,
         .sockaddr = {(struct sockaddr *)&about.sockaddr, sizeof(struct sockaddr_in)},
     };
-    knock = NULL;
+    asked = NULL;
     ucp_ep_h endpoint = make_watched(sender, params, told);
-    UNTIL(knock);
+    UNTIL(asked);
     return endpoint;
 }
 
-/* UCX's shared memory does not report failure, so it has no lane for this on its own. */
-LANEWAY_CASE(a_listener_rejects_and_accepts_and_each_side_hears_of_the_end) {
+static ucp_listener_h listen_on_loopback(void) {
     struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     ucp_listener_params_t params = {
         .field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
         .sockaddr = {(struct sockaddr *)&loopback, sizeof loopback},
-        .conn_handler = {on_knock, NULL},
+        .conn_handler = {on_request, NULL},
     };
     ucp_listener_h listener;
-    ucs_status_t rejected = UCS_OK, client_told = UCS_OK, server_told = UCS_OK;
     OK(ucp_listener_create(receiver, &params, &listener));
+    return listener;
+}
+
+/* UCX's shared memory does not report failure, so it has no lane for this on its own. */
+LANEWAY_CASE(a_listener_rejects_and_accepts_and_each_side_hears_of_the_end) {
+    ucp_listener_h listener = listen_on_loopback();
+    ucs_status_t rejected = UCS_OK, client_told = UCS_OK, server_told = UCS_OK;
 
     ucp_ep_h client = dial(listener, &rejected);
-    OK(ucp_listener_reject(listener, knock));
+    OK(ucp_listener_reject(listener, asked));
     UNTIL(rejected == UCS_ERR_REJECTED);
     OK(finish(ucp_ep_close_nb(client, UCP_EP_CLOSE_MODE_FORCE)));
 
     client = dial(listener, &client_told);
     ucp_conn_request_attr_t about = {.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID};
-    OK(ucp_conn_request_query(knock, &about));
+    OK(ucp_conn_request_query(asked, &about));
     CHECK(about.client_id == 42);
-    ucp_ep_params_t accept = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = knock};
+    ucp_ep_params_t accept = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = asked};
     ucp_ep_h server = make_watched(receiver, accept, &server_told);
     ucp_listener_destroy(listener);
     carries(client, receiver);
@@ -128,6 +133,46 @@ LANEWAY_CASE(a_listener_rejects_and_accepts_and_each_side_hears_of_the_end) {
     CHECK(server_told == UCS_ERR_CONNECTION_RESET && client_told == UCS_OK);
     CHECK(ucp_request_is_completed(unmatched) && finish(unmatched) == UCS_ERR_CONNECTION_RESET);
     OK(finish(ucp_ep_close_nb(server, UCP_EP_CLOSE_MODE_FORCE)));
+}
+
+static ucp_worker_h helper;
+static _Atomic int has_greeted;
+
+static void *accept_and_greet(void *request) {
+    static ucs_status_t told;
+    ucp_ep_params_t accept = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request};
+    ucp_ep_h server = make_watched(helper, accept, &told);
+    void *greeting = ucp_tag_send_sync_nbx(server, source, 8, 9, &plain);
+    while (ucp_request_check_status(greeting) == UCS_INPROGRESS)
+        ucp_worker_progress(helper);
+    OK(ucp_request_check_status(greeting));
+    ucp_request_free(greeting);
+    has_greeted = 1;
+    return NULL;
+}
+
+LANEWAY_CASE(another_thread_accepts_while_the_listeners_worker_is_busy) {
+    ucp_listener_h listener = listen_on_loopback();
+    for (int round = 0; round < 10; round++) {
+        static ucs_status_t told;
+        pthread_t thread;
+        helper = make_worker(UCS_THREAD_MODE_SINGLE);
+        has_greeted = 0;
+        ucp_ep_h client = dial(listener, &told);
+        void *greeting = ucp_tag_recv_nbx(sender, memset(sink + 8, 0, 8), 8, 9, EVERY_BIT, &plain);
+        CHECK(pthread_create(&thread, NULL, accept_and_greet, asked) == 0);
+        while (!has_greeted) {
+            void *receive = ucp_tag_recv_nbx(receiver, sink, 8, 1, EVERY_BIT, &plain);
+            OK(finish(ucp_tag_send_nbx(out, source, 8, 1, &plain)));
+            OK(finish(receive));
+        }
+        CHECK(pthread_join(thread, NULL) == 0);
+        OK(finish(greeting));
+        CHECK(memcmp(sink + 8, source, 8) == 0);
+        OK(finish(ucp_ep_close_nb(client, UCP_EP_CLOSE_MODE_FORCE)));
+        ucp_worker_destroy(helper);
+    }
+    ucp_listener_destroy(listener);
 }
 
 static void fall_asleep(ucp_worker_h worker) {

@@ -48,14 +48,14 @@ fn collectives_that_follow_closely_never_overwrite_what_a_slow_rank_reads() {
 }
 
 #[test]
-fn the_ring_gives_the_same_bits_on_the_board_as_by_messages() {
+fn the_ring_gives_the_same_bits_on_the_segment_as_by_messages() {
     let [ring, shared] = [RING, SHARED].map(|changes| in_threads(5, changes, |group| rounded_sum(&group, 7001)));
     assert_eq!([&ring[0].0, &shared[0].0], ["ring", "shared, ring"]);
     assert!(ring.iter().chain(&shared).all(|(_, bits)| *bits == ring[0].1));
 }
 
 #[test]
-fn pieces_that_do_not_fit_the_board_go_by_messages() {
+fn pieces_that_do_not_fit_the_segment_go_by_messages() {
     let changes = &[("collective_algorithm", "shared"), ("collective_piece", "1M")];
     let results = in_threads(2, changes, |group| [1 << 16, (1 << 16) + 1].map(|count| rounded_sum(&group, count)));
     assert_eq!(results[0].each_ref().map(|(algorithm, _)| algorithm), ["shared, ring", "ring"]);
@@ -63,7 +63,7 @@ fn pieces_that_do_not_fit_the_board_go_by_messages() {
 }
 
 #[test]
-fn if_one_rank_cannot_map_the_board_none_uses_it() {
+fn if_one_rank_cannot_map_the_segment_none_uses_it() {
     for odd in [0, 2] {
         let address = OnceLock::new();
         let results = threads(3, move |rank| {
@@ -94,7 +94,7 @@ fn a_rank_that_computes_after_starting_holds_up_nobody_and_wakes_those_asleep() 
 }
 
 #[test]
-fn collectives_that_wait_for_the_board_fail_with_the_one_that_has_it() {
+fn collectives_that_wait_for_the_segment_fail_with_the_one_that_has_it() {
     in_threads(2, &[], |group| {
         if group.rank() == 1 {
             return poll_until(group.worker(), || group.error().is_some());

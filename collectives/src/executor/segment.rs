@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use laneway::{Access, Context, Region, RemoteRegion};
 
-use crate::schedule::half_of_board;
+use crate::schedule::half_of_segment;
 
-pub(crate) struct Board {
+pub(crate) struct Segment {
     /// The mapping outlasts the region and the rank that allocated it.
     _mapped: RemoteRegion,
     /// The addresses of [`Area::Front`](crate::schedule::Area) and `Back` for the next run.
@@ -15,18 +15,18 @@ pub(crate) struct Board {
     pub(super) queue: VecDeque<usize>,
 }
 
-impl Board {
+impl Segment {
     /// The region, which is needed only until all have mapped it.
     pub fn allocate(context: &Context, size: usize) -> Option<Region> {
-        let region = context.allocate(2 * half_of_board(size), Access::READ | Access::WRITE);
+        let region = context.allocate(2 * half_of_segment(size), Access::READ | Access::WRITE);
         region.inspect_err(|cause| tracing::debug!("a group has no shared memory: {cause}")).ok()
     }
 
-    pub fn map(context: &Context, key: &[u8], size: usize) -> Option<Board> {
-        let (mapped, half) = (context.open_remote(key).ok()?, half_of_board(size));
+    pub fn map(context: &Context, key: &[u8], size: usize) -> Option<Segment> {
+        let (mapped, half) = (context.open_remote(key).ok()?, half_of_segment(size));
         let start = mapped.mapped().filter(|start| start.cast::<u64>().is_aligned())?;
         let halves = [start, start.wrapping_add(half)];
-        (mapped.length() == 2 * half as u64).then_some(Board { _mapped: mapped, halves, queue: VecDeque::new() })
+        (mapped.length() == 2 * half as u64).then_some(Segment { _mapped: mapped, halves, queue: VecDeque::new() })
     }
 
     /// Queues a run that takes this many turns, and returns its halves.
@@ -38,7 +38,7 @@ impl Board {
         halves
     }
 
-    /// A run has ended. Returns the one that gets the board from it.
+    /// A run has ended. Returns the one that gets the segment from it.
     #[inline(always)]
     pub(super) fn leave(&mut self, run: usize) -> Option<usize> {
         self.queue.front().filter(|&&holder| holder == run)?;

@@ -12,7 +12,7 @@ use super::{ANSWER_TIME, HELLO_ROOM, Hello, Invitation, Launch, MAGIC, Member, R
 use crate::error::Report;
 use crate::{Error, ErrorKind, Result};
 
-struct Guest<'a> {
+struct Joiner<'a> {
     worker: &'a Worker,
     /// A dial gives the dialler's address, and so its secret, to whoever has the port. So the rank joins through a
     /// worker that serves nothing else.
@@ -39,11 +39,11 @@ pub(super) fn ask(worker: &Worker, launch: &Launch) -> Result<Roster> {
     let deadline = after(settings.join_timeout());
     // Nobody connects to it, so it leaves the ports that a firewall allows to the ranks.
     settings.set("tcp.port_range", "any").map_err(laneway::Error::from)?;
-    let guest = Guest { worker, temporary: laneway::open_with(settings)?.worker()?, launch, deadline };
-    guest.get_roster(&guest.await_invitation()?)
+    let joiner = Joiner { worker, temporary: laneway::open_with(settings)?.worker()?, launch, deadline };
+    joiner.get_roster(&joiner.await_invitation()?)
 }
 
-impl Guest<'_> {
+impl Joiner<'_> {
     fn await_invitation(&self) -> Result<Invitation> {
         let (mut pause, mut key) = (Duration::from_millis(1), None);
         loop {

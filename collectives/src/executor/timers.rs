@@ -12,7 +12,7 @@ impl State {
     /// A request that ends when the run does.
     pub fn await_end<'w>(&mut self, worker: &'w Worker, run: usize) -> Request<'w, ()> {
         let end = worker.timer(None);
-        self.runs[run].alarms[1] = Some(end.id());
+        self.runs[run].timers[1] = Some(end.id());
         end
     }
 
@@ -21,12 +21,12 @@ impl State {
         if self.test(site, at) {
             return;
         }
-        let (alarm, executor) = (site.worker.timer(Some(limit)), site.executor.clone());
-        let id = alarm.id();
-        self.runs[at].alarms[0].replace(id).inspect(|&earlier| site.worker.cancel(earlier));
-        alarm.then(move |worker, outcome| {
+        let (timer, executor) = (site.worker.timer(Some(limit)), site.executor.clone());
+        let id = timer.id();
+        self.runs[at].timers[0].replace(id).inspect(|&earlier| site.worker.cancel(earlier));
+        timer.then(move |worker, outcome| {
             executor.react(worker, |state, site| {
-                if state.runs[at].alarms[0] == Some(id) && outcome.is_err_and(|it| it.error == laneway::Error::TimedOut)
+                if state.runs[at].timers[0] == Some(id) && outcome.is_err_and(|it| it.error == laneway::Error::TimedOut)
                 {
                     state.time_out(site, at, limit);
                 }
@@ -35,7 +35,7 @@ impl State {
     }
 
     fn time_out(&mut self, site: Site, at: usize, limit: Duration) {
-        let holder = self.board.as_ref().and_then(|board| board.queue.front().copied());
+        let holder = self.segment.as_ref().and_then(|segment| segment.queue.front().copied());
         let at = holder.filter(|_| self.runs[at].stage == Stage::Queued).unwrap_or(at);
         let mut awaited: Vec<_> = self.runs[at].under_way().filter_map(|(action, _)| action.peer()).collect();
         awaited.sort_unstable();
