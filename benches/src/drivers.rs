@@ -22,6 +22,7 @@ const UCX: Driver = ("ucx", include_str!("../peers/ucx.c"));
 const LIBFABRIC: Driver = ("libfabric", include_str!("../peers/libfabric.c"));
 const MPI: Driver = ("mpi", include_str!("../peers/mpi.c"));
 const ALLREDUCE: Driver = ("allreduce", include_str!("allreduce.c"));
+const PATTERNS: Driver = ("mpi_patterns", include_str!("../peers/mpi_patterns.c"));
 const BARE: Driver = ("bare", include_str!("../peers/bare.c"));
 
 impl Drivers {
@@ -39,7 +40,9 @@ impl Drivers {
         }
         if is_needed(Contender::OpenMpi) || rows.iter().any(|row| row.is_collective()) {
             let prefix = tools::open_mpi(options.mpi.as_deref())?;
-            [MPI, ALLREDUCE].into_iter().try_for_each(|it| drivers.compile(it, Some((&prefix, "libmpi.so.40"))))?;
+            [MPI, ALLREDUCE, PATTERNS]
+                .into_iter()
+                .try_for_each(|it| drivers.compile(it, Some((&prefix, "libmpi.so.40"))))?;
             drivers.mpiexec = prefix.join("bin/mpiexec");
         }
         if is_needed(Contender::Bare) {
@@ -86,7 +89,7 @@ impl Contenders {
 
     /// A run's program behind `mpiexec`, as yet with no arguments.
     pub fn on_open_mpi(&self, run: Run) -> Command {
-        let mut command = self.peer(run, &self.drivers.mpiexec);
+        let mut command = self.client(run, &self.drivers.mpiexec);
         // It will not run without a home, so it gets one that holds no settings.
         command.env("HOME", self.drivers.folder.path());
         command.args(["--allow-run-as-root", "--bind-to", "none", "--host", &format!("localhost:{}", run.row.cpus())]);
@@ -98,7 +101,8 @@ impl Contenders {
         if run.contender == Contender::Ucc {
             command.args("--mca coll_ucc_enable 1 --mca coll_ucc_priority 100".split(' '));
         }
-        command.arg(self.drivers.program(if run.row.is_collective() { ALLREDUCE } else { MPI }));
+        let program = if run.row.is_collective() { run.row.mpi_step().map_or(ALLREDUCE, |_| PATTERNS) } else { MPI };
+        command.arg(self.drivers.program(program));
         command
     }
 }

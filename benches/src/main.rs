@@ -1,10 +1,10 @@
 //! Runs Laneway and its peers in turn on the same cores, and prints how they compare.
 
-mod allreduce;
 mod contenders;
 mod drivers;
 mod line;
 mod matching;
+mod mpi;
 mod osu;
 mod pairs;
 mod perftest;
@@ -59,7 +59,7 @@ struct Options {
     /// Where libfabric 2.6 is installed [default: it is installed in target/libfabric]
     #[arg(long, value_name = "PREFIX")]
     libfabric: Option<PathBuf>,
-    /// The ranks in allreduce, each on a CPU of its own
+    /// The ranks in allreduce and mpi, each on a CPU of its own
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..))]
     ranks: u16,
     /// The command to measure, with libucp.so and examples/matching beside it [default: a fresh release build]

@@ -11,7 +11,7 @@ pub enum Contender {
     Laneway,
     /// `laneway perf`, with a pair of processes in place of each pair of threads.
     Processes,
-    /// `ucx_perftest` or an OSU benchmark, on Laneway's libucp.
+    /// `ucx_perftest`, an OSU benchmark or Open MPI, on Laneway's libucp.
     Libucp,
     Perftest,
     PerftestByPuts,
@@ -153,6 +153,11 @@ impl Row {
 
     pub fn is_collective(&self) -> bool {
         matches!(self.variant, Variant::Ranks(_))
+    }
+
+    /// Its name in `mpi_patterns.c`, if it is one of those.
+    pub fn mpi_step(&self) -> Option<&str> {
+        self.test.strip_prefix("mpi_")
     }
 
     pub fn is_osu(&self) -> bool {

@@ -32,6 +32,8 @@ pub enum Set {
     Matching,
     /// Allreduce beside Open MPI 5's own and UCC's
     Allreduce,
+    /// The steps of MPI applications, through the same Open MPI on Laneway's libucp and on UCX's
+    Mpi,
 }
 
 impl Set {
@@ -54,6 +56,7 @@ impl Set {
             Set::LibucpOperations => libucp_operations().map(on_libucp).collect(),
             Set::Gpu => gpu(),
             Set::Allreduce => or(&[8, 64 * KIB, 16 * MIB]).into_iter().map(|size| allreduce(size, ranks)).collect(),
+            Set::Mpi => mpi(ranks),
             Set::Matching => Vec::new(),
         }
     }
@@ -156,6 +159,24 @@ fn allreduce(size: u64, ranks: usize) -> Row {
     let target = if (size, ranks) == (16 * MIB, 2) { 1.3 } else { 1.0 };
     let row = Row::new("all", "allreduce", size).with(Variant::Ranks(ranks));
     [OpenMpi, OpenMpiOnUcx, Ucc].into_iter().fold(row, |row, rival| row.against(rival, target))
+}
+
+fn mpi(ranks: usize) -> Vec<Row> {
+    // The target is for the shortest size of each, at two ranks and at more.
+    let steps: [(_, &[u64], _); 5] = [
+        ("mpi_halo", &[64, 2 * KIB, 16 * KIB, 128 * KIB, MIB], [1.3, 1.5]),
+        ("mpi_allreduce", &[8, 64 * KIB], [1.1, 1.2]),
+        ("mpi_alltoall", &[64, 4 * KIB, 256 * KIB], [1.1, 1.5]),
+        ("mpi_bcast", &[MIB], [1.0, 1.0]),
+        ("mpi_incast", &[512], [1.1, 1.3]),
+    ];
+    let rows = steps.into_iter().flat_map(|(test, sizes, targets): (_, _, [f64; 2])| {
+        sizes.iter().map(move |&size| {
+            let target = if size == sizes[0] { targets[usize::from(ranks > 2)] } else { 1.0 };
+            on_libucp(Row::new("all", test, size)).with(Variant::Ranks(ranks)).against(OpenMpiOnUcx, target)
+        })
+    });
+    rows.collect()
 }
 
 fn gpu() -> Vec<Row> {

@@ -85,7 +85,8 @@ pub(crate) struct Events {
     /// The one word that says whether the worker has anything to dispatch or to write.
     is_due: Cell<bool>,
     queue: RefCell<VecDeque<Event>>,
-    timers: RefCell<(BTreeSet<(Time, Timer)>, Map<Timer, Time>)>,
+    timers: RefCell<BTreeSet<(Time, Timer)>>,
+    times: RefCell<Map<Timer, Time>>,
 }
 
 impl Events {
@@ -112,7 +113,7 @@ impl Events {
 
     /// Sets, moves or stops a timer.
     pub fn set_timer(&self, timer: Timer, time: Option<Time>) {
-        let (by_time, times) = &mut *self.timers.borrow_mut();
+        let (mut by_time, mut times) = (self.timers.borrow_mut(), self.times.borrow_mut());
         if let Some(old) = times.remove(&timer) {
             by_time.remove(&(old, timer));
         }
@@ -123,7 +124,7 @@ impl Events {
     }
 
     pub fn next_timer(&self) -> Option<(Time, Timer)> {
-        self.timers.borrow().0.first().copied()
+        self.timers.borrow().first().copied()
     }
 
     pub fn take_expired(&self, now: Time) -> Option<Timer> {

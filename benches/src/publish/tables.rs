@@ -3,7 +3,6 @@
 use crate::records::Record;
 use crate::report::{figure, speed_up};
 use crate::rows::{Contender, show_size};
-use crate::sets::Set;
 
 /// A line for each test that ran beside UCX's own tools on both transports, with the two speed-ups.
 pub fn summary(records: &[&Record]) -> String {
@@ -108,7 +107,7 @@ pub fn fastest_peer<'a>(row: &[&'a Record]) -> Option<&'a Record> {
 
 fn name(it: &Record) -> String {
     let variant = if it.variant.is_empty() { String::new() } else { format!(", {}", it.variant.replace('-', " ")) };
-    let transport = if it.set == Set::Allreduce.word() { String::new() } else { format!("{} ", it.transport) };
+    let transport = if it.variant.ends_with("-ranks") { String::new() } else { format!("{} ", it.transport) };
     format!("{transport}`{}` {}{variant}", it.test, show_size(it.size))
 }
 

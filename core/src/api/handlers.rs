@@ -11,6 +11,8 @@ use crate::message::Arrival;
 
 pub(super) type Handler = Box<dyn for<'w> FnMut(&'w Worker, Message<'w>) + Send>;
 
+type Recent = Option<(u64, Ptr<Entry>)>;
+
 /// The handler of one id.
 #[derive(Default)]
 struct Entry {
@@ -28,7 +30,7 @@ pub(super) struct Handlers {
     /// It owns the entries, and removes none.
     by_id: RefCell<Map<u64, Ptr<Entry>>>,
     /// The last that was used of the ids with each remainder.
-    recent: [Cell<Option<(u64, Ptr<Entry>)>>; 32],
+    recent: [Cell<Recent>; 32],
     /// Those whose backlog may have a handler to go to, by the place of its first message.
     ready: RefCell<BTreeMap<u64, Ptr<Entry>>>,
     has_ready: Cell<bool>,

@@ -69,7 +69,10 @@ impl Endpoints {
         let result = match (answer, result) {
             (_, Some(Err(error))) => Err(error),
             (Answer::Match, _) => Ok(()),
-            (Answer::Word, Some(Ok(old))) => Ok(self.requests.set_word(request, old)),
+            (Answer::Word, Some(Ok(old))) => {
+                self.requests.set_word(request, old);
+                Ok(())
+            }
             (Answer::Data(_), Some(_)) => Err(Error::failed("the peer answered a get with no data")),
             (_, None) => Err(Error::failed("the peer answered a get or an atomic with a match")),
         };

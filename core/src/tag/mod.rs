@@ -198,7 +198,7 @@ impl Matcher {
             self.retired_groups.truncate(RETIRED - 1);
             self.retired_groups.push_front(group);
             let held = self.unexpected[Tags::Library as usize].take_all(|it| it.header() == group.to_le_bytes());
-            held.into_iter().for_each(|arrival| transfers.decline(arrival, Some(&Error::Cancelled)));
+            held.for_each(|arrival| transfers.decline(arrival, Some(&Error::Cancelled)));
         }
     }
 }

@@ -104,9 +104,9 @@ impl Unexpected {
         self.unindex(*self.by_send.get(&send)?)
     }
 
-    pub fn take_all(&mut self, wanted: impl Fn(&Arrival) -> bool) -> Vec<Box<Arrival>> {
+    pub fn take_all(&mut self, wanted: impl Fn(&Arrival) -> bool) -> impl Iterator<Item = Box<Arrival>> {
         self.index_recent();
         let keys: Vec<_> = self.in_order.iter(&()).filter(|&key| wanted(&self.indexed[key])).collect();
-        keys.into_iter().filter_map(|key| self.unindex(key)).collect()
+        keys.into_iter().filter_map(|key| self.unindex(key))
     }
 }

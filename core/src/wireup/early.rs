@@ -73,6 +73,9 @@ impl Early {
     }
 }
 
+/// With its header and its payload.
+type EarlyMessage<'p> = (Envelope, &'p [u8], &'p [u8]);
+
 impl Wiring<'_> {
     pub fn allow_early(&mut self) {
         self.state.sends_early = true;
@@ -156,7 +159,7 @@ impl Wiring<'_> {
         key: EndpointKey,
         word: u64,
         prefix: &'p [u8],
-    ) -> Result<Option<(Envelope, &'p [u8], &'p [u8])>, Violation> {
+    ) -> Result<Option<EarlyMessage<'p>>, Violation> {
         let Some(pair) = self.state.pairs.get_mut(key) else { return Ok(None) };
         let (Lead { kind, header, place }, bytes) = wire::decode(prefix)?;
         let is_sane =

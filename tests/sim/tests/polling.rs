@@ -7,8 +7,8 @@ use laneway_config::Settings;
 use laneway_core::Context;
 use laneway_core::simulation::Simulation;
 use laneway_plugin_api::{
-    Capability, Class, Device, Domain, Events, MemoryEngine, Operation, Piece, Pointer, Port, Posted, Result, Span,
-    Token, Values, export_plugin,
+    Armed, Capability, Class, Device, Domain, Events, MemoryEngine, Operation, Piece, Pointer, Port, Posted, Result,
+    Span, Token, Values, export_plugin,
 };
 
 thread_local! {
@@ -54,6 +54,10 @@ impl Domain for Counted {
 impl Port for Counted {
     fn poll(&mut self, _: &mut Events<'_>, _: bool) {
         POLLS.set(POLLS.get() + 1);
+    }
+
+    fn arm(&mut self) -> Armed {
+        Armed::Asleep(None)
     }
 }
 

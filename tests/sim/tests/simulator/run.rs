@@ -9,7 +9,7 @@ use laneway_core::simulation::Simulation;
 use laneway_sim::World;
 
 use crate::memory::{Ended, Memory};
-use crate::requests::{Kind, Op, ended};
+use crate::requests::{Kind, Op};
 use crate::setup::{Hazards, Setup};
 use crate::sides::{self, Side};
 

@@ -1,4 +1,4 @@
-//! One run of an allreduce: `laneway perf allreduce`, or `allreduce.c` on Open MPI.
+//! One run of several ranks: `laneway perf allreduce`, or `allreduce.c` or `mpi_patterns.c` on Open MPI.
 
 use std::process::Command;
 
@@ -10,8 +10,9 @@ use crate::process;
 use crate::rows::{Contender, Row};
 
 impl Contenders {
-    pub fn run_allreduce(&self, run: Run) -> Result<Figures> {
-        let output = process::output(&mut self.allreduce(run), RUN_LIMIT)?;
+    pub fn run_ranks(&self, run: Run) -> Result<Figures> {
+        let output = process::output(&mut self.ranks(run), RUN_LIMIT)?;
+        run.check_library(&output)?;
         let figure = |line: &str| match run.contender {
             Contender::Laneway => serde_json::from_str::<Value>(line).ok()?["latency_us"].as_f64(),
             _ => line.strip_prefix("microseconds ")?.parse().ok(),
@@ -23,17 +24,17 @@ impl Contenders {
     /// Open MPI falls back to its own collectives without a word if UCC does not start.
     pub fn check_ucc(&self, row: &Row) -> Result<()> {
         let run = Run { row, contender: Contender::Ucc, settings: "UCC_COLL_TRACE=info", count: 1 };
-        let trace = process::output(&mut self.allreduce(run), RUN_LIMIT)?;
+        let trace = process::output(&mut self.ranks(run), RUN_LIMIT)?;
         ensure!(trace.contains("Allreduce"), "this Open MPI does not use UCC when asked to: {trace}");
         Ok(())
     }
 
-    fn allreduce(&self, run: Run) -> Command {
+    fn ranks(&self, run: Run) -> Command {
         let cpus: Vec<_> = self.cpus[..run.row.cpus()].iter().map(usize::to_string).collect();
         let [size, count] = [run.row.size, run.count].map(|it| it.to_string());
         if run.contender != Contender::Laneway {
             let mut command = self.on_open_mpi(run);
-            command.args([size, count]).args(cpus);
+            command.args(run.row.mpi_step()).args([size, count]).args(cpus);
             return command;
         }
         let mut command = self.peer(run, &self.laneway);
