@@ -39,7 +39,7 @@ fn headers_count_against_the_cap_and_their_sender_says_once_that_it_is_held_up()
 }
 
 #[test]
-fn announcements_stop_at_the_reserve_and_go_on_as_they_are_received() {
+fn rendezvous_headers_stop_at_the_reserve_and_go_on_as_they_are_received() {
     const COUNT: u64 = 80_000;
     let pair = Pair::new(&[("transports", "mm"), ("unexpected_limit", "0")]);
     (0..COUNT).for_each(|tag| pair.out().send(tag, "x").detach());

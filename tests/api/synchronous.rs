@@ -6,7 +6,7 @@ use laneway_testing::pair::pattern;
 
 use crate::rig::*;
 
-/// In a cache line, in a frame, in several frames, and announced.
+/// In a cache line, in a frame, in several frames, and by rendezvous.
 const LENGTHS: [usize; 5] = [0, 8, 700, 20_000, LARGE];
 
 #[test]

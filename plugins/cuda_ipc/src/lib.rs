@@ -3,10 +3,10 @@
 //! A link is a Unix socket and a board in shared memory. Each side tells the other over the socket how to map the
 //! allocations that it uses. On the board, either side claims an offer that has been fetched, and its GPU copies it.
 
+mod acceptor;
 mod board;
 mod exports;
 mod link;
-mod lobby;
 mod mail;
 mod port;
 mod sheets;

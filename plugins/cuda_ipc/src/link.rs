@@ -12,9 +12,9 @@ use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
+use crate::acceptor::Accepted;
 use crate::board::Board;
 use crate::exports::RECHECK;
-use crate::lobby::Guest;
 use crate::mail::{Message, Outbox};
 use crate::socket::{Address, failed, peer_of};
 use crate::transfers::{Relation, Ticket, Transfers};
@@ -57,11 +57,11 @@ impl Link {
         Ok(Link::new(driver, socket, (board, file), peer, !acceptor_is_elected))
     }
 
-    pub fn accept(driver: Driver, guest: Guest) -> Result<Link> {
-        let (peer, board) = (peer_of(&guest.socket)?, Board::join(&guest.board)?);
+    pub fn accept(driver: Driver, accepted: Accepted) -> Result<Link> {
+        let (peer, board) = (peer_of(&accepted.socket)?, Board::join(&accepted.board)?);
         Ok(Link {
             is_announced: true,
-            ..Link::new(driver, guest.socket, (board, guest.board), peer, guest.elects_this_side)
+            ..Link::new(driver, accepted.socket, (board, accepted.board), peer, accepted.elects_this_side)
         })
     }
 

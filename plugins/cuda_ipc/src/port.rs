@@ -12,20 +12,20 @@ use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Pid, getpid};
 use slab::Slab;
 
+use crate::acceptor::{ACCEPTOR, Acceptor};
 use crate::link::Link;
-use crate::lobby::{LOBBY, Lobby};
 use crate::mail::MAX_FRAME;
 use crate::socket::{Address, failed};
 
 /// The pause before accepting again, when that has failed for lack of descriptors.
-const LOBBY_RETRY: Duration = Duration::from_millis(10);
+const ACCEPTOR_RETRY: Duration = Duration::from_millis(10);
 
 pub struct IpcPort {
     driver: Driver,
     address: Address,
     address_bytes: Vec<u8>,
     epoll: OwnedFd,
-    lobby: Lobby,
+    acceptor: Acceptor,
     /// A link that has been reported down keeps its number until the next poll.
     links: Slab<Option<Box<Link>>>,
     /// The data of the last poll's frames.
@@ -37,9 +37,9 @@ pub struct IpcPort {
 impl IpcPort {
     pub fn open(driver: Driver) -> Result<IpcPort> {
         let (address, epoll) = (Address::new()?, epoll::create(CreateFlags::CLOEXEC).map_err(failed("make an epoll"))?);
-        let (address_bytes, lobby) = (address.to_bytes(), Lobby::open(&address, &epoll)?);
+        let (address_bytes, acceptor) = (address.to_bytes(), Acceptor::open(&address, &epoll)?);
         let (links, lent, room) = Default::default();
-        Ok(IpcPort { driver, address, address_bytes, epoll, lobby, links, lent, room, owner: getpid() })
+        Ok(IpcPort { driver, address, address_bytes, epoll, acceptor, links, lent, room, owner: getpid() })
     }
 
     fn add(&mut self, link: Link) -> Result<LinkId> {
@@ -64,16 +64,16 @@ impl IpcPort {
         let ready = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default()));
         for event in ready.map_or(&[][..], |(ready, _)| ready) {
             match { event.data }.u64() {
-                LOBBY => self.lobby.is_due = true,
+                ACCEPTOR => self.acceptor.is_due = true,
                 id => self.link(id as LinkId).into_iter().for_each(Link::rouse),
             }
         }
-        while self.lobby.is_due
+        while self.acceptor.is_due
             && events.room() > 0
-            && let Some(guest) = self.lobby.admit(&self.epoll)
+            && let Some(accepted) = self.acceptor.admit(&self.epoll)
         {
-            // A guest that cannot be taken sees its socket end.
-            if let Ok(id) = Link::accept(self.driver, guest).and_then(|link| self.add(link)) {
+            // A connection that cannot be taken sees its socket end.
+            if let Ok(id) = Link::accept(self.driver, accepted).and_then(|link| self.add(link)) {
                 events.accepted(id, 0, "this host");
             }
         }
@@ -105,7 +105,7 @@ impl Port for IpcPort {
     }
 
     fn arm(&mut self) -> Armed {
-        let mut soonest = self.lobby.is_due.then_some(LOBBY_RETRY);
+        let mut soonest = self.acceptor.is_due.then_some(ACCEPTOR_RETRY);
         for link in self.links.iter_mut().filter_map(|(_, link)| link.as_mut()) {
             let Armed::Asleep(wait) = link.arm() else { return Armed::Busy };
             soonest = soonest.into_iter().chain(wait).min();

@@ -38,12 +38,13 @@ const BUILD: &str = r#"build "$OMPI" -Wall -Wextra -Werror "$PROGRAMS"/contract/
 #[test]
 #[ignore = "needs UCX"]
 fn what_clients_expect_holds_on_ucx_and_on_laneway() {
-    let mut shared = 0;
+    let count = |kind| shell(60, &[], &format!(r#"cat "$PROGRAMS"/contract/*.c | grep -c ^{kind}"#)).trim().parse();
+    let shared: usize = count("CASE").unwrap();
     for (list, _) in TRANSPORTS {
-        shared = shell(120, &[("UCX_TLS", list)], &format!("{BUILD}; ./contract")).matches("passed: ").count();
+        let said = shell(120, &[("UCX_TLS", list)], &format!("{BUILD}; ./contract"));
+        assert_eq!(said.matches("passed: ").count(), shared, "{said}");
     }
-    let cases = shell(60, &[], r#"cat "$PROGRAMS"/contract/*.c | grep -cE '^(LANEWAY_)?CASE'"#).trim().parse().unwrap();
-    assert!((cases / 2..cases).contains(&shared));
+    let cases = shared + count("LANEWAY_CASE").unwrap();
     for said in on_laneway(120, cases, &format!("{BUILD}; laneway run -- ./contract laneway")) {
         assert_eq!(said.matches("it goes on taking them").count(), 1, "{said}");
     }

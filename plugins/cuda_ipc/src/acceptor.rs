@@ -10,12 +10,12 @@ use rustix::io::Errno;
 use crate::mail::Message;
 use crate::socket::{self, Address, failed, peer_of};
 
-/// Stands for the lobby's descriptors in the port's epoll, where others stand for their link.
-pub const LOBBY: u64 = u64::MAX;
+/// Stands for the acceptor's descriptors in the port's epoll, where others stand for their link.
+pub const ACCEPTOR: u64 = u64::MAX;
 /// Beyond this many, the connection that has been silent for longest is dropped.
 const MAX_SILENT: usize = 64;
 
-pub struct Lobby {
+pub struct Acceptor {
     listener: OwnedFd,
     secret: u64,
     silent: VecDeque<OwnedFd>,
@@ -24,7 +24,7 @@ pub struct Lobby {
 }
 
 /// A connection that has presented the secret.
-pub struct Guest {
+pub struct Accepted {
     pub socket: OwnedFd,
     pub board: OwnedFd,
     pub elects_this_side: bool,
@@ -32,21 +32,21 @@ pub struct Guest {
 
 fn watch(epoll: &OwnedFd, socket: &OwnedFd) -> Result<()> {
     let flags = EventFlags::IN | EventFlags::ET;
-    epoll::add(epoll, socket, EventData::new_u64(LOBBY), flags).map_err(failed("watch a socket"))
+    epoll::add(epoll, socket, EventData::new_u64(ACCEPTOR), flags).map_err(failed("watch a socket"))
 }
 
-impl Lobby {
-    pub fn open(address: &Address, epoll: &OwnedFd) -> Result<Lobby> {
+impl Acceptor {
+    pub fn open(address: &Address, epoll: &OwnedFd) -> Result<Acceptor> {
         let listener = address.listen()?;
         watch(epoll, &listener)?;
-        Ok(Lobby { listener, secret: address.secret, silent: VecDeque::new(), is_due: false })
+        Ok(Acceptor { listener, secret: address.secret, silent: VecDeque::new(), is_due: false })
     }
 
-    /// The next guest, whose socket is no longer watched.
-    pub fn admit(&mut self, epoll: &OwnedFd) -> Option<Guest> {
+    /// The next one that has, whose socket is no longer watched.
+    pub fn admit(&mut self, epoll: &OwnedFd) -> Option<Accepted> {
         for _ in 0..MAX_SILENT {
-            if let Some(guest) = self.hear(epoll) {
-                return Some(guest);
+            if let Some(accepted) = self.hear(epoll) {
+                return Some(accepted);
             }
             let socket = rustix::net::accept_with(&self.listener, socket::FLAGS);
             let socket = socket.inspect_err(|&errno| self.is_due = errno != Errno::AGAIN).ok()?;
@@ -58,7 +58,7 @@ impl Lobby {
         None
     }
 
-    fn hear(&mut self, epoll: &OwnedFd) -> Option<Guest> {
+    fn hear(&mut self, epoll: &OwnedFd) -> Option<Accepted> {
         for at in (0..self.silent.len()).rev() {
             let Some(heard) = Message::receive(&self.silent[at]).transpose() else { continue };
             let socket = self.silent.remove(at)?;
@@ -67,7 +67,7 @@ impl Lobby {
             if let Ok(Message::Hello { secret, board, acceptor_is_elected }) = heard
                 && secret == self.secret
             {
-                return Some(Guest { socket, board, elects_this_side: acceptor_is_elected });
+                return Some(Accepted { socket, board, elects_this_side: acceptor_is_elected });
             }
         }
         None
