@@ -100,7 +100,7 @@ impl Core {
             }
             at += 1;
         }
-        if self.ports().is_slow_step() { Some(self.slow_step(moved)) } else { moved.then_some(true) }
+        if self.ports().is_slow_step(moved) { Some(self.slow_step(moved)) } else { moved.then_some(true) }
     }
 
     #[inline(never)]
@@ -413,6 +413,10 @@ impl Core {
                     read.and_then(|packet| packet.map_or(Ok(()), |packet| self.on_packet(link, &packet)))
                 {
                     self.on_violation(link, violation);
+                }
+                // What the frame's events send answers its peer too.
+                if self.events.is_due() {
+                    self.dispatch_events();
                 }
                 self.transport().end_frame(link);
             }

@@ -105,3 +105,17 @@ fn posts_that_race_the_end_of_the_worker_all_get_an_answer() {
         }
     });
 }
+
+#[test]
+fn a_command_may_wait_for_what_the_handler_of_a_waiting_message_causes() {
+    let pair = Pair::new(&[]);
+    pair.out().send_active(7, &[], "early").detach();
+    pair.settle();
+    let (worker, (tell, told)) = (pair.receiver(), std::sync::mpsc::channel());
+    worker.handle().run(move |worker| {
+        tell.send(worker.receive(1, vec![0; 8]).timeout(DEADLINE).wait().map(|done| done.length).ok()).unwrap()
+    });
+    worker.set_handler(7, |worker, _| worker.connect(&worker.address()).unwrap().send(1, "late").detach());
+    worker.progress();
+    assert_eq!(told.try_recv(), Ok(Some(4)));
+}

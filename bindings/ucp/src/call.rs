@@ -297,7 +297,8 @@ impl Call {
             return self.succeed();
         }
         let request = self.begin(None);
-        self.worker.inner.call_in_turn(request.op());
+        // SAFETY: the request is new.
+        unsafe { self.worker.inner.call_in_turn(request.op()) };
         request.handle()
     }
 

@@ -194,12 +194,12 @@ extern "C" fn ucp_worker_destroy(pointer: *mut Worker) {
     // SAFETY: a client uses a worker only until it destroys it.
     let Some(worker) = (unsafe { pointer.as_ref() }) else { return };
     worker.is_closing.set(true);
-    worker.inner.forget_receives();
+    worker.inner.forget_requests();
     worker.listeners.clear();
     worker.active.waiting.clear();
     worker.endpoints.clear();
-    // SAFETY: it came from a box. Nothing borrows the inner worker any more, and its last callbacks look only at
-    // `is_closing`. The pool goes last, since requests point into it.
+    // SAFETY: it came from a box. Nothing borrows the inner worker any more, and its last callbacks run nothing of
+    // the client's. The pool goes last, since requests point into it.
     unsafe {
         ManuallyDrop::drop(&mut (*pointer).inner);
         drop(Box::from_raw(pointer));

@@ -132,6 +132,7 @@ impl RawRequest {
         tags.ask(&self, EndpointId::default(), sink.0);
         self
     }
+
     /// How it has ended. An error is given only once.
     #[inline(always)]
     pub fn outcome(&self) -> Outcome<()> {
@@ -185,7 +186,7 @@ impl RequestId {
 
 #[doc(hidden)]
 impl Worker {
-    /// The user's request that a word names, and whether it is done, unless it is not [suspended](Request::suspend).
+    /// The user's request that a word names and, if it is [suspended](Request::suspend), whether it is done.
     #[inline]
     pub fn look_up(&self, word: u64) -> Option<(RequestId, Option<bool>)> {
         let slot = self.requests.find(RequestKey(word)).filter(|slot| slot.is_users())?;
@@ -237,8 +238,11 @@ impl Worker {
         devices.classify(transport, buffer.0).map(|(data, _)| Untyped(data, buffer.1))
     }
 
-    /// Has the `done` function of a request that has ended, or is new, called in its turn.
-    pub fn call_in_turn(&self, op: Op) {
+    /// Has a request's `done` function called in its turn.
+    ///
+    /// # Safety
+    /// It must be new, or have ended within its [post](Worker::post).
+    pub unsafe fn call_in_turn(&self, op: Op) {
         op.watch(false);
         self.requests.queue(op);
     }
@@ -260,13 +264,14 @@ impl Worker {
         self.requests.find(request.0).inspect(|&slot| self.core().requests.leave_unobserved(slot));
     }
 
-    /// The id of a binding's own request, while a module holds it.
-    pub fn id_of(&self, op: Op) -> RequestId {
-        RequestId(op.key())
+    /// The same for a binding's own send. Its `done` function may then find no error.
+    pub fn leave_send_unobserved(&self, op: Op) {
+        self.core().requests.leave_send_unobserved(op);
     }
 
-    /// Forgets the tagged receives that wait for a message, whose memory may be gone. They must all be a binding's own.
-    pub fn forget_receives(&self) {
+    /// Forgets the unfinished requests, whose memory may be gone. Every tagged receive must be a binding's own.
+    pub fn forget_requests(&self) {
         self.core().tags.forget_receives();
+        self.requests.forget_bindings();
     }
 }

@@ -147,7 +147,7 @@ impl Worker {
         false
     }
 
-    /// The last driver has gone, so the tasks that slept must poll for themselves.
+    /// A driver has gone, so the tasks that slept may have to poll for themselves.
     pub(super) fn wake_tasks(&self) {
         for key in self.requests.tasks() {
             self.requests
@@ -181,6 +181,8 @@ impl Worker {
 
     #[inline(never)]
     fn run_commands(&self) {
+        // Running commands clears the signal that a backlog has given, and a command may wait for its handler.
+        self.handle_backlogs();
         self.commands.run(Some(self));
     }
 

@@ -67,7 +67,7 @@ impl HostRanges {
                 engine.rule_out(address.addr() as u64).map_or((0, 0), |it| (it.address.addr(), it.length));
             (start, end) = (start.max(first), end.min(first.saturating_add(length)));
         }
-        // A heap that has grown takes its own place.
+        // A heap that has grown replaces its old entry.
         let place = self.ranges.iter().position(|range| range.get().0 == start).unwrap_or(2);
         (0..place).rev().for_each(|at| self.ranges[at + 1].set(self.ranges[at].get()));
         self.ranges[0].set((start, end.saturating_sub(start)));

@@ -143,7 +143,9 @@ impl Endpoints {
         self.just_closed.push(key);
     }
 
+    /// Has this step of progress, or else the next, go on with an endpoint's close.
     pub(super) fn list_as_closing(&mut self, key: EndpointKey) {
+        self.events.set_due(true);
         if !std::mem::replace(&mut self.all[key].closing.is_listed, true) {
             self.closing.push(key);
         }

@@ -103,7 +103,7 @@ impl Endpoints {
         self.events.push(Event::Failed { endpoint: key, error, was_idle });
     }
 
-    /// Ends what is left on a failed endpoint once they have.
+    /// Ends what is left on a failed endpoint, once the modules above have ended their work on it.
     pub fn finish_failing(&mut self, key: EndpointKey, error: Error, was_idle: bool) {
         self.fail_unanswered(key, false, &error);
         self.fail_flushes(key, &error);

@@ -31,7 +31,7 @@ impl Outbound {
     /// Sends a message as one frame, if nothing stands in its way. `bytes` are `prefix` bytes of header, then the payload.
     ///
     /// If the plugin holds it, that must be [awaited](Endpoints::await_frame). It must be the first thing that a call
-    /// on the worker sends, since only a call's end [allows](Endpoints::allow_short_sends) it.
+    /// on the worker sends, since a packet that is queued [stops](Endpoints::allow_short_sends) this only as the call ends.
     ///
     /// # Safety
     /// The endpoint's worker must exist, and nothing else may be using its ports.

@@ -155,7 +155,11 @@ impl Requests {
     }
 
     fn pass_outcome(&self, slot: Pooled, op: Op) {
-        let (status, error) = self.collect(slot);
+        let sender = slot.sender.get().filter(|_| slot.has_error());
+        let (mut status, error) = self.collect(slot);
+        if let Some((key, _)) = sender {
+            status.source.key = key;
+        }
         op.set_status(status);
         op.error.set(error);
         self.complete(op);
@@ -234,7 +238,7 @@ impl Requests {
     #[inline(always)]
     pub fn complete(&self, op: Op) {
         op.node.stage.set(Stage::Done);
-        if op.watcher() == Watcher::Failure && !op.has_error() {
+        if op.watcher() == Watcher::Failure && !op.has_error() && self.upcalls() == 0 {
             op.flag().store(0, Ordering::Release);
         } else {
             self.queue(op);
@@ -296,6 +300,24 @@ impl Requests {
     #[inline]
     pub fn leave_unobserved(&self, slot: Pooled) {
         if slot.is_done() { self.report_unobserved(slot) } else { slot.is_unobserved.set(slot.sender.get().is_some()) }
+    }
+
+    /// The same for a binding's own send, which may have failed since its binding last heard of it.
+    pub fn leave_send_unobserved(&self, op: Op) {
+        if let Some(slot) = self.find(op.key()) {
+            self.leave_unobserved(slot);
+        } else if let Some(error) = op.error.take() {
+            let endpoint = op.source.get().key;
+            self.events.push(Event::Unobserved { endpoint, flush: None, is_access: false, error: *error });
+        }
+    }
+
+    /// Never touches a binding's own request again, unless that has ended already.
+    pub fn forget_bindings(&self) {
+        self.cancel_reservations();
+        for slot in self.pool.select(|slot| matches!(slot.outlet.get(), Outlet::Binding(_))) {
+            slot.outlet.set(Outlet::Nowhere);
+        }
     }
 
     fn report_unobserved(&self, slot: Pooled) {

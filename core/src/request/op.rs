@@ -10,7 +10,7 @@ use crate::memory::Data;
 use crate::message::Envelope;
 use crate::node::{Node, Stage, Tags, Watcher};
 
-/// Called with a request that has ended, and its worker. If that is null, it only drops what it holds.
+/// Called with a request that has ended, and its worker. One of the pool's may get null, and then only drops what it holds.
 pub type Done = unsafe fn(Op, *const ());
 
 /// A pointer to a request, which stays in place until it has ended and its `done` function has been called.
@@ -21,7 +21,7 @@ pub type Op = Ptr<RawRequest>;
 pub struct RawRequest {
     pub(super) node: Node,
     pub(super) done: Cell<Done>,
-    /// Its key. One that a binding provides has a key only while the pool holds a state for it.
+    /// Its key. For one that a binding provides, the key finds something only while the pool holds a state for it.
     pub(super) key: Cell<RequestKey>,
     pub(super) error: Cell<Option<Box<Error>>>,
     /// A receive's tag. In the end that of its message, or an atomic's old value.
@@ -29,7 +29,7 @@ pub struct RawRequest {
     /// How many bytes it has moved.
     pub length: Cell<usize>,
     pub(crate) mask: Cell<u64>,
-    /// Whom a receive names, if its origin is not zero. In the end where its message came from.
+    /// Whom a receive names, if its origin is not zero. In the end where its message came from, or a failed send's endpoint.
     pub(crate) source: Cell<EndpointId>,
     /// A receive's buffer. Any other request has its own here only after waiting for work on a device.
     pub(crate) data: Cell<Data>,

@@ -26,7 +26,7 @@ pub(super) enum Outlet {
     Binding(Op),
 }
 
-/// A request of the pool's. A receive that a short message matches touches none of the fields after the first three.
+/// A request of the pool's. The fields that every receive touches come first.
 #[repr(C)]
 pub(crate) struct Slot {
     request: RawRequest,

@@ -125,9 +125,7 @@ impl Requests {
     /// The requests that have a place and have not ended take their turn when they do.
     pub fn cancel_reservations(&self) {
         for _ in 0..self.upcalls() {
-            if let Some(node) =
-                self.pop_upcall().filter(|node| !matches!(node.stage.get(), Stage::Pending | Stage::Posted(_)))
-            {
+            if let Some(node) = self.pop_upcall().filter(|node| node.stage.get() != Stage::Pending) {
                 node.is_queued.set(true);
                 self.push_upcall(node);
             }

@@ -49,6 +49,7 @@ pub(crate) fn send_synchronous(transfers: &mut Transfers, id: EndpointId, tag: u
     let request = transfers.requests.start(State::Detached, data.length);
     let header = request.key().0.to_le_bytes();
     let Some(frame) = transfers.endpoints.send_joined(id, Kind::SYNCHRONOUS, tag, &header, &data) else {
+        // The message gets a new request, whose key takes this one's place in the header.
         transfers.requests.collect(request);
         return transfers.send(id, Kind::SYNCHRONOUS, tag, &header, data);
     };

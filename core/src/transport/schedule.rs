@@ -7,11 +7,12 @@ use crate::clock::{self, MICROSECOND, MILLISECOND, Time};
 
 /// The least time between two full polls, in which every port is polled thoroughly and timers fire.
 const FULL_POLL: Time = MILLISECOND;
-/// Between those, one port in turn gets a thorough poll this often. A program with longer between its steps polls rarely.
+/// Between those, one port in turn gets a thorough poll this often, unless the worker is busy. A program with longer
+/// between its steps polls rarely.
 const TURN: Time = 50 * MICROSECOND;
 /// A port that has been quiet this long is no longer polled every time.
 const COOLING: Time = 10 * MILLISECOND;
-/// The most steps between two readings of the clock, and so until a program that has begun to poll rarely is noticed.
+/// The most steps between two readings of the precise clock.
 const STEPS_PER_READING: u64 = 16;
 
 /// What a step polls beyond the hot ports.
@@ -35,7 +36,7 @@ pub(super) struct Schedule {
     hot: Vec<Hot>,
     /// Steps before the next slow one.
     countdown: u64,
-    /// Steps from the last reading of the clock to that one, and that reading.
+    /// Steps between the last reading of the clock and the next.
     steps: u64,
     last_reading: Time,
     last_port: usize,
@@ -77,11 +78,13 @@ impl Ports {
     }
 
     /// Counts a step, and says whether it is a slow one, which has to ask for its [round](Ports::round).
+    ///
+    /// A program may pause after any step, so none reports that nothing has `moved` without a look at the coarse clock.
     #[inline(always)]
-    pub fn is_slow_step(&mut self) -> bool {
+    pub fn is_slow_step(&mut self, moved: bool) -> bool {
         let (countdown, is_slow) = self.schedule.countdown.overflowing_sub(1);
         self.schedule.countdown = countdown;
-        is_slow
+        is_slow || (!moved && clock::coarse() >= self.schedule.next_full)
     }
 
     /// Makes the next step a slow one.

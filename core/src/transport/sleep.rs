@@ -99,7 +99,7 @@ impl Ports {
         }
     }
 
-    /// Prepares to sleep `until` then at the latest, and says whether the worker may. With no time, it may not.
+    /// Prepares to sleep `until` then at the latest, and says whether the worker may. `None` means that it has work.
     pub fn arm(&mut self, until: Option<Time>) -> Result<bool> {
         self.sleeper()?.is_armed = true;
         self.hurry_full_poll();

@@ -8,14 +8,14 @@ use std::{fs, ptr, slice};
 
 /// The main thread's stack has no fixed end, but the kernel keeps other mappings at least twice this far from its top.
 const DEEPEST_STACK: usize = 64 << 20;
-/// A heap may shrink again, and one that began low and grew past this much may have been where the driver maps its own.
+/// Only this much of the heap is remembered: a longer one may shrink, and leave addresses that the driver then maps.
 const LASTING_HEAP: usize = 1 << 30;
 
 struct Layout {
     heap_start: usize,
     /// The main thread's stack and the program's static data.
     fixed: Vec<Range<usize>>,
-    /// From the others up to the stack, where the kernel puts mappings.
+    /// The gap from the heap and the static data up to the stack, where the kernel puts mappings.
     between: Range<usize>,
 }
 

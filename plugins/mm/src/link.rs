@@ -159,7 +159,7 @@ impl Link {
         result
     }
 
-    /// Reports frames, and says whether that has left nothing for [`Link::poll`]. It must not be [eventful](Link::is_eventful).
+    /// Reports frames, and says whether that has left nothing to read. An [eventful](Link::is_eventful) link needs a poll too.
     #[inline(always)]
     pub fn read(&mut self, events: &mut Events<'_>) -> bool {
         self.reader.read(&mut self.reply, &self.id, events, &mut self.activity)

@@ -83,9 +83,10 @@ fn a_quiet_port_is_polled_at_every_rare_step_and_seldom_in_the_burst_that_follow
         }
         POLLS.get() - before
     };
-    polls_in(16, Duration::from_millis(20));
-    assert_eq!(polls_in(50, Duration::from_millis(20)), 50);
-    assert!(polls_in(100, Duration::ZERO) <= 2);
+    for _ in 0..3 {
+        assert_eq!(polls_in(50, Duration::from_millis(20)), 50);
+        assert!(polls_in(100, Duration::ZERO) <= 2);
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod completion;
 mod pool;
 
 use std::cell::Cell;
-use std::mem::{MaybeUninit, offset_of, transmute};
+use std::mem::{MaybeUninit, transmute};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering;
 
@@ -54,20 +54,15 @@ unsafe fn done(op: Op, _: *const ()) {
     if !is_usual || worker.is_closing.get() || worker.active.waiting.is_busy() || callback.get().is_null() {
         return request.end();
     }
+    let (callback, user_data) = (callback.get(), *user_data);
+    let mut info = TagInfo { sender_tag: op.word.get(), length: op.length.get() };
+    // From here on, the client may reuse the request.
     op.flag().store(UCS_OK, Ordering::Release);
-    // SAFETY: a tagged receive has such a callback. The word and the length lie side by side, as its information does.
-    unsafe {
-        transmute::<Opaque, TagCallback>(callback.get())(
-            request.handle().0,
-            UCS_OK,
-            op.word.as_ptr().cast(),
-            *user_data,
-        )
-    }
+    // SAFETY: a tagged receive has such a callback.
+    unsafe { transmute::<Opaque, TagCallback>(callback)(request.handle().0, UCS_OK, &mut info, user_data) }
 }
 
-const _: () =
-    assert!(UCS_OK == 0 && UCS_INPROGRESS == 1 && offset_of!(RawRequest, length) == offset_of!(RawRequest, word) + 8);
+const _: () = assert!(UCS_OK == 0 && UCS_INPROGRESS == 1);
 
 /// A client's handle to a request whose header has been filled.
 #[repr(transparent)]
@@ -150,10 +145,11 @@ impl Request {
     #[inline(never)]
     fn end(self) {
         let worker = self.header().worker;
-        if !worker.is_closing.get() {
-            worker.handle_due();
-            self.complete(self.completion());
+        if worker.is_closing.get() {
+            return drop(self.header().op.outcome());
         }
+        worker.handle_due();
+        self.complete(self.completion());
     }
 
     /// How the core has ended it, after its last step.
@@ -183,7 +179,8 @@ impl Request {
             return self.handle();
         }
         if !Kind::Tagged.may_end_in_call(worker, params) {
-            worker.inner.call_in_turn(self.op());
+            // SAFETY: it has just ended within its post.
+            unsafe { worker.inner.call_in_turn(self.op()) };
         } else if wants_request(params) {
             self.complete(self.completion());
         } else {
@@ -268,8 +265,8 @@ impl Request {
                 header.owner.set(Owner::Nobody);
                 header.op.watch(false);
                 header.callback.update(|callback| if keeps_callback { callback } else { ptr::null_mut() });
-                if header.callback.get().is_null() {
-                    header.worker.inner.leave_unobserved(header.worker.inner.id_of(self.op()));
+                if header.callback.get().is_null() && header.kind == Kind::Plain {
+                    header.worker.inner.leave_send_unobserved(self.op());
                 }
             }
             Owner::Nobody | Owner::Stack => {}

@@ -203,7 +203,7 @@ impl Worker {
         self.request(Started::Done(0), 0, false, ())
     }
 
-    /// The same for a buffer of any shape and class.
+    /// Starts an operation on a buffer of any shape and class.
     #[inline(always)]
     fn start_any<B: Buffer>(
         &self,

@@ -94,7 +94,7 @@ impl Writer {
         true
     }
 
-    /// The same for a frame that fits the small ring.
+    /// The same for a frame that would fit the small ring, in either ring.
     #[inline(always)]
     pub fn send_lines(&mut self, head: Head, data: &[u8]) -> bool {
         let Cursor { at, tag, ref pages, .. } = self.ring.cursor;

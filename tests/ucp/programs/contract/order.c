@@ -114,3 +114,16 @@ CASE(a_stream_keeps_its_order_between_the_two_ways_to_read_it) {
     OK(finish(write));
     CHECK(memcmp(sink, source, LARGE) == 0);
 }
+
+/* Arming polls for a while after traffic, and runs no handler. */
+LANEWAY_CASE(a_receive_with_no_callback_ends_after_the_handlers_of_earlier_messages) {
+    handle(receiver, 1, check_number, NULL);
+    for (int number = 0; number < 20; number++) {
+        void *receive = ucp_tag_recv_nbx(receiver, sink, 8, 7, EVERY_BIT, &plain);
+        OK(finish(ucp_am_send_nbx(out, 1, &number, sizeof number, NULL, 0, &plain)));
+        OK(finish(ucp_tag_send_nbx(out, source, 8, 7, &plain)));
+        ucp_worker_arm(receiver);
+        OK(finish(receive));
+        CHECK(handled == number + 1);
+    }
+}

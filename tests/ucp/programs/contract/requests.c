@@ -178,3 +178,44 @@ LANEWAY_CASE(bad_arguments_are_refused_and_the_endpoint_still_works) {
     CHECK(ucp_ep_create(sender, &foreign, &endpoint) == UCS_ERR_INVALID_ADDR);
     deliver(1, 8);
 }
+
+LANEWAY_CASE(a_flush_fails_if_a_send_was_freed_between_its_failure_and_its_report) {
+    ucp_request_param_t later = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+    static char too_long[2 * LARGE];
+    void *send = ucp_am_send_nbx(out, 1, too_long, sizeof too_long, NULL, 0, &later);
+    CHECK(UCS_PTR_IS_PTR(send) && ucp_request_check_status(send) == UCS_INPROGRESS);
+    ucp_request_free(send);
+    CHECK(finish(ucp_ep_flush_nbx(out, &plain)) != UCS_OK);
+    OK(finish(ucp_ep_flush_nbx(out, &plain)));
+}
+
+static void reuse_and_look(void *request, ucs_status_t status, ucp_tag_recv_info_t *info) {
+    OK(status);
+    ucp_request_free(request);
+    void *next = receive(2, 4);
+    CHECK(info->sender_tag == 1 && info->length == 8);
+    ucp_request_cancel(receiver, next);
+    ucp_request_free(next);
+    callbacks++;
+}
+
+LANEWAY_CASE(a_callbacks_information_outlasts_its_request) {
+    ucp_tag_recv_nb(receiver, sink, 8, BYTES, 1, EVERY_BIT, reuse_and_look);
+    OK(finish(ucp_tag_send_nbx(out, source, 8, 1, &plain)));
+    UNTIL(callbacks == 1);
+}
+
+LANEWAY_CASE(destroying_a_worker_leaves_the_requests_that_its_client_brought_alone) {
+    enum { ROOM = 4096 };
+    static _Alignas(16) char brought[2 * ROOM], gone[2 * ROOM];
+    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE};
+    OK(ucp_context_query(context, &attributes));
+    CHECK(attributes.request_size <= ROOM / 2);
+    ucp_worker_h worker = make_worker(UCS_THREAD_MODE_SINGLE);
+    CHECK(ucp_tag_send_nbr(join(worker, receiver), source, LARGE, BYTES, 1, brought + ROOM / 2) == UCS_INPROGRESS);
+    OK(ucp_tag_recv_nbr(worker, sink, 8, BYTES, 2, EVERY_BIT, brought + 3 * ROOM / 2));
+    memset(brought, 0xee, sizeof brought);
+    memset(gone, 0xee, sizeof gone);
+    ucp_worker_destroy(worker);
+    CHECK(memcmp(brought, gone, sizeof gone) == 0);
+}
