@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hasher};
-use std::mem::{ManuallyDrop, forget};
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
@@ -90,10 +90,9 @@ impl Worker {
         callback: impl FnOnce(&'static Worker, T) + 'static,
     ) -> impl FnOnce(&laneway::Worker, T) + Send + 'static {
         let carried = AssertSend((self, callback));
-        move |_, outcome| match carried.into_inner() {
-            // Even dropping it could call the client, which may have taken its datatypes down.
-            (worker, callback) if worker.is_closing.get() => forget(callback),
-            (worker, callback) => {
+        move |_, outcome| {
+            let (worker, callback) = carried.into_inner();
+            if !worker.is_closing.get() {
                 worker.handle_due();
                 callback(worker, outcome)
             }

@@ -1,4 +1,5 @@
-/* Runs each case in a process of its own. With the argument "laneway", also those that only Laneway passes. */
+/* Runs each case in a process of its own. With the argument "laneway", also those that only Laneway passes.
+ * A second argument names a case to leave out. */
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -116,7 +117,7 @@ void take_down(void) {
 int main(int argc, char **argv) {
     int is_laneway = argc > 1 && strcmp(argv[1], "laneway") == 0, failures = 0;
     for (size_t at = 0; at < count; at++) {
-        if (!is_laneway && !cases[at].is_shared)
+        if ((!is_laneway && !cases[at].is_shared) || (argc > 2 && strcmp(cases[at].name, argv[2]) == 0))
             continue;
         pid_t child = fork();
         if (child == 0) {

@@ -67,3 +67,19 @@ fn a_sender_that_closes_and_exits_loses_nothing() {
         for _ in 1 2 3 4 5 6 7 8 9 10; do laneway run -- ./last; done"#;
     shell(120, &[("UCX_TLS", "tcp")], script);
 }
+
+#[test]
+#[ignore = "needs UCX and valgrind"]
+fn the_contract_runs_with_no_bad_access_and_no_leak() {
+    // Valgrind sees nothing of what another process copies in, and cannot place a mapping as one case does.
+    let said = shell(
+        300,
+        &[("UCX_TLS", "sm"), ("LANEWAY_MM_CROSS_MEMORY", "off")],
+        &format!(
+            r#"{BUILD}; laneway run -- valgrind -q --fair-sched=yes --error-exitcode=9 --leak-check=full \
+            --errors-for-leak-kinds=definite --show-leak-kinds=definite --suppressions="$PROGRAMS"/../../valgrind.supp \
+            ./contract laneway a_get_after_a_fence_sees_the_put_in_any_kind_of_memory"#
+        ),
+    );
+    assert!(said.contains("passed: ") && !said.contains("FAILED"), "{said}");
+}
