@@ -55,7 +55,7 @@ fn check_block(page: &str, language: &str, code: &str) -> Verdict {
             code.replace("\\\n", " ").lines().try_for_each(check_command)
         }
         // A diagram, or what a program prints.
-        "text" => Ok(()),
+        "text" | "mermaid" => Ok(()),
         _ => Err(format!("nothing checks a block of {language:?}")),
     }
 }
