@@ -259,3 +259,17 @@ fn one_word_stays_atomic_when_reached_by_every_transport_at_once() {
     });
     assert_eq!(region.atomic(0, AtomicOp::Add(0_u64)).unwrap(), added);
 }
+
+#[test]
+fn a_flush_reports_an_access_that_fails_as_both_leave_the_queue() {
+    let pair = Pair::new(MM);
+    let (_counter, counter) = pair.region(Backing::Registered, 8, Access::ATOMIC);
+    let (region, mapped) = pair.region(Backing::Allocated, 8, Access::READ);
+    end!(pair, pair.out().get(&mapped, 0, vec![0; 8])).unwrap();
+    region.revoke();
+    pair.out().atomic(&counter, 0, AtomicOp::Add(1_u64)).detach();
+    pair.out().fence().unwrap();
+    pair.out().get(&mapped, 0, vec![0; 8]).detach();
+    assert!(matches!(error(end!(pair, pair.out().flush())), Error::Denied(_)));
+    end!(pair, pair.out().flush()).unwrap();
+}

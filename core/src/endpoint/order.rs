@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
 use super::{Endpoint, Endpoints, Operation};
-use crate::event::Interceptor;
+use crate::event::{Event, Interceptor};
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::limits::bound;
 use crate::message::cost_of;
@@ -277,6 +277,10 @@ impl Endpoints {
             self.transport.flush_accesses(*control, puts);
         }
         let awaits_answer = std::mem::replace(&mut order.flushed_messages, sent) != sent;
+        if request.is_some() && !awaits_answer {
+            // The failure of an operation just before it is still among the events, so its end goes behind them.
+            self.events.push(Event::AccessEnded(key, order.epochs.enter()));
+        }
         let epoch = &mut order.epochs.open;
         (epoch.request, epoch.awaits_answer, epoch.covers) = (request, awaits_answer, order.issued);
         order.epochs.close();
