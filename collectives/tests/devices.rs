@@ -111,8 +111,8 @@ fn fail_on_one_rank(rank: &Rank, changes: Changes, function: &std::ffi::CStr, st
         assert!(error.to_string().contains(&format!("({})", status as u32)), "{error}");
     }
     rank.gather(&[], || _ = worker.wait(Some(PROMISE / 200)));
-    // A transfer that was under way on the GPU as it faulted may report its own fall.
-    let falls = if rank.index == 2 { log::count("refused a buffer").min(1) } else { 0 };
+    // A transfer that was under way on the GPU as it faulted may report its own fall, at either end.
+    let falls = log::count("refused a buffer").min(1);
     assert_eq!(log::count("") - logged - falls, 1);
 }
 
