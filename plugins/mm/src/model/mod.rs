@@ -197,7 +197,7 @@ fn the_reply_line_goes_there_and_back() {
 fn full_pair() -> [Port; 2] {
     let [mut sender, mut receiver] = pair();
     assert_eq!((0..).find(|&number| !send_long(&mut sender, number, || ())), Some(6));
-    assert_eq!([frames(&mut receiver, false), frames(&mut receiver, false)].concat(), [0, 1]);
+    assert_eq!(frames(&mut receiver, false), [0, 1]);
     [sender, receiver]
 }
 

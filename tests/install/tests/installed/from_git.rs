@@ -7,7 +7,7 @@ use laneway_install_tests::{Folder, assert_says, checkout, quoted};
 /// What cargo keeps between these tests, and between runs.
 const KEPT: &str = env!("CARGO_TARGET_TMPDIR");
 
-/// A repository with one commit, which is the working tree. The same tree gives the same commit, and so no new build.
+/// A repository with one commit, which is the working tree.
 pub static URL: LazyLock<String> = LazyLock::new(|| {
     let (tree, repository) = (checkout(""), format!("{KEPT}/laneway.git"));
     Folder::default().run(&format!(
@@ -20,11 +20,12 @@ pub static URL: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// Where every build here keeps its parts. It starts with the other projects' crates that the workspace has built,
-/// which cargo takes wherever the version, the features and the profile are the same.
+/// which cargo takes wherever the version, the features and the profile are the same. This project's own are built
+/// anew in each run, since cargo would take those of another commit's checkout for fresh.
 static BUILD: LazyLock<String> = LazyLock::new(|| {
     let build = format!("{KEPT}/build");
     Folder::default().run(&format!(
-        "if [[ -d {build:?} ]]; then exit; fi
+        "if [[ -d {build:?} ]]; then rm -rf {build:?}/debug/.fingerprint/laneway*; exit; fi
         mkdir -p {build:?}/debug; cd {KEPT:?}/../debug
         cp --archive .fingerprint build {build:?}/debug
         find deps -name 'lib*-*' -not -name 'liblaneway*' -exec cp --link --parents -t {build:?}/debug {{}} +"
