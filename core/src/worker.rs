@@ -511,6 +511,7 @@ impl Core {
             Control::Start => self.wireup().on_start(key, link)?,
             Control::Setup(setup) => self.wireup().on_setup(key, setup)?,
             _ if !is_inbound => return Err(Violation("a control packet is not on the control lane")),
+            Control::TookEarly(place) => self.wireup().on_early_taken(key, place),
             Control::Close => endpoints.on_close(key),
             Control::Stay => endpoints.on_answer_to_close(key, true)?,
             Control::Bye => endpoints.on_answer_to_close(key, false)?,
@@ -705,8 +706,8 @@ impl Core {
             State::Posted(set) => {
                 requests.get(request).into_iter().for_each(|it| tags.cancel(transfers, it.op(), set, why.clone()))
             }
-            State::Queued(key) => endpoints.cancel_queued(key, request, why),
-            State::SentEarly(key) => endpoints.cancel_queued(key, request, Error::Abandoned),
+            State::Queued(key) => endpoints.end_queued(key, request, Err(why)),
+            State::SentEarly(key) => endpoints.end_queued(key, request, Err(Error::Abandoned)),
             State::Leaving(link) if endpoints.transport.take_back(link, Owner::Request(request)) => {
                 requests.finish(request, Err(Error::Abandoned))
             }

@@ -159,3 +159,40 @@ fn a_link_that_was_being_set_up_with_a_peers_aborted_connection_is_not_waited_fo
         });
     }
 }
+
+#[test]
+fn a_close_that_was_given_up_leaves_a_later_failure_to_the_next_flush() {
+    with_rig(Spec::frames(), &[], |rig| {
+        let [out, _] = rig.connected();
+        let region = rig.workers[1].context().register(vec![0; 8], Access::ALL).unwrap();
+        let remote = rig.workers[0].context().open_remote(&region.key()).unwrap();
+        region.revoke();
+        let (_unmatched, patience) = (out.send_synchronous(1, "unmatched"), Duration::from_millis(20));
+        out.close_within(patience).cancel();
+
+        let (again, start) = (rig.connect(0), Instant::now());
+        again.put(&remote, 0, "denied").detach();
+        rig.until(|| start.elapsed() > 2 * patience);
+        rig.step(100);
+        assert!(matches!(rig.finish(Box::new(again.flush())).error, Some(Error::Denied(_))));
+    });
+}
+
+#[test]
+fn an_early_send_ends_before_its_answer_though_one_of_its_links_stands_still() {
+    with_rig(Spec { queue: 1, ..Spec::offer().with_rails(2) }, &[], |rig| {
+        rig.workers.iter().for_each(|worker| worker.send_early());
+        rig.world.pause("sim0");
+        let out = rig.connect(0);
+        step_until(&[&rig.workers[0]], || rig.world.calls(Call::Connect) == 2);
+        rig.world.resume("sim0");
+        (0..1000).for_each(|_| _ = rig.workers[0].progress());
+        rig.world.pause("sim0");
+        let send = out.send_active(ACTIVE, &[], noise(1, 16_000));
+        rig.until(|| !rig.take_active(1).is_empty());
+        rig.connect(1).send_active(ACTIVE, &[], "answer").detach();
+        rig.until(|| !rig.take_active(0).is_empty());
+        assert!(send.is_done());
+        rig.world.resume("sim0");
+    });
+}

@@ -216,8 +216,10 @@ impl Endpoints {
 
     /// Sends the packet whose leaving ends a close, since all that was sent before has then left.
     pub(super) fn send_last(&mut self, key: EndpointKey, request: RequestKey, mut packet: Packet) {
-        let control = self.all[key].control;
-        match self.all[key].order.error.take() {
+        let Endpoint { control, order, closing, .. } = &mut self.all[key];
+        // If the user has given the close up and connected again, a failure is the next flush's to report.
+        let (control, is_heard) = (*control, !closing.is_held || !self.requests.is_done(request));
+        match order.error.take_if(|_| is_heard) {
             Some(error) => self.requests.finish(request, Err(error)),
             None if request != RequestKey::NONE => packet = packet.owned_by(Owner::Close(request, control)),
             None => {}

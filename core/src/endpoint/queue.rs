@@ -3,7 +3,6 @@
 use laneway_plugin_api::{Class, Operation as Hop};
 
 use super::{Answer, Endpoint, Endpoints, Phase, cost_of_pieces};
-use crate::Error;
 use crate::event::Event;
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::memory::{Data, OneSided};
@@ -12,6 +11,7 @@ use crate::planner::{Buffer, Goal, Lane, Route};
 use crate::request::{Started, State};
 use crate::transport::{Owner, Packet};
 use crate::wire::{Bytes, Kind};
+use crate::{Error, Result};
 
 pub(crate) struct Message {
     pub kind: Kind,
@@ -196,8 +196,8 @@ impl Endpoints {
     }
 
     /// Ends a queued operation. Its entry is dropped later, with others.
-    pub fn cancel_queued(&mut self, key: EndpointKey, request: RequestKey, why: Error) {
-        self.requests.finish(request, Err(why));
+    pub fn end_queued(&mut self, key: EndpointKey, request: RequestKey, result: Result<()>) {
+        self.requests.finish(request, result);
         let Some(endpoint) = self.all.get_mut(key) else { return };
         endpoint.cancelled += 1;
         if endpoint.cancelled * 2 > endpoint.queue.len() {

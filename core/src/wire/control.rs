@@ -119,12 +119,21 @@ pub(crate) enum SetupStep {
     Failed(String),
 }
 
+/// A sender's series of early messages, and a count within it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub series: u64,
+    pub count: u32,
+}
+
 /// Everything but messages and data. All travel on the control lane, except `Setup`, which may precede it.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Control {
     /// This link is the control lane.
     Start,
     Setup(Setup),
+    /// The sender has taken this many of the receiver's early messages.
+    TookEarly(Place),
 
     /// The sender's user has closed the endpoint. Answered by `Stay` or `Bye`, or crossed by another `Close`.
     Close,

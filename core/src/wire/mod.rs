@@ -13,7 +13,7 @@ mod rts;
 mod seal;
 
 pub(crate) use contact::{Contact, PortAddress};
-pub(crate) use control::{AtomicRequest, Control, Fault, Locator, RemoteAccess, Rtr, Scope, Setup, SetupStep};
+pub(crate) use control::{AtomicRequest, Control, Fault, Locator, Place, RemoteAccess, Rtr, Scope, Setup, SetupStep};
 pub(crate) use handshake::{Hello, Introduction, Nonce, Proof, Purpose, Reject, Welcome, check_version, version_word};
 use laneway_plugin_api::Head;
 pub(crate) use rts::Rts;

@@ -220,6 +220,7 @@ impl Wiring<'_> {
         }
         self.end_attempt(key);
         self.endpoints.open(key, control, lane);
+        self.acknowledge_early(key);
     }
 
     pub fn on_start(&mut self, key: EndpointKey, link: LinkKey) -> Result<(), Violation> {

@@ -2,19 +2,20 @@
 //!
 //! That is possible on a link within the host, which is up without the peer's help. Nobody knows yet which link will be
 //! the control lane, so every candidate carries every early message, and the receiver takes each the first time it comes.
+//! It says how many it has taken before it can answer them, so that a slow candidate does not put a send's end behind that.
 
 use std::collections::VecDeque;
 
 use laneway_plugin_api::DeviceFlags;
 use serde::{Deserialize, Serialize};
 
-use super::Wiring;
+use super::{Pair, Wiring};
 use crate::endpoint::{Message, Operation};
 use crate::key::{EndpointKey, LinkKey};
 use crate::message::{Envelope, cost_of};
 use crate::request::State;
 use crate::transport::{Packet, Phase};
-use crate::wire::{self, Bytes, Kind, Violation};
+use crate::wire::{self, Bytes, Control, Kind, Place, Violation};
 
 /// The most bytes of one early message, and the most that those of one endpoint cost.
 const LONGEST: usize = 16 << 10;
@@ -28,13 +29,8 @@ struct Lead {
     kind: u8,
     header: u32,
     place: Place,
-}
-
-/// A sender's series of early messages, and a count within it.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Place {
-    series: u64,
-    count: u32,
+    /// How far its sender has taken the receiver's own.
+    taken: Place,
 }
 
 /// The sender's side, until the endpoint opens.
@@ -62,9 +58,9 @@ impl Early {
     }
 
     /// Adds a message, and returns its packet's prefix.
-    fn take(&mut self, Message { kind, word, header, data, .. }: &Message) -> crate::Result<Bytes> {
+    fn take(&mut self, Message { kind, word, header, data, .. }: &Message, taken: Place) -> crate::Result<Bytes> {
         let place = Place { series: self.series, count: self.packets.len() as u32 };
-        let mut prefix = wire::encode(&Lead { kind: kind.0, header: header.len() as u32, place });
+        let mut prefix = wire::encode(&Lead { kind: kind.0, header: header.len() as u32, place, taken });
         prefix.extend_from_slice(header);
         prefix.extend_from_slice(&data.to_vec(0, data.length)?);
         self.spent += cost_of(header.len() + data.length);
@@ -117,7 +113,9 @@ impl Wiring<'_> {
     /// One that has gone stays in the queue as a marker, until it has left on every link or on the control lane.
     pub fn send_early(&mut self, key: EndpointKey) {
         let (requests, endpoints) = (&self.state.requests, &mut *self.endpoints);
-        let Some(early) = self.state.pairs.get_mut(key).and_then(|pair| pair.early.as_mut()) else { return };
+        let Some(Pair { early: Some(early), early_taken, early_sent, .. }) = self.state.pairs.get_mut(key) else {
+            return;
+        };
         loop {
             early
                 .carriers
@@ -134,8 +132,9 @@ impl Wiring<'_> {
             match endpoints.dequeue(key) {
                 Some((request, Operation::Marker)) => requests.finish(request, Ok(())),
                 Some((request, Operation::Message(message))) if early.can_take(&message) => {
-                    match early.take(&message) {
+                    match early.take(&message, *early_taken) {
                         Ok(prefix) => {
+                            *early_sent = (Place { series: early.series, count: early.packets.len() as u32 }, request);
                             endpoints.count_message(key, false, message.data.length);
                             requests.set_state(request, State::SentEarly(key));
                             endpoints.put_back(key, request, Operation::Marker);
@@ -153,6 +152,25 @@ impl Wiring<'_> {
         }
     }
 
+    /// Tells the peer how far its early messages have been taken, if any has and the endpoint is open.
+    pub(super) fn acknowledge_early(&mut self, key: EndpointKey) {
+        if let Some(pair) = self.state.pairs.get(key).filter(|pair| pair.early_taken.count > 0) {
+            self.endpoints.send_control(key, &Control::TookEarly(pair.early_taken));
+        }
+    }
+
+    /// A message that the peer has taken need not wait to leave on the other links.
+    pub fn on_early_taken(&mut self, key: EndpointKey, taken: Place) {
+        let Some((_, request)) = self.state.pairs.get(key).map(|pair| pair.early_sent).filter(|it| it.0 == taken)
+        else {
+            return;
+        };
+        match self.state.requests.state(request) {
+            State::SentEarly(_) => self.endpoints.end_queued(key, request, Ok(())),
+            _ => self.state.requests.finish(request, Ok(())),
+        }
+    }
+
     /// Returns an early message with its header and payload, unless another link has brought it already.
     pub fn on_early<'p>(
         &mut self,
@@ -160,8 +178,9 @@ impl Wiring<'_> {
         word: u64,
         prefix: &'p [u8],
     ) -> Result<Option<EarlyMessage<'p>>, Violation> {
+        let (Lead { kind, header, place, taken }, bytes) = wire::decode(prefix)?;
+        self.on_early_taken(key, taken);
         let Some(pair) = self.state.pairs.get_mut(key) else { return Ok(None) };
-        let (Lead { kind, header, place }, bytes) = wire::decode(prefix)?;
         let is_sane =
             is_early_kind(Kind(kind)) && bytes.len() <= LONGEST && (header == 0 || Kind(kind) == Kind::ACTIVE);
         let parts = bytes.split_at_checked(header as usize).filter(|_| is_sane);
@@ -179,6 +198,7 @@ impl Wiring<'_> {
         self.state.series.remove(at.unwrap_or(REMEMBERED - 1));
         self.state.series.push_front(pair.early_taken);
         self.endpoints.count_message(key, true, payload.len());
+        self.acknowledge_early(key);
         Ok(Some((Envelope::eager(self.endpoints[key].id, Kind(kind), word, payload.len()), header, payload)))
     }
 }

@@ -16,7 +16,7 @@ use std::rc::Rc;
 
 use admission::Unauthenticated;
 use attempt::Attempt;
-use early::{Early, Place, Series};
+use early::{Early, Series};
 use laneway_plugin_api::{DeviceFlags, LinkId};
 pub(crate) use listener::ConnectionRequest;
 use listener::Listener;
@@ -27,10 +27,10 @@ use crate::clock;
 use crate::endpoint::Endpoints;
 use crate::error::printable;
 use crate::event::{Events, Timer};
-use crate::key::{EndpointKey, LinkKey};
+use crate::key::{EndpointKey, LinkKey, RequestKey};
 use crate::request::Requests;
 use crate::transport::{Link, Lost, Phase};
-use crate::wire::{Header, Kind, Violation};
+use crate::wire::{Header, Kind, Place, Violation};
 use crate::{Context, Map, Result};
 
 /// An endpoint's part of the state.
@@ -43,6 +43,8 @@ struct Pair {
     early: Option<Box<Early>>,
     /// How far the peer's early messages have been taken.
     early_taken: Place,
+    /// This side's last early message: how far the peer has come once it has taken that, and its request.
+    early_sent: (Place, RequestKey),
 }
 
 /// A link's part of the state.
