@@ -145,6 +145,11 @@ typedef uint32_t lwp_operation;
 #define LWP_OPERATION_COPY 8
 /* A memory engine's local reduction. */
 #define LWP_OPERATION_REDUCE 9
+/*
+ * Puts and gets on a peer's granted memory, with no link and no help from that peer. The source is the class of that
+ * memory and the destination the class of this side's, whichever way the bytes go. Since version 1.1.
+ */
+#define LWP_OPERATION_DIRECT 10
 
 /*
  * One operation in one direction: its limits and its cost.
@@ -232,7 +237,7 @@ typedef struct lwp_piece {
     uint64_t destination;
     /* How many there are. */
     uint64_t length;
-    /* The `handle` of the local side, where the capability needs one. */
+    /* The `handle` of the local side, where the capability needs one. In a direct access, the attachment. */
     uint64_t registration;
 } lwp_piece;
 
@@ -712,6 +717,50 @@ typedef struct lwp_table {
      * Since version 1.1.
      */
     lwp_status (*local_address)(lwp_handle port, lwp_link_id link, lwp_socket_address *address);
+
+    /*
+     * Opens memory to the direct accesses of whoever has the result's key, with the rights in `access`. They need no
+     * further call in this process.
+     *
+     * `memory` stays valid until `revoke` has answered true.
+     *
+     * Since version 1.1, as are the next four.
+     */
+    lwp_status (*grant)(lwp_handle domain, lwp_span memory, const lwp_pointer *about, uint32_t access,
+        lwp_registration *made);
+
+    /*
+     * Makes later accesses to a grant fail, and says whether those that had begun have ended, or their process has
+     * exited. The host asks again until that is so. The handle is then void, and no peer touches the memory again.
+     *
+     * Answers done or busy.
+     */
+    lwp_status (*revoke)(lwp_handle domain, uint64_t grant);
+
+    /*
+     * Reads the key of a peer's grant, and returns a name for it in direct accesses. It fails as denied if the grant
+     * is revoked, and as unsupported if it is on another host.
+     */
+    lwp_status (*attach)(lwp_handle domain, const lwp_key *key, uint64_t *attachment);
+
+    /*
+     * Ends an attachment.
+     *
+     * It came from `attach`, no pending access names it, and it is not used again.
+     */
+    void (*detach)(lwp_handle domain, uint64_t attachment);
+
+    /*
+     * Puts to peers' granted memory or gets from it, in any order. It ends once the bytes are in place.
+     *
+     * Each piece names an attachment, an offset in that, and memory here of the class `local`. After a failure some
+     * may have been copied. It is denied if a grant is revoked or does not allow a piece, and after any other the
+     * host has the memory's owner serve them. The capability's `max_list` is its only limit.
+     *
+     * The attachments, which are this domain's, and the local memory stay valid until the operation ends.
+     */
+    lwp_status (*access)(lwp_handle port, lwp_array /* of lwp_piece */ pieces, const lwp_class *local,
+        uint32_t is_put, lwp_token token);
 } lwp_table;
 /* The plugin can listen on socket addresses and dial them. */
 #define LWP_TABLE_LISTENS 1
@@ -769,7 +818,7 @@ LWP_HAS_SIZE(lwp_setting, 56);
 LWP_HAS_SIZE(lwp_value, 32);
 LWP_HAS_SIZE(lwp_device, 96);
 LWP_HAS_SIZE(lwp_host, 16);
-LWP_HAS_SIZE(lwp_table, 384);
+LWP_HAS_SIZE(lwp_table, 424);
 
 #ifdef __cplusplus
 }

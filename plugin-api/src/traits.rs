@@ -98,6 +98,34 @@ pub trait Domain: Sized + Send + Sync + 'static {
     /// # Safety
     /// `memory` came from [`Domain::map`], and is not used again.
     unsafe fn unmap(&self, memory: Span) {}
+
+    /// Opens memory to the [direct accesses](Transport::access) of whoever has the result's key, with the rights in
+    /// `access`. They need no further call in this process.
+    ///
+    /// # Safety
+    /// `memory` stays valid until [`Domain::revoke`] has answered true.
+    unsafe fn grant(&self, memory: Span, about: &Pointer, access: u32) -> Result<Registration> {
+        Err(Error::unsupported())
+    }
+
+    /// Makes later accesses to a grant fail, and says whether those that had begun have ended, or their process has
+    /// exited. The host asks again until that is so. The handle is then void, and no peer touches the memory again.
+    fn revoke(&self, grant: u64) -> bool {
+        true
+    }
+
+    /// Reads the key of a peer's grant, and returns a name for it in direct accesses. It fails as
+    /// [denied](crate::Code::Denied) if the grant is revoked, and as [unsupported](crate::Code::Unsupported) if it is on
+    /// another host.
+    fn attach(&self, key: &Key) -> Result<u64> {
+        Err(Error::unsupported())
+    }
+
+    /// Ends an attachment.
+    ///
+    /// # Safety
+    /// It came from [`Domain::attach`], no pending access names it, and it is not used again.
+    unsafe fn detach(&self, attachment: u64) {}
 }
 
 /// One worker's state on one device. No call blocks.
@@ -292,6 +320,18 @@ pub trait Transport: Port {
     /// would arrive even if this process were to exit.
     fn flush(&mut self, link: LinkId, token: Token) -> Result<Posted> {
         Ok(Posted::Done)
+    }
+
+    /// Puts to peers' [granted](Domain::grant) memory or gets from it, in any order. It ends once the bytes are in place.
+    ///
+    /// Each piece names an attachment, an offset in that, and memory here of the class `local`. After a failure some
+    /// may have been copied. It is [denied](crate::Code::Denied) if a grant is revoked or does not allow a piece, and after
+    /// any other the host has the memory's owner serve them. The capability's `max_list` is its only limit.
+    ///
+    /// # Safety
+    /// The attachments, which are this domain's, and the local memory stay valid until the operation ends.
+    unsafe fn access(&mut self, pieces: &[Piece], local: &Class, is_put: bool, token: Token) -> Result<Posted> {
+        Err(Error::unsupported())
     }
 }
 

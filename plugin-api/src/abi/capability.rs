@@ -107,10 +107,14 @@ impl Operation {
     pub const COPY: Operation = Operation(8);
     /// A memory engine's local reduction.
     pub const REDUCE: Operation = Operation(9);
+    /// Puts and gets on a peer's granted memory, with no link and no help from that peer. The source is the class of that
+    /// memory and the destination the class of this side's, whichever way the bytes go. Since version 1.1.
+    pub const DIRECT: Operation = Operation(10);
 
     /// The operation's name in output and settings.
     pub fn name(self) -> &'static str {
-        const NAMES: [&str; 9] = ["frames", "bulk", "put", "get", "offer", "atomic", "map", "copy", "reduce"];
+        const NAMES: [&str; 10] =
+            ["frames", "bulk", "put", "get", "offer", "atomic", "map", "copy", "reduce", "direct"];
         NAMES.get((self.0 as usize).wrapping_sub(1)).copied().unwrap_or("unknown")
     }
 }

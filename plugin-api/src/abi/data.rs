@@ -126,7 +126,7 @@ pub struct Piece {
     pub destination: u64,
     /// How many there are.
     pub length: u64,
-    /// The [`Registration::handle`] of the local side, where the capability needs one.
+    /// The [`Registration::handle`] of the local side, where the capability needs one. In a direct access, the attachment.
     pub registration: u64,
 }
 

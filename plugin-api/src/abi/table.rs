@@ -218,6 +218,32 @@ pub struct Table {
     >,
     /// [`Transport::local_address`](crate::Transport::local_address). Since version 1.1.
     pub local_address: Option<unsafe extern "C" fn(port: Handle, link: LinkId, address: *mut SocketAddress) -> Status>,
+    /// [`Domain::grant`](crate::Domain::grant). Since version 1.1, as are the next four.
+    pub grant: Option<
+        unsafe extern "C" fn(
+            domain: Handle,
+            memory: Span,
+            about: *const Pointer,
+            access: u32,
+            made: *mut Registration,
+        ) -> Status,
+    >,
+    /// [`Domain::revoke`](crate::Domain::revoke). Answers done or busy.
+    pub revoke: Option<unsafe extern "C" fn(domain: Handle, grant: u64) -> Status>,
+    /// [`Domain::attach`](crate::Domain::attach).
+    pub attach: Option<unsafe extern "C" fn(domain: Handle, key: *const Key, attachment: *mut u64) -> Status>,
+    /// [`Domain::detach`](crate::Domain::detach).
+    pub detach: Option<unsafe extern "C" fn(domain: Handle, attachment: u64)>,
+    /// [`Transport::access`](crate::Transport::access).
+    pub access: Option<
+        unsafe extern "C" fn(
+            port: Handle,
+            pieces: Array<Piece>,
+            local: *const Class,
+            is_put: u32,
+            token: Token,
+        ) -> Status,
+    >,
 }
 
 // SAFETY: a table is immutable, and points only to immutable statics and to functions.

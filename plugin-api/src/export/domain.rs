@@ -138,3 +138,29 @@ pub(super) unsafe extern "C" fn unmap<D: Domain>(domain: Handle, memory: Span) {
     // SAFETY: the host keeps the ABI, and unmaps only what this domain mapped.
     guard(|| unsafe { opened::<D>(domain).map(|domain| domain.unmap(memory)).map(|()| abi::DONE) });
 }
+
+pub(super) unsafe extern "C" fn grant<D: Domain>(
+    domain: Handle,
+    memory: Span,
+    about: *const Pointer,
+    access: u32,
+    made: *mut Registration,
+) -> Status {
+    // SAFETY: the host keeps the ABI, and keeps the memory valid while it is granted.
+    guard(|| unsafe { answer(made, opened::<D>(domain)?.grant(memory, &*about, access)?) })
+}
+
+pub(super) unsafe extern "C" fn revoke<D: Domain>(domain: Handle, grant: u64) -> Status {
+    // SAFETY: the host keeps the ABI.
+    guard(|| Ok(if unsafe { opened::<D>(domain) }?.revoke(grant) { abi::DONE } else { abi::BUSY }))
+}
+
+pub(super) unsafe extern "C" fn attach<D: Domain>(domain: Handle, key: *const Key, attachment: *mut u64) -> Status {
+    // SAFETY: the host keeps the ABI.
+    guard(|| unsafe { answer(attachment, opened::<D>(domain)?.attach(&*key)?) })
+}
+
+pub(super) unsafe extern "C" fn detach<D: Domain>(domain: Handle, attachment: u64) {
+    // SAFETY: the host keeps the ABI, and detaches only what this domain attached.
+    guard(|| unsafe { opened::<D>(domain).map(|domain| domain.detach(attachment)).map(|()| abi::DONE) });
+}

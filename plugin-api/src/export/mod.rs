@@ -56,6 +56,11 @@ impl Table {
             get: Some(port::get::<D::Port>),
             atomic: Some(port::atomic::<D::Port>),
             flush: Some(port::flush::<D::Port>),
+            grant: Some(domain::grant::<D>),
+            revoke: Some(domain::revoke::<D>),
+            attach: Some(domain::attach::<D>),
+            detach: Some(domain::detach::<D>),
+            access: Some(port::access::<D::Port>),
             ..Table::common::<D>(name)
         }
     }

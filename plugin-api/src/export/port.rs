@@ -327,6 +327,17 @@ pub(super) unsafe extern "C" fn flush<T: Transport>(port: Handle, link: LinkId, 
     guard(|| Ok(unsafe { opened::<T>(port) }.flush(link, token)? as Status))
 }
 
+pub(super) unsafe extern "C" fn access<T: Transport>(
+    port: Handle,
+    pieces: Array<Piece>,
+    local: *const Class,
+    is_put: u32,
+    token: Token,
+) -> Status {
+    // SAFETY: the host keeps the ABI, and the attachments and the memory valid until the operation ends.
+    guard(|| unsafe { Ok(opened::<T>(port).access(&entries(pieces), &*local, is_put != 0, token)? as Status) })
+}
+
 pub(super) unsafe extern "C" fn copy<M: MemoryEngine>(
     port: Handle,
     pieces: Array<Piece>,

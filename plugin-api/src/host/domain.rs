@@ -117,6 +117,43 @@ impl Domain {
         // SAFETY: the domain is open, and the caller vouches for the memory.
         self.table.unmap.inspect(|unmap| unsafe { unmap(self.handle, memory) });
     }
+
+    /// See [`Domain::grant`](crate::Domain::grant).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn grant(&self, memory: Span, about: &Pointer, access: u32) -> Result<Registration> {
+        let mut made = Registration { handle: 0, key: Key::EMPTY };
+        // SAFETY: the domain is open, and the caller vouches for the memory.
+        self.table.done(unsafe { call!(self.table, grant(self.handle, memory, about, access, &mut made)) })?;
+        Ok(made)
+    }
+
+    /// See [`Domain::revoke`](crate::Domain::revoke).
+    ///
+    /// # Safety
+    /// `grant` must be a handle from this domain, for which this has not answered true.
+    pub unsafe fn revoke(&self, grant: u64) -> bool {
+        // SAFETY: the domain is open, and the caller vouches for the handle.
+        self.table.revoke.is_none_or(|revoke| unsafe { revoke(self.handle, grant) } == abi::DONE)
+    }
+
+    /// See [`Domain::attach`](crate::Domain::attach).
+    pub fn attach(&self, key: &Key) -> Result<u64> {
+        let mut attachment = 0;
+        // SAFETY: the domain is open, and checks the key itself.
+        self.table.done(unsafe { call!(self.table, attach(self.handle, key, &mut attachment)) })?;
+        Ok(attachment)
+    }
+
+    /// See [`Domain::detach`](crate::Domain::detach).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn detach(&self, attachment: u64) {
+        // SAFETY: the domain is open, and the caller vouches for the attachment.
+        self.table.detach.inspect(|detach| unsafe { detach(self.handle, attachment) });
+    }
 }
 
 impl Drop for Domain {

@@ -285,6 +285,16 @@ impl Port {
         self.table.posted(self.table.flush.map_or(abi::DONE, |flush| unsafe { flush(self.handle, link, token) }))
     }
 
+    /// See [`Transport::access`](crate::Transport::access).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn access(&mut self, pieces: &[Piece], local: &Class, is_put: bool, token: Token) -> Result<Posted> {
+        let pieces = Array::new(pieces);
+        // SAFETY: the port is open, and the caller vouches for the attachments and the memory.
+        self.table.posted(unsafe { call!(self.table, access(self.handle, pieces, local, is_put.into(), token)) })
+    }
+
     /// See [`MemoryEngine::copy`](crate::MemoryEngine::copy).
     ///
     /// # Safety

@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
+use laneway_local::{Grants, NOTE, Passes, Terms};
 use laneway_plugin_api::{
     Capability, Class, Device, DeviceFlags, Domain, Key, Operation, Pointer, Registration, Result, Setting,
     SettingKind, Span, SpareDescriptor, Values,
 };
 
+use crate::direct::Attached;
 use crate::port::MemoryPort;
 use crate::region::Regions;
 use crate::{offer, ring, setup};
@@ -15,6 +18,12 @@ use crate::{offer, ring, setup};
 const POLL_NS: u32 = 5;
 const OFFER: Capability =
     Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 2450.0, 300.0, 16.0) };
+/// A call of this length takes about a millisecond, and holds up a peer that revokes for no longer.
+const DIRECT: Capability = Capability {
+    piece_size: 8 << 20,
+    max_list: libc::UIO_MAXIOV as u32,
+    ..Capability::new(Operation::DIRECT, 0.0, 1000.0, 10.0)
+};
 const MAP: Capability = Capability::new(Operation::MAP, 80.0, 2.0, 20.0);
 
 /// A ring moves at the speed of lines between cores, which is about twice as high on an EPYC as on a Xeon. So an offer
@@ -38,6 +47,8 @@ pub struct Memory {
     directory: Option<PathBuf>,
     cross_memory: bool,
     regions: Regions,
+    grants: Grants,
+    passes: Passes,
     spare: Arc<SpareDescriptor>,
 }
 
@@ -63,8 +74,9 @@ impl Domain for Memory {
         let directory = Some(settings.text("directory")).filter(|text| !text.is_empty()).map(PathBuf::from);
         directory.as_deref().map(setup::check_directory).transpose()?;
         let cross_memory = settings.switch("cross_memory");
-        let capabilities = if cross_memory { vec![frames(), OFFER, MAP] } else { vec![frames(), MAP] };
-        let memory = Memory { directory, cross_memory, regions: Regions::default(), spare: Arc::default() };
+        let capabilities = if cross_memory { vec![frames(), OFFER, DIRECT, MAP] } else { vec![frames(), MAP] };
+        let (regions, passes, spare) = Default::default();
+        let memory = Memory { directory, cross_memory, regions, grants: Grants::new(Duration::ZERO), passes, spare };
         let mut device = Device::usable("memory", memory, capabilities);
         device.flags = DeviceFlags::SAME_HOST;
         device.poll_ns = POLL_NS;
@@ -97,5 +109,23 @@ impl Domain for Memory {
 
     unsafe fn unmap(&self, memory: Span) {
         self.regions.unmap(memory);
+    }
+
+    unsafe fn grant(&self, memory: Span, _: &Pointer, access: u32) -> Result<Registration> {
+        let (address, length) = (memory.address.expose_provenance() as u64, memory.length as u64);
+        self.grants.grant(Terms { address, length, access, note: [0; NOTE] })
+    }
+
+    fn revoke(&self, grant: u64) -> bool {
+        self.grants.revoke(grant)
+    }
+
+    fn attach(&self, key: &Key) -> Result<u64> {
+        Ok(Box::into_raw(Box::new(Attached::new(self.passes.open(key)?)?)).expose_provenance() as u64)
+    }
+
+    unsafe fn detach(&self, attachment: u64) {
+        // SAFETY: the caller vouches that it came from `attach`, and is not used again.
+        drop(unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut::<Attached>(attachment as usize)) });
     }
 }

@@ -5,10 +5,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use laneway_local::file::{Mapping, sealed_file};
 use laneway_plugin_api::Result;
 
 use crate::atomic::AtomicU64;
-use crate::memory::{Apart, Atomics, Mapping, Pages, Shared, sealed_file};
+use crate::memory::{Apart, Atomics, Pages, Shared};
 
 /// Links whose numbers differ by a multiple of this share a bit.
 pub const BITS: usize = 64 * 64;

@@ -3,6 +3,7 @@
 //! A link is a Unix socket, which carries set-up, wake-ups and the notice of death, and a segment of shared memory.
 //! Frames cross in the segment's rings. Large messages are offered, and then copied once by both sides together.
 
+mod direct;
 mod domain;
 mod doorbell;
 mod link;
@@ -12,11 +13,12 @@ mod model;
 mod offer;
 mod peer;
 mod port;
+mod process;
 mod region;
 mod ring;
 mod segment;
 mod setup;
-mod system;
+mod watch;
 
 #[cfg(not(all(test, feature = "loom")))]
 use std::sync::atomic;

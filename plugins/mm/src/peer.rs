@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use laneway_local::system::{failed, last_errno};
 use laneway_plugin_api::{Code, Error, LinkId, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -14,7 +15,7 @@ use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 use crate::doorbell::Doorbell;
 use crate::segment::Notices;
 use crate::setup::{LONGEST_MESSAGE, receive, refusal, send};
-use crate::system::{Epoll, Source, Watched, failed, last_errno};
+use crate::watch::{Epoll, Source, Watched};
 
 /// Who is at the other end of a socket.
 pub struct Identity {

@@ -4,13 +4,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use laneway_local::file::{Mapping, sealed_file};
+use laneway_local::system::random;
 use laneway_plugin_api::{LinkId, Result};
 
 use crate::atomic::AtomicU64;
-use crate::memory::{Apart, Atomics, Mapping, Pages, Shared, sealed_file};
+use crate::memory::{Apart, Atomics, Pages, Shared};
 use crate::offer::Slots;
 use crate::ring::{LARGE, SMALL};
-use crate::system::random;
 
 /// What is given back separately starts at a multiple of the largest page size.
 const STRIDE: usize = 64 << 10;

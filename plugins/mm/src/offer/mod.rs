@@ -8,6 +8,7 @@ mod work;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Instant;
 
+use laneway_local::system::{decode, mix};
 use laneway_plugin_api::{Code, Error, Events, Key, Result, Span, Token};
 use rustix::io::Errno;
 pub use slot::Slots;
@@ -19,7 +20,6 @@ use self::spans::Spans;
 use crate::memory::{Pages, Shared};
 use crate::peer::Peer;
 use crate::segment::{Notices, Segment};
-use crate::system::{decode, mix};
 
 /// The most spans in an offer or a fetch.
 pub const MAX_LIST: usize = 1024;

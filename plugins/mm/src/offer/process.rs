@@ -1,4 +1,4 @@
-//! Copies to and from the peer's address space.
+//! The process that an offer's copies go to or come from.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -9,26 +9,13 @@ use rustix::io::Errno;
 
 use super::MAX_LIST;
 use super::slot::{Place, Role};
-use super::spans::{Spans, advance};
+use super::spans::Spans;
 use crate::peer::Peer;
+use crate::process::{self, Fault, PROOF_LASTS};
 use crate::segment::Notices;
-use crate::system::last_errno;
 
-/// How long a proven pid is trusted: far less than the kernel takes to come round to the same number.
-const PROOF_LASTS: Duration = Duration::from_millis(10);
 /// How long a process may be without its memory before that is taken for something other than its exit.
 const EXIT_TAKES: Duration = Duration::from_secs(1);
-
-/// Why a copy stopped.
-#[derive(Clone, Copy)]
-pub enum Fault {
-    /// This memory cannot be reached.
-    Buffer,
-    /// No memory of the peer can.
-    Forbidden(Errno),
-    /// The peer seems to be exiting, which its link will report.
-    Vanished,
-}
 
 /// What is known about the peer's process.
 #[derive(Default)]
@@ -46,7 +33,7 @@ impl Process {
         }
         self.pid = peer.pid().ok_or(Fault::Forbidden(Errno::SRCH))?;
         let mut secret = [0u64];
-        match self.read(theirs.secret_address.load(Acquire), &mut secret) {
+        match process::read(self.pid, theirs.secret_address.load(Acquire), &mut secret) {
             Ok(()) if secret == [theirs.secret.load(Relaxed)] && !peer.has_exited() => {
                 (self.proven_at, self.vanished_at) = (Some(now), None);
                 Ok(())
@@ -67,45 +54,14 @@ impl Process {
             return Err(Fault::Buffer);
         }
         let mut words = vec![0; 2 * place.count as usize];
-        self.read(place.address, &mut words)?;
+        process::read(self.pid, place.address, &mut words)?;
         Ok(Spans::Many(words.as_chunks().0.iter().map(|&[address, length]| span(address, length as usize)).collect()))
     }
 
-    fn read(&self, address: u64, into: &mut [u64]) -> Result<(), Fault> {
-        let local = Span { address: into.as_mut_ptr().cast(), length: size_of_val(into) };
-        let remote = Span { address: ptr::without_provenance_mut(address as usize), ..local };
-        // SAFETY: the local span is `into`, for which any bytes are valid.
-        unsafe { self.copy(Role::Pull, &mut [local], &mut [remote]) }.map_err(|(_, fault)| fault)
-    }
-
-    /// Copies between two lists of one length. A failure gives the bytes that were copied before it.
-    ///
     /// # Safety
-    /// To pull, the local spans must be this plugin's to write. To push, the remote ones must be.
-    pub unsafe fn copy(
-        &self,
-        role: Role,
-        mut local: &mut [Span],
-        mut remote: &mut [Span],
-    ) -> Result<(), (usize, Fault)> {
-        let call = if role == Role::Pull { libc::process_vm_readv } else { libc::process_vm_writev };
-        let count = |list: &[Span]| list.len().min(libc::UIO_MAXIOV as usize) as libc::c_ulong;
-        let mut copied = 0;
-        while !local.is_empty() {
-            // SAFETY: a span is laid out as an `iovec`, the kernel checks the addresses, and the caller vouches for
-            // what is written.
-            let moved = unsafe {
-                call(self.pid, local.as_ptr().cast(), count(local), remote.as_ptr().cast(), count(remote), 0)
-            };
-            let moved = match usize::try_from(moved).map_err(|_| last_errno()) {
-                Ok(0) | Err(Errno::FAULT | Errno::NOMEM | Errno::INVAL) => return Err((copied, Fault::Buffer)),
-                Ok(moved) => moved,
-                Err(Errno::INTR) => 0,
-                Err(Errno::SRCH) => return Err((copied, Fault::Vanished)),
-                Err(errno) => return Err((copied, Fault::Forbidden(errno))),
-            };
-            (local, remote, copied) = (advance(local, moved), advance(remote, moved), copied + moved);
-        }
-        Ok(())
+    /// As for [`process::copy`].
+    pub unsafe fn copy(&self, role: Role, local: &mut [Span], remote: &mut [Span]) -> Result<(), (usize, Fault)> {
+        // SAFETY: the caller vouches for the spans.
+        unsafe { process::copy(self.pid, role != Role::Pull, local, remote) }
     }
 }

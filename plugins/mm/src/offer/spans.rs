@@ -54,16 +54,3 @@ impl Spans {
         left == 0
     }
 }
-
-/// Drops the first `bytes` of a list.
-pub fn advance(mut list: &mut [Span], mut bytes: usize) -> &mut [Span] {
-    while let Some(first) = list.first_mut() {
-        if bytes < first.length {
-            *first = Span { address: first.address.wrapping_add(bytes), length: first.length - bytes };
-            break;
-        }
-        bytes -= first.length;
-        list = &mut list[1..];
-    }
-    list
-}

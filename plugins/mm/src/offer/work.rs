@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use laneway_plugin_api::Span;
 
 use super::Transfers;
-use super::process::Fault;
 use super::slot::{Cut, Failure, Role};
 use crate::peer::Peer;
+use crate::process::Fault;
 
 /// A system call takes no further piece once it has this many bytes.
 const BATCH: usize = 256 << 10;

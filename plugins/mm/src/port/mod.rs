@@ -12,11 +12,12 @@ use std::time::{Duration, Instant};
 use laneway_plugin_api::{Armed, Code, Error, Events, LinkId, Port, Result, SpareDescriptor};
 
 use self::links::Links;
+use crate::direct::Copier;
 use crate::link::ended;
 use crate::peer::gone;
 use crate::ring::LargeRings;
 use crate::setup::{Acceptor, Address, Dial};
-use crate::system::{Epoll, Source};
+use crate::watch::{Epoll, Source};
 
 /// How often to look for memory that idle links can give back.
 const SHRINK_EVERY: Duration = Duration::from_secs(1);
@@ -38,6 +39,7 @@ pub struct MemoryPort {
     address_bytes: Vec<u8>,
     directory: Option<PathBuf>,
     cross_memory: bool,
+    copier: Copier,
 }
 
 impl MemoryPort {
@@ -57,6 +59,7 @@ impl MemoryPort {
             address_bytes: address.to_bytes(),
             directory,
             cross_memory,
+            copier: Copier::default(),
         })
     }
 

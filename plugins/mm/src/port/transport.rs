@@ -1,6 +1,6 @@
 //! A port's calls on links.
 
-use laneway_plugin_api::{Class, Code, Head, Key, LinkId, Posted, Result, Span, Token, Transport};
+use laneway_plugin_api::{Class, Code, Head, Key, LinkId, Piece, Posted, Result, Span, Token, Transport};
 
 use super::{MemoryPort, inherited};
 use crate::link::Link;
@@ -132,5 +132,13 @@ impl Transport for MemoryPort {
             self.links.update(id, |link, _| link.with_transfers(|transfers| transfers.recall(token)));
         }
         None
+    }
+
+    unsafe fn access(&mut self, pieces: &[Piece], local: &Class, is_put: bool, _: Token) -> Result<Posted> {
+        if !local.is_host() {
+            return Err(Code::RefusedClasses.because(format!("mm copies host memory, not {local}")));
+        }
+        // SAFETY: the caller vouches for the memory, and that the attachments are this domain's.
+        unsafe { self.copier.access(pieces, is_put) }.map(|()| Posted::Done)
     }
 }

@@ -4,15 +4,14 @@
 //! through the open file that it maps. The kernel keeps that file, and so the lock, for as long as the mapping, with no
 //! descriptor. The memory is given back once the extent is freed and nobody has a lock.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
+use laneway_local::file::{is_unlocked, lock};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, Result, pread, retry_on_intr};
 use rustix::param::page_size;
-
-use crate::system::last_errno;
 
 /// The [`Word::State`] of an extent that its owner has freed.
 pub const FREED: u64 = u64::from_le_bytes(*b"lw freed");
@@ -81,7 +80,7 @@ impl Extent {
 
     /// Keeps its memory for as long as `file` is open or mapped.
     pub fn hold(self, file: BorrowedFd<'_>) -> Result<()> {
-        self.lock(file, libc::F_OFD_SETLK, libc::F_RDLCK).map(drop)
+        lock(file, self.offset, self.size(), false)
     }
 
     /// Gives back the memory of a freed extent unless somebody holds it, and tells whether it did.
@@ -89,18 +88,7 @@ impl Extent {
         // Either this sees a peer's lock, or that peer's next read sees what the owner wrote as it freed the extent.
         fence(SeqCst);
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        self.lock(file, libc::F_OFD_GETLK, libc::F_WRLCK) == Ok(libc::F_UNLCK)
+        is_unlocked(file, self.offset, self.size())
             && retry_on_intr(|| fallocate(file, hole, self.offset, self.size())).is_ok()
-    }
-
-    /// Makes a request about a lock of this kind, and returns the kind that the kernel answers.
-    fn lock(self, file: BorrowedFd<'_>, request: libc::c_int, kind: libc::c_int) -> Result<libc::c_int> {
-        let (l_type, l_whence) = (kind as _, libc::SEEK_SET as _);
-        let mut lock = libc::flock { l_type, l_whence, l_start: self.offset as _, l_len: self.size() as _, l_pid: 0 };
-        // SAFETY: both requests take this structure, which is valid during the call.
-        match unsafe { libc::fcntl(file.as_raw_fd(), request, &mut lock) } {
-            0 => Ok(lock.l_type.into()),
-            _ => Err(last_errno()),
-        }
     }
 }

@@ -3,12 +3,12 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
+use laneway_local::file::{file_size_limit, grow, growing_file};
+use laneway_local::system::random;
 use laneway_plugin_api::Result;
 use rustix::process::{Pid, getpid};
 
 use super::extent::Extent;
-use crate::memory::{file_size_limit, grow, growing_file};
-use crate::system::random;
 
 /// Up to this many allocations have a file each. More files than one also keep each file's list of locks short.
 const FILES: usize = 16;

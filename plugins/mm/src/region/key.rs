@@ -1,15 +1,14 @@
 //! A region's key, and what a peer does with it.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
-use laneway_plugin_api::{Code, Error, Key, Result};
-use rustix::fs::{self, Mode, OFlags};
-use rustix::io::Errno;
+use laneway_local::file::{Mapping, open_theirs, stale};
+use laneway_local::system::{boot, decode, encode, failed, mix};
+use laneway_plugin_api::{Code, Key, Result};
+use rustix::fs::OFlags;
 
 use super::extent::{Extent, FREED, Word};
 use super::files::{LONGEST, file_name};
-use crate::memory::Mapping;
-use crate::system::{boot, decode, encode, failed, mix};
 
 const KEY_VERSION: u64 = 2;
 
@@ -78,24 +77,6 @@ impl RegionKey {
     }
 
     fn open(&self, rights: OFlags) -> Result<OwnedFd> {
-        let refused = |errno| match errno {
-            Errno::NOENT | Errno::SRCH => stale(),
-            Errno::ACCESS | Errno::PERM => Code::Unreachable
-                .because("the memory's owner is not dumpable, is another user, or is in another user namespace"),
-            _ => failed("open a peer's memory", errno),
-        };
-        // The number may by now stand for a device or a pipe, so it is identified before it is really opened.
-        let theirs = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
-        let handle = fs::open(theirs, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(refused)?;
-        let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
-        let target = fs::readlink(&path, Vec::new()).map_err(refused)?;
-        if target.as_bytes() != format!("/memfd:{} (deleted)", file_name(self.name)).as_bytes() {
-            return Err(stale());
-        }
-        fs::open(&path, rights | OFlags::CLOEXEC, Mode::empty()).map_err(refused)
+        open_theirs(self.pid, self.descriptor, &file_name(self.name), rights)
     }
-}
-
-fn stale() -> Error {
-    Code::Denied.because("the key is revoked, or its owner has exited or is in another pid namespace")
 }

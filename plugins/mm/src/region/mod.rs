@@ -10,13 +10,13 @@ use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use laneway_local::file::{Mapping, listed_pid};
+use laneway_local::system::{failed, random};
 use laneway_plugin_api::{Class, Code, Key, Registration, Result, Span};
 
 use self::extent::{Extent, FREED, Word};
 use self::files::{File, Files};
 use self::key::RegionKey;
-use crate::memory::Mapping;
-use crate::system::{failed, random};
 
 /// The handle of a registration that gives peers no right. Any other is an allocation's address plus a [`Word`].
 const CLOSED: u64 = 0;
@@ -117,10 +117,8 @@ impl Regions {
             let text = "peers can map only a whole allocation that mm has made in this process";
             return Err(Code::RefusedBuffer.because(text));
         };
-        // `/proc` may belong to an outer pid namespace, where this process has another number.
-        let listed = std::fs::read_link("/proc/self").ok().and_then(|pid| pid.to_str()?.parse().ok());
         let mut key = RegionKey {
-            pid: listed.unwrap_or(std::process::id().into()),
+            pid: listed_pid(),
             descriptor: allocation.file.as_fd().as_raw_fd() as u64,
             name: allocation.file.name,
             extent: allocation.extent,

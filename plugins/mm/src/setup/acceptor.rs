@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use laneway_local::system::failed;
 use laneway_plugin_api::{Code, Error, Level, LinkId, Result, SpareDescriptor, log};
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
@@ -14,7 +15,7 @@ use super::{Address, SOCKET_FLAGS, greeting, receive, refuse, socket};
 use crate::doorbell::Doorbell;
 use crate::peer::{Identity, Peer};
 use crate::segment::Segment;
-use crate::system::{Epoll, Source, Watched, failed};
+use crate::watch::{Epoll, Source, Watched};
 
 /// The most connections that wait, and the most that one poll accepts from a listener.
 const MAX_WAITING: usize = 64;

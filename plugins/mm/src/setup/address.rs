@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use laneway_local::system::{boot, decode, encode, failed, random};
 use laneway_plugin_api::{Code, Result};
 use rustix::net::SocketAddrUnix;
 
 use super::VERSION;
-use crate::system::{boot, decode, encode, failed, random};
 
 /// The room in a socket's address, less the name that goes into the directory.
 const MAX_DIRECTORY: usize = 107 - "/laneway-0123456789abcdef".len();

@@ -5,13 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use laneway_local::system::failed;
 use laneway_plugin_api::{Code, LinkId, Result};
 use rustix::io::Errno;
 use rustix::net::{SocketAddrUnix, connect};
 
 use super::{LONGEST_MESSAGE, greeting, receive, refusal, send, socket};
 use crate::peer::{Identity, Peer};
-use crate::system::{Epoll, Source, failed};
+use crate::watch::{Epoll, Source};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(128);

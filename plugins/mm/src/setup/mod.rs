@@ -15,13 +15,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 pub use acceptor::{Acceptor, Host};
 pub use address::{Address, check_directory};
 pub use dial::Dial;
+use laneway_local::system::{encode, failed};
 use laneway_plugin_api::{Code, Error, Result};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-
-use crate::system::{encode, failed};
 
 /// The version of the address, the greeting and the layout of shared memory.
 const VERSION: u64 = 1;

@@ -1,13 +1,10 @@
-//! Small services of the kernel that several parts need.
-
-mod watch;
+//! Small services of the kernel, and words for peers.
 
 use std::sync::OnceLock;
 
 use laneway_plugin_api::{Code, Error, Result};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::rand::{GetRandomFlags, getrandom};
-pub use watch::{Epoll, Source, Watched};
 
 /// The error for a system call that failed while `doing` something.
 #[cold]

@@ -3,12 +3,11 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use laneway_local::system::failed;
 use laneway_plugin_api::{LinkId, Result};
 use rustix::event::{Timespec, epoll};
 use rustix::net::Shutdown;
 use rustix::process::{Pid, getpid};
-
-use super::failed;
 
 /// What a ready descriptor belongs to.
 #[derive(Clone, Copy)]
