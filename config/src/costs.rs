@@ -14,7 +14,7 @@ use crate::{NameList, Settings, forms, spelling};
 const VERSION: u64 = 1;
 const KEYS: &str =
     "version plugin device operation source destination latency_ns overhead_ns bandwidth_gbs eager_limit";
-const OTHER_OPERATIONS: [&str; 3] = ["atomic", "copy", "reduce"];
+const OTHER_OPERATIONS: [&str; 4] = ["atomic", "copy", "reduce", "direct"];
 /// Keeps opening a context quick.
 const MAX_COSTS: usize = 1024;
 

@@ -48,13 +48,17 @@ pub(crate) const CORE: &[Core] = &[
          The Rust library only emits `tracing` events."),
     setting!("route", "word", route, ForcedRoute::parse, auto,
         "Forces a transport (`tcp`), an operation (`frames`, `bulk`, `offer`, `get`, `put` or `map`) or both \
-         (`mm/frames`), wherever that is possible."),
+         (`mm/frames`), wherever that is possible. `pull` is `get`, `offer` or `map`, and `push` is `put`, `offer` or \
+         `map`."),
     setting!("rendezvous_threshold", "size", rendezvous_threshold, values::threshold, auto_size,
         "The size from which messages go by rendezvous; `inf` for as late as can be, which is 1/256 of \
          `unexpected_limit`."),
     setting!("local_rendezvous_threshold", "size", local_rendezvous_threshold, values::local_threshold,
         |it: Option<_>| it.map_or("same".into(), auto_size),
         "Takes the place of `rendezvous_threshold` for peers that share memory or a loopback device with this worker."),
+    setting!("steer_accesses", "switch", steer_accesses, forms::switch, text,
+        "Whether `route` and the two thresholds also govern puts and gets. A forced route then has their target's \
+         worker serve them, unless their region is mapped."),
     setting!("staging_memory", "word", staging_memory, values::memory_kind, auto,
         "The kind of memory to stage through, such as `host`."),
     setting!("staging_limit", "size", staging_limit, values::staging_limit, show_size,

@@ -21,6 +21,7 @@ pub struct Settings {
     pub(crate) route: Option<ForcedRoute>,
     pub(crate) rendezvous_threshold: Option<u64>,
     pub(crate) local_rendezvous_threshold: Option<Option<u64>>,
+    pub(crate) steer_accesses: bool,
     pub(crate) staging_memory: Option<String>,
     pub(crate) staging_limit: u64,
     pub(crate) max_rails: usize,
@@ -49,6 +50,7 @@ impl Default for Settings {
             route: None,
             rendezvous_threshold: None,
             local_rendezvous_threshold: None,
+            steer_accesses: true,
             staging_memory: None,
             staging_limit: 32 << 20,
             max_rails: 4,
@@ -123,6 +125,11 @@ impl Settings {
     /// The same for peers that share memory or a loopback device with the worker.
     pub fn local_rendezvous_threshold(&self) -> Option<u64> {
         self.local_rendezvous_threshold.unwrap_or(self.rendezvous_threshold)
+    }
+
+    /// Whether the route and the thresholds also govern puts and gets.
+    pub fn steer_accesses(&self) -> bool {
+        self.steer_accesses
     }
 
     /// The kind of memory to stage through, or `None` for the cheapest.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use crate::assignment::{Assignment, canonical};
 use crate::error::{Error, quoted};
-use crate::route::OPERATIONS;
+use crate::route::{FAMILIES, OPERATIONS};
 use crate::spelling::{advice, near_miss};
 use crate::{Settings, declared};
 
@@ -39,7 +39,7 @@ impl Settings {
     fn check_route(&self, known: &[&str]) -> Result<(), Error> {
         let forced = self.route().and_then(|route| route.transport.as_deref());
         let Some(name) = forced.filter(|name| !known.contains(name)) else { return Ok(()) };
-        let advice = advice(name, &[known, &OPERATIONS, &["auto"]].concat());
+        let advice = advice(name, &[known, &OPERATIONS, &FAMILIES, &["auto"]].concat());
         Err(self.origin("route").error(format!("in route, no plugin or operation is named {}; {advice}", quoted(name))))
     }
 

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
 
 use crate::clock::Time;
-use crate::key::{EndpointKey, FetchPieceKey, LinkKey, RequestKey, SendPieceKey};
+use crate::key::{BatchKey, EndpointKey, FetchPieceKey, LinkKey, RequestKey, SendPieceKey};
 use crate::memory::OneSided;
 use crate::message::Arrival;
 use crate::node::Tags;
@@ -37,6 +37,8 @@ pub(crate) enum Event {
 
     /// The user has added an operation to an endpoint's queue.
     Queued(EndpointKey),
+    /// Its queue may be able to go on.
+    Resumed(EndpointKey),
     LanesChanged(EndpointKey),
     /// The user has closed an endpoint.
     Released(EndpointKey),
@@ -66,6 +68,8 @@ pub(crate) enum Interceptor {
     Flush(EndpointKey, RequestKey),
     /// It moves bytes of this endpoint's stream.
     Stream(EndpointKey),
+    /// It carries this batch of puts or gets.
+    Batch(BatchKey),
     /// It serves a peer's put or get.
     Target,
 }

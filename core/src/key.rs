@@ -8,6 +8,7 @@ new_key_type! {
     pub(crate) struct EndpointKey;
     pub(crate) struct LinkKey;
     pub(crate) struct AccessKey;
+    pub(crate) struct BatchKey;
     pub(crate) struct CallKey;
     pub(crate) struct JobKey;
     pub(crate) struct SendKey;

@@ -34,6 +34,7 @@ pub(crate) struct Core {
     pub transfers: Transfers,
     pub tags: Matcher,
     pub streams: Streams,
+    pub batches: rma::Batches,
     target: rma::Target,
     devices: Devices,
     wireup: Wireup,
@@ -50,6 +51,7 @@ impl Core {
             transfers: Transfers::new(&context, requests.clone(), events.clone())?,
             tags: Matcher::default(),
             streams: Streams::default(),
+            batches: rma::Batches::new(context.clone()),
             target: rma::Target::new(context.clone()),
             devices: Devices::new(context.clone(), requests.clone(), events.clone()),
             wireup: Wireup::new(context.clone(), requests.clone(), events.clone())?,
@@ -72,6 +74,15 @@ impl Core {
     #[inline]
     pub fn ports(&mut self) -> &mut Ports {
         &mut self.transport().ports
+    }
+
+    /// The endpoints, once the accesses that were held have gone ahead of what is about to be posted.
+    #[inline]
+    pub fn after_burst(&mut self) -> &mut Endpoints {
+        if self.batches.release(&mut self.transfers) {
+            self.settle();
+        }
+        self.endpoints()
     }
 
     pub fn wireup(&mut self) -> Wiring<'_> {
@@ -111,8 +122,9 @@ impl Core {
     /// The part of a step that reads the clock, or retries what was held up.
     #[inline(never)]
     fn slow_step(&mut self, moved: bool) -> bool {
-        let round = self.ports().round();
-        let mut moved = moved | matches!(round, Round::One(port) if self.poll_thoroughly(port));
+        let (round, was_held) = (self.ports().round(), self.batches.release(&mut self.transfers));
+        self.finish_call();
+        let mut moved = moved | was_held | matches!(round, Round::One(port) if self.poll_thoroughly(port));
         if let Round::Full = round {
             moved |= self.full_poll();
         } else if !self.is_stalled() {
@@ -141,7 +153,7 @@ impl Core {
             self.dispatch_events();
             moved = true;
         }
-        self.context.0.sweep_cache(now);
+        self.context.0.sweep(now);
         self.requests.expire_reservations(now);
         self.endpoints().narrow_windows();
         self.endpoints().unblock_senders();
@@ -151,12 +163,15 @@ impl Core {
 
     fn is_stalled(&self) -> bool {
         let endpoints = &self.transfers.endpoints;
-        self.transfers.is_stalled() || endpoints.transport.is_stalled() || endpoints.has_closing()
+        self.batches.is_stalled()
+            || self.transfers.is_stalled()
+            || endpoints.transport.is_stalled()
+            || endpoints.has_closing()
     }
 
     /// Retries what was held up, and returns how much of it moved. A close can go on only after some `news`.
     fn catch_up(&mut self, news: bool, thorough: bool) -> usize {
-        let mut moved = self.transfers.retry_stalled(thorough);
+        let mut moved = self.transfers.retry_stalled(thorough) + self.batches.retry_stalled(&mut self.transfers);
         self.dispatch_events();
         moved += self.transport().retry_blocked() + self.transport().retry_accesses();
         moved += self.devices.retry(&mut self.transfers.endpoints.transport);
@@ -170,7 +185,8 @@ impl Core {
 
     /// Prepares to sleep, and says whether the worker may.
     pub fn arm(&mut self) -> Result<bool> {
-        let moved = self.endpoints().unblock_senders() + self.catch_up(true, true);
+        let was_held = usize::from(self.batches.release(&mut self.transfers));
+        let moved = was_held + self.endpoints().unblock_senders() + self.catch_up(true, true);
         let deadline = self.requests.next_deadline(clock::now()).map_or(NEVER, |(time, _)| time);
         let until = self.events.next_timer().map_or(deadline, |(time, _)| time.min(deadline));
         self.ports().arm((moved == 0).then_some(until))
@@ -205,10 +221,20 @@ impl Core {
 
     /// Starts an endpoint's operations in order, until one has to wait.
     fn run_queue(&mut self, key: EndpointKey, is_posting: bool) {
-        if self.endpoints().get(key).is_some_and(|endpoint| endpoint.is_connecting()) {
-            return self.wireup().send_early(key);
-        }
-        while let Some((request, operation)) = self.endpoints().next_operation(key) {
+        let is_connecting = self.endpoints().get(key).is_some_and(|endpoint| endpoint.is_connecting());
+        let mut is_gathering = false;
+        loop {
+            if is_connecting {
+                self.wireup().send_early(key);
+            }
+            let waiting = self.endpoints().get(key).map_or(0, |endpoint| endpoint.queued());
+            let Some((request, operation)) = self.endpoints().next_operation(key) else {
+                // A flush or a fence may have stood before messages that can go early.
+                if is_connecting && self.endpoints().get(key).is_some_and(|it| it.queued() < waiting) {
+                    continue;
+                }
+                break;
+            };
             // A program that is posting may post more; in a step of progress, only the queue can.
             let may_hold = is_posting || self.transfers.endpoints[key].has_queue();
             let left = match operation {
@@ -216,14 +242,25 @@ impl Core {
                     self.transfers.start(key, request, message, may_hold).map(Operation::Message)
                 }
                 Operation::Access(mut it) => {
-                    (!rma::start(&mut self.transfers, key, request, &mut it, may_hold)).then_some(Operation::Access(it))
+                    let has_started =
+                        rma::start((&mut self.transfers, &mut self.batches), key, request, &mut it, may_hold);
+                    // What follows may be a flush or a fence.
+                    is_gathering = self.transfers.endpoints[key].has_access_next() && has_started;
+                    if !is_gathering {
+                        self.batches.send_held(&mut self.transfers);
+                    }
+                    (!has_started).then_some(Operation::Access(it))
                 }
+                Operation::Batch(batch) if self.batches.start(&mut self.transfers, batch, may_hold) => None,
                 other => Some(other),
             };
             if let Some(operation) = left {
                 self.endpoints().put_back(key, request, operation);
                 break;
             }
+        }
+        if is_gathering {
+            self.batches.send_held(&mut self.transfers);
         }
         self.endpoints().allow_short_sends(key);
     }
@@ -510,8 +547,8 @@ impl Core {
             _ if endpoints.get(key).is_none() => {}
             Control::Start => self.wireup().on_start(key, link)?,
             Control::Setup(setup) => self.wireup().on_setup(key, setup)?,
-            _ if !is_inbound => return Err(Violation("a control packet is not on the control lane")),
             Control::TookEarly(place) => self.wireup().on_early_taken(key, place),
+            _ if !is_inbound => return Err(Violation("a control packet is not on the control lane")),
             Control::Close => endpoints.on_close(key),
             Control::Stay => endpoints.on_answer_to_close(key, true)?,
             Control::Bye => endpoints.on_answer_to_close(key, false)?,
@@ -554,6 +591,7 @@ impl Core {
             Purpose::Bulk => self.transport().on_bulk_sent(link, call, result),
             Purpose::Place => self.transport().on_placed(link, result),
             Purpose::Access(access) => self.transport().on_access_call(access, result.map(|()| value)),
+            Purpose::Batch(batch) => self.batches.on_call(&mut self.transfers, batch, result),
             Purpose::EarlyOffer(send) => self.transfers.end_early_offer(send, result.is_ok()),
             Purpose::EarlyFetch(fetch) => self.transfers.on_early_fetch_call(fetch, result),
             Purpose::Send(piece) => self.transfers.on_send_call(piece, result),
@@ -601,6 +639,7 @@ impl Core {
             Event::Finished(Interceptor::Stream(key), request, result) => {
                 streams.on_moved(transfers, key, request, result)
             }
+            Event::Finished(Interceptor::Batch(batch), _, result) => self.batches.on_carried(transfers, batch, result),
             Event::Finished(Interceptor::Target, request, result) => {
                 target.on_finished(transfers, tags, request, result)
             }
@@ -630,7 +669,11 @@ impl Core {
             Event::PieceSent(piece) => transfers.end_send_piece(piece),
             Event::AccessRefused(key, request, access) => rma::on_refused(transfers, key, request, &access),
             Event::Withdrawn(key, send, set, error) => tags.on_withdrawn(transfers, set, (key, send), &error),
-            Event::Queued(key) => self.run_queue(key, true),
+            Event::Queued(key) => {
+                self.batches.send_held(transfers);
+                self.run_queue(key, true);
+            }
+            Event::Resumed(key) => self.run_queue(key, false),
             Event::LanesChanged(key) => transfers.reschedule_fetches(key),
             Event::SendsGivenUp(key, error) => transfers.withdraw_sends(key, &error),
             Event::Released(key) => self.end_input(key, &Error::Closed, true),
@@ -719,6 +762,11 @@ impl Core {
             State::Fetching(fetch) => transfers.cancel_fetch(fetch, why),
             State::Parked => transfers.cancel_parked(request, why),
             State::Reading(key) => streams.cancel(transfers, key, request, why),
+            State::Batched(batch, member) => {
+                if let Some(carrier) = self.batches.cancel(transfers, batch, member as usize, why) {
+                    self.cancel(carrier, Error::Cancelled);
+                }
+            }
             State::Working(job) => devices.cancel(job, why),
             State::Done | State::Committed | State::Leaving(_) | State::Landing(_) => {}
         }
@@ -726,7 +774,7 @@ impl Core {
 
     /// Whether any operation that this side began, or has matched, is still under way.
     pub fn has_work(&self) -> bool {
-        self.transfers.endpoints.has_work() || self.devices.hold_memory()
+        self.transfers.endpoints.has_work() || !self.batches.is_empty() || self.devices.hold_memory()
     }
 
     /// Gives up every request, and closes every link so that what was reported as sent still arrives.
@@ -751,6 +799,7 @@ impl Core {
     pub fn is_quiet(&self) -> bool {
         self.transfers.endpoints.transport.links().next().is_none()
             && self.transfers.is_empty()
+            && self.batches.is_empty()
             && !self.devices.hold_memory()
     }
 }

@@ -175,7 +175,7 @@ fn survive(transport: Changes, trials: impl FnOnce(&Worker, Changes)) {
 }
 
 fn kill_in_each_protocol(survivor: &Worker, changes: Changes) {
-    let buffer = open_buffer(survivor, vec![1; LONG]);
+    let (buffer, is_direct) = (open_buffer(survivor, vec![1; LONG]), changes.starts_with(MM));
     for (place, kind) in KINDS.into_iter().enumerate() {
         for turns in 0..4 {
             let sleeps = (place + turns).is_multiple_of(2);
@@ -189,7 +189,8 @@ fn kill_in_each_protocol(survivor: &Worker, changes: Changes) {
             outcomes.outlive(&victim, survivor, sleeps);
 
             let most_successes = match kind {
-                Rendezvous | Synchronous | Receive | Read | Get | FetchAtomic if turns == 0 => 0,
+                Rendezvous | Synchronous | Receive | Read | FetchAtomic if turns == 0 => 0,
+                Get if turns == 0 && !is_direct => 0,
                 Rendezvous | Synchronous | Receive | Read => ANSWERED,
                 _ => PENDING,
             };

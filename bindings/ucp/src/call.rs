@@ -8,6 +8,7 @@ use laneway::{Buffer, List, Packed, Raw, Selector, Unpacked};
 use crate::abi::*;
 use crate::datatype;
 use crate::generic::{Fragment, Packer, Session, Shared, Unpacker};
+use crate::memory::Mapped;
 use crate::request::{Completion, Finish, Kind, Request, wants_request};
 use crate::status::{Failure, Result, StatusPointer, answer};
 use crate::worker::Worker;
@@ -110,6 +111,30 @@ impl Call {
     pub fn raw(self, memory: Memory, length: usize) -> Raw {
         // SAFETY: the client leaves an operation's memory alone until that has ended.
         unsafe { if self.may_be_on_device() { Raw::new(memory.0, length) } else { Raw::host(memory.0, length) } }
+    }
+
+    /// One run of memory. If it lies within the handle, nobody has to be asked about it, and it is registered already.
+    #[inline(always)]
+    pub fn run(self, memory: Memory, length: usize, handle: Option<&Mapped>) -> Result<Untyped> {
+        // SAFETY: the client leaves an operation's memory alone, and its handle open, until that has ended.
+        unsafe {
+            match handle.and_then(|handle| self.worker.inner.within(&handle.region, memory.0, length)) {
+                Some(within) => Ok(within),
+                None => Ok(Untyped::of(&mut self.raw(memory, length))?),
+            }
+        }
+    }
+
+    /// Starts a put or a get, with the memory handle that the client may have passed. The worker must be entered.
+    #[inline(always)]
+    pub fn access(self, data: Data, start: impl FnOnce(Untyped) -> Started<Untyped>) -> Result<StatusPointer> {
+        // SAFETY: a client passes null, or a handle that it has not unmapped.
+        let handle = self.params.memh().get().and_then(|handle| unsafe { handle.cast::<Mapped>().as_ref() });
+        let (buffer, finish) = match self.flat_length(data) {
+            Some(length) => (self.run(data.memory, length, handle)?, None),
+            None => self.describe(data, None)?,
+        };
+        Ok(self.conclude_with(start(buffer), finish))
     }
 
     /// The length of the buffer, if that is contiguous.

@@ -24,7 +24,8 @@ pub fn contiguous(datatype: u64, count: usize) -> Option<usize> {
 pub fn pieces(datatype: u64, Data { memory, count, .. }: Data) -> Result<Vec<Piece>> {
     match contiguous(datatype, count) {
         Some(length) => Ok(vec![Piece { buffer: memory, length }]),
-        None if datatype != UCP_DATATYPE_IOV => Err(unsupported("strided and scatter-gather datatypes")),
+        None if datatype == UCP_DATATYPE_SGL => Err(invalid("the scatter-gather datatype is for puts and gets")),
+        None if datatype != UCP_DATATYPE_IOV => Err(unsupported("strided datatypes")),
         None if count == 0 => Ok(Vec::new()),
         None if memory.0.is_null() || count > isize::MAX as usize / size_of::<Piece>() => {
             Err(invalid(format_args!("there cannot be a list of {count} pieces at {:p}", memory.0)))

@@ -25,6 +25,7 @@ mod print;
 mod remote;
 mod request;
 mod send;
+mod sgl;
 mod socket;
 mod status;
 mod stream;

@@ -12,7 +12,7 @@ use crate::packed::{self, KEY};
 use crate::status::{Failure, Result, given, invalid, status, unsupported};
 
 pub struct Mapped {
-    region: Region,
+    pub region: Region,
     address: *mut u8,
     /// After the region, so that it goes only once that is revoked.
     _placed: Option<Placed>,
@@ -107,7 +107,7 @@ extern "C" fn ucp_mem_map(context: Option<&Context>, params: Masked<MapParams>, 
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_mem_unmap(_context: Opaque, mapped: Option<Box<Mapped>>) -> Status {
-    status(|| given(mapped, "memory handle").map(drop))
+    status(|| given(mapped, "memory handle").map(|mapped| mapped.region.revoke_and_wait()))
 }
 
 #[unsafe(no_mangle)]

@@ -8,16 +8,14 @@ use crate::datatype;
 use crate::endpoint::Endpoint;
 use crate::memory::RemoteKey;
 use crate::request::{Completion, Kind};
-use crate::status::{Failure, Result, StatusPointer, answer, given, invalid, unsupported};
+use crate::sgl;
+use crate::status::{Failure, Result, StatusPointer, answer, given, invalid};
 use crate::worker::Worker;
 
-/// The key of a put or a get whose remote memory is one run at its address.
+/// Whether a put or a get has a datatype for its remote side, which only a scatter-gather list can be.
 #[inline(always)]
-fn plain_key(key: Option<&RemoteKey>, params: Masked<Params>) -> Result<&RemoteKey> {
-    if params.remote_datatype().exists() || params.remote().exists() || params.remote_count().exists() {
-        return Err(unsupported("a datatype for the remote side of a put or a get"));
-    }
-    given(key, "remote key")
+fn is_list(params: Masked<Params>) -> bool {
+    params.remote_datatype().exists() || params.remote().exists() || params.remote_count().exists()
 }
 
 /// A word of the client's, which may be on a device.
@@ -67,11 +65,15 @@ pub extern "C" fn ucp_put_nbx(
         if count == 0 {
             return Ok(call.succeed());
         }
-        let (key, inner) = (plain_key(key, params)?, endpoint.for_remote_access());
+        if is_list(params) {
+            // SAFETY: with a remote datatype, the client passes descriptors of `count` elements.
+            return unsafe { sgl::post(endpoint, call, (memory, count), params, true) };
+        }
+        let (key, inner) = (given(key, "remote key")?, endpoint.for_remote_access());
         if call.is_forced() {
             return call.send_now(memory, count, move |data| inner.put(&key.region, key.offset_of(address), data));
         }
-        call.post(
+        call.access(
             Data::source(memory, count),
             #[inline(always)]
             move |data| inner.put(&key.region, key.offset_of(address), data),
@@ -94,11 +96,15 @@ pub extern "C" fn ucp_get_nbx(
         if count == 0 {
             return Ok(call.succeed());
         }
-        let (key, inner) = (plain_key(key, params)?, endpoint.for_remote_access());
+        if is_list(params) {
+            // SAFETY: with a remote datatype, the client passes descriptors of `count` elements.
+            return unsafe { sgl::post(endpoint, call, (memory, count), params, false) };
+        }
+        let (key, inner) = (given(key, "remote key")?, endpoint.for_remote_access());
         if call.is_forced() {
             return Err(Failure(UCS_ERR_NO_RESOURCE));
         }
-        call.post(
+        call.access(
             Data::sink(memory, count),
             #[inline(always)]
             move |data| inner.get(&key.region, key.offset_of(address), data),

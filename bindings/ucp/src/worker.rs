@@ -162,6 +162,7 @@ extern "C" fn ucp_worker_create(
         let (active, inner) = (Active::new(params)?, context.inner.worker()?);
         inner.prefetch_streams();
         inner.send_early();
+        inner.flush_messages_locally();
         if !context.has_limit {
             inner.soften_unexpected_limit();
         }

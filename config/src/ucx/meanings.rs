@@ -155,26 +155,33 @@ fn threshold(text: &str) -> Outcome {
     }
     let [intra, inter] = [intra, inter].map(|size| size.or(anywhere.clone()).unwrap_or("auto".into()));
     let mut meaning = Meaning::one("rendezvous_threshold", &inter);
+    let steers = intra != "auto" || inter != "auto";
     if intra != inter {
         meaning.settings.push(("local_rendezvous_threshold".into(), intra));
     }
-    Ok(meaning)
+    Ok(if steers { for_messages_alone(meaning) } else { meaning })
+}
+
+/// UCX's puts and gets read none of its settings for rendezvous.
+fn for_messages_alone(mut meaning: Meaning) -> Meaning {
+    meaning.settings.push(("steer_accesses".into(), "false".into()));
+    meaning
 }
 
 /// A forced route applies to every size, and a scheme only to rendezvous. A threshold keeps small messages eager.
 fn scheme(text: &str, so_far: &Settings) -> Outcome {
     let operation = match text.to_ascii_lowercase().as_str() {
         "auto" | "rkey_ptr" => return Ok(Meaning::one("route", "auto")),
-        "am" => return Ok(Meaning::one("route", "frames")),
-        "get_zcopy" | "get_ppln" => "get",
-        "put_zcopy" | "put_ppln" => "put",
+        "am" => return Ok(for_messages_alone(Meaning::one("route", "frames"))),
+        "get_zcopy" | "get_ppln" => "pull",
+        "put_zcopy" | "put_ppln" => "push",
         _ => return Err("auto, get_zcopy, put_zcopy, get_ppln, put_ppln, am or rkey_ptr"),
     };
     let mut meaning = Meaning::one("route", operation);
     if so_far.rendezvous_threshold().is_none() {
         meaning.settings.push(("rendezvous_threshold".into(), SCHEME_THRESHOLD.into()));
     }
-    Ok(meaning)
+    Ok(for_messages_alone(meaning))
 }
 
 fn rails(text: &str) -> Outcome {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::buffer::sealed::Buffer;
-use super::{Endpoint, Outcome, Request, Worker};
+use super::{Endpoint, Outcome, Region, Request, Worker};
 use crate::request::State;
 use crate::{Address, Result, clock};
 
@@ -49,6 +49,11 @@ impl Worker {
         self.core().wireup().allow_early();
     }
 
+    /// Has a flush wait for earlier messages only until they have left, so that it needs the peer only for accesses.
+    pub fn flush_messages_locally(&self) {
+        self.core().endpoints().flush_messages_locally();
+    }
+
     /// Whether a callback or a handler is running.
     pub fn is_in_upcall(&self) -> bool {
         self.is_in_upcall.get()
@@ -59,12 +64,12 @@ impl Worker {
 impl<'w> Endpoint<'w> {
     /// Like [`Endpoint::close`], but waits only this long for sends that the peer has not matched.
     pub fn close_within(self, patience: Duration) -> Request<'w, ()> {
-        self.worker.start((), false, |core, _| core.endpoints().close(self.id, Some(clock::after(patience))))
+        self.worker.start((), false, |core, _| core.after_burst().close(self.id, Some(clock::after(patience))))
     }
 
     /// Like [`Endpoint::abort`], but the peer's own endpoint goes on, unless the two met through a listener.
     pub fn abandon(self) {
-        self.worker.core().endpoints().abandon(self.id);
+        self.worker.core().after_burst().abandon(self.id);
     }
 
     /// Whether the next bytes of the stream are still with their writer. They are then on their way.
@@ -86,6 +91,27 @@ impl<B: Buffer> Request<'_, B> {
 
     /// Whether it still waits for its turn on its endpoint, so that cancelling it leaves no trace.
     pub fn is_queued(&self) -> bool {
-        matches!(self.worker.requests.state(self.id().0), State::Queued(_))
+        match self.worker.requests.state(self.id().0) {
+            State::Batched(batch, _) => {
+                let core = &*self.worker.core();
+                core.batches.is_waiting(&core.transfers, batch)
+            }
+            state => matches!(state, State::Queued(_)),
+        }
+    }
+}
+
+#[doc(hidden)]
+impl Region {
+    /// Revokes it, and waits for the copies that peers on this host have begun, for at most `close_timeout`.
+    pub fn revoke_and_wait(&self) {
+        self.revoke();
+        let deadline = clock::after(self.context.settings().close_timeout());
+        while !self.exposed.has_no_copies() {
+            if clock::now() >= deadline {
+                return log!(warn, "a region was closed while a peer was copying it; `close_timeout` sets the wait");
+            }
+            std::thread::sleep(Duration::from_micros(50));
+        }
     }
 }

@@ -39,6 +39,12 @@ pub(super) mod sealed {
             Ok((self.describe()?, None))
         }
 
+        /// The id of the region that all of it lies in, or zero.
+        #[inline(always)]
+        fn region(&self) -> u64 {
+            0
+        }
+
         /// What has to live on when the request is dropped before it is done.
         fn outlast(self) -> Box<dyn Send>;
 
@@ -209,6 +215,11 @@ unsafe impl<B: sealed::Buffer> sealed::Buffer for List<B> {
         };
         // SAFETY: as above.
         Ok(unsafe { Data::list(spans) })
+    }
+
+    fn region(&self) -> u64 {
+        let first = self.buffers.first().map_or(0, B::region);
+        if self.buffers.iter().all(|buffer| buffer.region() == first) { first } else { 0 }
     }
 
     fn outlast(self) -> Box<dyn Send> {

@@ -54,6 +54,10 @@ unsafe impl<B: Buffer> Buffer for After<B> {
         Ok((self.buffer.describe()?, Some(self.work)))
     }
 
+    fn region(&self) -> u64 {
+        self.buffer.region()
+    }
+
     fn outlast(self) -> Box<dyn Send> {
         self.buffer.outlast()
     }

@@ -10,10 +10,10 @@ use super::{Buffer, Message, Probe, RemoteRegion, Request, Sink, Source, Word, W
 use crate::endpoint::Operation;
 use crate::memory::{Action, Data};
 use crate::request::{Started, Tags};
-use crate::rndv::Transfers;
+use crate::rma::Initiator;
 use crate::wire::Kind;
 use crate::worker::Core;
-use crate::{AtomicOp, Counters, EndpointId, Error, Explanation, Result, Selector, am, rma, tag};
+use crate::{AtomicOp, Counters, EndpointId, Error, Explanation, Result, Selector, am, tag};
 
 /// A worker's way to one peer. It is only a reference: copy it freely, and dropping it closes nothing.
 ///
@@ -37,14 +37,17 @@ impl<'w> Endpoint<'w> {
         self,
         buffer: B,
         is_input: bool,
-        post: impl FnOnce(&mut Transfers, Data) -> Started,
+        post: impl FnOnce(Initiator, Data) -> Started,
     ) -> Request<'w, B> {
+        let local_region = buffer.region();
         self.worker
             .start(
                 buffer,
                 is_input,
                 #[inline(always)]
-                move |core, data| post(&mut core.transfers, data),
+                move |Core { transfers, batches, .. }, data| {
+                    post(Initiator { transfers, batches, endpoint: self.id, local_region }, data)
+                },
             )
             .on(self.id, true)
     }
@@ -140,7 +143,7 @@ impl<'w> Endpoint<'w> {
             buffer,
             false,
             #[inline(always)]
-            |transfers, data| rma::put(transfers, self.id, &region.0, offset, data),
+            |it, data| it.put(&region.0, offset, data),
         )
     }
 
@@ -149,16 +152,16 @@ impl<'w> Endpoint<'w> {
     /// Such messages count against the peer's `unexpected_limit`, which 65,536 of them may exceed. Past that, the peer
     /// refuses one that no receive waits for, and the put or the next flush fails.
     pub fn put_notify<B: Source>(self, region: &RemoteRegion, offset: u64, buffer: B, tag: u64) -> Request<'w, B> {
-        self.access(buffer, false, |transfers, data| {
-            rma::post(transfers, self.id, &region.0, &[(offset, data.length as u64)], Action::Put(data, Some(tag)))
+        self.access(buffer, false, |it, data| {
+            it.post(&region.0, &[(offset, data.length as u64)], Action::Put(data, Some(tag)))
         })
     }
 
     /// Puts a buffer across up to 65,536 ranges of the region, which together are as long as it.
     pub fn put_list<B: Source>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
-        self.access(buffer, false, |transfers, data| match pieces(ranges) {
-            Ok(pieces) => rma::post(transfers, self.id, &region.0, &pieces, Action::Put(data, None)),
-            Err(error) => transfers.requests.refuse(error),
+        self.access(buffer, false, |it, data| match pieces(ranges) {
+            Ok(pieces) => it.post(&region.0, &pieces, Action::Put(data, None)),
+            Err(error) => it.transfers.requests.refuse(error),
         })
     }
 
@@ -169,15 +172,15 @@ impl<'w> Endpoint<'w> {
             buffer,
             true,
             #[inline(always)]
-            |transfers, sink| rma::get(transfers, self.id, &region.0, offset, sink),
+            |it, sink| it.get(&region.0, offset, sink),
         )
     }
 
     /// Fills a buffer from up to 65,536 ranges of the region, which together are as long as it.
     pub fn get_list<B: Sink>(self, region: &RemoteRegion, ranges: &[Range<u64>], buffer: B) -> Request<'w, B> {
-        self.access(buffer, true, |transfers, sink| match pieces(ranges) {
-            Ok(pieces) => rma::post(transfers, self.id, &region.0, &pieces, Action::Get(sink)),
-            Err(error) => transfers.requests.refuse(error),
+        self.access(buffer, true, |it, sink| match pieces(ranges) {
+            Ok(pieces) => it.post(&region.0, &pieces, Action::Get(sink)),
+            Err(error) => it.transfers.requests.refuse(error),
         })
     }
 
@@ -188,7 +191,7 @@ impl<'w> Endpoint<'w> {
             (),
             false,
             #[inline(always)]
-            |transfers, _| rma::atomic(transfers, self.id, &region.0, operation.at(offset), false),
+            |it, _| it.atomic(&region.0, operation.at(offset), false),
         )
     }
 
@@ -199,20 +202,20 @@ impl<'w> Endpoint<'w> {
             (),
             false,
             #[inline(always)]
-            |transfers, _| rma::atomic(transfers, self.id, &region.0, operation.at(offset), true),
+            |it, _| it.atomic(&region.0, operation.at(offset), true),
         )
     }
 
     /// Makes later puts, gets and atomics on this endpoint take effect after earlier ones, whatever lanes they use.
     pub fn fence(self) -> Result<()> {
-        self.worker.core().endpoints().fence(self.id)
+        self.worker.core().after_burst().fence(self.id)
     }
 
     /// Completes once earlier puts, gets and atomics have taken effect and earlier messages have reached the peer's
     /// worker. It does not wait for a message to be matched. It reports the first put or atomic that failed
     /// there, and the first failure of any request on it that was dropped or detached.
     pub fn flush(self) -> Request<'w, ()> {
-        self.worker.start((), false, |core, _| core.endpoints().flush(self.id)).on(self.id, false)
+        self.worker.start((), false, |core, _| core.after_burst().flush(self.id)).on(self.id, false)
     }
 
     /// Completes once the endpoint has its lanes, and fails if it cannot get them. Nothing needs to wait for this.
@@ -231,12 +234,12 @@ impl<'w> Endpoint<'w> {
     /// The peer's receives from this side then fail with [`Error::PeerClosed`]. The peer can go on sending, unless
     /// the two met through a listener.
     pub fn close(self) -> Request<'w, ()> {
-        self.worker.start((), false, |core, _| core.endpoints().close(self.id, None))
+        self.worker.start((), false, |core, _| core.after_burst().close(self.id, None))
     }
 
     /// Closes the endpoint at once. Its requests fail with [`Error::Closed`], and the peer's with [`Error::PeerLost`].
     pub fn abort(self) {
-        self.worker.core().endpoints().abort(self.id);
+        self.worker.core().after_burst().abort(self.id);
     }
 
     /// Why the endpoint can no longer send, if that is so.

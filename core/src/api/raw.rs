@@ -5,19 +5,19 @@ use std::rc::Rc;
 pub use laneway_plugin_api::Posted;
 
 use super::buffer::sealed::Buffer;
-use super::{Endpoint, Outcome, Request, RequestId, Sink, Source, Worker, request};
+use super::{Endpoint, Outcome, Region, Request, RequestId, Sink, Source, Worker, request};
 use crate::device::Work;
 use crate::endpoint::Outbound;
 use crate::key::RequestKey;
 use crate::memory::Data;
 pub use crate::request::{Op, RawRequest};
-use crate::request::{Pooled, Stage, Started, Tags, Watcher};
+use crate::request::{Pooled, Stage, Started, State, Tags, Watcher};
 use crate::wire::Kind;
 use crate::{EndpointId, Error, Result, Selector};
 
 /// The description of a buffer of any type, so that a binding needs one copy of each operation.
 #[derive(Clone, Copy)]
-pub struct Untyped(Data, Option<Work>);
+pub struct Untyped(Data, Option<Work>, u64);
 
 /// What keeps the memory of an [`Untyped`] valid, if anything has to.
 pub type Owner = Option<Box<dyn Send>>;
@@ -27,7 +27,7 @@ impl Untyped {
     /// The buffer must outlive every request that uses the result, though it may move.
     #[inline(always)]
     pub unsafe fn of(buffer: &mut impl super::Buffer) -> Result<Untyped> {
-        buffer.describe_after().map(|(data, work)| Untyped(data, work))
+        buffer.describe_after().map(|(data, work)| Untyped(data, work, buffer.region()))
     }
 
     /// Memory that the CPU can touch.
@@ -37,7 +37,7 @@ impl Untyped {
     #[inline(always)]
     pub unsafe fn host(address: *const u8, length: usize) -> Untyped {
         // SAFETY: the caller vouches for the memory.
-        Untyped(unsafe { Data::host(address, length) }, None)
+        Untyped(unsafe { Data::host(address, length) }, None, 0)
     }
 }
 
@@ -54,6 +54,11 @@ unsafe impl Buffer for Untyped {
 
     fn describe_after(&mut self) -> Result<(Data, Option<Work>)> {
         Ok((self.0, self.1))
+    }
+
+    #[inline(always)]
+    fn region(&self) -> u64 {
+        self.2
     }
 
     fn outlast(self) -> Box<dyn Send> {
@@ -235,7 +240,33 @@ impl Worker {
         }
         let mut core = self.core();
         let (devices, transport) = core.devices();
-        devices.classify(transport, buffer.0).map(|(data, _)| Untyped(data, buffer.1))
+        devices.classify(transport, buffer.0).map(|(data, _)| Untyped(data, buffer.1, buffer.2))
+    }
+
+    /// Memory of a region, if it lies within that. Its class and its registrations are then the region's.
+    ///
+    /// # Safety
+    /// As for [`Raw::new`](crate::Raw::new).
+    #[inline]
+    pub unsafe fn within(&self, region: &Region, address: *const u8, length: usize) -> Option<Untyped> {
+        let (key, offset) = (&region.exposed.key, address.addr().checked_sub(region.as_ptr().addr())?);
+        offset.checked_add(length).filter(|&end| end <= region.length())?;
+        // SAFETY: the caller vouches for the memory.
+        let data = unsafe { Data::host(address, length) };
+        let data = self.core().endpoints().transport.classes.assign(data, key.class).ok()?;
+        Some(Untyped(data, None, key.id))
+    }
+
+    /// Forgets a binding's own put or get if that can go on without it, and says whether it did. Nothing is called for it.
+    #[inline]
+    pub fn forget_access(&self, op: Op) -> bool {
+        let Some(slot) = self.requests.get(op.key()).filter(|_| !op.is_queued() && !self.is_reentered()) else {
+            return false;
+        };
+        let State::Batched(batch, _) = self.requests.state(op.key()) else { return false };
+        self.core().batches.disown(batch);
+        self.requests.discard(slot);
+        true
     }
 
     /// Has a request's `done` function called in its turn.

@@ -62,8 +62,8 @@ impl Context {
         self.expose(backing, class, access, None, None)
     }
 
-    /// Opens a vector's bytes to peers, until [`Region::into_vec`] takes them back. Any of this context's workers
-    /// serves the accesses that come to it, as it makes progress.
+    /// Opens a vector's bytes to peers, until [`Region::into_vec`] takes them back. Peers on this host put and get by
+    /// themselves where they can. Any of this context's workers serves the other accesses, as it makes progress.
     pub fn register(&self, mut buffer: Vec<u8>, access: Access) -> Result<Region> {
         // SAFETY: the region holds the vector, whose bytes stay in place.
         let backing = unsafe { Backing::borrowed(Span { address: buffer.as_mut_ptr(), length: buffer.len() }) };
@@ -100,10 +100,13 @@ impl Context {
         let (id, secret, misalignment) = (crate::secret()?, crate::secret()?, (address.addr() % 8) as u8);
         // SAFETY: the region holds the memory for longer than the registrations.
         let (adapters, registrations) = unsafe { self.0.open_to_adapters(backing.span(), class, access) }?;
+        // SAFETY: the region lingers, with any memory that it owns, until its grant has ended.
+        let (grant, granted) =
+            mappable.is_none().then(|| unsafe { self.0.grant(backing.span(), class, access) }).flatten().unzip();
         let (adapters, access) = ((!adapters.is_empty()).then(|| Arc::new(adapters)), access.0 & Access::ALL.0);
-        let key = Key { id, secret, length: length as u64, access, class, misalignment, mappable, adapters };
-        let (registrations, buffer) = (Mutex::new(registrations), Mutex::new(buffer));
-        let exposed = Arc::new(Exposed { key, registrations, backing, buffer, revoked: AtomicBool::new(false) });
+        let key = Key { id, secret, length: length as u64, access, class, misalignment, mappable, granted, adapters };
+        let (registrations, buffer, revoked) = (Mutex::new(registrations), Mutex::new(buffer), AtomicBool::new(false));
+        let exposed = Arc::new(Exposed { key, registrations, grant, backing, buffer, revoked });
         self.0.regions.insert(&exposed);
         Ok(Region { context: self.clone(), exposed })
     }
@@ -123,7 +126,7 @@ impl Context {
                     mapped.inspect_err(|error| tracing::debug!("a region is not mapped: {error}")).ok()
                 })
             });
-        Ok(RemoteRegion(Arc::new(Remote { key, mapping: mapping.map(Arc::new) })))
+        Ok(RemoteRegion(Arc::new(Remote { attachment: self.0.attachment(&key), key, mapping: mapping.map(Arc::new) })))
     }
 }
 
@@ -131,8 +134,8 @@ impl Context {
 ///
 /// Dropping it revokes it. Memory that it owns is freed once the accesses under way have ended.
 pub struct Region {
-    context: Context,
-    exposed: Arc<Exposed>,
+    pub(super) context: Context,
+    pub(super) exposed: Arc<Exposed>,
 }
 
 impl Region {
@@ -216,10 +219,12 @@ impl Region {
         self.context.0.regions.revoke(&self.exposed);
     }
 
-    /// Whether no access that a worker serves, and no [slice](Region::slice), is using it.
+    /// Whether no access that a worker serves, and no [slice](Region::slice), is using it. Once it is revoked, this also
+    /// waits for the copies that peers on this host have begun.
     pub fn is_quiet(&self) -> bool {
         fence(Ordering::SeqCst);
-        let is_quiet = Arc::strong_count(&self.exposed) == 1;
+        let is_copied = self.exposed.revoked.load(Ordering::SeqCst) && !self.exposed.has_no_copies();
+        let is_quiet = Arc::strong_count(&self.exposed) == 1 && !is_copied;
         fence(Ordering::Acquire);
         is_quiet
     }
@@ -236,6 +241,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         self.revoke();
+        self.context.0.regions.retire(&self.exposed);
     }
 }
 
@@ -263,6 +269,10 @@ unsafe impl Buffer for RegionSlice {
                 false => Data::host(self.span.address, self.span.length).of_unknown_class(),
             }
         })
+    }
+
+    fn region(&self) -> u64 {
+        self.exposed.key.id
     }
 
     fn outlast(self) -> Box<dyn Send> {

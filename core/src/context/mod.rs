@@ -31,7 +31,9 @@ pub struct Context(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub settings: Settings,
+    /// For messages, and for puts and the replies to gets.
     pub policy: Policy,
+    pub access_policy: Policy,
     pub devices: Vec<OpenDevice>,
     pub engines: Engines,
     pub regions: Regions,
@@ -64,10 +66,17 @@ impl Context {
             staging_memory: settings.staging_memory().map(String::from),
             max_rails: settings.max_rails(),
         };
+        let access_policy = match settings.steer_accesses() {
+            true => policy.clone(),
+            false => {
+                Policy { route: None, rendezvous_threshold: None, local_rendezvous_threshold: None, ..policy.clone() }
+            }
+        };
         let (regions, next_sweep, standby_device, warned) = Default::default();
         Ok(Context(Arc::new(Shared {
             settings,
             policy,
+            access_policy,
             engines: Engines(devices.iter().filter(|it| !it.model.is_transport).map(|it| it.domain.clone()).collect()),
             devices,
             regions,
@@ -115,12 +124,15 @@ impl Shared {
         }
     }
 
-    /// Every so often, has the calling worker drop the registrations that have gone stale.
-    pub fn sweep_cache(&self, now: Time) {
+    /// Every so often, has the calling worker drop the registrations that have gone stale, and the regions that linger.
+    pub fn sweep(&self, now: Time) {
         const BETWEEN_SWEEPS: Time = 100 * MILLISECOND;
-        if self.cache_limit > 0 && now >= self.next_sweep.load(Ordering::Relaxed) {
+        if now >= self.next_sweep.load(Ordering::Relaxed) {
             self.next_sweep.store(now + BETWEEN_SWEEPS, Ordering::Relaxed);
-            Cache::sweep();
+            self.regions.sweep();
+            if self.cache_limit > 0 {
+                Cache::sweep();
+            }
         }
     }
 

@@ -117,6 +117,8 @@ pub(crate) struct Endpoint {
     /// Operations that have yet to start, in order, and how many of them were cancelled.
     queue: VecDeque<(RequestKey, Operation)>,
     cancelled: usize,
+    /// How many batches of accesses are being held.
+    held: u32,
     unanswered: Map<RequestKey, Answer>,
     order: Order,
     activity: Activity,
@@ -149,6 +151,8 @@ pub(crate) struct Endpoints {
     tables: SharedTables,
     acks: Acks,
     flushes: Map<RequestKey, WorkerFlush>,
+    /// A flush waits for earlier messages only until they have left.
+    flushes_messages_locally: bool,
     /// Those with a step of closing to take once they are idle, and those among them that the user has just closed.
     closing: Vec<EndpointKey>,
     just_closed: Vec<EndpointKey>,
@@ -213,6 +217,7 @@ impl Endpoints {
             tables: SharedTables::default(),
             acks: Acks::default(),
             flushes: Map::default(),
+            flushes_messages_locally: false,
             closing: Vec::new(),
             just_closed: Vec::new(),
             recent: Recent::new(),

@@ -15,6 +15,7 @@ use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::limits::bound;
 use crate::message::cost_of;
 use crate::request::{Started, State};
+use crate::transport::{Owner, Packet};
 use crate::wire::{Control, Fault, Violation};
 use crate::{Error, Result};
 
@@ -84,7 +85,9 @@ pub(super) struct Order {
     unordered: u64,
     /// An adapter has taken puts since the last flush, which the peer's answer does not vouch for.
     has_unflushed_puts: bool,
-    /// How many messages had been sent at the last flush.
+    /// The peer's worker has been given accesses since it was last asked to flush.
+    has_served: bool,
+    /// How many messages had been sent by then.
     flushed_messages: u64,
     epochs: Epochs,
     /// How much of the window is in use.
@@ -118,21 +121,57 @@ impl Endpoint {
     pub fn is_unfenced(&self) -> bool {
         self.order.fences_queued == 0 && self.order.fenced <= self.order.confirmed && !self.has_failed()
     }
-
-    fn needs_flush(&self) -> bool {
-        let is_closed = self.closing.has_told && !self.has_queue();
-        let has_sent = self.order.flushed_messages != self.messages_sent() && !is_closed;
-        has_sent
-            || self.has_queue()
-            || !self.order.is_idle()
-            || self.order.has_unflushed_puts
-            || self.order.error.is_some()
-    }
 }
 
 impl Endpoints {
-    /// Counts a remote access. One that the peer's answer to a flush does not vouch for has a `request` to wait for.
+    pub fn flush_messages_locally(&mut self) {
+        self.flushes_messages_locally = true;
+    }
+
+    /// Whether the user's flush would wait for the peer's answer.
+    pub(super) fn flush_needs_peer(&self, endpoint: &Endpoint) -> bool {
+        let has_sent = endpoint.order.flushed_messages != endpoint.messages_sent();
+        endpoint.order.has_served || (has_sent && !self.flushes_messages_locally)
+    }
+
+    fn has_output(&self, endpoint: &Endpoint) -> bool {
+        self.flushes_messages_locally && self.transport.get(endpoint.control).is_some_and(|link| link.has_output())
+    }
+
+    fn needs_flush(&self, endpoint: &Endpoint) -> bool {
+        let order = &endpoint.order;
+        (!endpoint.closing.has_told && (self.flush_needs_peer(endpoint) || self.has_output(endpoint)))
+            || endpoint.has_queue()
+            || !order.is_idle()
+            || order.has_unflushed_puts
+            || order.error.is_some()
+    }
+
+    /// Counts an access that the peer's worker serves. One that its answer to a flush does not vouch for has a
+    /// `request` to wait for.
     pub fn note_access(&mut self, key: EndpointKey, request: Option<RequestKey>, is_ordered: bool) {
+        self.all[key].order.has_served = true;
+        self.count_access(key, request, is_ordered);
+    }
+
+    /// The same for one that this side carries out, unless it has been counted.
+    pub fn note_own_access(&mut self, key: EndpointKey, request: RequestKey) {
+        if self.requests.flush_of(request).is_none() {
+            self.count_access(key, Some(request), false);
+        }
+    }
+
+    /// Has the flush that waits for a request wait for another too.
+    pub fn share_flush(&mut self, request: RequestKey, other: RequestKey) {
+        if let Some((key, number)) = self.requests.get(request).and_then(|slot| slot.flush())
+            && let Some(epoch) = self.all.get_mut(key).and_then(|endpoint| endpoint.order.epochs.get(number))
+        {
+            epoch.outstanding += 1;
+            self.requests.hold_up_flush(other, key, || number);
+        }
+    }
+
+    fn count_access(&mut self, key: EndpointKey, request: Option<RequestKey>, is_ordered: bool) {
         let order = &mut self.all[key].order;
         order.issued += 1;
         if !is_ordered {
@@ -143,7 +182,7 @@ impl Endpoints {
 
     /// The same for one that an adapter carries out, with its bytes if it is a put or a get.
     pub fn note_adapter_access(&mut self, key: EndpointKey, request: RequestKey, is_put: bool, bytes: usize) {
-        self.note_access(key, Some(request), false);
+        self.count_access(key, Some(request), false);
         self.all[key].order.has_unflushed_puts |= is_put;
         self.count_piece(key, self.all[key].lane.filter(|_| bytes > 0), !is_put, bytes);
     }
@@ -185,7 +224,7 @@ impl Endpoints {
 
     pub fn flush(&mut self, id: EndpointId) -> Started {
         fence(Ordering::SeqCst);
-        if self.find(id).is_ok_and(|endpoint| !endpoint.has_failed() && !endpoint.needs_flush()) {
+        if self.find(id).is_ok_and(|endpoint| !endpoint.has_failed() && !self.needs_flush(endpoint)) {
             return Started::Done(0);
         }
         self.post(id, 0, Operation::Flush)
@@ -194,7 +233,7 @@ impl Endpoints {
     pub fn flush_all(&mut self) -> Started {
         fence(Ordering::SeqCst);
         let request = self.requests.start(State::Detached, 0);
-        let members = self.all.iter().filter(|(_, it)| it.needs_flush() && !it.is_given_up()).map(|(key, _)| key);
+        let members = self.all.iter().filter(|(_, it)| self.needs_flush(it) && !it.is_given_up()).map(|(key, _)| key);
         let members: Vec<_> = members.collect();
         self.flushes.insert(request.key(), WorkerFlush { members: members.len() + 1, errors: Vec::new() });
         for key in members {
@@ -204,7 +243,8 @@ impl Endpoints {
                 // A peer that has gone counts against one flush, and only if a put or an atomic may be lost.
                 let order = &mut endpoint.order;
                 let result = order.error.take().or((!order.is_confirmed()).then_some(error)).map_or(Ok(()), Err);
-                (order.confirmed, order.flushed_messages) = (order.issued, endpoint.outbound.sent.messages.get());
+                (order.confirmed, order.has_served) = (order.issued, false);
+                order.flushed_messages = endpoint.outbound.sent.messages.get();
                 self.requests.finish(member, result);
             } else {
                 self.requests.set_state(member, State::Queued(key));
@@ -270,14 +310,24 @@ impl Endpoints {
     pub(super) fn start_flush(&mut self, key: EndpointKey, request: Option<RequestKey>) {
         fence(Ordering::SeqCst);
         self.requests.set_state(request.unwrap_or_default(), State::Detached);
-        let (sent, Endpoint { order, control, .. }) = (self.all[key].messages_sent(), &mut self.all[key]);
+        let endpoint = &self.all[key];
+        let awaits_answer = if request.is_some() { self.flush_needs_peer(endpoint) } else { endpoint.order.has_served };
+        let (sent, awaits_output) = (endpoint.messages_sent(), request.is_some() && self.has_output(endpoint));
+        let Endpoint { order, control, .. } = &mut self.all[key];
+        if awaits_output && !awaits_answer {
+            let marker = self.requests.start_internal(None);
+            self.requests.hold_up_flush(marker, key, || order.epochs.enter());
+            self.requests.set_state(marker, State::Leaving(*control));
+            self.transport.send(*control, Packet::marker(Owner::Request(marker)));
+        }
         if std::mem::take(&mut order.has_unflushed_puts) {
             let puts = self.requests.start_internal(None);
             self.requests.hold_up_flush(puts, key, || order.epochs.enter());
             self.transport.flush_accesses(*control, puts);
         }
-        let awaits_answer = std::mem::replace(&mut order.flushed_messages, sent) != sent;
-        if request.is_some() && !awaits_answer {
+        if awaits_answer {
+            (order.flushed_messages, order.has_served) = (sent, false);
+        } else if request.is_some() {
             // The failure of an operation just before it is still among the events, so its end goes behind them.
             self.events.push(Event::AccessEnded(key, order.epochs.enter()));
         }
@@ -303,7 +353,10 @@ impl Endpoints {
             if let Some(request) = epoch.request.filter(|&request| !self.requests.is_done(request)) {
                 self.requests.finish(request, order.error.take().map_or(Ok(()), Err));
             }
-            self.transport.wake(*control);
+            match self.transport.get(*control) {
+                Some(_) => self.transport.wake(*control),
+                None => self.events.push(Event::Resumed(key)),
+            }
         }
     }
 
@@ -353,7 +406,7 @@ impl Endpoints {
         }
         while let Some(epoch) = epochs.pop() {
             let answer = Control::Flushed(epoch.error.as_ref().map(Fault::from));
-            self.transport.send(endpoint.control, crate::transport::Packet::control(&answer));
+            self.transport.send(endpoint.control, Packet::control(&answer));
         }
     }
 }

@@ -4,7 +4,7 @@ use laneway_plugin_api::{Class, Operation as Hop};
 
 use super::{Answer, Endpoint, Endpoints, Phase, cost_of_pieces};
 use crate::event::Event;
-use crate::key::{EndpointId, EndpointKey, RequestKey};
+use crate::key::{BatchKey, EndpointId, EndpointKey, RequestKey};
 use crate::memory::{Data, OneSided};
 use crate::message::cost_of;
 use crate::planner::{Buffer, Goal, Lane, Route};
@@ -36,6 +36,8 @@ impl Message {
 pub(crate) enum Operation {
     Message(Message),
     Access(Box<OneSided<'static>>),
+    /// Several puts or gets that go as one.
+    Batch(BatchKey),
     Fence,
     Flush,
     /// Ends once the endpoint is open.
@@ -58,6 +60,15 @@ impl Endpoint {
     pub fn has_queue(&self) -> bool {
         !self.queue.is_empty()
     }
+
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Whether the next to be taken out of its queue is certain to be an access.
+    pub fn has_access_next(&self) -> bool {
+        self.cancelled == 0 && matches!(self.queue.front(), Some((_, Operation::Access(_))))
+    }
 }
 
 impl Endpoints {
@@ -79,6 +90,23 @@ impl Endpoints {
         self.events.push(Event::Queued(key));
     }
 
+    /// Accesses are being held, which no message may pass. They may have an `entry` in the queue.
+    pub fn hold_back(&mut self, key: EndpointKey, entry: Option<(RequestKey, Operation)>) {
+        let endpoint = &mut self.all[key];
+        endpoint.queue.extend(entry);
+        endpoint.held += 1;
+        endpoint.outbound.short_below.set(0);
+    }
+
+    pub fn stop_holding(&mut self, key: EndpointKey) {
+        self.all.get_mut(key).into_iter().for_each(|endpoint| endpoint.held -= 1);
+    }
+
+    /// Has the worker look at an endpoint's queue before the current call returns, even if it is still connecting.
+    pub fn resume(&mut self, key: EndpointKey) {
+        self.events.push(Event::Resumed(key));
+    }
+
     /// Returns an operation that has to wait to the front of the queue.
     pub fn put_back(&mut self, key: EndpointKey, request: RequestKey, operation: Operation) {
         self.all[key].queue.push_front((request, operation));
@@ -96,16 +124,31 @@ impl Endpoints {
         }
     }
 
-    /// Runs an open endpoint's queue until something has to wait, or up to a message or an access, which it takes out.
+    /// Runs an endpoint's queue until something has to wait, or up to a message or an access, which it takes out.
+    ///
+    /// While it is connecting, that is only as far as the peer may have no part in it.
     pub fn next_operation(&mut self, key: EndpointKey) -> Option<(RequestKey, Operation)> {
-        let control = self.all.get(key).filter(|endpoint| matches!(endpoint.phase, Phase::Open))?.control;
-        self.reopen(key);
+        let endpoint = self.all.get(key).filter(|it| matches!(it.phase, Phase::Open | Phase::Connecting))?;
+        let (control, is_open) = (endpoint.control, !endpoint.is_connecting());
+        if is_open {
+            self.reopen(key);
+        }
         while self.all[key].has_queue() {
-            self.transport.write(control);
-            self.transport.get(control).filter(|link| !link.is_blocked && link.is_open())?;
+            if is_open {
+                self.transport.write(control);
+                self.transport.get(control).filter(|link| !link.is_blocked && link.is_open())?;
+            }
             let (request, operation) = self.dequeue(key)?;
+            let is_local = match operation {
+                Operation::Access(_) | Operation::Fence => true,
+                Operation::Flush => !self.flush_needs_peer(&self.all[key]),
+                _ => false,
+            };
             match operation {
-                Operation::Message(_) | Operation::Access(_) => return Some((request, operation)),
+                _ if !is_open && !is_local => return (self.put_back(key, request, operation), None).1,
+                Operation::Message(_) | Operation::Access(_) | Operation::Batch(_) => {
+                    return Some((request, operation));
+                }
                 Operation::Fence if self.pass_fence(key) => {}
                 Operation::Flush if self.enter_window(key, cost_of(0)) => self.start_flush(key, Some(request)),
                 Operation::Connected => self.requests.finish(request, Ok(())),
@@ -127,9 +170,11 @@ impl Endpoints {
         let (source, length) = (self.transport.classes.buffer(&message.data), message.data.length);
         // Until the receiver knows better, its buffer is taken to be like the sender's.
         let destination = Buffer::of(message.destination.map_or(source.class, |(class, _)| class));
-        let way = self.with_route(key, &(Goal::Send, source, destination), length, |route| match route {
-            Some(route) if route.eager => Way::Eager { as_bulk: route.operation == Hop::BULK },
-            route => Way::Rendezvous(route.and_then(Route::lane_of_whole_offer)),
+        let way = self.with_route(key, &(Goal::Send, source, destination, message.kind.is_access()), length, |route| {
+            match route {
+                Some(route) if route.eager => Way::Eager { as_bulk: route.operation == Hop::BULK },
+                route => Way::Rendezvous(route.and_then(Route::lane_of_whole_offer)),
+            }
         });
         if !message.kind.needs_credit() {
             // An eager put to host memory is in place as it arrives, and leaves nothing at its target.

@@ -15,8 +15,8 @@ use crate::{Error, Explanation, Map, Result};
 /// The most sides or tables that a worker remembers, and the most tables or disabled hops of one endpoint.
 const REMEMBERED: usize = 256;
 
-/// Which table is wanted.
-pub(crate) type Query = (Goal, Buffer, Buffer);
+/// Which table is wanted. The last part says that it is for puts and gets.
+pub(crate) type Query = (Goal, Buffer, Buffer, bool);
 
 #[derive(Default)]
 pub(super) struct Routes {
@@ -115,7 +115,7 @@ impl Endpoints {
         own: &[Disabled],
         solve: impl FnOnce(&Problem, &Arc<Side>) -> R,
     ) -> R {
-        let ((goal, source, destination), endpoint) = (query, self.all.get(key));
+        let ((goal, source, destination, is_access), endpoint) = (query, self.all.get(key));
         let end = if goal == Goal::Send { End::Sender } else { End::Receiver };
         // Unloading involves no peer, and may outlive the endpoint.
         let peer = endpoint.and_then(|it| it.peer.side.as_ref()).unwrap_or(&self.side);
@@ -123,7 +123,8 @@ impl Endpoints {
         let disabled = &endpoint.iter().flat_map(|it| it.routes.disabled(end)).chain(own.to_vec()).collect::<Vec<_>>();
         let (sender, receiver, control) =
             if end == End::Sender { (&self.side, peer, lane) } else { (peer, &self.side, lane.reversed()) };
-        let (policy, peers) = (&self.context.0.policy, self.all.len().next_power_of_two());
+        let policy = if is_access { &self.context.0.access_policy } else { &self.context.0.policy };
+        let peers = self.all.len().next_power_of_two();
         solve(&Problem { sender, receiver, control, source, destination, goal, disabled, policy, peers }, peer)
     }
 
@@ -169,7 +170,8 @@ impl Endpoints {
     }
 
     pub(super) fn plan_short_sends(&mut self, key: EndpointKey) {
-        let (table, control) = (self.table(key, (Goal::Send, Buffer::HOST, Buffer::HOST), &[]), self.all[key].control);
+        let (table, control) =
+            (self.table(key, (Goal::Send, Buffer::HOST, Buffer::HOST, false), &[]), self.all[key].control);
         let by_frames =
             |route: &Option<_>| matches!(route, Some(Route { eager: true, operation: Operation::FRAMES, .. }));
         let end = table.rows.iter().find(|(_, route)| !by_frames(route)).map_or(u64::MAX, |&(first, _)| first);
@@ -182,7 +184,7 @@ impl Endpoints {
         if self.find(id)?.is_connecting() {
             return Err(Error::invalid("the endpoint has no routes until it is connected; wait for `connected`"));
         }
-        self.all[id.key].failure().cloned().map_or(Ok((Goal::Send, Buffer::of(from), Buffer::of(to))), Err)
+        self.all[id.key].failure().cloned().map_or(Ok((Goal::Send, Buffer::of(from), Buffer::of(to), false)), Err)
     }
 
     pub fn explain(&self, id: EndpointId, from: Class, to: Class) -> Result<Explanation> {
@@ -257,7 +259,7 @@ impl Endpoints {
 
     fn hop_name(&self, key: EndpointKey, end: End, hop: Hop) -> String {
         let goal = if end == End::Sender { Goal::Send } else { Goal::Fetch };
-        self.pose(key, (goal, Buffer::HOST, Buffer::HOST), &[], |problem, _| problem.name(Part::Hop(hop)))
+        self.pose(key, (goal, Buffer::HOST, Buffer::HOST, false), &[], |problem, _| problem.name(Part::Hop(hop)))
     }
 
     fn warn_of_fall(&self, what: &str, reason: &str) {

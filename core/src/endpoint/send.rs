@@ -116,6 +116,7 @@ impl Endpoints {
         let Some(endpoint) = self.all.get_mut(key) else { return };
         let is_clear = matches!(endpoint.phase, Phase::Open)
             && endpoint.queue.is_empty()
+            && endpoint.held == 0
             && !endpoint.closing.has_told
             && !(endpoint.is_private && endpoint.closing.peer_has_closed)
             && self.transport.get(endpoint.control).is_some_and(|link| link.is_clear());

@@ -10,7 +10,7 @@ use laneway_plugin_api::{Class, Registration, Span};
 use serde::{Deserialize, Serialize};
 
 use super::mapping::Rights;
-use super::{Adapters, Cache, Data, List, RegionMapping, Registered};
+use super::{Adapters, Cache, Data, Engines, Grant, List, RegionMapping, Registered};
 use crate::wire::{Bytes, Seal};
 use crate::{Error, Map, Result};
 
@@ -145,6 +145,8 @@ pub(crate) struct Key {
     pub misalignment: u8,
     /// The plugin that can map the region, and its key.
     pub mappable: Option<(String, Bytes)>,
+    /// The same for the one that copies to and from it with no help from its owner.
+    pub granted: Option<(String, Bytes)>,
     pub adapters: Option<Arc<Adapters>>,
 }
 
@@ -209,34 +211,88 @@ impl Key {
 pub(crate) struct Exposed {
     pub key: Key,
     /// They end with revoking, and so before the memory is freed.
-    pub registrations: Mutex<Vec<Registered>>,
+    pub registrations: Mutex<Vec<Arc<Registered>>>,
+    pub grant: Option<Grant>,
     pub backing: Backing,
     /// The user's vector behind a borrowed backing.
     pub buffer: Mutex<Option<Vec<u8>>>,
     pub revoked: AtomicBool,
 }
 
+impl Exposed {
+    /// Whether no peer is copying a revoked region by itself.
+    pub fn has_no_copies(&self) -> bool {
+        self.grant.as_ref().is_none_or(Grant::end)
+    }
+
+    /// A registration of all of it that has one of the rights in `access`, or any if that is zero.
+    pub fn registration(&self, engines: &Engines, domain: &Arc<Domain>, access: u32) -> Option<Arc<Registered>> {
+        let mut all = self.registrations.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.revoked.load(Ordering::SeqCst) {
+            return None;
+        }
+        let least = if access & Registration::LOCAL_WRITE != 0 { Registration::LOCAL_WRITE } else { access };
+        all.iter().find(|it| it.serves(domain, access)).cloned().or_else(|| {
+            let (span, rights) = (self.backing.span(), if access == 0 { Registration::READ } else { least });
+            // SAFETY: the memory is valid until the region is revoked, which ends its registrations' uses by peers.
+            all.push(Arc::new(unsafe { Registered::new(engines, domain, span, self.key.class, rights) }.ok()?));
+            all.last().cloned()
+        })
+    }
+}
+
 /// A context's regions, which any of its workers serves.
 #[derive(Default)]
-pub(crate) struct Regions(RwLock<Map<u64, Weak<Exposed>>>);
+pub(crate) struct Regions {
+    live: RwLock<Map<u64, Weak<Exposed>>>,
+    /// Those that were dropped while a peer was copying them.
+    lingering: Mutex<Vec<Arc<Exposed>>>,
+}
+
+impl Drop for Regions {
+    fn drop(&mut self) {
+        self.sweep();
+        // A peer that is stopped in mid-copy may yet write to them.
+        std::mem::forget(std::mem::take(&mut self.lingering));
+    }
+}
 
 impl Regions {
     pub fn insert(&self, region: &Arc<Exposed>) {
-        self.0.write().unwrap_or_else(PoisonError::into_inner).insert(region.key.id, Arc::downgrade(region));
+        self.sweep();
+        self.live.write().unwrap_or_else(PoisonError::into_inner).insert(region.key.id, Arc::downgrade(region));
+    }
+
+    pub fn get(&self, id: u64) -> Option<Arc<Exposed>> {
+        self.live.read().unwrap_or_else(PoisonError::into_inner).get(&id)?.upgrade()
+    }
+
+    /// Keeps a revoked region, and any memory that it owns, for as long as peers are copying it.
+    pub fn retire(&self, region: &Arc<Exposed>) {
+        if !region.has_no_copies() {
+            self.lingering.lock().unwrap_or_else(PoisonError::into_inner).push(region.clone());
+        }
+    }
+
+    pub fn sweep(&self) {
+        let mut lingering = self.lingering.lock().unwrap_or_else(PoisonError::into_inner);
+        lingering.retain(|region| !region.has_no_copies());
+        lingering.shrink_to_fit();
     }
 
     pub fn revoke(&self, region: &Exposed) {
+        region.has_no_copies();
         region.revoked.store(true, Ordering::SeqCst);
         // SAFETY: the region's backing holds the word.
         region.backing.rights.inspect(|rights| unsafe { rights.revoke() });
         region.registrations.lock().unwrap_or_else(PoisonError::into_inner).clear();
-        self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&region.key.id);
+        self.live.write().unwrap_or_else(PoisonError::into_inner).remove(&region.key.id);
     }
 
     /// Finds a live region. `last` is the worker's previous find, which spares it the shared lock.
     pub fn find(&self, id: u64, secret: u64, last: &mut Weak<Exposed>) -> Result<Arc<Exposed>> {
         let region = last.upgrade().filter(|region| region.key.id == id).or_else(|| {
-            *last = self.0.read().unwrap_or_else(PoisonError::into_inner).get(&id)?.clone();
+            *last = self.live.read().unwrap_or_else(PoisonError::into_inner).get(&id)?.clone();
             last.upgrade()
         });
         region

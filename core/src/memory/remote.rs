@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::{Data, Key, RegionMapping};
+use super::{Attachment, Data, Key, RegionMapping};
 use crate::wire::AtomicRequest;
 
 /// A peer's region, as its key describes it.
 pub(crate) struct Remote {
     pub key: Key,
     pub mapping: Option<Arc<RegionMapping>>,
+    pub attachment: Option<Attachment>,
 }
 
 #[derive(Clone, Copy)]
@@ -27,15 +28,18 @@ pub(crate) struct OneSided<'a> {
     /// Offsets and lengths in the region.
     pub pieces: Cow<'a, [(u64, u64)]>,
     pub action: Action,
+    /// The id of the region that the local buffer lies in, if the caller has named one, or else zero.
+    pub local_region: u64,
 }
 
 impl OneSided<'_> {
     pub fn to_kept(&self) -> Box<OneSided<'static>> {
         let (remote, pieces) = (Cow::Owned(Arc::clone(&self.remote)), self.pieces.to_vec().into());
-        Box::new(OneSided { remote, pieces, action: self.action })
+        Box::new(OneSided { remote, pieces, action: self.action, local_region: self.local_region })
     }
 
     /// The buffer at this end, which is empty for an atomic.
+    #[inline]
     pub fn local(&self) -> Data {
         if let Action::Put(data, _) | Action::Get(data) = self.action { data } else { Data::EMPTY }
     }

@@ -83,7 +83,7 @@ impl Problem<'_> {
         let met = [
             ("rendezvous_threshold", threshold.is_none_or(|threshold| route.eager == (size < threshold))),
             ("route", forced.and_then(|it| it.transport.as_ref()).is_none_or(is_plugin)),
-            ("route", forced.and_then(|it| it.operation.as_ref()).is_none_or(|name| name == route.operation.name())),
+            ("route", forced.is_none_or(|it| it.admits(route.operation.name()))),
             (
                 "staging_memory",
                 policy

@@ -21,7 +21,7 @@ pub(crate) use upcalls::Upcall;
 use upcalls::Upcalls;
 
 use crate::event::{Event, Events, Interceptor};
-use crate::key::{EndpointKey, FetchKey, JobKey, LinkKey, RequestKey, SendKey};
+use crate::key::{BatchKey, EndpointKey, FetchKey, JobKey, LinkKey, RequestKey, SendKey};
 use crate::memory::Data;
 use crate::node::Node;
 pub(crate) use crate::node::{Stage, Tags, Watcher};
@@ -60,6 +60,8 @@ pub(crate) enum State {
     Reading(EndpointKey),
     /// A get, an atomic or an eager synchronous send, until its answer.
     Unanswered(EndpointKey),
+    /// A put or a get that is this member of a batch.
+    Batched(BatchKey, u32),
     /// A copy, a reduction or a wait.
     Working(JobKey),
     /// A receive that has its message, and waits for the caller's work on a device.
@@ -234,6 +236,11 @@ impl Requests {
         }
     }
 
+    /// The number of the flush that waits for a request.
+    pub fn flush_of(&self, key: RequestKey) -> Option<u64> {
+        self.get(key)?.flush.get().map(|(_, number)| number)
+    }
+
     /// Ends a request whose outcome is in place.
     #[inline(always)]
     pub fn complete(&self, op: Op) {
@@ -302,7 +309,20 @@ impl Requests {
         if slot.is_done() { self.report_unobserved(slot) } else { slot.is_unobserved.set(slot.sender.get().is_some()) }
     }
 
-    /// The same for a binding's own send, which may have failed since its binding last heard of it.
+    /// Says whether a request was left so. The caller then sees to the flush.
+    pub fn take_unobserved(&self, key: RequestKey) -> bool {
+        self.get(key).is_some_and(|slot| slot.is_unobserved.take())
+    }
+
+    /// Frees the state of a binding's own request, which the module that has it will not miss.
+    #[inline]
+    pub fn discard(&self, slot: Pooled) {
+        slot.is_unobserved.set(false);
+        slot.outlet.take();
+        self.pool.give(slot);
+    }
+
+    /// The same as [`Requests::leave_unobserved`] for a binding's own send, which may have failed since its binding last heard of it.
     pub fn leave_send_unobserved(&self, op: Op) {
         if let Some(slot) = self.find(op.key()) {
             self.leave_unobserved(slot);

@@ -79,6 +79,12 @@ impl RawRequest {
         self.stage() == Stage::Done
     }
 
+    /// Whether it has a place among the upcalls.
+    #[inline]
+    pub(crate) fn is_queued(&self) -> bool {
+        self.node.is_queued.get()
+    }
+
     #[inline]
     pub(crate) fn key(&self) -> RequestKey {
         self.key.get()

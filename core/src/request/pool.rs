@@ -74,6 +74,11 @@ impl Pooled {
         unsafe { self.cast() }
     }
 
+    /// The flush that waits for it.
+    pub fn flush(self) -> Option<(EndpointKey, u64)> {
+        self.flush.get()
+    }
+
     /// Whether its outcome is for the user to collect.
     #[inline]
     pub fn is_users(self) -> bool {

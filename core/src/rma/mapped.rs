@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::post;
+use super::Initiator;
 use crate::endpoint::Endpoints;
 use crate::key::{EndpointId, EndpointKey};
 use crate::memory::{Access, Action, Data, OneSided, Remote, Served, copy_mapped};
@@ -31,45 +31,51 @@ fn is_still_mapped(remote: &Remote) -> bool {
     remote.mapping.as_ref().is_some_and(|mapping| mapping.is_live())
 }
 
-#[inline(always)]
-pub(crate) fn put(transfers: &mut Transfers, id: EndpointId, remote: &Arc<Remote>, offset: u64, data: Data) -> Started {
-    let range = (offset, data.length as u64);
-    let Some((local, first)) = data.flat().zip(open(transfers, id, remote, Access::WRITE, range)) else {
-        return post(transfers, id, remote, &[range], Action::Put(data.rebuilt(), None));
-    };
-    // SAFETY: the range was checked against the key, and the mapping is as long as that says.
-    unsafe { copy_mapped::<true>(local, first.add(offset as usize), data.length) };
-    Started::Done(0)
-}
+impl Initiator<'_> {
+    #[inline(always)]
+    pub fn put(self, remote: &Arc<Remote>, offset: u64, data: Data) -> Started {
+        let range = (offset, data.length as u64);
+        let Some((local, first)) = data.flat().zip(open(self.transfers, self.endpoint, remote, Access::WRITE, range))
+        else {
+            return self.rebuilt().post(remote, &[range], Action::Put(data.rebuilt(), None));
+        };
+        // SAFETY: the range was checked against the key, and the mapping is as long as that says.
+        unsafe { copy_mapped::<true>(local, first.add(offset as usize), data.length) };
+        Started::Done(0)
+    }
 
-#[inline(always)]
-pub(crate) fn get(transfers: &mut Transfers, id: EndpointId, remote: &Arc<Remote>, offset: u64, sink: Data) -> Started {
-    let range = (offset, sink.length as u64);
-    if let Some((local, first)) = sink.flat().zip(open(transfers, id, remote, Access::READ, range)) {
+    #[inline(always)]
+    pub fn get(self, remote: &Arc<Remote>, offset: u64, sink: Data) -> Started {
+        let range = (offset, sink.length as u64);
+        if let Some((local, first)) = sink.flat().zip(open(self.transfers, self.endpoint, remote, Access::READ, range))
+        {
+            // SAFETY: as for a put.
+            unsafe { copy_mapped::<false>(local, first.add(offset as usize), sink.length) };
+            if is_still_mapped(remote) {
+                return Started::Done(0);
+            }
+        }
+        self.rebuilt().post(remote, &[range], Action::Get(sink.rebuilt()))
+    }
+
+    #[inline(always)]
+    pub fn atomic(self, remote: &Arc<Remote>, atomic: AtomicRequest, fetches: bool) -> Started {
+        let range = (atomic.offset, atomic.width.into());
+        let first = open(self.transfers, self.endpoint, remote, Access::ATOMIC, range);
         // SAFETY: as for a put.
-        unsafe { copy_mapped::<false>(local, first.add(offset as usize), sink.length) };
-        if is_still_mapped(remote) {
-            return Started::Done(0);
+        match first.filter(|_| remote.key.atomic_adapters().is_none()).and_then(|first| unsafe { atomic.apply(first) })
+        {
+            Some(_) if !fetches => Started::Done(0),
+            Some(old) if is_still_mapped(remote) => Started::Done(old),
+            _ => self.rebuilt().post(remote, &[range], Action::Atomic(atomic, fetches)),
         }
     }
-    post(transfers, id, remote, &[range], Action::Get(sink.rebuilt()))
-}
 
-#[inline(always)]
-pub(crate) fn atomic(
-    transfers: &mut Transfers,
-    id: EndpointId,
-    remote: &Arc<Remote>,
-    atomic: AtomicRequest,
-    fetches: bool,
-) -> Started {
-    let range = (atomic.offset, atomic.width.into());
-    let first = open(transfers, id, remote, Access::ATOMIC, range).filter(|_| remote.key.atomic_adapters().is_none());
-    // SAFETY: as for a put.
-    match first.and_then(|first| unsafe { atomic.apply(first) }) {
-        Some(_) if !fetches => Started::Done(0),
-        Some(old) if is_still_mapped(remote) => Started::Done(old),
-        _ => post(transfers, id, remote, &[range], Action::Atomic(atomic, fetches)),
+    /// A copy made field by field. Handing that to a call off the short path lets the original stay in registers.
+    #[inline(always)]
+    fn rebuilt(self) -> Self {
+        let Initiator { transfers, batches, endpoint: EndpointId { key, handle, origin }, local_region } = self;
+        Initiator { transfers, batches, endpoint: EndpointId { key, handle, origin }, local_region }
     }
 }
 
@@ -86,9 +92,5 @@ pub(super) fn run(endpoints: &mut Endpoints, key: EndpointKey, access: &OneSided
             None => Err(Error::invalid("the word is not aligned")),
         },
     });
-    // The caller need not wait for these, and relies on a flush.
-    if let (Err(error @ Error::Denied(_)), Action::Put(..) | Action::Atomic(_, false)) = (&ran, access.action) {
-        endpoints.record_error(key, None, true, error.clone());
-    }
-    ran
+    ran.inspect_err(|error| super::note_denial(endpoints, key, access, error))
 }

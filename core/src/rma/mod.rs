@@ -1,5 +1,8 @@
-//! Put, get and atomics, at the initiator: on a mapping, by an adapter, or else through the target's worker.
+//! Put, get and atomics, at the initiator: on a mapping, by a direct copy, by an adapter, or else through the target's worker.
 
+mod batch;
+mod batches;
+mod direct;
 mod mapped;
 mod target;
 
@@ -7,8 +10,9 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
+use batch::Kinship;
+pub(crate) use batches::Batches;
 use laneway_plugin_api::{self as plugin, Class, Operation as Hop};
-pub(crate) use mapped::{atomic, get, put};
 pub(crate) use target::{Target, on_reply, place_reply};
 
 use crate::endpoint::{Answer, Endpoints, Message, Operation, Way, cost_of_pieces};
@@ -22,8 +26,21 @@ use crate::rndv::Transfers;
 use crate::wire::{self, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
 use crate::{Error, Rejection, Result};
 
+/// A longer put or get gains nothing from sharing its packets and round trips with others.
+const LONGEST_MEMBER: usize = 256 << 10;
+
 impl OneSided<'_> {
+    #[inline]
     fn check(&self) -> Result<()> {
+        match (self.action, &self.pieces[..]) {
+            (Action::Put(data, _) | Action::Get(data), &[(offset, length)]) if length == data.length as u64 => {
+                self.remote.key.check(self.right(), offset, length)
+            }
+            _ => self.check_any(),
+        }
+    }
+
+    fn check_any(&self) -> Result<()> {
         let (key, count, local) = (&self.remote.key, self.pieces.len(), self.local().length);
         if let Action::Atomic(atomic, _) = self.action {
             return key.check_word(atomic.offset, atomic.width);
@@ -67,6 +84,28 @@ impl OneSided<'_> {
         is_for_the_cpu && self.remote.mapping.is_some()
     }
 
+    /// Whether it may be joined with others into one access that waits in the endpoint's queue.
+    #[inline]
+    fn can_join(&self, endpoints: &Endpoints, key: EndpointKey) -> bool {
+        let (Action::Put(data, None) | Action::Get(data)) = self.action else { return false };
+        // An adapter would have to register each piece of a list, unless they all lie in one region.
+        let lacks_registration = |adapters: &Arc<Adapters>| {
+            self.local_region == 0
+                && endpoints[key].lane.is_none_or(|it| key_on(endpoints, key, it, adapters).is_some())
+        };
+        self.pieces.len() == 1
+            && data.run().is_some()
+            && (1..=LONGEST_MEMBER).contains(&data.length)
+            && !data.has_unknown_class()
+            && !self.is_mapped()
+            && !self.remote.key.adapters.as_ref().is_some_and(lacks_registration)
+    }
+
+    #[inline]
+    fn kinship(&self, endpoint: EndpointId, way: batch::Way) -> Kinship {
+        Kinship { endpoint, is_put: matches!(self.action, Action::Put(..)), class: self.local().class_index(), way }
+    }
+
     fn range(&self, notify: Option<u64>) -> RemoteAccess {
         RemoteAccess { secret: self.remote.key.secret, pieces: self.pieces[..].into(), notify }
     }
@@ -77,19 +116,61 @@ impl OneSided<'_> {
     }
 }
 
-/// Posts any access.
-#[inline(never)]
-pub(crate) fn post(
-    transfers: &mut Transfers,
-    id: EndpointId,
-    remote: &Arc<Remote>,
-    pieces: &[(u64, u64)],
-    action: Action,
-) -> Started {
-    let mut access = OneSided { remote: Cow::Borrowed(remote), pieces: pieces.into(), action };
-    if let Err(error) = access.check() {
-        return transfers.requests.refuse(error);
+/// What one access is posted with.
+pub(crate) struct Initiator<'a> {
+    pub transfers: &'a mut Transfers,
+    pub batches: &'a mut Batches,
+    pub endpoint: EndpointId,
+    /// See [`OneSided::local_region`].
+    pub local_region: u64,
+}
+
+impl Initiator<'_> {
+    /// Posts any access.
+    #[inline(never)]
+    pub fn post(self, remote: &Arc<Remote>, pieces: &[(u64, u64)], action: Action) -> Started {
+        let Initiator { transfers, batches, endpoint: id, local_region } = self;
+        let access = OneSided { remote: Cow::Borrowed(remote), pieces: pieces.into(), action, local_region };
+        if let Err(error) = access.check() {
+            return transfers.requests.refuse(error);
+        }
+        let endpoint = transfers.endpoints.find(id).ok().filter(|it| it.end_of_output().is_none());
+        let (is_usable, is_unfenced) = endpoint.map_or((false, false), |it| (true, it.is_unfenced()));
+        let (way, attachment) = match batches.direct_way(transfers, &access) {
+            Some(Ok((port, attachment))) if is_unfenced => (batch::Way::Direct(port), attachment),
+            Some(Err(error)) if is_unfenced => {
+                note_denial(&mut transfers.endpoints, id.key, &access, &error);
+                return transfers.requests.refuse(error);
+            }
+            None if is_usable && access.can_join(&transfers.endpoints, id.key) => {
+                (batch::Way::Queue(remote.key.id, if remote.key.adapters.is_some() { local_region } else { 0 }), 0)
+            }
+            _ => return post_alone(transfers, id, access),
+        };
+        let is_held = batches.holds(transfers, id.key);
+        if !is_held && matches!(way, batch::Way::Queue(..)) {
+            return post_alone(transfers, id, access);
+        }
+        let request = transfers.requests.start(State::Detached, access.local().length);
+        batches.add(transfers, access.kinship(id, way), request.key(), &access, attachment);
+        // A list is a burst of its own.
+        if !is_held || pieces.len() > 1 {
+            batches.send_held(transfers);
+        }
+        Started::Pending(request)
     }
+}
+
+/// Nobody need wait for a put or an atomic that fetches nothing, so the next flush reports that it was denied.
+fn note_denial(endpoints: &mut Endpoints, key: EndpointKey, access: &OneSided, error: &Error) {
+    if let (Error::Denied(_), Action::Put(..) | Action::Atomic(_, false)) = (error, access.action) {
+        endpoints.record_error(key, None, true, error.clone());
+    }
+}
+
+/// Posts an access that is in no batch.
+#[inline(never)]
+fn post_alone(transfers: &mut Transfers, id: EndpointId, mut access: OneSided) -> Started {
     let endpoint = transfers.endpoints.find(id).ok();
     let (is_unfenced, is_clear) = endpoint.map_or((false, false), |it| (it.is_unfenced(), it.is_clear()));
     let length = access.local().length;
@@ -98,11 +179,11 @@ pub(crate) fn post(
         return ran.map_or_else(|error| transfers.requests.refuse(error), Started::Done);
     }
     // Once the data is stored, the put must be past cancelling, so its notification has to leave at once.
-    if let Action::Put(data, notify @ Some(_)) = action
+    if let Action::Put(data, notify @ Some(_)) = access.action
         && is_unfenced
         && is_clear
         && data.is_host()
-        && remote.mapping.as_ref().is_some_and(|mapping| mapping.is_live())
+        && access.remote.mapping.as_ref().is_some_and(|mapping| mapping.is_live())
     {
         if let Err(error) = mapped::run(&mut transfers.endpoints, id.key, &access) {
             return transfers.requests.refuse(error);
@@ -111,9 +192,10 @@ pub(crate) fn post(
         // An empty put needs no credit, where a tagged message might wait for the target to receive it.
         (access.pieces, access.action) = (Cow::Borrowed(&[(0, 0)][..]), Action::Put(Data::EMPTY, notify));
     }
-    if is_clear {
+    // One that could go directly is here only to wait for a fence.
+    if is_clear && !access.local().has_unknown_class() && (is_unfenced || access.remote.attachment.is_none()) {
         let request = transfers.requests.start(State::Detached, length);
-        if start(transfers, id.key, request.key(), &mut access, true) {
+        if start_remote(transfers, id.key, request.key(), &access, true) {
             return Started::Pending(request);
         }
         transfers.requests.collect(request);
@@ -121,9 +203,9 @@ pub(crate) fn post(
     transfers.endpoints.post(id, length, Operation::Access(access.to_kept()))
 }
 
-/// Starts an access whose turn has come, and says whether it did or has to wait.
+/// Starts an access whose turn has come, and says whether it did or has to wait. It may leave a batch held.
 pub(crate) fn start(
-    transfers: &mut Transfers,
+    (transfers, batches): (&mut Transfers, &mut Batches),
     key: EndpointKey,
     request: RequestKey,
     access: &mut OneSided,
@@ -134,6 +216,34 @@ pub(crate) fn start(
     {
         return false;
     }
+    let Some(direct) = batches.direct_way(transfers, access) else {
+        let is_open = !transfers.endpoints[key].is_connecting();
+        return (is_open || access.is_mapped()) && start_remote(transfers, key, request, access, may_hold);
+    };
+    if !transfers.endpoints.may_bypass_target(key) {
+        return false;
+    }
+    match direct {
+        Ok((port, attachment)) => {
+            let kinship = access.kinship(transfers.endpoints[key].id, batch::Way::Direct(port));
+            batches.add(transfers, kinship, request, access, attachment);
+        }
+        Err(error) => {
+            note_denial(&mut transfers.endpoints, key, access, &error);
+            transfers.requests.finish(request, Err(error));
+        }
+    }
+    true
+}
+
+/// The same for one that is not copied directly, and whose buffer may be touched.
+fn start_remote(
+    transfers: &mut Transfers,
+    key: EndpointKey,
+    request: RequestKey,
+    access: &OneSided,
+    may_hold: bool,
+) -> bool {
     let endpoints = &mut transfers.endpoints;
     if (access.is_mapped() || access.adapters().is_some()) && !endpoints.may_bypass_target(key) {
         return false;

@@ -21,7 +21,7 @@ pub(super) struct RemoteSend {
     /// Why the sender has given it up.
     pub withdrawn: Option<Box<Error>>,
     pub fetch: FetchKey,
-    kind: Kind,
+    pub kind: Kind,
 }
 
 impl Transfers {

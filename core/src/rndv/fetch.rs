@@ -35,6 +35,8 @@ pub(super) struct Fetch {
     pub at: usize,
     pub length: usize,
     pub buffers: (Buffer, Buffer),
+    /// It is of a put or a get.
+    pub is_access: bool,
     request: RequestKey,
     /// It is a stream's, so its sender goes on waiting if it is cancelled, or stops short of the payload's end.
     is_resumable: bool,
@@ -73,6 +75,7 @@ impl Transfers {
         let remote = self.peers.get_mut(endpoint).zip(send).and_then(|(peer, send)| peer.sends.get_mut(&send));
         let (buffer, whole) = remote.as_ref().map_or((Buffer::HOST, from + length), |it| (it.buffer, it.length));
         let (buffers, is_short) = ((buffer, self.endpoints.transport.classes.buffer(&sink)), from + length < whole);
+        let is_access = remote.as_ref().is_some_and(|it| it.kind.is_access());
         let fetch = |_| Fetch {
             endpoint,
             source,
@@ -81,6 +84,7 @@ impl Transfers {
             at,
             length,
             buffers,
+            is_access,
             request,
             is_resumable,
             is_short,

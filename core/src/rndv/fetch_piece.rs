@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use laneway_plugin_api::{self as plugin, Operation};
 
-use super::Stalled;
 use super::Transfers;
 use super::exposure::{Exposure, fitting};
 use super::fetch::Source;
 use super::hops::Hops;
 use super::refusal::Refusal;
 use super::staged::Staged;
+use super::{Resource, Stalled};
 use crate::key::{CallKey, FetchKey, FetchPieceKey, LinkKey, id_of};
 use crate::memory::Data;
 use crate::planner::End;
@@ -137,7 +137,13 @@ impl Transfers {
             };
             match went_on {
                 Ok(true) => {}
-                Ok(false) => return self.stall(Stalled::FetchPiece(key)),
+                Ok(false) => {
+                    let piece = &self.fetch_pieces[key];
+                    let stage = piece.hops.stage_in.filter(|_| piece.step == Step::Unstage);
+                    let lacking =
+                        stage.map_or(Resource::Link(piece.link, End::Receiver), |it| Resource::Engine(it.device));
+                    return self.stall(Stalled::FetchPiece(key), lacking);
+                }
                 Err(refusal) => return self.on_refusal_at_receiver(key, End::Receiver, refusal),
             }
         }

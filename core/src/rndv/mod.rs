@@ -27,8 +27,8 @@ mod send;
 mod send_lane;
 mod send_piece;
 mod staged;
+mod stalled;
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 
 use arrival::RemoteSend;
@@ -40,6 +40,7 @@ use send::Send;
 use send_piece::SendPiece;
 use slotmap::SecondaryMap;
 use staged::Staged;
+use stalled::{Resource, Stalled, Stalls};
 
 use crate::collections::Grouped;
 use crate::endpoint::Endpoints;
@@ -50,17 +51,6 @@ use crate::message::{Arrival, Store};
 use crate::request::Requests;
 use crate::transport::Purpose;
 use crate::{Context, Error, Map, Result};
-
-/// A step of progress gives up retrying after this many are still stalled, so that a long queue costs it little.
-const RETRIES_PER_STEP: usize = 8;
-
-/// Something that found a plugin busy or the staging pool empty.
-#[derive(Clone, Copy)]
-enum Stalled {
-    Fetch(FetchKey),
-    FetchPiece(FetchPieceKey),
-    SendPiece(SendPieceKey),
-}
 
 #[derive(Default)]
 struct Peer {
@@ -77,7 +67,7 @@ pub(crate) struct Transfers {
     send_pieces: Grouped<LinkKey, SendPieceKey, SendPiece>,
     fetches: Grouped<EndpointKey, FetchKey, Fetch>,
     fetch_pieces: Grouped<LinkKey, FetchPieceKey, FetchPiece>,
-    stalled: VecDeque<Stalled>,
+    stalls: Stalls,
     /// Matched messages whose receive waits for the caller's work on a device.
     parked: Map<RequestKey, Box<Arrival>>,
     staging: Staging,
@@ -90,7 +80,7 @@ impl Transfers {
     pub fn new(context: &Context, requests: Rc<Requests>, events: Rc<Events>) -> Result<Transfers> {
         let (staging, store) = (Staging::new(context.settings().staging_limit()), Rc::new(Store::new()));
         let endpoints = Endpoints::new(context, &requests, &events, &store, staging.piece() as u64)?;
-        let (peers, sends, send_pieces, fetches, fetch_pieces, stalled, parked) = Default::default();
+        let (peers, sends, send_pieces, fetches, fetch_pieces, stalls, parked) = Default::default();
         Ok(Transfers {
             endpoints,
             peers,
@@ -98,18 +88,13 @@ impl Transfers {
             send_pieces,
             fetches,
             fetch_pieces,
-            stalled,
+            stalls,
             parked,
             staging,
             requests,
             store,
             events,
         })
-    }
-
-    #[inline]
-    pub fn is_stalled(&self) -> bool {
-        !self.stalled.is_empty()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -120,34 +105,10 @@ impl Transfers {
         self.endpoints.get(key).and(self.peers.entry(key)).map(|entry| entry.or_default())
     }
 
-    fn stall(&mut self, stalled: Stalled) {
-        self.stalled.push_back(stalled);
-        self.events.set_due(true);
-    }
-
     /// Lets go of a piece's memory. Its registration ends before its block can be used again.
     fn release_memory(&mut self, exposure: Option<Exposure>, staged: Option<Staged>) {
         drop(exposure);
         staged.into_iter().for_each(|staged| self.staging.give(staged.block));
-    }
-
-    /// Tries stalled work again, all of it if `thorough`, and returns how much went on.
-    pub fn retry_stalled(&mut self, thorough: bool) -> usize {
-        let (mut moved, mut still_stalled) = (0, 0);
-        for _ in 0..self.stalled.len() {
-            let Some(stalled) = self.stalled.pop_front() else { break };
-            let others = self.stalled.len();
-            match stalled {
-                Stalled::Fetch(fetch) => self.resume_fetch(fetch),
-                Stalled::FetchPiece(piece) => self.advance_fetch_piece(piece),
-                Stalled::SendPiece(piece) => self.advance_send_piece(piece),
-            }
-            *(if self.stalled.len() > others { &mut still_stalled } else { &mut moved }) += 1;
-            if still_stalled == RETRIES_PER_STEP && !thorough {
-                break;
-            }
-        }
-        moved
     }
 
     /// A link has ended with these `calls` pending, and is quiet. What was on it can be let go, and asked for again.

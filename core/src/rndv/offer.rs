@@ -11,7 +11,7 @@ use super::hops::Hops;
 use super::refusal::Refusal;
 use crate::key::{CallKey, FetchKey, LinkKey, SendKey};
 use crate::memory::Data;
-use crate::planner::{End, Goal, Lane, Route};
+use crate::planner::{End, Lane, Route};
 use crate::transport::{Called, Purpose};
 
 /// The most payloads on offer before they are matched. A link has room for as many again, for those that are asked for.
@@ -110,7 +110,7 @@ impl Transfers {
     pub(super) fn fetch_early(&mut self, key: FetchKey, name: u32, ticket: &[u8]) -> bool {
         let fetch = &self.fetches[key];
         let (endpoint, sink, at, length) = (fetch.endpoint, fetch.sink, fetch.at, fetch.length);
-        let query = (Goal::Fetch, fetch.buffers.0, fetch.buffers.1);
+        let query = fetch.query();
         let routed =
             self.endpoints.with_route(endpoint, &query, length, |route| route.and_then(Route::lane_of_whole_offer));
         let is_routed = |&link: &LinkKey| {

@@ -8,11 +8,10 @@ use laneway_plugin_api::Operation;
 use slotmap::Key;
 use smallvec::SmallVec;
 
-use super::Stalled;
-use super::Transfers;
 use super::fetch::{Fetch, Source};
 use super::hops::Hops;
 use super::staged::Staged;
+use super::{Resource, Stalled, Transfers};
 use crate::endpoint::Query;
 use crate::key::{EndpointKey, FetchKey, FetchPieceKey, LinkKey, id_of};
 use crate::planner::{Disabled, End, Goal, Hop, Lane, Part, Problem, Route, Table};
@@ -62,9 +61,9 @@ impl Schedule {
 }
 
 impl Fetch {
-    fn query(&self) -> Query {
+    pub(super) fn query(&self) -> Query {
         let goal = if matches!(self.source, Source::Peer(_)) { Goal::Fetch } else { Goal::Unload };
-        (goal, self.buffers.0, self.buffers.1)
+        (goal, self.buffers.0, self.buffers.1, self.is_access)
     }
 }
 
@@ -174,7 +173,7 @@ impl Transfers {
             (Some(Ok(Some(block))), _) => Some(Staged::new(block)),
             (Some(Ok(None)), _) => {
                 if !mem::replace(&mut schedule.is_stalled, true) {
-                    self.stall(Stalled::Fetch(key));
+                    self.stall(Stalled::Fetch(key), Resource::Staging(endpoint, End::Receiver, hops.on_lane().1));
                 }
                 return Ok(false);
             }

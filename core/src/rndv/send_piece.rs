@@ -2,13 +2,13 @@
 
 use laneway_plugin_api::{self as plugin, Class, Operation};
 
-use super::Stalled;
 use super::Transfers;
 use super::exposure::Exposure;
 use super::hops::Hops;
 use super::refusal::Refusal;
 use super::send::Send;
 use super::staged::Staged;
+use super::{Resource, Stalled};
 use crate::Error;
 use crate::key::{CallKey, EndpointKey, LinkKey, SendKey, SendPieceKey, id_of, key_of};
 use crate::planner::{End, MAX_PAYLOAD, Side, Stage};
@@ -132,7 +132,15 @@ impl Transfers {
             };
             match went_on {
                 Ok(true) => {}
-                Ok(false) => return self.stall(Stalled::SendPiece(key)),
+                Ok(false) => {
+                    let piece = &self.send_pieces[key];
+                    let lacking = match (piece.step, &piece.staged) {
+                        (Step::Stage(stage), None) => Resource::Staging(piece.endpoint, End::Sender, stage.class),
+                        (Step::Stage(stage), Some(_)) => Resource::Engine(stage.device),
+                        _ => Resource::Link(piece.link, End::Sender),
+                    };
+                    return self.stall(Stalled::SendPiece(key), lacking);
+                }
                 Err(refusal) => return self.refuse_piece(key, refusal),
             }
         }

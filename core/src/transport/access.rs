@@ -135,14 +135,20 @@ impl Transport {
             true => port.model.serving(Operation::GET, adapters.class, class),
             false => port.model.serving(Operation::PUT, class, adapters.class),
         };
-        let capability = able.next().filter(|_| data.length > 0 && self.context.0.policy.route.is_none())?;
+        let capability = able.next().filter(|_| data.length > 0 && self.context.0.access_policy.route.is_none())?;
         let into = port.model.right_to_get_into();
         let make_bounce = || Bounce::new(&self.context.0.engines, port.plugin.domain(), Registration::READ | into).ok();
-        let is_short = data.is_host() && data.length <= Bounce::SLOT;
+        let named = (access.local_region != 0).then(|| self.context.0.regions.get(access.local_region)).flatten();
+        let rights = if is_get { into | Registration::WRITE } else { 0 };
+        let named = named.and_then(|it| it.registration(&self.context.0.engines, port.plugin.domain(), rights));
+        let is_short = named.is_none() && data.is_host() && data.length <= Bounce::SLOT;
         let is_bounced = is_short && self.accesses.bounces.entry(index).or_insert_with(make_bounce).is_some();
         let (registered, runs) = if is_bounced {
             // Its pieces count from zero until it has a slot.
             (Vec::new(), vec![(Span { address: std::ptr::null_mut(), length: data.length }, 0)])
+        } else if let Some(named) = named {
+            let runs = data.spans(0, data.length).iter().map(|&span| (span, named.made.handle)).collect();
+            (vec![named], runs)
         } else {
             // Registering each short run of a list would cost more than the target's help.
             let spans = (!buffer.scattered).then(|| data.spans(0, data.length))?;

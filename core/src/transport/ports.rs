@@ -14,7 +14,7 @@ use crate::clock::Time;
 use crate::collections::Grouped;
 use crate::context::{Context, OpenDevice};
 use crate::key::{
-    AccessKey, CallKey, EndpointKey, FetchKey, FetchPieceKey, JobKey, LinkKey, SendKey, SendPieceKey, id_of,
+    AccessKey, BatchKey, CallKey, EndpointKey, FetchKey, FetchPieceKey, JobKey, LinkKey, SendKey, SendPieceKey, id_of,
 };
 use crate::memory::{Cache, Registered};
 use crate::planner::DeviceModel;
@@ -55,6 +55,7 @@ pub(crate) enum Purpose {
     Bulk,
     Place,
     Access(AccessKey),
+    Batch(BatchKey),
     EarlyOffer(SendKey),
     EarlyFetch(FetchKey),
     Send(SendPieceKey),

@@ -126,7 +126,7 @@ pub(crate) struct Place {
     pub count: u32,
 }
 
-/// Everything but messages and data. All travel on the control lane, except `Setup`, which may precede it.
+/// Everything but messages and data. All travel on the control lane, except `Setup` and `TookEarly`, which may precede it.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Control {
     /// This link is the control lane.

@@ -91,6 +91,12 @@ impl Kind {
         (Kind::TAGGED.0..=Kind::LIBRARY.0).contains(&self.base().0) || self == Kind::SYNCHRONOUS
     }
 
+    /// Whether it carries the bytes of a put or a get.
+    #[inline]
+    pub fn is_access(self) -> bool {
+        matches!(self.base(), Kind::PUT | Kind::REPLY)
+    }
+
     /// Whether the receiver may have to hold such a message until its user asks, so that it costs credit.
     #[inline]
     pub fn needs_credit(self) -> bool {

@@ -100,6 +100,22 @@ impl<P: Role> Domain for SimDomain<P> {
             state.violation(self.site, "a registration was ended that is no live one of this domain");
         }
     }
+
+    unsafe fn grant(&self, memory: Span, about: &Pointer, access: u32) -> Result<Registration> {
+        lock(&self.state).grant(self.site, memory, about.class, access)
+    }
+
+    fn revoke(&self, grant: u64) -> bool {
+        lock(&self.state).revoke(self.site, grant)
+    }
+
+    fn attach(&self, key: &Key) -> Result<u64> {
+        lock(&self.state).attach(self.site, key)
+    }
+
+    unsafe fn detach(&self, attachment: u64) {
+        lock(&self.state).detach(self.site, attachment);
+    }
 }
 
 /// The key or ticket that names a registration or an offer.

@@ -25,6 +25,12 @@ pub enum Call {
     Atomic,
     /// `flush`.
     Flush,
+    /// `access`.
+    Direct,
+    /// `grant`.
+    Grant,
+    /// `attach`.
+    Attach,
     /// `register`, of either plugin.
     Register,
     /// `allocate`, of either plugin.
@@ -33,7 +39,7 @@ pub enum Call {
     Copy,
 }
 
-/// Calls to refuse. A refused call moves no byte.
+/// Calls to refuse. A refused call moves no byte, except for a direct access.
 #[derive(Clone, Debug)]
 pub struct Fault {
     call: Call,
@@ -67,7 +73,8 @@ impl Fault {
 
     /// Takes the call and fails its completion, or for a connect its link. A call that has neither fails at once.
     pub fn by_completion(self) -> Fault {
-        let completes = !matches!(self.call, Call::Frame | Call::Register | Call::Allocate);
+        let completes =
+            !matches!(self.call, Call::Frame | Call::Grant | Call::Attach | Call::Register | Call::Allocate);
         Fault { by_completion: completes, ..self }
     }
 

@@ -132,6 +132,14 @@ impl Spec {
         Spec::new([DeviceSpec { flags: DeviceFlags::SAME_HOST, ..DeviceSpec::network("sim0", [offer]) }])
     }
 
+    /// [`Spec::offer`], with direct accesses to host memory in lists of up to 64 pieces.
+    pub fn direct() -> Spec {
+        let mut spec = Spec::offer();
+        let direct = Capability { max_list: 64, ..Capability::new(Operation::DIRECT, 1000.0, 1500.0, 15.0) };
+        spec.transport[0].capabilities.push(direct);
+        spec
+    }
+
     /// Like an adapter: `sim0` has frames, and on registered memory puts, gets of at least 65 bytes, and atomics.
     pub fn rdma() -> Spec {
         let access = |operation, min_size, max_size| Capability {

@@ -84,6 +84,7 @@ constants! {
     u64 {
         UCP_DATATYPE_CONTIG = 0,
         UCP_DATATYPE_IOV = 2,
+        UCP_DATATYPE_SGL = 4,
         UCP_DATATYPE_GENERIC = 7,
         UCP_DATATYPE_SHIFT = 3,
         UCP_DATATYPE_CLASS_MASK = 7,

@@ -141,7 +141,7 @@ structures! {
         reply_buffer: Opaque = UCP_OP_ATTR_FIELD_REPLY_BUFFER @ 5,
         memory_type: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE @ 6,
         recv_info: Opaque = UCP_OP_ATTR_FIELD_RECV_INFO @ 7,
-        memh: Opaque,
+        memh: Opaque = UCP_OP_ATTR_FIELD_MEMH @ 8,
         remote_datatype: u64 = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE @ 9,
         remote: Opaque = UCP_OP_ATTR_FIELD_REMOTE @ 10,
         remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT @ 11,
@@ -160,6 +160,18 @@ structures! {
     Piece = "ucp_dt_iov_t" {
         buffer: Memory,
         length: usize,
+    }
+    LocalSgl = "ucp_dt_local_sgl_t" by field_mask: u64 {
+        buffers: Opaque = UCP_DT_LOCAL_SGL_FIELD_BUFFERS @ 0,
+        lengths: Opaque = UCP_DT_LOCAL_SGL_FIELD_LENGTHS @ 1,
+        memhs: Opaque = UCP_DT_LOCAL_SGL_FIELD_MEMHS @ 2,
+        counts: Opaque = UCP_DT_LOCAL_SGL_FIELD_COUNTS @ 3,
+        strides: Opaque = UCP_DT_LOCAL_SGL_FIELD_STRIDES @ 4,
+    }
+    RemoteSgl = "ucp_dt_remote_sgl_t" by field_mask: u64 {
+        remote_addrs: Opaque = UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS @ 0,
+        lengths: Opaque = UCP_DT_REMOTE_SGL_FIELD_LENGTHS @ 1,
+        rkeys: Opaque = UCP_DT_REMOTE_SGL_FIELD_RKEYS @ 2,
     }
     Codec = "ucp_generic_dt_ops_t" {
         start_pack: Option<extern "C" fn(context: Opaque, Memory, count: usize) -> Opaque>,

@@ -261,6 +261,15 @@ impl Request {
         let _entered = header.worker.enter();
         match header.owner.get() {
             Owner::Client if self.status() != UCS_INPROGRESS => header.worker.pool.give(self),
+            // Nothing is left to do for it, and a burst then goes round in one request, which stays in the cache.
+            Owner::Client
+                if header.kind == Kind::Access
+                    && !header.has_finish.get()
+                    && (!keeps_callback || header.callback.get().is_null())
+                    && header.worker.inner.forget_access(self.op()) =>
+            {
+                header.worker.pool.give(self)
+            }
             Owner::Client => {
                 header.owner.set(Owner::Nobody);
                 header.op.watch(false);

@@ -378,7 +378,7 @@ impl Worker {
 
     /// [Flushes](Endpoint::flush) every endpoint.
     pub fn flush(&self) -> Request<'_, ()> {
-        self.start((), false, |core, _| core.endpoints().flush_all())
+        self.start((), false, |core, _| core.after_burst().flush_all())
     }
 
     /// A handle through which other threads post to this worker.

@@ -22,6 +22,7 @@ use super::Engines;
 /// Memory that is registered until this is dropped. Its holder keeps it for as long as any call uses it.
 pub(crate) struct Registered {
     domain: Arc<Domain>,
+    access: u32,
     pub made: Registration,
 }
 
@@ -49,7 +50,12 @@ impl Registered {
         // SAFETY: the descriptor was asked for, and so belongs to this side.
         let _dmabuf = (about.dmabuf >= 0).then(|| unsafe { OwnedFd::from_raw_fd(about.dmabuf) });
         // SAFETY: the caller vouches for the memory.
-        Ok(Registered { made: unsafe { domain.register(span, &about, access) }?, domain: domain.clone() })
+        Ok(Registered { made: unsafe { domain.register(span, &about, access) }?, domain: domain.clone(), access })
+    }
+
+    /// Whether it is of this domain, and has one of the rights in `access` unless that is zero.
+    pub fn serves(&self, domain: &Arc<Domain>, access: u32) -> bool {
+        Arc::ptr_eq(&self.domain, domain) && (access == 0 || self.access & access != 0)
     }
 }
 

@@ -17,6 +17,7 @@ impl Default for Classes {
 
 impl Classes {
     /// `data`, known to be of `class`. Host memory is one class here: only staging cares whether it is pinned.
+    #[inline]
     pub fn assign(&mut self, data: Data, class: Class) -> Result<Data> {
         let class = if class.is_host() { Class::HOST } else { class };
         let index = self.0.iter().position(|&known| known == class).unwrap_or(self.0.len());
@@ -55,6 +56,11 @@ impl Classes {
             }
         }
         self.assign(data, class)
+    }
+
+    #[inline]
+    pub fn class(&self, index: u32) -> Class {
+        self.0[index as usize]
     }
 
     #[inline]

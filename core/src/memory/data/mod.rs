@@ -143,6 +143,23 @@ impl Data {
         Data { class: other.class, ..self }
     }
 
+    /// The place of its class among the worker's [`Classes`].
+    #[inline]
+    pub(crate) fn class_index(&self) -> u32 {
+        self.class
+    }
+
+    #[inline]
+    pub(crate) fn of_class_index(self, class: u32) -> Data {
+        Data { class, ..self }
+    }
+
+    /// The address, if it is one run of memory of any class.
+    #[inline]
+    pub(crate) fn run(&self) -> Option<*mut u8> {
+        matches!(self.shape, Shape::Contiguous | Shape::Shared).then_some(self.address)
+    }
+
     /// Whether it is one run of memory, not empty, that begins in `allocation`.
     #[inline]
     pub(crate) fn lies_in(&self, allocation: Span) -> bool {
@@ -218,6 +235,27 @@ impl Data {
             visit(Span { address: span.address.wrapping_add(skip), length: part }, done);
             done += part;
         }
+    }
+
+    /// Lays a buffer that is not packed beside ranges that are as long together, and calls `visit` with the address, the
+    /// offset and the length of each part that is one run in both.
+    #[inline]
+    pub(crate) fn pair_with(&self, ranges: &[(u64, u64)], mut visit: impl FnMut(*mut u8, u64, u64)) {
+        self.with_spans(0, self.length, |spans| {
+            let (mut spans, mut address, mut room) = (spans.iter(), ptr::null_mut(), 0);
+            for &(mut offset, mut left) in ranges {
+                while left > 0 {
+                    if room == 0 {
+                        let Some(span) = spans.next() else { return };
+                        (address, room) = (span.address, span.length as u64);
+                    }
+                    let length = left.min(room);
+                    visit(address, offset, length);
+                    (address, room) = (address.wrapping_add(length as usize), room - length);
+                    (offset, left) = (offset + length, left - length);
+                }
+            }
+        })
     }
 
     /// The runs of memory in a range of a buffer that is not packed.

@@ -38,6 +38,7 @@ impl State {
     }
 
     pub(super) fn close_port(&mut self, port: u64) {
+        self.network.direct.forget(port);
         self.network.listeners.retain(|_, (owner, _)| *owner != port);
         for (_, at) in self.network.ports.remove(&port).into_iter().flat_map(|port| port.links) {
             self.network.sever(at, &Code::LinkDown.because("the peer's port was closed"));

@@ -1,5 +1,6 @@
 //! The transport `sim`. Both ends of every link lie in the world's [`Network`]; a port holds only their places.
 
+mod direct;
 mod frames;
 mod links;
 mod madness;
@@ -32,6 +33,7 @@ pub(crate) struct Network {
     /// By port number, since a world has one socket address space: the port, and its name for the listener.
     listeners: BTreeMap<u16, (u64, u64)>,
     pub(crate) holds_next_accept: bool,
+    direct: direct::Direct,
 }
 
 struct PortState {
@@ -87,7 +89,8 @@ enum News {
 
 impl Network {
     pub(crate) fn held(&self) -> impl Iterator<Item = (Site, String)> {
-        self.links.iter().filter(|(_, link)| !link.down).map(|(_, link)| (link.site, format!("link {}", link.id)))
+        let links = self.links.iter().filter(|(_, link)| !link.down);
+        links.map(|(_, link)| (link.site, format!("link {}", link.id))).chain(self.direct.held())
     }
 
     pub(crate) fn release_accepts(&mut self) {
@@ -106,6 +109,7 @@ impl Network {
 
     pub(crate) fn kill(&mut self, ports: Range<u64>) {
         self.listeners.retain(|_, (owner, _)| !ports.contains(owner));
+        self.direct.kill(|port| ports.contains(&port));
         let mut ends = Vec::new();
         for (_, port) in self.ports.range_mut(ports) {
             port.is_dead = true;

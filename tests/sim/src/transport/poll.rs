@@ -11,6 +11,7 @@ use crate::state::{Delay, State};
 impl State {
     /// The data of the frames reported goes into `lent`, which the port keeps until its next poll.
     pub(super) fn poll(&mut self, port: u64, events: &mut Events<'_>, lent: &mut Vec<Vec<u8>>) {
+        self.poll_direct(port, events);
         let Some(own) = self.network.ports.get_mut(&port) else { return };
         if own.links.is_empty() {
             return;
@@ -44,12 +45,17 @@ impl State {
         let ends: Vec<At> = self.network.ports[&port].links.iter().map(|(_, &at)| at).collect();
         let running: Vec<At> = ends.iter().copied().filter(|&at| self.is_running(at)).collect();
         running.iter().for_each(|&at| self.move_frames(at));
-        ends.iter().any(|&at| !self.network.links[at].news.is_empty()) || running.iter().any(|&at| self.has_work(at))
+        let copies = self.network.direct.is_busy(port) && !self.devices[self.site(port).device].paused;
+        copies
+            || ends.iter().any(|&at| !self.network.links[at].news.is_empty())
+            || running.iter().any(|&at| self.has_work(at))
     }
 
     /// Whether no poll of any port would advance or report anything.
     pub(crate) fn is_still(&self) -> bool {
-        self.jobs == 0 && self.network.links.iter().all(|(at, link)| link.news.is_empty() && !self.has_work(at))
+        self.jobs == 0
+            && self.network.direct.is_still()
+            && self.network.links.iter().all(|(at, link)| link.news.is_empty() && !self.has_work(at))
     }
 
     fn is_running(&self, at: At) -> bool {

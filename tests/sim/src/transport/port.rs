@@ -182,4 +182,8 @@ impl Transport for SimPort {
     fn flush(&mut self, link: LinkId, token: Token) -> Result<Posted> {
         self.with(|state, port| state.flush(port, link, token))
     }
+
+    unsafe fn access(&mut self, pieces: &[Piece], local: &Class, is_put: bool, token: Token) -> Result<Posted> {
+        self.with(|state, port| state.post_direct(port, (pieces, *local), is_put, token))
+    }
 }

@@ -101,6 +101,9 @@ impl Run<'_> {
             Kind::Get { window, ranges } if op.has_succeeded() => {
                 assert_same(&bytes, &self.sides[1 - side].windows[*window].read(ranges), number)
             }
+            &Kind::Raid { get: Some(offset) } if op.has_succeeded() => {
+                assert_same(&bytes, &noise(0, offset + op.length)[offset..], number)
+            }
             Kind::Copy if op.has_succeeded() => assert_same(&bytes, noise(number, op.length), number),
             Kind::GetBack { .. } => self.ops[number].bytes = bytes,
             Kind::Read => self.ops[number].bytes = bytes[..ended.length].into(),
@@ -224,6 +227,7 @@ impl Run<'_> {
     }
 
     pub fn check_history(&self) {
+        assert!(self.raided.is_empty(), "a revoked region never became quiet");
         for (number, memory) in &self.retired {
             assert!(is_blank(&memory.read()), "the buffer of {number} was written after it had come back");
         }

@@ -10,9 +10,9 @@ use crate::requests::Op;
 use crate::run::Run;
 use crate::setup::Hazards;
 
-const REFUSABLE: [Call; 7] =
-    [Call::Offer, Call::Fetch, Call::Put, Call::Get, Call::Register, Call::Allocate, Call::Copy];
-const FAILING: [Call; 3] = [Call::Register, Call::Allocate, Call::Copy];
+const REFUSABLE: [Call; 8] =
+    [Call::Offer, Call::Fetch, Call::Put, Call::Get, Call::Direct, Call::Register, Call::Allocate, Call::Copy];
+const FAILING: [Call; 6] = [Call::Direct, Call::Grant, Call::Attach, Call::Register, Call::Allocate, Call::Copy];
 const ON_LINKS: [Call; 10] = [
     Call::Connect,
     Call::Frame,
@@ -30,7 +30,7 @@ impl Run<'_> {
     pub fn do_harm(&mut self, side: usize) {
         let (hazards, world, spec) = (self.hazards, self.world, &self.setup.spec);
         let rail = &self.rng.choice(&spec.transport).unwrap().name;
-        match self.rng.u8(..31) {
+        match self.rng.u8(..34) {
             0..8 if hazards.cancels => {
                 let Some(&number) = self.rng.choice(self.pending.rchunks(8).next().unwrap_or_default()) else { return };
                 self.done.cancels = true;
@@ -66,7 +66,8 @@ impl Run<'_> {
                 let may_exit = has_closed && self.pending().all(|(_, op)| op.side != side);
                 self.replace(side, may_exit);
             }
-            choice @ 26.. if hazards.losses => {
+            31.. if hazards.denials => self.raid(side),
+            choice @ 26..31 if hazards.losses => {
                 if !std::mem::replace(&mut self.done.losses, true) {
                     self.were_unmet = self.sides.each_ref().map(|side| !side.is_connected());
                 }

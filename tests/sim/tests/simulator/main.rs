@@ -13,6 +13,7 @@ mod requests;
 mod checks;
 mod crowd;
 mod faults;
+mod raids;
 mod run;
 mod setup;
 mod sides;

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use laneway_core::raw::{self, RawRequest};
-use laneway_core::{Buffer, EndpointId, Error, Outcome, Request, RequestId};
+use laneway_core::{Buffer, EndpointId, Error, Outcome, Raw, Request, RequestId};
 
 use crate::memory::{Ended, Memory, Shape, is_blank, noise};
 use crate::run::Run;
@@ -79,6 +79,10 @@ pub enum Kind {
     GetBack {
         put: usize,
     },
+    /// A put to a region that is about to be revoked, or a get from this offset in it.
+    Raid {
+        get: Option<usize>,
+    },
     Add {
         fetches: bool,
     },
@@ -131,7 +135,7 @@ pub fn ended<B>(outcome: Outcome<B>) -> Ended {
 struct Brought(RawRequest, Box<dyn FnOnce(Outcome<()>)>);
 
 impl Brought {
-    fn take_over<B: Buffer + Copy>(request: Request<'_, B>, callback: impl FnOnce(Outcome<()>) + 'static) {
+    fn take_over<B: Buffer + Copy>(request: Request<'_, B>, callback: impl FnOnce(Outcome<()>) + 'static) -> raw::Op {
         unsafe fn done(op: raw::Op, _: *const ()) {
             // SAFETY: it is the start of the box below, and this is its one call.
             let brought = unsafe { Box::from_raw(op.as_ptr().cast::<Brought>()) };
@@ -140,7 +144,9 @@ impl Brought {
         // SAFETY: the box stays until `done` is called, and the request is no tagged receive.
         unsafe {
             let brought = Box::leak(Box::new(Brought(RawRequest::new(done), Box::new(callback))));
-            request.hand_over(raw::Op::new(NonNull::from(brought).cast()));
+            let op = raw::Op::new(NonNull::from(brought).cast());
+            request.hand_over(op);
+            op
         }
     }
 }
@@ -196,12 +202,25 @@ impl Run<'_> {
         let is_tagged = matches!(self.ops[number].kind, Kind::Receive { .. } | Kind::ReceiveLibrary { .. });
         if self.setup.is_like_ucx && !is_tagged && self.rng.bool() {
             let ends = self.ends.clone();
-            return Brought::take_over(self.limit(number, request), move |it| {
-                ends.lock().unwrap().push((number, ended(it)))
-            });
+            Brought::take_over(self.limit(number, request), move |it| ends.lock().unwrap().push((number, ended(it))));
+            return;
         }
         self.ops[number].has_token = true;
         self.limit(number, request).report(NonZeroU64::MIN.saturating_add(number as u64));
+    }
+
+    /// Gives up the request of an access. libucp has it end in one of its own, which the client then frees.
+    pub fn let_go(&self, side: usize, request: Request<'_, Raw>) {
+        let worker = &self.sides[side].worker;
+        if !self.setup.is_like_ucx {
+            return request.detach();
+        }
+        worker.leave_unobserved(request.id());
+        let op = Brought::take_over(request, drop);
+        if worker.forget_access(op) {
+            // SAFETY: it is the box that was just made, and the core has let go of it.
+            drop(unsafe { Box::from_raw(op.as_ptr().cast::<Brought>()) });
+        }
     }
 
     /// Sometimes keeps a buffer busy on a device, and says whether it is. A payload is not there until that ends.

@@ -9,6 +9,7 @@ use laneway_core::simulation::Simulation;
 use laneway_sim::World;
 
 use crate::memory::{Ended, Memory};
+use crate::raids::Raided;
 use crate::requests::{Kind, Op};
 use crate::setup::{Hazards, Setup};
 use crate::sides::{self, Side};
@@ -34,6 +35,7 @@ pub struct Run<'w> {
     pub retired: Vec<(usize, Memory)>,
     /// The buffers of gets that may be under way until their workers end.
     pub lingering: Vec<Memory>,
+    pub raided: Vec<Raided>,
     /// An endpoint has been closed, or has failed.
     pub has_any_ended: bool,
     /// Which sides were still connecting at the first loss. Such a side may never learn of the connection that it ended.
@@ -44,6 +46,8 @@ pub struct Run<'w> {
     pub absences: u8,
     /// The faults have stopped.
     pub is_over: bool,
+    /// Accesses are drawn as one run of memory on each side, as most of a burst's are.
+    pub is_plain: bool,
     pub is_told: bool,
     /// The time that a step takes.
     tick: Duration,
@@ -73,7 +77,7 @@ impl Run<'_> {
         if self.hazards.cancels {
             self.spring_ambushes();
         }
-        has_moved
+        self.close_raided() || has_moved
     }
 
     pub fn pending(&self) -> impl Iterator<Item = (usize, &Op)> {
@@ -175,11 +179,13 @@ pub fn run(seed: u64, is_told: bool) {
         ends: Arc::default(),
         retired: Vec::new(),
         lingering: Vec::new(),
+        raided: Vec::new(),
         has_any_ended: false,
         were_unmet: [false; 2],
         has_dropped: false,
         absences: 0,
         is_over: false,
+        is_plain: false,
         is_told,
     });
     run.play();

@@ -127,6 +127,15 @@ fn spec(rng: &mut Rng, longest: u64) -> Spec {
     if rng.u8(..6) == 0 {
         claims.push(Capability::new(Operation::MAP, 80.0, 2.0, 20.0));
     }
+    let direct = |class| Capability {
+        source: class,
+        destination: class,
+        ..Capability::new(Operation::DIRECT, 1000.0, 1500.0, 15.0)
+    };
+    for class in [Class::HOST, DEVICE_MEMORY].into_iter().take(1 + devices.min(1) as usize) {
+        let (max_list, piece_size) = ([1, 4, 64][rng.usize(..3)], [0, 1000][rng.usize(..2)]);
+        claims.extend((rng.u8(..3) == 0).then_some(Capability { max_list, piece_size, ..direct(class) }));
+    }
     if rng.u8(..4) == 0 {
         spec.transport[0].flags = spec.transport[0].flags | DeviceFlags::SAME_HOST;
     }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use laneway_config::Settings;
 use laneway_core::{Access, Context, EndpointId, Listener, Region, RemoteRegion, Worker};
-use laneway_sim::{Process, World};
+use laneway_plugin_api::Operation;
+use laneway_sim::{DeviceSpec, Process, World};
 
 use crate::memory::{BLANK, Memory, Place, Shape, noise};
 use crate::requests::Kind;
@@ -154,6 +155,7 @@ impl Setup {
         if self.is_like_ucx {
             worker.prefetch_streams();
             worker.send_early();
+            worker.flush_messages_locally();
         }
         Rc::new(worker)
     }
@@ -241,7 +243,9 @@ impl Run<'_> {
     pub fn replace(&mut self, side: usize, is_killed: bool) {
         tell!(self, "side {side} {}", if is_killed { "is killed" } else { "leaves" });
         // A worker whose device never finishes a copy is leaked on purpose, with its buffers.
-        self.setup.spec.engine.iter().for_each(|device| self.world.resume(&device.name));
+        let copies = |it: &&DeviceSpec| it.capabilities.iter().any(|it| it.operation == Operation::DIRECT);
+        let devices = self.setup.spec.engine.iter().chain(self.setup.spec.transport.iter().filter(copies));
+        devices.for_each(|device| self.world.resume(&device.name));
         let it = &mut self.sides[side];
         if is_killed {
             self.world.kill(&it.process);

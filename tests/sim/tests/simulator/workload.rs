@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use laneway_core::{AtomicOp, Endpoint, List, Message, Selector};
+use laneway_core::{AtomicOp, Endpoint, List, Message, Raw, Selector};
 
 use crate::memory::{Memory, Place, Shape, noise};
 use crate::requests::Kind;
@@ -25,10 +25,11 @@ impl Run<'_> {
         if self.rng.u8(..20) == 0 { 0 } else { self.rng.usize(..=scale) }
     }
 
-    fn form(&mut self) -> (Place, Shape) {
+    pub fn form(&mut self) -> (Place, Shape) {
         let devices = self.setup.spec.engine.len() as u32;
         let place = if devices > 0 && self.rng.bool() { Place::Device(self.rng.u32(..devices)) } else { Place::Host };
         let shape = match self.rng.u8(..10) {
+            _ if self.is_plain => Shape::Flat(0),
             0 => Shape::Flat(self.rng.usize(..64)),
             1 => Shape::List(self.rng.usize(1..5)),
             2 => Shape::List(self.rng.usize(5..40)),
@@ -40,13 +41,13 @@ impl Run<'_> {
     }
 
     /// Enters an operation with a payload.
-    fn giving(&mut self, side: usize, kind: Kind, length: usize) -> usize {
+    pub fn giving(&mut self, side: usize, kind: Kind, length: usize) -> usize {
         let (place, shape) = self.form();
         self.enter(side, kind, Some(Memory::holding(self.world, place, shape, noise(self.ops.len(), length))))
     }
 
     /// Enters an operation with room for one.
-    fn taking(&mut self, side: usize, kind: Kind, length: usize) -> usize {
+    pub fn taking(&mut self, side: usize, kind: Kind, length: usize) -> usize {
         let (place, shape) = self.form();
         let number = self.enter(side, kind, Some(Memory::blank(self.world, place, shape, length)));
         self.ops[number].is_ambushed = self.hazards.cancels && self.rng.u8(..3) == 0;
@@ -55,7 +56,7 @@ impl Run<'_> {
 
     /// Ranges with gaps between them, from `start` on.
     fn ranges(&mut self, start: u64, length: usize) -> Vec<Range<u64>> {
-        let (count, length) = ([1, 1, 1, 3, 20][self.rng.usize(..5)], length as u64);
+        let (count, length) = (if self.is_plain { 1 } else { [1, 1, 1, 3, 20][self.rng.usize(..5)] }, length as u64);
         (0..count).map(|at| start + at + length * at / count..start + at + length * (at + 1) / count).collect()
     }
 
@@ -69,7 +70,7 @@ impl Run<'_> {
             // This is more than a small cap and its reserves have room for, even by rendezvous.
             return (0..300).for_each(|_| _ = self.send_short(side, false));
         }
-        match self.rng.u8(..29) {
+        match self.rng.u8(..30) {
             choice @ 0..5 => {
                 let (send, tag) = (self.giving(side, Kind::Send { channel }, length), tag(channel, number));
                 submit!(self, send, Packed, it => if choice == 0 { endpoint.send_synchronous(tag, it) } else { endpoint.send(tag, it) });
@@ -92,16 +93,13 @@ impl Run<'_> {
             13..15 => submit!(self, self.giving(side, Kind::Write, length), Packed, it => endpoint.write(it)),
             15..17 => self.read(side, endpoint, length),
             17..20 => self.put(side, endpoint, length),
-            20 => {
-                let (start, window) = (self.rng.u64(..1000), self.rng.usize(..self.sides[side].windows.len()));
-                let ranges = self.ranges(start, length);
-                self.get(side, endpoint, Kind::Get { window, ranges: ranges.clone() }, window, &ranges);
-            }
+            20 => self.get_any(side, endpoint, length),
             21..23 => drop(self.add(side)),
             23 => self.flush(side),
             24 => self.copy(side, length),
             25 => self.get_and_flush(side, endpoint, length),
             26 => self.ask_and_answer(side),
+            27 => self.burst(side, endpoint),
             _ => self.fence(side, endpoint),
         }
     }
@@ -151,7 +149,28 @@ impl Run<'_> {
         self.watch_plain(number, request);
     }
 
-    /// Lets a get go unobserved, and trusts the flush behind it, as NIXL does.
+    /// Many short accesses with no poll between them, which the core joins.
+    fn burst(&mut self, side: usize, endpoint: Endpoint) {
+        let puts = self.rng.u8(..=4);
+        for _ in 0..self.rng.usize(5..30) {
+            let length = self.rng.usize(..300);
+            self.is_plain = self.rng.u8(..8) > 0;
+            if self.rng.u8(..4) < puts {
+                self.put(side, endpoint, length)
+            } else {
+                self.get_any(side, endpoint, length)
+            }
+        }
+        self.is_plain = false;
+    }
+
+    fn get_any(&mut self, side: usize, endpoint: Endpoint, length: usize) {
+        let (start, window) = (self.rng.u64(..1000), self.rng.usize(..self.sides[side].windows.len()));
+        let ranges = self.ranges(start, length);
+        self.get(side, endpoint, Kind::Get { window, ranges: ranges.clone() }, window, &ranges);
+    }
+
+    /// Lets gets go unobserved, and trusts the flush behind them, as NIXL does.
     fn get_and_flush(&mut self, side: usize, endpoint: Endpoint, length: usize) {
         // An earlier flush that ends later would be the one to report the failure.
         if self.pending().any(|(_, op)| op.side == side && op.kind.is_barrier()) {
@@ -164,7 +183,16 @@ impl Run<'_> {
         let (ranges, (place, _)) = (self.ranges(0, length), self.form());
         let sink = Memory::blank(self.world, place, Shape::Flat(0), length);
         self.done.denials |= is_denied;
-        endpoint.get_list(&remote, &ranges, sink.parts()[0]).detach();
+        if self.rng.bool() {
+            endpoint.get_list(&remote, &ranges, sink.parts()[0]).detach();
+        } else {
+            for (range, at) in ranges.iter().zip(0..) {
+                let address = sink.address().wrapping_add((range.start - at) as usize);
+                // SAFETY: the run keeps the sink until a flush has succeeded, or the worker has gone.
+                let part = unsafe { Raw::new(address, (range.end - range.start) as usize) };
+                self.let_go(side, endpoint.get(&remote, range.start, part));
+            }
+        }
         let number = self.enter(side, Kind::FlushOfGet { window, ranges: (!is_denied).then_some(ranges) }, Some(sink));
         self.watch_plain(number, endpoint.flush());
     }
@@ -203,7 +231,7 @@ impl Run<'_> {
             return;
         };
         target.used = end.next_multiple_of(1 << self.rng.u32(..7));
-        let (remote, notifies) = (target.remote.clone(), self.rng.u8(..3) == 0);
+        let (remote, notifies) = (target.remote.clone(), !self.is_plain && self.rng.u8(..3) == 0);
         let number = self.giving(side, Kind::Put { window, ranges: ranges.clone() }, length);
         submit!(self, number, Packed, it => match &ranges[..] {
             [one] if notifies => endpoint.put_notify(&remote, one.start, it, tag(NOTICES, number)),

@@ -1,0 +1,150 @@
+//! Puts and gets that travel as one list.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use laneway_plugin_api::{Piece, Span};
+
+use crate::key::{EndpointId, RequestKey};
+use crate::memory::{Action, Data, List, OneSided, Remote};
+use crate::{Error, Result};
+
+/// What accesses must have in common to be in one batch.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(super) struct Kinship {
+    pub endpoint: EndpointId,
+    pub is_put: bool,
+    /// The local memory's [class](Data::class_index).
+    pub class: u32,
+    pub way: Way,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Way {
+    /// This port copies them, whatever their regions.
+    Direct(usize),
+    /// They wait in the endpoint's queue, and go as one access to the region with the first id. The second is that of
+    /// the local region, if an adapter needs it.
+    Queue(u64, u64),
+}
+
+impl Default for Way {
+    fn default() -> Way {
+        Way::Direct(0)
+    }
+}
+
+/// An access of the user's. Its request names nothing if the user has no more use for it.
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    pub request: RequestKey,
+    /// Where its pieces end.
+    end: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Batch {
+    pub kinship: Kinship,
+    /// Each has an offset in its region for a remote address. Those of a member that was struck out are empty.
+    pub pieces: Vec<Piece>,
+    pub members: Vec<Member>,
+    /// The region of each run of members, with the first of them.
+    regions: Vec<(usize, Arc<Remote>)>,
+    pub bytes: u64,
+    /// How many members were struck out.
+    pub struck: usize,
+    /// The request that stands for them all towards flushes and the endpoint's queue.
+    pub carrier: RequestKey,
+    /// A member has no request, so only a flush can report a failure.
+    pub is_unobserved: bool,
+    /// It has been under way before, so a flush may be waiting for it and a put may have had an effect.
+    pub is_retry: bool,
+    /// Members that were cancelled after it had left, and why.
+    pub cancelled: Vec<(usize, Error)>,
+    /// It is an eager put that arrives whole though it was cancelled.
+    pub will_arrive: bool,
+    /// As a direct access: how many pieces the port has taken, whether it gets no more, its pending calls, and the first failure.
+    pub posted: usize,
+    pub is_posted: bool,
+    pub pending: usize,
+    pub failure: Option<laneway_plugin_api::Error>,
+    /// As one access, with the list that describes its local memory.
+    pub joined: Option<(OneSided<'static>, Box<List>)>,
+}
+
+impl Batch {
+    /// Makes it empty, and keeps its memory.
+    pub fn clear(&mut self) {
+        let Batch { mut pieces, mut members, mut regions, .. } = std::mem::take(self);
+        pieces.clear();
+        members.clear();
+        regions.clear();
+        (self.pieces, self.members, self.regions) = (pieces, members, regions);
+    }
+
+    #[inline]
+    pub fn push(&mut self, local: *mut u8, offset: u64, length: u64, attachment: u64) {
+        let local = local.expose_provenance() as u64;
+        let (source, destination) = if self.kinship.is_put { (local, offset) } else { (offset, local) };
+        self.pieces.push(Piece { source, destination, length, registration: attachment });
+        self.bytes += length;
+    }
+
+    /// Makes a member of the pieces since the last, and returns its number.
+    #[inline]
+    pub fn admit(&mut self, request: RequestKey, remote: &Arc<Remote>) -> usize {
+        if self.regions.last().is_none_or(|(_, last)| !Arc::ptr_eq(last, remote)) {
+            self.regions.push((self.members.len(), remote.clone()));
+        }
+        self.members.push(Member { request, end: self.pieces.len() });
+        self.members.len() - 1
+    }
+
+    pub fn pieces_of(&self, member: usize) -> Range<usize> {
+        member.checked_sub(1).map_or(0, |before| self.members[before].end)..self.members[member].end
+    }
+
+    /// Leaves a member out from now on, and returns its request.
+    pub fn strike(&mut self, member: usize) -> RequestKey {
+        let pieces = self.pieces_of(member);
+        self.pieces[pieces].iter_mut().for_each(|piece| piece.length = 0);
+        (self.struck, self.joined) = (self.struck + 1, None);
+        std::mem::take(&mut self.members[member].request)
+    }
+
+    /// Each run of members, with its region.
+    pub fn runs(&self) -> impl Iterator<Item = (Range<usize>, &Arc<Remote>)> {
+        let ends = self.regions.iter().skip(1).map(|&(first, _)| first).chain([self.members.len()]);
+        self.regions.iter().zip(ends).map(|((first, remote), end)| (*first..end, remote))
+    }
+
+    /// All its members, which are of one region, as one access. There is none if all were struck out.
+    pub fn join(&mut self) -> Result<Option<&mut OneSided<'static>>> {
+        let (Kinship { is_put, class, way, .. }, Some((_, remote)), None) =
+            (self.kinship, self.regions.first(), &self.joined)
+        else {
+            return Ok(self.joined.as_mut().map(|(access, _)| access));
+        };
+        let (mut spans, mut ranges) = (Vec::with_capacity(self.pieces.len()), Vec::<(u64, u64)>::new());
+        for &Piece { source, destination, length, .. } in self.pieces.iter().filter(|piece| piece.length > 0) {
+            let (local, offset) = if is_put { (source, destination) } else { (destination, source) };
+            spans.push(Span { address: ptr::with_exposed_provenance_mut(local as usize), length: length as usize });
+            match ranges.last_mut() {
+                Some((start, run)) if *start + *run == offset => *run += length,
+                _ => ranges.push((offset, length)),
+            }
+        }
+        if spans.is_empty() {
+            return Ok(None);
+        }
+        let list = Box::new(List::new(spans)?);
+        // SAFETY: the members' requests keep their memory valid until the batch ends, and the batch holds the list.
+        let data = unsafe { Data::list(&list) }.of_class_index(class);
+        let action = if is_put { Action::Put(data, None) } else { Action::Get(data) };
+        let local_region = if let Way::Queue(_, local) = way { local } else { 0 };
+        let access = OneSided { remote: Cow::Owned(remote.clone()), pieces: ranges.into(), action, local_region };
+        Ok(Some(&mut self.joined.insert((access, list)).0))
+    }
+}
