@@ -88,15 +88,17 @@ fn devices_take_adapters_ports_and_patterns() {
 #[test]
 fn values_are_read_as_people_type_them() {
     let sizes = ["8192", "8k", "8K", "8kb", "8KiB", "8 k", "intra:8k,inter:8kb"];
-    assert_meanings("UCX_RNDV_THRESH", &sizes.map(|size| (size, "rendezvous_threshold=8KiB")));
-    assert_meanings("UCX_RNDV_THRESH", &[("inf", "rendezvous_threshold=inf"), ("AUTO", "rendezvous_threshold=auto")]);
-    let by_distance = [
+    let thresholds = [
+        ("inf", "rendezvous_threshold=inf"),
         ("intra:16kb,inter:128kb", "rendezvous_threshold=128KiB local_rendezvous_threshold=16KiB"),
         ("auto,intra:1k", "rendezvous_threshold=auto local_rendezvous_threshold=1KiB"),
         ("intra:1024", "rendezvous_threshold=auto local_rendezvous_threshold=1KiB"),
         ("inter:1.5M", "rendezvous_threshold=1536KiB local_rendezvous_threshold=auto"),
     ];
-    assert_meanings("UCX_RNDV_THRESH", &by_distance);
+    for (typed, meant) in sizes.map(|size| (size, "rendezvous_threshold=8KiB")).into_iter().chain(thresholds) {
+        assert_meanings("UCX_RNDV_THRESH", &[(typed, &format!("{meant} steer_accesses=false"))]);
+    }
+    assert_meanings("UCX_RNDV_THRESH", &[("AUTO", "rendezvous_threshold=auto")]);
     for (typed, time) in [("20", "20s"), ("1.5s", "1500ms"), ("1h", "3600s"), ("20000000.00us", "20s")] {
         let meant = ["tcp", "rc_verbs", "rc_mlx5", "dc_mlx5"].map(|plugin| format!("{plugin}.keepalive={time}"));
         assert_meanings("UCX_KEEPALIVE_INTERVAL", &[(typed, &meant.join(" ")), ("inf", "")]);
@@ -110,13 +112,14 @@ fn values_are_read_as_people_type_them() {
 }
 
 #[test]
-fn a_forced_scheme_leaves_small_messages_eager() {
-    assert_meanings(
-        "UCX_RNDV_SCHEME",
-        &[("get_zcopy", "route=get rendezvous_threshold=16KiB"), ("am", "route=frames")],
-    );
+fn a_forced_scheme_leaves_small_messages_eager_and_accesses_alone() {
+    let schemes = [
+        ("get_zcopy", "route=pull rendezvous_threshold=16KiB steer_accesses=false"),
+        ("am", "route=frames steer_accesses=false"),
+    ];
+    assert_meanings("UCX_RNDV_SCHEME", &schemes);
     let both = read(&[("UCX_RNDV_SCHEME", "put_zcopy"), ("UCX_RNDV_THRESH", "1k")]).unwrap();
-    assert_eq!(translated(&both), "route=put rendezvous_threshold=1KiB");
+    assert_eq!(translated(&both), "route=push steer_accesses=false rendezvous_threshold=1KiB steer_accesses=false");
 }
 
 #[test]

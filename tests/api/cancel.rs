@@ -259,7 +259,7 @@ fn every_operation_meets_its_deadline_when_the_peer_does_not_poll() {
             assert_matches!(error(finish!([&$pair.sender], $request.timeout(SOON))), $error)
         };
     }
-    for pair in pairs(BETWEEN_TWO) {
+    for (pair, changes) in pairs(BETWEEN_TWO).zip(BETWEEN_TWO) {
         let (out, (_region, remote)) = (pair.out(), pair.region(Backing::Registered, TEN_MB, Access::ALL));
         gives_up!(pair, pair.sender.receive(1, ()), Error::TimedOut);
         gives_up!(pair, out.receive(1, ()), Error::TimedOut);
@@ -268,8 +268,11 @@ fn every_operation_meets_its_deadline_when_the_peer_does_not_poll() {
         gives_up!(pair, out.send_synchronous(2, "short"), Error::TimedOut | Error::Abandoned);
         gives_up!(pair, out.send_active(1, b"header", vec![0; TEN_MB]), Error::TimedOut | Error::Abandoned);
         gives_up!(pair, out.write(vec![0; TEN_MB]), Error::TimedOut);
-        gives_up!(pair, out.put(&remote, 0, vec![0; TEN_MB]), Error::TimedOut | Error::Abandoned);
-        gives_up!(pair, out.get(&remote, 0, vec![0; 8]), Error::TimedOut);
+        // With cross-memory copies, these two need nothing of the peer.
+        if changes != MM {
+            gives_up!(pair, out.put(&remote, 0, vec![0; TEN_MB]), Error::TimedOut | Error::Abandoned);
+            gives_up!(pair, out.get(&remote, 0, vec![0; 8]), Error::TimedOut);
+        }
         gives_up!(pair, out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64)), Error::TimedOut | Error::Abandoned);
         gives_up!(pair, out.flush(), Error::TimedOut);
         gives_up!(pair, pair.sender.flush(), Error::TimedOut);

@@ -75,7 +75,7 @@ fn a_list_put_is_routed_by_its_total_length() {
     // Only a put that goes by rendezvous needs its target to poll before it completes.
     for (threshold, is_eager) in [("8193", true), ("8192", false)] {
         for is_queued in [false, true] {
-            let (a, b) = strangers(&[("transports", "mm"), ("rendezvous_threshold", threshold)]);
+            let (a, b) = strangers(&[MM_TWO_COPIES, &[("rendezvous_threshold", threshold)]].concat());
             let region = b.context().register(vec![0; 16 << 10], Access::ALL).unwrap();
             let (remote, out) = (a.context().open_remote(&region.key()).unwrap(), a.connect(&b.address()).unwrap());
             if !is_queued {

@@ -269,6 +269,7 @@ impl Batches {
             let mut part: Option<BatchKey> = None;
             for (member, pieces) in members.map(|member| (old.members[member], &old.pieces[old.pieces_of(member)])) {
                 if pieces.iter().all(|piece| piece.length == 0) {
+                    transfers.requests.finish(member.request, Ok(()));
                     continue;
                 }
                 part = part.filter(|&part| self.all[part].pieces.len() + pieces.len() <= most);
