@@ -273,3 +273,33 @@ fn a_flush_reports_an_access_that_fails_as_both_leave_the_queue() {
     assert!(matches!(error(end!(pair, pair.out().flush())), Error::Denied(_)));
     end!(pair, pair.out().flush()).unwrap();
 }
+
+#[test]
+fn registered_memory_on_one_host_needs_nothing_of_its_owner_from_the_first_access() {
+    let (a, b) = strangers(MM);
+    let region = b.context().register(vec![0; LARGE], Access::ALL).unwrap();
+    let (remote, out) = (a.context().open_remote(&region.key()).unwrap(), a.connect(&b.address()).unwrap());
+    out.put(&remote, 0, pattern(1, LARGE)).detach();
+    out.fence().unwrap();
+    assert_same(&bytes(finish!([&a], out.get(&remote, 0, vec![0; LARGE]))), &pattern(1, LARGE));
+    finish!([&a], out.flush()).unwrap();
+    assert_same(&contents(&region), &pattern(1, LARGE));
+}
+
+/// Time that grew with the square of the count would pass the deadline many times over.
+#[test]
+fn a_quarter_million_gets_end_in_a_thread_that_arms_at_every_step() {
+    const COUNT: usize = 1 << 18;
+    for pair in pairs([MM, MM_TWO_COPIES, TCP]) {
+        let (region, remote) = pair.region(Backing::Registered, 4 * COUNT, Access::ALL);
+        region.write(0, &pattern(1, 4 * COUNT)).unwrap();
+        let sink = pair.sender.context().register(vec![0; 4 * COUNT], Access::NONE).unwrap();
+        for start in (0..COUNT).map(|at| at * 7 % COUNT * 4) {
+            pair.out().get(&remote, start as u64, sink.slice(start..start + 4).unwrap()).detach();
+        }
+        let flush = pair.out().flush();
+        pair.until(|| (pair.sender.arm().unwrap(), flush.is_done()).1);
+        flush.wait().unwrap();
+        assert_same(&contents(&sink), &pattern(1, 4 * COUNT));
+    }
+}

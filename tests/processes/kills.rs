@@ -175,7 +175,8 @@ fn survive(transport: Changes, trials: impl FnOnce(&Worker, Changes)) {
 }
 
 fn kill_in_each_protocol(survivor: &Worker, changes: Changes) {
-    let (buffer, is_direct) = (open_buffer(survivor, vec![1; LONG]), changes.starts_with(MM) && !changes.starts_with(MM_BY_FRAMES));
+    let (buffer, is_direct) =
+        (open_buffer(survivor, vec![1; LONG]), changes.starts_with(MM) && !changes.starts_with(MM_BY_FRAMES));
     for (place, kind) in KINDS.into_iter().enumerate() {
         for turns in 0..4 {
             let sleeps = (place + turns).is_multiple_of(2);

@@ -5,6 +5,7 @@ mod memory;
 mod rig;
 mod transfer;
 
+mod accesses;
 mod adapters;
 mod cache;
 mod devices;

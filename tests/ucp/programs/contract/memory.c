@@ -148,3 +148,94 @@ LANEWAY_CASE(an_access_outside_its_window_or_with_a_remote_datatype_fails) {
     CHECK(ucp_atomic_post(out, UCP_ATOMIC_POST_OP_ADD, 1, 3, window.address, window.key) == UCS_ERR_INVALID_PARAM);
     close_window(window);
 }
+
+LANEWAY_CASE(a_flush_of_mapped_memory_does_not_wait_for_the_receiver_of_a_message) {
+    struct window window = open_window(NULL, LARGE, UCP_MEM_MAP_ALLOCATE);
+    void *direct;
+    /* The two connect. */
+    CHECK(!UCS_PTR_IS_ERR(ucp_tag_send_nbx(out, NULL, 0, 1, &plain)));
+    OK(finish(ucp_tag_recv_nbx(receiver, NULL, 0, 1, EVERY_BIT, &plain)));
+    OK(finish(ucp_tag_send_nbx(out, "first", 5, 2, &plain)));
+    int is_mapped = ucp_rkey_ptr(window.key, window.address, &direct) == UCS_OK;
+    if (is_mapped)
+        CHECK(ucp_put_nbi(out, source, 4096, window.address, window.key) >= UCS_OK);
+    ucs_status_ptr_t flush = ucp_worker_flush_nbx(sender, &plain);
+    while (UCS_PTR_IS_PTR(flush) && ucp_request_check_status(flush) == UCS_INPROGRESS)
+        ucp_worker_progress(sender);
+    OK(finish(flush));
+    CHECK(!is_mapped || memcmp(window.bytes, source, 4096) == 0);
+    OK(finish(ucp_tag_recv_nbx(receiver, sink, 5, 2, EVERY_BIT, &plain)));
+    close_window(window);
+}
+
+enum { BLOCKS = 300, BLOCK = 100 };
+
+LANEWAY_CASE(gets_that_are_freed_at_once_have_ended_by_the_flush) {
+    struct window theirs = open_window(source, LARGE, 0), ours = open_window(sink, LARGE, 0);
+    ucp_request_param_t known = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH, .memh = ours.memory};
+    memset(sink, 0, LARGE);
+    for (int at = 0; at < BLOCKS; at++) {
+        int place = at * 7 % BLOCKS * BLOCK;
+        ucs_status_ptr_t get = ucp_get_nbx(out, sink + place, BLOCK, theirs.address + place, theirs.key, &known);
+        CHECK(!UCS_PTR_IS_ERR(get));
+        if (get)
+            ucp_request_free(get);
+    }
+    OK(finish(ucp_ep_flush_nbx(out, &plain)));
+    CHECK(memcmp(sink, source, BLOCKS * BLOCK) == 0 && sink[BLOCKS * BLOCK] == 0);
+    close_window(ours);
+    close_window(theirs);
+}
+
+LANEWAY_CASE(a_scatter_gather_list_spans_regions_and_is_refused_whole) {
+    static char first[LARGE];
+    struct window windows[] = {open_window(first, LARGE, 0), open_window(NULL, LARGE, UCP_MEM_MAP_ALLOCATE)};
+    void *buffers[BLOCKS];
+    size_t lengths[BLOCKS], counts[BLOCKS], strides[BLOCKS];
+    uint64_t addresses[BLOCKS];
+    ucp_rkey_h keys[BLOCKS];
+    /* Each element is two blocks with a gap between them here, and one run there. */
+    for (int at = 0; at < BLOCKS; at++) {
+        buffers[at] = source + 3 * at * BLOCK;
+        lengths[at] = BLOCK, counts[at] = 2, strides[at] = 2 * BLOCK;
+        addresses[at] = windows[at % 2].address + 2 * at * BLOCK, keys[at] = windows[at % 2].key;
+    }
+    ucp_dt_local_sgl_t local = {
+        .field_mask = UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS | UCP_DT_LOCAL_SGL_FIELD_COUNTS |
+                      UCP_DT_LOCAL_SGL_FIELD_STRIDES,
+        .buffers = buffers,
+        .lengths = lengths,
+        .counts = counts,
+        .strides = strides,
+    };
+    ucp_dt_remote_sgl_t remote = {
+        .field_mask = UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_RKEYS,
+        .remote_addrs = addresses,
+        .rkeys = keys,
+    };
+    ucp_request_param_t lists = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE |
+                        UCP_OP_ATTR_FIELD_REMOTE_COUNT,
+        .datatype = ucp_dt_make_sgl(),
+        .remote_datatype = ucp_dt_make_sgl(),
+        .remote = &remote,
+        .remote_count = BLOCKS,
+    };
+    addresses[BLOCKS - 1] += LARGE;
+    CHECK(finish(ucp_put_nbx(out, &local, BLOCKS, 0, NULL, &lists)) == UCS_ERR_INVALID_PARAM);
+    OK(finish(ucp_ep_flush_nbx(out, &plain)));
+    CHECK(memcmp(first, first + 1, LARGE - 1) == 0);
+
+    addresses[BLOCKS - 1] -= LARGE;
+    OK(finish(ucp_put_nbx(out, &local, BLOCKS, 0, NULL, &lists)));
+    memset(sink, 0, LARGE);
+    for (int at = 0; at < BLOCKS; at++) {
+        CHECK(memcmp(windows[at % 2].bytes + (2 * at + 1) * BLOCK, source + (3 * at + 2) * BLOCK, BLOCK) == 0);
+        buffers[at] = sink + 3 * at * BLOCK;
+    }
+    OK(finish(ucp_get_nbx(out, &local, BLOCKS, 0, NULL, &lists)));
+    for (int at = 0; at < 3 * BLOCKS * BLOCK; at++)
+        CHECK(sink[at] == (at / BLOCK % 3 == 1 ? 0 : source[at]));
+    close_window(windows[0]);
+    close_window(windows[1]);
+}

@@ -1,0 +1,159 @@
+//! Puts and gets that their initiator copies by itself, and bursts that travel as lists.
+
+use laneway::{Access, Endpoint, Error, Raw, RemoteRegion, Request};
+use laneway_plugin_api::Code;
+use laneway_sim::{Call, Fault, Spec};
+use laneway_testing::pair::step_until;
+
+use crate::log::take_warnings;
+use crate::memory::{Memory, Place, Shape, assert_same, is_blank, noise};
+use crate::rig::{Rig, with_rig};
+
+const PIECE: usize = 24;
+const PIECES: usize = 1000;
+
+/// Memory of many short pieces, with gaps between them.
+fn pieces(rig: &Rig, seed: Option<usize>) -> Memory {
+    let mut memory = Memory::blank(&rig.world, Place::Host, Shape::List(PIECES), PIECES * PIECE);
+    seed.into_iter().for_each(|seed| memory.fill(noise(seed, PIECES * PIECE)));
+    memory
+}
+
+type Post<'w> = fn(Endpoint<'w>, &RemoteRegion, u64, Raw) -> Request<'w, Raw>;
+
+/// An access for each piece, with no poll between them.
+fn burst<'w>(post: Post<'w>, out: Endpoint<'w>, remote: &RemoteRegion, local: &Memory) -> Vec<Request<'w, Raw>> {
+    local.ranges().into_iter().zip(local.parts()).map(|(range, part)| post(out, remote, range.start, part)).collect()
+}
+
+/// Leaves requests to a flush, and ends that with only the first worker polling.
+#[track_caller]
+fn flush_alone(rig: &Rig, out: Endpoint, requests: Vec<Request<Raw>>) -> Result<(), Error> {
+    requests.into_iter().for_each(Request::detach);
+    let flush = out.flush();
+    step_until(&[&rig.workers[0]], || flush.is_done());
+    flush.wait().map(drop).map_err(Error::from)
+}
+
+#[test]
+fn a_target_that_never_polls_is_read_and_written_in_lists() {
+    with_rig(Spec::direct(), &[], |rig| {
+        let (out, [target, source, sink]) = (rig.connect(0), [None, Some(1), None].map(|seed| pieces(rig, seed)));
+        let (_region, remote) = rig.expose(1, &target);
+        flush_alone(rig, out, burst(Endpoint::put, out, &remote, &source)).unwrap();
+        assert_same(&target.read(), &source.read(), "put");
+        flush_alone(rig, out, burst(Endpoint::get, out, &remote, &sink)).unwrap();
+        assert_same(&sink.read(), &source.read(), "got");
+        // The first eight of the first burst go alone.
+        assert_eq!(rig.world.calls(Call::Direct) as usize, 8 + (PIECES - 8).div_ceil(64) + PIECES.div_ceil(64));
+    });
+}
+
+#[test]
+fn a_burst_through_the_target_takes_few_packets() {
+    with_rig(Spec::frames(), &[], |rig| {
+        let ([out, _], [target, source, sink]) = (rig.connected(), [None, Some(1), None].map(|it| pieces(rig, it)));
+        let (_region, remote) = rig.expose(1, &target);
+        rig.world.clear_tallies();
+        for (post, local) in [(Endpoint::put as Post, &source), (Endpoint::get, &sink)] {
+            burst(post, out, &remote, local).into_iter().for_each(|it| drop(rig.succeed(Box::new(it))));
+            rig.succeed(Box::new(out.flush()));
+        }
+        assert_same(&sink.read(), &source.read(), "got back");
+        let frames = rig.world.calls(Call::Frame) as usize;
+        assert!(frames < PIECES / 10, "{frames} frames");
+    });
+}
+
+#[test]
+fn a_cancelled_member_of_a_burst_leaves_no_trace_and_spares_the_others() {
+    for spec in [Spec::direct(), Spec::bulk()] {
+        with_rig(spec, &[], |rig| {
+            let ([out, _], [target, source]) = (rig.connected(), [None, Some(1)].map(|seed| pieces(rig, seed)));
+            let (_region, remote) = rig.expose(1, &target);
+            let (puts, victim) = (burst(Endpoint::put, out, &remote, &source), PIECES - 2);
+            puts[victim].cancel();
+            for (at, put) in puts.into_iter().enumerate() {
+                assert_eq!(rig.finish(Box::new(put)).error, (at == victim).then_some(Error::Cancelled));
+            }
+            rig.succeed(Box::new(out.flush()));
+            for (at, (found, put)) in target.read().chunks(PIECE).zip(source.read().chunks(PIECE)).enumerate() {
+                assert!(if at == victim { is_blank(found) } else { found == put }, "piece {at}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_revoked_region_is_quiet_only_once_the_copies_have_ended_or_their_process_has() {
+    for is_killed in [false, true] {
+        with_rig(Spec::direct(), &[], |rig| {
+            let target = Memory::blank(&rig.world, Place::Host, Shape::Flat(0), 100);
+            let (region, remote) = rig.expose(1, &target);
+            let (worker, process) = rig.world.spawn(|| rig.workers[0].context().worker().unwrap());
+            let out = worker.connect(&rig.workers[1].address()).unwrap();
+            rig.world.pause("sim0");
+            let begun = out.put(&remote, 0, noise(1, 100));
+            region.revoke();
+            let late = out.put(&remote, 0, noise(2, 100));
+            rig.step(20);
+            assert!(!region.is_quiet() && !begun.is_done());
+            assert!(matches!(late.wait().unwrap_err().error, Error::Denied(_)));
+            if is_killed {
+                rig.world.kill(&process);
+                assert!(region.is_quiet());
+            }
+            rig.world.resume("sim0");
+            step_until(&[&worker], || begun.is_done());
+            assert_eq!((begun.wait().is_ok(), region.is_quiet()), (!is_killed, true));
+            assert!(if is_killed { is_blank(&target.read()) } else { target.read() == noise(1, 100) });
+        });
+    }
+}
+
+#[test]
+fn what_cannot_be_copied_directly_goes_through_the_target_with_one_warning() {
+    let late = Fault::all(Call::Direct, Code::RefusedBuffer).after(3).by_completion();
+    for fault in [Fault::all(Call::Grant, Code::Failed), Fault::all(Call::Attach, Code::Failed), late] {
+        with_rig(Spec::direct(), &[], |rig| {
+            rig.world.refuse(fault);
+            let ([out, _], [target, source]) = (rig.connected(), [None, Some(1)].map(|seed| pieces(rig, seed)));
+            let (_region, remote) = rig.expose(1, &target);
+            burst(Endpoint::put, out, &remote, &source).into_iter().for_each(Request::detach);
+            rig.succeed(Box::new(out.flush()));
+            assert_same(&target.read(), &source.read(), "put");
+            let warnings = take_warnings();
+            assert!(matches!(&warnings[..], [one] if one.contains("its owner must poll")), "{warnings:?}");
+        });
+    }
+}
+
+#[test]
+fn a_forced_route_governs_accesses_unless_it_is_told_not_to() {
+    for (steers, calls) in [("true", 0), ("false", 1)] {
+        with_rig(Spec::direct(), &[("route", "frames"), ("steer_accesses", steers)], |rig| {
+            let target = Memory::holding(&rig.world, Place::Host, Shape::Flat(0), noise(1, 100));
+            let (_region, remote) = rig.expose(1, &target);
+            rig.succeed(Box::new(rig.connect(0).get(&remote, 0, vec![0; 100])));
+            assert_eq!(rig.world.calls(Call::Direct), calls);
+        });
+    }
+}
+
+#[test]
+fn an_adapter_uses_the_registration_of_a_local_region() {
+    with_rig(Spec::rdma(), &[], |rig| {
+        let ([out, _], length) = (rig.connected(), 100_000);
+        let target = Memory::blank(&rig.world, Place::Host, Shape::Flat(0), length);
+        let (_region, remote) = rig.expose(1, &target);
+        let local = rig.workers[0].context().register(noise(1, length).into(), Access::ALL).unwrap();
+        rig.world.clear_tallies();
+        for start in (0..length).step_by(1000) {
+            out.put(&remote, start as u64, local.slice(start..start + 1000).unwrap()).detach();
+        }
+        flush_alone(rig, out, Vec::new()).unwrap();
+        assert_same(&target.read(), noise(1, length), "put");
+        let tally = [Call::Register, Call::Allocate].map(|call| rig.world.calls(call));
+        assert_eq!((tally, rig.world.bytes(Call::Put)), ([0, 0], length as u64));
+    });
+}
