@@ -138,6 +138,15 @@ pub fn open_theirs(pid: u64, descriptor: u64, name: &str, rights: OFlags) -> Res
     fs::open(&path, rights | OFlags::CLOEXEC, Mode::empty()).map_err(refused)
 }
 
+/// Whether a process is known no longer to have a memory file of this name as `descriptor`.
+pub fn has_closed(pid: u64, descriptor: u64, name: &str) -> bool {
+    match fs::readlink(format!("/proc/{pid}/fd/{descriptor}"), Vec::new()) {
+        Ok(target) => target.as_bytes() != format!("/memfd:{name} (deleted)").as_bytes(),
+        // The descriptors of a process that has exited and is yet to be reaped belong to root.
+        Err(errno) => matches!(errno, Errno::NOENT | Errno::SRCH | Errno::ACCESS),
+    }
+}
+
 /// The error for a key that leads nowhere.
 pub fn stale() -> Error {
     Code::Denied.because("the key is revoked, or its owner has exited or is in another pid namespace")

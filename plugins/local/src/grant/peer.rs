@@ -9,12 +9,14 @@ use laneway_plugin_api::{Code, Error, Key, Registration, Result};
 use rustix::fs::OFlags;
 
 use super::{Entry, PEERS, Table, Terms, VERSION, file_name};
-use crate::file::{lock, open_theirs, stale};
+use crate::file::{has_closed, lock, open_theirs, stale};
 use crate::system::{boot, decode, random};
 
 /// A table that this process has mapped, and has a number in.
 struct Joined {
     table: Table,
+    /// The owner's pid, its descriptor of the table, and the table's name.
+    origin: [u64; 3],
     peer: u64,
     process: u32,
     /// How many marks this side has on each entry.
@@ -34,7 +36,8 @@ impl Joined {
             let left = table.entries()[1..].iter().map(|entry| entry.mark(peer).0);
             left.filter(|word| word.load(SeqCst) & bit != 0).for_each(|word| _ = word.fetch_and(!bit, SeqCst));
         }
-        Ok(Joined { table, peer, process: std::process::id(), counts: Mutex::new(vec![0; entries as usize]) })
+        let (origin, counts) = ([pid, descriptor, name], Mutex::new(vec![0; entries as usize]));
+        Ok(Joined { table, origin, peer, process: std::process::id(), counts })
     }
 
     fn counts(&self) -> MutexGuard<'_, Vec<u32>> {
@@ -111,6 +114,12 @@ impl Pass {
         let header = &self.joined.table.entries()[0];
         let Terms { address, note: [pid, ..], .. } = header.terms();
         (pid as u32, address, header.stamp.load(SeqCst))
+    }
+
+    /// Whether the owner has exited, which revokes nothing. It costs a system call.
+    pub fn is_orphaned(&self) -> bool {
+        let [pid, descriptor, name] = self.joined.origin;
+        has_closed(pid, descriptor, &file_name(name))
     }
 
     /// Whether the grant still holds. Only a [mark](Pass::mark) keeps it so.
