@@ -34,6 +34,16 @@ fn shapes(claim: &Capability) -> Vec<Shape> {
 pub(super) fn hold(
     rig: &mut Rig,
     operation: Operation,
+    attempt: impl FnMut(&mut Rig, &Capability, Shape) -> Check,
+) -> Check {
+    hold_in(rig, operation, shapes, attempt)
+}
+
+/// As [`hold`], in shapes of the case's choosing.
+pub(super) fn hold_in(
+    rig: &mut Rig,
+    operation: Operation,
+    shapes: impl Fn(&Capability) -> Vec<Shape>,
     mut attempt: impl FnMut(&mut Rig, &Capability, Shape) -> Check,
 ) -> Check {
     let mut untried = Vec::new();
@@ -117,7 +127,7 @@ pub(super) fn every_claim_has_a_case(rig: &mut Rig) -> Check {
     for &Capability { operation, source, destination, .. } in &rig.device.capabilities {
         let is_on_host = source.admits(&Class::HOST) && destination.admits(&Class::HOST);
         let needs_host = [Operation::FRAMES, Operation::ATOMIC, Operation::MAP].contains(&operation);
-        if !(Operation::FRAMES..=Operation::REDUCE).contains(&operation) || (needs_host && !is_on_host) {
+        if !(Operation::FRAMES..=Operation::DIRECT).contains(&operation) || (needs_host && !is_on_host) {
             let claim = format!("operation {} ({operation:?}) from {source} to {destination}", operation.0);
             return Err(Verdict::Untried(format!("no case tries {claim}, which Laneway does not use")));
         }

@@ -1,6 +1,7 @@
 //! The cases. Each adds its own checks to those that the rig makes of every event.
 
 mod bulk;
+mod direct;
 mod engine;
 mod frames;
 mod limits;
@@ -49,6 +50,7 @@ pub const CASES: &[Case] = cases![
     sleep::bulk_data_wakes_a_sleeper,
     sleep::offers_wake_a_sleeper,
     sleep::puts_wake_a_sleeper,
+    sleep::direct_accesses_wake_a_sleeper,
     sleep::copies_wake_a_sleeper,
     bulk::bulk_data_is_placed_in_order_among_frames,
     bulk::bulk_data_with_no_place_is_dropped,
@@ -67,6 +69,11 @@ pub const CASES: &[Case] = cases![
     remote::memory_for_gets_is_closed_to_puts,
     remote::atomics_return_the_old_value,
     remote::allocated_memory_is_mapped,
+    direct::direct_lists_span_grants,
+    direct::direct_accesses_keep_their_limits,
+    direct::a_grant_has_bounds_and_rights,
+    direct::a_revoked_grant_is_never_touched,
+    direct::a_damaged_key_of_a_grant_is_refused,
     engine::staging_memory_is_allocated_and_recognised,
     engine::copies_move_every_byte,
     limits::frames_reach_their_limit,

@@ -2,7 +2,7 @@
 
 use laneway_plugin_api::Operation;
 
-use super::{bulk, engine, frames, offers, remote};
+use super::{bulk, direct, engine, frames, offers, remote};
 use crate::report::Check;
 use crate::rig::{NEAR, Rig};
 
@@ -45,6 +45,10 @@ pub(super) fn offers_wake_a_sleeper(rig: &mut Rig) -> Check {
 
 pub(super) fn puts_wake_a_sleeper(rig: &mut Rig) -> Check {
     asleep(rig, remote::puts_are_visible_after_a_flush)
+}
+
+pub(super) fn direct_accesses_wake_a_sleeper(rig: &mut Rig) -> Check {
+    asleep(rig, direct::direct_lists_span_grants)
 }
 
 pub(super) fn copies_wake_a_sleeper(rig: &mut Rig) -> Check {

@@ -22,17 +22,26 @@ impl Rig {
         access: Option<u32>,
     ) -> Check<Memory> {
         let access = access.or((claim.flags & Capability::REGISTERED != 0).then_some(LOCAL));
-        if class.admits(&Class::HOST) {
-            let memory = self.buffer(side, &Capability { flags: 0, ..*claim }, length)?;
-            return access.map_or(Ok(memory), |access| self.register(side, memory, access));
-        }
-        let wants_dmabuf = access.is_some() && self.is_transport;
-        let (memory, about) = self
-            .by_any_engine(|engine| engine.allocate_admitted(class, length, wants_dmabuf))?
-            .ok_or_else(|| Verdict::Untried(format!("no memory engine here allocates {class} memory")))?;
+        let (memory, about) = self.described(claim, class, length, access.is_some() && self.is_transport)?;
         // SAFETY: the caller of a query owns the descriptor that it returns.
         let _dmabuf = (about.dmabuf >= 0).then(|| unsafe { OwnedFd::from_raw_fd(about.dmabuf) });
         access.map_or(Ok(memory), |access| self.register_as(side, memory, &about, access))
+    }
+
+    /// Memory that `class` admits, and what its engine says of it. The caller closes the dma-buf, if it asks for one.
+    pub(crate) fn described(
+        &mut self,
+        claim: &Capability,
+        class: Class,
+        length: usize,
+        dmabuf: bool,
+    ) -> Check<(Memory, Pointer)> {
+        if class.admits(&Class::HOST) {
+            let memory = self.buffer(NEAR, &Capability { flags: 0, ..*claim }, length)?;
+            return Ok((memory, Pointer::of(memory.class, memory.span)));
+        }
+        self.by_any_engine(|engine| engine.allocate_admitted(class, length, dmabuf))?
+            .ok_or_else(|| Verdict::Untried(format!("no memory engine here allocates {class} memory")))
     }
 
     /// Writes all of the memory.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use laneway_plugin_api::host::Domain;
-use laneway_plugin_api::{Capability, Class, Key, Pointer, Registration, Span};
+use laneway_plugin_api::{Capability, Class, Key, Pointer, Registration, Result, Span};
 
-use super::Rig;
+use super::{NEAR, Rig};
 use crate::report::{Check, require};
 
 /// What surrounds each buffer, and fills a fresh one.
@@ -79,6 +79,8 @@ pub(super) struct Arena {
     /// Each buffer with its margins, and where the buffer lies within it.
     buffers: Vec<(Vec<u8>, std::ops::Range<usize>)>,
     registrations: Vec<(Arc<Domain>, u64)>,
+    attachments: Vec<(Arc<Domain>, u64)>,
+    grants: Vec<(Arc<Domain>, u64)>,
     allocations: Vec<(Arc<Domain>, Span)>,
     mappings: Vec<(Arc<Domain>, Span)>,
 }
@@ -95,6 +97,9 @@ impl Arena {
     fn release(&mut self) {
         // SAFETY: each came from its domain and is released once, and no operation is pending.
         unsafe {
+            self.attachments.drain(..).for_each(|(domain, attachment)| domain.detach(attachment));
+            // Grants are left only by a case that was cut short. Its ports are closed, so nothing can be using them.
+            self.grants.drain(..).for_each(|(domain, handle)| _ = domain.revoke(handle));
             self.registrations.drain(..).for_each(|(domain, handle)| domain.deregister(handle));
             self.allocations.drain(..).for_each(|(domain, span)| domain.free(span));
         }
@@ -143,6 +148,30 @@ impl Rig {
         Ok(Memory { registration, ..memory })
     }
 
+    /// Grants memory on the far side.
+    pub(crate) fn grant(&mut self, memory: &Memory, about: &Pointer, access: u32) -> Check<Registration> {
+        let domain = self.sides[self.far()].domain.clone();
+        // SAFETY: the arena revokes grants before it or an engine's frees memory.
+        let grant = unsafe { domain.grant(memory.span, about, access) }.map_err(|error| self.judge(error))?;
+        self.arena.grants.push((domain, grant.handle));
+        Ok(grant)
+    }
+
+    /// Revokes a grant of the far side, and polls until that has taken effect.
+    pub(crate) fn revoke(&mut self, handle: u64) -> Check {
+        let domain = self.sides[self.far()].domain.clone();
+        // SAFETY: the handle is this domain's, and is forgotten once the answer is true.
+        self.until("a grant to end", |_| Ok(unsafe { domain.revoke(handle) }))?;
+        self.arena.grants.retain(|&(_, other)| other != handle);
+        Ok(())
+    }
+
+    /// Attaches the near side to a grant.
+    pub(crate) fn attach(&mut self, key: &Key) -> Result<u64> {
+        let domain = self.sides[NEAR].domain.clone();
+        domain.attach(key).inspect(|&attachment| self.arena.attachments.push((domain, attachment)))
+    }
+
     pub(crate) fn allocate(&mut self, side: usize, class: Class, length: usize) -> Check<Memory> {
         let domain = self.sides[side].domain.clone();
         let span = domain.allocate(&class, length)?;
@@ -158,10 +187,13 @@ impl Rig {
         Ok(Memory::new(span, Class::HOST))
     }
 
-    /// Ends every registration and frees all memory, which the case then leaves alone. Mappings stay.
+    /// Ends every registration and grant and frees all memory, which the case then leaves alone. Mappings stay.
     pub(crate) fn release_memory(&mut self) -> Check {
         require!(self.pending.is_empty(), "operations are still pending");
         self.arena.check_margins()?;
+        while let Some(&(_, handle)) = self.arena.grants.last() {
+            self.revoke(handle)?;
+        }
         self.arena.release();
         self.arena.buffers.clear();
         self.engines.iter_mut().flatten().try_for_each(Rig::release_memory)

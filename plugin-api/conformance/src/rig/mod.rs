@@ -207,7 +207,7 @@ impl Rig {
     }
 
     /// The verdict on a call or an operation that failed.
-    fn judge(&self, error: Error) -> Verdict {
+    pub(crate) fn judge(&self, error: Error) -> Verdict {
         let is_refusal = matches!(error.code(), Code::RefusedBuffer | Code::RefusedClasses);
         if is_refusal && self.may_refuse { Verdict::Untried(format!("it was refused: {error}")) } else { error.into() }
     }

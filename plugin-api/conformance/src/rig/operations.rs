@@ -104,6 +104,12 @@ impl Rig {
         })
     }
 
+    /// Posts a direct access on the near side.
+    pub(crate) fn direct(&mut self, pieces: &[Piece], local: &Class, is_put: bool) -> Check<Token> {
+        // SAFETY: the rig keeps its memory and its attachments until the ports are closed.
+        self.post(None, |port, _, token| unsafe { port.access(pieces, local, is_put, token) })
+    }
+
     pub(crate) fn atomic(&mut self, end: End, atomic: &Atomic, key: &Key) -> Check<Token> {
         let token = self.post(Some(end), |port, link, token| port.atomic(link, atomic, key, token))?;
         require!(self.outcomes.get(&token).is_none_or(Result::is_err), "an atomic was done at once");
@@ -126,7 +132,7 @@ impl Rig {
         self.post(None, |port, _, token| unsafe { port.reduce(work, class, token) })
     }
 
-    /// Posts on a link, or on a memory engine, waiting while it is busy. An error becomes the operation's outcome.
+    /// Posts on a link, or else on the near side, waiting while it is busy. An error becomes the operation's outcome.
     fn post(
         &mut self,
         end: Option<End>,
