@@ -2,6 +2,7 @@
 
 pub mod file;
 mod grant;
+mod identity;
 pub mod system;
 
 pub use grant::{Grants, Mark, NOTE, Pass, Passes, Terms};

@@ -5,7 +5,8 @@
 //! grant is revoked, or the owner sees the copy and waits for its end.
 //!
 //! A peer's number in a table is that of a byte which it has locked through its mapping. The kernel drops the lock as
-//! the peer exits, which tells the owner that a bit will never be cleared.
+//! the peer exits, which tells the owner that a bit will never be cleared. Whoever takes that number next hands the bits
+//! on to a number that nobody locks.
 
 mod owner;
 mod peer;
@@ -26,7 +27,10 @@ const VERSION: u64 = 1;
 pub const NOTE: usize = 13;
 const MARK_WORDS: usize = 15;
 /// How many contexts can use one table at once.
-const PEERS: u64 = 64 * MARK_WORDS as u64;
+const PEERS: u64 = 64 * MARK_WORDS as u64 - 1;
+/// Stands for dead peers whose numbers are in use again. It is the last, so an owner that reads the marks in order cannot
+/// miss one that is being handed on.
+const DEPARTED: u64 = PEERS;
 
 /// What a grant gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +45,8 @@ pub struct Terms {
     pub note: [u64; NOTE],
 }
 
-/// The first entry describes the table: its terms are the table's own memory, with the owner's pid as their note. Its
-/// marks are the peers that have come and not left in good order.
+/// The first entry describes the table: its stamp is the owner's identity, and its terms are that number's address in
+/// the owner, the count of entries, and the owner's pid. Its marks are the peers that have come and not left in good order.
 #[repr(C)]
 struct Entry {
     /// Random, and zero unless the grant holds.

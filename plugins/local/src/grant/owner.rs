@@ -1,28 +1,28 @@
 //! Granting and revoking.
 
 use std::collections::HashMap;
-use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::fence;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Key, Registration, Result};
-use rustix::mm::{Advice, madvise};
 
-use super::{Entry, NOTE, PEERS, Table, Terms, VERSION, file_name};
+use super::{DEPARTED, Entry, NOTE, Table, Terms, VERSION, file_name};
 use crate::file::{is_unlocked, listed_pid, sealed_file};
-use crate::system::{boot, encode, failed, random};
+use crate::identity;
+use crate::system::{boot, encode, random};
 
 /// Each further table is four times as long as the last, so that any number of grants takes few descriptors.
 const FIRST_TABLE: usize = 256;
 
 struct Owned {
-    /// A forked child lacks the mapping.
-    table: ManuallyDrop<Table>,
+    table: Table,
     file: OwnedFd,
     name: u64,
-    process: u32,
+    /// The identity of the process that made it.
+    process: u64,
     listed_pid: u64,
     /// Entries that are free again, and how many have ever been used.
     free: Vec<usize>,
@@ -31,17 +31,12 @@ struct Owned {
 
 impl Owned {
     fn new(entries: usize) -> Result<Owned> {
-        let (name, process) = (random()?, std::process::id());
+        let (name, process) = (random()?, identity::own()?);
         let file = sealed_file(&file_name(name), entries * size_of::<Entry>())?;
         let table = Table::map(&file, entries)?;
-        let (address, length) = (table.0.base(), table.0.length());
-        // SAFETY: the mapping is this table's own. Without it, a child that gets this pid cannot pass for the owner.
-        unsafe { madvise(address.cast(), length, Advice::LinuxDontFork) }
-            .map_err(|errno| failed("keep shared memory from children", errno))?;
-        let (header, note) = (&table.entries()[0], [process.into(); NOTE]);
-        header.set_terms(Terms { address: address.addr() as u64, length: length as u64, access: 0, note });
-        header.stamp.store(random()?.max(1), SeqCst);
-        let table = ManuallyDrop::new(table);
+        let (header, note) = (&table.entries()[0], [std::process::id().into(); NOTE]);
+        header.set_terms(Terms { address: identity::address(), length: entries as u64, access: 0, note });
+        header.stamp.store(process, SeqCst);
         Ok(Owned { table, file, name, process, listed_pid: listed_pid(), free: Vec::new(), used: 1 })
     }
 
@@ -51,10 +46,10 @@ impl Owned {
 }
 
 impl Drop for Owned {
+    /// Peers keep their mappings, so a grant that was left would hold for good.
     fn drop(&mut self) {
-        if self.process == std::process::id() {
-            // SAFETY: this is its last use.
-            unsafe { ManuallyDrop::drop(&mut self.table) };
+        if identity::is_own(self.process) {
+            self.table.entries()[1..self.used].iter().for_each(|entry| entry.stamp.store(0, SeqCst));
         }
     }
 }
@@ -80,7 +75,7 @@ impl Grants {
 
     /// Gives whoever has the result's key these terms.
     pub fn grant(&self, terms: Terms) -> Result<Registration> {
-        let (stamp, process) = (random()?.max(1), std::process::id());
+        let (stamp, process) = (random()?.max(1), identity::own()?);
         let tables = &mut self.state.lock().unwrap_or_else(PoisonError::into_inner).tables;
         let own = || tables.iter().enumerate().filter(|(_, it)| it.process == process);
         let number = own().find(|(_, it)| it.has_room()).map_or(tables.len(), |(number, _)| number);
@@ -92,6 +87,8 @@ impl Grants {
         let index = owned.free.pop().unwrap_or(owned.used);
         owned.used = owned.used.max(index + 1);
         let entries = owned.table.entries();
+        // A peer that reads these terms by an older key then finds that key's stamp gone.
+        fence(Release);
         entries[index].set_terms(terms);
         entries[index].stamp.store(stamp, SeqCst);
         let (descriptor, count, index) = (owned.file.as_raw_fd() as u64, entries.len() as u64, index as u64);
@@ -103,14 +100,14 @@ impl Grants {
     pub fn revoke(&self, handle: u64) -> bool {
         let State { tables, orphaned } = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let (owned, index) = (tables.get_mut((handle >> 32) as usize), handle as u32 as usize);
-        let Some(owned) = owned.filter(|it| it.process == std::process::id() && (1..it.used).contains(&index)) else {
+        let Some(owned) = owned.filter(|it| identity::is_own(it.process) && (1..it.used).contains(&index)) else {
             return true;
         };
         let entry = &owned.table.entries()[index];
         entry.stamp.store(0, SeqCst);
         let marks = entry.marks.each_ref().map(|word| word.load(SeqCst));
         if marks.iter().any(|&word| word != 0) {
-            let mut holders = (0..PEERS).filter(|&peer| marks[peer as usize / 64] >> (peer % 64) & 1 != 0);
+            let mut holders = (0..=DEPARTED).filter(|&peer| marks[peer as usize / 64] >> (peer % 64) & 1 != 0);
             if !holders.all(|peer| is_unlocked(&owned.file, peer, 1))
                 || orphaned.entry(handle).or_insert_with(Instant::now).elapsed() < self.afterlife
             {

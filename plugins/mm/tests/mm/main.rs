@@ -1,5 +1,6 @@
 //! The transport through its ABI, with real second processes wherever that matters.
 
+mod direct;
 mod frames;
 mod links;
 mod offers;
