@@ -121,7 +121,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         if process::id() == self.owner {
-            // SAFETY: it is open, and every page has held it.
+            // SAFETY: it is open, and every mapping has held it.
             unsafe { (self.library.close)(self.gdr) };
         }
     }
@@ -133,32 +133,33 @@ pub enum Direction {
     ToHost,
 }
 
-/// A page of device memory that the CPU can reach.
-pub struct Page {
+/// Pages of device memory that the CPU can reach.
+pub struct Mapped {
     session: Arc<Session>,
     handle: Handle,
+    length: usize,
     mapping: Option<*mut c_void>,
 }
 
 // SAFETY: a mapping belongs to no thread.
-unsafe impl Send for Page {}
+unsafe impl Send for Mapped {}
 
-impl Page {
-    /// Pins and maps the page at `address`, which is a multiple of [`PAGE`].
-    pub fn open(session: Arc<Session>, address: u64) -> Result<Page> {
+impl Mapped {
+    /// Pins and maps `length` bytes at `address`. Both are multiples of [`PAGE`].
+    pub fn open(session: Arc<Session>, address: u64, length: usize) -> Result<Mapped> {
         let (library, gdr, mut handle, mut mapping) = (session.library, session.gdr, Handle(0), ptr::null_mut());
         // SAFETY: the session is open, the module checks the address, and each call writes only its result.
         unsafe {
-            check("pin device memory", (library.pin)(gdr, address as c_ulong, PAGE as usize, 0, 0, &mut handle))?;
-            let mut page = Page { session, handle, mapping: None };
-            check("map device memory", (library.map)(gdr, handle, &mut mapping, PAGE as usize))?;
-            page.mapping = Some(mapping);
-            Ok(page)
+            check("pin device memory", (library.pin)(gdr, address as c_ulong, length, 0, 0, &mut handle))?;
+            let mut pages = Mapped { session, handle, length, mapping: None };
+            check("map device memory", (library.map)(gdr, handle, &mut mapping, length))?;
+            pages.mapping = Some(mapping);
+            Ok(pages)
         }
     }
 
     /// # Safety
-    /// The bytes at `offset` lie within the page, its memory has not been freed, and `host` is valid for as many.
+    /// The bytes at `offset` lie within the pages, their memory has not been freed, and `host` is valid for as many.
     pub unsafe fn copy(&self, direction: Direction, host: u64, offset: u64, length: u64) -> Result<()> {
         let device = self.mapping.unwrap_or_default().wrapping_byte_add(offset as usize);
         let (host, library) = (ptr::with_exposed_provenance_mut(host as usize), self.session.library);
@@ -171,13 +172,13 @@ impl Page {
     }
 }
 
-impl Drop for Page {
+impl Drop for Mapped {
     fn drop(&mut self) {
         let Session { library, gdr, owner, .. } = *self.session;
         if process::id() == owner {
-            // SAFETY: the mapping and the pin are this page's own.
+            // SAFETY: the mapping and the pin are its own.
             unsafe {
-                self.mapping.inspect(|&mapping| _ = (library.unmap)(gdr, self.handle, mapping, PAGE as usize));
+                self.mapping.inspect(|&mapping| _ = (library.unmap)(gdr, self.handle, mapping, self.length));
                 (library.unpin)(gdr, self.handle);
             }
         }

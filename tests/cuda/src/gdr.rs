@@ -52,6 +52,7 @@ functions! {
         require(address.is_multiple_of(GPU_PAGE as u64) && length.is_multiple_of(GPU_PAGE), EINVAL)?;
         let (base, range) = driver.range_at(address).ok_or(EINVAL)?;
         require(matches!(range.kind, Kind::Plain | Kind::Virtual), EINVAL)?;
+        require((address - base) as usize + length <= range.length.next_multiple_of(GPU_PAGE), EINVAL)?;
         // With no kernel module, GDRCopy pins through whatever context is current.
         assert_eq!(driver.current().ok().map(|it| it.1), range.ordinal, "memory was pinned in the wrong context");
         let (memory, offset) = (range.memory.clone().ok_or(EINVAL)?, (address - base) as usize);

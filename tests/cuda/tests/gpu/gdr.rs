@@ -1,9 +1,11 @@
 //! gdr_copy. These run only on the stand-in, which is also `libgdrapi`.
 
 use std::collections::HashSet;
+use std::ptr;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE;
+use cudarc::driver::sys::{cuMemcpyAsync, cuStreamSynchronize};
 use laneway::Class;
 use laneway_cuda_rig::cuda::{Buffer, CHUNK, Kind, calls, fail, fail_with_errno, set_variable, use_gpu};
 use laneway_cuda_rig::job::Rank;
@@ -20,6 +22,7 @@ on_stand_in!(2:
     messages_cross_pages_and_chunks,
     freed_pages_are_neither_used_nor_kept,
     pages_are_cached_within_a_bound,
+    scattered_copies_seldom_pin,
     pins_that_take_descriptors_are_few,
     a_page_that_found_no_room_is_pinned_later,
     memory_is_pinned_in_its_own_context_with_its_copies_made_synchronous,
@@ -28,6 +31,8 @@ on_stand_in!(2:
 );
 
 const PAGE: usize = 64 << 10;
+/// How much of an allocation is pinned at once.
+const RUN: usize = 8 * PAGE;
 
 fn join(rank: &Rank) -> Party<'_> {
     rank.install_gdrcopy();
@@ -71,7 +76,7 @@ fn writes_serve_longer_messages_than_reads(rank: &Rank) {
 
 fn messages_cross_pages_and_chunks(rank: &Rank) {
     let party = join(rank);
-    for (kind, edge) in [(Kind::Plain, PAGE), (Kind::Virtual { is_exportable: true }, CHUNK)] {
+    for (kind, edge) in [(Kind::Plain, RUN), (Kind::Virtual { is_exportable: true }, CHUNK)] {
         let (mut bytes, before) = (pattern(rank.index as u64, edge + 61), calls(c"gdr_pin_buffer"));
         let buffer = Buffer::holding(kind, &bytes);
         pass_at(&party, &buffer, edge - 39);
@@ -98,18 +103,54 @@ fn freed_pages_are_neither_used_nor_kept(rank: &Rank) {
 }
 
 fn pages_are_cached_within_a_bound(rank: &Rank) {
-    let (party, buffer) = (join(rank), Buffer::new(Kind::Plain, 300 * PAGE));
-    // The first page is used all along, so it stays.
-    (1..300).flat_map(|page| [0, page * PAGE]).for_each(|offset| pass_at(&party, &buffer, offset));
-    assert_eq!((calls(c"gdr_pin_buffer"), pinned_pages()), (300, 256));
+    let (party, buffer) = (join(rank), Buffer::new(Kind::Plain, 34 * RUN));
+    let counts = || (calls(c"gdr_pin_buffer"), pinned_pages());
+    (0..32 * RUN).step_by(PAGE).for_each(|offset| pass_at(&party, &buffer, offset));
+    assert_eq!(counts(), (32, 32));
+    // The first run is used all along, so it stays. Of two new ones, the second has to wait for its turn.
+    let pass_thrice = || [0, 32 * RUN, 33 * RUN].into_iter().for_each(|offset| pass_at(&party, &buffer, offset));
+    pass_thrice();
+    assert_eq!(counts(), (33, 32));
+    (0..200).for_each(|_| pass_thrice());
+    assert_eq!(counts(), (34, 32));
     drop(party);
     assert_eq!((pinned_pages(), calls(c"gdr_close")), (0, 1));
 }
 
+/// The blocks of a KV cache, which is far larger than what can stay mapped.
+fn scattered_copies_seldom_pin(rank: &Rank) {
+    const BLOCK: usize = 4 << 10;
+    const BLOCKS: usize = (1 << 30) / BLOCK;
+    let party = join(rank);
+    let (cache, host) = (Buffer::new(Kind::Plain, BLOCKS * BLOCK), Buffer::holding(Kind::Host, &pattern(1, 4 * BLOCK)));
+    // An odd factor gives each block a place of its own.
+    let blocks = || (0..10_000).map(|at: usize| (at, at.wrapping_mul(0x9e37_79b1) % BLOCKS * BLOCK));
+    for (at, place) in blocks() {
+        let (from, to) = (host.part(at..at + BLOCK), cache.part(place..place + BLOCK));
+        finish(if party.is_first() { party.peer().send(0, from) } else { party.peer().receive(0, to) });
+    }
+    party.meet(&[]);
+    if party.is_first() {
+        return;
+    }
+    let pins = calls(c"gdr_pin_buffer");
+    assert!((32..=32 + 10_000 / 128).contains(&pins), "memory was pinned {pins} times");
+    let (sent, mut found) = (host.read(), [0_u8; BLOCK]);
+    for (at, place) in blocks() {
+        // SAFETY: both have room for a block, and the copy ends here.
+        unsafe {
+            let from = cache.address + place as u64;
+            cuMemcpyAsync(found.as_mut_ptr() as u64, from, BLOCK, ptr::null_mut()).result().unwrap();
+            cuStreamSynchronize(ptr::null_mut()).result().unwrap();
+        }
+        assert!(found == sent[at..at + BLOCK], "block {at} is wrong");
+    }
+}
+
 fn pins_that_take_descriptors_are_few(rank: &Rank) {
     set_variable("GDRCOPY_USE_DMABUF_MMAP", "1");
-    let (party, buffer) = (join(rank), Buffer::new(Kind::Plain, 40 * PAGE));
-    (0..40).for_each(|page| pass_at(&party, &buffer, page * PAGE));
+    let (party, buffers) = (join(rank), [(); 40].map(|()| Buffer::new(Kind::Plain, PAGE)));
+    buffers.iter().for_each(|buffer| pass_at(&party, buffer, 0));
     assert_eq!(pinned_pages(), 32);
 }
 
