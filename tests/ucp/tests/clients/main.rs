@@ -5,5 +5,6 @@
 mod abi;
 mod interface;
 mod mpi;
+mod nixl;
 mod tools;
 mod wheels;

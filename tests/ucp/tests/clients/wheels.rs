@@ -1,4 +1,4 @@
-//! UCXX, Dask and NIXL from their wheels, and what they rely on.
+//! UCXX and Dask from their wheels, and what they and NIXL rely on.
 
 use laneway_ucp_tests::{TRANSPORTS, on_laneway, shell};
 
@@ -9,16 +9,6 @@ fn dask_computes_over_ucxx_with_no_warning() {
     for (text, (list, _)) in texts.iter().zip(TRANSPORTS) {
         assert!(text.contains(&format!("settings: {list} auto")) && text.contains("the job is right"), "{text}");
         assert!(!text.contains("WARN laneway") && !text.contains("ERROR laneway"), "{text}");
-    }
-}
-
-#[test]
-#[ignore = "needs NIXL"]
-fn nixl_runs_on_laneway_even_if_told_to_bind_to_its_own_ucx() {
-    let script = r#"export NIXL_UCX_DEEPBIND=1 NIXL_UCX_EXPECTED_SONAME=libucp-
-        laneway run -- "$WHEELS/bin/python" "$PROGRAMS/nixl_read.py""#;
-    for text in on_laneway(60, 1, script) {
-        assert!(text.contains("the read is DONE"), "{text}");
     }
 }
 
