@@ -8,12 +8,15 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::drivers::Drivers;
+use crate::kv::Kv;
 use crate::pairs::median;
 use crate::process::Running;
 use crate::rows::{Contender, ROTATED, Row, Variant};
 use crate::{Options, tools};
 
 pub const RUN_LIMIT: Duration = Duration::from_secs(30);
+/// How the names of the libraries' variables begin.
+const PREFIXES: [&str; 7] = ["UCX_", "UCC_", "OMPI_", "FI_", "NIXL_", "MC_", "LANEWAY_"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Figures {
@@ -41,6 +44,7 @@ pub struct Contenders {
     /// Where MPICH and the OSU benchmarks are.
     pub clients: PathBuf,
     pub drivers: Drivers,
+    pub kv: Kv,
     /// A sender's CPU and its receiver's, and so on.
     pub cpus: Vec<usize>,
     pub variables: Vec<(String, String)>,
@@ -50,7 +54,7 @@ pub struct Contenders {
 pub fn command(program: &Path, variables: &[(String, String)]) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if ["UCX_", "UCC_", "OMPI_", "FI_", "LANEWAY_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+        if PREFIXES.iter().any(|start| name.to_string_lossy().starts_with(start)) {
             command.env_remove(name);
         }
     }
@@ -64,14 +68,21 @@ impl Contenders {
     pub fn gather(options: &Options, rows: &[&Row], cpus: Vec<usize>) -> Result<Contenders> {
         let needed = rows.iter().map(|row| row.cpus()).max().unwrap_or(0);
         ensure!(cpus.len() >= needed, "these rows need {needed} CPUs, and there are {}", cpus.len());
-        let (laneway, ucx) = (tools::laneway(options.laneway.as_deref())?, tools::ucx(options.ucx.as_deref())?);
+        let laneway = tools::laneway(options.laneway.as_deref())?;
+        // NIXL brings its own.
+        let needs_ucx = rows.iter().any(|row| row.kv_operation().is_none());
+        let ucx = if needs_ucx { tools::ucx(options.ucx.as_deref())? } else { PathBuf::new() };
         let clients = tools::clients(rows.iter().any(|row| row.is_osu()))?;
         let drivers = Drivers::build(options, &ucx, rows)?;
-        Ok(Contenders { laneway, ucx, clients, drivers, cpus, variables: options.env.clone() })
+        let kv = Kv::gather(options, rows, drivers.folder())?;
+        Ok(Contenders { laneway, ucx, clients, drivers, kv, cpus, variables: options.env.clone() })
     }
 
     pub fn run(&self, run: Run) -> Result<Figures> {
         use Contender::*;
+        if let Some(operation) = run.row.kv_operation() {
+            return self.run_kv(run, operation);
+        }
         match run.contender {
             _ if run.row.is_osu() => self.run_osu(run),
             _ if run.row.is_collective() => self.run_ranks(run),

@@ -51,6 +51,10 @@ impl Drivers {
         Ok(drivers)
     }
 
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
     fn program(&self, (name, _): Driver) -> PathBuf {
         self.folder.path().join(name)
     }

@@ -2,6 +2,7 @@
 
 mod contenders;
 mod drivers;
+mod kv;
 mod line;
 mod matching;
 mod mpi;
@@ -38,7 +39,7 @@ struct Options {
     /// Only where the row or the rival has a word that starts with each of these, such as "mm tag_lat ucx". Repeat it for more
     #[arg(long, value_name = "WORDS")]
     filter: Vec<String>,
-    /// Sizes in bytes for the sweeps, and for realistic, parallel and allreduce
+    /// Sizes in bytes for the sweeps, and for realistic, parallel, allreduce and kv
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = value_parser!(u64).range(1..))]
     sizes: Vec<u64>,
     /// Pairs of runs to keep for each row and rival
@@ -59,6 +60,9 @@ struct Options {
     /// Where libfabric 2.6 is installed [default: it is installed in target/libfabric]
     #[arg(long, value_name = "PREFIX")]
     libfabric: Option<PathBuf>,
+    /// A Python with NIXL, and with PyTorch for rows on a GPU [default: one for host memory is installed in target/clients]
+    #[arg(long, value_name = "FILE")]
+    python: Option<PathBuf>,
     /// The ranks in allreduce and mpi, each on a CPU of its own
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..))]
     ranks: u16,

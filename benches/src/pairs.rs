@@ -98,7 +98,10 @@ impl<'a> Contest<'a> {
         let row = self.row;
         let fewest = FEWEST_ITERATIONS.max(if row.variant == Variant::Rotate { ROTATED / row.size } else { 0 });
         let mut run = Run { row, contender, settings, count: ((8 << 20) / row.size).min(2000).max(fewest) };
-        self.time(&mut run)?;
+        // `kv_transfer.py` goes by the clock.
+        if row.kv_operation().is_none() {
+            self.time(&mut run)?;
+        }
         Ok(run)
     }
 

@@ -11,13 +11,16 @@ pub enum Contender {
     Laneway,
     /// `laneway perf`, with a pair of processes in place of each pair of threads.
     Processes,
-    /// `ucx_perftest`, an OSU benchmark or Open MPI, on Laneway's libucp.
+    /// `ucx_perftest`, an OSU benchmark, Open MPI or NIXL, on Laneway's libucp.
     Libucp,
     Perftest,
     PerftestByPuts,
     /// Its active-message handler copies the payload out.
     PerftestCopying,
     Osu,
+    /// NIXL, on the UCX in its wheel.
+    NixlOnUcx,
+    Mooncake,
     // The rest are the drivers in `peers`.
     Ucx,
     UcxBest,
@@ -31,7 +34,7 @@ pub enum Contender {
 
 impl Contender {
     /// Its word in filters and in the files of figures, and its name in the manual.
-    pub const NAMES: [(Contender, &str, &str); 12] = [
+    pub const NAMES: [(Contender, &str, &str); 14] = [
         (Contender::Ucx, "ucx", "UCX"),
         (Contender::UcxBest, "best-ucx", "UCX at its best"),
         (Contender::Libfabric, "libfabric", "libfabric"),
@@ -44,6 +47,8 @@ impl Contender {
         (Contender::PerftestByPuts, "perftest-by-puts", "UCX with `put_zcopy`"),
         (Contender::PerftestCopying, "perftest-copying", "UCX, its handler copying"),
         (Contender::Osu, "osu", "UCX"),
+        (Contender::NixlOnUcx, "nixl-on-ucx", "NIXL on UCX"),
+        (Contender::Mooncake, "mooncake", "Mooncake"),
     ];
 
     pub fn word(self) -> &'static str {
@@ -66,6 +71,12 @@ impl Contender {
                 ("UCX_RNDV_THRESH=inf UCX_TCP_TX_SEG_SIZE=256k UCX_TCP_RX_SEG_SIZE=256k", true),
                 ("UCX_RNDV_THRESH=256k UCX_RNDV_SCHEME=put_zcopy UCX_TCP_TX_SEG_SIZE=64k", size >= 4 * KIB),
             ],
+            // NIXL wants to hear of a peer's failure, which rules out UCX's shared memory at its defaults.
+            Contender::NixlOnUcx if is_mm => &[("UCX_TLS=sm,tcp UCX_MM_ERROR_HANDLING=y", true)],
+            Contender::NixlOnUcx if row.transport == "all" => {
+                &[("UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on UCX_MM_ERROR_HANDLING=y", true)]
+            }
+            Contender::Mooncake => &[("", true), ("MC_TCP_SLICE_SIZE=2097152", size > 64 * KIB)],
             Contender::Libfabric | Contender::OpenMpi => &[("", true), ("DRIVER_PACED=1", is_one_way)],
             Contender::Bare if is_mm => &[
                 ("BARE_WAY=ring", true),
@@ -158,6 +169,11 @@ impl Row {
     /// Its name in `mpi_patterns.c`, if it is one of those.
     pub fn mpi_step(&self) -> Option<&str> {
         self.test.strip_prefix("mpi_")
+    }
+
+    /// `read` or `write`, if it is a transfer of `kv_transfer.py`.
+    pub fn kv_operation(&self) -> Option<&str> {
+        self.test.strip_prefix("kv_")
     }
 
     pub fn is_osu(&self) -> bool {

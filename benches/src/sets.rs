@@ -1,5 +1,7 @@
 //! The rows of each set, with their targets. A target for a latency is the reciprocal of the most that its ratio may be.
 
+use std::path::Path;
+
 use clap::ValueEnum;
 
 use crate::rows::Contender::{self, *};
@@ -34,6 +36,8 @@ pub enum Set {
     Allreduce,
     /// The steps of MPI applications, through the same Open MPI on Laneway's libucp and on UCX's
     Mpi,
+    /// Scattered blocks of a KV cache, through the same NIXL on Laneway's libucp and on UCX's, and through Mooncake
+    Kv,
 }
 
 impl Set {
@@ -57,6 +61,7 @@ impl Set {
             Set::Gpu => gpu(),
             Set::Allreduce => or(&[8, 64 * KIB, 16 * MIB]).into_iter().map(|size| allreduce(size, ranks)).collect(),
             Set::Mpi => mpi(ranks),
+            Set::Kv => kv(&or(&[256, 2 * KIB, 32 * KIB, 2 * MIB]), Path::new("/dev/nvidiactl").exists()),
             Set::Matching => Vec::new(),
         }
     }
@@ -177,6 +182,24 @@ fn mpi(ranks: usize) -> Vec<Row> {
         })
     });
     rows.collect()
+}
+
+fn kv(sizes: &[u64], has_gpu: bool) -> Vec<Row> {
+    let mut rows = Vec::new();
+    let all = || grid(&["kv_read", "kv_write"], sizes).map(on_libucp);
+    for row in all() {
+        let (target, is_tcp) = (if row.size <= 2 * KIB { 10.0 } else { 2.5 }, row.transport == "tcp");
+        let row = row.against(NixlOnUcx, target);
+        rows.push(if is_tcp { row.against(Mooncake, 1.0) } else { row });
+    }
+    for row in all().filter(|_| has_gpu) {
+        let (transport, target) = match row.transport {
+            "mm" => ("all", if row.size <= 32 * KIB { 40.0 } else { 3.0 }),
+            staged => (staged, 1.0),
+        };
+        rows.push(Row { transport, ..row }.with(Variant::Cuda).against(NixlOnUcx, target));
+    }
+    rows
 }
 
 fn gpu() -> Vec<Row> {

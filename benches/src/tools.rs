@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::process;
 
 const UCX_VERSION: &str = "1.22";
+const MOONCAKE: [&str; 2] = ["mooncake-transfer-engine-non-cuda==0.3.13.post1", "numpy==2.6.0"];
 const BUILD_LIMIT: Duration = Duration::from_secs(1800);
 
 pub fn workspace() -> PathBuf {
@@ -63,11 +64,29 @@ pub fn find(given: &Path) -> Result<PathBuf> {
 /// The folder of UCX's clients, which are installed if they are needed and missing.
 pub fn clients(are_needed: bool) -> Result<PathBuf> {
     let root = workspace();
-    if are_needed && !root.join("target/clients/mpich/lib/libmpi.so.0").exists() {
+    if are_needed && !root.join("target/clients/wheels/requirements.txt").exists() {
         eprintln!("installing UCX's clients from conda-forge in target/clients");
         process::output(&mut Command::new(root.join("tests/ucp/install.sh")), BUILD_LIMIT)?;
     }
     Ok(root.join("target/clients"))
+}
+
+pub fn python_with_nixl() -> Result<PathBuf> {
+    Ok(clients(true)?.join("wheels/bin/python"))
+}
+
+/// Installs Mooncake's transfer engine from PyPI in an environment that `python` makes, unless that has been done.
+pub fn python_with_mooncake(python: &Path) -> Result<PathBuf> {
+    let folder = workspace().join("target/mooncake");
+    let (own, receipt) = (folder.join("bin/python"), folder.join("installed"));
+    if std::fs::read_to_string(&receipt).ok() != Some(MOONCAKE.join(" ")) {
+        eprintln!("installing {} from PyPI in {}", MOONCAKE.join(" "), folder.display());
+        process::output(Command::new(python).args(["-m", "venv", "--clear"]).arg(&folder), BUILD_LIMIT)?;
+        process::output(Command::new(&own).args(["-m", "pip", "install", "--no-deps"]).args(MOONCAKE), BUILD_LIMIT)
+            .context("cannot install Mooncake; `--filter nixl` leaves it out")?;
+        std::fs::write(receipt, MOONCAKE.join(" "))?;
+    }
+    Ok(own)
 }
 
 fn install_ucx() -> Result<PathBuf> {
