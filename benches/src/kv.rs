@@ -13,7 +13,7 @@ use crate::{Options, process, tools};
 const SCRIPT: &str = include_str!("../../tests/ucp/programs/kv_transfer.py");
 /// A transfer has this many blocks, or fewer if they would make more than this many bytes.
 const MOST_BLOCKS: u64 = 4096;
-const MOST_BYTES: u64 = 128 * MIB;
+const MOST_BYTES: u64 = 64 * MIB;
 
 /// The script, and a Python for each engine that some rows need.
 #[derive(Default)]
