@@ -1,10 +1,12 @@
 //! Puts and gets on the granted memory of another process.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use laneway_conformance::{CASES, Subject, Verdict};
+use laneway_plugin_api::abi::{self, Array, Handle, Status, Table};
 use laneway_plugin_api::host::{Domain, Port};
-use laneway_plugin_api::{Class, Code, Key, Piece, Pointer, Posted, Registration, Span};
+use laneway_plugin_api::{Class, Code, Key, Piece, Pointer, Posted, Registration, Span, Token};
 use laneway_sandbox::{Child, Line, alone, become_root_of_a_namespace, forbid};
 
 use crate::rig::{PATIENCE, domain, fork, isolated, pattern, span};
@@ -236,4 +238,53 @@ fn no_put_lands_once_a_grant_has_ended() {
             writer.join();
         }
     });
+}
+
+fn sound() -> Table {
+    // SAFETY: an entry returns a static table.
+    unsafe { *laneway_mm::entry() }
+}
+
+/// Requires that a conformance case fails with these words once a function of mm is replaced.
+macro_rules! assert_noticed {
+    ($function:ident, $case:literal, $words:literal) => {{
+        extern "C" fn entry() -> *const Table {
+            static TABLE: LazyLock<Table> = LazyLock::new(|| Table { $function: Some($function), ..sound() });
+            &*TABLE
+        }
+        // SAFETY: the replacements break the contract, but touch only memory that the case has provided.
+        let subject = unsafe { Subject::link(entry, "memory") }.unwrap();
+        let verdict = CASES.iter().find(|(name, _)| *name == $case).unwrap().1(&subject);
+        assert!(matches!(&verdict, Verdict::Failed(why) if why.contains($words)), "{verdict:?}");
+    }};
+}
+
+#[test]
+fn the_conformance_suite_notices_a_lost_piece_a_wider_grant_and_one_that_never_ends() {
+    unsafe extern "C" fn access(
+        port: Handle,
+        all: Array<Piece>,
+        local: *const Class,
+        put: u32,
+        token: Token,
+    ) -> Status {
+        // SAFETY: the arguments are the host's own, with a shorter list.
+        unsafe { sound().access.unwrap()(port, Array { count: all.count.min(1023), ..all }, local, put, token) }
+    }
+    unsafe extern "C" fn grant(
+        it: Handle,
+        run: Span,
+        about: *const Pointer,
+        may: u32,
+        made: *mut Registration,
+    ) -> Status {
+        // SAFETY: the arguments are the host's own, and the case has more memory behind each grant.
+        unsafe { sound().grant.unwrap()(it, Span { length: run.length + 1, ..run }, about, may, made) }
+    }
+    extern "C" fn revoke(_: Handle, _: u64) -> Status {
+        abi::DONE
+    }
+    assert_noticed!(access, "direct_accesses_keep_their_limits", "in a list of 1024, but after a put");
+    assert_noticed!(grant, "a_grant_has_bounds_and_rights", "outside the grant");
+    assert_noticed!(revoke, "a_revoked_grant_is_never_touched", "a put on a revoked grant ended with Ok");
 }
