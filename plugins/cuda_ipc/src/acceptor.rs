@@ -7,7 +7,7 @@ use laneway_plugin_api::Result;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
-use crate::mail::Message;
+use crate::message::Message;
 use crate::socket::{self, Address, failed, peer_of};
 
 /// Stands for the acceptor's descriptors in the port's epoll, where others stand for their link.
@@ -26,7 +26,7 @@ pub struct Acceptor {
 /// A connection that has presented the secret.
 pub struct Accepted {
     pub socket: OwnedFd,
-    pub board: OwnedFd,
+    pub segment: OwnedFd,
     pub elects_this_side: bool,
 }
 
@@ -64,10 +64,10 @@ impl Acceptor {
             let socket = self.silent.remove(at)?;
             // It fails only if the socket is not watched.
             let _ = epoll::delete(epoll, &socket);
-            if let Ok(Message::Hello { secret, board, acceptor_is_elected }) = heard
+            if let Ok(Message::Hello { secret, segment, acceptor_is_elected }) = heard
                 && secret == self.secret
             {
-                return Some(Accepted { socket, board, elects_this_side: acceptor_is_elected });
+                return Some(Accepted { socket, segment, elects_this_side: acceptor_is_elected });
             }
         }
         None

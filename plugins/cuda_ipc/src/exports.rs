@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use laneway_cuda::{Allocation, Driver, Gpu, Handle, Import, Sharing};
 use laneway_plugin_api::{Code, Error, Result};
 
-use crate::mail::{Message, Outbox};
+use crate::message::{Message, Outbox};
 use crate::slot::Layout;
 
 const MAX_SHARED: usize = 256;
@@ -218,7 +218,7 @@ impl Imports {
         self.known.remove(&id);
     }
 
-    /// Whether the mail has come that says how to map a buffer.
+    /// Whether the message has come that says how to map a buffer.
     pub fn knows(&self, layout: Layout, held: &[Held]) -> bool {
         match layout {
             Layout::Run { id, .. } => held.last().is_some_and(|last| last.id == id) || self.known.contains_key(&id),

@@ -1,15 +1,15 @@
 //! Laneway's transport for device memory between the processes of one user on one host, by CUDA IPC.
 //!
-//! A link is a Unix socket and a board in shared memory. Each side tells the other over the socket how to map the
-//! allocations that it uses. On the board, either side claims an offer that has been fetched, and its GPU copies it.
+//! A link is a Unix socket and a segment in shared memory. Each side tells the other over the socket how to map the
+//! allocations that it uses. In the segment, either side claims an offer that has been fetched, and its GPU copies it.
 
 mod acceptor;
-mod board;
 mod exports;
 mod link;
-mod mail;
+mod lists;
+mod message;
 mod port;
-mod sheets;
+mod segment;
 mod slot;
 mod socket;
 mod transfers;
@@ -26,12 +26,12 @@ const EXPORTABLE: Class = CUDA.on(Class::ANY_DEVICE).with(Class::EXPORTABLE);
 const OFFER: Capability = Capability {
     source: EXPORTABLE,
     destination: EXPORTABLE,
-    max_list: sheets::MAX_LIST as u32,
+    max_list: lists::MAX_LIST as u32,
     ..Capability::new(Operation::OFFER, 8000.0, 1000.0, 300.0)
 };
 /// These are for the handshake. Their cost is overstated so that any other transport is preferred as the control lane.
 const FRAMES: Capability =
-    Capability { max_size: mail::MAX_FRAME as u64, ..Capability::new(Operation::FRAMES, 1e7, 1e4, 0.1) };
+    Capability { max_size: message::MAX_FRAME as u64, ..Capability::new(Operation::FRAMES, 1e7, 1e4, 0.1) };
 
 /// All GPUs of this process as one device. Which pairs reach each other shows when a mapping is opened.
 struct Gpus(Driver);

@@ -1,4 +1,4 @@
-//! One link: its mail, and its life from hello to quiet.
+//! One link: its messages, and its life from hello to quiet.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -13,9 +13,9 @@ use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use crate::acceptor::Accepted;
-use crate::board::Board;
 use crate::exports::RECHECK;
-use crate::mail::{Message, Outbox};
+use crate::message::{Message, Outbox};
+use crate::segment::Segment;
 use crate::socket::{Address, failed, peer_of};
 use crate::transfers::{Relation, Ticket, Transfers};
 
@@ -34,7 +34,7 @@ pub struct Link {
     /// Frames that were pending and have left, and are still to be reported.
     frames_sent: u64,
     /// The peer's count of messages when the socket was last read dry, or `None` if it must be read anyway.
-    mail_seen: Option<u64>,
+    messages_seen: Option<u64>,
     is_announced: bool,
     /// This side has closed it, and reports no more frames.
     is_closed: bool,
@@ -46,29 +46,29 @@ pub struct Link {
 
 impl Link {
     pub fn connect(driver: Driver, address: &Address) -> Result<Link> {
-        let (socket, (board, file)) = (address.dial()?, Board::create()?);
+        let (socket, (segment, file)) = (address.dial()?, Segment::create()?);
         let peer = peer_of(&socket)?;
         // Going by pid elects the same side on every link between two processes.
         let acceptor_is_elected = peer.is_some_and(|peer| peer.as_raw_nonzero() < getpid().as_raw_nonzero());
         let copy =
             file.try_clone().map_err(|cause| Code::Exhausted.while_doing("share memory with the peer", cause))?;
-        let hello = Message::Hello { secret: address.secret, board: copy, acceptor_is_elected };
+        let hello = Message::Hello { secret: address.secret, segment: copy, acceptor_is_elected };
         hello.send(&socket).map_err(failed("greet the peer"))?;
-        Ok(Link::new(driver, socket, (board, file), peer, !acceptor_is_elected))
+        Ok(Link::new(driver, socket, (segment, file), peer, !acceptor_is_elected))
     }
 
     pub fn accept(driver: Driver, accepted: Accepted) -> Result<Link> {
-        let (peer, board) = (peer_of(&accepted.socket)?, Board::join(&accepted.board)?);
+        let (peer, segment) = (peer_of(&accepted.socket)?, Segment::join(&accepted.segment)?);
         Ok(Link {
             is_announced: true,
-            ..Link::new(driver, accepted.socket, (board, accepted.board), peer, accepted.elects_this_side)
+            ..Link::new(driver, accepted.socket, (segment, accepted.segment), peer, accepted.elects_this_side)
         })
     }
 
     fn new(
         driver: Driver,
         socket: OwnedFd,
-        shared: (Board, OwnedFd),
+        shared: (Segment, OwnedFd),
         peer: Option<Pid>,
         this_side_is_elected: bool,
     ) -> Link {
@@ -79,8 +79,19 @@ impl Link {
             (Relation::OtherProcess { this_side_is_elected }, process)
         };
         let transfers = Transfers::new(driver, shared, relation);
-        let (outbox, frames_sent, mail_seen, is_announced, is_closed, ending, hung_up) = Default::default();
-        Link { socket, process, transfers, outbox, frames_sent, mail_seen, is_announced, is_closed, ending, hung_up }
+        let (outbox, frames_sent, messages_seen, is_announced, is_closed, ending, hung_up) = Default::default();
+        Link {
+            socket,
+            process,
+            transfers,
+            outbox,
+            frames_sent,
+            messages_seen,
+            is_announced,
+            is_closed,
+            ending,
+            hung_up,
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -136,13 +147,13 @@ impl Link {
                 _ => self.frames_sent += u64::from(matches!(message, Message::Frame(..))),
             }
             self.outbox.pop_front();
-            self.transfers.board.ours().mail.fetch_add(1, Release);
+            self.transfers.segment.ours().messages.fetch_add(1, Release);
         }
     }
 
     /// One of its descriptors is readable.
-    pub fn rouse(&mut self) {
-        self.mail_seen = None;
+    pub fn wake(&mut self) {
+        self.messages_seen = None;
         if self.has_exited() {
             // The socket then ends after what it holds, whoever has inherited the other end.
             let _ = shutdown(&self.socket, Shutdown::Read);
@@ -156,15 +167,15 @@ impl Link {
 
     /// The count of the peer's messages, if there may be some to read.
     fn unread(&self) -> Option<u64> {
-        let count = self.transfers.board.theirs().mail.load(Acquire);
-        (self.hung_up.is_none() && self.mail_seen != Some(count)).then_some(count)
+        let count = self.transfers.segment.theirs().messages.load(Acquire);
+        (self.hung_up.is_none() && self.messages_seen != Some(count)).then_some(count)
     }
 
     fn read(&mut self, id: LinkId, events: &mut Events<'_>, lent: &mut Vec<Vec<u8>>) {
         let Some(count) = self.unread() else { return };
         for _ in 0..events.room().min(MESSAGES_PER_POLL) {
             match Message::receive(&self.socket) {
-                Ok(None) => return self.mail_seen = Some(count),
+                Ok(None) => return self.messages_seen = Some(count),
                 Ok(Some(Message::Frame(head, data))) if !self.is_closed => {
                     // SAFETY: the port keeps the data until its next poll.
                     unsafe { events.frame(id, head, Bytes::new(&data), 0) };

@@ -14,7 +14,7 @@ use slab::Slab;
 
 use crate::acceptor::{ACCEPTOR, Acceptor};
 use crate::link::Link;
-use crate::mail::MAX_FRAME;
+use crate::message::MAX_FRAME;
 use crate::socket::{Address, failed};
 
 /// The pause before accepting again, when that has failed for lack of descriptors.
@@ -59,13 +59,13 @@ impl IpcPort {
     }
 
     /// Finds the descriptors that are readable, and takes new links.
-    fn survey(&mut self, events: &mut Events<'_>) {
+    fn check_descriptors(&mut self, events: &mut Events<'_>) {
         let mut room = [const { MaybeUninit::uninit() }; 64];
         let ready = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default()));
         for event in ready.map_or(&[][..], |(ready, _)| ready) {
             match { event.data }.u64() {
                 ACCEPTOR => self.acceptor.is_due = true,
-                id => self.link(id as LinkId).into_iter().for_each(Link::rouse),
+                id => self.link(id as LinkId).into_iter().for_each(Link::wake),
             }
         }
         while self.acceptor.is_due
@@ -91,7 +91,7 @@ impl Port for IpcPort {
         self.lent.clear();
         self.links.retain(|_, link| link.is_some());
         if thorough {
-            self.survey(events);
+            self.check_descriptors(events);
         }
         for (id, entry) in &mut self.links {
             if let Some(down) = entry.take_if(|link| link.poll(id as LinkId, events, &mut self.lent, thorough)) {
@@ -162,7 +162,7 @@ impl Transport for IpcPort {
 
 impl Drop for IpcPort {
     fn drop(&mut self) {
-        // A forked child shares the sockets and the boards with their owner, and must leave them be.
+        // A forked child shares the sockets and the segments with their owner, and must leave them be.
         if getpid() == self.owner {
             for mut link in self.links.drain().flatten() {
                 link.abandon();

@@ -88,8 +88,8 @@ pub struct Place {
 pub enum Layout {
     /// The buffer id of its allocation, and its address in its own process.
     Run { id: u64, address: u64 },
-    /// So many entries on a sheet. All its allocations are among the first `shares` that its side has shared.
-    List { shares: u64, sheet: u16, entries: u32 },
+    /// So many entries in a window. All its allocations are among the first `shares` that its side has shared.
+    List { shares: u64, window: u16, entries: u32 },
 }
 
 impl Layout {
@@ -99,8 +99,8 @@ impl Layout {
     fn encode(self) -> [u64; 2] {
         match self {
             Layout::Run { id, address } => [id, address],
-            Layout::List { shares, sheet, entries } => {
-                [shares, Layout::IS_LIST | u64::from(sheet) << 32 | u64::from(entries)]
+            Layout::List { shares, window, entries } => {
+                [shares, Layout::IS_LIST | u64::from(window) << 32 | u64::from(entries)]
             }
         }
     }
@@ -108,7 +108,7 @@ impl Layout {
     fn decode([first, second]: [u64; 2]) -> Layout {
         match second & Layout::IS_LIST {
             0 => Layout::Run { id: first, address: second },
-            _ => Layout::List { shares: first, sheet: (second >> 32) as u16, entries: second as u32 },
+            _ => Layout::List { shares: first, window: (second >> 32) as u16, entries: second as u32 },
         }
     }
 }

@@ -4,6 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use laneway_local::system::{self, boot, encode, random};
 use laneway_plugin_api::{Code, Error, Result};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
@@ -11,18 +12,14 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use rustix::process::{Pid, geteuid};
-use rustix::rand::{GetRandomFlags, getrandom};
 
-/// Covers the address, the messages and the board.
+/// Covers the address, the messages and the segment.
 const VERSION: u64 = 1;
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Makes the error for a system call that failed while `doing` something.
 pub fn failed(doing: &'static str) -> impl Fn(Errno) -> Error {
-    move |errno| match errno {
-        Errno::MFILE => Code::Exhausted.because(format!("cannot {doing}: out of descriptors; raise `ulimit -n`")),
-        _ => Code::Failed.while_doing(doing, errno),
-    }
+    move |errno| system::failed(doing, errno)
 }
 
 /// Splits `N` words off what a peer wrote.
@@ -42,20 +39,12 @@ pub struct Address {
 
 impl Address {
     pub fn new() -> Result<Address> {
-        let mut random = [[0; 8]; 2];
-        retry_on_intr(|| getrandom(random.as_flattened_mut(), GetRandomFlags::empty()))
-            .map_err(failed("get random bytes"))?;
-        let space = || {
-            let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-            let boot = u64::from_str_radix(boot.replace('-', "").get(..16)?, 16).ok()?;
-            Some(boot ^ rustix::fs::stat("/proc/thread-self/ns/net").ok()?.st_ino)
-        };
-        let [name, secret] = random.map(u64::from_le_bytes);
-        Ok(Address { space: space().unwrap_or(0), name, secret })
+        let namespace = rustix::fs::stat("/proc/thread-self/ns/net").ok().filter(|_| boot() != 0);
+        Ok(Address { space: namespace.map_or(0, |it| boot() ^ it.st_ino), name: random()?, secret: random()? })
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        [VERSION, self.space, self.name, self.secret].map(u64::to_le_bytes).concat()
+        encode(&[VERSION, self.space, self.name, self.secret])
     }
 
     /// Reads a peer's address, unless it is certain to be out of this one's reach.

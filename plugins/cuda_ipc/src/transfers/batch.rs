@@ -8,7 +8,7 @@ use laneway_plugin_api::{Code, Piece, Result};
 
 use super::buffers::Buffer;
 use crate::exports::{Held, Imports, Reach, outside};
-use crate::sheets::{Entry, Sheets};
+use crate::lists::{Entry, Lists};
 use crate::slot::{Layout, Role};
 
 /// An entry of the peer's list, which it may be changing.
@@ -40,7 +40,7 @@ impl Batch {
         &mut self,
         (buffer, role): (&Buffer, Role),
         theirs: Layout,
-        sheets: &mut Sheets,
+        lists: &mut Lists,
         imports: Option<&Imports>,
     ) -> Result<()> {
         match (buffer.place.layout, theirs) {
@@ -54,8 +54,8 @@ impl Batch {
                 let theirs = [[id, 0], [address, buffer.length]].map(|entry| entry.map(AtomicU64::new));
                 self.add_list(buffer, role, &theirs, imports)
             }
-            (_, Layout::List { sheet, entries, .. }) => {
-                self.add_list(buffer, role, sheets.read(sheet, entries as usize)?, imports)
+            (_, Layout::List { window, entries, .. }) => {
+                self.add_list(buffer, role, lists.read(window, entries as usize)?, imports)
             }
         }
     }

@@ -5,8 +5,8 @@ use laneway_plugin_api::{Code, Error, Result, Span};
 
 use super::{Relation, Transfers};
 use crate::exports::{Lease, Reach};
-use crate::mail::Outbox;
-use crate::sheets::{Entry, Sheets};
+use crate::lists::{Entry, Lists};
+use crate::message::Outbox;
 use crate::slot::{Layout, Place};
 
 /// How many of a list's allocations are looked through before the driver is asked.
@@ -23,16 +23,16 @@ pub(super) struct Buffer {
 }
 
 pub(super) struct List {
-    /// The peer can write to their copy on the sheet.
+    /// The peer can write to their copy in the window.
     pub entries: Vec<Entry>,
     _leases: Vec<Lease>,
 }
 
 impl Buffer {
-    /// Frees its sheet, which the peer will not read again.
-    pub fn release(&self, sheets: &mut Sheets) {
-        if let Layout::List { sheet, .. } = self.place.layout {
-            sheets.free(sheet);
+    /// Frees its window, which the peer will not read again.
+    pub fn release(&self, lists: &mut Lists) {
+        if let Layout::List { window, .. } = self.place.layout {
+            lists.free(window);
         }
     }
 }
@@ -77,8 +77,8 @@ impl Transfers {
         }
         let mut leases = Vec::new();
         let entries = self.list(spans, allocation, &mut leases, outbox)?;
-        let sheet = self.sheets.write(&entries).map_err(refuse)?;
-        let place = place(Layout::List { shares: self.exports.shares, sheet, entries: entries.len() as u32 });
+        let window = self.lists.write(&entries).map_err(refuse)?;
+        let place = place(Layout::List { shares: self.exports.shares, window, entries: entries.len() as u32 });
         let length = entries.iter().map(|[_, length]| length).sum();
         Ok(Buffer { gpu, place, length, lease, list: Some(Box::new(List { entries, _leases: leases })) })
     }

@@ -10,7 +10,7 @@ use laneway_plugin_api::{Code, Error, Result};
 
 use super::batch::Batch;
 use super::{Relation, Transfer, Transfers};
-use crate::board::Board;
+use crate::segment::Segment;
 use crate::slot::{Failure, Phase, Role};
 
 /// How long a transfer waits for the side whose turn it is. That may only be posting a burst, and stepping in costs a
@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_micros(500);
 
 /// This side's means of copying, made on first use. The copiers come first, since dropping them ends the batch.
 #[derive(Default)]
-pub(super) struct Crew {
+pub(super) struct Launcher {
     copiers: Vec<Copier>,
     /// The copier that has the batch, if that is under way.
     running: Option<usize>,
@@ -29,13 +29,13 @@ pub(super) struct Crew {
     number: u16,
 }
 
-impl Crew {
+impl Launcher {
     pub fn is_busy(&self) -> bool {
         self.running.is_some()
     }
 
-    fn launch(&mut self, board: &Board, number: u16) -> Result<()> {
-        let copier = self.batch.launch.take().map(|(gpu, path)| self.copy(gpu, path, board, number));
+    fn launch(&mut self, segment: &Segment, number: u16) -> Result<()> {
+        let copier = self.batch.launch.take().map(|(gpu, path)| self.copy(gpu, path, segment, number));
         self.batch.pieces.clear();
         match copier {
             Some(Ok(copier)) => (self.running, self.number) = (Some(copier), number),
@@ -45,7 +45,7 @@ impl Crew {
     }
 
     /// Starts the batch's pieces, and says on which copier.
-    fn copy(&mut self, gpu: &'static Gpu, path: Path, board: &Board, number: u16) -> Result<usize> {
+    fn copy(&mut self, gpu: &'static Gpu, path: Path, segment: &Segment, number: u16) -> Result<usize> {
         let known = self.copiers.iter().position(|copier| copier.gpu().ordinal() == gpu.ordinal());
         let copier = known.unwrap_or(self.copiers.len());
         if known.is_none() {
@@ -53,8 +53,8 @@ impl Crew {
         }
         let flag = match &mut self.flag {
             Some(flag) => flag,
-            // SAFETY: the crew is dropped before the board, of whose mapping it pins nothing else.
-            none => none.insert(unsafe { Flag::new(gpu, &board.ours().finished) }?),
+            // SAFETY: the launcher is dropped before the segment, of whose mapping it pins nothing else.
+            none => none.insert(unsafe { Flag::new(gpu, &segment.ours().finished) }?),
         };
         // SAFETY: the last batch has ended, and left a lower number in the flag. Neither side takes back a buffer that
         // is being copied, and the batch holds the mappings.
@@ -69,8 +69,8 @@ impl Crew {
 }
 
 impl Transfer {
-    fn is_fetched(&self, board: &Board) -> bool {
-        self.slot(board).is(self.serial, Phase::Fetched)
+    fn is_fetched(&self, segment: &Segment) -> bool {
+        self.slot(segment).is(self.serial, Phase::Fetched)
     }
 
     /// On one GPU, copies by two processes make it switch between them, so one side issues all. Otherwise the
@@ -86,11 +86,11 @@ impl Transfer {
 
     /// Fails it if this side has claimed it for the batch `number`, which is not under way.
     #[cold]
-    fn fail(&mut self, board: &Board, number: u16, cause: &Error) {
+    fn fail(&mut self, segment: &Segment, number: u16, cause: &Error) {
         let failure = if cause.code() == Code::RefusedClasses { Failure::Gpus } else { Failure::Buffer };
-        if self.slot(board).change(self.serial, Phase::Copying(self.role, number), Phase::Failed(failure)) {
+        if self.slot(segment).change(self.serial, Phase::Copying(self.role, number), Phase::Failed(failure)) {
             self.cause = Some(Box::new(cause.clone()));
-            board.note_stop();
+            segment.note_stop();
         }
     }
 }
@@ -98,27 +98,27 @@ impl Transfer {
 impl Transfers {
     /// Advances this side's batch, and lets it go if it has ended or failed.
     pub fn end_batch(&mut self, thorough: bool) {
-        let Some(copier) = self.crew.running else { return };
-        match self.crew.copiers[copier].advance(thorough) {
+        let Some(copier) = self.launcher.running else { return };
+        match self.launcher.copiers[copier].advance(thorough) {
             Ok(false) => return,
             Ok(true) => {}
             // The GPU writes no more after a fault, so both sides see the same number.
-            Err(_) if self.board.ours().finished.load(SeqCst) == self.crew.number.into() => {}
-            Err(fault) => self.fail_batch(self.crew.number, &fault),
+            Err(_) if self.segment.ours().finished.load(SeqCst) == self.launcher.number.into() => {}
+            Err(fault) => self.fail_batch(self.launcher.number, &fault),
         }
-        self.crew.rest();
+        self.launcher.rest();
     }
 
     fn fail_batch(&mut self, number: u16, cause: &Error) {
-        self.pending.iter_mut().for_each(|transfer| transfer.fail(&self.board, number, cause));
+        self.pending.iter_mut().for_each(|transfer| transfer.fail(&self.segment, number, cause));
     }
 
     /// Whether the peer has left a transfer of its turn waiting for too long, and is copying nothing.
     pub(super) fn peer_is_overdue(&mut self) -> bool {
-        let board = &self.board;
-        let is_the_peers = |it: &Transfer| matches!(it.phase(board), Phase::Copying(by, _) if by != it.role);
+        let segment = &self.segment;
+        let is_the_peers = |it: &Transfer| matches!(it.phase(segment), Phase::Copying(by, _) if by != it.role);
         let waits = |it: &&Transfer| {
-            it.is_fetched(board) && !it.has_turn(it.slot(board).place(it.role.other()).gpu, self.relation)
+            it.is_fetched(segment) && !it.has_turn(it.slot(segment).place(it.role.other()).gpu, self.relation)
         };
         let oldest = if self.pending.iter().any(is_the_peers) { None } else { self.pending.iter().find(waits) };
         let known =
@@ -129,10 +129,10 @@ impl Transfers {
 
     /// Claims and starts what is ready, and is this side's turn unless it `steps_in`.
     pub(super) fn start_batch(&mut self, steps_in: bool) {
-        let (number, batch) = (self.crew.number.wrapping_add(1), &mut self.crew.batch);
-        let (board, imports) = (&self.board, (self.relation != Relation::SameProcess).then_some(&self.imports));
-        for transfer in self.pending.iter_mut().filter(|transfer| transfer.is_fetched(board)) {
-            let (buffer, role, slot) = (&transfer.buffer, transfer.role, transfer.slot(board));
+        let (number, batch) = (self.launcher.number.wrapping_add(1), &mut self.launcher.batch);
+        let (segment, imports) = (&self.segment, (self.relation != Relation::SameProcess).then_some(&self.imports));
+        for transfer in self.pending.iter_mut().filter(|transfer| transfer.is_fetched(segment)) {
+            let (buffer, role, slot) = (&transfer.buffer, transfer.role, transfer.slot(segment));
             let remote = slot.place(role.other());
             let path = match imports {
                 _ if remote.gpu == buffer.place.gpu => Path::WithinGpu,
@@ -147,15 +147,15 @@ impl Transfers {
             if !is_claimed {
                 continue;
             }
-            match batch.add((buffer, role), remote.layout, &mut self.sheets, imports) {
+            match batch.add((buffer, role), remote.layout, &mut self.lists, imports) {
                 Ok(()) => batch.launch = Some((buffer.gpu, path)),
-                Err(cause) => transfer.fail(board, number, &cause),
+                Err(cause) => transfer.fail(segment, number, &cause),
             }
             if batch.pieces.len() > TABLE / 2 {
                 break;
             }
         }
-        if let Err(cause) = self.crew.launch(board, number) {
+        if let Err(cause) = self.launcher.launch(segment, number) {
             self.fail_batch(number, &cause);
         }
     }

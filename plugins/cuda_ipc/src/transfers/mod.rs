@@ -12,11 +12,11 @@ use laneway_cuda::{Driver, nap};
 use laneway_plugin_api::{Armed, Code, Error, Events, Result, Span, Token};
 
 use self::buffers::Buffer;
-use self::copying::Crew;
-use crate::board::{Board, Endings, SLOTS};
+use self::copying::Launcher;
 use crate::exports::{Exports, Imports};
-use crate::mail::{Message, Outbox};
-use crate::sheets::Sheets;
+use crate::lists::Lists;
+use crate::message::{Message, Outbox};
+use crate::segment::{Endings, SLOTS, Segment};
 use crate::slot::{Failure, Phase, Role, Slot};
 
 /// A side looks this seldom for transfers that the peer has left waiting, unless its poll is thorough.
@@ -50,14 +50,14 @@ impl Transfer {
         Transfer { token, role, slot, serial, buffer, cause: None }
     }
 
-    fn slot<'b>(&self, board: &'b Board) -> &'b Slot {
-        let half = if self.role == Role::Sender { board.ours() } else { board.theirs() };
+    fn slot<'b>(&self, segment: &'b Segment) -> &'b Slot {
+        let half = if self.role == Role::Sender { segment.ours() } else { segment.theirs() };
         &half.slots[usize::from(self.slot)]
     }
 
     /// Tells the sender where its offer goes.
-    fn accept(&self, board: &Board) -> Result<()> {
-        let (slot, wanted) = (self.slot(board), self.buffer.length);
+    fn accept(&self, segment: &Segment) -> Result<()> {
+        let (slot, wanted) = (self.slot(segment), self.buffer.length);
         // The length is read between two looks at the phase, so it is this offer's.
         let (before, offered, after) = (slot.phase(self.serial), slot.length(), slot.phase(self.serial));
         let is_on_offer = [before, after] == [Phase::Offered; 2];
@@ -72,11 +72,11 @@ impl Transfer {
 
     /// Its phase, which is done once its batch has ended.
     #[inline]
-    fn phase(&self, board: &Board) -> Phase {
-        let slot = self.slot(board);
+    fn phase(&self, segment: &Segment) -> Phase {
+        let slot = self.slot(segment);
         let phase = slot.phase(self.serial);
         let Phase::Copying(by, batch) = phase else { return phase };
-        let copier = if by == self.role { board.ours() } else { board.theirs() };
+        let copier = if by == self.role { segment.ours() } else { segment.theirs() };
         // Every batch holds a slot until this side has seen its end, so the numbers cannot wrap in between.
         let has_ended = (copier.finished.load(SeqCst) as u16).wrapping_sub(batch) < 1 << 15;
         // A batch that has failed leaves its number to the next, but marks its transfers first.
@@ -96,10 +96,10 @@ impl Transfer {
 }
 
 pub struct Transfers {
-    /// Dropped first: that waits for its copies, which write to the board.
-    crew: Crew,
-    pub board: Board,
-    sheets: Sheets,
+    /// Dropped first: that waits for its copies, which write to the segment.
+    launcher: Launcher,
+    pub segment: Segment,
+    lists: Lists,
     pub exports: Exports,
     pub imports: Imports,
     driver: Driver,
@@ -108,7 +108,7 @@ pub struct Transfers {
     /// Which of this side's slots are among the pending, and the one that was taken last.
     is_taken: [bool; SLOTS],
     last_taken: u8,
-    /// The board's count when all that had ended was reported.
+    /// The segment's count when all that had ended was reported.
     reported: Option<Endings>,
     /// Whether any of the pending may fall to this side, which then looks at them in every poll.
     may_have_turn: bool,
@@ -118,15 +118,15 @@ pub struct Transfers {
     /// An offer has found no slot, and none has since.
     is_full: bool,
     /// When this side first slept since a transfer began or ended.
-    dozed_off: Option<Instant>,
+    asleep_since: Option<Instant>,
 }
 
 impl Transfers {
-    pub fn new(driver: Driver, (board, file): (Board, OwnedFd), relation: Relation) -> Transfers {
+    pub fn new(driver: Driver, (segment, file): (Segment, OwnedFd), relation: Relation) -> Transfers {
         Transfers {
-            crew: Crew::default(),
-            sheets: Sheets::new(file, board.has_connected),
-            board,
+            launcher: Launcher::default(),
+            lists: Lists::new(file, segment.has_connected),
+            segment,
             exports: Exports::new(driver),
             imports: Imports::default(),
             driver,
@@ -139,20 +139,21 @@ impl Transfers {
             polls: 0,
             waiting: None,
             is_full: false,
-            dozed_off: None,
+            asleep_since: None,
         }
     }
 
     /// Gives a ticket, or `None` if every slot is taken.
     pub fn offer(&mut self, from: &[Span], token: Token, outbox: &mut Outbox) -> Result<Option<Ticket>> {
-        let is_free =
-            |&slot: &u8| !self.is_taken[usize::from(slot)] && self.board.ours().slots[usize::from(slot)].is_released();
+        let is_free = |&slot: &u8| {
+            !self.is_taken[usize::from(slot)] && self.segment.ours().slots[usize::from(slot)].is_released()
+        };
         let Some(slot) = (0..=u8::MAX).map(|step| self.last_taken.wrapping_add(step)).find(is_free) else {
             self.is_full = true;
             return Ok(None);
         };
         let buffer = self.describe(from, outbox)?;
-        let serial = self.board.ours().slots[usize::from(slot)].offer(buffer.place, buffer.length);
+        let serial = self.segment.ours().slots[usize::from(slot)].offer(buffer.place, buffer.length);
         (self.is_taken[usize::from(slot)], self.last_taken, self.is_full) = (true, slot, false);
         // Until it is fetched, the other GPU may turn out to be this one.
         self.add(Transfer::new(token, Role::Sender, (slot, serial), buffer), None);
@@ -164,10 +165,10 @@ impl Transfers {
         let [slot, serial @ ..] = ticket;
         let serial = u32::from_le_bytes(serial);
         let transfer = Transfer::new(token, Role::Receiver, (slot, serial), self.describe(into, outbox)?);
-        transfer.accept(&self.board).inspect_err(|_| transfer.buffer.release(&mut self.sheets))?;
-        let remote_gpu = transfer.slot(&self.board).place(Role::Sender).gpu;
+        transfer.accept(&self.segment).inspect_err(|_| transfer.buffer.release(&mut self.lists))?;
+        let remote_gpu = transfer.slot(&self.segment).place(Role::Sender).gpu;
         self.add(transfer, Some(remote_gpu));
-        let is_asleep = &self.board.theirs().is_asleep;
+        let is_asleep = &self.segment.theirs().is_asleep;
         if is_asleep.load(SeqCst) != 0 && is_asleep.swap(0, SeqCst) != 0 && outbox.is_empty() {
             outbox.push_back(Message::Wake);
         }
@@ -177,31 +178,31 @@ impl Transfers {
     #[inline]
     fn add(&mut self, transfer: Transfer, remote_gpu: Option<u32>) {
         let has_turn = transfer.has_turn(remote_gpu.unwrap_or(transfer.buffer.place.gpu), self.relation);
-        (self.may_have_turn, self.dozed_off) = (has_turn || (self.may_have_turn && !self.pending.is_empty()), None);
+        (self.may_have_turn, self.asleep_since) = (has_turn || (self.may_have_turn && !self.pending.is_empty()), None);
         self.pending.push(transfer);
     }
 
     pub fn recall(&mut self, token: Token) {
         for transfer in self.pending.iter().filter(|transfer| transfer.token == token) {
-            transfer.slot(&self.board).stop(transfer.serial, Failure::Recalled);
+            transfer.slot(&self.segment).stop(transfer.serial, Failure::Recalled);
         }
-        self.board.note_stop();
+        self.segment.note_stop();
     }
 
     /// Stops all that is not being copied, for the link is ending.
     pub fn close(&mut self) {
-        self.pending.iter().for_each(|it| it.slot(&self.board).stop(it.serial, Failure::Closed));
-        self.board.note_stop();
+        self.pending.iter().for_each(|it| it.slot(&self.segment).stop(it.serial, Failure::Closed));
+        self.segment.note_stop();
     }
 
     /// Whether either side's GPU is copying a transfer.
     pub fn is_copying(&self) -> bool {
-        self.pending.iter().any(|transfer| matches!(transfer.phase(&self.board), Phase::Copying(..)))
+        self.pending.iter().any(|transfer| matches!(transfer.phase(&self.segment), Phase::Copying(..)))
     }
 
     /// Whether this side's GPU may still be copying.
     pub fn has_batch(&self) -> bool {
-        self.crew.is_busy()
+        self.launcher.is_busy()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -214,7 +215,7 @@ impl Transfers {
         self.end_batch(thorough);
         self.start_what_is_due(thorough || self.polls == 0);
         // A peer may die between ending a transfer and counting that.
-        let endings = Some(self.board.endings());
+        let endings = Some(self.segment.endings());
         if thorough || endings != self.reported {
             self.report(events);
             self.reported = endings.filter(|_| events.room() > 0);
@@ -222,7 +223,7 @@ impl Transfers {
     }
 
     fn start_what_is_due(&mut self, may_step_in: bool) {
-        if !self.crew.is_busy() {
+        if !self.launcher.is_busy() {
             let steps_in = may_step_in && self.peer_is_overdue();
             if steps_in || self.may_have_turn {
                 self.start_batch(steps_in);
@@ -232,19 +233,19 @@ impl Transfers {
 
     fn report(&mut self, events: &mut Events<'_>) {
         self.pending.retain(|transfer| {
-            match transfer.phase(&self.board) {
+            match transfer.phase(&self.segment) {
                 Phase::Offered | Phase::Fetched | Phase::Copying(..) => return true,
                 _ if events.room() == 0 => return true,
                 Phase::Done => events.completion(transfer.token, Ok(0)),
                 Phase::Vacant => events.completion(transfer.token, Err(transfer.error(Failure::Recalled))),
                 Phase::Failed(failure) => events.completion(transfer.token, Err(transfer.error(failure))),
             }
-            transfer.buffer.release(&mut self.sheets);
+            transfer.buffer.release(&mut self.lists);
             match transfer.role {
                 Role::Sender => self.is_taken[usize::from(transfer.slot)] = false,
-                Role::Receiver => transfer.slot(&self.board).release(transfer.serial),
+                Role::Receiver => transfer.slot(&self.segment).release(transfer.serial),
             }
-            (self.waiting, self.dozed_off) = (self.waiting.filter(|&(token, _)| token != transfer.token), None);
+            (self.waiting, self.asleep_since) = (self.waiting.filter(|&(token, _)| token != transfer.token), None);
             false
         });
     }
@@ -253,19 +254,19 @@ impl Transfers {
     pub fn arm(&mut self) -> Armed {
         if self.pending.iter().any(|transfer| transfer.role == Role::Sender) {
             // Either the phases below show a fetch, or that fetch sees this.
-            self.board.ours().is_asleep.store(1, SeqCst);
+            self.segment.ours().is_asleep.store(1, SeqCst);
         }
         self.end_batch(false);
         self.start_what_is_due(true);
-        let mut must_look = self.is_full || self.crew.is_busy();
+        let mut must_look = self.is_full || self.launcher.is_busy();
         for transfer in &self.pending {
-            match transfer.phase(&self.board) {
+            match transfer.phase(&self.segment) {
                 Phase::Offered => {}
                 Phase::Fetched | Phase::Copying(..) => must_look = true,
                 Phase::Vacant | Phase::Done | Phase::Failed(_) => return Armed::Busy,
             }
         }
-        self.dozed_off = must_look.then(|| self.dozed_off.unwrap_or_else(Instant::now));
-        Armed::Asleep(self.dozed_off.map(nap))
+        self.asleep_since = must_look.then(|| self.asleep_since.unwrap_or_else(Instant::now));
+        Armed::Asleep(self.asleep_since.map(nap))
     }
 }

@@ -21,7 +21,7 @@ pub enum Message {
     /// The first, from the side that connects.
     Hello {
         secret: u64,
-        board: OwnedFd,
+        segment: OwnedFd,
         acceptor_is_elected: bool,
     },
     Frame(Head, Vec<u8>),
@@ -43,8 +43,8 @@ pub enum Message {
 impl Message {
     pub fn send(&self, socket: &OwnedFd) -> rustix::io::Result<()> {
         let (header, data, file): (_, &[u8], _) = match *self {
-            Message::Hello { secret, ref board, acceptor_is_elected } => {
-                ([HELLO, secret, acceptor_is_elected.into(), 0], &[], Some(board))
+            Message::Hello { secret, ref segment, acceptor_is_elected } => {
+                ([HELLO, secret, acceptor_is_elected.into(), 0], &[], Some(segment))
             }
             Message::Frame(head, ref data) => ([FRAME, head.0, head.1, 0], data, None),
             Message::Share { id, base, length, ref handle } => match handle {
@@ -68,8 +68,8 @@ impl Message {
         };
         let (header, data) = bytes.get(..length).and_then(words).ok_or(Errno::BADMSG)?;
         Ok(Some(match (header, file) {
-            ([HELLO, secret, elected, _], Some(board)) => {
-                Message::Hello { secret, board, acceptor_is_elected: elected != 0 }
+            ([HELLO, secret, elected, _], Some(segment)) => {
+                Message::Hello { secret, segment, acceptor_is_elected: elected != 0 }
             }
             ([FRAME, first, second, _], _) => Message::Frame(Head(first, second), data.to_vec()),
             ([SHARE, id, base, length], file) => {
