@@ -92,6 +92,7 @@ macro_rules! functions {
 }
 
 functions! {
+    cuCtxEnablePeerAccess(peer: CUcontext, flags: u32);
     cuCtxGetCurrent(context: *mut CUcontext);
     cuCtxGetDevice(device: *mut CUdevice);
     cuCtxGetFlags(flags: *mut u32);
@@ -101,8 +102,10 @@ functions! {
     cuCtxRecordEvent(context: CUcontext, event: CUevent);
     cuCtxSetFlags(flags: u32);
     cuCtxSynchronize();
+    cuDeviceCanAccessPeer(can: *mut i32, device: CUdevice, peer: CUdevice);
     cuDeviceGet(device: *mut CUdevice, ordinal: i32);
     cuDeviceGetCount(count: *mut i32);
+    cuDeviceGetP2PAttribute(value: *mut i32, name: CUdevice_P2PAttribute, from: CUdevice, to: CUdevice);
     cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice);
     cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut u32, is_active: *mut i32);
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
@@ -141,6 +144,16 @@ functions! {
     cuMemHostUnregister(address: *mut c_void);
     cuMemImportFromShareableHandle(memory: *mut u64, handle: *mut c_void, kind: CUmemAllocationHandleType);
     cuMemMap(address: u64, length: usize, offset: usize, memory: u64, flags: u64);
+    cuMemPoolDestroy(pool: CUmemoryPool);
+    cuMemPoolExportPointer(data: *mut CUmemPoolPtrExportData, address: u64);
+    cuMemPoolExportToShareableHandle(
+        handle: *mut c_void, pool: CUmemoryPool, kind: CUmemAllocationHandleType, flags: u64,
+    );
+    cuMemPoolImportFromShareableHandle(
+        pool: *mut CUmemoryPool, handle: *mut c_void, kind: CUmemAllocationHandleType, flags: u64,
+    );
+    cuMemPoolImportPointer(address: *mut u64, pool: CUmemoryPool, data: *mut CUmemPoolPtrExportData);
+    cuMemPoolSetAccess(pool: CUmemoryPool, access: *const CUmemAccessDesc, count: usize);
     cuMemRelease(memory: u64);
     cuMemRetainAllocationHandle(memory: *mut u64, address: *mut c_void);
     cuMemSetAccess(address: u64, length: usize, access: *const CUmemAccessDesc, count: usize);

@@ -251,6 +251,8 @@ impl Drop for Copier {
 pub struct Flag {
     gpu: &'static Gpu,
     word: *mut u32,
+    /// The word was allocated for it.
+    is_owner: bool,
 }
 
 // SAFETY: the word is only handed to the driver.
@@ -265,13 +267,19 @@ impl Flag {
         let word = word.as_ptr();
         // SAFETY: the caller vouches for the word.
         unsafe { gpu.pin(Span { address: word.cast(), length: size_of::<u32>() }) }?;
-        Ok(Flag { gpu, word })
+        Ok(Flag { gpu, word, is_owner: false })
+    }
+
+    /// A word of its own, which holds zero. Reading it costs far less than asking the driver about an event.
+    pub fn allocate(gpu: &'static Gpu) -> Result<Flag> {
+        gpu.allocate_pinned(size_of::<u32>()).map(|word| Flag { gpu, word: word.address.cast(), is_owner: true })
     }
 }
 
 impl Drop for Flag {
     fn drop(&mut self) {
-        // SAFETY: `new` pinned the word.
-        unsafe { self.gpu.unpin(self.word.cast()) };
+        let word = Span { address: self.word.cast(), length: size_of::<u32>() };
+        // SAFETY: the word was allocated or pinned for this flag.
+        unsafe { if self.is_owner { self.gpu.free_pinned(word) } else { self.gpu.unpin(word.address) } };
     }
 }

@@ -1,7 +1,7 @@
 //! A GPU, and borrowing the calling thread for its context.
 
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::{mem, process, ptr};
+use std::{process, ptr};
 
 use cudarc::driver::sys::{CUcontext, CUuuid};
 use laneway_plugin_api::{Code, Result};
@@ -16,7 +16,7 @@ pub(crate) const MAX_GPUS: usize = 64;
 #[derive(Debug)]
 pub struct Gpu {
     ordinal: u32,
-    uuid: u128,
+    id: u32,
     context: CUcontext,
     pub(crate) modules: Modules,
     process: u32,
@@ -79,16 +79,14 @@ impl Driver {
 
 impl Gpu {
     fn open(ordinal: u32) -> Result<Gpu> {
-        let (mut device, mut uuid, mut context) = (0, CUuuid { bytes: [0; 16] }, ptr::null_mut());
-        // SAFETY: each call writes only to the variable that it is given, and a UUID is 16 plain bytes.
-        let uuid = unsafe {
+        let (mut device, mut context) = (0, ptr::null_mut());
+        // SAFETY: each call writes only to the variable that it is given.
+        unsafe {
             call!(cuInit(0))?;
             call!(cuDeviceGet(&mut device, ordinal as i32))?;
-            call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
-            mem::transmute::<CUuuid, u128>(uuid)
-        };
-        Ok(Gpu { ordinal, uuid, context, modules: Modules::default(), process: process::id() })
+        }
+        Ok(Gpu { ordinal, id: id_of(device)?, context, modules: Modules::default(), process: process::id() })
     }
 
     /// Its number in this process.
@@ -96,9 +94,9 @@ impl Gpu {
         self.ordinal
     }
 
-    /// Its name in every process.
-    pub fn uuid(&self) -> u128 {
-        self.uuid
+    /// Its name in every process: its UUID, folded into a word.
+    pub fn id(&self) -> u32 {
+        self.id
     }
 
     pub(crate) fn context(&self) -> CUcontext {
@@ -117,6 +115,14 @@ impl Gpu {
             let _ = self.enter(work);
         }
     }
+}
+
+/// See [`Gpu::id`].
+pub(crate) fn id_of(device: i32) -> Result<u32> {
+    let mut uuid = CUuuid { bytes: [0; 16] };
+    // SAFETY: the call writes only the UUID.
+    unsafe { call!(cuDeviceGetUuid_v2(&mut uuid, device)) }?;
+    Ok(uuid.bytes.iter().fold(0, |all: u32, byte| all.rotate_left(8) ^ u32::from(byte.to_ne_bytes()[0])))
 }
 
 /// The id of the current context. Unlike its handle, that is never used again, not even after a reset.

@@ -4,10 +4,11 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use cudarc::driver::sys::CUmemorytype;
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
-use cudarc::driver::sys::{CUmemAllocationHandleType, CUmemorytype};
 use laneway_plugin_api::Class;
 
+use crate::share::{BY_DESCRIPTOR, BY_FABRIC};
 use crate::{Driver, api, host};
 
 /// Memory of the first GPU. The device of such a class is the GPU's ordinal in the process that holds the memory.
@@ -19,12 +20,14 @@ const REMEMBERED: usize = 512;
 /// How another process can map an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
-    /// It cannot: the memory is managed, from a pool, or was created with no handle type.
+    /// It cannot: the memory is managed, or it or its pool was created with no handle type.
     Private,
     /// By an IPC handle, like all that `cudaMalloc` gives.
     Plain,
-    /// By a descriptor, as `cuMemCreate` allows if it is asked to.
+    /// By a descriptor or a fabric handle, as `cuMemCreate` allows if it is asked to.
     Virtual,
+    /// Through its stream-ordered pool, which was created to allow one of those.
+    Pooled,
 }
 
 /// An allocation of device memory, or one mapped chunk of a virtual range.
@@ -105,14 +108,12 @@ impl Driver {
         ];
         let [gpu, id, base, length, is_plain] = self.attributes(address, wanted)?;
         let whole = Allocation { gpu: gpu as u32, id, base, length, sharing: Sharing::Plain };
-        if is_plain != 0 {
-            return Some(whole);
-        }
-        // A virtual range is the whole reservation, whose chunks come and go singly, and may be on several GPUs.
-        Some(match self.chunk(address) {
-            Some((base, length, sharing)) => Allocation { base, length, sharing, ..whole },
-            None => Allocation { sharing: Sharing::Private, ..whole },
-        })
+        Some(if is_plain != 0 { whole } else { self.describe_other(address, whole) })
+    }
+
+    /// Whether `address` is in host memory that the driver has pinned.
+    pub fn is_pinned(self, address: u64) -> bool {
+        self.attributes(address, [CU_POINTER_ATTRIBUTE_MEMORY_TYPE]) == Some([CUmemorytype::CU_MEMORYTYPE_HOST as u64])
     }
 
     /// Whether an allocation has not been freed.
@@ -120,8 +121,8 @@ impl Driver {
         self.attributes(allocation.base, [CU_POINTER_ATTRIBUTE_BUFFER_ID]) == Some([allocation.id])
     }
 
-    /// The base and length of the mapping at an address of virtual memory.
-    fn chunk(self, address: u64) -> Option<(u64, u64, Sharing)> {
+    /// Describes memory that is not from `cudaMalloc`.
+    fn describe_other(self, address: u64, whole: Allocation) -> Allocation {
         let wanted = [
             CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
             CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
@@ -129,10 +130,17 @@ impl Driver {
             CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
             CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
         ];
-        let [handles, pool, is_managed, base, length] = self.attributes(address, wanted)?;
-        let by_descriptor = u64::from(CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR.0);
-        let sharing = if handles & by_descriptor != 0 { Sharing::Virtual } else { Sharing::Private };
-        (pool == 0 && is_managed == 0 && address.wrapping_sub(base) < length).then_some((base, length, sharing))
+        let [handles, pool, is_managed, base, length] = self.attributes(address, wanted).unwrap_or_default();
+        let is_exportable = handles & u64::from(BY_DESCRIPTOR.0 | BY_FABRIC.0) != 0 && is_managed == 0;
+        let shared = |how| if is_exportable { how } else { Sharing::Private };
+        if pool != 0 {
+            Allocation { sharing: shared(Sharing::Pooled), ..whole }
+        } else if is_managed == 0 && address.wrapping_sub(base) < length {
+            // A virtual range is the whole reservation, whose chunks come and go singly, and may be on several GPUs.
+            Allocation { base, length, sharing: shared(Sharing::Virtual), ..whole }
+        } else {
+            Allocation { sharing: Sharing::Private, ..whole }
+        }
     }
 
     /// An attribute narrower than a word fills its low bytes: CUDA runs only on little-endian hosts.

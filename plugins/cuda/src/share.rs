@@ -1,26 +1,70 @@
-//! Mapping one process's device memory into another, and opening it to adapters.
+//! Opening device memory to other processes, and to adapters.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::{mem, ptr};
+use std::ffi::c_void;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::ptr;
 
+use cudarc::driver::sys::CUmemAllocationHandleType;
 use cudarc::driver::sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD as DMA_BUF;
-use cudarc::driver::sys::{
-    CUipcMem_flags, CUipcMemHandle, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemLocationType,
+use cudarc::driver::sys::CUpointer_attribute::{
+    CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
 };
 use laneway_plugin_api::{Code, Result};
 
 use crate::driver::call;
-use crate::{Allocation, Gpu, Sharing};
+use crate::{Allocation, Driver, Gpu, Sharing};
 
-const BY_DESCRIPTOR: CUmemAllocationHandleType = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+pub(crate) const BY_DESCRIPTOR: CUmemAllocationHandleType =
+    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+/// `CU_MEM_HANDLE_TYPE_FABRIC`, which came with CUDA 12.3.
+pub(crate) const BY_FABRIC: CUmemAllocationHandleType = CUmemAllocationHandleType(8);
+
+/// Bytes that only the driver reads.
+pub type Opaque = [u8; 64];
+
+/// Stands for a chunk of virtual memory or for a pool, in one of the ways that it was created to allow.
+#[derive(Debug)]
+pub enum Shareable {
+    /// A POSIX descriptor.
+    Descriptor(OwnedFd),
+    /// A fabric handle.
+    Fabric(Opaque),
+}
 
 /// What another process needs to map an allocation.
 #[derive(Debug)]
 pub enum Handle {
     /// For [`Sharing::Plain`].
-    Plain([u8; 64]),
+    Plain(Opaque),
     /// For [`Sharing::Virtual`].
-    Virtual(OwnedFd),
+    Virtual(Shareable),
+    /// For [`Sharing::Pooled`]: the pool, and the allocation in that.
+    Pooled(Shareable, Opaque),
+}
+
+impl Handle {
+    /// Whether it holds a descriptor.
+    pub fn has_descriptor(&self) -> bool {
+        matches!(self, Handle::Virtual(Shareable::Descriptor(_)) | Handle::Pooled(Shareable::Descriptor(_), _))
+    }
+}
+
+impl Shareable {
+    /// # Safety
+    /// If `export` succeeds, it has written a new handle of the type that it was given.
+    unsafe fn new(
+        allowed: u64,
+        export: impl FnOnce(*mut c_void, CUmemAllocationHandleType) -> Result<()>,
+    ) -> Result<Shareable> {
+        if allowed & u64::from(BY_DESCRIPTOR.0) == 0 {
+            let mut bytes = [0; 64];
+            return export(bytes.as_mut_ptr().cast(), BY_FABRIC).map(|()| Shareable::Fabric(bytes));
+        }
+        let mut descriptor = -1;
+        export((&raw mut descriptor).cast(), BY_DESCRIPTOR)?;
+        // SAFETY: the caller vouches that it is new.
+        Ok(Shareable::Descriptor(unsafe { OwnedFd::from_raw_fd(descriptor) }))
+    }
 }
 
 impl Gpu {
@@ -37,93 +81,39 @@ impl Gpu {
             Ok((OwnedFd::from_raw_fd(descriptor), offset))
         })
     }
+}
 
-    /// Makes a handle for a live allocation on this GPU.
-    pub fn export(&self, allocation: &Allocation) -> Result<Handle> {
-        self.enter(|| match allocation.sharing {
+impl Driver {
+    /// Makes a handle for an allocation, unless that has been freed.
+    pub fn export(self, allocation: &Allocation) -> Result<Handle> {
+        let (base, mut bytes) = (allocation.base, [0; 64]);
+        let wanted = [
+            CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+            CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        ];
+        let found = self.attributes(base, wanted).filter(|&[id, ..]| id == allocation.id);
+        let [_, allowed, pool] = found.ok_or_else(|| Code::RefusedBuffer.because("the memory has been freed"))?;
+        self.gpu(allocation.gpu)?.enter(|| match allocation.sharing {
             Sharing::Private => Err(Code::RefusedBuffer.because("no other process can map this memory")),
             // SAFETY: the call writes only the handle, which is 64 plain bytes.
             Sharing::Plain => unsafe {
-                let mut handle = [0; 64];
-                call!(cuIpcGetMemHandle(handle.as_mut_ptr().cast(), allocation.base)).map(|()| Handle::Plain(handle))
+                call!(cuIpcGetMemHandle(bytes.as_mut_ptr().cast(), base)).map(|()| Handle::Plain(bytes))
             },
-            // SAFETY: each call writes only its first argument, and the descriptor is new.
+            // SAFETY: each call writes only its first argument, and the export a handle of that type.
             Sharing::Virtual => unsafe {
-                let (mut memory, mut descriptor) = (0, -1);
-                call!(cuMemRetainAllocationHandle(&mut memory, ptr::without_provenance_mut(allocation.base as usize)))?;
-                let made = call!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), memory, BY_DESCRIPTOR, 0));
-                let handle = made.map(|()| Handle::Virtual(OwnedFd::from_raw_fd(descriptor)));
-                call!(cuMemRelease(memory)).and(handle)
+                let mut chunk = 0;
+                call!(cuMemRetainAllocationHandle(&mut chunk, ptr::without_provenance_mut(base as usize)))?;
+                let made = Shareable::new(allowed, |to, kind| call!(cuMemExportToShareableHandle(to, chunk, kind, 0)));
+                call!(cuMemRelease(chunk)).and(made.map(Handle::Virtual))
+            },
+            // SAFETY: as above, and a live allocation keeps its pool live.
+            Sharing::Pooled => unsafe {
+                let pool = ptr::with_exposed_provenance_mut(pool as usize);
+                let pool =
+                    Shareable::new(allowed, |to, kind| call!(cuMemPoolExportToShareableHandle(to, pool, kind, 0)))?;
+                call!(cuMemPoolExportPointer(bytes.as_mut_ptr().cast(), base)).map(|()| Handle::Pooled(pool, bytes))
             },
         })
-    }
-}
-
-/// Another process's allocation, which one GPU's copies and kernels can reach. It keeps the memory from being freed.
-#[derive(Debug)]
-pub struct Import {
-    gpu: &'static Gpu,
-    address: u64,
-    /// The length of the address range, if this side had to reserve it.
-    reserved: Option<usize>,
-}
-
-impl Import {
-    /// Maps an allocation of `length` bytes. It fails with [`Code::RefusedClasses`] if the GPUs have no peer access.
-    pub fn open(gpu: &'static Gpu, handle: &Handle, length: u64) -> Result<Import> {
-        let (mut address, length) = (0, length as usize);
-        gpu.enter(|| match handle {
-            // SAFETY: any 64 bytes are a handle, which the driver checks. The call writes only the address.
-            Handle::Plain(bytes) => unsafe {
-                let handle = mem::transmute::<[u8; 64], CUipcMemHandle>(*bytes);
-                let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-                call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
-                Ok(Import { gpu, address, reserved: None })
-            },
-            // SAFETY: the call writes only the address.
-            Handle::Virtual(descriptor) => unsafe {
-                call!(cuMemAddressReserve(&mut address, length, 0, 0, 0))?;
-                let import = Import { gpu, address, reserved: Some(length) };
-                import.fill(descriptor, length).map(|()| import)
-            },
-        })
-    }
-
-    fn fill(&self, descriptor: &OwnedFd, length: usize) -> Result<()> {
-        let (mut memory, descriptor) = (0, ptr::without_provenance_mut(descriptor.as_raw_fd() as usize));
-        let (on_device, rights) =
-            (CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-        // The fields' names vary with the CUDA version that `cudarc` is built for, but not their layout.
-        let access = [on_device as u32, self.gpu.ordinal(), rights as u32];
-        // SAFETY: the range is this import's own, and the driver checks the descriptor.
-        unsafe {
-            call!(cuMemImportFromShareableHandle(&mut memory, descriptor, BY_DESCRIPTOR))?;
-            call!(cuMemMap(self.address, length, 0, memory, 0)).and(call!(cuMemRelease(memory)))?;
-            call!(cuMemSetAccess(self.address, length, access.as_ptr().cast::<CUmemAccessDesc>(), 1))
-        }
-    }
-
-    /// The GPU that it is mapped for.
-    pub fn gpu(&self) -> &'static Gpu {
-        self.gpu
-    }
-
-    /// Its first byte in this process.
-    pub fn address(&self) -> u64 {
-        self.address
-    }
-}
-
-impl Drop for Import {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is this import's own, and whoever copies with it holds the import.
-        self.gpu.release(|| unsafe {
-            match self.reserved {
-                None => call!(cuIpcCloseMemHandle(self.address)),
-                Some(length) => {
-                    call!(cuMemUnmap(self.address, length)).and(call!(cuMemAddressFree(self.address, length)))
-                }
-            }
-        });
     }
 }

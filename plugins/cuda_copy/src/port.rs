@@ -79,9 +79,15 @@ impl Port for CopyPort {
 impl MemoryEngine for CopyPort {
     unsafe fn copy(&mut self, pieces: &[Piece], source: &Class, destination: &Class, token: Token) -> Result<Posted> {
         let through = |host: &Class| if host.flags & Class::PINNED != 0 { Path::Mapped } else { Path::Unmapped };
-        let between = if source.device == destination.device { Path::WithinGpu } else { Path::Unmapped };
         let (gpu, direction, path) = match [source, destination].map(|class| class.kind == CUDA.kind) {
-            [true, true] => (destination.device, Direction::BetweenDevices, between),
+            [true, true] if source.device == destination.device => {
+                (source.device, Direction::BetweenDevices, Path::WithinGpu)
+            }
+            // The source's GPU copies, since writes cross PCIe far faster than reads.
+            [true, true] => {
+                let driver = self.engine.driver;
+                (source.device, Direction::BetweenDevices, driver.path_to_peers(driver.gpu(source.device)?, pieces))
+            }
             [false, true] if source.is_host() => (destination.device, Direction::ToDevice, through(source)),
             [true, false] if destination.is_host() => (source.device, Direction::ToHost, through(destination)),
             _ => {

@@ -2,21 +2,32 @@
 //!
 //! A link is a Unix socket and a segment in shared memory. Each side tells the other over the socket how to map the
 //! allocations that it uses. In the segment, either side claims an offer that has been fetched, and its GPU copies it.
+//!
+//! Puts and gets on granted memory need no link: the initiator maps the memory, and its GPU copies.
 
 mod acceptor;
+mod direct;
 mod exports;
+mod imports;
 mod link;
 mod lists;
 mod message;
 mod port;
+mod remote;
 mod segment;
 mod slot;
 mod socket;
 mod transfers;
 
-use laneway_cuda::{CUDA, Driver};
-use laneway_plugin_api::{Capability, Class, Device, DeviceFlags, Domain, Operation, Result, Values, export_plugin};
+use std::sync::Arc;
 
+use laneway_cuda::{CUDA, Driver};
+use laneway_plugin_api::{
+    Capability, Class, Device, DeviceFlags, Domain, Key, Operation, Pointer, Registration, Result, Span, Values,
+    export_plugin,
+};
+
+use crate::direct::{Attachments, Owner};
 use crate::port::IpcPort;
 
 export_plugin!(transport "cuda_ipc": Gpus);
@@ -29,24 +40,56 @@ const OFFER: Capability = Capability {
     max_list: lists::MAX_LIST as u32,
     ..Capability::new(Operation::OFFER, 8000.0, 1000.0, 300.0)
 };
+/// A list of this size keeps a GPU busy for some tens of microseconds, while the caller posts the next.
+const DIRECT: Capability = Capability {
+    source: EXPORTABLE,
+    destination: CUDA.on(Class::ANY_DEVICE),
+    piece_size: 32 << 20,
+    max_list: 4096,
+    ..Capability::new(Operation::DIRECT, 8000.0, 3000.0, 300.0)
+};
+const DIRECT_WITH_HOST: Capability = Capability { destination: Class::HOST, bandwidth_gbs: 8.0, ..DIRECT };
 /// These are for the handshake. Their cost is overstated so that any other transport is preferred as the control lane.
 const FRAMES: Capability =
     Capability { max_size: message::MAX_FRAME as u64, ..Capability::new(Operation::FRAMES, 1e7, 1e4, 0.1) };
 
 /// All GPUs of this process as one device. Which pairs reach each other shows when a mapping is opened.
-struct Gpus(Driver);
+struct Gpus {
+    driver: Driver,
+    owner: Owner,
+    attachments: Arc<Attachments>,
+}
 
 impl Domain for Gpus {
     type Port = IpcPort;
 
     fn discover(_: &Values) -> Result<Vec<Device<Gpus>>> {
-        let mut device = Device::usable("gpus", Gpus(Driver::load()?), vec![FRAMES, OFFER]);
+        let driver = Driver::load()?;
+        let gpus = Gpus { driver, owner: Owner::new(driver), attachments: Arc::default() };
+        let mut device = Device::usable("gpus", gpus, vec![FRAMES, OFFER, DIRECT, DIRECT_WITH_HOST]);
         device.flags = DeviceFlags::SAME_HOST;
         device.poll_ns = POLL_NS;
         Ok(vec![device])
     }
 
     fn open_port(&self) -> Result<IpcPort> {
-        IpcPort::open(self.0)
+        IpcPort::open(self.driver, self.attachments.clone())
+    }
+
+    unsafe fn grant(&self, memory: Span, _: &Pointer, access: u32) -> Result<Registration> {
+        self.owner.grant(memory.address.addr() as u64, memory.length as u64, access)
+    }
+
+    fn revoke(&self, grant: u64) -> bool {
+        self.owner.revoke(grant)
+    }
+
+    fn attach(&self, key: &Key) -> Result<u64> {
+        self.attachments.attach(key)
+    }
+
+    unsafe fn detach(&self, attachment: u64) {
+        // SAFETY: the caller vouches that it came from `attach`, and is not used again.
+        unsafe { self.attachments.detach(attachment) }
     }
 }

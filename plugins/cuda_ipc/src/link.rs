@@ -13,16 +13,14 @@ use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use crate::acceptor::Accepted;
-use crate::exports::RECHECK;
 use crate::message::{Message, Outbox};
+use crate::remote::{AFTERLIFE, RECHECK};
 use crate::segment::Segment;
 use crate::socket::{Address, failed, peer_of};
 use crate::transfers::{Relation, Ticket, Transfers};
 
 /// How often a sleeper looks for what has no descriptor: room in the socket, and the end of a closing link's copies.
 const RETRY: Duration = Duration::from_millis(1);
-/// The longest that a GPU is taken to go on copying for a process whose socket has ended.
-const AFTERLIFE: Duration = Duration::from_secs(1);
 const MESSAGES_PER_POLL: usize = 64;
 
 pub struct Link {
@@ -181,8 +179,8 @@ impl Link {
                     unsafe { events.frame(id, head, Bytes::new(&data), 0) };
                     lent.push(data);
                 }
-                Ok(Some(Message::Share { id, base, length, handle })) => {
-                    self.transfers.imports.add(id, base, length, handle).unwrap_or_else(|why| self.end(why));
+                Ok(Some(Message::Share(identity, handle))) => {
+                    self.transfers.imports.add(identity, handle).unwrap_or_else(|why| self.end(why));
                 }
                 Ok(Some(Message::Withdraw { id })) => self.transfers.imports.remove(id),
                 Ok(Some(_)) => {}

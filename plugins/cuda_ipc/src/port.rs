@@ -1,11 +1,14 @@
-//! One worker's links.
+//! One worker's links and direct accesses.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use laneway_cuda::Driver;
-use laneway_plugin_api::{Armed, Class, Code, Events, Head, Key, LinkId, Port, Posted, Result, Span, Token, Transport};
+use laneway_plugin_api::{
+    Armed, Class, Code, Events, Head, Key, LinkId, Piece, Port, Posted, Result, Span, Token, Transport,
+};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::{Shutdown, shutdown};
@@ -13,6 +16,7 @@ use rustix::process::{Pid, getpid};
 use slab::Slab;
 
 use crate::acceptor::{ACCEPTOR, Acceptor};
+use crate::direct::{Accesses, Attachments};
 use crate::link::Link;
 use crate::message::MAX_FRAME;
 use crate::socket::{Address, failed};
@@ -31,15 +35,17 @@ pub struct IpcPort {
     /// The data of the last poll's frames.
     lent: Vec<Vec<u8>>,
     room: Vec<u8>,
+    accesses: Accesses,
     owner: Pid,
 }
 
 impl IpcPort {
-    pub fn open(driver: Driver) -> Result<IpcPort> {
+    pub fn open(driver: Driver, attachments: Arc<Attachments>) -> Result<IpcPort> {
         let (address, epoll) = (Address::new()?, epoll::create(CreateFlags::CLOEXEC).map_err(failed("make an epoll"))?);
         let (address_bytes, acceptor) = (address.to_bytes(), Acceptor::open(&address, &epoll)?);
         let (links, lent, room) = Default::default();
-        Ok(IpcPort { driver, address, address_bytes, epoll, acceptor, links, lent, room, owner: getpid() })
+        let (accesses, owner) = (Accesses::new(driver, attachments), getpid());
+        Ok(IpcPort { driver, address, address_bytes, epoll, acceptor, links, lent, room, accesses, owner })
     }
 
     fn add(&mut self, link: Link) -> Result<LinkId> {
@@ -88,6 +94,7 @@ fn retire(epoll: &OwnedFd, link: &Link) {
 
 impl Port for IpcPort {
     fn poll(&mut self, events: &mut Events<'_>, thorough: bool) {
+        self.accesses.poll(events, thorough);
         self.lent.clear();
         self.links.retain(|_, link| link.is_some());
         if thorough {
@@ -105,7 +112,8 @@ impl Port for IpcPort {
     }
 
     fn arm(&mut self) -> Armed {
-        let mut soonest = self.acceptor.is_due.then_some(ACCEPTOR_RETRY);
+        let Armed::Asleep(wait) = self.accesses.arm() else { return Armed::Busy };
+        let mut soonest = self.acceptor.is_due.then_some(ACCEPTOR_RETRY).into_iter().chain(wait).min();
         for link in self.links.iter_mut().filter_map(|(_, link)| link.as_mut()) {
             let Armed::Asleep(wait) = link.arm() else { return Armed::Busy };
             soonest = soonest.into_iter().chain(wait).min();
@@ -158,6 +166,11 @@ impl Transport for IpcPort {
         self.link(link)?.recall(token);
         None
     }
+
+    unsafe fn access(&mut self, pieces: &[Piece], local: &Class, is_put: bool, token: Token) -> Result<Posted> {
+        // SAFETY: the caller vouches for the attachments and the memory.
+        unsafe { self.accesses.post(pieces, local, is_put, token) }
+    }
 }
 
 impl Drop for IpcPort {
@@ -168,6 +181,8 @@ impl Drop for IpcPort {
                 link.abandon();
                 retire(&self.epoll, &link);
             }
+        } else {
+            self.accesses.forget();
         }
     }
 }

@@ -24,6 +24,8 @@ pub struct Half {
     pub is_asleep: AtomicU32,
     /// Rises whenever this side has recalled or failed a transfer, which the other then looks for.
     pub stops: AtomicU32,
+    /// Set for good once this side has fetched from a GPU that only PCIe joins to its own. The sender copies then.
+    pub wants_writes: AtomicU32,
     /// Rises with each message that this side sends, which spares the other a system call to look for them.
     pub messages: AtomicU64,
     /// This side's offers.

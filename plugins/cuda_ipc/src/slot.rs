@@ -80,7 +80,7 @@ impl Phase {
 #[derive(Clone, Copy)]
 pub struct Place {
     pub layout: Layout,
-    /// Its GPU's UUID, folded into a word.
+    /// Its GPU's id.
     pub gpu: u32,
 }
 

@@ -13,8 +13,8 @@ use rustix::net::{
 };
 use rustix::process::{Pid, geteuid};
 
-/// Covers the address, the messages and the segment.
-const VERSION: u64 = 1;
+/// Covers the address, the messages, the segment and the notes of grants.
+pub const VERSION: u64 = 2;
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Makes the error for a system call that failed while `doing` something.
@@ -28,11 +28,12 @@ pub fn words<const N: usize>(bytes: &[u8]) -> Option<([u64; N], &[u8])> {
     Some((<[[u8; 8]; N]>::try_from(first.as_chunks().0).ok()?.map(u64::from_le_bytes), rest))
 }
 
-/// Where a port listens.
+/// Where a port or an exporter listens.
+#[derive(Clone, Copy)]
 pub struct Address {
     /// Tells apart the spaces of abstract socket names: the boot and the network namespace. Zero if unknown.
-    space: u64,
-    name: u64,
+    pub space: u64,
+    pub name: u64,
     /// Anyone can list the name, so this shows that a peer was given the address.
     pub secret: u64,
 }
@@ -43,7 +44,7 @@ impl Address {
         Ok(Address { space: namespace.map_or(0, |it| boot() ^ it.st_ino), name: random()?, secret: random()? })
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
+    pub fn to_bytes(self) -> Vec<u8> {
         encode(&[VERSION, self.space, self.name, self.secret])
     }
 

@@ -5,7 +5,10 @@ use std::ffi::c_char;
 
 use crate::machine::{MULTIPROCESSORS, Machine};
 use crate::plain_copies::SYNC_MEMOPS;
-use crate::state::{Driver, INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, Result, require};
+use crate::state::{
+    Driver, INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, PEER_ACCESS_ALREADY_ENABLED,
+    PEER_ACCESS_UNSUPPORTED, Result, require,
+};
 
 thread_local!(static CURRENT: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) });
 
@@ -18,6 +21,10 @@ pub struct Context {
 }
 
 impl Driver {
+    pub fn machine(&self) -> &Machine {
+        self.machine.as_ref().unwrap()
+    }
+
     pub fn gpu(&self, ordinal: u32) -> Result<u8> {
         self.machine.as_ref().and_then(|machine| machine.visible.get(ordinal as usize)).copied().ok_or(INVALID_DEVICE)
     }
@@ -73,12 +80,28 @@ functions! {
     }
 
     fn cuDeviceGetCount(driver, count: &mut u32) {
-        *count = driver.machine.as_ref().unwrap().visible.len() as u32;
+        *count = driver.machine().visible.len() as u32;
     }
 
     // The only attribute is the number of multiprocessors.
     fn cuDeviceGetAttribute(_, value: &mut u32, name: u32, _device: u32) {
         *value = require(name == 16, INVALID_VALUE).map(|()| MULTIPROCESSORS)?;
+    }
+
+    fn cuDeviceCanAccessPeer(driver, can: &mut u32, device: u32, peer: u32) {
+        *can = (device != peer && driver.machine().has_access(driver.gpu(device)?, driver.gpu(peer)?)).into();
+    }
+
+    // The only attribute is whether atomics cross the link.
+    fn cuDeviceGetP2PAttribute(driver, value: &mut u32, name: u32, from: u32, to: u32) {
+        require(from != to, INVALID_DEVICE).and(require(name == 3, INVALID_VALUE))?;
+        *value = driver.machine().has_nvlink(driver.gpu(from)?, driver.gpu(to)?).into();
+    }
+
+    fn cuCtxEnablePeerAccess(driver, peer: u64, _flags: u32) {
+        let (from, to) = (driver.current()?.1, driver.contexts.get(&peer).ok_or(INVALID_CONTEXT)?.ordinal);
+        require(driver.machine().has_access(driver.gpu(from)?, driver.gpu(to)?), PEER_ACCESS_UNSUPPORTED)?;
+        require(driver.peer_access.insert((from, to)), PEER_ACCESS_ALREADY_ENABLED)?;
     }
 
     fn cuDeviceGetUuid_v2(driver, uuid: &mut [u8; 16], device: u32) {

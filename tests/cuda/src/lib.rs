@@ -8,7 +8,7 @@
 //! and waits for running kernels to load a module or change a context's flags.
 //!
 //! The machine is a DGX-1, unless `LANEWAY_TEST_PEERS` gives the rows of another peer-access matrix, such as
-//! `110,110,001`. `CUDA_VISIBLE_DEVICES` chooses GPUs by index or UUID. Tests steer it through [`control`].
+//! `110,110,001`, where `p` stands for access over PCIe alone. `CUDA_VISIBLE_DEVICES` chooses GPUs by index or UUID. Tests steer it through [`control`].
 
 #![allow(non_snake_case, reason = "the functions have the driver's names")]
 
@@ -34,6 +34,7 @@ mod kernels;
 mod machine;
 mod memory;
 mod plain_copies;
+mod pools;
 mod sharing;
 mod state;
 mod streams;

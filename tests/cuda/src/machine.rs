@@ -9,7 +9,7 @@ const DGX_1: &str = "11111000,11110100,11110010,11110001,10001111,01001111,00101
 pub const MULTIPROCESSORS: u32 = 132;
 
 pub struct Machine {
-    peers: Vec<Vec<bool>>,
+    peers: Vec<Vec<char>>,
     /// The GPU that each ordinal stands for.
     pub visible: Vec<u8>,
 }
@@ -17,7 +17,7 @@ pub struct Machine {
 impl Machine {
     pub fn from_environment() -> Machine {
         let rows = env::var("LANEWAY_TEST_PEERS").unwrap_or(DGX_1.into());
-        let peers: Vec<Vec<bool>> = rows.split(',').map(|row| row.chars().map(|it| it == '1').collect()).collect();
+        let peers: Vec<Vec<char>> = rows.split(',').map(|row| row.chars().collect()).collect();
         let all = || 0..peers.len() as u8;
         let named = |name: &str| {
             let digits = name.strip_prefix("GPU-").map(|uuid| uuid.replace('-', ""));
@@ -38,6 +38,10 @@ impl Machine {
     }
 
     pub fn has_access(&self, from: u8, to: u8) -> bool {
-        self.peers[usize::from(from)][usize::from(to)]
+        self.peers[usize::from(from)][usize::from(to)] != '0'
+    }
+
+    pub fn has_nvlink(&self, from: u8, to: u8) -> bool {
+        self.peers[usize::from(from)][usize::from(to)] == '1'
     }
 }

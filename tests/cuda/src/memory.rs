@@ -2,14 +2,15 @@
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use crate::state::{Driver, ILLEGAL_ADDRESS, INVALID_VALUE, Result, require};
 
-const CAPACITY: usize = 16 << 30;
+const CAPACITY: usize = 80 << 30;
+const DEFAULT_POOL: u64 = 1;
 pub const GPU_PAGE: usize = 64 << 10;
 
 fn map(length: usize, rights: i32, flags: i32, file: i32) -> u64 {
@@ -36,30 +37,45 @@ pub fn unmap(address: u64, length: usize) {
 
 /// A GPU's memory: a file, whose last byte says which GPU's.
 pub struct Physical {
-    pub file: File,
+    /// As with the driver, what has been imported holds no descriptor.
+    file: Option<File>,
+    pub inode: u64,
     pub gpu: u8,
     pub length: usize,
-    pub has_descriptor: bool,
+    /// The ways in which it may be exported.
+    pub handle_types: u32,
     /// Where the stand-in itself reaches the bytes.
     pub shadow: u64,
 }
 
+pub fn new_file(contents: &[u8], offset: u64) -> File {
+    // SAFETY: the name is a C string.
+    let descriptor = unsafe { libc::memfd_create(c"stand-in".as_ptr(), libc::MFD_CLOEXEC) };
+    assert!(descriptor >= 0);
+    // SAFETY: the descriptor is new.
+    let file = unsafe { File::from_raw_fd(descriptor) };
+    file.write_all_at(contents, offset).unwrap();
+    file
+}
+
 impl Physical {
-    pub fn new(gpu: u8, length: usize, has_descriptor: bool) -> Arc<Physical> {
-        // SAFETY: the name is a C string.
-        let descriptor = unsafe { libc::memfd_create(c"stand-in".as_ptr(), libc::MFD_CLOEXEC) };
-        assert!(descriptor >= 0);
-        // SAFETY: the descriptor is new.
-        let file = unsafe { File::from_raw_fd(descriptor) };
-        file.write_all_at(&[gpu], length as u64).unwrap();
-        Physical::open(file, has_descriptor)
+    pub fn new(gpu: u8, length: usize, handle_types: u32) -> Arc<Physical> {
+        let file = new_file(&[gpu], length as u64);
+        let mut memory = Physical::open(&file);
+        (memory.file, memory.handle_types) = (Some(file), handle_types);
+        Arc::new(memory)
     }
 
-    pub fn open(file: File, has_descriptor: bool) -> Arc<Physical> {
-        let (length, mut gpu) = (file.metadata().unwrap().len() as usize - 1, [0]);
+    pub fn open(file: &File) -> Physical {
+        let (about, mut gpu) = (file.metadata().unwrap(), [0]);
+        let length = about.len() as usize - 1;
         file.read_exact_at(&mut gpu, length as u64).unwrap();
         let shadow = map(length, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, file.as_raw_fd());
-        Arc::new(Physical { file, gpu: gpu[0], length, has_descriptor, shadow })
+        Physical { file: None, inode: about.ino(), gpu: gpu[0], length, handle_types: 0, shadow }
+    }
+
+    pub fn file(&self) -> Result<&File> {
+        self.file.as_ref().ok_or(INVALID_VALUE)
     }
 }
 
@@ -74,10 +90,13 @@ pub enum Kind {
     Pinned,
     Plain,
     Managed,
-    Pooled,
+    /// From this pool.
+    Pooled(u64),
     Virtual,
     /// Another process's plain allocation: that process, and the address there.
     Opened(u64, u64),
+    /// From another process's pool: that pool's handle here, and the address there.
+    Imported(u64, u64),
 }
 
 pub struct Range {
@@ -91,14 +110,19 @@ pub struct Range {
     /// The GPU whose kernels reach it, unless it is pinned.
     pub ordinal: Option<u32>,
     pub memory: Option<Arc<Physical>>,
+    /// How often an IPC handle has been opened and not closed.
+    pub opens: u32,
 }
 
 impl Driver {
     pub fn add_range(&mut self, base: u64, length: usize, kind: Kind, on: Option<(u32, Arc<Physical>)>) -> u64 {
         let (id, (ordinal, memory)) = (self.new_handle(), on.unzip());
-        let context =
-            self.current().ok().filter(|_| !matches!(kind, Kind::Pooled | Kind::Virtual)).map_or(0, |it| it.0);
-        self.ranges.insert(base, Range { kind, length, id, context, sync_memops: false, ordinal, memory });
+        let context = self
+            .current()
+            .ok()
+            .filter(|_| !matches!(kind, Kind::Pooled(_) | Kind::Imported(..) | Kind::Virtual))
+            .map_or(0, |it| it.0);
+        self.ranges.insert(base, Range { kind, length, id, context, sync_memops: false, ordinal, memory, opens: 1 });
         base
     }
 
@@ -115,7 +139,8 @@ impl Driver {
     pub fn allocate(&mut self, length: usize, kind: Kind) -> Result<u64> {
         let (_, ordinal) = self.current()?;
         require(length > 0, INVALID_VALUE)?;
-        let memory = Physical::new(self.gpu(ordinal)?, length, false);
+        let pool = if let Kind::Pooled(pool) = kind { self.pools.get(&pool) } else { None };
+        let memory = Physical::new(self.gpu(ordinal)?, length, pool.map_or(0, |it| it.handle_types));
         Ok(self.add_range(reserve(length), length, kind, Some((ordinal, memory))))
     }
 
@@ -124,7 +149,9 @@ impl Driver {
         let Some((base, range)) = self.range_at(address) else {
             return require(kernel_on.is_none(), ILLEGAL_ADDRESS).map(|()| (address as *mut u8, usize::MAX));
         };
-        require(kernel_on.is_none() || range.kind == Kind::Pinned || range.ordinal == kernel_on, ILLEGAL_ADDRESS)?;
+        let by_peer = |pair| range.kind == Kind::Plain && self.peer_access.contains(&pair);
+        let is_reached = range.ordinal == kernel_on || kernel_on.zip(range.ordinal).is_some_and(by_peer);
+        require(kernel_on.is_none() || range.kind == Kind::Pinned || is_reached, ILLEGAL_ADDRESS)?;
         let (first, offset) = (range.memory.as_ref().map_or(base, |memory| memory.shadow), address - base);
         Ok(((first + offset) as *mut u8, range.length - offset as usize))
     }
@@ -174,12 +201,12 @@ functions! {
     }
 
     fn cuMemAllocAsync(driver, address: &mut u64, length: usize, _stream: u64) {
-        *address = driver.allocate(length, Kind::Pooled)?;
+        *address = driver.allocate(length, Kind::Pooled(DEFAULT_POOL))?;
     }
 
     fn cuMemFree_v2(driver, address: u64) {
         driver.current()?;
-        let is_allocated = |kind| matches!(kind, Kind::Plain | Kind::Managed | Kind::Pooled);
+        let is_allocated = |kind| matches!(kind, Kind::Plain | Kind::Managed | Kind::Pooled(_) | Kind::Imported(..));
         unmap(address, driver.remove_range(address, is_allocated)?);
     }
 
@@ -230,8 +257,8 @@ fn attribute(driver: &Driver, name: u32, (base, range): (u64, &Range)) -> Result
         12 if range.kind == Kind::Virtual => (*reservation().1 as u64, 8),
         11 | 19 => (base, 8),
         12 | 18 => (range.length as u64, 8),
-        14 => (range.memory.as_ref().is_some_and(|memory| memory.has_descriptor).into(), 8),
-        17 => ((range.kind == Kind::Pooled).into(), 8),
+        14 => (range.memory.as_ref().map_or(0, |memory| memory.handle_types).into(), 8),
+        17 => (if let Kind::Pooled(pool) | Kind::Imported(pool, _) = range.kind { pool } else { 0 }, 8),
         _ => return Err(INVALID_VALUE),
     })
 }

@@ -31,6 +31,6 @@ functions! {
     fn cuPointerSetAttribute(driver, value: &u32, name: u32, address: u64) {
         let range = driver.ranges.get_mut(&address).filter(|_| name == 6).ok_or(INVALID_VALUE)?;
         require(range.kind != Kind::Virtual, NOT_SUPPORTED)?;
-        range.sync_memops = *value != 0 && range.kind != Kind::Pooled;
+        range.sync_memops = *value != 0 && !matches!(range.kind, Kind::Pooled(_));
     }
 }

@@ -1,6 +1,6 @@
 //! The driver's state in one process, behind one lock.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use crate::capture::Capture;
@@ -9,6 +9,7 @@ use crate::gdr::Pin;
 use crate::kernels::Function;
 use crate::machine::Machine;
 use crate::memory::{Physical, Range};
+use crate::pools::Pool;
 use crate::streams::{Mark, Stream};
 
 /// An error is a `CUresult`.
@@ -25,6 +26,7 @@ pub const INVALID_HANDLE: u32 = 400;
 pub const NOT_FOUND: u32 = 500;
 pub const NOT_READY: u32 = 600;
 pub const ILLEGAL_ADDRESS: u32 = 700;
+pub const PEER_ACCESS_ALREADY_ENABLED: u32 = 704;
 pub const MISALIGNED_ADDRESS: u32 = 716;
 pub const NOT_SUPPORTED: u32 = 801;
 
@@ -49,6 +51,9 @@ pub struct Driver {
     pub reservations: BTreeMap<u64, usize>,
     /// The handles of `cuMemCreate` and its kin.
     pub physical: HashMap<u64, Arc<Physical>>,
+    pub pools: HashMap<u64, Pool>,
+    /// The ordinals of each GPU that has been given access to another's plain memory, and of that other.
+    pub peer_access: HashSet<(u32, u32)>,
     pub pins: HashMap<u64, Pin>,
     pub calls: HashMap<String, u64>,
     /// The status with which each function fails, and how many more times.

@@ -7,9 +7,9 @@ use laneway_cuda::{Gpu, Path};
 use laneway_plugin_api::{Code, Piece, Result};
 
 use super::buffers::Buffer;
-use crate::exports::{Held, Imports, Reach, outside};
+use crate::imports::{Held, Imports, Reach, outside};
 use crate::lists::{Entry, Lists};
-use crate::slot::{Layout, Role};
+use crate::slot::{Layout, Place, Role};
 
 /// An entry of the peer's list, which it may be changing.
 type SharedEntry = [AtomicU64; 2];
@@ -19,6 +19,8 @@ type SharedEntry = [AtomicU64; 2];
 pub(super) struct Batch {
     /// The GPU that copies, and how it reaches the other side's memory.
     pub launch: Option<(&'static Gpu, Path)>,
+    /// The id of the peer's GPU in the transfer that is being added.
+    their_gpu: u32,
     pub pieces: Vec<Piece>,
     pub mappings: Vec<Held>,
 }
@@ -39,11 +41,12 @@ impl Batch {
     pub fn add(
         &mut self,
         (buffer, role): (&Buffer, Role),
-        theirs: Layout,
+        theirs: Place,
         lists: &mut Lists,
         imports: Option<&Imports>,
     ) -> Result<()> {
-        match (buffer.place.layout, theirs) {
+        self.their_gpu = theirs.gpu;
+        match (buffer.place.layout, theirs.layout) {
             (_, Layout::Run { .. }) if buffer.length == 0 => Ok(()),
             (Layout::Run { address: local, .. }, Layout::Run { id, address }) => {
                 let remote = self.map(id, buffer, imports)?.locate(address, buffer.length).ok_or_else(outside)?;
@@ -62,7 +65,8 @@ impl Batch {
 
     #[inline]
     fn map(&mut self, id: u64, buffer: &Buffer, imports: Option<&Imports>) -> Result<Reach> {
-        imports.map_or(Ok(Reach::EVERYTHING), |imports| imports.map(id, buffer.gpu, &mut self.mappings))
+        imports
+            .map_or(Ok(Reach::EVERYTHING), |imports| imports.map(id, (buffer.gpu, self.their_gpu), &mut self.mappings))
     }
 
     #[inline(never)]

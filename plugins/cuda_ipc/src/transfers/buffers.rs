@@ -4,7 +4,8 @@ use laneway_cuda::{Allocation, Gpu};
 use laneway_plugin_api::{Code, Error, Result, Span};
 
 use super::{Relation, Transfers};
-use crate::exports::{Lease, Reach};
+use crate::exports::Lease;
+use crate::imports::Reach;
 use crate::lists::{Entry, Lists};
 use crate::message::Outbox;
 use crate::slot::{Layout, Place};
@@ -66,8 +67,7 @@ impl Transfers {
         let address = first.map_or(0, |span| span.address.addr() as u64);
         let allocation = self.find(address)?;
         let gpu = self.driver.gpu(allocation.gpu).map_err(refuse)?;
-        let place =
-            |layout| Place { layout, gpu: [0, 32, 64, 96].iter().fold(0, |all, by| all ^ (gpu.uuid() >> by) as u32) };
+        let place = |layout| Place { layout, gpu: gpu.id() };
         let lease = self.share(allocation, outbox)?;
         if let &[span] = spans
             && allocation.holds(address, span.length as u64)

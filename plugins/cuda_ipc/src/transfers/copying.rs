@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use laneway_cuda::{Copier, Flag, Gpu, Path, TABLE};
+use laneway_cuda::{Copier, Driver, Flag, Gpu, Path, TABLE};
 use laneway_plugin_api::{Code, Error, Result};
 
 use super::batch::Batch;
@@ -34,8 +34,11 @@ impl Launcher {
         self.running.is_some()
     }
 
-    fn launch(&mut self, segment: &Segment, number: u16) -> Result<()> {
-        let copier = self.batch.launch.take().map(|(gpu, path)| self.copy(gpu, path, segment, number));
+    fn launch(&mut self, driver: Driver, segment: &Segment, number: u16) -> Result<()> {
+        let copier = self.batch.launch.take().map(|(gpu, path)| {
+            let path = if path == Path::Unmapped { driver.path_to_peers(gpu, &self.batch.pieces) } else { path };
+            self.copy(gpu, path, segment, number)
+        });
         self.batch.pieces.clear();
         match copier {
             Some(Ok(copier)) => (self.running, self.number) = (Some(copier), number),
@@ -74,13 +77,13 @@ impl Transfer {
     }
 
     /// On one GPU, copies by two processes make it switch between them, so one side issues all. Otherwise the
-    /// receiver copies.
-    pub(super) fn has_turn(&self, remote_gpu: u32, relation: Relation) -> bool {
-        match relation {
-            Relation::OtherProcess { this_side_is_elected } if remote_gpu == self.buffer.place.gpu => {
-                this_side_is_elected
-            }
-            _ => self.role == Role::Receiver,
+    /// receiver copies, unless it has asked for writes.
+    pub(super) fn has_turn(&self, remote_gpu: u32, relation: Relation, segment: &Segment) -> bool {
+        match (relation, remote_gpu == self.buffer.place.gpu, self.role) {
+            (Relation::OtherProcess { this_side_is_elected }, true, _) => this_side_is_elected,
+            (Relation::SameProcess, true, role) => role == Role::Receiver,
+            (_, false, Role::Receiver) => segment.ours().wants_writes.load(SeqCst) == 0,
+            (_, false, Role::Sender) => segment.theirs().wants_writes.load(SeqCst) != 0,
         }
     }
 
@@ -118,7 +121,7 @@ impl Transfers {
         let segment = &self.segment;
         let is_the_peers = |it: &Transfer| matches!(it.phase(segment), Phase::Copying(by, _) if by != it.role);
         let waits = |it: &&Transfer| {
-            it.is_fetched(segment) && !it.has_turn(it.slot(segment).place(it.role.other()).gpu, self.relation)
+            it.is_fetched(segment) && !it.has_turn(it.slot(segment).place(it.role.other()).gpu, self.relation, segment)
         };
         let oldest = if self.pending.iter().any(is_the_peers) { None } else { self.pending.iter().find(waits) };
         let known =
@@ -136,18 +139,18 @@ impl Transfers {
             let remote = slot.place(role.other());
             let path = match imports {
                 _ if remote.gpu == buffer.place.gpu => Path::WithinGpu,
-                // Mapping gives a GPU's kernels access to another's memory. Within a process, only the caller may.
+                // Mapping gives a GPU's kernels access to another's memory. Within a process, the launch finds out.
                 Some(_) => Path::Mapped,
                 None => Path::Unmapped,
             };
-            let is_claimed = (steps_in || transfer.has_turn(remote.gpu, self.relation))
+            let is_claimed = (steps_in || transfer.has_turn(remote.gpu, self.relation, segment))
                 && batch.launch.is_none_or(|it| it.0.ordinal() == buffer.gpu.ordinal() && it.1 == path)
                 && imports.is_none_or(|imports| imports.knows(remote.layout, &batch.mappings))
                 && slot.change(transfer.serial, Phase::Fetched, Phase::Copying(role, number));
             if !is_claimed {
                 continue;
             }
-            match batch.add((buffer, role), remote.layout, &mut self.lists, imports) {
+            match batch.add((buffer, role), remote, &mut self.lists, imports) {
                 Ok(()) => batch.launch = Some((buffer.gpu, path)),
                 Err(cause) => transfer.fail(segment, number, &cause),
             }
@@ -155,7 +158,7 @@ impl Transfers {
                 break;
             }
         }
-        if let Err(cause) = self.launcher.launch(segment, number) {
+        if let Err(cause) = self.launcher.launch(self.driver, segment, number) {
             self.fail_batch(number, &cause);
         }
     }

@@ -8,12 +8,13 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
-use laneway_cuda::{Driver, nap};
+use laneway_cuda::{Driver, Gpu, nap};
 use laneway_plugin_api::{Armed, Code, Error, Events, Result, Span, Token};
 
 use self::buffers::Buffer;
 use self::copying::Launcher;
-use crate::exports::{Exports, Imports};
+use crate::exports::Exports;
+use crate::imports::Imports;
 use crate::lists::Lists;
 use crate::message::{Message, Outbox};
 use crate::segment::{Endings, SLOTS, Segment};
@@ -21,6 +22,7 @@ use crate::slot::{Failure, Phase, Role, Slot};
 
 /// A side looks this seldom for transfers that the peer has left waiting, unless its poll is thorough.
 const POLLS_PER_ROUND: u8 = 64;
+const MAX_PAIRS: usize = 256;
 
 /// An offer's slot and serial number. A `Key` is 128 bytes to copy, so only the port makes one of it.
 pub type Ticket = [u8; 5];
@@ -104,6 +106,8 @@ pub struct Transfers {
     pub imports: Imports,
     driver: Driver,
     relation: Relation,
+    /// The ids of the GPUs on this side and the other whose link has been looked at.
+    pairs: Vec<[u32; 2]>,
     pending: Vec<Transfer>,
     /// Which of this side's slots are among the pending, and the one that was taken last.
     is_taken: [bool; SLOTS],
@@ -128,9 +132,10 @@ impl Transfers {
             lists: Lists::new(file, segment.has_connected),
             segment,
             exports: Exports::new(driver),
-            imports: Imports::default(),
+            imports: Imports::new(driver),
             driver,
             relation,
+            pairs: Vec::new(),
             pending: Vec::new(),
             is_taken: [false; SLOTS],
             last_taken: 0,
@@ -167,6 +172,9 @@ impl Transfers {
         let transfer = Transfer::new(token, Role::Receiver, (slot, serial), self.describe(into, outbox)?);
         transfer.accept(&self.segment).inspect_err(|_| transfer.buffer.release(&mut self.lists))?;
         let remote_gpu = transfer.slot(&self.segment).place(Role::Sender).gpu;
+        if remote_gpu != transfer.buffer.place.gpu {
+            self.choose_direction(transfer.buffer.gpu, remote_gpu);
+        }
         self.add(transfer, Some(remote_gpu));
         let is_asleep = &self.segment.theirs().is_asleep;
         if is_asleep.load(SeqCst) != 0 && is_asleep.swap(0, SeqCst) != 0 && outbox.is_empty() {
@@ -175,9 +183,17 @@ impl Transfers {
         Ok(())
     }
 
+    /// Asks the peer to write if reading from its GPU would be slow.
+    fn choose_direction(&mut self, gpu: &Gpu, remote_gpu: u32) {
+        if !self.pairs.contains(&[gpu.id(), remote_gpu]) && self.pairs.len() < MAX_PAIRS {
+            self.pairs.push([gpu.id(), remote_gpu]);
+            self.segment.ours().wants_writes.fetch_or(self.driver.lacks_nvlink(gpu, remote_gpu).into(), SeqCst);
+        }
+    }
+
     #[inline]
     fn add(&mut self, transfer: Transfer, remote_gpu: Option<u32>) {
-        let has_turn = transfer.has_turn(remote_gpu.unwrap_or(transfer.buffer.place.gpu), self.relation);
+        let has_turn = transfer.has_turn(remote_gpu.unwrap_or(transfer.buffer.place.gpu), self.relation, &self.segment);
         (self.may_have_turn, self.asleep_since) = (has_turn || (self.may_have_turn && !self.pending.is_empty()), None);
         self.pending.push(transfer);
     }
@@ -225,7 +241,7 @@ impl Transfers {
     fn start_what_is_due(&mut self, may_step_in: bool) {
         if !self.launcher.is_busy() {
             let steps_in = may_step_in && self.peer_is_overdue();
-            if steps_in || self.may_have_turn {
+            if steps_in || self.may_have_turn || self.segment.theirs().wants_writes.load(SeqCst) != 0 {
                 self.start_batch(steps_in);
             }
         }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::ops::Range;
 use std::ptr;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -40,6 +41,11 @@ pub fn free_memory() -> usize {
     let (mut free, mut total) = (0, 0);
     cu!(cuMemGetInfo_v2(&mut free, &mut total));
     free
+}
+
+/// How many descriptors this process has open.
+pub fn descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
 /// Sets a variable that the driver reads in `cuInit`.
@@ -92,16 +98,31 @@ impl Drop for Gate {
 pub enum Kind {
     Host,
     Plain,
+    /// From the default pool.
     Pooled,
+    /// From a pool that the process creates once for each export, on GPU 0.
+    OwnPool(Export),
     Managed,
-    Virtual { is_exportable: bool },
+    Virtual {
+        is_exportable: bool,
+    },
+    /// Virtual, with fabric handles.
+    Fabric,
+}
+
+/// A `CUmemAllocationHandleType`. Fabric handles need a service that few hosts run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Export {
+    None = 0,
+    Descriptor = 1,
+    Fabric = 8,
 }
 
 /// Memory of any kind, on the current GPU.
 pub struct Buffer {
     pub address: u64,
     pub length: usize,
-    kind: Kind,
+    pub kind: Kind,
     _host: Vec<u8>,
 }
 
@@ -115,10 +136,19 @@ impl Buffer {
             }
             Kind::Plain => cu!(cuMemAlloc_v2(&mut address, length)),
             Kind::Pooled => cu!(cuMemAllocAsync(&mut address, length, ptr::null_mut())),
+            Kind::OwnPool(export) => {
+                cu!(cuMemAllocFromPoolAsync(&mut address, length, own_pool(export), ptr::null_mut()));
+                cu!(cuStreamSynchronize(ptr::null_mut()));
+            }
             Kind::Managed => cu!(cuMemAllocManaged(&mut address, length, 1)),
-            Kind::Virtual { is_exportable } => {
+            Kind::Virtual { .. } | Kind::Fabric => {
+                let export = match kind {
+                    Kind::Fabric => Export::Fabric,
+                    Kind::Virtual { is_exportable: true } => Export::Descriptor,
+                    _ => Export::None,
+                };
                 cu!(cuMemAddressReserve(&mut address, length.next_multiple_of(CHUNK), 0, 0, 0));
-                (0..length).step_by(CHUNK).for_each(|at| map_chunk(address + at as u64, is_exportable));
+                (0..length).step_by(CHUNK).for_each(|at| map_chunk(address + at as u64, export));
             }
         }
         Buffer { address, length, kind, _host }
@@ -166,9 +196,20 @@ impl Buffer {
     }
 }
 
-fn map_chunk(address: u64, is_exportable: bool) {
+pub fn own_pool(export: Export) -> sys::CUmemoryPool {
+    static POOLS: [OnceLock<usize>; 9] = [const { OnceLock::new() }; 9];
+    let create = || {
+        // `CUmemPoolProps` for pinned memory on GPU 0.
+        let (mut pool, properties) = (ptr::null_mut(), [1 | (export as u64) << 32, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+        cu!(cuMemPoolCreate(&mut pool, properties.as_ptr().cast()));
+        pool as usize
+    };
+    *POOLS[export as usize].get_or_init(create) as sys::CUmemoryPool
+}
+
+fn map_chunk(address: u64, export: Export) {
     // `CUmemAllocationProp` for pinned memory on GPU 0, and `CUmemAccessDesc` for reading and writing there.
-    let (properties, access) = ([1 | u64::from(is_exportable) << 32, 1, 0, 0], [1_u32, 0, 3]);
+    let (properties, access) = ([1 | (export as u64) << 32, 1, 0, 0], [1_u32, 0, 3]);
     let mut memory = 0;
     cu!(cuMemCreate(&mut memory, CHUNK, properties.as_ptr().cast(), 0));
     cu!(cuMemMap(address, CHUNK, 0, memory, 0));
@@ -181,8 +222,8 @@ impl Drop for Buffer {
         match self.kind {
             _ if std::thread::panicking() => {}
             Kind::Host => {}
-            Kind::Plain | Kind::Pooled | Kind::Managed => cu!(cuMemFree_v2(self.address)),
-            Kind::Virtual { .. } => {
+            Kind::Plain | Kind::Pooled | Kind::OwnPool(_) | Kind::Managed => cu!(cuMemFree_v2(self.address)),
+            Kind::Virtual { .. } | Kind::Fabric => {
                 (0..self.length).step_by(CHUNK).for_each(|at| cu!(cuMemUnmap(self.address + at as u64, CHUNK)));
                 cu!(cuMemAddressFree(self.address, self.length.next_multiple_of(CHUNK)));
             }

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 use std::ptr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use laneway_conformance::{Subject, Verdict};
 use laneway_plugin_api::abi::{Entry, Event};
-use laneway_plugin_api::host::{Logger, Plugin, Port};
+use laneway_plugin_api::host::{Domain, Logger, Plugin, Port};
 use laneway_plugin_api::{Armed, Class, Code, Level, Piece, Posted, Token};
 use laneway_testing::pair::{DEADLINE, pattern};
 
@@ -34,10 +35,14 @@ impl Logger for Silent {
     fn log(_: Level, _: &str) {}
 }
 
-pub fn open(entry: Entry) -> Port {
+pub fn domain(entry: Entry) -> Arc<Domain> {
     // SAFETY: the plugin is built with this ABI.
     let mut devices = unsafe { Plugin::link(entry) }.unwrap().discover::<Silent>(&[]).unwrap();
-    devices.remove(0).domain.unwrap().open_port().unwrap()
+    devices.remove(0).domain.unwrap()
+}
+
+pub fn open(entry: Entry) -> Port {
+    domain(entry).open_port().unwrap()
 }
 
 pub fn poll(port: &mut Port) -> Vec<Event> {

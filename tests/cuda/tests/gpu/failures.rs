@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use cudarc::driver::sys::CUresult::{CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_OUT_OF_MEMORY};
+use cudarc::driver::sys::CUresult::{CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_OUT_OF_MEMORY};
 use laneway::Error;
 use laneway_testing::pair::{DEADLINE, pattern, step_until};
 
@@ -18,6 +18,8 @@ on_both!(2: a_cancelled_receive_leaves_its_buffer_alone, a_dead_peer_fails_every
 on_stand_in!(2:
     a_failed_call_costs_only_speed,
     handles_that_do_not_open_are_staged_round,
+    a_pair_that_cannot_be_mapped_is_tried_once,
+    an_allocation_that_cannot_be_mapped_is_tried_once,
     memory_that_cannot_be_pinned_is_staged_round,
     a_kernel_that_does_not_load_is_copied_round,
     a_faulted_gpu_fails_both_sides,
@@ -52,6 +54,42 @@ fn without<'r>(function: &CStr, rank: &'r Rank, transports: &str) -> Party<'r> {
 
 fn handles_that_do_not_open_are_staged_round(rank: &Rank) {
     assert_eq!(by_ipc(without(c"cuIpcOpenMemHandle_v2", rank, WITH_IPC).peer()), 0);
+}
+
+/// Sends many messages from one buffer while no handle opens, and says how often this side has tried one.
+fn count_attempts(party: &Party) -> u64 {
+    let (buffer, before) = (Buffer::new(Kind::Plain, 5000), calls(c"cuIpcOpenMemHandle_v2"));
+    fail(c"cuIpcOpenMemHandle_v2", CUDA_ERROR_INVALID_VALUE, u64::MAX);
+    for seed in 0..50 {
+        if party.is_first() {
+            buffer.write(&pattern(seed, 5000));
+            finish(party.peer().send(seed, buffer.whole()));
+        } else {
+            finish(party.peer().receive(seed, buffer.whole()));
+            assert!(buffer.read() == pattern(seed, 5000));
+        }
+    }
+    let attempts = calls(c"cuIpcOpenMemHandle_v2") - before;
+    fail(c"cuIpcOpenMemHandle_v2", CUDA_ERROR_INVALID_VALUE, 0);
+    party.meet(&[]);
+    attempts
+}
+
+fn a_pair_that_cannot_be_mapped_is_tried_once(rank: &Rank) {
+    use_gpu(rank.index as i32);
+    let party = Party::join(rank, WITH_IPC);
+    assert!(count_attempts(&party) <= 1);
+    party.pass((0, 1), Kind::Plain, 1, &[5000]);
+    assert_eq!(by_ipc(party.peer()), 0);
+}
+
+fn an_allocation_that_cannot_be_mapped_is_tried_once(rank: &Rank) {
+    use_gpu(rank.index as i32);
+    let party = Party::join(rank, WITH_IPC);
+    [(0, 1), (1, 0)].into_iter().for_each(|ends| party.pass(ends, Kind::Plain, 1, &[8]));
+    assert!(count_attempts(&party) <= 2);
+    party.pass((0, 1), Kind::Plain, 1, &[5000]);
+    assert_eq!(by_ipc(party.peer()), 16 + 5000);
 }
 
 fn memory_that_cannot_be_pinned_is_staged_round(rank: &Rank) {

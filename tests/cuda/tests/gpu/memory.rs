@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use laneway::List;
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use laneway_cuda_rig::cuda::{Buffer, CHUNK, Kind, calls, free_memory, use_gpu};
+use laneway_cuda_rig::cuda::{Buffer, CHUNK, Export, Kind, calls, descriptors, free_memory, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::log;
 use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
@@ -15,11 +15,13 @@ use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish
 on_both!(2:
     freed_addresses_carry_current_data,
     freed_virtual_memory_carries_current_data,
+    freed_pooled_memory_carries_current_data,
+    a_message_spans_any_number_of_chunks,
     interior_pointers_need_no_hint,
     what_can_be_exported_goes_directly,
     memory_of_another_context_arrives,
 );
-on_stand_in!(2: mappings_are_cached_within_a_bound);
+on_stand_in!(2: mappings_are_cached, fabric_memory_goes_directly);
 
 fn freed_addresses_carry_current_data(rank: &Rank) {
     allocate_send_and_free(rank, Kind::Plain, 1000);
@@ -27,6 +29,43 @@ fn freed_addresses_carry_current_data(rank: &Rank) {
 
 fn freed_virtual_memory_carries_current_data(rank: &Rank) {
     allocate_send_and_free(rank, Kind::Virtual { is_exportable: true }, 100);
+}
+
+fn freed_pooled_memory_carries_current_data(rank: &Rank) {
+    allocate_send_and_free(rank, Kind::OwnPool(Export::Descriptor), 100);
+}
+
+fn a_message_spans_any_number_of_chunks(rank: &Rank) {
+    const CHUNKS: usize = 400;
+    use_gpu(0);
+    let (party, kind) = (Party::join(rank, WITH_IPC), Kind::Virtual { is_exportable: true });
+    party.pass((0, 1), kind, 0, &[8]);
+    let (buffer, bytes) = (Buffer::new(kind, CHUNKS * CHUNK), pattern(1, CHUNKS * 100));
+    let (packed, before) = (Buffer::holding(Kind::Plain, &bytes), descriptors());
+    let list = || List::new((0..CHUNKS).map(|at| buffer.part(at * CHUNK..at * CHUNK + 100)));
+    if party.is_first() {
+        finish(party.peer().send(1, packed.whole()));
+        packed.write(&vec![0; bytes.len()]);
+        finish(party.peer().receive(3, list()));
+        finish(party.peer().send(4, list()));
+    } else {
+        finish(party.peer().receive(1, list()));
+        finish(party.peer().send(3, list()));
+        packed.write(&vec![0; bytes.len()]);
+        finish(party.peer().receive(4, packed.whole()));
+        assert!(packed.read() == bytes);
+    }
+    assert_eq!(by_ipc(party.peer()), 8 + 3 * bytes.len());
+    assert!(descriptors() < before + 10, "{before} descriptors have become {}", descriptors());
+}
+
+fn fabric_memory_goes_directly(rank: &Rank) {
+    use_gpu(0);
+    let party = Party::join(rank, WITH_IPC);
+    for kind in [Kind::Fabric, Kind::OwnPool(Export::Fabric)] {
+        party.pass((0, 1), kind, 1, &[8, 2 * CHUNK]);
+    }
+    assert_eq!(by_ipc(party.peer()), 2 * (8 + 2 * CHUNK));
 }
 
 /// On a real GPU this counts every process's memory, so it must have the GPU to itself.
@@ -57,7 +96,7 @@ fn allocate_send_and_free(rank: &Rank, kind: Kind, rounds: u64) {
     }
 }
 
-fn mappings_are_cached_within_a_bound(rank: &Rank) {
+fn mappings_are_cached(rank: &Rank) {
     use_gpu(0);
     let party = Party::join(rank, WITH_IPC);
     let buffers: Vec<_> =
@@ -70,7 +109,7 @@ fn mappings_are_cached_within_a_bound(rank: &Rank) {
     // The first messages may go over a second link, which the two sides opened at once.
     assert!(calls(c"cuIpcGetMemHandle") <= 20 && calls(c"cuIpcOpenMemHandle_v2") <= 20);
     buffers.iter().chain(&buffers).for_each(pass);
-    assert!(calls(c"cuIpcOpenMemHandle_v2") - calls(c"cuIpcCloseMemHandle") <= 256 + 10);
+    assert!(calls(c"cuIpcGetMemHandle") <= 310 && calls(c"cuIpcOpenMemHandle_v2") <= 310);
     assert!((0..).zip(&buffers).all(|(seed, buffer)| buffer.read() == pattern(seed, 64)));
     assert_eq!(by_ipc(party.peer()), 700 * 64);
 }
@@ -112,6 +151,9 @@ fn what_can_be_exported_goes_directly(rank: &Rank) {
         (exportable, 3 * CHUNK, true),
         (private, CHUNK, false),
         (private, 3 * CHUNK, false),
+        (Kind::OwnPool(Export::Descriptor), 100_000, true),
+        (Kind::OwnPool(Export::Descriptor), 7 * CHUNK, true),
+        (Kind::OwnPool(Export::None), 100_000, false),
         (Kind::Pooled, 100_000, false),
         (Kind::Managed, 100_000, false),
     ] {

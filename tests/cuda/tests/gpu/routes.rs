@@ -1,7 +1,7 @@
 //! Which way device memory goes, and who copies it.
 
 use cudarc::driver::sys::CUuuid;
-use laneway::Access;
+use laneway::{Access, List};
 use laneway_testing::finish;
 use laneway_testing::pair::{pattern, step_until, worker};
 
@@ -13,8 +13,9 @@ use laneway_cuda_rig::party::{Party, WITH_IPC, by_ipc, finish, finish_all};
 on_both!(1: workers_of_one_process_copy_directly, a_worker_sends_to_itself);
 on_both!(2: either_side_finishes_alone, windows_of_every_size_arrive);
 on_both!(3: gpus_are_known_however_they_were_chosen);
-on_stand_in!(1: workers_of_one_process_open_no_handle);
+on_stand_in!(1: workers_of_one_process_open_no_handle, gpus_of_one_process_copy_a_list_in_one_launch);
 on_stand_in!(2: windows_arrive_with_no_peer_access, one_side_copies_on_a_shared_gpu, peer_access_goes_by_pairs_of_gpus);
+on_stand_in!(2: the_sender_copies_where_there_is_no_nvlink);
 on_stand_in!(3: only_pairs_with_no_peer_access_are_staged);
 
 fn only_pairs_with_no_peer_access_are_staged(rank: &Rank) {
@@ -132,6 +133,54 @@ fn put_and_get_within_the_process(gpus: [i32; 2]) {
     finish!([&near, &far], peer.get(&remote, 0, sink.whole())).unwrap();
     assert!(target.read() == bytes && sink.read() == bytes);
     assert_eq!(by_ipc(peer), 2 * bytes.len());
+}
+
+fn gpus_of_one_process_copy_a_list_in_one_launch(_: &Rank) {
+    let (near, far, bytes) = (worker(&[]), worker(&[]), pattern(1, 10_000));
+    let peer = near.connect(&far.address()).unwrap();
+    // Peer access does not cover virtual memory, and GPU 0 has none to GPU 5.
+    let chunks = Kind::Virtual { is_exportable: true };
+    for (kind, gpu, launches) in [(Kind::Plain, 1, 1), (chunks, 1, 0), (Kind::Plain, 5, 0)] {
+        use_gpu(0);
+        let source = Buffer::holding(kind, &bytes);
+        use_gpu(gpu);
+        let (sink, before) = (Buffer::new(Kind::Plain, bytes.len()), calls(c"cuLaunchKernel"));
+        let list = |buffer: &Buffer| List::new((0..100).rev().map(|at| buffer.part(at * 100..at * 100 + 100)));
+        let (sent, received) = (peer.send(1, list(&source)), far.receive(1, list(&sink)));
+        step_until(&[&far, &near], || sent.is_done() && received.is_done());
+        assert!(sink.read() == bytes);
+        assert_eq!(calls(c"cuLaunchKernel") - before, launches, "{kind:?} to GPU {gpu}");
+    }
+}
+
+fn the_sender_copies_where_there_is_no_nvlink(rank: &Rank) {
+    set_variable("LANEWAY_TEST_PEERS", "11p,11p,pp1");
+    for (gpus, copier) in [([0, 1], 1), ([0, 2], 0)] {
+        use_gpu(gpus[rank.index]);
+        let party = Party::join(rank, WITH_IPC);
+        let (bytes, buffer) = (pattern(1, 5000), Buffer::new(Kind::Plain, 5000));
+        party.pass((0, 1), Kind::Plain, 0, &[8]);
+        let mut turns = 0;
+        // A side steps in only at its second look, and each side looks once.
+        for _ in 0..5 {
+            buffer.write(&if party.is_first() { bytes.clone() } else { vec![0; 5000] });
+            party.meet(&[]);
+            let send = party.is_first().then(|| party.peer().send(1, buffer.whole()));
+            rank.meet(&[]);
+            step_until(&[&party.worker], || send.is_some() || party.peer().probe(1).is_some());
+            let earlier = calls(c"cuStreamWriteValue32_v2");
+            let request = send.unwrap_or_else(|| party.peer().receive(1, buffer.whole()));
+            for looker in [1 - copier, copier] {
+                rank.meet(&[]);
+                (0..usize::from(rank.index == looker)).for_each(|_| _ = party.worker.progress());
+            }
+            turns += calls(c"cuStreamWriteValue32_v2") - earlier;
+            rank.meet(&[]);
+            finish(request);
+            assert!(buffer.read() == bytes);
+        }
+        assert_eq!(turns > 2, rank.index == copier, "{gpus:?}: {turns}");
+    }
 }
 
 fn a_worker_sends_to_itself(_: &Rank) {

@@ -1,0 +1,263 @@
+//! Mapping another process's device memory.
+//!
+//! The driver counts how often an IPC handle has been opened. It does not count the imports of a pool or of a pool's
+//! allocation: the first release ends them all. So those are counted here.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{mem, ptr};
+
+use cudarc::driver::sys::{
+    CUipcMem_flags, CUipcMemHandle, CUmemAccess_flags, CUmemAllocationHandleType, CUmemLocationType, CUmemoryPool,
+};
+use laneway_plugin_api::{Code, Result};
+
+use crate::driver::call;
+use crate::share::{BY_DESCRIPTOR, BY_FABRIC, Opaque};
+use crate::{Gpu, Handle, Shareable, Sharing};
+
+struct Counts {
+    /// By handle.
+    pools: BTreeMap<usize, u32>,
+    /// By address, with the length that was imported.
+    allocations: BTreeMap<u64, (u32, u64)>,
+}
+
+fn counts() -> MutexGuard<'static, Counts> {
+    static COUNTS: Mutex<Counts> = Mutex::new(Counts { pools: BTreeMap::new(), allocations: BTreeMap::new() });
+    COUNTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Shareable {
+    /// The driver's two arguments for it.
+    fn arguments(&self) -> (*mut c_void, CUmemAllocationHandleType) {
+        match self {
+            Shareable::Descriptor(file) => (ptr::without_provenance_mut(file.as_raw_fd() as usize), BY_DESCRIPTOR),
+            Shareable::Fabric(bytes) => (bytes.as_ptr().cast_mut().cast(), BY_FABRIC),
+        }
+    }
+}
+
+/// A `CUmemAccessDesc`. The names of its fields vary with the CUDA version, but not their layout.
+fn full_access(gpu: &Gpu) -> [u32; 3] {
+    let on_device = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+    [on_device as u32, gpu.ordinal(), CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32]
+}
+
+/// Another process's stream-ordered pool.
+#[derive(Debug)]
+struct Pool {
+    gpu: &'static Gpu,
+    handle: usize,
+}
+
+impl Pool {
+    fn import(gpu: &'static Gpu, shareable: &Shareable) -> Result<Pool> {
+        let (mut pool, (handle, kind), mut counts) = (ptr::null_mut(), shareable.arguments(), counts());
+        // SAFETY: the driver checks the handle, and writes only the pool.
+        unsafe { call!(cuMemPoolImportFromShareableHandle(&mut pool, handle, kind, 0)) }?;
+        *counts.pools.entry(pool.addr()).or_default() += 1;
+        Ok(Pool { gpu, handle: pool.expose_provenance() })
+    }
+
+    fn raw(&self) -> CUmemoryPool {
+        ptr::with_exposed_provenance_mut(self.handle)
+    }
+
+    /// Returns the allocation's address, which stays valid until [`Pool::close`].
+    fn open(&self, gpu: &Gpu, mut allocation: Opaque, length: u64) -> Result<u64> {
+        let (mut address, mut counts) = (0, counts());
+        // SAFETY: the pool is live, the driver checks the bytes, and it writes only the address.
+        unsafe {
+            call!(cuMemPoolSetAccess(self.raw(), full_access(gpu).as_ptr().cast(), 1))?;
+            call!(cuMemPoolImportPointer(&mut address, self.raw(), allocation.as_mut_ptr().cast()))?;
+        }
+        let (count, imported) = counts.allocations.entry(address).or_insert((0, length));
+        if *imported < length {
+            return Err(Code::RefusedBuffer.because("a freed allocation of the peer's is still mapped in its place"));
+        }
+        *count += 1;
+        Ok(address)
+    }
+
+    /// # Safety
+    /// The address came from [`Pool::open`], and is not used again by whoever opened it.
+    unsafe fn close(address: u64) -> Result<()> {
+        let allocations = &mut counts().allocations;
+        match allocations.get_mut(&address) {
+            Some((count @ 2.., _)) => *count -= 1,
+            _ => {
+                allocations.remove(&address);
+                // SAFETY: its last user has gone.
+                unsafe { call!(cuMemFree_v2(address)) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.gpu.release(|| {
+            let pools = &mut counts().pools;
+            match pools.get_mut(&self.handle) {
+                Some(count @ 2..) => *count -= 1,
+                _ => {
+                    pools.remove(&self.handle);
+                    // SAFETY: its last user has gone, and each of its allocations was one.
+                    unsafe { call!(cuMemPoolDestroy(self.raw())) }?;
+                }
+            }
+            Ok(())
+        });
+    }
+}
+
+/// Another process's allocation, which can be mapped any number of times. Unlike a [`Handle`] it takes no descriptor.
+#[derive(Debug)]
+pub struct Foreign(Memory);
+
+#[derive(Debug)]
+enum Memory {
+    Plain(Opaque),
+    /// The driver's handle for a chunk of virtual memory, and a GPU to release that on.
+    Chunk(u64, &'static Gpu),
+    Pooled(Arc<Pool>, Opaque),
+}
+
+impl Foreign {
+    /// Hands `handle` to the driver. Any GPU will do.
+    pub fn new(gpu: &'static Gpu, handle: &Handle) -> Result<Foreign> {
+        let memory = match handle {
+            Handle::Plain(bytes) => Memory::Plain(*bytes),
+            Handle::Virtual(shareable) => {
+                let (mut chunk, (handle, kind)) = (0, shareable.arguments());
+                // SAFETY: the driver checks the handle, and writes only the chunk's.
+                gpu.enter(|| unsafe { call!(cuMemImportFromShareableHandle(&mut chunk, handle, kind)) })?;
+                Memory::Chunk(chunk, gpu)
+            }
+            Handle::Pooled(pool, bytes) => Memory::Pooled(Arc::new(gpu.enter(|| Pool::import(gpu, pool))?), *bytes),
+        };
+        Ok(Foreign(memory))
+    }
+
+    /// How it was shared.
+    pub fn sharing(&self) -> Sharing {
+        match self.0 {
+            Memory::Plain(_) => Sharing::Plain,
+            Memory::Chunk(..) => Sharing::Virtual,
+            Memory::Pooled(..) => Sharing::Pooled,
+        }
+    }
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        if let Memory::Chunk(chunk, gpu) = self.0 {
+            // SAFETY: the handle is this value's own. Its mappings keep the memory.
+            gpu.release(|| unsafe { call!(cuMemRelease(chunk)) });
+        }
+    }
+}
+
+/// Another process's memory, which one GPU's copies and kernels can reach. It keeps that memory from being freed.
+#[derive(Debug)]
+pub struct Import {
+    gpu: &'static Gpu,
+    address: u64,
+    mapped: u64,
+    kind: Kind,
+}
+
+#[derive(Debug)]
+enum Kind {
+    Plain,
+    /// A range of this length that this side has reserved.
+    Chunks(u64),
+    Pooled {
+        _pool: Arc<Pool>,
+    },
+}
+
+impl Import {
+    /// Maps an allocation of `length` bytes. It fails with [`Code::RefusedClasses`] if the GPUs have no peer access.
+    pub fn open(gpu: &'static Gpu, foreign: &Foreign, length: u64) -> Result<Import> {
+        let mut address = 0;
+        let kind = match &foreign.0 {
+            Memory::Plain(bytes) => {
+                let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+                // SAFETY: any 64 bytes are a handle, which the driver checks. The call writes only the address.
+                gpu.enter(|| unsafe {
+                    call!(cuIpcOpenMemHandle_v2(&mut address, mem::transmute::<Opaque, CUipcMemHandle>(*bytes), flags))
+                })?;
+                Kind::Plain
+            }
+            Memory::Chunk(..) => {
+                let mut import = Import::reserve(gpu, length)?;
+                return import.append(foreign, length).map(|()| import);
+            }
+            Memory::Pooled(pool, bytes) => {
+                address = gpu.enter(|| pool.open(gpu, *bytes, length))?;
+                Kind::Pooled { _pool: pool.clone() }
+            }
+        };
+        Ok(Import { gpu, address, mapped: length, kind })
+    }
+
+    /// Reserves addresses for chunks of virtual memory that lie side by side.
+    pub fn reserve(gpu: &'static Gpu, length: u64) -> Result<Import> {
+        let mut address = 0;
+        // SAFETY: the call writes only the address.
+        gpu.enter(|| unsafe { call!(cuMemAddressReserve(&mut address, length as usize, 0, 0, 0)) })?;
+        Ok(Import { gpu, address, mapped: 0, kind: Kind::Chunks(length) })
+    }
+
+    /// Maps the next chunk of a [reserved](Import::reserve) range.
+    pub fn append(&mut self, foreign: &Foreign, length: u64) -> Result<()> {
+        let chunk = match (&foreign.0, &self.kind) {
+            (&Memory::Chunk(chunk, _), &Kind::Chunks(reserved)) if length <= reserved - self.mapped => chunk,
+            _ => return Err(Code::Invalid.because("the peer's chunks do not make up its memory")),
+        };
+        let (address, gpu) = (self.address + self.mapped, self.gpu);
+        // SAFETY: that part of the range is this import's own and vacant, and the driver checks the chunk's length.
+        gpu.enter(|| unsafe {
+            call!(cuMemMap(address, length as usize, 0, chunk, 0))?;
+            self.mapped += length;
+            call!(cuMemSetAccess(address, length as usize, full_access(gpu).as_ptr().cast(), 1))
+        })
+    }
+
+    /// The GPU that it is mapped for.
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
+    }
+
+    /// Its first byte in this process.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// How many bytes are mapped.
+    pub fn length(&self) -> u64 {
+        self.mapped
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        let (address, mapped) = (self.address, self.mapped as usize);
+        // SAFETY: the mapping is this import's own, and whoever copies with it holds the import.
+        self.gpu.release(|| unsafe {
+            match self.kind {
+                Kind::Plain => call!(cuIpcCloseMemHandle(address)),
+                Kind::Chunks(reserved) => {
+                    let unmapped = if mapped > 0 { call!(cuMemUnmap(address, mapped)) } else { Ok(()) };
+                    unmapped.and(call!(cuMemAddressFree(address, reserved as usize)))
+                }
+                Kind::Pooled { .. } => Pool::close(address),
+            }
+        });
+    }
+}
