@@ -429,7 +429,7 @@ typedef struct lwp_device {
     uint32_t poll_ns;
     /* What it can do. */
     lwp_array /* of lwp_capability */ capabilities;
-    /* The classes that it can allocate for staging. */
+    /* The classes that it can allocate for staging. One on any device is asked for on the staged buffer's own. */
     lwp_array /* of lwp_class */ staging;
 } lwp_device;
 

@@ -53,7 +53,8 @@ pub struct Device<D> {
     pub poll_ns: u32,
     /// What it can do.
     pub capabilities: Vec<Capability>,
-    /// The classes that [`Domain::allocate`](crate::Domain::allocate) provides for staging.
+    /// The classes that [`Domain::allocate`](crate::Domain::allocate) provides for staging. One on
+    /// [any device](Class::ANY_DEVICE) is asked for on the staged buffer's own.
     pub staging: Vec<Class>,
 }
 

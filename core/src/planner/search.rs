@@ -118,7 +118,7 @@ impl<'a> Problem<'a> {
             return nodes;
         }
         for (device, engine) in self.devices(end).filter(|(_, device)| !device.is_transport) {
-            for &class in engine.staging.iter().chain([&Class::HOST]) {
+            for class in engine.staging.iter().chain([&Class::HOST]).filter_map(|it| it.beside(&buffer.class)) {
                 let (from, to) = if end == End::Sender { (buffer.class, class) } else { (class, buffer.class) };
                 let hop = Part::Hop(Hop::Copy { end, device, from, to });
                 if let Some(disabled) = self.find_disabled(hop) {

@@ -57,7 +57,8 @@ impl Send {
     fn can_serve(&self, rtr: &Rtr, side: &Side) -> bool {
         let can_stage = |stage: Stage| {
             let engine = side.devices.get(usize::from(stage.device)).filter(|it| !it.is_transport);
-            engine.is_some_and(|it| stage.class == Class::HOST || it.staging.contains(&stage.class))
+            let is_offered = |offered: &Class| offered.beside(&self.class) == Some(stage.class);
+            engine.is_some_and(|it| stage.class == Class::HOST || it.staging.iter().any(is_offered))
                 && rtr.length <= side.staging_piece
                 && !self.data.is_packed()
         };

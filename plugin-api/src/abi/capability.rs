@@ -59,6 +59,15 @@ impl Class {
             && (self.device == Class::ANY_DEVICE || self.device == memory.device || self.is_host())
             && self.flags & !memory.flags == 0
     }
+
+    /// This class as staging memory for a `buffer`. One on any device serves only its own kind, on the buffer's device.
+    pub fn beside(&self, buffer: &Class) -> Option<Class> {
+        if self.device == Class::ANY_DEVICE {
+            (self.kind == buffer.kind).then(|| self.on(buffer.device))
+        } else {
+            Some(*self)
+        }
+    }
 }
 
 impl fmt::Display for Class {

@@ -397,6 +397,6 @@ pub struct RawDevice {
     pub poll_ns: u32,
     /// What it can do.
     pub capabilities: Array<Capability>,
-    /// The classes that it can allocate for staging.
+    /// The classes that it can allocate for staging. One on any device is asked for on the staged buffer's own.
     pub staging: Array<Class>,
 }

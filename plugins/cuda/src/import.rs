@@ -2,6 +2,9 @@
 //!
 //! The driver counts how often an IPC handle has been opened. It does not count the imports of a pool or of a pool's
 //! allocation: the first release ends them all. So those are counted here.
+//!
+//! CUDA asks that an importer free a pool's allocation before its exporter does. No program can arrange that with a
+//! cache of mappings, so this relies on the driver to allow the other order, which the tests show on a real GPU.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -21,7 +24,7 @@ use crate::{Gpu, Handle, Shareable, Sharing};
 struct Counts {
     /// By handle.
     pools: BTreeMap<usize, u32>,
-    /// By address, with the length that was imported.
+    /// By address, with the exporter's buffer id.
     allocations: BTreeMap<u64, (u32, u64)>,
 }
 
@@ -67,15 +70,15 @@ impl Pool {
     }
 
     /// Returns the allocation's address, which stays valid until [`Pool::close`].
-    fn open(&self, gpu: &Gpu, mut allocation: Opaque, length: u64) -> Result<u64> {
+    fn open(&self, gpu: &Gpu, mut allocation: Opaque, id: u64) -> Result<u64> {
         let (mut address, mut counts) = (0, counts());
         // SAFETY: the pool is live, the driver checks the bytes, and it writes only the address.
         unsafe {
             call!(cuMemPoolSetAccess(self.raw(), full_access(gpu).as_ptr().cast(), 1))?;
             call!(cuMemPoolImportPointer(&mut address, self.raw(), allocation.as_mut_ptr().cast()))?;
         }
-        let (count, imported) = counts.allocations.entry(address).or_insert((0, length));
-        if *imported < length {
+        let (count, imported) = counts.allocations.entry(address).or_insert((0, id));
+        if *imported != id {
             return Err(Code::RefusedBuffer.because("a freed allocation of the peer's is still mapped in its place"));
         }
         *count += 1;
@@ -182,8 +185,9 @@ enum Kind {
 }
 
 impl Import {
-    /// Maps an allocation of `length` bytes. It fails with [`Code::RefusedClasses`] if the GPUs have no peer access.
-    pub fn open(gpu: &'static Gpu, foreign: &Foreign, length: u64) -> Result<Import> {
+    /// Maps the allocation that its exporter knows by `id`. It fails with [`Code::RefusedClasses`] if the GPUs have no
+    /// peer access.
+    pub fn open(gpu: &'static Gpu, foreign: &Foreign, id: u64, length: u64) -> Result<Import> {
         let mut address = 0;
         let kind = match &foreign.0 {
             Memory::Plain(bytes) => {
@@ -199,7 +203,7 @@ impl Import {
                 return import.append(foreign, length).map(|()| import);
             }
             Memory::Pooled(pool, bytes) => {
-                address = gpu.enter(|| pool.open(gpu, *bytes, length))?;
+                address = gpu.enter(|| pool.open(gpu, *bytes, id))?;
                 Kind::Pooled { _pool: pool.clone() }
             }
         };

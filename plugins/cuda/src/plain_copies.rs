@@ -39,6 +39,11 @@ impl Driver {
         }
     }
 
+    /// Whether plain copies of an allocation that has been found may outlast their calls, from now on too.
+    pub fn may_copy_late(self, allocation: &Allocation) -> bool {
+        allocation.sharing != Sharing::Plain && IS_UNCOVERED.load(SeqCst)
+    }
+
     /// Waits for the plain copies of an allocation that has been seen before.
     pub(crate) fn order_known(self, allocation: &Allocation) {
         if allocation.sharing != Sharing::Plain && !self.drain_contexts(ptr::null_mut()) {

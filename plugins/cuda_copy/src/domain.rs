@@ -59,8 +59,8 @@ impl Engine {
             self.recent.store(found.gpu, Relaxed);
         }
         if found.sharing == Sharing::Private {
-            let advice = "device memory that is managed, from a stream-ordered pool, or created without a POSIX handle \
-                type is staged through the host, even for a peer on this one; memory from cudaMalloc is not";
+            let advice = "device memory that is managed, or from a pool or chunks that were created without a handle \
+                type, is staged, even for a peer on this host; memory from cudaMalloc is not";
             PRIVATE_MEMORY.call_once(|| log(Level::INFO, advice));
         }
         let whole = Span { address: ptr::without_provenance_mut(found.base as usize), length: found.length as usize };
@@ -82,7 +82,7 @@ impl Domain for Engine {
         };
         let capabilities = [(PINNED, WITH_PINNED), (Class::HOST, WITH_PAGEABLE)].into_iter().flat_map(both_ways);
         let mut device = Device::usable("gpus", engine, capabilities.chain([WITHIN_GPUS, REDUCING, SHARING]).collect());
-        device.staging = vec![PINNED, CUDA];
+        device.staging = vec![PINNED, ANY_GPU.with(Class::EXPORTABLE)];
         device.poll_ns = POLL_NS;
         Ok(vec![device])
     }

@@ -16,6 +16,8 @@ use crate::remote::{DEVICE_PAGE, RECHECK};
 
 /// Enough for 320 GiB in PyTorch's chunks.
 pub const MAX_SHARED: usize = 1 << 14;
+/// How many are evicted at once, and how many are looked at in one recheck.
+const SLICE: usize = MAX_SHARED / 16;
 /// Handles are made at once while the outbox is shorter than this, so that a failure refuses the buffer at once.
 const SHORT_OUTBOX: usize = 16;
 
@@ -33,11 +35,14 @@ pub struct Exports {
     /// How many times the peer has been told how to map something.
     pub shares: u64,
     checked: Instant,
+    /// The address at which the next recheck begins.
+    unchecked: u64,
 }
 
 impl Exports {
     pub fn new(driver: Driver) -> Exports {
-        Exports { driver, shared: BTreeMap::new(), ids: HashSet::new(), uses: 0, shares: 0, checked: Instant::now() }
+        let (shared, ids, uses, shares, unchecked) = Default::default();
+        Exports { driver, shared, ids, uses, shares, checked: Instant::now(), unchecked }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -83,10 +88,12 @@ impl Exports {
         }
         if self.shared.len() >= MAX_SHARED {
             let unused = self.shared.values().filter(|(lease, _)| Arc::strong_count(lease) == 1);
-            let oldest = unused.min_by_key(|(_, last_use)| last_use).map(|(lease, _)| **lease);
-            let oldest =
-                oldest.ok_or_else(|| Code::RefusedBuffer.because("too many allocations are in use at once"))?;
-            self.withdraw(oldest, outbox);
+            let mut unused: Vec<_> = unused.map(|(lease, last_use)| (*last_use, **lease)).collect();
+            if unused.is_empty() {
+                return Err(Code::RefusedBuffer.because("too many allocations are in use at once"));
+            }
+            unused.sort_unstable_by_key(|&(last_use, _)| last_use);
+            unused.into_iter().take(SLICE).for_each(|(_, oldest)| self.withdraw(oldest, outbox));
         }
         Ok(())
     }
@@ -94,8 +101,9 @@ impl Exports {
     /// Withdraws what has been freed, if it is time to look.
     pub fn recheck(&mut self, outbox: &mut Outbox) {
         if !self.is_empty() && self.checked.elapsed() >= RECHECK {
-            self.withdraw_freed(.., outbox);
-            self.checked = Instant::now();
+            let next = self.shared.range(self.unchecked..).nth(SLICE).map(|(&base, _)| base);
+            self.withdraw_freed(self.unchecked..next.unwrap_or(u64::MAX), outbox);
+            (self.checked, self.unchecked) = (Instant::now(), next.unwrap_or(0));
         }
     }
 

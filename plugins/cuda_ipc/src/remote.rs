@@ -1,11 +1,12 @@
 //! Another process's memory, and this process's mappings of it. Offers and direct accesses both use them.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
-use std::{fs, mem};
+use std::{fs, mem, ptr};
 
 use laneway_cuda::{Foreign, Gpu, Import, Sharing};
 use laneway_local::system::mix;
@@ -19,7 +20,14 @@ pub const AFTERLIFE: Duration = Duration::from_secs(1);
 pub const DEVICE_PAGE: u64 = 2 << 20;
 
 /// All that has been mapped at an address of the driver's choosing, by any context of this process.
-static OPENED: Mutex<Vec<Weak<Remote>>> = Mutex::new(Vec::new());
+static OPENED: Mutex<Opened> = Mutex::new(Opened { all: BTreeMap::new(), longest: 0 });
+
+struct Opened {
+    /// By [place](Remote::place).
+    all: BTreeMap<(u64, u64, usize), Weak<Remote>>,
+    /// It bounds the search for those that cover an address.
+    longest: u64,
+}
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -85,7 +93,8 @@ impl Remote {
     /// Another link or grant may not have heard yet that what it maps at this address has been freed. A pool would
     /// give that mapping out again, and some drivers refuse an IPC handle until it is closed.
     pub fn open(self: &Arc<Remote>, gpu: &'static Gpu, foreign: &Foreign) -> Result<Arc<Import>> {
-        let (sharing, open) = (foreign.sharing(), || Import::open(gpu, foreign, self.identity.length));
+        let (sharing, open) =
+            (foreign.sharing(), || Import::open(gpu, foreign, self.identity.id, self.identity.length));
         if sharing == Sharing::Pooled {
             self.unmap_others(1);
         }
@@ -97,8 +106,8 @@ impl Remote {
         }?;
         if sharing != Sharing::Virtual {
             let mut opened = lock(&OPENED);
-            opened.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(self));
-            opened.push(Arc::downgrade(self));
+            opened.all.insert(self.place(), Arc::downgrade(self));
+            opened.longest = opened.longest.max(self.identity.length);
         }
         Ok(self.insert(import))
     }
@@ -120,8 +129,24 @@ impl Remote {
         !mappings.is_empty()
     }
 
+    /// Its owner, its address there, and its own address.
+    fn place(&self) -> (u64, u64, usize) {
+        (self.identity.owner, self.identity.base, ptr::from_ref(self).addr())
+    }
+
     fn unmap_others(&self, unit: u64) -> bool {
-        let opened: Vec<_> = lock(&OPENED).iter().filter_map(Weak::upgrade).collect();
-        opened.iter().filter(|other| other.identity.meets(&self.identity, unit) && other.unmap()).count() > 0
+        let (Identity { owner, base, length, .. }, opened) = (self.identity, lock(&OPENED));
+        let first = base.saturating_sub(opened.longest).saturating_sub(unit);
+        let last = base.saturating_add(length).saturating_add(unit);
+        let near = opened.all.range((owner, first, 0)..=(owner, last, usize::MAX));
+        let near: Vec<_> = near.filter_map(|(_, other)| other.upgrade()).collect();
+        drop(opened);
+        near.iter().filter(|other| other.identity.meets(&self.identity, unit) && other.unmap()).count() > 0
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        lock(&OPENED).all.remove(&self.place());
     }
 }

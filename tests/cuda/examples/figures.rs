@@ -3,6 +3,9 @@
 use std::time::Instant;
 
 use laneway::{Access, List, Raw, Request, Source};
+use laneway_plugin_api::abi::Event;
+use laneway_plugin_api::host::{Logger, Plugin};
+use laneway_plugin_api::{Class, Key, Level, Piece, Pointer, Registration, Span};
 
 use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
 use laneway_cuda_rig::job::Rank;
@@ -18,17 +21,25 @@ fn measure(rank: &Rank) {
     use_gpu(0);
     detection(&party, "CUDA initialised");
     for length in [8, 64 << 10, 1 << 20] {
-        latency(&party, "ipc", length);
+        latency(&party, "ipc", Kind::Plain, length);
     }
     for (length, window, rounds) in [(8, 64, 200), (64 << 10, 64, 200), (64 << 20, 8, 20)] {
         stream(&party, "ipc", Kind::Plain, length, window, rounds);
     }
     list_put(&party);
+    direct(&party);
     drop(party);
+    for memory in ["host", "cuda"] {
+        let party = Party::join_with(rank, &[("transports", WITH_IPC), ("staging_memory", memory)]);
+        let label = format!("default pool, staged in {memory} memory");
+        for length in [8, 256 << 10, 2 << 20, 16 << 20, 128 << 20] {
+            latency(&party, &label, Kind::Pooled, length);
+        }
+    }
     for (transports, length, rounds) in [(STAGED_MM, 64 << 20, 1), (STAGED_TCP, 1_000_000, 30)] {
         let party = Party::join(rank, transports);
         first_stream(&party, transports, length);
-        latency(&party, transports, 8);
+        latency(&party, transports, Kind::Plain, 8);
         for kind in [Kind::Plain, Kind::Host] {
             stream(&party, transports, kind, length, 8, rounds);
         }
@@ -66,9 +77,9 @@ fn report(party: &Party, line: String) {
     }
 }
 
-fn latency(party: &Party, label: &str, length: usize) {
-    let (peer, buffer) = (party.peer(), Buffer::new(Kind::Plain, length));
-    let round_trip = time(party, 300, || {
+fn latency(party: &Party, label: &str, kind: Kind, length: usize) {
+    let (peer, buffer) = (party.peer(), Buffer::new(kind, length));
+    let round_trip = time(party, if kind == Kind::Plain { 300 } else { 20 }, || {
         for sends in [party.is_first(), !party.is_first()] {
             spin(party, if sends { peer.send(0, buffer.whole()) } else { peer.receive(0, buffer.whole()) });
         }
@@ -138,4 +149,57 @@ fn list_put(party: &Party) {
     });
     meet(party);
     report(party, format!("list put and flush, 4096 x 2 KiB: {each:.0} us"));
+}
+
+struct Silent;
+
+impl Logger for Silent {
+    fn log(_: Level, _: &str) {}
+}
+
+/// Gets from 32 regions by cuda_ipc alone, with no core above it.
+fn direct(party: &Party) {
+    const REGIONS: usize = 32;
+    const LENGTH: usize = 40 << 20;
+    let class = Class::named("cuda").with(Class::EXPORTABLE);
+    // SAFETY: the plugin is built with this ABI.
+    let mut devices = unsafe { Plugin::link(laneway_cuda_ipc::entry) }.unwrap().discover::<Silent>(&[]).unwrap();
+    let domain = devices.remove(0).domain.unwrap();
+    let (mut port, mut events) = (domain.open_port().unwrap(), [Event::NONE; 64]);
+    for kind in [Kind::Plain, Kind::Virtual { is_exportable: true }] {
+        let buffers: Vec<_> = (0..REGIONS).map(|_| Buffer::new(kind, LENGTH)).collect();
+        let attach = |buffer: &Buffer| {
+            let memory = Span { address: buffer.address as *mut u8, length: LENGTH };
+            // SAFETY: the buffers outlive the peer's gets.
+            let made = unsafe { domain.grant(memory, &Pointer::of(class, memory), Registration::READ) }.unwrap();
+            domain.attach(&Key::new(&party.meet(made.key.as_bytes())[1]).unwrap()).unwrap()
+        };
+        let regions: Vec<_> = buffers.iter().map(attach).collect();
+        for (count, length) in [(32, 4096), (4096, 2048), (4096, 32 << 10), (65_536, 4096), (64, 2 << 20)] {
+            let piece = |at: usize| {
+                let (region, source) = (at / (count / REGIONS), (at % (count / REGIONS) * 2 * length) as u64);
+                let destination = buffers[region].address + source;
+                Piece { source, destination, length: length as u64, registration: regions[region] }
+            };
+            let (pieces, mut posting, mut first) = ((0..count).map(piece).collect::<Vec<_>>(), 0.0, None);
+            let each = time(party, 20, || {
+                let (start, mut pending) = (Instant::now(), 0);
+                for list in pieces.chunks(4096.min((32 << 20) / length)).filter(|_| party.is_first()) {
+                    // SAFETY: the buffers outlive the get.
+                    unsafe { port.access(list, &class, false, pending as u64) }.unwrap();
+                    pending += 1;
+                }
+                posting = start.elapsed().as_secs_f64() * 1e6;
+                while pending > 0 {
+                    let ended = port.poll(&mut events, false).unwrap();
+                    assert!(events[..ended].iter().all(|event| event.status == 0));
+                    pending -= ended;
+                }
+                first.get_or_insert_with(|| start.elapsed());
+            });
+            let times = format!("{each:.1} us, posted in {posting:.1}, the first after {first:.1?}");
+            report(party, format!("cuda_ipc alone: {kind:?}, get of {count} x {length} B: {times}"));
+        }
+        meet(party);
+    }
 }

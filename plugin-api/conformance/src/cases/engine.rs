@@ -6,12 +6,17 @@ use super::sizes;
 use crate::report::{Check, applies_if, require};
 use crate::rig::{Memory, NEAR, Rig, pattern};
 
+/// Memory that is offered on any device is tried on the first.
+fn staging_classes(rig: &Rig) -> Vec<Class> {
+    rig.device.staging.iter().filter_map(|class| class.beside(&class.on(0))).collect()
+}
+
 pub(super) fn staging_memory_is_allocated_and_recognised(rig: &mut Rig) -> Check {
     applies_if(!rig.device.staging.is_empty(), "it has no staging classes")?;
     let domain = rig.sides[NEAR].domain.clone();
     let ordinary = domain.query(&raw const domain as u64, false);
     require!(ordinary.is_none_or(|found| found.class.is_host()), "the stack was taken for {ordinary:?}");
-    for class in rig.device.staging.clone() {
+    for class in staging_classes(rig) {
         let memory = rig.allocate(NEAR, class, 100_000)?;
         let (first, bytes) = (memory.span.address as u64, pattern(1, 100_000));
         if class.is_host() {
@@ -34,7 +39,7 @@ pub(super) fn staging_memory_is_allocated_and_recognised(rig: &mut Rig) -> Check
 
 /// Tries each pair of classes that the engine claims and can allocate, ordinary memory included.
 pub(super) fn copies_move_every_byte(rig: &mut Rig) -> Check {
-    let classes = [&[Class::HOST], &rig.device.staging[..]].concat();
+    let classes = [&[Class::HOST], &staging_classes(rig)[..]].concat();
     let mut copies = Vec::new();
     for claim in rig.device.capabilities.iter().filter(|claim| claim.operation == Operation::COPY) {
         for &source in classes.iter().filter(|class| claim.source.admits(class)) {

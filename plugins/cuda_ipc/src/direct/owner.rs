@@ -35,6 +35,12 @@ impl Owner {
     pub fn grant(&self, address: u64, length: u64, access: u32) -> Result<Registration> {
         let allocations = self.allocations(address, length)?;
         let (first, ids) = (allocations[0], allocations[1..].iter().map(|it| it.id));
+        // Only the owner can wait for those.
+        if self.driver.may_copy_late(&first) {
+            let why =
+                "a kernel has run since before Laneway saw the CUDA context, so a peer could overtake a cudaMemcpy";
+            return Err(Code::RefusedBuffer.because(why));
+        }
         let memory = Identity {
             owner: this_process(),
             id: ids.fold(first.id, |all, id| mix(mix(0, [all]), [id])),

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::mem::ManuallyDrop;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUresult::{CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_OUT_OF_MEMORY};
 use laneway::Error;
@@ -86,10 +86,17 @@ fn a_pair_that_cannot_be_mapped_is_tried_once(rank: &Rank) {
 fn an_allocation_that_cannot_be_mapped_is_tried_once(rank: &Rank) {
     use_gpu(rank.index as i32);
     let party = Party::join(rank, WITH_IPC);
-    [(0, 1), (1, 0)].into_iter().for_each(|ends| party.pass(ends, Kind::Plain, 1, &[8]));
-    assert!(count_attempts(&party) <= 2);
+    // Either side may copy a message, and each has to learn that the two GPUs reach each other.
+    let start = Instant::now();
+    while party.meet(&[(calls(c"cuIpcOpenMemHandle_v2") > 0).into()]).concat().contains(&0) {
+        assert!(start.elapsed() < DEADLINE);
+        [(0, 1), (1, 0)].into_iter().for_each(|ends| party.pass(ends, Kind::Plain, 1, &[8]));
+    }
+    // Each side tries the buffer, and the staging memory on the GPU.
+    assert!(count_attempts(&party) <= 4);
+    let before = by_ipc(party.peer());
     party.pass((0, 1), Kind::Plain, 1, &[5000]);
-    assert_eq!(by_ipc(party.peer()), 16 + 5000);
+    assert_eq!(by_ipc(party.peer()) - before, 5000);
 }
 
 fn memory_that_cannot_be_pinned_is_staged_round(rank: &Rank) {

@@ -10,7 +10,14 @@ use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC, by_ipc, finish, finish_all};
 
-on_both!(2: tagged_messages_arrive, active_messages_arrive, streams_arrive, puts_and_gets_arrive, lists_arrive);
+on_both!(2:
+    tagged_messages_arrive,
+    active_messages_arrive,
+    streams_arrive,
+    puts_and_gets_arrive,
+    a_target_that_never_polls_is_read_and_written,
+    lists_arrive,
+);
 
 /// The last needs more pieces than are under way at once.
 const LENGTHS: [usize; 5] = [1, 8, 4097, 300_001, (9 << 20) + 3];
@@ -25,7 +32,8 @@ fn in_every_mix(rank: &Rank, case: impl Fn(&Party, Kind)) {
             case(&party, kinds[rank.index]);
             party.meet(&[]);
         }
-        assert_eq!(by_ipc(party.peer()) > 0, transports == WITH_IPC);
+        // The target of a put or a get may know nothing of it.
+        assert!(!party.is_first() || (by_ipc(party.peer()) > 0) == (transports == WITH_IPC));
     }
 }
 
@@ -96,6 +104,29 @@ fn puts_and_gets_arrive(rank: &Rank) {
             assert!(held == [&[9; 5], &bytes[..], &[9; 5]].concat(), "{length} bytes");
         }
     });
+}
+
+fn a_target_that_never_polls_is_read_and_written(rank: &Rank) {
+    const BLOCK: usize = 2048;
+    const LENGTH: usize = 1500 * BLOCK;
+    use_gpu(0);
+    let (party, bytes) = (Party::join(rank, WITH_IPC), pattern(6, LENGTH));
+    let (context, kinds) = (party.worker.context(), [Kind::Plain, Kind::Virtual { is_exportable: true }, Kind::Host]);
+    for (ours, theirs) in kinds.into_iter().flat_map(|ours| kinds.map(|theirs| (ours, theirs))) {
+        let (source, sink) =
+            (Buffer::holding(ours, &bytes), Buffer::new(if party.is_first() { ours } else { theirs }, LENGTH));
+        // SAFETY: the buffer outlives the region, and the peer has finished with it before it is read.
+        let region = unsafe { context.register_raw(sink.address as *mut u8, LENGTH, Access::ALL) }.unwrap();
+        let remote = context.open_remote(&rank.meet(&region.key())[1]).unwrap();
+        let blocks = || (0..LENGTH).step_by(BLOCK).rev().map(|at| (at as u64, at..at + BLOCK));
+        if party.is_first() {
+            finish_all(blocks().map(|(offset, block)| party.peer().put(&remote, offset, source.part(block))));
+            finish(party.peer().flush());
+            finish_all(blocks().map(|(offset, block)| party.peer().get(&remote, offset, sink.part(block))));
+        }
+        rank.meet(&[]);
+        assert!(sink.read() == bytes, "{ours:?} memory, to and from {theirs:?}");
+    }
 }
 
 fn lists_arrive(rank: &Rank) {

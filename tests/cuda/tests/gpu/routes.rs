@@ -112,11 +112,7 @@ fn workers_of_one_process_copy_directly(_: &Rank) {
 fn workers_of_one_process_open_no_handle(_: &Rank) {
     put_and_get_within_the_process([0, 0]);
     put_and_get_within_the_process([0, 5]);
-    assert_eq!(
-        [c"cuIpcGetMemHandle", c"cuIpcOpenMemHandle_v2", c"cuEventRecord"].map(calls),
-        [0; 3],
-        "staging records events"
-    );
+    assert_eq!([c"cuIpcOpenMemHandle_v2", c"cuEventRecord"].map(calls), [0; 2], "staging records events");
 }
 
 fn put_and_get_within_the_process(gpus: [i32; 2]) {

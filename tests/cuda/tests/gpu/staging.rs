@@ -1,4 +1,4 @@
-//! Staging memory that the sender lends to a receiver on its host.
+//! Staging for a receiver on the same host: in memory that the sender lends, or on the GPUs.
 
 use std::time::Duration;
 
@@ -6,19 +6,43 @@ use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 use laneway_cuda_rig::cuda::{Buffer, Kind, calls, fail, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::log;
-use laneway_cuda_rig::party::{Party, STAGED_MM, finish};
+use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish};
 use laneway_testing::pair::{DEADLINE, pattern, step_until};
 
 use crate::engine::GPU;
 
-on_both!(2: a_piece_that_was_taken_back_is_not_received);
-on_stand_in!(2: one_pool_serves_every_size, a_pool_that_cannot_be_pinned_is_copied_round);
+on_both!(2: a_piece_that_was_taken_back_is_not_received, long_private_buffers_are_staged_on_the_gpu);
+on_stand_in!(2: one_pool_serves_every_size, a_pool_that_cannot_be_pinned_is_copied_round, staging_stays_on_the_buffers_gpu);
 
 const LENGTHS: [usize; 4] = [5000, 300_000, 9 << 20, 70_000];
 
 fn is_lent(party: &Party) -> bool {
     let rows = party.peer().explain(GPU, GPU).unwrap().thresholds;
     rows.last().unwrap().route.as_ref().unwrap().contains("> mm/memory map >")
+}
+
+fn long_private_buffers_are_staged_on_the_gpu(rank: &Rank) {
+    const LONG: usize = (20 << 20) + 5;
+    use_gpu(0);
+    let party = Party::join(rank, WITH_IPC);
+    for kind in [Kind::Pooled, Kind::Managed, Kind::Virtual { is_exportable: false }] {
+        let before = by_ipc(party.peer());
+        [(0, 1), (1, 0)].into_iter().for_each(|ends| party.pass(ends, kind, 1, &[LONG; 2]));
+        assert_eq!(by_ipc(party.peer()) - before, 4 * LONG, "{kind:?}");
+    }
+}
+
+fn staging_stays_on_the_buffers_gpu(rank: &Rank) {
+    // In a DGX-1, GPU 3 has a link to GPU 2, and none to GPU 5.
+    for (gpus, by_gpu) in [([3, 2], 9 << 20), ([3, 5], 0)] {
+        use_gpu(gpus[rank.index]);
+        let party = Party::join(rank, WITH_IPC);
+        party.pass((0, 1), Kind::Pooled, 1, &[9 << 20]);
+        assert_eq!(by_ipc(party.peer()), by_gpu);
+    }
+    let (mut flags, mut is_active) = (0, 0);
+    cu!(cuDevicePrimaryCtxGetState(0, &mut flags, &mut is_active));
+    assert_eq!(is_active, 0);
 }
 
 fn one_pool_serves_every_size(rank: &Rank) {
