@@ -18,6 +18,7 @@ mod endpoint;
 mod generic;
 mod libucs;
 mod listener;
+mod lock;
 mod log;
 mod memory;
 mod packed;

@@ -60,7 +60,7 @@ pub extern "C" fn ucp_put_nbx(
 ) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
-        let (_entered, call) = (endpoint.worker.enter(), endpoint.call(params, Kind::Access));
+        let (_entered, call) = (endpoint.worker.enter_to_access(), endpoint.call(params, Kind::Access));
         // Clients put nothing to any address, with any key.
         if count == 0 {
             return Ok(call.succeed());
@@ -92,7 +92,7 @@ pub extern "C" fn ucp_get_nbx(
 ) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
-        let (_entered, call) = (endpoint.worker.enter(), endpoint.call(params, Kind::Access));
+        let (_entered, call) = (endpoint.worker.enter_to_access(), endpoint.call(params, Kind::Access));
         if count == 0 {
             return Ok(call.succeed());
         }

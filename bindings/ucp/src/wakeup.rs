@@ -138,16 +138,21 @@ impl Worker {
     pub fn stay_armed(&self, moved: bool) {
         // Only a client that sleeps by itself can rely on an earlier arm.
         let may_sleep = !moved && self.wakeup.awake.get().is_some() && self.wakeup.last_looks.get() < LAST_LOOKS;
-        let is_armed = may_sleep && self.inner.arm().unwrap_or(false);
+        let is_armed = may_sleep && self.arm_inner().unwrap_or(false);
         self.wakeup.last_looks.update(|looks| looks + 1);
         self.wakeup.sleeper.set(is_armed.then(|| thread::current().id()));
         self.wakeup.set_awake(!is_armed);
     }
 
+    /// Arming looks for answers for a while, but not while another thread waits to enter.
+    fn arm_inner(&self) -> laneway::Result<bool> {
+        self.inner.arm_unless(|| self.lock.is_wanted())
+    }
+
     /// Laneway's descriptor, if the caller may sleep.
     fn arm(&self) -> Result<Option<BorrowedFd<'_>>> {
-        let _entered = self.enter();
-        let is_busy = self.wakeup.silence() || !self.inner.arm()?;
+        let _entered = self.enter_to_poll();
+        let is_busy = self.wakeup.silence() || !self.arm_inner()?;
         self.wakeup.set_awake(is_busy);
         self.wakeup.sleeper.set((!is_busy).then(|| thread::current().id()));
         self.wakeup.last_looks.set(0);

@@ -1,11 +1,9 @@
-//! The worker: its lock, its progress and its address.
+//! The worker: who may enter it, its progress and its address.
 
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hasher};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
-
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::abi::*;
 use crate::active::Active;
@@ -13,6 +11,7 @@ use crate::call::SHORT;
 use crate::context::{self, Context};
 use crate::endpoint::Endpoints;
 use crate::listener::Listeners;
+use crate::lock::{Guard, Lock};
 use crate::packed::{self, ADDRESS};
 use crate::request::Pool;
 use crate::status::{Result, given, invalid, status};
@@ -21,13 +20,12 @@ use crate::wakeup::Wakeup;
 /// One thread is in it at a time: by the client's word, or else by its lock.
 pub struct Worker {
     pub inner: ManuallyDrop<laneway::Worker>,
-    /// Held over callbacks, which may call in again.
-    lock: ReentrantMutex<()>,
+    pub lock: Lock,
     /// How many reasons there are to take the lock: the thread mode, and each connection request that the client holds,
     /// since another worker's thread may answer that.
     sharers: AtomicUsize,
     /// The lock, if the step of progress under way has had to take it in the middle.
-    late_lock: Cell<Option<ReentrantMutexGuard<'static, ()>>>,
+    late_lock: Cell<Option<Guard<'static>>>,
     has_late_lock: Cell<bool>,
     pub is_closing: Cell<bool>,
     /// Whether a buffer may be other than host memory.
@@ -58,8 +56,20 @@ impl<T> AssertSend<T> {
 impl Worker {
     /// Keeps other threads out until the result is dropped, if the client does not.
     #[inline(always)]
-    pub fn enter(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
-        self.is_shared().then(|| self.lock())
+    pub fn enter(&self) -> Option<Guard<'_>> {
+        self.is_shared().then(|| self.lock.take())
+    }
+
+    /// The same for a put or a get.
+    #[inline(always)]
+    pub fn enter_to_access(&self) -> Option<Guard<'_>> {
+        self.enter().inspect(|_| self.lock.count_access())
+    }
+
+    /// The same to make progress or to arm.
+    #[inline(always)]
+    pub fn enter_to_poll(&self) -> Option<Guard<'_>> {
+        self.is_shared().then(|| self.lock.take_to_poll())
     }
 
     #[inline(always)]
@@ -67,14 +77,9 @@ impl Worker {
         self.sharers.load(Ordering::Acquire) > 0
     }
 
-    #[inline(never)]
-    fn lock(&self) -> ReentrantMutexGuard<'_, ()> {
-        self.lock.lock()
-    }
-
     /// Has every call take the lock until [`Worker::unshare`], and also the rest of the step of progress under way.
     pub fn share(&'static self) {
-        self.late_lock.set(Some(self.lock()));
+        self.late_lock.set(Some(self.lock.take()));
         self.has_late_lock.set(true);
         self.sharers.fetch_add(1, Ordering::Relaxed);
     }
@@ -106,7 +111,7 @@ impl Worker {
 
     #[inline(never)]
     fn progress_with_care(&'static self) -> bool {
-        let _entered = self.enter();
+        let _entered = self.enter_to_poll();
         let was_armed = self.wakeup.disarm_others();
         let moved = self.step();
         if was_armed {
@@ -169,7 +174,7 @@ extern "C" fn ucp_worker_create(
         worker.set(Box::into_raw(Box::new(Worker {
             wakeup: Wakeup::new(&inner, params)?,
             inner: ManuallyDrop::new(inner),
-            lock: ReentrantMutex::new(()),
+            lock: Lock::default(),
             sharers: AtomicUsize::new((thread_mode == UCS_THREAD_MODE_MULTI).into()),
             late_lock: Cell::new(None),
             has_late_lock: Cell::new(false),

@@ -88,15 +88,21 @@ impl Worker {
     ///
     /// Just after traffic, this first polls for up to 40 µs, so that two peers in a quick exchange need not wake each other.
     pub fn arm(&self) -> Result<bool> {
-        if self.was_busy.replace(false) && self.linger() {
+        self.arm_unless(|| false)
+    }
+
+    /// The same, but it answers false as soon as the worker `is_wanted` for something else.
+    #[doc(hidden)]
+    pub fn arm_unless(&self, is_wanted: impl Fn() -> bool) -> Result<bool> {
+        if (self.was_busy.replace(false) && self.linger(&is_wanted)) || is_wanted() {
             return Ok(false);
         }
         self.arm_now()
     }
 
-    fn linger(&self) -> bool {
+    fn linger(&self, is_wanted: impl Fn() -> bool) -> bool {
         let ends = clock::now() + LINGER;
-        while !self.commands.has_work() && clock::now() < ends {
+        while !self.commands.has_work() && !is_wanted() && clock::now() < ends {
             if (0..8).any(|_| self.core().progress()) {
                 // The next step reports it, for a caller that looks at its requests only then.
                 self.commands.signal();
