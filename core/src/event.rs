@@ -70,6 +70,8 @@ pub(crate) enum Interceptor {
     Stream(EndpointKey),
     /// It carries this batch of puts or gets.
     Batch(BatchKey),
+    /// It is a step of a staged put or get.
+    Staged,
     /// It serves a peer's put or get.
     Target,
 }

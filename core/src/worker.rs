@@ -639,7 +639,11 @@ impl Core {
             Event::Finished(Interceptor::Stream(key), request, result) => {
                 streams.on_moved(transfers, key, request, result)
             }
-            Event::Finished(Interceptor::Batch(batch), _, result) => self.batches.on_carried(transfers, batch, result),
+            Event::Finished(Interceptor::Batch(batch), _, result) => self.batches.on_sent(transfers, batch, result),
+            Event::Finished(Interceptor::Staged, step, result) => {
+                requests.finish(step, Ok(()));
+                self.batches.on_staged(transfers, &mut self.devices, result);
+            }
             Event::Finished(Interceptor::Target, request, result) => {
                 target.on_finished(transfers, tags, request, result)
             }
@@ -763,8 +767,8 @@ impl Core {
             State::Parked => transfers.cancel_parked(request, why),
             State::Reading(key) => streams.cancel(transfers, key, request, why),
             State::Batched(batch, member) => {
-                if let Some(carrier) = self.batches.cancel(transfers, batch, member as usize, why) {
-                    self.cancel(carrier, Error::Cancelled);
+                if let Some(whole) = self.batches.cancel(transfers, batch, member as usize, why) {
+                    self.cancel(whole, Error::Cancelled);
                 }
             }
             State::Working(job) => devices.cancel(job, why),

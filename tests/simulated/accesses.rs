@@ -50,6 +50,88 @@ fn a_target_that_never_polls_is_read_and_written_in_lists() {
 }
 
 #[test]
+fn device_memory_is_staged_to_and_from_a_host_region_whose_owner_never_polls() {
+    with_rig(Spec::direct().with_engine(1), &[], |rig| {
+        for (shape, length) in
+            [(Shape::List(PIECES), PIECES * PIECE), (Shape::List(3), 4 << 20), (Shape::Flat(1), 4 << 20)]
+        {
+            let [target, sink] = [Place::Host, Place::Device(0)].map(|it| Memory::blank(&rig.world, it, shape, length));
+            let source = Memory::holding(&rig.world, Place::Device(0), shape, noise(1, length));
+            let (out, (_region, remote)) = (rig.connect(0), rig.expose(1, &target));
+            flush_alone(rig, out, burst(Endpoint::put, out, &remote, &source)).unwrap();
+            assert_same(&target.read(), noise(1, length), "put");
+            flush_alone(rig, out, burst(Endpoint::get, out, &remote, &sink)).unwrap();
+            assert_same(&sink.read(), noise(1, length), "got");
+        }
+    });
+}
+
+#[test]
+fn a_million_refused_pieces_do_not_overrun_their_target() {
+    const COUNT: usize = 1 << 20;
+    with_rig(Spec::direct(), &[], |rig| {
+        let target = Memory::holding(&rig.world, Place::Host, Shape::Flat(0), noise(1, 2 * COUNT));
+        let ([out, _], (_region, remote)) = (rig.connected(), rig.expose(1, &target));
+        rig.world.refuse(Fault::all(Call::Direct, Code::RefusedBuffer).by_completion());
+        let ranges: Vec<_> = (0..COUNT as u64).map(|at| 2 * at..2 * at + 1).collect();
+        let gets: Vec<_> = ranges
+            .chunks(1 << 16)
+            .chain(ranges.chunks(1 << 16))
+            .map(|it| out.get_list(&remote, it, vec![0; it.len()]))
+            .collect();
+        rig.until(|| gets.iter().all(Request::is_done));
+        let got: Vec<u8> = gets.into_iter().flat_map(|get| get.wait().unwrap().buffer).collect();
+        assert!(got.iter().eq(noise(1, 2 * COUNT).repeat(2).iter().step_by(2)));
+    });
+}
+
+#[test]
+fn cancelling_a_member_of_a_burst_needs_nothing_of_the_target() {
+    for steps in 0..6 {
+        with_rig(Spec::bulk(), &[("rendezvous_threshold", "100")], |rig| {
+            let ([out, _], [target, source]) = (rig.connected(), [None, Some(1)].map(|seed| pieces(rig, seed)));
+            let (_region, remote) = rig.expose(1, &target);
+            let mut puts = burst(Endpoint::put, out, &remote, &source);
+            rig.step(steps);
+            let victim = puts.pop().unwrap();
+            victim.cancel();
+            step_until(&[&rig.workers[0]], || victim.is_done());
+            puts.into_iter().for_each(|it| drop(rig.succeed(Box::new(it))));
+            rig.succeed(Box::new(out.flush()));
+            let spared = ..(PIECES - 1) * PIECE;
+            assert_same(&target.read()[spared], &source.read()[spared], "put");
+        });
+    }
+}
+
+#[test]
+fn a_burst_that_was_all_cancelled_holds_up_no_flush() {
+    with_rig(Spec::frames(), &[], |rig| {
+        let (out, [target, source]) = (rig.connect(0), [None, Some(1)].map(|seed| pieces(rig, seed)));
+        let (_region, remote) = rig.expose(1, &target);
+        let puts = burst(Endpoint::put, out, &remote, &source);
+        puts.iter().for_each(Request::cancel);
+        flush_alone(rig, out, puts).unwrap();
+    });
+}
+
+#[test]
+fn a_forced_close_sends_no_refused_burst_again() {
+    with_rig(Spec::direct(), &[], |rig| {
+        let ([out, back], [target, source]) = (rig.connected(), [None, Some(1)].map(|seed| pieces(rig, seed)));
+        let (_region, remote) = rig.expose(1, &target);
+        rig.world.refuse(Fault::all(Call::Direct, Code::RefusedBuffer).by_completion());
+        rig.world.pause("sim0");
+        let puts = burst(Endpoint::put, out, &remote, &source);
+        out.abandon();
+        rig.world.resume("sim0");
+        puts.into_iter().for_each(|it| assert_eq!(rig.finish(Box::new(it)).error, Some(Error::Closed)));
+        rig.step(100);
+        assert_eq!(back.counters().unwrap().received_messages, 0);
+    });
+}
+
+#[test]
 fn a_burst_through_the_target_takes_few_packets() {
     with_rig(Spec::frames(), &[], |rig| {
         let ([out, _], [target, source, sink]) = (rig.connected(), [None, Some(1), None].map(|it| pieces(rig, it)));

@@ -74,13 +74,14 @@ module laneway
     end type
 
     type, bind(c) :: laneway_options
-        integer(c_int32_t) :: size = 48
+        integer(c_int32_t) :: size = 56
         integer(c_int32_t) :: flags = 0
         integer(c_int64_t) :: timeout_ns = 0
         type(c_funptr) :: callback = c_null_funptr
         type(c_ptr) :: user = c_null_ptr
         type(c_ptr) :: work_kind = c_null_ptr
         type(c_ptr) :: work = c_null_ptr
+        type(c_ptr) :: region = c_null_ptr
     end type
 
     type, bind(c) :: laneway_datatype

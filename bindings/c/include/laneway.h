@@ -215,6 +215,9 @@ laneway_status laneway_cancel(laneway_worker *worker, laneway_request request);
  */
 laneway_status laneway_detach(laneway_worker *worker, laneway_request request);
 
+/* Memory that is open to peers. Any thread may use it, and any worker of its context serves accesses to it. */
+typedef struct laneway_region laneway_region;
+
 /* The options of an operation, which are read during the call. Zeros are the defaults, as is a null pointer to them. */
 typedef struct laneway_options {
     /* `sizeof(laneway_options)`, so that a later version can add fields. */
@@ -234,6 +237,12 @@ typedef struct laneway_options {
      * ends.
      */
     void *work;
+    /*
+     * If not null, a region that holds the buffer, which is then one run of memory. Puts and gets use the region's
+     * registrations, and no memory engine is asked about the buffer. The region must stay open until the request
+     * ends.
+     */
+    const laneway_region *region;
 } laneway_options;
 /* The CPU can touch the buffer. Without this it may be of any kind, and the memory engines are asked. */
 #define LANEWAY_FLAG_HOST_MEMORY 1
@@ -434,9 +443,6 @@ laneway_status laneway_write(laneway_worker *worker, laneway_endpoint endpoint, 
  */
 laneway_status laneway_read(laneway_worker *worker, laneway_endpoint endpoint, void *data, size_t length,
     const laneway_options *options, laneway_request *request);
-
-/* Memory that is open to peers. Any thread may use it, and any worker of its context serves accesses to it. */
-typedef struct laneway_region laneway_region;
 /* Peers may get from it. */
 #define LANEWAY_ACCESS_READ 1
 /* Peers may put to it. */

@@ -93,6 +93,7 @@ impl Post<'_> {
         start: impl FnOnce(Untyped) -> Result<laneway::Request<'static, Untyped>>,
     ) -> Result<Request> {
         let is_plain = !self.has(FLAG_LIST | FLAG_DATATYPE | FLAG_AFTER_STREAM | FLAG_AFTER_EVENT)
+            && self.options.region.is_null()
             && !data.is_null()
             && length <= isize::MAX as usize;
         // SAFETY: the caller vouches for `data`.
@@ -120,6 +121,13 @@ impl Post<'_> {
     unsafe fn describe(&self, way: Way, data: *const c_void, length: usize) -> Result<(Untyped, Owner)> {
         // SAFETY: the caller vouches for `data`, and for the options.
         unsafe {
+            if let Some(region) = self.options.region.as_ref() {
+                if self.has(FLAG_LIST | FLAG_DATATYPE | FLAG_AFTER_STREAM | FLAG_AFTER_EVENT) {
+                    return Err(invalid("`options->region` goes only with one run of memory that waits for no work"));
+                }
+                let within = self.worker.inner().within(&region.inner, data.cast(), length);
+                return Ok((within.ok_or_else(|| invalid("`data` does not lie within `options->region`"))?, None));
+            }
             match self.options.flags & (FLAG_LIST | FLAG_DATATYPE) {
                 0 => self.erase(self.raw(data, length, "data")?),
                 FLAG_LIST => {

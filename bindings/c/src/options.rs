@@ -1,12 +1,14 @@
 //! What all operations share: their options, and what becomes of their requests.
 
 use std::ffi::{c_char, c_void};
+use std::mem::offset_of;
 use std::time::Duration;
 
 use laneway::raw::Owner;
 use laneway::{Buffer, RequestId, Result};
 
 use crate::arguments::{Theirs, bytes, null};
+use crate::region::Region;
 use crate::request::{Callback, NO_REQUEST, Outcome, Request};
 use crate::status::{OK, Status, invalid};
 use crate::worker::Worker;
@@ -29,6 +31,9 @@ pub struct Options {
     pub work_kind: *const c_char,
     /// The stream or event of [`FLAG_AFTER_STREAM`] or [`FLAG_AFTER_EVENT`], which must live until the request ends.
     pub work: *mut c_void,
+    /// If not null, a region that holds the buffer, which is then one run of memory. Puts and gets use the region's
+    /// registrations, and no memory engine is asked about the buffer. The region must stay open until the request ends.
+    pub region: *const Region,
 }
 
 /// The CPU can touch the buffer. Without this it may be of any kind, and the memory engines are asked.
@@ -62,10 +67,11 @@ impl Options {
         }
         // SAFETY: the size comes first in every version, and the rest is read only once that is known to cover it.
         let options = unsafe {
-            if (*options).size as usize != size_of::<Options>() {
-                Options::check_other_size(options)?;
+            if (*options).size as usize == size_of::<Options>() {
+                options.read()
+            } else {
+                Options::read_other_size(options)?
             }
-            options.read()
         };
         match options.flags & !suitable {
             0 => Ok(options),
@@ -75,19 +81,25 @@ impl Options {
         }
     }
 
-    /// Those of a later version serve, so long as they ask for nothing new.
+    /// The fields that an earlier version lacks are zeros. Those of a later version must be.
     #[cold]
-    unsafe fn check_other_size(options: *const Options) -> Result<()> {
+    unsafe fn read_other_size(options: *const Options) -> Result<Options> {
         const LARGEST: usize = 1024;
         // SAFETY: the caller vouches for the size, and for so many bytes.
         let size = unsafe { (*options).size } as usize;
-        if !(size_of::<Options>()..=LARGEST).contains(&size) {
+        if !(offset_of!(Options, region)..=LARGEST).contains(&size) || !size.is_multiple_of(align_of::<Options>()) {
             return Err(invalid(format_args!("`options->size` is {size}; set it to sizeof(laneway_options)")));
         }
         // SAFETY: as above.
-        let later = &unsafe { bytes(options.cast(), size, "options") }?[size_of::<Options>()..];
-        let is_plain = later.iter().all(|&byte| byte == 0);
-        if is_plain { Ok(()) } else { Err(invalid("`options` sets a field that needs a later version of liblaneway")) }
+        let (known, later) =
+            unsafe { bytes(options.cast(), size, "options") }?.split_at(size.min(size_of::<Options>()));
+        if later.iter().any(|&byte| byte != 0) {
+            return Err(invalid("`options` sets a field that needs a later version of liblaneway"));
+        }
+        let mut read = Options::DEFAULT;
+        // SAFETY: these are whole fields, and no more than there are.
+        unsafe { known.as_ptr().copy_to_nonoverlapping((&raw mut read).cast(), known.len()) };
+        Ok(read)
     }
 }
 

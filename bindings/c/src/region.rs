@@ -11,7 +11,7 @@ use crate::status::{OK, PENDING, Status, guard, invalid};
 
 /// Memory that is open to peers. Any thread may use it, and any worker of its context serves accesses to it.
 pub struct Region {
-    inner: laneway::Region,
+    pub(crate) inner: laneway::Region,
     key: Vec<u8>,
     /// Whether the memory is the caller's, who must learn when it is free.
     is_borrowed: bool,

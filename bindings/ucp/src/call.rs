@@ -1,6 +1,8 @@
 //! The way of every operation: from its parameters to a buffer, and from Laneway's request to a status or a handle.
 
+use std::cell::OnceCell;
 use std::mem::ManuallyDrop;
+use std::rc::Rc;
 
 use laneway::raw::Untyped;
 use laneway::{Buffer, List, Packed, Raw, Selector, Unpacked};
@@ -308,6 +310,28 @@ impl Call {
         // SAFETY: the request is new, and a tagged receive that can wait for its message goes by `Call::receive`.
         unsafe { ManuallyDrop::into_inner(started).hand_over(request.op()) };
         request.handle()
+    }
+
+    /// Answers for accesses that have one request between them. It ends with the last, and reports the first failure.
+    pub fn conclude_all(self, parts: impl Iterator<Item = Started<Untyped>>) -> StatusPointer {
+        struct Whole(Request, OnceCell<Status>);
+        let whole = Rc::new(Whole(self.begin(None), OnceCell::new()));
+        let end = |whole: Rc<Whole>, status: Status| {
+            if status != UCS_OK {
+                whole.1.get_or_init(|| status);
+            }
+            if let Some(Whole(request, failure)) = Rc::into_inner(whole) {
+                request.complete(Completion { status: failure.into_inner().unwrap_or(UCS_OK), word: 0, length: 0 });
+            }
+        };
+        for part in parts {
+            self.worker.inner.leave_unobserved(part.id());
+            let whole = whole.clone();
+            part.then(self.worker.later(move |_, outcome| end(whole, Completion::of(outcome).status)));
+        }
+        let handle = whole.0.handle();
+        self.worker.inner.ready().then(self.worker.later(move |_, _| end(whole, UCS_OK)));
+        handle
     }
 
     /// Answers for an operation that had nothing to do.

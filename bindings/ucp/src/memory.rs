@@ -107,7 +107,11 @@ extern "C" fn ucp_mem_map(context: Option<&Context>, params: Masked<MapParams>, 
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_mem_unmap(_context: Opaque, mapped: Option<Box<Mapped>>) -> Status {
-    status(|| given(mapped, "memory handle").map(|mapped| mapped.region.revoke_and_wait()))
+    status(|| {
+        let mapped = given(mapped, "memory handle")?;
+        // A peer that is stopped in mid-copy may yet write to the pages.
+        Ok(mapped.region.revoke_and_wait().inspect_err(|_| std::mem::forget(mapped))?)
+    })
 }
 
 #[unsafe(no_mangle)]

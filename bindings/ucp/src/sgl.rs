@@ -16,7 +16,7 @@ unsafe fn array<'a, T>(first: Option<Opaque>, count: usize) -> Option<&'a [T]> {
     Some(unsafe { std::slice::from_raw_parts(first.cast(), count) })
 }
 
-/// Posts each piece as an access of its own, which the core joins into lists again. The request is a flush behind them.
+/// Posts each piece as an access of its own, which the core joins into lists again.
 ///
 /// # Safety
 /// `local` and the call's remote descriptor must describe `count` elements, whose arrays are valid during the call.
@@ -74,9 +74,7 @@ pub unsafe fn post(
         }
     }
     let inner = endpoint.for_remote_access();
-    for (region, offset, data) in accesses {
-        if is_put { inner.put(region, offset, data) } else { inner.get(region, offset, data) }.detach();
-    }
-    endpoint.worker.wakeup.disarm();
-    Ok(call.conclude(inner.flush()))
+    Ok(call.conclude_all(accesses.into_iter().map(|(region, offset, data)| {
+        if is_put { inner.put(region, offset, data) } else { inner.get(region, offset, data) }
+    })))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::buffer::sealed::Buffer;
 use super::{Endpoint, Outcome, Region, Request, Worker};
 use crate::request::State;
-use crate::{Address, Result, clock};
+use crate::{Address, Error, Result, clock};
 
 #[doc(hidden)]
 impl Worker {
@@ -69,7 +69,17 @@ impl<'w> Endpoint<'w> {
 
     /// Like [`Endpoint::abort`], but the peer's own endpoint goes on, unless the two met through a listener.
     pub fn abandon(self) {
-        self.worker.core().after_burst().abandon(self.id);
+        let watchers = {
+            let core = &mut *self.worker.core();
+            let is_open = core.after_burst().find(self.id).is_ok();
+            if is_open { core.batches.give_up(&core.transfers, self.id.key) } else { Vec::new() }
+        };
+        // No later callback may run while the memory of a freed request is still in use.
+        for watcher in watchers {
+            self.worker.call_back(watcher, |_, _| ());
+            self.worker.requests.reserve_upcall(watcher.key());
+        }
+        self.worker.core().endpoints().abandon(self.id);
     }
 
     /// Whether the next bytes of the stream are still with their writer. They are then on their way.
@@ -104,14 +114,16 @@ impl<B: Buffer> Request<'_, B> {
 #[doc(hidden)]
 impl Region {
     /// Revokes it, and waits for the copies that peers on this host have begun, for at most `close_timeout`.
-    pub fn revoke_and_wait(&self) {
+    pub fn revoke_and_wait(&self) -> Result<()> {
         self.revoke();
         let deadline = clock::after(self.context.settings().close_timeout());
-        while !self.exposed.has_no_copies() {
+        while !self.exposed.end_grant() {
             if clock::now() >= deadline {
-                return log!(warn, "a region was closed while a peer was copying it; `close_timeout` sets the wait");
+                log!(warn, "a region was closed while a peer was copying it; `close_timeout` sets the wait");
+                return Err(Error::TimedOut);
             }
             std::thread::sleep(Duration::from_micros(50));
         }
+        Ok(())
     }
 }

@@ -214,7 +214,8 @@ impl Region {
 
     /// Makes its key useless. Accesses that had begun still finish, and later ones fail. A peer that stores through
     /// [its own pointer](RemoteRegion::mapped) can go on changing those pages, which harms nothing once the region is
-    /// dropped. One that uses the key through an RDMA adapter may lose its endpoint.
+    /// dropped. One that uses the key through an RDMA adapter may lose its endpoint. An adapter honours the key for as
+    /// long as this side's own puts and gets on the region's [slices](Region::slice) last.
     pub fn revoke(&self) {
         self.context.0.regions.revoke(&self.exposed);
     }
@@ -223,7 +224,7 @@ impl Region {
     /// waits for the copies that peers on this host have begun.
     pub fn is_quiet(&self) -> bool {
         fence(Ordering::SeqCst);
-        let is_copied = self.exposed.revoked.load(Ordering::SeqCst) && !self.exposed.has_no_copies();
+        let is_copied = self.exposed.revoked.load(Ordering::SeqCst) && !self.exposed.end_grant();
         let is_quiet = Arc::strong_count(&self.exposed) == 1 && !is_copied;
         fence(Ordering::Acquire);
         is_quiet

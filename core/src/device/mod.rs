@@ -113,14 +113,29 @@ impl Devices {
         if from.is_packed() || to.is_packed() {
             return self.requests.refuse(Error::invalid("a datatype can be copied only to or from host memory"));
         }
-        let pieces = pair_up(&from, &to);
-        let engines = engines(transport, from.length, |it| {
+        if from.length == 0 {
+            return Started::Done(0);
+        }
+        let request = self.requests.start(State::Detached, from.length);
+        self.copy_pieces(transport, request.key(), pair_up(&from, &to), (source, destination));
+        Started::Pending(request)
+    }
+
+    /// Copies pieces between two classes of memory, and then ends `request`.
+    pub fn copy_pieces(
+        &mut self,
+        transport: &mut Transport,
+        request: RequestKey,
+        pieces: VecDeque<Piece>,
+        (source, destination): (Class, Class),
+    ) {
+        let engines = engines(transport, pieces.iter().map(|piece| piece.length as usize).sum(), |it| {
             it.operation == Operation::COPY
                 && it.source.admits(&source)
                 && it.destination.admits(&destination)
                 && pieces.iter().all(|piece| suits(it, piece))
         });
-        self.start_job(transport, from.length, Task::Copy(pieces, source, destination), engines)
+        self.run_for(transport, request, Task::Copy(pieces, source, destination), engines);
     }
 
     /// `work` lacks the addresses and the count, which the left operands, the right ones and the results give.
@@ -172,10 +187,20 @@ impl Devices {
             return Started::Done(0);
         }
         let request = self.requests.start(State::Detached, length);
-        let job = self.jobs.insert(Job { request: request.key(), task, engines, is_running: false });
-        self.requests.set_state(request.key(), State::Working(job));
-        self.run_job(transport, job);
+        self.run_for(transport, request.key(), task, engines);
         Started::Pending(request)
+    }
+
+    fn run_for(
+        &mut self,
+        transport: &mut Transport,
+        request: RequestKey,
+        task: Task,
+        engines: Vec<(usize, Capability)>,
+    ) {
+        let job = self.jobs.insert(Job { request, task, engines, is_running: false });
+        self.requests.set_state(request, State::Working(job));
+        self.run_job(transport, job);
     }
 
     /// Posts a job's calls until one is pending. An engine that refuses makes way for the next.

@@ -89,6 +89,14 @@ impl Endpoints {
         lane_bytes[at].1[usize::from(is_received)] += bytes as u64;
     }
 
+    /// The same for a direct access, whose port needs none at the peer.
+    pub fn count_direct(&mut self, key: EndpointKey, port: usize, is_received: bool, bytes: u64) {
+        let (Some(endpoint), plugin) = (self.all.get(key), &self.transport.ports[port].model.plugin) else { return };
+        let theirs = endpoint.peer.contact.ports.iter().find(|theirs| *theirs.plugin == **plugin);
+        let lane = theirs.map(|theirs| Lane { sender: port as u8, receiver: theirs.index });
+        self.count_piece(key, lane, is_received, bytes as usize);
+    }
+
     pub fn counters(&self, id: EndpointId) -> Result<Counters> {
         let endpoint = self.find(id)?;
         let (sent, received) = (&endpoint.outbound.sent, &endpoint.received);

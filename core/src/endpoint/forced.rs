@@ -1,12 +1,12 @@
 //! Closing as UCX's clients do: by force, or without waiting for sends that nobody will receive.
 
 use super::{Answer, Endpoint, Endpoints, Phase};
-use crate::Error;
 use crate::clock::{self, Time};
 use crate::event::{Event, Timer};
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::transport::{Owner, Packet};
 use crate::wire::Control;
+use crate::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Forced {
@@ -49,6 +49,12 @@ impl Endpoint {
 }
 
 impl Endpoints {
+    /// Whether what was posted on an endpoint may go on.
+    pub fn check_usable(&self, key: EndpointKey) -> Result<()> {
+        let endpoint = self.all.get(key).ok_or(Error::Closed)?;
+        endpoint.failure().cloned().or(endpoint.is_given_up().then_some(Error::Closed)).map_or(Ok(()), Err)
+    }
+
     pub fn abort(&mut self, id: EndpointId) {
         if let Ok(key) = self.let_go(id) {
             self.fail(key, Error::Closed);

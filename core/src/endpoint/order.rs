@@ -391,7 +391,7 @@ impl Endpoints {
         Ok(())
     }
 
-    /// A peer's eager put is still to be copied into place, so its next flush must wait. Returns that one's number.
+    /// A peer's put is still to be copied into place, so its next flush must wait. Returns that one's number.
     pub fn delay_peers_flush(&mut self, key: EndpointKey) -> Option<u64> {
         Some(self.all.get_mut(key)?.order.peers.get_or_insert_default().enter())
     }

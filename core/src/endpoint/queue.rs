@@ -140,7 +140,7 @@ impl Endpoints {
             }
             let (request, operation) = self.dequeue(key)?;
             let is_local = match operation {
-                Operation::Access(_) | Operation::Fence => true,
+                Operation::Access(_) | Operation::Batch(_) | Operation::Fence => true,
                 Operation::Flush => !self.flush_needs_peer(&self.all[key]),
                 _ => false,
             };

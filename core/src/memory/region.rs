@@ -220,8 +220,8 @@ pub(crate) struct Exposed {
 }
 
 impl Exposed {
-    /// Whether no peer is copying a revoked region by itself.
-    pub fn has_no_copies(&self) -> bool {
+    /// Stops peers from starting copies of their own, and says whether those that they began have ended.
+    pub fn end_grant(&self) -> bool {
         self.grant.as_ref().is_none_or(Grant::end)
     }
 
@@ -269,19 +269,19 @@ impl Regions {
 
     /// Keeps a revoked region, and any memory that it owns, for as long as peers are copying it.
     pub fn retire(&self, region: &Arc<Exposed>) {
-        if !region.has_no_copies() {
+        if !region.end_grant() {
             self.lingering.lock().unwrap_or_else(PoisonError::into_inner).push(region.clone());
         }
     }
 
     pub fn sweep(&self) {
         let mut lingering = self.lingering.lock().unwrap_or_else(PoisonError::into_inner);
-        lingering.retain(|region| !region.has_no_copies());
+        lingering.retain(|region| !region.end_grant());
         lingering.shrink_to_fit();
     }
 
     pub fn revoke(&self, region: &Exposed) {
-        region.has_no_copies();
+        region.end_grant();
         region.revoked.store(true, Ordering::SeqCst);
         // SAFETY: the region's backing holds the word.
         region.backing.rights.inspect(|rights| unsafe { rights.revoke() });

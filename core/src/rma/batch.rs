@@ -13,26 +13,33 @@ use crate::{Error, Result};
 
 /// What accesses must have in common to be in one batch.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(super) struct Kinship {
+pub(super) struct Group {
     pub endpoint: EndpointId,
     pub is_put: bool,
     /// The local memory's [class](Data::class_index).
     pub class: u32,
-    pub way: Way,
+    pub path: Path,
+    /// They are a step of a staged access, which sees to their failure.
+    pub is_staged: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Way {
+pub(super) enum Path {
     /// This port copies them, whatever their regions.
     Direct(usize),
-    /// They wait in the endpoint's queue, and go as one access to the region with the first id. The second is that of
-    /// the local region, if an adapter needs it.
-    Queue(u64, u64),
+    /// They wait in the endpoint's queue, and go as one access to this region. An adapter also needs one local region.
+    Queue { region: u64, local_region: u64 },
 }
 
-impl Default for Way {
-    fn default() -> Way {
-        Way::Direct(0)
+impl Path {
+    pub fn to_target(remote: &Remote) -> Path {
+        Path::Queue { region: remote.key.id, local_region: 0 }
+    }
+}
+
+impl Default for Path {
+    fn default() -> Path {
+        Path::Direct(0)
     }
 }
 
@@ -46,21 +53,25 @@ pub(super) struct Member {
 
 #[derive(Default)]
 pub(super) struct Batch {
-    pub kinship: Kinship,
-    /// Each has an offset in its region for a remote address. Those of a member that was struck out are empty.
+    pub group: Group,
+    /// Each has an offset in its region for a remote address. Those of a member that was removed are empty.
     pub pieces: Vec<Piece>,
     pub members: Vec<Member>,
     /// The region of each run of members, with the first of them.
     regions: Vec<(usize, Arc<Remote>)>,
     pub bytes: u64,
-    /// How many members were struck out.
-    pub struck: usize,
+    /// How many members were removed.
+    pub removed: usize,
     /// The request that stands for them all towards flushes and the endpoint's queue.
-    pub carrier: RequestKey,
+    pub request: RequestKey,
     /// A member has no request, so only a flush can report a failure.
     pub is_unobserved: bool,
-    /// It has been under way before, so a flush may be waiting for it and a put may have had an effect.
+    /// It has been under path before, so a flush may be waiting for it and a put may have had an effect.
     pub is_retry: bool,
+    /// What it takes of its endpoint's allowance for retries.
+    pub retry_cost: u64,
+    /// Its endpoint was closed by force, so no more of it may start.
+    pub is_given_up: bool,
     /// Members that were cancelled after it had left, and why.
     pub cancelled: Vec<(usize, Error)>,
     /// It is an eager put that arrives whole though it was cancelled.
@@ -70,9 +81,11 @@ pub(super) struct Batch {
     pub is_posted: bool,
     pub pending: usize,
     pub failure: Option<laneway_plugin_api::Error>,
-    /// As one access, with the list that describes its local memory.
-    pub joined: Option<(OneSided<'static>, Box<List>)>,
+    pub joined: Option<Joined>,
 }
+
+/// A batch as one access, with the list that describes its local memory.
+type Joined = (OneSided<'static>, Box<List>);
 
 impl Batch {
     /// Makes it empty, and keeps its memory.
@@ -87,7 +100,7 @@ impl Batch {
     #[inline]
     pub fn push(&mut self, local: *mut u8, offset: u64, length: u64, attachment: u64) {
         let local = local.expose_provenance() as u64;
-        let (source, destination) = if self.kinship.is_put { (local, offset) } else { (offset, local) };
+        let (source, destination) = if self.group.is_put { (local, offset) } else { (offset, local) };
         self.pieces.push(Piece { source, destination, length, registration: attachment });
         self.bytes += length;
     }
@@ -102,15 +115,24 @@ impl Batch {
         self.members.len() - 1
     }
 
+    /// Has a request end with the batch.
+    pub fn add_watcher(&mut self, request: RequestKey) {
+        self.members.push(Member { request, end: self.pieces.len() });
+    }
+
+    pub fn has_several_regions(&self) -> bool {
+        self.regions.len() > 1
+    }
+
     pub fn pieces_of(&self, member: usize) -> Range<usize> {
         member.checked_sub(1).map_or(0, |before| self.members[before].end)..self.members[member].end
     }
 
     /// Leaves a member out from now on, and returns its request.
-    pub fn strike(&mut self, member: usize) -> RequestKey {
+    pub fn remove(&mut self, member: usize) -> RequestKey {
         let pieces = self.pieces_of(member);
-        self.pieces[pieces].iter_mut().for_each(|piece| piece.length = 0);
-        (self.struck, self.joined) = (self.struck + 1, None);
+        self.bytes -= self.pieces[pieces].iter_mut().map(|piece| std::mem::take(&mut piece.length)).sum::<u64>();
+        (self.removed, self.joined) = (self.removed + 1, None);
         std::mem::take(&mut self.members[member].request)
     }
 
@@ -120,12 +142,13 @@ impl Batch {
         self.regions.iter().zip(ends).map(|((first, remote), end)| (*first..end, remote))
     }
 
-    /// All its members, which are of one region, as one access. There is none if all were struck out.
-    pub fn join(&mut self) -> Result<Option<&mut OneSided<'static>>> {
-        let (Kinship { is_put, class, way, .. }, Some((_, remote)), None) =
-            (self.kinship, self.regions.first(), &self.joined)
+    /// All its members, which are of one region, as one access. There is none if all were removed. The batch must get
+    /// it back for as long as that is under way.
+    pub fn join(&mut self) -> Result<Option<Joined>> {
+        let (Group { is_put, class, path, .. }, Some((_, remote)), None) =
+            (self.group, self.regions.first(), &self.joined)
         else {
-            return Ok(self.joined.as_mut().map(|(access, _)| access));
+            return Ok(self.joined.take());
         };
         let (mut spans, mut ranges) = (Vec::with_capacity(self.pieces.len()), Vec::<(u64, u64)>::new());
         for &Piece { source, destination, length, .. } in self.pieces.iter().filter(|piece| piece.length > 0) {
@@ -143,8 +166,8 @@ impl Batch {
         // SAFETY: the members' requests keep their memory valid until the batch ends, and the batch holds the list.
         let data = unsafe { Data::list(&list) }.of_class_index(class);
         let action = if is_put { Action::Put(data, None) } else { Action::Get(data) };
-        let local_region = if let Way::Queue(_, local) = way { local } else { 0 };
+        let local_region = if let Path::Queue { local_region, .. } = path { local_region } else { 0 };
         let access = OneSided { remote: Cow::Owned(remote.clone()), pieces: ranges.into(), action, local_region };
-        Ok(Some(&mut self.joined.insert((access, list)).0))
+        Ok(Some((access, list)))
     }
 }

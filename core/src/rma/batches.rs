@@ -5,17 +5,20 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use laneway_plugin_api::{Class, Operation as Hop};
+use laneway_plugin_api::Operation as Hop;
 use slotmap::{SecondaryMap, SlotMap};
 
-use super::batch::{Batch, Kinship, Way};
-use crate::endpoint::Operation;
+use super::batch::{Batch, Group, Path};
+use super::direct::KnownPort;
+use super::staged::Staged;
+use crate::endpoint::{Operation, WINDOW, cost_of_pieces};
 use crate::event::Interceptor;
 use crate::key::{BatchKey, EndpointKey, RequestKey};
 use crate::limits::bound;
 use crate::memory::{OneSided, Remote};
-use crate::request::State;
+use crate::request::{Pooled, State};
 use crate::rndv::Transfers;
 use crate::{Context, Error, Map, Result};
 
@@ -37,15 +40,17 @@ struct Burst {
 
 pub(crate) struct Batches {
     pub(super) all: SlotMap<BatchKey, Box<Batch>>,
-    /// Those that take more members, in order and by kinship.
+    /// Those that take more members, in order and by group.
     held: Vec<BatchKey>,
-    open: Map<Kinship, BatchKey>,
+    open: Map<Group, BatchKey>,
     /// The one that took the last member, if it is open, with the pieces and bytes at which it is full.
     last: Option<(BatchKey, usize, u64)>,
     /// Direct ones that found their port busy.
     pub(super) stalled: VecDeque<BatchKey>,
-    /// The last domain, remote class and local class that a direct way was found for, and its port.
-    pub(super) known_way: Cell<Option<(usize, Class, u32, usize)>>,
+    pub(super) known_port: Cell<Option<KnownPort>>,
+    pub(super) staged: Staged,
+    /// By endpoint: the cost of the retries that its target is serving. They cannot wait for the window.
+    retrying: SecondaryMap<EndpointKey, u64>,
     bursts: SecondaryMap<EndpointKey, Burst>,
     releases: u64,
     /// An access has been counted since the last release.
@@ -57,12 +62,27 @@ pub(crate) struct Batches {
 
 impl Batches {
     pub fn new(context: Context) -> Batches {
-        let (all, held, open, last, stalled, known_way, bursts, releases, is_due, spare) = Default::default();
-        Batches { all, held, open, last, stalled, known_way, bursts, releases, is_due, spare, context }
+        let (all, held, open, last, stalled, known_port) = Default::default();
+        let (staged, retrying, bursts, releases, is_due, spare) = Default::default();
+        Batches {
+            all,
+            held,
+            open,
+            last,
+            stalled,
+            known_port,
+            staged,
+            retrying,
+            bursts,
+            releases,
+            is_due,
+            spare,
+            context,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.all.is_empty() && self.staged.is_idle()
     }
 
     /// Counts an access, and says whether it is to be held.
@@ -79,25 +99,25 @@ impl Batches {
         burst.follows_long || burst.count > FEW
     }
 
-    /// Whether the last member joined an open batch of this kinship.
+    /// Whether the last member joined an open batch of this group.
     #[inline]
-    fn continues(&self, kinship: &Kinship) -> bool {
-        self.last.is_some_and(|(key, ..)| self.all[key].kinship == *kinship)
+    fn continues(&self, group: &Group) -> bool {
+        self.last.is_some_and(|(key, ..)| self.all[key].group == *group)
     }
 
-    /// Makes an access a member of the open batch of its kinship, and sends that off if it is then full.
+    /// Makes an access a member of the open batch of its group, and sends that off if it is then full.
     #[inline]
     pub(super) fn add(
         &mut self,
         transfers: &mut Transfers,
-        kinship: Kinship,
+        group: Group,
         request: RequestKey,
         access: &OneSided,
         attachment: u64,
     ) {
         let (key, most_pieces, most_bytes) = match self.last {
-            Some(last) if self.continues(&kinship) => last,
-            _ => self.open(transfers, kinship, &access.remote),
+            Some(last) if self.continues(&group) => last,
+            _ => self.open(transfers, group, &access.remote),
         };
         let (batch, data) = (&mut *self.all[key], access.local());
         match (&access.pieces[..], data.run()) {
@@ -114,33 +134,34 @@ impl Batches {
     }
 
     #[inline(never)]
-    fn open(&mut self, transfers: &mut Transfers, kinship: Kinship, remote: &Remote) -> (BatchKey, usize, u64) {
-        let key = self.open.get(&kinship).copied().unwrap_or_else(|| {
-            let key = self.create(transfers, kinship);
-            self.open.insert(kinship, key);
+    fn open(&mut self, transfers: &mut Transfers, group: Group, remote: &Remote) -> (BatchKey, usize, u64) {
+        let key = self.open.get(&group).copied().unwrap_or_else(|| {
+            let key = self.create(transfers, group);
+            self.open.insert(group, key);
             self.held.push(key);
-            let entry = matches!(kinship.way, Way::Queue(..)).then(|| (self.all[key].carrier, Operation::Batch(key)));
-            transfers.endpoints.hold_back(kinship.endpoint.key, entry);
+            let entry =
+                matches!(group.path, Path::Queue { .. }).then(|| (self.all[key].request, Operation::Batch(key)));
+            transfers.endpoints.hold_back(group.endpoint.key, entry);
             key
         });
-        let Way::Direct(port) = kinship.way else { return *self.last.insert((key, MOST_PIECES, bound(MOST_BYTES))) };
+        let Path::Direct(port) = group.path else { return *self.last.insert((key, MOST_PIECES, bound(MOST_BYTES))) };
         let transport = &transfers.endpoints.transport;
-        let local = transport.classes.class(kinship.class);
+        let local = transport.classes.class(group.class);
         let limits = transport.ports[port].model.serving(Hop::DIRECT, remote.key.class, local).next();
         let (pieces, bytes) = limits.map_or((1, 0), |it| (it.max_list as usize, it.piece_size));
         *self.last.insert((key, pieces, if bytes == 0 { u64::MAX } else { bytes }))
     }
 
-    fn create(&mut self, transfers: &Transfers, kinship: Kinship) -> BatchKey {
+    fn create(&mut self, transfers: &Transfers, group: Group) -> BatchKey {
         let (requests, mut batch) = (&transfers.requests, self.spare.pop().unwrap_or_default());
-        (batch.kinship, batch.carrier) = (kinship, requests.start_internal(None));
-        let (carrier, key) = (batch.carrier, self.all.insert(batch));
-        match kinship.way {
-            Way::Direct(_) => requests.set_state(carrier, State::Committed),
-            Way::Queue(..) => {
-                requests.intercept(carrier, Interceptor::Batch(key));
-                requests.set_state(carrier, State::Queued(kinship.endpoint.key));
-                requests.get(carrier).inspect(|&slot| requests.attribute(slot, kinship.endpoint.key, true));
+        (batch.group, batch.request) = (group, requests.start_internal(None));
+        let (request, key) = (batch.request, self.all.insert(batch));
+        match group.path {
+            Path::Direct(_) => requests.set_state(request, State::Committed),
+            Path::Queue { .. } => {
+                requests.intercept(request, Interceptor::Batch(key));
+                requests.set_state(request, State::Queued(group.endpoint.key));
+                requests.get(request).inspect(|&slot| requests.attribute(slot, group.endpoint.key, true));
             }
         }
         key
@@ -149,18 +170,18 @@ impl Batches {
     /// Has a batch take no more members, and says whether it did until now.
     fn close(&mut self, transfers: &mut Transfers, key: BatchKey) -> bool {
         self.last.take_if(|last| last.0 == key);
-        let kinship = self.all.get(key).map(|batch| batch.kinship).filter(|it| self.open.get(it) == Some(&key));
-        let Some(kinship) = kinship else { return false };
-        self.open.remove(&kinship);
-        transfers.endpoints.stop_holding(kinship.endpoint.key);
+        let group = self.all.get(key).map(|batch| batch.group).filter(|it| self.open.get(it) == Some(&key));
+        let Some(group) = group else { return false };
+        self.open.remove(&group);
+        transfers.endpoints.stop_holding(group.endpoint.key);
         true
     }
 
     #[inline(never)]
     fn send_off(&mut self, transfers: &mut Transfers, key: BatchKey) {
         if self.close(transfers, key) {
-            let Kinship { endpoint, way, .. } = self.all[key].kinship;
-            if let Way::Direct(_) = way {
+            let Group { endpoint, path, .. } = self.all[key].group;
+            if let Path::Direct(_) = path {
                 self.copy(transfers, key);
             }
             transfers.endpoints.resume(endpoint.key);
@@ -189,13 +210,63 @@ impl Batches {
     pub fn start(&mut self, transfers: &mut Transfers, key: BatchKey, may_hold: bool) -> bool {
         self.close(transfers, key);
         let Some(batch) = self.all.get_mut(key) else { return true };
-        let (endpoint, carrier, is_retry) = (batch.kinship.endpoint.key, batch.carrier, batch.is_retry);
-        match batch.join() {
-            Ok(Some(access)) if is_retry => super::on_refused(transfers, endpoint, carrier, access),
-            Ok(Some(access)) => return super::start_remote(transfers, endpoint, carrier, access, may_hold),
-            nothing => transfers.requests.finish(carrier, nothing.map(drop)),
-        }
+        let (endpoint, request, is_retry) = (batch.group.endpoint.key, batch.request, batch.is_retry);
+        let joined = match batch.join() {
+            Ok(Some(joined)) => joined,
+            nothing => return (transfers.requests.finish(request, nothing.map(drop)), true).1,
+        };
+        let has_started = if is_retry {
+            self.start_retry(transfers, key, &joined.0)
+        } else {
+            super::start_indirect((transfers, self), endpoint, request, &joined.0, may_hold)
+        };
+        self.all[key].joined = Some(joined);
+        has_started
+    }
+
+    fn start_retry(&mut self, transfers: &mut Transfers, key: BatchKey, access: &OneSided) -> bool {
+        let batch = &mut self.all[key];
+        let endpoint = batch.group.endpoint.key;
+        let used = self.retrying.entry(endpoint).map(|entry| entry.or_default());
+        let has_room = |used: &&mut u64| **used < bound(WINDOW) / 2 && !transfers.endpoints[endpoint].is_connecting();
+        let Some(used) = used.filter(has_room) else { return false };
+        batch.retry_cost = cost_of_pieces(access.pieces.len());
+        *used += batch.retry_cost;
+        super::on_refused(transfers, endpoint, batch.request, access);
         true
+    }
+
+    /// Takes a batch out of the table.
+    fn take(&mut self, transfers: &mut Transfers, key: BatchKey) -> Option<Box<Batch>> {
+        self.close(transfers, key);
+        let batch = self.all.remove(key)?;
+        if let Some(used) = self.retrying.get_mut(batch.group.endpoint.key).filter(|_| batch.retry_cost > 0) {
+            *used -= batch.retry_cost;
+            transfers.endpoints.resume(batch.group.endpoint.key);
+        }
+        Some(batch)
+    }
+
+    /// Whether more of a batch may start.
+    pub(super) fn check_wanted(&self, transfers: &Transfers, key: BatchKey) -> Result<()> {
+        transfers.endpoints.check_usable(self.all[key].group.endpoint.key)?;
+        if self.all[key].is_given_up { Err(Error::Closed) } else { Ok(()) }
+    }
+
+    /// Starts no more of an endpoint's batches. For each that may be using the memory of a freed request, it returns a
+    /// request that ends with it.
+    pub fn give_up(&mut self, transfers: &Transfers, endpoint: EndpointKey) -> Vec<Pooled> {
+        self.staged.give_up(endpoint);
+        let mut watchers = Vec::new();
+        for batch in self.all.values_mut().filter(|batch| batch.group.endpoint.key == endpoint) {
+            batch.is_given_up = true;
+            if batch.is_unobserved {
+                let watcher = transfers.requests.start(State::Committed, 0);
+                batch.add_watcher(watcher.key());
+                watchers.push(watcher);
+            }
+        }
+        watchers
     }
 
     /// Frees a member's request before its end. The next flush then reports a failure.
@@ -206,35 +277,43 @@ impl Batches {
 
     /// Whether nothing of a batch has left.
     pub fn is_waiting(&self, transfers: &Transfers, key: BatchKey) -> bool {
-        self.all.get(key).is_some_and(|batch| match batch.kinship.way {
-            Way::Direct(_) => batch.posted == 0,
-            Way::Queue(..) => matches!(transfers.requests.state(batch.carrier), State::Queued(_)),
+        self.all.get(key).is_some_and(|batch| match batch.group.path {
+            Path::Direct(_) => batch.posted == 0,
+            Path::Queue { .. } => matches!(transfers.requests.state(batch.request), State::Queued(_)),
         })
     }
 
-    /// Cancels a member, and returns its batch's carrier if that has to be cancelled for it.
-    pub fn cancel(&mut self, transfers: &Transfers, key: BatchKey, member: usize, why: Error) -> Option<RequestKey> {
+    /// Cancels a member, and returns its batch's own request if that has to be cancelled for it.
+    pub fn cancel(
+        &mut self,
+        transfers: &mut Transfers,
+        key: BatchKey,
+        member: usize,
+        why: Error,
+    ) -> Option<RequestKey> {
         let (is_waiting, requests) = (self.is_waiting(transfers, key), &transfers.requests);
         let batch = self.all.get_mut(key)?;
-        let Kinship { is_put, way, .. } = batch.kinship;
+        let Group { is_put, path, .. } = batch.group;
         if is_waiting {
             let why = if is_put && batch.is_retry && why != Error::Closed { Error::Abandoned } else { why };
-            requests.finish(batch.strike(member), Err(why));
-            return None;
+            requests.finish(batch.remove(member), Err(why));
+            // An empty one must not keep the queue waiting for a peer.
+            let is_empty = batch.removed == batch.members.len() && !matches!(path, Path::Direct(_));
+            let request = is_empty.then_some(batch.request)?;
+            self.close(transfers, key);
+            return Some(request);
         }
-        if let Way::Direct(_) = way {
+        if let Path::Direct(_) = path {
             return None;
         }
         requests.set_state(batch.members[member].request, State::Committed);
         batch.cancelled.push((member, why));
-        batch.will_arrive |= matches!(requests.state(batch.carrier), State::Leaving(_));
-        // What the target has of a put may land late, and so after a second copy and a put behind that.
-        let has_survivors = batch.cancelled.len() + batch.struck < batch.members.len();
-        (!has_survivors || !transfers.is_committed(batch.carrier)).then_some(batch.carrier)
+        batch.will_arrive |= matches!(requests.state(batch.request), State::Leaving(_));
+        Some(batch.request)
     }
 
     /// The access that a batch went as has ended.
-    pub fn on_carried(&mut self, transfers: &mut Transfers, key: BatchKey, result: Result<()>) {
+    pub fn on_sent(&mut self, transfers: &mut Transfers, key: BatchKey, result: Result<()>) {
         let Some(batch) = self.all.get_mut(key) else { return };
         let is_cut_short = matches!(result, Err(Error::Cancelled | Error::Abandoned)) && !batch.cancelled.is_empty();
         if !is_cut_short {
@@ -242,43 +321,44 @@ impl Batches {
         }
         for (member, why) in std::mem::take(&mut batch.cancelled) {
             let why = if result == Err(Error::Abandoned) { Error::Abandoned } else { why };
-            transfers.requests.finish(batch.strike(member), Err(why));
+            transfers.requests.finish(batch.remove(member), Err(why));
         }
         if batch.will_arrive {
             return self.end(transfers, key, Ok(()));
         }
         // One by one, so that cancelling them all takes no longer than posting them did.
-        self.retry(transfers, key, 1, |remote| Way::Queue(remote.key.id, 0));
+        self.retry(transfers, key, 1, Path::to_target);
     }
 
-    /// Ends a batch by making others of its members: one for each run of a region, up to `most` pieces.
+    /// Ends a batch by making others of its members: one for each region, up to `most` pieces.
     pub(super) fn retry(
         &mut self,
         transfers: &mut Transfers,
         key: BatchKey,
         most: usize,
-        way: impl Fn(&Remote) -> Way,
+        path: impl Fn(&Remote) -> Path,
     ) {
-        let (endpoint, mut parts) = (self.all[key].kinship.endpoint.key, Vec::new());
-        if let Some(error) = transfers.endpoints.get(endpoint).map_or(Some(Error::Closed), |it| it.failure().cloned()) {
+        let (endpoint, mut parts) = (self.all[key].group.endpoint.key, Vec::new());
+        if let Err(error) = self.check_wanted(transfers, key) {
             return self.end(transfers, key, Err(error));
         }
-        let Some(old) = self.all.remove(key) else { return };
-        transfers.endpoints.note_own_access(endpoint, old.carrier);
+        let (Some(old), mut last_parts) = (self.take(transfers, key), Map::default()) else { return };
+        transfers.endpoints.note_own_access(endpoint, old.request);
         for (members, remote) in old.runs() {
-            let mut part: Option<BatchKey> = None;
+            let part: &mut Option<BatchKey> = last_parts.entry(Arc::as_ptr(remote).addr()).or_default();
             for (member, pieces) in members.map(|member| (old.members[member], &old.pieces[old.pieces_of(member)])) {
                 if pieces.iter().all(|piece| piece.length == 0) {
                     transfers.requests.finish(member.request, Ok(()));
                     continue;
                 }
-                part = part.filter(|&part| self.all[part].pieces.len() + pieces.len() <= most);
+                *part = part.filter(|&part| self.all[part].pieces.len() + pieces.len() <= most);
                 let key = *part.get_or_insert_with(|| {
-                    parts.push(self.create(transfers, Kinship { way: way(remote), ..old.kinship }));
+                    parts.push(self.create(transfers, Group { path: path(remote), ..old.group }));
                     parts[parts.len() - 1]
                 });
                 let batch = &mut self.all[key];
                 batch.pieces.extend_from_slice(pieces);
+                batch.bytes += pieces.iter().map(|piece| piece.length).sum::<u64>();
                 (batch.is_retry, batch.is_unobserved) =
                     (true, batch.is_unobserved || transfers.requests.is_done(member.request));
                 let number = batch.admit(member.request, remote) as u32;
@@ -286,31 +366,30 @@ impl Batches {
             }
         }
         for &part in parts.iter().rev() {
-            let Batch { carrier, kinship, .. } = *self.all[part];
-            transfers.endpoints.share_flush(old.carrier, carrier);
-            match kinship.way {
-                Way::Direct(_) => self.copy(transfers, part),
-                Way::Queue(..) => transfers.endpoints.put_back(endpoint, carrier, Operation::Batch(part)),
+            let Batch { request, group, .. } = *self.all[part];
+            transfers.endpoints.share_flush(old.request, request);
+            match group.path {
+                Path::Direct(_) => self.copy(transfers, part),
+                Path::Queue { .. } => transfers.endpoints.put_back(endpoint, request, Operation::Batch(part)),
             }
         }
         transfers.endpoints.resume(endpoint);
-        transfers.requests.finish(old.carrier, Ok(()));
+        transfers.requests.finish(old.request, Ok(()));
     }
 
     /// Ends every member of a batch whose memory is quiet.
     pub(super) fn end(&mut self, transfers: &mut Transfers, key: BatchKey, result: Result<()>) {
-        self.close(transfers, key);
-        let (Some(mut batch), requests) = (self.all.remove(key), &transfers.requests) else { return };
-        if let Err(error) = &result {
-            let Kinship { endpoint, is_put, way, .. } = batch.kinship;
+        let (Some(mut batch), requests) = (self.take(transfers, key), &transfers.requests) else { return };
+        if let (Err(error), false) = (&result, batch.group.is_staged) {
+            let Group { endpoint, is_put, path, .. } = batch.group;
             // Nobody need wait for a put, so a flush reports what its target would have.
-            let is_for_flush = batch.is_unobserved || (is_put && matches!(way, Way::Direct(_)));
+            let is_for_flush = batch.is_unobserved || (is_put && matches!(path, Path::Direct(_)));
             if batch.members.iter().fold(is_for_flush, |any, member| any | requests.take_unobserved(member.request)) {
-                transfers.endpoints.record_error(endpoint.key, requests.flush_of(batch.carrier), true, error.clone());
+                transfers.endpoints.record_error(endpoint.key, requests.flush_of(batch.request), true, error.clone());
             }
         }
         batch.members.iter().for_each(|member| requests.finish(member.request, result.clone()));
-        requests.finish(batch.carrier, result);
+        requests.finish(batch.request, result);
         if self.spare.len() < SPARE && batch.pieces.capacity() <= 4 * MOST_PIECES {
             batch.clear();
             self.spare.push(batch);

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use laneway_plugin_api::{self as plugin, Code, Operation, Piece};
+use laneway_plugin_api::{self as plugin, Class, Code, Operation, Piece};
 
-use super::batch::{Kinship, Way};
+use super::batch::{Group, Path};
 use super::batches::{Batches, MOST_PIECES};
-use crate::key::{BatchKey, LinkKey};
+use crate::key::{BatchKey, EndpointId, LinkKey, RequestKey};
 use crate::memory::{Action, OneSided, revoked};
 use crate::rndv::Transfers;
 use crate::transport::{Called, Purpose};
@@ -15,26 +15,32 @@ use crate::{Error, Result};
 
 const FALL: &str = "a region on this host cannot be reached directly, so its owner must poll to serve it";
 
+/// The port that the last direct access took, and what that depended on.
+#[derive(Clone, Copy)]
+pub(super) struct KnownPort {
+    domain: usize,
+    remote: Class,
+    local: u32,
+    port: usize,
+}
+
 impl Batches {
     /// The port that can copy an access and the region's attachment there, or the error of a key that is revoked.
     #[inline]
-    pub(super) fn direct_way(&self, transfers: &Transfers, access: &OneSided) -> Option<Result<(usize, u64)>> {
+    pub(super) fn direct_port(&self, transfers: &Transfers, access: &OneSided) -> Option<Result<(usize, u64)>> {
         let (attachment, transport) = (access.remote.attachment.as_ref()?, &transfers.endpoints.transport);
         let (Action::Put(data, None) | Action::Get(data)) = access.action else { return None };
         let (theirs, ours) = (access.remote.key.class, data.class_index());
-        let known = self
-            .known_way
-            .get()
-            .filter(|it| (it.0, it.1, it.2) == (Arc::as_ptr(&attachment.domain).addr(), theirs, ours));
-        let port = match known {
+        let domain = Arc::as_ptr(&attachment.domain).addr();
+        let port = match self.known_port.get().filter(|it| (it.domain, it.remote, it.local) == (domain, theirs, ours)) {
             _ if data.is_packed() || data.has_unknown_class() => return None,
-            Some((.., port)) => port,
+            Some(known) => known.port,
             None => {
                 let port = transport.ports.iter().position(|port| {
                     Arc::ptr_eq(port.plugin.domain(), &attachment.domain)
                         && port.model.serving(Operation::DIRECT, theirs, transport.classes.class(ours)).next().is_some()
                 })?;
-                self.known_way.set(Some((Arc::as_ptr(&attachment.domain).addr(), theirs, ours, port)));
+                self.known_port.set(Some(KnownPort { domain, remote: theirs, local: ours, port }));
                 port
             }
         };
@@ -46,34 +52,53 @@ impl Batches {
         }
     }
 
+    /// Copies between a staged access's bounce buffer and its region, and then ends `step`.
+    pub(super) fn copy_staged(
+        &mut self,
+        transfers: &mut Transfers,
+        endpoint: EndpointId,
+        step: RequestKey,
+        access: &OneSided,
+    ) {
+        match self.direct_port(transfers, access).unwrap_or_else(|| Err(Error::failed(FALL))) {
+            Ok((port, attachment)) => {
+                let group = Group { is_staged: true, ..access.group(endpoint, Path::Direct(port)) };
+                self.add(transfers, group, step, access, attachment);
+                self.send_held(transfers);
+            }
+            Err(error) => transfers.requests.finish(step, Err(error)),
+        }
+    }
+
     /// Starts a batch, unless its endpoint has ended while it was held.
     pub(super) fn copy(&mut self, transfers: &mut Transfers, key: BatchKey) {
-        let (Kinship { endpoint, way, .. }, carrier) = (self.all[key].kinship, self.all[key].carrier);
-        if let Some(error) =
-            transfers.endpoints.get(endpoint.key).map_or(Some(Error::Closed), |it| it.failure().cloned())
-        {
+        let (Group { endpoint, path, .. }, request) = (self.all[key].group, self.all[key].request);
+        if let Err(error) = self.check_wanted(transfers, key) {
             return self.end(transfers, key, Err(error));
         }
-        let is_behind = self.stalled.back().is_some_and(|&last| self.all[last].kinship.way == way);
+        let is_behind = self.stalled.back().is_some_and(|&last| self.all[last].group.path == path);
         if is_behind || !self.advance(transfers, key) {
             self.stalled.push_back(key);
             transfers.endpoints.transport.ports.hurry();
         }
         if self.all.contains_key(key) {
-            transfers.endpoints.note_own_access(endpoint.key, carrier);
+            transfers.endpoints.note_own_access(endpoint.key, request);
         }
     }
 
     /// Makes a batch's calls, and says whether none is left.
     fn advance(&mut self, transfers: &mut Transfers, key: BatchKey) -> bool {
         let (batch, transport) = (&mut *self.all[key], &mut transfers.endpoints.transport);
-        let Kinship { is_put, class, way: Way::Direct(port), .. } = batch.kinship else { return true };
+        let Group { is_put, class, path: Path::Direct(port), .. } = batch.group else { return true };
         let (local, theirs) = (transport.classes.class(class), batch.runs().next().map(|(_, it)| it.key.class));
         let claims = theirs.and_then(|it| transport.ports[port].model.serving(Operation::DIRECT, it, local).next());
         let most = claims.map_or(1, |it| it.max_list as usize);
+        if batch.is_given_up {
+            batch.failure = Some(Code::Failed.because("the endpoint was closed"));
+        }
         while batch.posted < batch.pieces.len() && batch.failure.is_none() {
             let next = &batch.pieces[batch.posted..batch.pieces.len().min(batch.posted + most)];
-            let pieces: Cow<[Piece]> = match batch.struck > 0 {
+            let pieces: Cow<[Piece]> = match batch.removed > 0 {
                 true => next.iter().filter(|piece| piece.length > 0).copied().collect(),
                 false => next.into(),
             };
@@ -123,18 +148,30 @@ impl Batches {
     /// Ends a batch once its calls have. What has failed is tried again: region by region, or else through the target.
     fn conclude(&mut self, transfers: &mut Transfers, key: BatchKey) {
         let Some(batch) = self.all.get_mut(key).filter(|batch| batch.is_posted && batch.pending == 0) else { return };
-        let (way, Some(cause)) = (batch.kinship.way, batch.failure.take()) else {
+        let (Group { endpoint, is_put, path, is_staged, .. }, failure) = (batch.group, batch.failure.take());
+        let Some(cause) = failure else {
+            if let Path::Direct(port) = path {
+                transfers.endpoints.count_direct(endpoint.key, port, !is_put, batch.bytes);
+            }
             return self.end(transfers, key, Ok(()));
         };
+        let is_lasting = matches!(cause.code(), Code::RefusedClasses | Code::Unreachable | Code::Unsupported);
         match cause.code() {
-            Code::Denied if batch.runs().nth(1).is_some() => self.retry(transfers, key, usize::MAX, |_| way),
+            _ if batch.is_given_up => self.end(transfers, key, Err(Error::Closed)),
+            code if batch.has_several_regions() && (is_lasting || code == Code::Denied) => {
+                self.retry(transfers, key, usize::MAX, |_| path)
+            }
             Code::Denied => self.end(transfers, key, Err(Error::Denied(cause.text().into()))),
-            code => {
-                if matches!(code, Code::RefusedClasses | Code::Unreachable | Code::Unsupported) {
+            _ => {
+                if is_lasting {
                     batch.runs().filter_map(|(_, remote)| remote.attachment.as_ref()).for_each(|it| it.give_up());
                 }
                 self.context.0.warn_once(FALL, &cause);
-                self.retry(transfers, key, MOST_PIECES, |remote| Way::Queue(remote.key.id, 0));
+                if is_staged {
+                    self.end(transfers, key, Err(Error::failed(cause)));
+                } else {
+                    self.retry(transfers, key, MOST_PIECES, Path::to_target);
+                }
             }
         }
     }

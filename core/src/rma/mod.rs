@@ -4,13 +4,14 @@ mod batch;
 mod batches;
 mod direct;
 mod mapped;
+mod staged;
 mod target;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use batch::Kinship;
+use batch::{Group, Path};
 pub(crate) use batches::Batches;
 use laneway_plugin_api::{self as plugin, Class, Operation as Hop};
 pub(crate) use target::{Target, on_reply, place_reply};
@@ -102,8 +103,9 @@ impl OneSided<'_> {
     }
 
     #[inline]
-    fn kinship(&self, endpoint: EndpointId, way: batch::Way) -> Kinship {
-        Kinship { endpoint, is_put: matches!(self.action, Action::Put(..)), class: self.local().class_index(), way }
+    fn group(&self, endpoint: EndpointId, path: Path) -> Group {
+        let (is_put, class) = (matches!(self.action, Action::Put(..)), self.local().class_index());
+        Group { endpoint, is_put, class, path, is_staged: false }
     }
 
     fn range(&self, notify: Option<u64>) -> RemoteAccess {
@@ -136,23 +138,24 @@ impl Initiator<'_> {
         }
         let endpoint = transfers.endpoints.find(id).ok().filter(|it| it.end_of_output().is_none());
         let (is_usable, is_unfenced) = endpoint.map_or((false, false), |it| (true, it.is_unfenced()));
-        let (way, attachment) = match batches.direct_way(transfers, &access) {
-            Some(Ok((port, attachment))) if is_unfenced => (batch::Way::Direct(port), attachment),
+        let (path, attachment) = match batches.direct_port(transfers, &access) {
+            Some(Ok((port, attachment))) if is_unfenced => (Path::Direct(port), attachment),
             Some(Err(error)) if is_unfenced => {
                 note_denial(&mut transfers.endpoints, id.key, &access, &error);
                 return transfers.requests.refuse(error);
             }
             None if is_usable && access.can_join(&transfers.endpoints, id.key) => {
-                (batch::Way::Queue(remote.key.id, if remote.key.adapters.is_some() { local_region } else { 0 }), 0)
+                let local_region = if remote.key.adapters.is_some() { local_region } else { 0 };
+                (Path::Queue { region: remote.key.id, local_region }, 0)
             }
-            _ => return post_alone(transfers, id, access),
+            _ => return post_alone((transfers, batches), id, access),
         };
         let is_held = batches.holds(transfers, id.key);
-        if !is_held && matches!(way, batch::Way::Queue(..)) {
-            return post_alone(transfers, id, access);
+        if !is_held && matches!(path, Path::Queue { .. }) {
+            return post_alone((transfers, batches), id, access);
         }
         let request = transfers.requests.start(State::Detached, access.local().length);
-        batches.add(transfers, access.kinship(id, way), request.key(), &access, attachment);
+        batches.add(transfers, access.group(id, path), request.key(), &access, attachment);
         // A list is a burst of its own.
         if !is_held || pieces.len() > 1 {
             batches.send_held(transfers);
@@ -170,7 +173,7 @@ fn note_denial(endpoints: &mut Endpoints, key: EndpointKey, access: &OneSided, e
 
 /// Posts an access that is in no batch.
 #[inline(never)]
-fn post_alone(transfers: &mut Transfers, id: EndpointId, mut access: OneSided) -> Started {
+fn post_alone((transfers, batches): (&mut Transfers, &mut Batches), id: EndpointId, mut access: OneSided) -> Started {
     let endpoint = transfers.endpoints.find(id).ok();
     let (is_unfenced, is_clear) = endpoint.map_or((false, false), |it| (it.is_unfenced(), it.is_clear()));
     let length = access.local().length;
@@ -195,7 +198,7 @@ fn post_alone(transfers: &mut Transfers, id: EndpointId, mut access: OneSided) -
     // One that could go directly is here only to wait for a fence.
     if is_clear && !access.local().has_unknown_class() && (is_unfenced || access.remote.attachment.is_none()) {
         let request = transfers.requests.start(State::Detached, length);
-        if start_remote(transfers, id.key, request.key(), &access, true) {
+        if start_indirect((transfers, batches), id.key, request.key(), &access, true) {
             return Started::Pending(request);
         }
         transfers.requests.collect(request);
@@ -216,17 +219,16 @@ pub(crate) fn start(
     {
         return false;
     }
-    let Some(direct) = batches.direct_way(transfers, access) else {
-        let is_open = !transfers.endpoints[key].is_connecting();
-        return (is_open || access.is_mapped()) && start_remote(transfers, key, request, access, may_hold);
+    let Some(direct) = batches.direct_port(transfers, access) else {
+        return start_indirect((transfers, batches), key, request, access, may_hold);
     };
     if !transfers.endpoints.may_bypass_target(key) {
         return false;
     }
     match direct {
         Ok((port, attachment)) => {
-            let kinship = access.kinship(transfers.endpoints[key].id, batch::Way::Direct(port));
-            batches.add(transfers, kinship, request, access, attachment);
+            let group = access.group(transfers.endpoints[key].id, Path::Direct(port));
+            batches.add(transfers, group, request, access, attachment);
         }
         Err(error) => {
             note_denial(&mut transfers.endpoints, key, access, &error);
@@ -237,14 +239,20 @@ pub(crate) fn start(
 }
 
 /// The same for one that is not copied directly, and whose buffer may be touched.
-fn start_remote(
-    transfers: &mut Transfers,
+fn start_indirect(
+    (transfers, batches): (&mut Transfers, &mut Batches),
     key: EndpointKey,
     request: RequestKey,
     access: &OneSided,
     may_hold: bool,
 ) -> bool {
+    if batches.is_staged(transfers, access) {
+        return batches.staged.start(transfers, key, request, access);
+    }
     let endpoints = &mut transfers.endpoints;
+    if endpoints[key].is_connecting() && !access.is_mapped() {
+        return false;
+    }
     if (access.is_mapped() || access.adapters().is_some()) && !endpoints.may_bypass_target(key) {
         return false;
     }
@@ -304,15 +312,15 @@ fn ask(endpoints: &mut Endpoints, key: EndpointKey, request: RequestKey, access:
     endpoints.ask(key, request, &control, answer, may_hold);
 }
 
-/// Has the target serve what an adapter has turned down. It is under way already, so it cannot wait for the window.
+/// Has the target serve what this side could not carry out. It is under way already, so it cannot wait for the window.
 pub(crate) fn on_refused(transfers: &mut Transfers, key: EndpointKey, request: RequestKey, access: &OneSided) {
-    if let Some(error) = transfers.endpoints.get(key).map_or(Some(Error::Closed), |it| it.failure().cloned()) {
+    if let Err(error) = transfers.endpoints.check_usable(key) {
         return transfers.requests.finish(request, Err(error));
     }
     let Action::Put(data, _) = access.action else { return ask(&mut transfers.endpoints, key, request, access, false) };
     // A flush may have passed it by now, so a put must itself last until it is in place.
     transfers.send_as(key, request, access.message(data, None), Way::Rendezvous(None), false);
-    // The adapter may have written some of it.
+    // Some of it may have been written.
     transfers.commit(request);
 }
 

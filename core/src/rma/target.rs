@@ -22,8 +22,9 @@ struct Serving {
     /// Its share of the peer's window.
     cost: u64,
     notify: Option<u64>,
-    /// It is a put that only a flush can report a failure of, and the flush that waits for it if any.
+    /// It is a put that only a flush can report a failure of.
     is_eager: bool,
+    /// The flush that waits for it. Even a put that its sender has withdrawn may be landing still.
     delayed: Option<u64>,
 }
 
@@ -114,7 +115,7 @@ impl Target {
                 put.release(&transfers.store);
             }
             Ok(serving) => {
-                let delayed = is_eager.then(|| transfers.endpoints.delay_peers_flush(key)).flatten();
+                let delayed = transfers.endpoints.delay_peers_flush(key);
                 let (request, sink, _) = self.begin(transfers, Serving { delayed, ..serving });
                 transfers.receive(request, put.hold(&transfers.store, 0), sink);
             }
@@ -188,7 +189,8 @@ impl Serving {
                 unsafe { Incoming::new(Envelope::eager(self.peer, Kind::TAGGED, tag, 0), span_of(&[]), span_of(&[])) };
             tags.on_message(transfers, Tags::Caller, notification);
         }
-        if self.is_eager && (result.is_err() || self.delayed.is_some()) {
+        let result = if self.is_eager { result } else { Ok(()) };
+        if result.is_err() || self.delayed.is_some() {
             transfers.endpoints.on_served(self.peer.key, self.delayed, result);
         }
     }

@@ -143,11 +143,6 @@ impl Transfers {
         }
     }
 
-    /// Whether a request is a send of which the receiver may have some.
-    pub fn is_committed(&self, request: RequestKey) -> bool {
-        matches!(self.requests.state(request), State::Sending(send) if self.sends[send].is_committed)
-    }
-
     /// Gives a send up, and tells its receiver unless that knows the outcome.
     pub fn withdraw(&mut self, key: SendKey, why: Error) {
         let endpoint = self.sends.get(key).map(|send| send.endpoint).unwrap_or_default();

@@ -18,7 +18,7 @@ use crate::{offer, ring, setup};
 const POLL_NS: u32 = 5;
 const OFFER: Capability =
     Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 2450.0, 300.0, 16.0) };
-/// A call of this length takes about a millisecond, and holds up a peer that revokes for no longer.
+/// A batch of this length takes about a millisecond, which is how long a peer that revokes has to wait for it.
 const DIRECT: Capability = Capability {
     piece_size: 8 << 20,
     max_list: libc::UIO_MAXIOV as u32,

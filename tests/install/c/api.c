@@ -169,6 +169,19 @@ static void access_region(laneway_region *region, unsigned char *memory) {
         REQUIRE(finish(near, receiving).length == size && finish(near, sending).status == LANEWAY_OK);
         ARRIVED(size);
     }
+    laneway_region *own;
+    SUCCEEDS(laneway_register(near.context, got, 100, LANEWAY_ACCESS_ALL, &own));
+    laneway_options in_own = {.size = sizeof in_own, .region = own};
+    INVALID(laneway_get(near.worker, near.peer, remote, 0, got + 1, 100, &in_own, &receiving), "within");
+    memset(got, 0, 100);
+    SUCCEEDS(laneway_get(near.worker, near.peer, remote, 0, got, 100, &in_own, &receiving));
+    REQUIRE(finish(near, receiving).length == 100 && !memcmp(got, memory, 100));
+    /* A program that was built before the field has no such bytes. */
+    in_own.size = offsetof(laneway_options, region);
+    SUCCEEDS(laneway_get(near.worker, near.peer, remote, 0, got + 1, 100, &in_own, &receiving));
+    REQUIRE(finish(near, receiving).length == 100 && !memcmp(got + 1, memory, 100));
+    UNTIL(laneway_region_close(own) == LANEWAY_OK);
+
     laneway_range ranges[] = {{100, 3}, {50, 5}};
     SUCCEEDS(laneway_put_list(near.worker, near.peer, remote, ranges, 2, "abcdefgh", 8, NULL, &sending));
     SUCCEEDS(laneway_flush(near.worker, LANEWAY_ANYONE, NULL, &sending));

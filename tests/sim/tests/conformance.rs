@@ -31,6 +31,11 @@ fn offers_conform() {
 }
 
 #[test]
+fn direct_accesses_conform() {
+    check(Spec::direct(), "sim0", "a_revoked_grant_is_never_touched");
+}
+
+#[test]
 fn remote_access_conforms_over_relayed_links() {
     let mut spec = Spec::rdma().relayed();
     spec.transport[0].capability(Operation::GET).alignment = 64;
