@@ -70,7 +70,7 @@ pub(crate) enum Interceptor {
     Stream(EndpointKey),
     /// It carries this batch of puts or gets.
     Batch(BatchKey),
-    /// It is a step of a staged put or get.
+    /// It is a step of a staged batch.
     Staged,
     /// It serves a peer's put or get.
     Target,

@@ -116,6 +116,20 @@ fn a_burst_that_was_all_cancelled_holds_up_no_flush() {
 }
 
 #[test]
+fn a_flush_reports_a_copy_that_failed_late_and_before_it() {
+    with_rig(Spec::direct(), &[], |rig| {
+        let target = Memory::blank(&rig.world, Place::Host, Shape::Flat(0), 100);
+        let ([out, _], (_region, remote)) = (rig.connected(), rig.expose(1, &target));
+        rig.world.refuse(Fault::all(Call::Direct, Code::Denied).by_completion());
+        rig.world.pause("sim0");
+        out.get(&remote, 0, vec![0; 100]).detach();
+        rig.world.resume("sim0");
+        rig.step(100);
+        assert!(matches!(flush_alone(rig, out, Vec::new()), Err(Error::Denied(_))));
+    });
+}
+
+#[test]
 fn a_forced_close_sends_no_refused_burst_again() {
     with_rig(Spec::direct(), &[], |rig| {
         let ([out, back], [target, source]) = (rig.connected(), [None, Some(1)].map(|seed| pieces(rig, seed)));

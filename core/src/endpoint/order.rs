@@ -145,6 +145,7 @@ impl Endpoints {
             || !order.is_idle()
             || order.has_unflushed_puts
             || order.error.is_some()
+            || order.epochs.open.error.is_some()
     }
 
     /// Counts an access that the peer's worker serves. One that its answer to a flush does not vouch for has a
@@ -242,7 +243,8 @@ impl Endpoints {
             if let Some(error) = endpoint.end_of_output() {
                 // A peer that has gone counts against one flush, and only if a put or an atomic may be lost.
                 let order = &mut endpoint.order;
-                let result = order.error.take().or((!order.is_confirmed()).then_some(error)).map_or(Ok(()), Err);
+                let failure = order.error.take().or(order.epochs.open.error.take());
+                let result = failure.or((!order.is_confirmed()).then_some(error)).map_or(Ok(()), Err);
                 (order.confirmed, order.has_served) = (order.issued, false);
                 order.flushed_messages = endpoint.outbound.sent.messages.get();
                 self.requests.finish(member, result);

@@ -38,10 +38,6 @@ impl OneSided<'_> {
         Box::new(OneSided { remote, pieces, action: self.action, local_region: self.local_region })
     }
 
-    pub fn borrowed(&self) -> OneSided<'_> {
-        OneSided { remote: Cow::Borrowed(&self.remote), pieces: Cow::Borrowed(&self.pieces), ..*self }
-    }
-
     /// The buffer at this end, which is empty for an atomic.
     #[inline]
     pub fn local(&self) -> Data {

@@ -19,7 +19,7 @@ pub(super) struct Group {
     /// The local memory's [class](Data::class_index).
     pub class: u32,
     pub path: Path,
-    /// They are a step of a staged access, which sees to their failure.
+    /// They are a step of a staged batch, which sees to their failure.
     pub is_staged: bool,
 }
 
@@ -27,11 +27,17 @@ pub(super) struct Group {
 pub(super) enum Path {
     /// This port copies them, whatever their regions.
     Direct(usize),
+    /// They pass through this side's bounce buffer, to or from this region.
+    Staged { region: u64 },
     /// They wait in the endpoint's queue, and go as one access to this region. An adapter also needs one local region.
     Queue { region: u64, local_region: u64 },
 }
 
 impl Path {
+    pub fn is_queue(self) -> bool {
+        matches!(self, Path::Queue { .. })
+    }
+
     pub fn to_target(remote: &Remote) -> Path {
         Path::Queue { region: remote.key.id, local_region: 0 }
     }
@@ -76,16 +82,14 @@ pub(super) struct Batch {
     pub cancelled: Vec<(usize, Error)>,
     /// It is an eager put that arrives whole though it was cancelled.
     pub will_arrive: bool,
-    /// As a direct access: how many pieces the port has taken, whether it gets no more, its pending calls, and the first failure.
+    /// Unless it is queued: how many pieces the port has taken, whether it gets no more, its pending calls, and the first failure.
     pub posted: usize,
     pub is_posted: bool,
     pub pending: usize,
     pub failure: Option<laneway_plugin_api::Error>,
-    pub joined: Option<Joined>,
+    /// As one access, with the list that describes its local memory.
+    joined: Option<(OneSided<'static>, Box<List>)>,
 }
-
-/// A batch as one access, with the list that describes its local memory.
-type Joined = (OneSided<'static>, Box<List>);
 
 impl Batch {
     /// Makes it empty, and keeps its memory.
@@ -142,13 +146,12 @@ impl Batch {
         self.regions.iter().zip(ends).map(|((first, remote), end)| (*first..end, remote))
     }
 
-    /// All its members, which are of one region, as one access. There is none if all were removed. The batch must get
-    /// it back for as long as that is under way.
-    pub fn join(&mut self) -> Result<Option<Joined>> {
+    /// All its members, which are of one region, as one access. There is none if all were removed.
+    pub fn join(&mut self) -> Result<Option<&OneSided<'static>>> {
         let (Group { is_put, class, path, .. }, Some((_, remote)), None) =
             (self.group, self.regions.first(), &self.joined)
         else {
-            return Ok(self.joined.take());
+            return Ok(self.joined.as_ref().map(|(access, _)| access));
         };
         let (mut spans, mut ranges) = (Vec::with_capacity(self.pieces.len()), Vec::<(u64, u64)>::new());
         for &Piece { source, destination, length, .. } in self.pieces.iter().filter(|piece| piece.length > 0) {
@@ -168,6 +171,6 @@ impl Batch {
         let action = if is_put { Action::Put(data, None) } else { Action::Get(data) };
         let local_region = if let Path::Queue { local_region, .. } = path { local_region } else { 0 };
         let access = OneSided { remote: Cow::Owned(remote.clone()), pieces: ranges.into(), action, local_region };
-        Ok(Some((access, list)))
+        Ok(Some(&self.joined.insert((access, list)).0))
     }
 }

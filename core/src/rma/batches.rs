@@ -82,7 +82,7 @@ impl Batches {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty() && self.staged.is_idle()
+        self.all.is_empty()
     }
 
     /// Counts an access, and says whether it is to be held.
@@ -139,8 +139,7 @@ impl Batches {
             let key = self.create(transfers, group);
             self.open.insert(group, key);
             self.held.push(key);
-            let entry =
-                matches!(group.path, Path::Queue { .. }).then(|| (self.all[key].request, Operation::Batch(key)));
+            let entry = group.path.is_queue().then(|| (self.all[key].request, Operation::Batch(key)));
             transfers.endpoints.hold_back(group.endpoint.key, entry);
             key
         });
@@ -157,7 +156,7 @@ impl Batches {
         (batch.group, batch.request) = (group, requests.start_internal(None));
         let (request, key) = (batch.request, self.all.insert(batch));
         match group.path {
-            Path::Direct(_) => requests.set_state(request, State::Committed),
+            Path::Direct(_) | Path::Staged { .. } => requests.set_state(request, State::Committed),
             Path::Queue { .. } => {
                 requests.intercept(request, Interceptor::Batch(key));
                 requests.set_state(request, State::Queued(group.endpoint.key));
@@ -181,10 +180,19 @@ impl Batches {
     fn send_off(&mut self, transfers: &mut Transfers, key: BatchKey) {
         if self.close(transfers, key) {
             let Group { endpoint, path, .. } = self.all[key].group;
-            if let Path::Direct(_) = path {
-                self.copy(transfers, key);
+            if !path.is_queue() {
+                self.start_alone(transfers, key);
             }
             transfers.endpoints.resume(endpoint.key);
+        }
+    }
+
+    /// Starts a batch that needs nothing of its target, unless its endpoint has ended while it was held.
+    fn start_alone(&mut self, transfers: &mut Transfers, key: BatchKey) {
+        match (self.check_wanted(transfers, key), self.all[key].group.path) {
+            (Err(error), _) => self.end(transfers, key, Err(error)),
+            (Ok(()), Path::Direct(_)) => self.copy(transfers, key),
+            (Ok(()), _) => self.stage(transfers, key),
         }
     }
 
@@ -211,28 +219,18 @@ impl Batches {
         self.close(transfers, key);
         let Some(batch) = self.all.get_mut(key) else { return true };
         let (endpoint, request, is_retry) = (batch.group.endpoint.key, batch.request, batch.is_retry);
-        let joined = match batch.join() {
-            Ok(Some(joined)) => joined,
+        let access = match batch.join() {
+            Ok(Some(access)) => access,
             nothing => return (transfers.requests.finish(request, nothing.map(drop)), true).1,
         };
-        let has_started = if is_retry {
-            self.start_retry(transfers, key, &joined.0)
-        } else {
-            super::start_indirect((transfers, self), endpoint, request, &joined.0, may_hold)
-        };
-        self.all[key].joined = Some(joined);
-        has_started
-    }
-
-    fn start_retry(&mut self, transfers: &mut Transfers, key: BatchKey, access: &OneSided) -> bool {
-        let batch = &mut self.all[key];
-        let endpoint = batch.group.endpoint.key;
+        if !is_retry {
+            return super::start_remote(transfers, endpoint, request, access, may_hold);
+        }
         let used = self.retrying.entry(endpoint).map(|entry| entry.or_default());
         let has_room = |used: &&mut u64| **used < bound(WINDOW) / 2 && !transfers.endpoints[endpoint].is_connecting();
-        let Some(used) = used.filter(has_room) else { return false };
-        batch.retry_cost = cost_of_pieces(access.pieces.len());
-        *used += batch.retry_cost;
-        super::on_refused(transfers, endpoint, batch.request, access);
+        let (Some(used), cost) = (used.filter(has_room), cost_of_pieces(access.pieces.len())) else { return false };
+        super::on_refused(transfers, endpoint, request, access);
+        (*used, batch.retry_cost) = (*used + cost, cost);
         true
     }
 
@@ -256,7 +254,6 @@ impl Batches {
     /// Starts no more of an endpoint's batches. For each that may be using the memory of a freed request, it returns a
     /// request that ends with it.
     pub fn give_up(&mut self, transfers: &Transfers, endpoint: EndpointKey) -> Vec<Pooled> {
-        self.staged.give_up(endpoint);
         let mut watchers = Vec::new();
         for batch in self.all.values_mut().filter(|batch| batch.group.endpoint.key == endpoint) {
             batch.is_given_up = true;
@@ -279,6 +276,7 @@ impl Batches {
     pub fn is_waiting(&self, transfers: &Transfers, key: BatchKey) -> bool {
         self.all.get(key).is_some_and(|batch| match batch.group.path {
             Path::Direct(_) => batch.posted == 0,
+            Path::Staged { .. } => !self.staged.is_running(key),
             Path::Queue { .. } => matches!(transfers.requests.state(batch.request), State::Queued(_)),
         })
     }
@@ -298,12 +296,12 @@ impl Batches {
             let why = if is_put && batch.is_retry && why != Error::Closed { Error::Abandoned } else { why };
             requests.finish(batch.remove(member), Err(why));
             // An empty one must not keep the queue waiting for a peer.
-            let is_empty = batch.removed == batch.members.len() && !matches!(path, Path::Direct(_));
+            let is_empty = batch.removed == batch.members.len() && path.is_queue();
             let request = is_empty.then_some(batch.request)?;
             self.close(transfers, key);
             return Some(request);
         }
-        if let Path::Direct(_) = path {
+        if !path.is_queue() {
             return None;
         }
         requests.set_state(batch.members[member].request, State::Committed);
@@ -368,9 +366,10 @@ impl Batches {
         for &part in parts.iter().rev() {
             let Batch { request, group, .. } = *self.all[part];
             transfers.endpoints.share_flush(old.request, request);
-            match group.path {
-                Path::Direct(_) => self.copy(transfers, part),
-                Path::Queue { .. } => transfers.endpoints.put_back(endpoint, request, Operation::Batch(part)),
+            if group.path.is_queue() {
+                transfers.endpoints.put_back(endpoint, request, Operation::Batch(part));
+            } else {
+                self.start_alone(transfers, part);
             }
         }
         transfers.endpoints.resume(endpoint);
@@ -383,7 +382,7 @@ impl Batches {
         if let (Err(error), false) = (&result, batch.group.is_staged) {
             let Group { endpoint, is_put, path, .. } = batch.group;
             // Nobody need wait for a put, so a flush reports what its target would have.
-            let is_for_flush = batch.is_unobserved || (is_put && matches!(path, Path::Direct(_)));
+            let is_for_flush = batch.is_unobserved || (is_put && !path.is_queue());
             if batch.members.iter().fold(is_for_flush, |any, member| any | requests.take_unobserved(member.request)) {
                 transfers.endpoints.record_error(endpoint.key, requests.flush_of(batch.request), true, error.clone());
             }

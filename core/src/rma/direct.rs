@@ -8,7 +8,7 @@ use laneway_plugin_api::{self as plugin, Class, Code, Operation, Piece};
 use super::batch::{Group, Path};
 use super::batches::{Batches, MOST_PIECES};
 use crate::key::{BatchKey, EndpointId, LinkKey, RequestKey};
-use crate::memory::{Action, OneSided, revoked};
+use crate::memory::{Action, Data, OneSided, Remote, revoked};
 use crate::rndv::Transfers;
 use crate::transport::{Called, Purpose};
 use crate::{Error, Result};
@@ -25,12 +25,29 @@ pub(super) struct KnownPort {
 }
 
 impl Batches {
-    /// The port that can copy an access and the region's attachment there, or the error of a key that is revoked.
+    /// The path of an access that this side can copy by itself, with the region's attachment if that is direct, or the
+    /// error of a key that is revoked.
     #[inline]
-    pub(super) fn direct_port(&self, transfers: &Transfers, access: &OneSided) -> Option<Result<(usize, u64)>> {
-        let (attachment, transport) = (access.remote.attachment.as_ref()?, &transfers.endpoints.transport);
+    pub(super) fn own_path(&self, transfers: &Transfers, access: &OneSided) -> Option<Result<(Path, u64)>> {
         let (Action::Put(data, None) | Action::Get(data)) = access.action else { return None };
-        let (theirs, ours) = (access.remote.key.class, data.class_index());
+        match self.direct_port(transfers, &access.remote, data) {
+            Some(found) => Some(found.map(|(port, attachment)| (Path::Direct(port), attachment))),
+            None => self
+                .can_stage(transfers, &access.remote, data)
+                .then(|| Ok((Path::Staged { region: access.remote.key.id }, 0))),
+        }
+    }
+
+    /// The port that can copy between a region and `data`, and the region's attachment there.
+    #[inline]
+    pub(super) fn direct_port(
+        &self,
+        transfers: &Transfers,
+        remote: &Remote,
+        data: Data,
+    ) -> Option<Result<(usize, u64)>> {
+        let (attachment, transport) = (remote.attachment.as_ref()?, &transfers.endpoints.transport);
+        let (theirs, ours) = (remote.key.class, data.class_index());
         let domain = Arc::as_ptr(&attachment.domain).addr();
         let port = match self.known_port.get().filter(|it| (it.domain, it.remote, it.local) == (domain, theirs, ours)) {
             _ if data.is_packed() || data.has_unknown_class() => return None,
@@ -52,7 +69,7 @@ impl Batches {
         }
     }
 
-    /// Copies between a staged access's bounce buffer and its region, and then ends `step`.
+    /// Copies between a staged batch's bounce buffer and its region, and then ends `step`.
     pub(super) fn copy_staged(
         &mut self,
         transfers: &mut Transfers,
@@ -60,7 +77,7 @@ impl Batches {
         step: RequestKey,
         access: &OneSided,
     ) {
-        match self.direct_port(transfers, access).unwrap_or_else(|| Err(Error::failed(FALL))) {
+        match self.direct_port(transfers, &access.remote, access.local()).unwrap_or_else(|| Err(Error::failed(FALL))) {
             Ok((port, attachment)) => {
                 let group = Group { is_staged: true, ..access.group(endpoint, Path::Direct(port)) };
                 self.add(transfers, group, step, access, attachment);
@@ -70,12 +87,8 @@ impl Batches {
         }
     }
 
-    /// Starts a batch, unless its endpoint has ended while it was held.
     pub(super) fn copy(&mut self, transfers: &mut Transfers, key: BatchKey) {
         let (Group { endpoint, path, .. }, request) = (self.all[key].group, self.all[key].request);
-        if let Err(error) = self.check_wanted(transfers, key) {
-            return self.end(transfers, key, Err(error));
-        }
         let is_behind = self.stalled.back().is_some_and(|&last| self.all[last].group.path == path);
         if is_behind || !self.advance(transfers, key) {
             self.stalled.push_back(key);

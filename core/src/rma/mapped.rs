@@ -79,11 +79,16 @@ impl Initiator<'_> {
     }
 }
 
-/// Carries out an access of any shape, and returns an atomic's old value or zero.
+/// Like [`carry_out`], for an access that is in no batch.
 pub(super) fn run(endpoints: &mut Endpoints, key: EndpointKey, access: &OneSided) -> Result<u64> {
+    carry_out(access).inspect_err(|error| super::note_denial(endpoints, key, access, error))
+}
+
+/// Carries out an access of any shape, and returns an atomic's old value or zero.
+pub(super) fn carry_out(access: &OneSided) -> Result<u64> {
     let mapping = access.remote.mapping.as_ref().ok_or(Error::Closed)?;
     let remote = Served::mapping(mapping, &access.remote.key, access.right(), &access.pieces)?;
-    let ran = mapping.check().and_then(|()| match access.action {
+    mapping.check().and_then(|()| match access.action {
         Action::Put(local, _) => local.copy_to(&remote.data).map(|()| 0),
         Action::Get(local) => remote.data.copy_to(&local).and(mapping.check()).map(|()| 0),
         // SAFETY: the word was checked against the mapping, which is held.
@@ -91,6 +96,5 @@ pub(super) fn run(endpoints: &mut Endpoints, key: EndpointKey, access: &OneSided
             Some(old) => mapping.check().map(|()| old),
             None => Err(Error::invalid("the word is not aligned")),
         },
-    });
-    ran.inspect_err(|error| super::note_denial(endpoints, key, access, error))
+    })
 }

@@ -1,4 +1,4 @@
-//! Put, get and atomics, at the initiator: on a mapping, by a direct copy, by an adapter, or else through the target's worker.
+//! Put, get and atomics, at the initiator: on a mapping, by a direct or a staged copy, by an adapter, or else through the target's worker.
 
 mod batch;
 mod batches;
@@ -138,8 +138,8 @@ impl Initiator<'_> {
         }
         let endpoint = transfers.endpoints.find(id).ok().filter(|it| it.end_of_output().is_none());
         let (is_usable, is_unfenced) = endpoint.map_or((false, false), |it| (true, it.is_unfenced()));
-        let (path, attachment) = match batches.direct_port(transfers, &access) {
-            Some(Ok((port, attachment))) if is_unfenced => (Path::Direct(port), attachment),
+        let (path, attachment) = match batches.own_path(transfers, &access) {
+            Some(Ok(own)) if is_unfenced => own,
             Some(Err(error)) if is_unfenced => {
                 note_denial(&mut transfers.endpoints, id.key, &access, &error);
                 return transfers.requests.refuse(error);
@@ -148,11 +148,11 @@ impl Initiator<'_> {
                 let local_region = if remote.key.adapters.is_some() { local_region } else { 0 };
                 (Path::Queue { region: remote.key.id, local_region }, 0)
             }
-            _ => return post_alone((transfers, batches), id, access),
+            _ => return post_alone(transfers, id, access),
         };
         let is_held = batches.holds(transfers, id.key);
-        if !is_held && matches!(path, Path::Queue { .. }) {
-            return post_alone((transfers, batches), id, access);
+        if !is_held && path.is_queue() {
+            return post_alone(transfers, id, access);
         }
         let request = transfers.requests.start(State::Detached, access.local().length);
         batches.add(transfers, access.group(id, path), request.key(), &access, attachment);
@@ -173,7 +173,7 @@ fn note_denial(endpoints: &mut Endpoints, key: EndpointKey, access: &OneSided, e
 
 /// Posts an access that is in no batch.
 #[inline(never)]
-fn post_alone((transfers, batches): (&mut Transfers, &mut Batches), id: EndpointId, mut access: OneSided) -> Started {
+fn post_alone(transfers: &mut Transfers, id: EndpointId, mut access: OneSided) -> Started {
     let endpoint = transfers.endpoints.find(id).ok();
     let (is_unfenced, is_clear) = endpoint.map_or((false, false), |it| (it.is_unfenced(), it.is_clear()));
     let length = access.local().length;
@@ -195,10 +195,11 @@ fn post_alone((transfers, batches): (&mut Transfers, &mut Batches), id: Endpoint
         // An empty put needs no credit, where a tagged message might wait for the target to receive it.
         (access.pieces, access.action) = (Cow::Borrowed(&[(0, 0)][..]), Action::Put(Data::EMPTY, notify));
     }
-    // One that could go directly is here only to wait for a fence.
-    if is_clear && !access.local().has_unknown_class() && (is_unfenced || access.remote.attachment.is_none()) {
+    // One that this side could copy by itself is here only to wait for a fence.
+    let is_near = access.remote.attachment.is_some() || access.remote.mapping.is_some();
+    if is_clear && !access.local().has_unknown_class() && (is_unfenced || !is_near) {
         let request = transfers.requests.start(State::Detached, length);
-        if start_indirect((transfers, batches), id.key, request.key(), &access, true) {
+        if start_remote(transfers, id.key, request.key(), &access, true) {
             return Started::Pending(request);
         }
         transfers.requests.collect(request);
@@ -219,15 +220,15 @@ pub(crate) fn start(
     {
         return false;
     }
-    let Some(direct) = batches.direct_port(transfers, access) else {
-        return start_indirect((transfers, batches), key, request, access, may_hold);
+    let Some(own) = batches.own_path(transfers, access) else {
+        return start_remote(transfers, key, request, access, may_hold);
     };
     if !transfers.endpoints.may_bypass_target(key) {
         return false;
     }
-    match direct {
-        Ok((port, attachment)) => {
-            let group = access.group(transfers.endpoints[key].id, Path::Direct(port));
+    match own {
+        Ok((path, attachment)) => {
+            let group = access.group(transfers.endpoints[key].id, path);
             batches.add(transfers, group, request, access, attachment);
         }
         Err(error) => {
@@ -239,16 +240,13 @@ pub(crate) fn start(
 }
 
 /// The same for one that is not copied directly, and whose buffer may be touched.
-fn start_indirect(
-    (transfers, batches): (&mut Transfers, &mut Batches),
+fn start_remote(
+    transfers: &mut Transfers,
     key: EndpointKey,
     request: RequestKey,
     access: &OneSided,
     may_hold: bool,
 ) -> bool {
-    if batches.is_staged(transfers, access) {
-        return batches.staged.start(transfers, key, request, access);
-    }
     let endpoints = &mut transfers.endpoints;
     if endpoints[key].is_connecting() && !access.is_mapped() {
         return false;

@@ -1,104 +1,69 @@
-//! Puts and gets between this side's device memory and a peer's host memory on this host, with no help from that peer.
+//! Batches between this side's device memory and a peer's host memory on this host, with no help from that peer.
 //!
 //! They pass through a bounce buffer: a memory engine copies between that and the device, and a mapping or a direct access
-//! between that and the region. Neither step waits for a peer, so a worker stages one access at a time.
+//! between that and the region. Neither step waits for a peer, so a worker stages one batch at a time.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use laneway_plugin_api::{Class, Operation, Piece};
 
-use super::{Batches, mapped, note_denial, on_refused};
+use super::batch::{Batch, Group, Path};
+use super::batches::MOST_PIECES;
+use super::{Batches, mapped};
 use crate::device::Devices;
 use crate::event::Interceptor;
-use crate::key::{EndpointId, EndpointKey, RequestKey};
+use crate::key::BatchKey;
 use crate::limits::bound;
-use crate::memory::{Action, Backing, Data, OneSided};
-use crate::request::State;
+use crate::memory::{Action, Backing, Data, OneSided, Remote};
 use crate::rndv::Transfers;
 use crate::transport::Transport;
 use crate::{Error, Result};
 
 const BOUNCE_BUFFER: u64 = 2 << 20;
 
-struct Job {
-    endpoint: EndpointId,
-    request: RequestKey,
-    access: Box<OneSided<'static>>,
-    /// What has yet to enter the bounce buffer: local addresses, each with an offset and a length.
-    left: VecDeque<(u64, u64, u64)>,
-    /// What is in it, with the same fields.
-    loaded: Vec<(u64, u64, u64)>,
-    is_given_up: bool,
-}
-
-impl Job {
-    fn load(&mut self) {
-        let mut room = bound(BOUNCE_BUFFER);
-        while room > 0
-            && let Some((local, offset, length)) = self.left.pop_front()
-        {
-            let taken = length.min(room);
-            if taken < length {
-                self.left.push_front((local + taken, offset + taken, length - taken));
-            }
-            self.loaded.push((local, offset, taken));
-            room -= taken;
-        }
-    }
+struct BounceBuffer {
+    /// The local memory that it serves.
+    local: Class,
+    memory: Backing,
+    class: Class,
 }
 
 #[derive(Default)]
 pub(super) struct Staged {
-    job: Option<Job>,
-    /// The endpoints whose queues wait for its end.
-    waiting: Vec<EndpointKey>,
-    /// For each class of local memory. They are kept, since freeing pinned memory waits for the program's kernels.
-    buffers: Vec<(Class, Backing, Class)>,
+    /// The first is under way.
+    batches: VecDeque<BatchKey>,
+    /// How much of its next piece has been through the bounce buffer.
+    taken: u64,
+    /// The parts of its pieces that are in there now.
+    loaded: Vec<Piece>,
+    /// They are kept, since freeing pinned memory waits for the program's kernels.
+    buffers: Vec<BounceBuffer>,
 }
 
 impl Staged {
-    pub fn is_idle(&self) -> bool {
-        self.job.is_none()
+    pub fn is_running(&self, key: BatchKey) -> bool {
+        self.batches.front() == Some(&key)
     }
 
-    /// Starts an access, or says that it has to wait.
-    pub fn start(
-        &mut self,
-        transfers: &mut Transfers,
-        key: EndpointKey,
-        request: RequestKey,
-        access: &OneSided,
-    ) -> bool {
-        if !transfers.endpoints.may_bypass_target(key) {
-            return false;
-        }
-        if self.job.is_some() {
-            if !self.waiting.contains(&key) {
-                self.waiting.push(key);
+    /// Takes as much of a batch as the bounce buffer holds.
+    fn load(&mut self, batch: &mut Batch) {
+        let mut room = bound(BOUNCE_BUFFER);
+        while let Some(&piece) = batch.pieces.get(batch.posted).filter(|_| room > 0) {
+            let (source, destination) = (piece.source + self.taken, piece.destination + self.taken);
+            let length = room.min(piece.length - self.taken);
+            self.loaded.extend((length > 0).then_some(Piece { source, destination, length, ..piece }));
+            (room, self.taken) = (room - length, self.taken + length);
+            if self.taken == piece.length {
+                (batch.posted, self.taken) = (batch.posted + 1, 0);
             }
-            return false;
         }
-        let (endpoint, mut left) = (transfers.endpoints[key].id, VecDeque::new());
-        access.local().pair_with(&access.pieces, |local, offset, length| {
-            left.push_back((local.expose_provenance() as u64, offset, length))
-        });
-        self.job =
-            Some(Job { endpoint, request, access: access.to_kept(), left, loaded: Vec::new(), is_given_up: false });
-        transfers.endpoints.note_own_access(key, request);
-        transfers.requests.set_state(request, State::Committed);
-        transfers.requests.finish(transfers.requests.start_internal(Some(Interceptor::Staged)), Ok(()));
-        true
-    }
-
-    pub fn give_up(&mut self, key: EndpointKey) {
-        self.job.iter_mut().for_each(|job| job.is_given_up |= job.endpoint.key == key);
     }
 
     /// The first byte and the class of the bounce buffer for `local` memory. It is pinned if an engine can do that.
     fn buffer(&mut self, transport: &Transport, local: Class) -> Result<(*mut u8, Class)> {
-        if let Some((_, memory, class)) = self.buffers.iter().find(|it| it.0 == local) {
-            return Ok((memory.span().address, *class));
+        if let Some(known) = self.buffers.iter().find(|it| it.local == local) {
+            return Ok((known.memory.span().address, known.class));
         }
         let pinned = transport.ports.iter().find_map(|port| {
             let copies = |&&class: &&Class| port.model.serving(Operation::COPY, local, class).next().is_some();
@@ -110,82 +75,86 @@ impl Staged {
             None => (Backing::heap(BOUNCE_BUFFER as usize)?, Class::HOST),
         };
         let first = memory.span().address;
-        self.buffers.push((local, memory, class));
+        self.buffers.push(BounceBuffer { local, memory, class });
         Ok((first, class))
-    }
-
-    fn end(&mut self, transfers: &mut Transfers, result: Result<()>) {
-        let Some(Job { endpoint, request, access, is_given_up, .. }) = self.job.take() else { return };
-        match result {
-            Err(Error::Failed(_) | Error::NoRoute(_)) if !is_given_up => {
-                on_refused(transfers, endpoint.key, request, &access)
-            }
-            Err(error) => {
-                note_denial(&mut transfers.endpoints, endpoint.key, &access, &error);
-                transfers.requests.finish(request, Err(error));
-            }
-            Ok(()) => transfers.requests.finish(request, Ok(())),
-        }
-        self.waiting.drain(..).for_each(|key| transfers.endpoints.resume(key));
     }
 }
 
+/// Has the worker call [`Batches::on_staged`] before the current call returns.
+fn wake(transfers: &Transfers) {
+    transfers.requests.finish(transfers.requests.start_internal(Some(Interceptor::Staged)), Ok(()));
+}
+
 impl Batches {
-    /// Whether an access goes through the bounce buffer.
-    pub(super) fn is_staged(&self, transfers: &Transfers, access: &OneSided) -> bool {
-        let (Action::Put(data, None) | Action::Get(data)) = access.action else { return false };
-        let is_granted = || {
-            let on_host = OneSided { action: Action::Get(Data::EMPTY), ..access.borrowed() };
-            self.direct_port(transfers, &on_host).is_some()
-        };
+    /// Whether an access between a region and `data` can go through the bounce buffer.
+    #[inline]
+    pub(super) fn can_stage(&self, transfers: &Transfers, remote: &Remote, data: Data) -> bool {
         !data.is_host()
             && !data.has_unknown_class()
-            && access.remote.key.class.is_host()
+            && remote.key.class.is_host()
             && self.context.0.access_policy.route.is_none()
-            && (access.remote.mapping.is_some() || is_granted())
+            && (remote.mapping.is_some() || self.direct_port(transfers, remote, Data::EMPTY).is_some())
     }
 
-    /// A step of the staged access has ended.
+    pub(super) fn stage(&mut self, transfers: &mut Transfers, key: BatchKey) {
+        if self.staged.batches.is_empty() {
+            wake(transfers);
+        }
+        self.staged.batches.push_back(key);
+        transfers.endpoints.note_own_access(self.all[key].group.endpoint.key, self.all[key].request);
+    }
+
+    /// A step of the first staged batch has ended. What cannot be staged goes through the target.
     pub fn on_staged(&mut self, transfers: &mut Transfers, devices: &mut Devices, result: Result<()>) {
-        match result.and_then(|()| self.start_step(transfers, devices)) {
-            Ok(true) => {}
-            result => self.staged.end(transfers, result.map(drop)),
+        let Some(&key) = self.staged.batches.front() else { return };
+        match result.and_then(|()| self.start_step(transfers, devices, key)) {
+            Ok(true) => return,
+            Err(Error::Failed(_) | Error::NoRoute(_)) => self.retry(transfers, key, MOST_PIECES, Path::to_target),
+            result => self.end(transfers, key, result.map(drop)),
+        }
+        self.staged.batches.pop_front();
+        self.staged.loaded.clear();
+        self.staged.taken = 0;
+        if !self.staged.batches.is_empty() {
+            wake(transfers);
         }
     }
 
     /// Fills or empties the bounce buffer, and says whether anything was left to do.
-    fn start_step(&mut self, transfers: &mut Transfers, devices: &mut Devices) -> Result<bool> {
-        let Some(job) = self.staged.job.as_mut().filter(|job| job.left.len() + job.loaded.len() > 0) else {
-            return Ok(false);
-        };
-        transfers.endpoints.check_usable(job.endpoint.key)?;
-        if job.is_given_up {
-            return Err(Error::Closed);
+    fn start_step(&mut self, transfers: &mut Transfers, devices: &mut Devices, key: BatchKey) -> Result<bool> {
+        let fills = self.staged.loaded.is_empty();
+        if fills {
+            self.staged.load(&mut self.all[key]);
         }
-        let (is_put, fills) = (matches!(job.access.action, Action::Put(..)), job.loaded.is_empty());
-        let pieces = if fills { (job.load(), job.loaded.clone()).1 } else { std::mem::take(&mut job.loaded) };
-        let (endpoint, remote) = (job.endpoint, job.access.remote.clone());
-        let local = transfers.endpoints.transport.classes.class(job.access.local().class_index());
-        let (first, class) = self.staged.buffer(&transfers.endpoints.transport, local)?;
+        let pieces = if fills { self.staged.loaded.clone() } else { std::mem::take(&mut self.staged.loaded) };
+        let remote = self.all[key].runs().next().map(|(_, remote)| remote.clone());
+        let Some(remote) = remote.filter(|_| !pieces.is_empty()) else { return Ok(false) };
+        self.check_wanted(transfers, key)?;
+        let (Group { endpoint, is_put, class, .. }, transport) =
+            (self.all[key].group, &mut transfers.endpoints.transport);
+        let local = transport.classes.class(class);
+        let (first, class) = self.staged.buffer(transport, local)?;
         let step = transfers.requests.start_internal(Some(Interceptor::Staged));
         if is_put == fills {
-            let copies = pieces.iter().scan(first.expose_provenance() as u64, |next, &(local, _, length)| {
-                let bounced = std::mem::replace(next, *next + length);
-                let (source, destination) = if is_put { (local, bounced) } else { (bounced, local) };
-                Some(Piece { source, destination, length, registration: 0 })
+            let copies = pieces.into_iter().scan(first.expose_provenance() as u64, |next, piece| {
+                let bounced = std::mem::replace(next, *next + piece.length);
+                Some(if is_put { Piece { destination: bounced, ..piece } } else { Piece { source: bounced, ..piece } })
             });
-            let classes = if is_put { (local, class) } else { (class, local) };
-            devices.copy_pieces(&mut transfers.endpoints.transport, step, copies.collect(), classes);
+            devices.copy_pieces(
+                transport,
+                step,
+                copies.collect(),
+                if is_put { (local, class) } else { (class, local) },
+            );
             return Ok(true);
         }
-        // SAFETY: the pieces fit into the buffer, which outlives the job.
-        let data = unsafe { Data::host(first, pieces.iter().map(|it| it.2 as usize).sum()) };
-        let pieces = Cow::Owned(pieces.iter().map(|&(_, offset, length)| (offset, length)).collect());
+        // SAFETY: the pieces fit into the buffer, which outlives every batch.
+        let data = unsafe { Data::host(first, pieces.iter().map(|piece| piece.length as usize).sum()) };
+        let ranges = pieces.iter().map(|piece| (if is_put { piece.destination } else { piece.source }, piece.length));
         let action = if is_put { Action::Put(data, None) } else { Action::Get(data) };
-        let access = OneSided { remote, pieces, action, local_region: 0 };
+        let access = OneSided { remote: Cow::Owned(remote), pieces: ranges.collect(), action, local_region: 0 };
         if access.is_mapped() {
-            let ran = mapped::run(&mut transfers.endpoints, endpoint.key, &access);
-            transfers.requests.finish(step, ran.map(drop));
+            transfers.requests.finish(step, mapped::carry_out(&access).map(drop));
         } else {
             self.copy_staged(transfers, endpoint, step, &access);
         }
