@@ -9,6 +9,9 @@ use laneway_plugin_api::{Code, Error, Piece, Result, Span};
 
 use crate::process::{self, Fault, PROOF_LASTS};
 
+/// A get reads through a gap of up to this length between two pieces, which costs less than pinning pages once more.
+const GAP: usize = 2048;
+
 /// A peer's grant, and the process to copy from.
 pub struct Attached {
     pass: Pass,
@@ -54,9 +57,13 @@ pub struct Copier {
     local: Vec<Span>,
     remote: Vec<Span>,
     marks: Vec<Mark>,
+    /// One region's pieces by offset, each with its local address and its length.
+    sorted: Vec<(u64, u64, u64)>,
+    /// Where gaps are read to.
+    scratch: Vec<u8>,
 }
 
-/// The kernel pins pages once for each span, so neighbours are joined.
+/// The kernel pins pages once for each span, so pieces are sorted and neighbours joined.
 fn append(spans: &mut Vec<Span>, address: u64, length: u64) {
     let span = Span { address: ptr::with_exposed_provenance_mut(address as usize), length: length as usize };
     match spans.last_mut() {
@@ -90,14 +97,28 @@ impl Copier {
             }
             self.marks.push(attached.pass.mark()?);
             attached.prove(now)?;
+            self.sorted.clear();
             for &Piece { source, destination, length, .. } in run {
                 let (local, offset) = if is_put { (source, destination) } else { (destination, source) };
                 attached.pass.check(is_put, offset, length)?;
-                append(&mut self.local, local, length);
-                append(&mut self.remote, attached.pass.terms().address.wrapping_add(offset), length);
+                self.sorted.push((offset, local, length));
             }
+            self.sorted.sort_by_key(|&(offset, ..)| offset);
+            self.append_sorted(attached.pass.terms().address, is_put);
         }
         Ok(())
+    }
+
+    fn append_sorted(&mut self, region: u64, is_put: bool) {
+        self.scratch.resize(GAP, 0);
+        let (scratch, mut end) = (self.scratch.as_mut_ptr().expose_provenance() as u64, u64::MAX);
+        for &(offset, local, length) in &self.sorted {
+            let gap = offset.checked_sub(end).filter(|&gap| !is_put && gap <= GAP as u64).unwrap_or(0);
+            append(&mut self.local, scratch, gap);
+            append(&mut self.local, local, length);
+            append(&mut self.remote, region.wrapping_add(offset - gap), gap + length);
+            end = offset + length;
+        }
     }
 
     /// # Safety
