@@ -135,6 +135,9 @@ impl Problem<'_> {
                 Why::Classes(end) => format!("{} cannot do this between these kinds of memory", who(end)),
                 Why::Scattered => "it cannot take a packed or finely scattered buffer".into(),
                 Why::Unstoppable => "a put could still land after its link has ended".into(),
+                Why::SharedDevice => {
+                    "the two sides would take turns on one device; `staging_memory` overrules this".into()
+                }
                 Why::Limits => "no size is within the limits of all its hops".into(),
             };
             rejected.push(Rejection::new(self.name(what), reason));

@@ -33,6 +33,8 @@ pub(super) enum Why<'a> {
     Scattered,
     /// The receiver could never tell that its buffer is safe from a put.
     Unstoppable,
+    /// Two processes take turns on a device, and each piece that is staged there waits for a turn.
+    SharedDevice,
     Limits,
 }
 
@@ -118,11 +120,16 @@ impl<'a> Problem<'a> {
             return nodes;
         }
         for (device, engine) in self.devices(end).filter(|(_, device)| !device.is_transport) {
-            for class in engine.staging.iter().chain([&Class::HOST]).filter_map(|it| it.beside(&buffer.class)) {
+            for offered in engine.staging.iter().chain([&Class::HOST]) {
+                let Some(class) = offered.beside(&buffer.class) else { continue };
                 let (from, to) = if end == End::Sender { (buffer.class, class) } else { (class, buffer.class) };
                 let hop = Part::Hop(Hop::Copy { end, device, from, to });
                 if let Some(disabled) = self.find_disabled(hop) {
                     reject(hop, Why::Disabled(&disabled.reason));
+                    continue;
+                }
+                if offered.device == Class::ANY_DEVICE && self.may_share_a_device() {
+                    reject(hop, Why::SharedDevice);
                     continue;
                 }
                 let before = nodes.len();
@@ -141,6 +148,14 @@ impl<'a> Problem<'a> {
         }
         nodes.truncate(MAX_NODES);
         nodes
+    }
+
+    /// Whether the two buffers seem to be on one device, and nobody has asked for staging there.
+    fn may_share_a_device(&self) -> bool {
+        let (Buffer { class: source, .. }, Buffer { class: destination, .. }) = (self.source, self.destination);
+        (source.kind, source.device) == (destination.kind, destination.device)
+            && self.device(End::Sender, self.control.sender).is_some_and(|it| it.has(DeviceFlags::SAME_HOST))
+            && self.policy.staging_memory.is_none()
     }
 
     /// The edges by which `operation` leads from one node to the other.

@@ -91,6 +91,13 @@ pub(super) struct Batch {
     joined: Option<(OneSided<'static>, Box<List>)>,
 }
 
+#[inline]
+fn piece(is_put: bool, local: *mut u8, offset: u64, length: u64, attachment: u64) -> Piece {
+    let local = local.expose_provenance() as u64;
+    let (source, destination) = if is_put { (local, offset) } else { (offset, local) };
+    Piece { source, destination, length, registration: attachment }
+}
+
 impl Batch {
     /// Makes it empty, and keeps its memory.
     pub fn clear(&mut self) {
@@ -103,10 +110,30 @@ impl Batch {
 
     #[inline]
     pub fn push(&mut self, local: *mut u8, offset: u64, length: u64, attachment: u64) {
-        let local = local.expose_provenance() as u64;
-        let (source, destination) = if self.group.is_put { (local, offset) } else { (offset, local) };
-        self.pieces.push(Piece { source, destination, length, registration: attachment });
+        self.pieces.push(piece(self.group.is_put, local, offset, length, attachment));
         self.bytes += length;
+    }
+
+    /// The same for a buffer that is not packed, and ranges that are as long together.
+    #[inline(never)]
+    pub fn push_list(&mut self, data: Data, ranges: &[(u64, u64)], attachment: u64) {
+        let (is_put, before) = (self.group.is_put, self.pieces.len());
+        // Mostly the two are cut alike, which a loop with no branches finds out on its way.
+        let skew = data.with_spans(0, data.length, |spans| {
+            let mut skew = (spans.len() ^ ranges.len()) as u64;
+            self.pieces.extend(spans.iter().zip(ranges).map(|(span, &(offset, length))| {
+                skew |= span.length as u64 ^ length;
+                piece(is_put, span.address, offset, length, attachment)
+            }));
+            skew
+        });
+        if skew != 0 {
+            self.pieces.truncate(before);
+            data.pair_with(ranges, |local, offset, length| {
+                self.pieces.push(piece(is_put, local, offset, length, attachment))
+            });
+        }
+        self.bytes += data.length as u64;
     }
 
     /// Makes a member of the pieces since the last, and returns its number.

@@ -122,9 +122,7 @@ impl Batches {
         let (batch, data) = (&mut *self.all[key], access.local());
         match (&access.pieces[..], data.run()) {
             (&[(offset, length)], Some(local)) => batch.push(local, offset, length, attachment),
-            (ranges, _) => {
-                data.pair_with(ranges, |local, offset, length| batch.push(local, offset, length, attachment))
-            }
+            (ranges, _) => batch.push_list(data, ranges, attachment),
         }
         let member = batch.admit(request, &access.remote);
         transfers.requests.set_state(request, State::Batched(key, member as u32));

@@ -1,7 +1,7 @@
 //! Finding a moment at which a context runs nothing.
 //!
-//! Loading a module and setting a context's flags both wait for all its kernels, and hold up its copies meanwhile, on
-//! any thread. If a kernel waits for a message, that is a deadlock. So they are done only while the context is idle.
+//! Loading a module, setting a context's flags and closing a mapping wait for all its kernels, and hold up its copies
+//! meanwhile, on any thread. If a kernel waits for a message, that is a deadlock. So they are done only while it is idle.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};

@@ -9,6 +9,8 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{mem, ptr};
 
@@ -17,7 +19,8 @@ use cudarc::driver::sys::{
 };
 use laneway_plugin_api::{Code, Result};
 
-use crate::driver::call;
+use crate::driver::{beside_captures, call};
+use crate::idle::{Activity, activity};
 use crate::share::{BY_DESCRIPTOR, BY_FABRIC, Opaque};
 use crate::{Gpu, Handle, Shareable, Sharing};
 
@@ -251,17 +254,62 @@ impl Import {
 
 impl Drop for Import {
     fn drop(&mut self) {
-        let (address, mapped) = (self.address, self.mapped as usize);
-        // SAFETY: the mapping is this import's own, and whoever copies with it holds the import.
-        self.gpu.release(|| unsafe {
-            match self.kind {
-                Kind::Plain => call!(cuIpcCloseMemHandle(address)),
-                Kind::Chunks(reserved) => {
-                    let unmapped = if mapped > 0 { call!(cuMemUnmap(address, mapped)) } else { Ok(()) };
-                    unmapped.and(call!(cuMemAddressFree(address, reserved as usize)))
+        let (gpu, address, mapped) = (self.gpu, self.address, self.mapped as usize);
+        match mem::replace(&mut self.kind, Kind::Plain) {
+            // SAFETY: the mapping is this import's own, and whoever copies with it holds the import.
+            Kind::Chunks(reserved) => gpu.release(|| unsafe {
+                let unmapped = if mapped > 0 { call!(cuMemUnmap(address, mapped)) } else { Ok(()) };
+                unmapped.and(call!(cuMemAddressFree(address, reserved as usize)))
+            }),
+            kind => Retired { gpu, address, kind }.close_when_idle(),
+        }
+    }
+}
+
+/// A mapping that nobody uses. Closing it waits for every running kernel, and holds up the copies of all threads
+/// meanwhile. A kernel may be waiting for a message, so it is closed only while its context is idle.
+pub struct Retired {
+    gpu: &'static Gpu,
+    address: u64,
+    kind: Kind,
+}
+
+static RETIRED: Mutex<Vec<Retired>> = Mutex::new(Vec::new());
+static HAS_RETIRED: AtomicBool = AtomicBool::new(false);
+
+impl Retired {
+    /// Whether any mapping of this process waits to be closed.
+    pub fn any() -> bool {
+        HAS_RETIRED.load(Relaxed)
+    }
+
+    /// Closes those whose contexts are idle.
+    pub fn close_all() {
+        if HAS_RETIRED.swap(false, Relaxed) {
+            let all = mem::take(&mut *RETIRED.lock().unwrap_or_else(PoisonError::into_inner));
+            all.into_iter().for_each(Retired::close_when_idle);
+        }
+    }
+
+    fn close_when_idle(self) {
+        let mut is_busy = false;
+        self.gpu.release(|| {
+            is_busy = matches!(beside_captures(activity), Ok(Activity::Busy(_)));
+            if is_busy {
+                return Ok(());
+            }
+            // SAFETY: the mapping's import has gone, and with it the last user.
+            unsafe {
+                if let Kind::Plain = self.kind {
+                    call!(cuIpcCloseMemHandle(self.address))
+                } else {
+                    Pool::close(self.address)
                 }
-                Kind::Pooled { .. } => Pool::close(address),
             }
         });
+        if is_busy {
+            RETIRED.lock().unwrap_or_else(PoisonError::into_inner).push(self);
+            HAS_RETIRED.store(true, Relaxed);
+        }
     }
 }

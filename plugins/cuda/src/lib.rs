@@ -29,7 +29,7 @@ pub use event::Event;
 pub use gather::TABLE;
 pub use gpu::Gpu;
 pub use host::host_range;
-pub use import::{Foreign, Import};
+pub use import::{Foreign, Import, Retired};
 pub use pointer::{Allocation, CUDA, Sharing};
 pub use reduce::{Reducer, check_reduction};
 pub use share::{Handle, Opaque, Shareable};

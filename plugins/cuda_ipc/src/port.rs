@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use laneway_cuda::Driver;
+use laneway_cuda::{Driver, Retired};
 use laneway_plugin_api::{
     Armed, Class, Code, Events, Head, Key, LinkId, Piece, Port, Posted, Result, Span, Token, Transport,
 };
@@ -19,6 +19,7 @@ use crate::acceptor::{ACCEPTOR, Acceptor};
 use crate::direct::{Accesses, Attachments};
 use crate::link::Link;
 use crate::message::MAX_FRAME;
+use crate::remote::RECHECK;
 use crate::socket::{Address, failed};
 
 /// The pause before accepting again, when that has failed for lack of descriptors.
@@ -99,6 +100,7 @@ impl Port for IpcPort {
         self.links.retain(|_, link| link.is_some());
         if thorough {
             self.check_descriptors(events);
+            Retired::close_all();
         }
         for (id, entry) in &mut self.links {
             if let Some(down) = entry.take_if(|link| link.poll(id as LinkId, events, &mut self.lent, thorough)) {
@@ -114,6 +116,7 @@ impl Port for IpcPort {
     fn arm(&mut self) -> Armed {
         let Armed::Asleep(wait) = self.accesses.arm() else { return Armed::Busy };
         let mut soonest = self.acceptor.is_due.then_some(ACCEPTOR_RETRY).into_iter().chain(wait).min();
+        soonest = soonest.into_iter().chain(Retired::any().then_some(RECHECK)).min();
         for link in self.links.iter_mut().filter_map(|(_, link)| link.as_mut()) {
             let Armed::Asleep(wait) = link.arm() else { return Armed::Busy };
             soonest = soonest.into_iter().chain(wait).min();

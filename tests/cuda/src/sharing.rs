@@ -118,7 +118,7 @@ functions! {
     }
 
     fn cuIpcCloseMemHandle(driver, address: u64) {
-        driver.current()?;
+        driver.finish(&driver.end_of_context(driver.current()?.0))?;
         match driver.ranges.get_mut(&address).filter(|range| range.opens > 1) {
             Some(range) => range.opens -= 1,
             None => unmap(address, driver.remove_range(address, |kind| matches!(kind, Kind::Opened(..)))?),

@@ -134,7 +134,7 @@ impl Attachments {
             }
             is_attached || *unused_for <= 1
         });
-        // Closing a mapping may wait for the program's kernels.
+        // Closing a mapping takes a while.
         drop(state);
         stale.iter().for_each(|remote| _ = remote.unmap());
     }

@@ -143,7 +143,7 @@ fn interior_pointers_need_no_hint(rank: &Rank) {
 
 fn what_can_be_exported_goes_directly(rank: &Rank) {
     use_gpu(0);
-    let party = Party::join_with(rank, &[("transports", WITH_IPC), ("staging_memory", "host")]);
+    let party = Party::join(rank, WITH_IPC);
     let [exportable, private] = [true, false].map(|is_exportable| Kind::Virtual { is_exportable });
     for (kind, length, is_direct) in [
         (Kind::Plain, 3 * CHUNK, true),

@@ -1,19 +1,20 @@
 //! Transfers while a kernel stays on the GPU.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_SUPPORTED;
-use laneway::{Element, List, Reduce};
-use laneway_cuda_rig::cuda::{Buffer, Kind, calls, fail, use_gpu};
+use laneway::{Access, Element, List, Reduce};
+use laneway_cuda_rig::cuda::{Buffer, Kind, calls, fail, free_memory, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC, by_ipc, finish, finish_all};
 use laneway_cuda_rig::resident::{Resident, Size};
-use laneway_testing::pair::{DEADLINE, pattern, worker};
+use laneway_testing::pair::{DEADLINE, pattern, step_until, worker};
 
 on_both!(2:
     no_transfer_waits_for_the_kernels_to_load,
     no_transfer_waits_for_a_kernel_to_start,
     a_worker_opens_beside_a_full_gpu,
+    memory_that_a_peer_has_freed_is_unmapped_after_the_kernel,
 );
 on_both!(1:
     batch_after_batch_is_taken_over,
@@ -83,6 +84,29 @@ fn a_worker_opens_beside_a_full_gpu(rank: &Rank) {
     pass_every_shape(&party, &buffer);
     party.meet(&[]);
     kernel.stop();
+}
+
+fn memory_that_a_peer_has_freed_is_unmapped_after_the_kernel(rank: &Rank) {
+    use_gpu(0);
+    let (party, buffer) = (Party::join(rank, WITH_IPC), Buffer::new(Kind::Plain, LENGTH));
+    let (context, freed) = (party.worker.context(), Buffer::new(Kind::Plain, 16 * LENGTH));
+    // SAFETY: the buffer outlives the region and its accesses.
+    let region = unsafe { context.register_raw(freed.address as *mut u8, LENGTH, Access::ALL) }.unwrap();
+    let remote = context.open_remote(&party.meet(&region.key())[1]).unwrap();
+    party.is_first().then(|| finish(party.peer().get(&remote, 0, buffer.whole())));
+    party.meet(&[]);
+    drop((remote, region, freed));
+    let (kernel, start) = (party.is_first().then(|| Resident::start(Size::OneBlock)), Instant::now());
+    // The mapping is found to be stale within this time.
+    while start.elapsed() < Duration::from_millis(600) {
+        party.worker.wait(Some(Duration::from_millis(10))).unwrap();
+    }
+    pass_every_shape(&party, &buffer);
+    if let Some(kernel) = kernel {
+        let free_before = free_memory();
+        kernel.stop();
+        step_until(&[&party.worker], || free_memory() > free_before + 8 * LENGTH);
+    }
 }
 
 /// Passes messages until a rank has copied some by a kernel.

@@ -24,7 +24,11 @@ fn is_lent(party: &Party) -> bool {
 fn long_private_buffers_are_staged_on_the_gpu(rank: &Rank) {
     const LONG: usize = (20 << 20) + 5;
     use_gpu(0);
+    // On one GPU it is slower, so it has to be asked for.
     let party = Party::join(rank, WITH_IPC);
+    party.pass((0, 1), Kind::Pooled, 1, &[LONG]);
+    assert_eq!(by_ipc(party.peer()), 0);
+    let party = Party::join_with(rank, &[("transports", WITH_IPC), ("staging_memory", "cuda")]);
     for kind in [Kind::Pooled, Kind::Managed, Kind::Virtual { is_exportable: false }] {
         let before = by_ipc(party.peer());
         [(0, 1), (1, 0)].into_iter().for_each(|ends| party.pass(ends, kind, 1, &[LONG; 2]));
