@@ -14,7 +14,7 @@ use parking_lot::{RawThreadId, ReentrantMutex, ReentrantMutexGuard};
 /// A burst has ended once nothing has been posted for this long. Each look costs the poster a cache line.
 const GAP: Duration = Duration::from_micros(3);
 /// The longest that a thread gives way, so that an endless burst does not stop all progress.
-const PATIENCE: Duration = Duration::from_micros(200);
+const PATIENCE: Duration = Duration::from_millis(1);
 /// How long a thread spins for the lock before it sleeps: about what sleeping and waking cost.
 const SPIN: Duration = Duration::from_micros(20);
 

@@ -225,6 +225,7 @@ impl Worker {
         let (only_on_failure, core) = (op.watcher() == Watcher::Failure, &mut *self.core());
         op.ignore();
         core.tags.receive(&mut core.transfers, op, Tags::Caller, false);
+        core.devices().0.note_matched(op.key(), op.data.get());
         core.finish_call();
         if !op.is_done() {
             op.watch(only_on_failure);
@@ -240,7 +241,9 @@ impl Worker {
         }
         let mut core = self.core();
         let (devices, transport) = core.devices();
-        devices.classify(transport, buffer.0).map(|(data, _)| Untyped(data, buffer.1, buffer.2))
+        let (data, allocation) = devices.classify(transport, buffer.0)?;
+        devices.note_buffer(RequestKey::NONE, data, allocation);
+        Ok(Untyped(data, buffer.1, buffer.2))
     }
 
     /// Memory of a region, if it lies within that. Its class and its registrations are then the region's.

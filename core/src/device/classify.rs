@@ -116,8 +116,25 @@ impl Devices {
 
     #[inline]
     pub fn note_posted(&mut self, started: Started, data: Data, allocation: Option<Span>) {
-        if let (Some(allocation), Started::Pending(request)) = (allocation, started) {
-            self.last_posted = Some(LastPosted { request: request.key(), data, allocation });
+        if let Started::Pending(request) = started {
+            self.note_buffer(request.key(), data, allocation);
+        }
+    }
+
+    #[inline]
+    pub fn note_buffer(&mut self, request: RequestKey, data: Data, allocation: Option<Span>) {
+        if let Some(allocation) = allocation {
+            self.last_posted = Some(LastPosted { request, data, allocation });
+        }
+    }
+
+    /// A binding's own receive, whose buffer has just been noted, has a key only once it has its message.
+    #[inline]
+    pub fn note_matched(&mut self, request: RequestKey, data: Data) {
+        if !data.is_host()
+            && let Some(last) = self.last_posted.as_mut().filter(|last| data.lies_in(last.allocation))
+        {
+            last.request = request;
         }
     }
 }

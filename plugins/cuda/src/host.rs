@@ -10,6 +10,8 @@ use std::{fs, ptr, slice};
 const DEEPEST_STACK: usize = 64 << 20;
 /// Only this much of the heap is remembered: a longer one may shrink, and leave addresses that the driver then maps.
 const LASTING_HEAP: usize = 1 << 30;
+/// The heap's end is not asked for an address beyond this. Under UCX's memory hooks, asking is a system call.
+const LONGEST_HEAP: usize = 1 << 38;
 
 struct Layout {
     heap_start: usize,
@@ -56,7 +58,7 @@ pub(crate) fn surely_holds(address: u64) -> bool {
 
     let address = address as usize;
     let frame = (&raw const address).addr();
-    (LAYOUT.heap_start..heap_end()).contains(&address)
+    (address.wrapping_sub(LAYOUT.heap_start) < LONGEST_HEAP && address < heap_end())
         // A fibre runs on a stack of its own, and anything may lie between that and the thread's.
         || STACK.with(|stack| stack.contains(&frame) && (frame..stack.end).contains(&address))
 }

@@ -1,5 +1,7 @@
 //! Small services of the kernel, and words for peers.
 
+use std::mem::MaybeUninit;
+use std::ptr;
 use std::sync::OnceLock;
 
 use laneway_plugin_api::{Code, Error, Result};
@@ -27,6 +29,20 @@ pub fn random() -> Result<u64> {
     retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .map_err(|errno| failed("get random bytes", errno))?;
     Ok(u64::from_le_bytes(bytes))
+}
+
+/// A thread that is started meanwhile takes none of the program's signals.
+pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read, and with these arguments the calls cannot fail.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let outcome = work();
+    // SAFETY: as above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    outcome
 }
 
 /// Ties some words to a secret, so that a mistake in any of them shows.

@@ -18,12 +18,9 @@ use crate::{offer, ring, setup};
 const POLL_NS: u32 = 5;
 const OFFER: Capability =
     Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 2450.0, 300.0, 16.0) };
-/// A batch of this length takes about a millisecond, which is how long a peer that revokes has to wait for it.
-const DIRECT: Capability = Capability {
-    piece_size: 8 << 20,
-    max_list: libc::UIO_MAXIOV as u32,
-    ..Capability::new(Operation::DIRECT, 0.0, 1000.0, 10.0)
-};
+/// A batch of this length takes a few milliseconds, which is how long a peer that revokes has to wait for it.
+const DIRECT: Capability =
+    Capability { piece_size: 32 << 20, max_list: 4096, ..Capability::new(Operation::DIRECT, 0.0, 1000.0, 10.0) };
 const MAP: Capability = Capability::new(Operation::MAP, 80.0, 2.0, 20.0);
 
 /// A ring moves at the speed of lines between cores, which is about twice as high on an EPYC as on a Xeon. So an offer
@@ -46,6 +43,7 @@ fn is_amd() -> bool {
 pub struct Memory {
     directory: Option<PathBuf>,
     cross_memory: bool,
+    copy_threads: usize,
     regions: Regions,
     grants: Grants,
     passes: Passes,
@@ -68,6 +66,12 @@ impl Domain for Memory {
             "true",
             "Copy large messages straight between processes, with process_vm_readv and process_vm_writev.",
         ),
+        Setting::new(
+            "copy_threads",
+            SettingKind::Count,
+            "3",
+            "The most threads that a long burst of puts or gets may start, while the host has cores that are idle.",
+        ),
     ];
 
     fn discover(settings: &Values) -> Result<Vec<Device<Memory>>> {
@@ -76,7 +80,8 @@ impl Domain for Memory {
         let cross_memory = settings.switch("cross_memory");
         let capabilities = if cross_memory { vec![frames(), OFFER, DIRECT, MAP] } else { vec![frames(), MAP] };
         let (regions, passes, spare) = Default::default();
-        let memory = Memory { directory, cross_memory, regions, grants: Grants::new(Duration::ZERO), passes, spare };
+        let (copy_threads, grants) = (settings.number("copy_threads") as usize, Grants::new(Duration::ZERO));
+        let memory = Memory { directory, cross_memory, copy_threads, regions, grants, passes, spare };
         let mut device = Device::usable("memory", memory, capabilities);
         device.flags = DeviceFlags::SAME_HOST;
         device.poll_ns = POLL_NS;
@@ -84,7 +89,7 @@ impl Domain for Memory {
     }
 
     fn open_port(&self) -> Result<MemoryPort> {
-        MemoryPort::open(self.directory.clone(), self.cross_memory, self.spare.clone())
+        MemoryPort::open(self.directory.clone(), self.cross_memory, self.copy_threads, self.spare.clone())
     }
 
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {

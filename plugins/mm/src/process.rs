@@ -1,5 +1,6 @@
 //! Copies to and from another process's address space.
 
+use std::ops::Range;
 use std::ptr;
 use std::time::Duration;
 
@@ -55,6 +56,22 @@ pub unsafe fn copy(
         (local, remote, copied) = (advance(local, moved), advance(remote, moved), copied + moved);
     }
     Ok(())
+}
+
+/// Appends the spans that hold `bytes` of a list, and tells whether they hold all of them.
+pub fn select(list: &[Span], bytes: Range<usize>, into: &mut Vec<Span>) -> bool {
+    let (mut skip, mut left) = (bytes.start, bytes.len());
+    for span in list {
+        let length = span.length.saturating_sub(skip).min(left);
+        if length > 0 {
+            into.push(Span { address: span.address.wrapping_add(skip), length });
+        }
+        (skip, left) = (skip.saturating_sub(span.length), left - length);
+        if left == 0 {
+            break;
+        }
+    }
+    left == 0
 }
 
 /// Drops the first `bytes` of a list.

@@ -4,15 +4,14 @@
 //! as fast as it reads them. Any failure ends the connection.
 
 use std::collections::HashMap;
-use std::mem::{self, MaybeUninit};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{process, ptr};
+use std::{mem, process};
 
 use laneway_cuda::{Allocation, Driver};
-use laneway_local::system::random;
+use laneway_local::system::{random, with_signals_blocked};
 use laneway_plugin_api::{Code, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -88,20 +87,6 @@ impl Drop for Exporter {
             thread => mem::forget(thread),
         }
     }
-}
-
-/// A thread that is started meanwhile takes none of the program's signals.
-fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read, and with these arguments the calls cannot fail.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let outcome = work();
-    // SAFETY: as above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    outcome
 }
 
 impl Shared {

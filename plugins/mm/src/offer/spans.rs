@@ -7,6 +7,7 @@ use laneway_plugin_api::{Code, Result, Span};
 
 use super::MAX_LIST;
 use super::slot::Place;
+use crate::process::select;
 
 /// One side's memory in a transfer.
 pub enum Spans {
@@ -40,17 +41,6 @@ impl Spans {
             Spans::One(span) => slice::from_ref(span),
             Spans::Many(list) => list,
         };
-        let (mut skip, mut left) = (bytes.start, bytes.len());
-        for span in list {
-            let length = span.length.saturating_sub(skip).min(left);
-            if length > 0 {
-                into.push(Span { address: span.address.wrapping_add(skip), length });
-            }
-            (skip, left) = (skip.saturating_sub(span.length), left - length);
-            if left == 0 {
-                break;
-            }
-        }
-        left == 0
+        select(list, bytes, into)
     }
 }

@@ -43,7 +43,12 @@ pub struct MemoryPort {
 }
 
 impl MemoryPort {
-    pub fn open(directory: Option<PathBuf>, cross_memory: bool, spare: Arc<SpareDescriptor>) -> Result<MemoryPort> {
+    pub fn open(
+        directory: Option<PathBuf>,
+        cross_memory: bool,
+        copy_threads: usize,
+        spare: Arc<SpareDescriptor>,
+    ) -> Result<MemoryPort> {
         let (epoll, address) = (Epoll::new()?, Address::new()?);
         Ok(MemoryPort {
             links: Links::new()?,
@@ -59,7 +64,7 @@ impl MemoryPort {
             address_bytes: address.to_bytes(),
             directory,
             cross_memory,
-            copier: Copier::default(),
+            copier: Copier::new(copy_threads),
         })
     }
 

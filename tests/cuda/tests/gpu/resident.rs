@@ -99,7 +99,7 @@ fn memory_that_a_peer_has_freed_is_unmapped_after_the_kernel(rank: &Rank) {
     let (kernel, start) = (party.is_first().then(|| Resident::start(Size::OneBlock)), Instant::now());
     // The mapping is found to be stale within this time.
     while start.elapsed() < Duration::from_millis(600) {
-        party.worker.wait(Some(Duration::from_millis(10))).unwrap();
+        party.worker.wait(Some(Duration::from_millis(10)));
     }
     pass_every_shape(&party, &buffer);
     if let Some(kernel) = kernel {

@@ -1,5 +1,7 @@
 //! Puts and gets on a peer's granted memory, by cross-memory copies.
 
+mod threads;
+
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
@@ -7,6 +9,7 @@ use std::time::Instant;
 use laneway_local::{Mark, Pass};
 use laneway_plugin_api::{Code, Error, Piece, Result, Span};
 
+use self::threads::Threads;
 use crate::process::{self, Fault, PROOF_LASTS};
 
 /// A get reads through a gap of up to this length between two pieces, which costs less than pinning pages once more.
@@ -51,8 +54,8 @@ fn refusal(fault: Fault) -> Error {
 }
 
 /// The lists of one system call. They are kept, so that steady traffic allocates nothing.
-#[derive(Default)]
 pub struct Copier {
+    threads: Threads,
     pid: libc::pid_t,
     local: Vec<Span>,
     remote: Vec<Span>,
@@ -73,6 +76,11 @@ fn append(spans: &mut Vec<Span>, address: u64, length: u64) {
 }
 
 impl Copier {
+    pub fn new(most_threads: usize) -> Copier {
+        let (pid, local, remote, marks, sorted, scratch) = Default::default();
+        Copier { threads: Threads::new(most_threads), pid, local, remote, marks, sorted, scratch }
+    }
+
     /// # Safety
     /// Each piece must name a live [`Attached`] by its address, and its local memory must be valid for the copy.
     pub unsafe fn access(&mut self, pieces: &[Piece], is_put: bool) -> Result<()> {
@@ -125,7 +133,7 @@ impl Copier {
     /// The local spans must be valid for the copy.
     unsafe fn copy(&mut self, is_put: bool) -> Result<()> {
         // SAFETY: the caller vouches for this side, and the marks keep the other's granted.
-        unsafe { process::copy(self.pid, is_put, &mut self.local, &mut self.remote) }.map_err(|(_, it)| refusal(it))
+        unsafe { self.threads.copy(self.pid, is_put, &mut self.local, &mut self.remote) }.map_err(refusal)
     }
 
     fn clear(&mut self) {
