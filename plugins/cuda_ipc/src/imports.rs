@@ -1,14 +1,14 @@
 //! The allocations that the peer of a link has shared. Each is mapped on first use.
 
-use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
 
 use laneway_cuda::{Allocation, Driver, Foreign, Gpu, Handle, Import};
 use laneway_plugin_api::{Code, Error, Result};
 
 use crate::exports::MAX_SHARED;
-use crate::remote::{Identity, Remote};
+use crate::remote::{Identity, Remote, lock};
 use crate::slot::Layout;
 
 /// How many descriptors are kept that the driver has not taken, as while this process has no context.
@@ -33,8 +33,6 @@ pub struct Imports {
     /// How many have ever been added.
     shares: u64,
     descriptors: usize,
-    /// The ids of each GPU of this side's and of the peer's between which a mapping has been opened.
-    proven: RefCell<Vec<[u32; 2]>>,
 }
 
 /// An allocation of the peer's, as one GPU reaches it.
@@ -87,7 +85,7 @@ impl Reach {
 
 impl Imports {
     pub fn new(driver: Driver) -> Imports {
-        Imports { driver, known: BTreeMap::new(), shares: 0, descriptors: 0, proven: RefCell::default() }
+        Imports { driver, known: BTreeMap::new(), shares: 0, descriptors: 0 }
     }
 
     pub fn add(&mut self, identity: Identity, handle: Option<Handle>) -> Result<()> {
@@ -150,16 +148,18 @@ impl Imports {
     /// to the pair, unless that has worked before.
     #[cold]
     fn open(&self, known: &Known, gpu: &'static Gpu, theirs: u32) -> Result<Arc<Import>> {
+        /// The ids of each GPU of this process and of a peer's between which a mapping has been opened.
+        static PROVEN: Mutex<BTreeSet<[u32; 2]>> = Mutex::new(BTreeSet::new());
         known.refusal.get().cloned().map_or(Ok(()), Err)?;
         let opened = match &known.source {
             Source::Foreign(foreign) => known.remote.open(gpu, foreign),
             Source::Handle(handle) => Foreign::new(gpu, handle).and_then(|foreign| known.remote.open(gpu, &foreign)),
             Source::Lost => Err(Code::Exhausted.because("one side is out of descriptors; raise `ulimit -n`")),
         };
-        let (pair, mut proven) = ([gpu.id(), theirs], self.proven.borrow_mut());
+        let (pair, mut proven) = ([gpu.id(), theirs], lock(&PROVEN));
         match (opened, proven.contains(&pair)) {
-            (Ok(mapping), is_proven) => {
-                proven.extend((!is_proven).then_some(pair));
+            (Ok(mapping), _) => {
+                proven.insert(pair);
                 Ok(mapping)
             }
             (Err(cause), _) if cause.code() != Code::Failed => Err(cause),

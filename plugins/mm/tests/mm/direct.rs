@@ -284,7 +284,7 @@ fn the_conformance_suite_notices_a_lost_piece_a_wider_grant_and_one_that_never_e
     extern "C" fn revoke(_: Handle, _: u64) -> Status {
         abi::DONE
     }
-    assert_noticed!(access, "direct_accesses_keep_their_limits", "in a list of 1024, but after a put");
+    assert_noticed!(access, "direct_accesses_keep_their_limits", "in a list of 4096, but after a put");
     assert_noticed!(grant, "a_grant_has_bounds_and_rights", "outside the grant");
     assert_noticed!(revoke, "a_revoked_grant_is_never_touched", "a put on a revoked grant ended with Ok");
 }
