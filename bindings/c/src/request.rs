@@ -114,7 +114,7 @@ pub unsafe extern "C" fn laneway_detach(worker: *mut Worker, request: Request) -
         if request != NO_REQUEST {
             look_up(worker, request)?.1?;
             if let Some((request, owner)) = worker.inner().resume(request) {
-                worker.inner().leave_unobserved(request.id());
+                request.leave_unobserved();
                 request.then(|_, _| drop(owner));
             }
         }

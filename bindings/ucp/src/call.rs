@@ -305,7 +305,7 @@ impl Call {
         let request = self.begin(finish);
         // Clients free these unread, even once they have ended, and trust the flush.
         if matches!(self.kind, Kind::Access | Kind::Fetched32 | Kind::Fetched64) {
-            self.worker.inner.leave_unobserved(started.id());
+            started.leave_unobserved();
         }
         // SAFETY: the request is new, and a tagged receive that can wait for its message goes by `Call::receive`.
         unsafe { ManuallyDrop::into_inner(started).hand_over(request.op()) };
@@ -325,7 +325,7 @@ impl Call {
             }
         };
         for part in parts {
-            self.worker.inner.leave_unobserved(part.id());
+            part.leave_unobserved();
             let whole = whole.clone();
             part.then(self.worker.later(move |_, outcome| end(whole, Completion::of(outcome).status)));
         }

@@ -12,7 +12,7 @@ use parking_lot::lock_api::GetThreadId;
 use parking_lot::{RawThreadId, ReentrantMutex, ReentrantMutexGuard};
 
 /// A burst has ended once nothing has been posted for this long. Each look costs the poster a cache line.
-const GAP: Duration = Duration::from_micros(3);
+const GAP: Duration = Duration::from_micros(5);
 /// The longest that a thread gives way, so that an endless burst does not stop all progress.
 const PATIENCE: Duration = Duration::from_millis(1);
 /// How long a thread spins for the lock before it sleeps: about what sleeping and waking cost.
@@ -82,14 +82,15 @@ impl Lock {
         }
     }
 
-    /// Counts a put or a get of the thread that holds it.
-    #[inline]
-    pub fn count_access(&self) {
-        let before = self.burst.load(Relaxed);
+    /// Takes it for a put or a get.
+    #[inline(always)]
+    pub fn take_to_access(&self) -> Guard<'_> {
+        let (guard, before) = (self.take(), self.burst.load(Relaxed));
         if before == 0 {
             self.poster.store(this_thread(), Relaxed);
         }
         self.burst.store(before.wrapping_add(1), Relaxed);
+        guard
     }
 
     /// Whether another thread waits for it.

@@ -63,7 +63,7 @@ impl Worker {
     /// The same for a put or a get.
     #[inline(always)]
     pub fn enter_to_access(&self) -> Option<Guard<'_>> {
-        self.enter().inspect(|_| self.lock.count_access())
+        self.is_shared().then(|| self.lock.take_to_access())
     }
 
     /// The same to make progress or to arm.

@@ -163,6 +163,17 @@ impl<B: super::Buffer + Copy> Request<'_, B> {
         self.worker.requests.hand_over(self.into_slot().1, op);
     }
 
+    /// If this send or remote access fails, or has failed, so does the next flush of its endpoint.
+    #[inline(always)]
+    pub fn leave_unobserved(&self) {
+        match self.slot() {
+            // The worker has to dispatch the failure.
+            Some(slot) if slot.is_done() => self.worker.core().requests.leave_unobserved(slot),
+            Some(slot) => self.worker.requests.leave_unobserved(slot),
+            None => {}
+        }
+    }
+
     /// The same request, with an id even if it has ended already.
     #[inline(always)]
     pub fn with_id(self) -> Self {
@@ -250,14 +261,25 @@ impl Worker {
     ///
     /// # Safety
     /// As for [`Raw::new`](crate::Raw::new).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn within(&self, region: &Region, address: *const u8, length: usize) -> Option<Untyped> {
         let (key, offset) = (&region.exposed.key, address.addr().checked_sub(region.as_ptr().addr())?);
         offset.checked_add(length).filter(|&end| end <= region.length())?;
         // SAFETY: the caller vouches for the memory.
         let data = unsafe { Data::host(address, length) };
-        let data = self.core().endpoints().transport.classes.assign(data, key.class).ok()?;
-        Some(Untyped(data, None, key.id))
+        let class = match self.last_region.get() {
+            (id, class) if id == key.id => class,
+            _ => self.class_of_region(region)?,
+        };
+        Some(Untyped(data.of_class_index(class), None, key.id))
+    }
+
+    #[inline(never)]
+    fn class_of_region(&self, region: &Region) -> Option<u32> {
+        let key = &region.exposed.key;
+        let class = self.core().endpoints().transport.classes.assign(Data::EMPTY, key.class).ok()?.class_index();
+        self.last_region.set((key.id, class));
+        Some(class)
     }
 
     /// Forgets a binding's own put or get if that can go on without it, and says whether it did. Nothing is called for it.
@@ -266,7 +288,7 @@ impl Worker {
         let Some(slot) = self.requests.get(op.key()).filter(|_| !op.is_queued() && !self.is_reentered()) else {
             return false;
         };
-        let State::Batched(batch, _) = self.requests.state(op.key()) else { return false };
+        let State::Batched(batch, _) = slot.state() else { return false };
         self.core().batches.disown(batch);
         self.requests.discard(slot);
         true
@@ -290,12 +312,6 @@ impl Worker {
             core.tags.cancel(&core.transfers, op, Tags::Caller, Error::Cancelled);
         }
         is_posted
-    }
-
-    /// If this send or remote access fails, or has failed, so does the next flush of its endpoint.
-    #[inline]
-    pub fn leave_unobserved(&self, request: RequestId) {
-        self.requests.find(request.0).inspect(|&slot| self.core().requests.leave_unobserved(slot));
     }
 
     /// The same for a binding's own send. Its `done` function may then find no error.

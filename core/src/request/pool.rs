@@ -79,6 +79,12 @@ impl Pooled {
         self.flush.get()
     }
 
+    /// Who holds it, unless it is a posted receive.
+    #[inline]
+    pub fn state(self) -> State {
+        self.state.get()
+    }
+
     /// Whether its outcome is for the user to collect.
     #[inline]
     pub fn is_users(self) -> bool {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use laneway_plugin_api::{Piece, Span};
 
 use crate::key::{EndpointId, RequestKey};
-use crate::memory::{Action, Data, List, OneSided, Remote};
+use crate::memory::{Access, Action, Data, List, OneSided, Remote};
 use crate::{Error, Result};
 
 /// What accesses must have in common to be in one batch.
@@ -49,6 +49,19 @@ impl Default for Path {
     }
 }
 
+/// A longer put or get gains nothing from sharing its packets and round trips with others.
+pub(super) const LONGEST_MEMBER: usize = 256 << 10;
+
+/// A put or a get of one range that is being posted.
+pub(super) struct Next<'a> {
+    pub endpoint: EndpointId,
+    pub is_put: bool,
+    pub remote: &'a Arc<Remote>,
+    pub offset: u64,
+    pub data: Data,
+    pub local_region: u64,
+}
+
 /// An access of the user's. Its request names nothing if the user has no more use for it.
 #[derive(Clone, Copy)]
 pub(super) struct Member {
@@ -65,6 +78,8 @@ pub(super) struct Batch {
     pub members: Vec<Member>,
     /// The region of each run of members, with the first of them.
     regions: Vec<(usize, Arc<Remote>)>,
+    /// That of the last member's region.
+    pub attachment: u64,
     pub bytes: u64,
     /// How many members were removed.
     pub removed: usize,
@@ -142,12 +157,31 @@ impl Batch {
         if self.regions.last().is_none_or(|(_, last)| !Arc::ptr_eq(last, remote)) {
             self.regions.push((self.members.len(), remote.clone()));
         }
-        self.members.push(Member { request, end: self.pieces.len() });
+        self.add_member(request);
         self.members.len() - 1
     }
 
-    /// Has a request end with the batch.
-    pub fn add_watcher(&mut self, request: RequestKey) {
+    /// The attachment of the last member, if an access may follow that with no more questions.
+    #[inline(always)]
+    pub fn attachment_for(&self, next: &Next) -> Option<u64> {
+        let (Group { endpoint, is_put, class, path, .. }, Next { remote, offset, data, .. }) = (&self.group, next);
+        let suits_path = match *path {
+            Path::Queue { local_region, .. } => {
+                (1..=LONGEST_MEMBER).contains(&data.length)
+                    && (remote.key.adapters.is_none() || local_region == next.local_region)
+            }
+            _ => true,
+        };
+        let is_alike = (endpoint.key, endpoint.handle) == (next.endpoint.key, next.endpoint.handle)
+            && (*is_put, *class) == (next.is_put, data.class_index())
+            && self.regions.last().is_some_and(|(_, last)| Arc::ptr_eq(last, remote))
+            && remote.key.allows(if *is_put { Access::WRITE } else { Access::READ }, *offset, data.length as u64);
+        (is_alike && suits_path).then_some(self.attachment)
+    }
+
+    /// Has a request end with the batch, and own the pieces since the last.
+    #[inline]
+    pub fn add_member(&mut self, request: RequestKey) {
         self.members.push(Member { request, end: self.pieces.len() });
     }
 

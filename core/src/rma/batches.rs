@@ -10,7 +10,7 @@ use std::sync::Arc;
 use laneway_plugin_api::Operation as Hop;
 use slotmap::{SecondaryMap, SlotMap};
 
-use super::batch::{Batch, Group, Path};
+use super::batch::{Batch, Group, Next, Path};
 use super::direct::KnownPort;
 use super::staged::Staged;
 use crate::endpoint::{Operation, WINDOW, cost_of_pieces};
@@ -38,13 +38,28 @@ struct Burst {
     follows_long: bool,
 }
 
+/// A batch that takes more members, and when it is full.
+#[derive(Clone, Copy)]
+struct Open {
+    key: BatchKey,
+    most_pieces: usize,
+    most_bytes: u64,
+}
+
+impl Open {
+    #[inline]
+    fn is_full(&self, batch: &Batch) -> bool {
+        batch.pieces.len() >= self.most_pieces || batch.bytes >= self.most_bytes
+    }
+}
+
 pub(crate) struct Batches {
     pub(super) all: SlotMap<BatchKey, Box<Batch>>,
     /// Those that take more members, in order and by group.
     held: Vec<BatchKey>,
     open: Map<Group, BatchKey>,
-    /// The one that took the last member, if it is open, with the pieces and bytes at which it is full.
-    last: Option<(BatchKey, usize, u64)>,
+    /// The one that took the last member, if it is open.
+    last: Option<Open>,
     /// Direct ones that found their port busy.
     pub(super) stalled: VecDeque<BatchKey>,
     pub(super) known_port: Cell<Option<KnownPort>>,
@@ -99,14 +114,23 @@ impl Batches {
         burst.follows_long || burst.count > FEW
     }
 
-    /// Whether the last member joined an open batch of this group.
-    #[inline]
-    fn continues(&self, group: &Group) -> bool {
-        self.last.is_some_and(|(key, ..)| self.all[key].group == *group)
+    /// Takes an access in a long burst that differs from the one before only in its bytes. All else that decides its path
+    /// holds for as long as that one's batch is open.
+    #[inline(always)]
+    pub(super) fn append(&mut self, transfers: &mut Transfers, next: Next) -> Option<Pooled> {
+        let (open, length) = (self.last?, next.data.length);
+        let batch = self.all.get_mut(open.key).filter(|batch| batch.members.len() > FEW)?;
+        let (local, attachment) = next.data.run().zip(batch.attachment_for(&next))?;
+        let request = transfers.requests.start(State::Batched(open.key, batch.members.len() as u32), length);
+        batch.push(local, next.offset, length as u64, attachment);
+        batch.add_member(request.key());
+        if open.is_full(batch) {
+            self.send_off(transfers, open.key);
+        }
+        Some(request)
     }
 
     /// Makes an access a member of the open batch of its group, and sends that off if it is then full.
-    #[inline]
     pub(super) fn add(
         &mut self,
         transfers: &mut Transfers,
@@ -115,8 +139,8 @@ impl Batches {
         access: &OneSided,
         attachment: u64,
     ) {
-        let (key, most_pieces, most_bytes) = match self.last {
-            Some(last) if self.continues(&group) => last,
+        let open @ Open { key, .. } = match self.last {
+            Some(last) if self.all[last.key].group == group => last,
             _ => self.open(transfers, group, &access.remote),
         };
         let (batch, data) = (&mut *self.all[key], access.local());
@@ -125,14 +149,15 @@ impl Batches {
             (ranges, _) => batch.push_list(data, ranges, attachment),
         }
         let member = batch.admit(request, &access.remote);
+        batch.attachment = attachment;
         transfers.requests.set_state(request, State::Batched(key, member as u32));
-        if batch.pieces.len() >= most_pieces || batch.bytes >= most_bytes {
+        if open.is_full(batch) {
             self.send_off(transfers, key);
         }
     }
 
     #[inline(never)]
-    fn open(&mut self, transfers: &mut Transfers, group: Group, remote: &Remote) -> (BatchKey, usize, u64) {
+    fn open(&mut self, transfers: &mut Transfers, group: Group, remote: &Remote) -> Open {
         let key = self.open.get(&group).copied().unwrap_or_else(|| {
             let key = self.create(transfers, group);
             self.open.insert(group, key);
@@ -141,12 +166,14 @@ impl Batches {
             transfers.endpoints.hold_back(group.endpoint.key, entry);
             key
         });
-        let Path::Direct(port) = group.path else { return *self.last.insert((key, MOST_PIECES, bound(MOST_BYTES))) };
+        let Path::Direct(port) = group.path else {
+            return *self.last.insert(Open { key, most_pieces: MOST_PIECES, most_bytes: bound(MOST_BYTES) });
+        };
         let transport = &transfers.endpoints.transport;
         let local = transport.classes.class(group.class);
         let limits = transport.ports[port].model.serving(Hop::DIRECT, remote.key.class, local).next();
-        let (pieces, bytes) = limits.map_or((1, 0), |it| (it.max_list as usize, it.piece_size));
-        *self.last.insert((key, pieces, if bytes == 0 { u64::MAX } else { bytes }))
+        let (most_pieces, bytes) = limits.map_or((1, 0), |it| (it.max_list as usize, it.piece_size));
+        *self.last.insert(Open { key, most_pieces, most_bytes: if bytes == 0 { u64::MAX } else { bytes } })
     }
 
     fn create(&mut self, transfers: &Transfers, group: Group) -> BatchKey {
@@ -166,7 +193,7 @@ impl Batches {
 
     /// Has a batch take no more members, and says whether it did until now.
     fn close(&mut self, transfers: &mut Transfers, key: BatchKey) -> bool {
-        self.last.take_if(|last| last.0 == key);
+        self.last.take_if(|last| last.key == key);
         let group = self.all.get(key).map(|batch| batch.group).filter(|it| self.open.get(it) == Some(&key));
         let Some(group) = group else { return false };
         self.open.remove(&group);
@@ -257,7 +284,7 @@ impl Batches {
             batch.is_given_up = true;
             if batch.is_unobserved {
                 let watcher = transfers.requests.start(State::Committed, 0);
-                batch.add_watcher(watcher.key());
+                batch.add_member(watcher.key());
                 watchers.push(watcher);
             }
         }

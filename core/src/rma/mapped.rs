@@ -37,7 +37,7 @@ impl Initiator<'_> {
         let range = (offset, data.length as u64);
         let Some((local, first)) = data.flat().zip(open(self.transfers, self.endpoint, remote, Access::WRITE, range))
         else {
-            return self.rebuilt().post(remote, &[range], Action::Put(data.rebuilt(), None));
+            return self.rebuilt().post_range::<true>(remote, offset, data.rebuilt());
         };
         // SAFETY: the range was checked against the key, and the mapping is as long as that says.
         unsafe { copy_mapped::<true>(local, first.add(offset as usize), data.length) };
@@ -55,7 +55,7 @@ impl Initiator<'_> {
                 return Started::Done(0);
             }
         }
-        self.rebuilt().post(remote, &[range], Action::Get(sink.rebuilt()))
+        self.rebuilt().post_range::<false>(remote, offset, sink.rebuilt())
     }
 
     #[inline(always)]

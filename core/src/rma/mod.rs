@@ -11,7 +11,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use batch::{Group, Path};
+use batch::{Group, LONGEST_MEMBER, Next, Path};
 pub(crate) use batches::Batches;
 use laneway_plugin_api::{self as plugin, Class, Operation as Hop};
 pub(crate) use target::{Target, on_reply, place_reply};
@@ -26,9 +26,6 @@ use crate::request::{Started, State};
 use crate::rndv::Transfers;
 use crate::wire::{self, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
 use crate::{Error, Rejection, Result};
-
-/// A longer put or get gains nothing from sharing its packets and round trips with others.
-const LONGEST_MEMBER: usize = 256 << 10;
 
 impl OneSided<'_> {
     #[inline]
@@ -128,6 +125,21 @@ pub(crate) struct Initiator<'a> {
 }
 
 impl Initiator<'_> {
+    /// Posts a put or a get of one range.
+    #[inline(never)]
+    fn post_range<const IS_PUT: bool>(self, remote: &Arc<Remote>, offset: u64, data: Data) -> Started {
+        let next =
+            Next { endpoint: self.endpoint, is_put: IS_PUT, remote, offset, data, local_region: self.local_region };
+        match self.batches.append(self.transfers, next) {
+            Some(request) => Started::Pending(request),
+            None => self.post(
+                remote,
+                &[(offset, data.length as u64)],
+                if IS_PUT { Action::Put(data, None) } else { Action::Get(data) },
+            ),
+        }
+    }
+
     /// Posts any access.
     #[inline(never)]
     pub fn post(self, remote: &Arc<Remote>, pieces: &[(u64, u64)], action: Action) -> Started {

@@ -44,6 +44,8 @@ pub struct Worker {
     pub(super) tokens: List<Slot>,
     pub(super) handlers: Handlers,
     host: HostRanges,
+    /// The id of the last region that held a buffer, and the number of its class.
+    pub(super) last_region: Cell<(u64, u32)>,
     pub(super) commands: Arc<Commands>,
     pub(super) context: Context,
     descriptor: OnceLock<Arc<OwnedFd>>,
@@ -99,6 +101,7 @@ impl Context {
             tokens: List::default(),
             handlers: Handlers::default(),
             host: HostRanges::new(context.0.engines.clone()),
+            last_region: Cell::default(),
             commands: Arc::default(),
             context,
             descriptor: OnceLock::new(),

@@ -215,7 +215,7 @@ impl Run<'_> {
         if !self.setup.is_like_ucx {
             return request.detach();
         }
-        worker.leave_unobserved(request.id());
+        request.leave_unobserved();
         let op = Brought::take_over(request, drop);
         if worker.forget_access(op) {
             // SAFETY: it is the box that was just made, and the core has let go of it.
