@@ -772,7 +772,7 @@ impl Core {
                 }
             }
             State::Working(job) => devices.cancel(job, why),
-            State::Done | State::Committed | State::Leaving(_) | State::Landing(_) => {}
+            State::Done | State::Committed | State::Watching | State::Leaving(_) | State::Landing(_) => {}
         }
     }
 

@@ -130,6 +130,21 @@ fn a_flush_reports_a_copy_that_failed_late_and_before_it() {
 }
 
 #[test]
+fn a_denial_fails_the_flush_behind_it_and_not_one_under_way() {
+    with_rig(Spec::direct(), &[], |rig| {
+        let target = Memory::blank(&rig.world, Place::Host, Shape::Flat(0), 100);
+        let ([out, _], [(_kept, live), (closed, stale)]) =
+            (rig.connected(), [1, 1].map(|side| rig.expose(side, &target)));
+        closed.revoke();
+        rig.world.pause("sim0");
+        let flushes = [&live, &stale].map(|remote| (out.put(remote, 0, noise(1, 100)).detach(), out.flush()).1);
+        rig.world.resume("sim0");
+        let errors = flushes.map(|flush| rig.finish(Box::new(flush)).error);
+        assert!(matches!(errors, [None, Some(Error::Denied(_))]), "{errors:?}");
+    });
+}
+
+#[test]
 fn a_forced_close_sends_no_refused_burst_again() {
     with_rig(Spec::direct(), &[], |rig| {
         let ([out, back], [target, source]) = (rig.connected(), [None, Some(1)].map(|seed| pieces(rig, seed)));

@@ -314,7 +314,7 @@ impl Worker {
         is_posted
     }
 
-    /// The same for a binding's own send. Its `done` function may then find no error.
+    /// Has the next flush report the failure of a binding's own send. Its `done` function may then find no error.
     pub fn leave_send_unobserved(&self, op: Op) {
         self.core().requests.leave_send_unobserved(op);
     }

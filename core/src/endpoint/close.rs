@@ -129,7 +129,7 @@ impl Endpoints {
 
     /// Ends the close of an endpoint that has failed with nothing under way.
     pub(super) fn end_close(&mut self, key: EndpointKey, request: RequestKey) {
-        match self.all[key].order.error.take() {
+        match self.all[key].order.take_error() {
             Some(error) => self.requests.finish(request, Err(error)),
             None => self.transport.confirm_delivery(self.all[key].closing.last_link, request),
         }
@@ -219,7 +219,7 @@ impl Endpoints {
         let Endpoint { control, order, closing, .. } = &mut self.all[key];
         // If the user has given the close up and connected again, a failure is the next flush's to report.
         let (control, is_heard) = (*control, !closing.is_held || !self.requests.is_done(request));
-        match order.error.take_if(|_| is_heard) {
+        match is_heard.then(|| order.take_error()).flatten() {
             Some(error) => self.requests.finish(request, Err(error)),
             None if request != RequestKey::NONE => packet = packet.owned_by(Owner::Close(request, control)),
             None => {}

@@ -14,7 +14,7 @@ use crate::event::{Event, Interceptor};
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::limits::bound;
 use crate::message::cost_of;
-use crate::request::{Started, State};
+use crate::request::{NEXT_FLUSH, Started, State};
 use crate::transport::{Owner, Packet};
 use crate::wire::{Control, Fault, Violation};
 use crate::{Error, Result};
@@ -101,6 +101,11 @@ pub(super) struct Order {
 impl Order {
     pub fn is_idle(&self) -> bool {
         self.epochs.closed.is_empty() && self.epochs.open.outstanding == 0
+    }
+
+    /// The first failure that no flush has reported, and that none under way covers.
+    pub fn take_error(&mut self) -> Option<Error> {
+        self.error.take().or(self.epochs.open.error.take())
     }
 
     pub fn is_confirmed(&self) -> bool {
@@ -209,6 +214,11 @@ impl Endpoints {
         }
     }
 
+    /// Has the next flush to start report an access that has failed as it started. Those under way do not cover it.
+    pub fn record_denial(&mut self, key: EndpointKey, error: Error) {
+        self.record_error(key, Some(NEXT_FLUSH), true, error);
+    }
+
     /// Counts an access that is about to start, or says that it has to wait.
     pub fn enter_window(&mut self, key: EndpointKey, cost: u64) -> bool {
         if cost > 0 && self.all[key].order.epochs.open.cost >= bound(WINDOW) / 4 {
@@ -243,8 +253,7 @@ impl Endpoints {
             if let Some(error) = endpoint.end_of_output() {
                 // A peer that has gone counts against one flush, and only if a put or an atomic may be lost.
                 let order = &mut endpoint.order;
-                let failure = order.error.take().or(order.epochs.open.error.take());
-                let result = failure.or((!order.is_confirmed()).then_some(error)).map_or(Ok(()), Err);
+                let result = order.take_error().or((!order.is_confirmed()).then_some(error)).map_or(Ok(()), Err);
                 (order.confirmed, order.has_served) = (order.issued, false);
                 order.flushed_messages = endpoint.outbound.sent.messages.get();
                 self.requests.finish(member, result);
@@ -402,7 +411,7 @@ impl Endpoints {
     pub fn on_served(&mut self, key: EndpointKey, delayed: Option<u64>, result: Result<()>) {
         let Some(endpoint) = self.all.get_mut(key) else { return };
         let epochs = endpoint.order.peers.get_or_insert_default();
-        if let Some(epoch) = epochs.get(delayed.unwrap_or(u64::MAX)) {
+        if let Some(epoch) = epochs.get(delayed.unwrap_or(NEXT_FLUSH)) {
             epoch.outstanding -= usize::from(delayed.is_some());
             epoch.error = epoch.error.take().or(result.err());
         }

@@ -27,6 +27,9 @@ use crate::node::Node;
 pub(crate) use crate::node::{Stage, Tags, Watcher};
 use crate::{Error, Result};
 
+/// Stands for the number of the next flush to start.
+pub(crate) const NEXT_FLUSH: u64 = u64::MAX;
+
 /// How a post went.
 #[derive(Clone, Copy)]
 pub(crate) enum Started {
@@ -44,6 +47,8 @@ pub(crate) enum State {
     Detached,
     /// It ends by itself, within a time limit, and cannot be cancelled.
     Committed,
+    /// It ends with a copy of this side's own, and keeps its place among the upcalls however long that takes.
+    Watching,
     /// Among the posted receives.
     Posted(Tags),
     /// In an endpoint's queue, with nothing sent.
@@ -263,7 +268,7 @@ impl Requests {
             slot.error.set(Some(Box::new(error)));
         }
         if slot.is_unobserved.take() {
-            self.report_unobserved(slot);
+            self.report_unobserved(slot, false);
         }
         if let Some((endpoint, flush)) = slot.flush.take() {
             self.events.push(Event::AccessEnded(endpoint, flush));
@@ -306,7 +311,11 @@ impl Requests {
     /// Nobody will look at a request's outcome, so a failure has to fail the next flush.
     #[inline]
     pub fn leave_unobserved(&self, slot: Pooled) {
-        if slot.is_done() { self.report_unobserved(slot) } else { slot.is_unobserved.set(slot.sender.get().is_some()) }
+        if slot.is_done() {
+            self.report_unobserved(slot, true)
+        } else {
+            slot.is_unobserved.set(slot.sender.get().is_some())
+        }
     }
 
     /// Says whether a request was left so. The caller then sees to the flush.
@@ -340,10 +349,11 @@ impl Requests {
         }
     }
 
-    fn report_unobserved(&self, slot: Pooled) {
+    fn report_unobserved(&self, slot: Pooled, has_ended_before: bool) {
         let error = slot.error.take();
         if let Some((error, (endpoint, is_access))) = error.as_deref().cloned().zip(slot.sender.take()) {
-            let flush = slot.flush.get().map(|(_, number)| number);
+            let flush =
+                slot.flush.get().map(|(_, number)| number).or((has_ended_before && is_access).then_some(NEXT_FLUSH));
             self.events.push(Event::Unobserved { endpoint, flush, is_access, error });
         }
         slot.error.set(error);

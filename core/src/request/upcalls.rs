@@ -3,13 +3,13 @@
 use std::cell::Cell;
 
 use super::pool::Outlet;
-use super::{Node, Op, Pooled, Requests, Stage, Watcher};
+use super::{Node, Op, Pooled, Requests, Stage, State, Watcher};
 use crate::clock::{MILLISECOND, Time};
 use crate::collections::{List, Ptr};
 use crate::key::RequestKey;
 use crate::message::Arrival;
 
-/// How long later upcalls wait for a request whose place was reserved. Only a peer that lies makes it take this long.
+/// How long later upcalls wait for a request whose place was reserved. Only a peer that lies or is stopped makes it take this long.
 const RESERVATION: Time = 1000 * MILLISECOND;
 
 pub(crate) enum Upcall {
@@ -116,6 +116,7 @@ impl Requests {
         // SAFETY: at this stage it is a request's node.
         let first = unsafe { first.cast::<super::RawRequest>() }.key();
         match self.upcalls.blocker.get() {
+            _ if self.state(first) == State::Watching => {}
             Some((key, since)) if key == first && now - since >= RESERVATION => self.cancel_reservations(),
             Some((key, _)) if key == first => {}
             _ => self.upcalls.blocker.set(Some((first, now))),

@@ -20,7 +20,7 @@ pub(super) struct Group {
     pub class: u32,
     pub path: Path,
     /// They are a step of a staged batch, which sees to their failure.
-    pub is_staged: bool,
+    pub is_step: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -87,7 +87,7 @@ pub(super) struct Batch {
     pub request: RequestKey,
     /// A member has no request, so only a flush can report a failure.
     pub is_unobserved: bool,
-    /// It has been under path before, so a flush may be waiting for it and a put may have had an effect.
+    /// It has been under way before, so a flush may be waiting for it and a put may have had an effect.
     pub is_retry: bool,
     /// What it takes of its endpoint's allowance for retries.
     pub retry_cost: u64,

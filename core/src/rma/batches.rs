@@ -282,8 +282,9 @@ impl Batches {
         let mut watchers = Vec::new();
         for batch in self.all.values_mut().filter(|batch| batch.group.endpoint.key == endpoint) {
             batch.is_given_up = true;
-            if batch.is_unobserved {
-                let watcher = transfers.requests.start(State::Committed, 0);
+            let is_own = !batch.group.path.is_queue();
+            if is_own || batch.is_unobserved {
+                let watcher = transfers.requests.start(if is_own { State::Watching } else { State::Committed }, 0);
                 batch.add_member(watcher.key());
                 watchers.push(watcher);
             }
@@ -291,7 +292,7 @@ impl Batches {
         watchers
     }
 
-    /// Frees a member's request before its end. The next flush then reports a failure.
+    /// A member's request is being freed before its end, so the next flush has to report a failure.
     #[inline]
     pub fn disown(&mut self, key: BatchKey) {
         self.all.get_mut(key).into_iter().for_each(|batch| batch.is_unobserved = true);
@@ -404,12 +405,15 @@ impl Batches {
     /// Ends every member of a batch whose memory is quiet.
     pub(super) fn end(&mut self, transfers: &mut Transfers, key: BatchKey, result: Result<()>) {
         let (Some(mut batch), requests) = (self.take(transfers, key), &transfers.requests) else { return };
-        if let (Err(error), false) = (&result, batch.group.is_staged) {
+        if let (Err(error), false) = (&result, batch.group.is_step) {
             let Group { endpoint, is_put, path, .. } = batch.group;
             // Nobody need wait for a put, so a flush reports what its target would have.
             let is_for_flush = batch.is_unobserved || (is_put && !path.is_queue());
             if batch.members.iter().fold(is_for_flush, |any, member| any | requests.take_unobserved(member.request)) {
-                transfers.endpoints.record_error(endpoint.key, requests.flush_of(batch.request), true, error.clone());
+                match requests.flush_of(batch.request) {
+                    None if !path.is_queue() => transfers.endpoints.record_denial(endpoint.key, error.clone()),
+                    flush => transfers.endpoints.record_error(endpoint.key, flush, true, error.clone()),
+                }
             }
         }
         batch.members.iter().for_each(|member| requests.finish(member.request, result.clone()));

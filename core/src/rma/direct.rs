@@ -13,7 +13,7 @@ use crate::rndv::Transfers;
 use crate::transport::{Called, Purpose};
 use crate::{Error, Result};
 
-const FALL: &str = "a region on this host cannot be reached directly, so its owner must poll to serve it";
+const FALLBACK_WARNING: &str = "a region on this host cannot be reached directly, so its owner must poll to serve it";
 
 /// The port that the last direct access took, and what that depended on.
 #[derive(Clone, Copy)]
@@ -65,7 +65,7 @@ impl Batches {
             Ok(handle) => Some(Ok((port, handle))),
             Err(cause) if cause.code() == Code::Denied => Some(Err(revoked())),
             Err(cause) if cause.code() == Code::Unsupported => None,
-            Err(cause) => (self.context.0.warn_once(FALL, cause), None).1,
+            Err(cause) => (self.context.0.warn_once(FALLBACK_WARNING, cause), None).1,
         }
     }
 
@@ -77,9 +77,12 @@ impl Batches {
         step: RequestKey,
         access: &OneSided,
     ) {
-        match self.direct_port(transfers, &access.remote, access.local()).unwrap_or_else(|| Err(Error::failed(FALL))) {
+        match self
+            .direct_port(transfers, &access.remote, access.local())
+            .unwrap_or_else(|| Err(Error::failed(FALLBACK_WARNING)))
+        {
             Ok((port, attachment)) => {
-                let group = Group { is_staged: true, ..access.group(endpoint, Path::Direct(port)) };
+                let group = Group { is_step: true, ..access.group(endpoint, Path::Direct(port)) };
                 self.add(transfers, group, step, access, attachment);
                 self.send_held(transfers);
             }
@@ -101,13 +104,14 @@ impl Batches {
 
     /// Makes a batch's calls, and says whether none is left.
     fn advance(&mut self, transfers: &mut Transfers, key: BatchKey) -> bool {
+        let is_wanted = self.check_wanted(transfers, key).is_ok();
         let (batch, transport) = (&mut *self.all[key], &mut transfers.endpoints.transport);
         let Group { is_put, class, path: Path::Direct(port), .. } = batch.group else { return true };
         let (local, theirs) = (transport.classes.class(class), batch.runs().next().map(|(_, it)| it.key.class));
         let claims = theirs.and_then(|it| transport.ports[port].model.serving(Operation::DIRECT, it, local).next());
         let most = claims.map_or(1, |it| it.max_list as usize);
-        if batch.is_given_up {
-            batch.failure = Some(Code::Failed.because("the endpoint was closed"));
+        if !is_wanted {
+            batch.failure = Some(Code::Failed.because("the endpoint has ended"));
         }
         while batch.posted < batch.pieces.len() && batch.failure.is_none() {
             let next = &batch.pieces[batch.posted..batch.pieces.len().min(batch.posted + most)];
@@ -161,16 +165,19 @@ impl Batches {
     /// Ends a batch once its calls have. What has failed is tried again: region by region, or else through the target.
     fn conclude(&mut self, transfers: &mut Transfers, key: BatchKey) {
         let Some(batch) = self.all.get_mut(key).filter(|batch| batch.is_posted && batch.pending == 0) else { return };
-        let (Group { endpoint, is_put, path, is_staged, .. }, failure) = (batch.group, batch.failure.take());
+        let (Group { endpoint, is_put, path, is_step, .. }, failure) = (batch.group, batch.failure.take());
         let Some(cause) = failure else {
             if let Path::Direct(port) = path {
                 transfers.endpoints.count_direct(endpoint.key, port, !is_put, batch.bytes);
             }
             return self.end(transfers, key, Ok(()));
         };
+        if let Err(error) = self.check_wanted(transfers, key) {
+            return self.end(transfers, key, Err(error));
+        }
+        let batch = &self.all[key];
         let is_lasting = matches!(cause.code(), Code::RefusedClasses | Code::Unreachable | Code::Unsupported);
         match cause.code() {
-            _ if batch.is_given_up => self.end(transfers, key, Err(Error::Closed)),
             code if batch.has_several_regions() && (is_lasting || code == Code::Denied) => {
                 self.retry(transfers, key, usize::MAX, |_| path)
             }
@@ -179,8 +186,8 @@ impl Batches {
                 if is_lasting {
                     batch.runs().filter_map(|(_, remote)| remote.attachment.as_ref()).for_each(|it| it.give_up());
                 }
-                self.context.0.warn_once(FALL, &cause);
-                if is_staged {
+                self.context.0.warn_once(FALLBACK_WARNING, &cause);
+                if is_step {
                     self.end(transfers, key, Err(Error::failed(cause)));
                 } else {
                     self.retry(transfers, key, MOST_PIECES, Path::to_target);

@@ -102,7 +102,7 @@ impl OneSided<'_> {
     #[inline]
     fn group(&self, endpoint: EndpointId, path: Path) -> Group {
         let (is_put, class) = (matches!(self.action, Action::Put(..)), self.local().class_index());
-        Group { endpoint, is_put, class, path, is_staged: false }
+        Group { endpoint, is_put, class, path, is_step: false }
     }
 
     fn range(&self, notify: Option<u64>) -> RemoteAccess {
@@ -179,7 +179,7 @@ impl Initiator<'_> {
 /// Nobody need wait for a put or an atomic that fetches nothing, so the next flush reports that it was denied.
 fn note_denial(endpoints: &mut Endpoints, key: EndpointKey, access: &OneSided, error: &Error) {
     if let (Error::Denied(_), Action::Put(..) | Action::Atomic(_, false)) = (error, access.action) {
-        endpoints.record_error(key, None, true, error.clone());
+        endpoints.record_denial(key, error.clone());
     }
 }
 

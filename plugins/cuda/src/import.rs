@@ -261,7 +261,7 @@ impl Drop for Import {
                 let unmapped = if mapped > 0 { call!(cuMemUnmap(address, mapped)) } else { Ok(()) };
                 unmapped.and(call!(cuMemAddressFree(address, reserved as usize)))
             }),
-            kind => Retired { gpu, address, kind }.close_when_idle(),
+            kind => retire(vec![Retired { gpu, address, kind }]),
         }
     }
 }
@@ -274,8 +274,19 @@ pub struct Retired {
     kind: Kind,
 }
 
-static RETIRED: Mutex<Vec<Retired>> = Mutex::new(Vec::new());
+/// By GPU.
+static RETIRED: Mutex<BTreeMap<u32, Vec<Retired>>> = Mutex::new(BTreeMap::new());
 static HAS_RETIRED: AtomicBool = AtomicBool::new(false);
+
+/// Keeps some mappings of one GPU's.
+fn retire(mut more: Vec<Retired>) {
+    let mut all = RETIRED.lock().unwrap_or_else(PoisonError::into_inner);
+    match all.entry(more[0].gpu.ordinal()).or_default() {
+        none if none.is_empty() => *none = more,
+        some => some.append(&mut more),
+    }
+    HAS_RETIRED.store(true, Relaxed);
+}
 
 impl Retired {
     /// Whether any mapping of this process waits to be closed.
@@ -284,32 +295,34 @@ impl Retired {
     }
 
     /// Closes those whose contexts are idle.
-    pub fn close_all() {
-        if HAS_RETIRED.swap(false, Relaxed) {
-            let all = mem::take(&mut *RETIRED.lock().unwrap_or_else(PoisonError::into_inner));
-            all.into_iter().for_each(Retired::close_when_idle);
+    pub fn close_idle() {
+        if !Retired::any() {
+            return;
+        }
+        HAS_RETIRED.store(false, Relaxed);
+        let all = mem::take(&mut *RETIRED.lock().unwrap_or_else(PoisonError::into_inner));
+        for mappings in all.into_values() {
+            let mut is_busy = false;
+            mappings[0].gpu.release(|| {
+                is_busy = matches!(beside_captures(activity), Ok(Activity::Busy(_)));
+                mappings.iter().filter(|_| !is_busy).for_each(|mapping| _ = mapping.close());
+                Ok(())
+            });
+            if is_busy {
+                retire(mappings);
+            }
         }
     }
 
-    fn close_when_idle(self) {
-        let mut is_busy = false;
-        self.gpu.release(|| {
-            is_busy = matches!(beside_captures(activity), Ok(Activity::Busy(_)));
-            if is_busy {
-                return Ok(());
+    /// The context must be current.
+    fn close(&self) -> Result<()> {
+        // SAFETY: the mapping's import has gone, and with it the last user.
+        unsafe {
+            if let Kind::Plain = self.kind {
+                call!(cuIpcCloseMemHandle(self.address))
+            } else {
+                Pool::close(self.address)
             }
-            // SAFETY: the mapping's import has gone, and with it the last user.
-            unsafe {
-                if let Kind::Plain = self.kind {
-                    call!(cuIpcCloseMemHandle(self.address))
-                } else {
-                    Pool::close(self.address)
-                }
-            }
-        });
-        if is_busy {
-            RETIRED.lock().unwrap_or_else(PoisonError::into_inner).push(self);
-            HAS_RETIRED.store(true, Relaxed);
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::remote::{DEVICE_PAGE, RECHECK};
 /// Enough for 320 GiB in PyTorch's chunks.
 pub const MAX_SHARED: usize = 1 << 14;
 /// How many are evicted at once, and how many are looked at in one recheck.
-const SLICE: usize = MAX_SHARED / 16;
+const ALLOCATIONS_AT_ONCE: usize = MAX_SHARED / 16;
 /// Handles are made at once while the outbox is shorter than this, so that a failure refuses the buffer at once.
 const SHORT_OUTBOX: usize = 16;
 
@@ -93,7 +93,7 @@ impl Exports {
                 return Err(Code::RefusedBuffer.because("too many allocations are in use at once"));
             }
             unused.sort_unstable_by_key(|&(last_use, _)| last_use);
-            unused.into_iter().take(SLICE).for_each(|(_, oldest)| self.withdraw(oldest, outbox));
+            unused.into_iter().take(ALLOCATIONS_AT_ONCE).for_each(|(_, oldest)| self.withdraw(oldest, outbox));
         }
         Ok(())
     }
@@ -101,7 +101,7 @@ impl Exports {
     /// Withdraws what has been freed, if it is time to look.
     pub fn recheck(&mut self, outbox: &mut Outbox) {
         if !self.is_empty() && self.checked.elapsed() >= RECHECK {
-            let next = self.shared.range(self.unchecked..).nth(SLICE).map(|(&base, _)| base);
+            let next = self.shared.range(self.unchecked..).nth(ALLOCATIONS_AT_ONCE).map(|(&base, _)| base);
             self.withdraw_freed(self.unchecked..next.unwrap_or(u64::MAX), outbox);
             (self.checked, self.unchecked) = (Instant::now(), next.unwrap_or(0));
         }

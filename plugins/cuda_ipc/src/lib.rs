@@ -21,7 +21,7 @@ mod transfers;
 
 use std::sync::Arc;
 
-use laneway_cuda::{CUDA, Driver};
+use laneway_cuda::{CUDA, Driver, Retired};
 use laneway_plugin_api::{
     Capability, Class, Device, DeviceFlags, Domain, Key, Operation, Pointer, Registration, Result, Span, Values,
     export_plugin,
@@ -58,6 +58,16 @@ struct Gpus {
     driver: Driver,
     owner: Owner,
     attachments: Arc<Attachments>,
+    _last: Last,
+}
+
+/// Closes the mappings that the fields before it have let go of.
+struct Last;
+
+impl Drop for Last {
+    fn drop(&mut self) {
+        Retired::close_idle();
+    }
 }
 
 impl Domain for Gpus {
@@ -65,7 +75,7 @@ impl Domain for Gpus {
 
     fn discover(_: &Values) -> Result<Vec<Device<Gpus>>> {
         let driver = Driver::load()?;
-        let gpus = Gpus { driver, owner: Owner::new(driver), attachments: Arc::default() };
+        let gpus = Gpus { driver, owner: Owner::new(driver), attachments: Arc::default(), _last: Last };
         let mut device = Device::usable("gpus", gpus, vec![FRAMES, OFFER, DIRECT, DIRECT_WITH_HOST]);
         device.flags = DeviceFlags::SAME_HOST;
         device.poll_ns = POLL_NS;

@@ -100,7 +100,7 @@ impl Port for IpcPort {
         self.links.retain(|_, link| link.is_some());
         if thorough {
             self.check_descriptors(events);
-            Retired::close_all();
+            Retired::close_idle();
         }
         for (id, entry) in &mut self.links {
             if let Some(down) = entry.take_if(|link| link.poll(id as LinkId, events, &mut self.lent, thorough)) {

@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
-use std::{fs, mem, ptr};
+use std::{fs, ptr};
 
-use laneway_cuda::{Foreign, Gpu, Import, Sharing};
+use laneway_cuda::{Foreign, Gpu, Import, Retired, Sharing};
 use laneway_local::system::mix;
 use laneway_plugin_api::{Code, Result};
 
@@ -97,10 +97,18 @@ impl Remote {
             (foreign.sharing(), || Import::open(gpu, foreign, self.identity.id, self.identity.length));
         if sharing == Sharing::Pooled {
             self.unmap_others(1);
+            Retired::close_idle();
         }
         let import = match open() {
             Err(cause) if cause.code() == Code::Failed && sharing == Sharing::Plain => {
-                if self.unmap_others(DEVICE_PAGE) { open() } else { Err(cause) }
+                self.unmap_others(DEVICE_PAGE);
+                let was_in_the_way = Retired::any();
+                Retired::close_idle();
+                match was_in_the_way {
+                    true if Retired::any() => Err(Code::RefusedBuffer.because(cause.text().to_owned())),
+                    true => open(),
+                    false => Err(cause),
+                }
             }
             opened => opened,
         }?;
@@ -123,25 +131,24 @@ impl Remote {
         mapping
     }
 
-    /// Closes its mappings once no copy uses them, and says whether it had any. The next use maps it again.
-    pub fn unmap(&self) -> bool {
-        let mappings = mem::take(&mut *lock(&self.mappings));
-        !mappings.is_empty()
+    /// Closes its mappings once no copy uses them. The next use maps it again.
+    pub fn unmap(&self) {
+        lock(&self.mappings).clear();
     }
 
-    /// Its owner, its address there, and its own address.
+    /// Its owner, its first address there, and this value's address, which makes the three unique.
     fn place(&self) -> (u64, u64, usize) {
         (self.identity.owner, self.identity.base, ptr::from_ref(self).addr())
     }
 
-    fn unmap_others(&self, unit: u64) -> bool {
+    fn unmap_others(&self, unit: u64) {
         let (Identity { owner, base, length, .. }, opened) = (self.identity, lock(&OPENED));
         let first = base.saturating_sub(opened.longest).saturating_sub(unit);
         let last = base.saturating_add(length).saturating_add(unit);
         let near = opened.all.range((owner, first, 0)..=(owner, last, usize::MAX));
         let near: Vec<_> = near.filter_map(|(_, other)| other.upgrade()).collect();
         drop(opened);
-        near.iter().filter(|other| other.identity.meets(&self.identity, unit) && other.unmap()).count() > 0
+        near.iter().filter(|other| other.identity.meets(&self.identity, unit)).for_each(|other| other.unmap());
     }
 }
 

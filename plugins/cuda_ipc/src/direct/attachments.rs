@@ -136,6 +136,6 @@ impl Attachments {
         });
         // Closing a mapping takes a while.
         drop(state);
-        stale.iter().for_each(|remote| _ = remote.unmap());
+        stale.iter().for_each(|remote| remote.unmap());
     }
 }

@@ -35,7 +35,7 @@ impl Owner {
     pub fn grant(&self, address: u64, length: u64, access: u32) -> Result<Registration> {
         let allocations = self.allocations(address, length)?;
         let (first, ids) = (allocations[0], allocations[1..].iter().map(|it| it.id));
-        // Only the owner can wait for those.
+        // Only this process can wait for its own plain copies.
         if self.driver.may_copy_late(&first) {
             let why =
                 "a kernel has run since before Laneway saw the CUDA context, so a peer could overtake a cudaMemcpy";

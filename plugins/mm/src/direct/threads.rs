@@ -9,9 +9,10 @@ use laneway_plugin_api::Span;
 
 use crate::process::{self, Fault, select};
 
-/// A thread has to repay its start with this many bytes. Pinning a span's pages takes as long as [`SPAN`] bytes do.
-const SHARE: usize = 1 << 20;
-const SPAN: usize = 4 << 10;
+/// A thread repays its start with this many bytes.
+const BYTES_PER_THREAD: usize = 1 << 20;
+/// Pinning a span's pages takes as long as copying this many.
+const BYTES_PER_SPAN: usize = 4 << 10;
 /// A thread that starts late leaves its parts to the others.
 const PARTS_PER_THREAD: usize = 4;
 
@@ -33,6 +34,12 @@ fn running() -> Option<usize> {
     fs::read_to_string("/proc/loadavg").ok()?.split([' ', '/']).nth(3)?.parse().ok()
 }
 
+fn overlap(spans: &[Span]) -> bool {
+    let mut sorted = spans.to_vec();
+    sorted.sort_by_key(|span| span.address);
+    sorted.windows(2).any(|pair| pair[0].address.wrapping_add(pair[0].length) > pair[1].address)
+}
+
 impl Threads {
     pub fn new(most: usize) -> Threads {
         Threads { most, cores: None }
@@ -48,10 +55,13 @@ impl Threads {
         remote: &mut [Span],
     ) -> Result<(), Fault> {
         let length = remote.iter().map(|span| span.length).sum::<usize>();
-        let helpers = match ((length + remote.len() * SPAN) / SHARE).saturating_sub(1).min(self.most) {
-            0 => 0,
-            wanted => wanted.min(self.idle_cores()),
-        };
+        let helpers =
+            match ((length + remote.len() * BYTES_PER_SPAN) / BYTES_PER_THREAD).saturating_sub(1).min(self.most) {
+                0 => 0,
+                // Two threads that write to one place could leave a mix of their bytes.
+                _ if is_put && overlap(remote) => 0,
+                wanted => wanted.min(self.idle_cores()),
+            };
         // SAFETY: the caller vouches for the memory.
         unsafe {
             match helpers {
@@ -117,5 +127,15 @@ mod tests {
             assert!(matches!(copy(&to), Err(Fault::Buffer)));
         }
         assert!(running() >= Some(1));
+    }
+
+    #[test]
+    fn overlaps_are_found_in_any_order() {
+        let mut memory = [0; 30];
+        let mut list = spans(&mut memory, 10);
+        list.reverse();
+        assert!(!overlap(&list));
+        list[2].length += 1;
+        assert!(overlap(&list));
     }
 }
