@@ -15,6 +15,8 @@ use parking_lot::{RawThreadId, ReentrantMutex, ReentrantMutexGuard};
 const GAP: Duration = Duration::from_micros(5);
 /// The longest that a thread gives way, so that an endless burst does not stop all progress.
 const PATIENCE: Duration = Duration::from_millis(1);
+/// Up to this many accesses, it is ten times as long. The first of a burst are copied one by one, which may take long.
+const YOUNG: usize = 16;
 /// How long a thread spins for the lock before it sleeps: about what sleeping and waking cost.
 const SPIN: Duration = Duration::from_micros(20);
 
@@ -72,11 +74,12 @@ impl Lock {
 
     #[cold]
     fn give_way(&self) {
-        let ends = Instant::now() + PATIENCE;
+        let start = Instant::now();
         loop {
             let before = self.burst.load(Relaxed);
             spin_for(GAP);
-            if (self.burst.load(Relaxed) == before && !self.mutex.is_locked()) || Instant::now() >= ends {
+            let patience = if (1..YOUNG).contains(&before) { 10 * PATIENCE } else { PATIENCE };
+            if (self.burst.load(Relaxed) == before && !self.mutex.is_locked()) || start.elapsed() >= patience {
                 return;
             }
         }
