@@ -354,12 +354,10 @@ fn a_stopped_owner_hangs_nobody(rank: &Rank) {
 fn freed_memory_is_unmapped_and_its_address_carries_current_data(rank: &Rank) {
     use_gpu(0);
     let (owner, mut initiator, mut free_at_first) = (ipc(), Initiator::new(), 0);
-    // A pool that has been exported never gives memory back, so it takes all that it will need now.
-    let _kept = Buffer::new(POOLED, 1);
-    drop(Buffer::new(POOLED, 40 * CHUNK));
-    rank.meet(&[]);
-    for (seed, kind) in (0..).zip([Kind::Plain].into_iter().chain(EXPORTABLE.into_iter().flat_map(|it| [it; 12]))) {
-        let length = if seed == 0 { 100 } else { (1 + seed as usize % 3) * 6 * CHUNK };
+    // A pool never gives back memory that has been exported, so the count starts after its rounds.
+    const FIRST_COUNTED: u64 = 12;
+    for (seed, kind) in (0..).zip([POOLED, Kind::Plain, CHUNKS].into_iter().flat_map(|it| [it; 12])) {
+        let length = if seed == FIRST_COUNTED { 100 } else { (1 + seed as usize % 3) * 6 * CHUNK };
         if rank.index == 0 {
             let buffer = Buffer::new(kind, length);
             let last = buffer.address + length as u64 - 100;
@@ -372,7 +370,7 @@ fn freed_memory_is_unmapped_and_its_address_carries_current_data(rank: &Rank) {
         } else {
             let region = initiator.attach(rank);
             assert!(initiator.get(region, 100) == pattern(seed, 100), "round {seed} of {kind:?}");
-            free_at_first = if seed == 0 { free_memory() } else { free_at_first };
+            free_at_first = if seed == FIRST_COUNTED { free_memory() } else { free_at_first };
             rank.meet(&[]);
         }
     }

@@ -72,8 +72,8 @@ fn fabric_memory_goes_directly(rank: &Rank) {
 fn allocate_send_and_free(rank: &Rank, kind: Kind, rounds: u64) {
     use_gpu(0);
     let party = Party::join(rank, WITH_IPC);
-    // A pool that has been exported never gives memory back.
-    drop(Buffer::new(kind, CHUNK));
+    // A pool never gives back memory that has been exported. This makes it take that now.
+    let _kept = Buffer::new(kind, 1);
     party.meet(&[]);
     let (free_at_first, mut addresses) = (free_memory(), HashSet::new());
     party.meet(&[]);
