@@ -52,7 +52,7 @@ static void visit(laneway_context *context, laneway_worker *worker, int to_owner
 
     /* A receive from anyone cannot notice that the owner has died, so it gets a time limit. */
     char key[1024];
-    laneway_options patient = {sizeof patient, 0, 30000000000, NULL, NULL, NULL, NULL};
+    laneway_options patient = {sizeof patient, 0, 30000000000, NULL, NULL, NULL, NULL, NULL};
     laneway_request request;
     laneway_outcome received;
     check(laneway_receive(worker, LANEWAY_ANYONE, KEY_TAG, LANEWAY_WHOLE_TAG, key, sizeof key, &patient, &request));
