@@ -11,6 +11,7 @@ use super::hops::Hops;
 use super::refusal::Refusal;
 use super::staged::Staged;
 use super::{Resource, Stalled};
+use crate::clock::{self, Time};
 use crate::key::{CallKey, FetchKey, FetchPieceKey, LinkKey, id_of};
 use crate::memory::Data;
 use crate::planner::End;
@@ -42,6 +43,8 @@ pub(super) struct FetchPiece {
     pub remote: Option<Locator>,
     pub exposure: Option<Exposure>,
     pub staged: Option<Staged>,
+    /// Only one of full length is timed.
+    pub asked_at: Option<Time>,
     /// Where it lands if the sink has to unpack it.
     packed: Vec<u8>,
 }
@@ -55,8 +58,8 @@ impl Transfers {
         link: LinkKey,
         staged: Option<Staged>,
     ) -> FetchPieceKey {
-        let (step, (remote, exposure, packed)) = (Step::Wanted, Default::default());
-        let piece = FetchPiece { fetch, range, hops, link, step, remote, exposure, staged, packed };
+        let (step, (remote, exposure, asked_at, packed)) = (Step::Wanted, Default::default());
+        let piece = FetchPiece { fetch, range, hops, link, step, remote, exposure, staged, asked_at, packed };
         let key = self.fetch_pieces.insert(link, piece);
         self.fetches[fetch].schedule().pieces.push(key);
         key
@@ -239,6 +242,8 @@ impl Transfers {
         schedule.pieces.retain(|other| *other != key);
         if !is_in_place {
             schedule.miss(piece.range);
+        } else if let Some((asked_at, window)) = piece.asked_at.zip(self.windows.entry(piece.link)) {
+            window.or_default().note(clock::now() - asked_at);
         }
         self.release_memory(piece.exposure, piece.staged);
     }

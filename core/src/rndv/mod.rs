@@ -28,6 +28,7 @@ mod send_lane;
 mod send_piece;
 mod staged;
 mod stalled;
+mod window;
 
 use std::rc::Rc;
 
@@ -67,6 +68,7 @@ pub(crate) struct Transfers {
     send_pieces: Grouped<LinkKey, SendPieceKey, SendPiece>,
     fetches: Grouped<EndpointKey, FetchKey, Fetch>,
     fetch_pieces: Grouped<LinkKey, FetchPieceKey, FetchPiece>,
+    windows: SecondaryMap<LinkKey, window::Window>,
     stalls: Stalls,
     /// Matched messages whose receive waits for the caller's work on a device.
     parked: Map<RequestKey, Box<Arrival>>,
@@ -80,7 +82,7 @@ impl Transfers {
     pub fn new(context: &Context, requests: Rc<Requests>, events: Rc<Events>) -> Result<Transfers> {
         let (staging, store) = (Staging::new(context.settings().staging_limit()), Rc::new(Store::new()));
         let endpoints = Endpoints::new(context, &requests, &events, &store, staging.piece() as u64)?;
-        let (peers, sends, send_pieces, fetches, fetch_pieces, stalls, parked) = Default::default();
+        let (peers, sends, send_pieces, fetches, fetch_pieces, windows, stalls, parked) = Default::default();
         Ok(Transfers {
             endpoints,
             peers,
@@ -88,6 +90,7 @@ impl Transfers {
             send_pieces,
             fetches,
             fetch_pieces,
+            windows,
             stalls,
             parked,
             staging,

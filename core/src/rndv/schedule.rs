@@ -11,14 +11,12 @@ use smallvec::SmallVec;
 use super::fetch::{Fetch, Source};
 use super::hops::Hops;
 use super::staged::Staged;
+use super::window::FEWEST;
 use super::{Resource, Stalled, Transfers};
 use crate::endpoint::Query;
 use crate::key::{EndpointKey, FetchKey, FetchPieceKey, LinkKey, id_of};
 use crate::planner::{Disabled, End, Goal, Hop, Lane, Part, Problem, Route, Table};
-use crate::{Error, Result};
-
-/// Pieces under way on each rail: one for each of three hops, and one being asked for.
-const WINDOW: usize = 4;
+use crate::{Error, Result, clock};
 
 #[derive(Default)]
 pub(super) struct Schedule {
@@ -29,7 +27,7 @@ pub(super) struct Schedule {
     revision: u32,
     /// Hops that have refused this transfer.
     disabled: Vec<Disabled>,
-    pub pieces: SmallVec<[FetchPieceKey; WINDOW]>,
+    pub pieces: SmallVec<[FetchPieceKey; FEWEST]>,
     /// Why it was given up.
     pub error: Option<Error>,
     is_stalled: bool,
@@ -139,7 +137,12 @@ impl Transfers {
                 best = Some((load, Track { lane: Some(rail.lane), link, name, share: rail.share }));
             }
         }
-        best.map(|(_, track)| track).filter(|track| self.load_on(key, track.link).0 < WINDOW)
+        best.map(|(_, track)| track).filter(|track| self.load_on(key, track.link).0 < self.window(key, track.link))
+    }
+
+    fn window(&self, key: FetchKey, link: LinkKey) -> usize {
+        // Each piece of a packed buffer has memory of its own.
+        self.windows.get(link).filter(|_| !self.fetches[key].sink.is_packed()).map_or(FEWEST, |window| window.pieces)
     }
 
     /// Says whether anything changed, so that it is worth calling again.
@@ -186,6 +189,7 @@ impl Transfers {
         };
         let range = schedule.cut(length);
         let piece = self.add_fetch_piece(key, range, hops, track.link, staged);
+        self.fetch_pieces[piece].asked_at = (length as u64 == route.max_piece).then(clock::now);
         self.ask_for_piece(piece, track.name);
         Ok(true)
     }
