@@ -28,7 +28,9 @@ struct Stream {
     segments: VecDeque<Box<Arrival>>,
     /// Bytes of the first segment that have been read.
     consumed: usize,
+    /// Any but the first may have been cancelled. About so many have.
     reads: VecDeque<Read>,
+    cancelled: usize,
     /// This many bytes are on their way into the first read: from the first segment if true, or else from the link.
     moving: Option<(usize, bool)>,
     /// How many of the first segments need not be fetched ahead of their reads, or have been.
@@ -73,10 +75,14 @@ impl Stream {
         }
     }
 
-    fn end_read(&mut self, transfers: &Transfers, at: usize, result: Result<()>) {
-        if let Some(read) = self.reads.remove(at) {
+    fn end_read(&mut self, transfers: &Transfers, result: Result<()>) {
+        if let Some(read) = self.reads.pop_front() {
             let source = transfers.requests.get(read.request).inspect(|slot| slot.length.set(read.filled));
             source.inspect(|slot| transfers.requests.finish(slot.key(), result));
+        }
+        while self.cancelled > 0 && self.reads.front().is_some_and(|read| transfers.requests.is_done(read.request)) {
+            self.reads.pop_front();
+            self.cancelled -= 1;
         }
     }
 
@@ -88,12 +94,12 @@ impl Stream {
             }
             let can_go_on_now = self.segments.front().is_some_and(|segment| !segment.envelope.is_rendezvous());
             if read.filled == read.sink.length || (read.filled > 0 && !read.wants_all && !can_go_on_now) {
-                self.end_read(transfers, 0, Ok(()));
+                self.end_read(transfers, Ok(()));
             } else if self.prefetch.is_some() && self.examined == 0 {
                 return;
             } else if let Some(error) = self.failure.take_if(|_| self.examined == 0) {
                 self.drop_segment(transfers);
-                self.end_read(transfers, 0, Err(*error));
+                self.end_read(transfers, Err(*error));
             } else if let Some(segment) =
                 self.segments.front().filter(|_| can_go_on_now || !transfers.endpoints[key].has_failed())
             {
@@ -104,12 +110,12 @@ impl Stream {
                 }
                 match transfers.move_part(read.request, segment, part, true) {
                     Some(Ok(())) => self.advance(transfers, length, true),
-                    Some(failure) => self.end_read(transfers, 0, failure),
+                    Some(failure) => self.end_read(transfers, failure),
                     None => self.moving = Some((length, true)),
                 }
             } else {
                 let Some(end) = transfers.endpoints[key].end_of_input() else { return };
-                self.end_read(transfers, 0, Err(end));
+                self.end_read(transfers, Err(end));
             }
         }
     }
@@ -311,7 +317,7 @@ impl Streams {
                     if was_rendezvous && !matches!(error, Error::Cancelled | Error::TimedOut) {
                         stream.drop_segment(transfers);
                     }
-                    stream.end_read(transfers, 0, Err(error));
+                    stream.end_read(transfers, Err(error));
                 }
             }
         }
@@ -319,13 +325,17 @@ impl Streams {
     }
 
     pub fn cancel(&mut self, transfers: &mut Transfers, key: EndpointKey, request: RequestKey, why: Error) {
-        if let Some(stream) = self.all.get_mut(key)
-            && let Some(at) = stream.reads.iter().position(|read| read.request == request)
-        {
-            stream.end_read(transfers, at, Err(why));
-            self.advance(transfers, key);
-        } else {
-            transfers.requests.finish(request, Err(why));
+        let Some(stream) = self.all.get_mut(key) else { return transfers.requests.finish(request, Err(why)) };
+        if stream.reads.front().is_some_and(|first| first.request == request) {
+            stream.end_read(transfers, Err(why));
+            return self.advance(transfers, key);
+        }
+        // Its entry is dropped later, with others.
+        transfers.requests.finish(request, Err(why));
+        stream.cancelled += 1;
+        if stream.cancelled * 2 > stream.reads.len() {
+            stream.reads.retain(|read| !transfers.requests.is_done(read.request));
+            stream.cancelled = 0;
         }
     }
 

@@ -130,7 +130,7 @@ impl Core {
         } else if !self.is_stalled() {
             return moved;
         }
-        moved | (self.catch_up(moved || matches!(round, Round::Full), false) > 0)
+        moved | (self.catch_up(moved, matches!(round, Round::Full), false) > 0)
     }
 
     #[cold]
@@ -169,15 +169,15 @@ impl Core {
             || endpoints.has_closing()
     }
 
-    /// Retries what was held up, and returns how much of it moved. A close can go on only after some `news`.
-    fn catch_up(&mut self, news: bool, thorough: bool) -> usize {
+    /// Retries what was held up, and returns how much of it moved. A close can go on only after some `news`, or in a full poll.
+    fn catch_up(&mut self, news: bool, is_full: bool, thorough: bool) -> usize {
         let mut moved = self.transfers.retry_stalled(thorough) + self.batches.retry_stalled(&mut self.transfers);
         self.dispatch_events();
         moved += self.transport().retry_blocked() + self.transport().retry_accesses();
         moved += self.devices.retry(&mut self.transfers.endpoints.transport);
         self.settle();
-        if (news || moved > 0) && self.endpoints().has_closing() {
-            moved += self.endpoints().advance_closing();
+        if (news || is_full || moved > 0) && self.endpoints().has_closing() {
+            moved += self.endpoints().advance_closing(is_full);
             self.settle();
         }
         moved
@@ -186,7 +186,7 @@ impl Core {
     /// Prepares to sleep, and says whether the worker may.
     pub fn arm(&mut self) -> Result<bool> {
         let was_held = usize::from(self.batches.release(&mut self.transfers));
-        let moved = was_held + self.endpoints().unblock_senders() + self.catch_up(true, true);
+        let moved = was_held + self.endpoints().unblock_senders() + self.catch_up(true, true, true);
         let deadline = self.requests.next_deadline(clock::now()).map_or(NEVER, |(time, _)| time);
         let until = self.events.next_timer().map_or(deadline, |(time, _)| time.min(deadline));
         self.ports().arm((moved == 0).then_some(until))
@@ -543,6 +543,7 @@ impl Core {
     ) -> Result<(), Violation> {
         let transfers = &mut self.transfers;
         let endpoints = &mut transfers.endpoints;
+        endpoints.touch(key);
         match control {
             _ if endpoints.get(key).is_none() => {}
             Control::Start => self.wireup().on_start(key, link)?,

@@ -72,6 +72,24 @@ fn reads_posted_together_are_filled_in_order() {
 }
 
 #[test]
+fn reads_that_are_cancelled_in_any_order_leave_the_others_in_theirs() {
+    for pair in pairs(EVERY_WAY) {
+        let mut reads: Vec<_> = (0..300).map(|at| (at, pair.back().read_exact(vec![0; 1]))).collect();
+        fastrand::Rng::with_seed(1).shuffle(&mut reads);
+        for (_, read) in reads.drain(100..) {
+            read.cancel();
+            assert_eq!(read.wait().unwrap_err().error, Error::Cancelled);
+        }
+        reads.sort_by_key(|&(at, _)| at);
+        pair.out().write(pattern(1, 100)).detach();
+        assert_eq!(
+            reads.into_iter().flat_map(|(_, read)| bytes(end!(pair, read))).collect::<Vec<_>>(),
+            pattern(1, 100)
+        );
+    }
+}
+
+#[test]
 fn a_cancelled_write_leaves_no_gap() {
     for pair in pairs(EVERY_WAY) {
         pair.out().write("before ").detach();

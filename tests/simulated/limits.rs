@@ -5,6 +5,7 @@ use std::time::Duration;
 use laneway::{Error, Operation};
 use laneway_plugin_api::Code;
 use laneway_sim::{Call, Fault, Spec};
+use laneway_testing::pair::step_until;
 
 use crate::memory::{Place, Shape, noise};
 use crate::rig::{ACTIVE, Changes, with_rig};
@@ -144,6 +145,45 @@ fn an_active_header_beyond_any_credit_arrives() {
                 !rig.take_active(1).is_empty()
             });
             rig.succeed(Box::new(send));
+        }
+    });
+}
+
+#[test]
+fn senders_that_compute_leave_credit_for_the_next() {
+    const MESSAGES: usize = 2000;
+    with_rig(Spec::frames(), &[("unexpected_limit", "16M")], |rig| {
+        let (receiver, mut senders) = (&rig.workers[1], Vec::new());
+        for _ in 0..40 {
+            let sender = rig.workers[0].context().worker().unwrap();
+            let out = sender.connect(&receiver.address()).unwrap();
+            (0..MESSAGES).for_each(|_| out.send(1, noise(1, 1000)).detach());
+            let receives: Vec<_> = (0..MESSAGES).map(|_| receiver.receive(1, vec![0; 1000])).collect();
+            let mut turns = 0;
+            while !receives[MESSAGES - 1].is_done() {
+                [&sender, receiver].into_iter().for_each(|worker| (0..20).for_each(|_| _ = worker.progress()));
+                turns += 1;
+                assert!(turns < MESSAGES / 10, "sender {} is held up", senders.len());
+            }
+            senders.push(sender);
+        }
+    });
+}
+
+#[test]
+fn many_closes_each_end_once_their_send_is_received() {
+    with_rig(Spec::offer(), &[], |rig| {
+        let (closer, peers) = (&rig.workers[0], [(); 30].map(|()| rig.workers[1].context().worker().unwrap()));
+        let closes = peers.each_ref().map(|peer| {
+            let out = closer.connect(&peer.address()).unwrap();
+            out.send(1, noise(1, 1 << 20)).detach();
+            out.close()
+        });
+        for (peer, close) in peers.iter().zip(closes) {
+            assert!(!close.is_done());
+            let received = peer.receive(1, vec![0; 1 << 20]);
+            step_until(&[closer, peer], || close.is_done() && received.is_done());
+            assert!(close.wait().is_ok() && received.wait().unwrap().buffer == noise(1, 1 << 20));
         }
     });
 }

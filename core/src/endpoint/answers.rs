@@ -66,6 +66,7 @@ impl Endpoints {
     /// The peer has answered with an atomic's old value or an error, or else with a match.
     pub fn on_answer(&mut self, key: EndpointKey, request: RequestKey, result: Option<Result<u64>>) {
         let Some(answer) = self.all.get_mut(key).and_then(|it| it.unanswered.remove(&request)) else { return };
+        self.touch(key);
         let result = match (answer, result) {
             (_, Some(Err(error))) => Err(error),
             (Answer::Match, _) => Ok(()),

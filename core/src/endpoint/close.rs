@@ -15,6 +15,9 @@ use crate::transport::{Owner, Packet};
 use crate::wire::{Control, Violation};
 use crate::{Error, Result};
 
+/// Up to this many closes are all looked at in each step.
+const FEW: usize = 8;
+
 #[derive(Default)]
 pub(super) struct Closing {
     /// The user has connected or accepted, and not closed.
@@ -149,6 +152,7 @@ impl Endpoints {
         if !std::mem::replace(&mut self.all[key].closing.is_listed, true) {
             self.closing.push(key);
         }
+        self.touch(key);
     }
 
     #[inline]
@@ -162,9 +166,25 @@ impl Endpoints {
         self.just_closed.pop().map(|key| self.advance_close(key)).is_some()
     }
 
-    /// Takes whatever steps of closing are due, and returns how many there were.
-    pub fn advance_closing(&mut self) -> usize {
-        let mut steps = 0;
+    /// Something has happened on an endpoint that may let its close go on.
+    #[inline]
+    pub fn touch(&mut self, key: EndpointKey) {
+        if self.closing.len() > FEW {
+            self.touched.push(key);
+        }
+    }
+
+    /// Takes the steps of closing that are due, and returns how many there were. Among many closes, only a `thorough`
+    /// look finds those that were not [touched](Endpoints::touch).
+    pub fn advance_closing(&mut self, thorough: bool) -> usize {
+        let (mut steps, mut touched) = (0, std::mem::take(&mut self.touched));
+        if !thorough && self.closing.len() > FEW {
+            touched.dedup();
+            touched.retain(|&key| self.all.get(key).is_some_and(|it| it.closing.is_listed) && self.advance_close(key));
+            steps = touched.len();
+            self.touched.append(&mut touched);
+            return steps;
+        }
         for key in std::mem::take(&mut self.closing) {
             steps += usize::from(self.advance_close(key));
             let Some(endpoint) = self.all.get_mut(key) else { continue };

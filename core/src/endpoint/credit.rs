@@ -84,6 +84,13 @@ impl Budget {
         self.cap / 32
     }
 
+    /// The widest that a window may get now. Senders that compute keep their credit, so each takes only a part of what is
+    /// left.
+    fn share_for(&self, window: &Window) -> u64 {
+        let left = (self.cap - self.cap / 4).saturating_sub(self.granted - window.booked);
+        if self.is_soft { self.widest_window() } else { self.widest_window().min(left / 24) }
+    }
+
     fn narrowest_window(&self) -> u64 {
         self.cap >> 15
     }
@@ -97,7 +104,7 @@ impl Budget {
     }
 
     pub fn admit(&mut self) -> Window {
-        let size = if self.granted < self.cap / 4 { self.cap >> 10 } else { self.narrowest_window() };
+        let size = if self.is_soft || self.granted < self.cap / 4 { self.cap >> 10 } else { self.narrowest_window() };
         let mut window = Window { size, ..Window::default() };
         window.at_first = self.top_up(&mut window, 0);
         window
@@ -228,11 +235,8 @@ impl Endpoints {
         }
         let (endpoint, budget) = (&mut self.all[key], &mut self.budget);
         let window = &mut endpoint.window;
-        if budget.granted < budget.cap / 2 {
-            window.size = window.size.max(whole).saturating_mul(4).min(budget.widest_window());
-        } else {
-            budget.is_short = true;
-        }
+        window.size = window.size.max(window.size.max(whole).saturating_mul(4).min(budget.share_for(window)));
+        budget.is_short |= !budget.is_soft && budget.granted >= budget.cap / 2;
         let credit = budget.top_up(window, whole.min(budget.widest_window()).max(header.into()));
         (window.is_blocked, window.awaited) = (window.left < whole, header);
         if window.is_blocked && !std::mem::replace(&mut window.is_listed, true) {

@@ -156,6 +156,8 @@ pub(crate) struct Endpoints {
     /// Those with a step of closing to take once they are idle, and those among them that the user has just closed.
     closing: Vec<EndpointKey>,
     just_closed: Vec<EndpointKey>,
+    /// Those on which something has happened since the closes were last looked at, if there are many closes.
+    touched: Vec<EndpointKey>,
     recent: Recent,
     /// Where a header and its payload are put together, to go as one frame.
     joined: Vec<u8>,
@@ -220,6 +222,7 @@ impl Endpoints {
             flushes_messages_locally: false,
             closing: Vec::new(),
             just_closed: Vec::new(),
+            touched: Vec::new(),
             recent: Recent::new(),
             joined: Vec::new(),
             context: context.clone(),
@@ -266,6 +269,7 @@ impl Endpoints {
 
     #[inline]
     pub fn activity(&mut self, key: EndpointKey) -> Option<&mut Activity> {
+        self.touch(key);
         self.all.get_mut(key).map(|endpoint| &mut endpoint.activity)
     }
 
