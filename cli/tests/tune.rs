@@ -8,7 +8,21 @@ use common::{Running, laneway, run};
 use serde_json::{Value, json};
 
 fn tune(flags: &str) -> Command {
-    laneway(&format!("tune --rounds 1 --time 1us {flags}"))
+    laneway(&format!("tune --force --rounds 1 --time 1us {flags}"))
+}
+
+#[test]
+fn a_busy_host_gives_no_costs() {
+    let cpus = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpu = (0..).find(|&cpu| cpus.is_set(cpu)).unwrap();
+    let spin = ["-c", &cpu.to_string(), "timeout", "100", "sh", "-c", "while :; do :; done"];
+    let mut rival = Command::new("taskset").args(spin).spawn().unwrap();
+    let last = (0..1024).rfind(|&cpu| cpus.is_set(cpu)).unwrap();
+    let output = laneway(&format!("tune --transport mm --rounds 1 --time 1us --cpus {cpu},{last}")).output().unwrap();
+    rustix::process::kill_process(rustix::process::Pid::from_child(&rival), rustix::process::Signal::TERM).unwrap();
+    rival.wait().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && output.stdout.is_empty() && said.contains("other work took"), "{said}");
 }
 
 fn keys(costs: &Value) -> Vec<String> {

@@ -53,6 +53,7 @@ pub fn costs(lane: &Lane) -> Result<Vec<Cost>> {
     let mut sizes: Vec<_> = [SMALLEST, 256].into_iter().chain((10..=LARGEST.ilog2()).map(|power| 1 << power)).collect();
     let stream = Probe { test: Test::TagBw, size: SMALLEST };
     let mut series = lane.time(&ways, &[to_and_fro(&sizes), vec![stream]].concat())?;
+    lane.check_steady(&series)?;
     // Times can jump, as where a message outgrows a buffer, and then only the very byte will do.
     for _ in 0..MOST_NARROWINGS {
         let finer = quarters(&sizes, &Fit::of(lane, &series)?.turns);

@@ -1,6 +1,6 @@
 //! One lane, the ways to send on it, and timing them in turns.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use laneway::{Explanation, Settings, Threshold};
 
 use super::Options;
@@ -8,6 +8,11 @@ use crate::output;
 use crate::perf::job::{Job, Test};
 use crate::perf::leader::{Leader, Length};
 use crate::perf::session::{Forced, Setup};
+
+/// Times are unsteady if the middle half of one figure's rounds spreads by more than this factor.
+const WIDEST_SPREAD: f64 = 1.5;
+/// The host is busy if this thread has waited for its CPU for more than this part of the time.
+const MOST_WAITING: f64 = 0.1;
 
 /// An operation, used eagerly or by rendezvous.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,6 +103,18 @@ impl<'m> Lane<'m> {
         Ok(all)
     }
 
+    /// Fails if the times say more of the host's other work than of the lane.
+    pub fn check_steady(&self, series: &[Series]) -> Result<()> {
+        if self.options.force {
+            return Ok(());
+        }
+        let (unsteady, all) = (series.iter().filter(|it| is_unsteady(&it.rounds)).count(), series.len());
+        let (waiting, remedy) = (part_spent_waiting().unwrap_or(0.0), "tune on an idle host, or pass --force");
+        ensure!(waiting <= MOST_WAITING, "other work took {:.0}% of this side's CPU; {remedy}", 100.0 * waiting);
+        ensure!(3 * unsteady <= all, "{unsteady} of {all} times on {} varied too much; {remedy}", self.name);
+        Ok(())
+    }
+
     fn time_once(&self, way: Option<&Way>, probes: &[Probe]) -> Result<Vec<(Probe, f64, String)>> {
         let forced = Forced { operation: way.map(|it| it.operation.clone()), is_eager: way.map(|it| it.is_eager) };
         let carries = |rows: &[Threshold], size| {
@@ -117,6 +134,21 @@ impl<'m> Lane<'m> {
             Ok(figures)
         })
     }
+}
+
+/// Whether the middle half of some times spreads widely.
+fn is_unsteady(rounds: &[f64]) -> bool {
+    let (mut sorted, quarter) = (rounds.to_vec(), rounds.len() / 4);
+    sorted.sort_by(f64::total_cmp);
+    sorted[sorted.len() - 1 - quarter] > WIDEST_SPREAD * sorted[quarter]
+}
+
+/// How much of the time that this thread was ready to run it has waited for a CPU.
+fn part_spent_waiting() -> Option<f64> {
+    let text = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    let mut times = text.split(' ').map(|it| it.parse::<f64>().ok());
+    let (ran, waited) = (times.next()??, times.next()??);
+    Some(waited / (ran + waited).max(1.0))
 }
 
 fn setup(settings: &Settings, forced: Forced) -> Setup {

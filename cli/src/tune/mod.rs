@@ -32,6 +32,9 @@ pub struct Options {
     /// Write no costs, but compare the automatic route with every forced one, at each threshold
     #[arg(long)]
     verify: bool,
+    /// Write the costs even if the host is busy or the times are unsteady
+    #[arg(long)]
+    force: bool,
     /// How long to measure each route at each size, in each round
     #[arg(long, value_name = "TIME", default_value = "6ms", value_parser = size::parse_time)]
     time: Duration,
