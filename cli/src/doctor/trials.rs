@@ -75,8 +75,11 @@ fn refusal(peer: Peer) -> Result<Option<String>> {
 fn tracing_remedy(ptrace_scope: &str, status: &str) -> String {
     let is_filtered = status.lines().any(|line| line.split_whitespace().eq(["Seccomp:", "2"]));
     let mut remedies = Vec::new();
+    if ptrace_scope == "1" {
+        remedies.push("Set mm.allow_job = on, which lets the processes of one job trace each other.");
+    }
     if !matches!(ptrace_scope, "" | "0") {
-        remedies.push("Run `sysctl kernel.yama.ptrace_scope=0` on the host.");
+        remedies.push("`sysctl kernel.yama.ptrace_scope=0` on the host lets all processes of a user trace each other.");
     }
     if is_filtered {
         remedies.push(

@@ -105,7 +105,10 @@ impl Config {
 
     /// These settings, with everything that [`Settings::load`] reads laid over them.
     pub fn settings(&self) -> Result<Settings, Error> {
-        self.settings_alone()?.overlay(Path::new(load::SYSTEM_FILE), load::variables(std::env::vars_os()))
+        let mut settings = self.settings_alone()?;
+        // UCX lets every process past Yama, and its clients' speed depends on that.
+        settings.set("mm.allow_job", "true")?;
+        settings.overlay(Path::new(load::SYSTEM_FILE), load::variables(std::env::vars_os()))
     }
 
     /// These settings, over Laneway's defaults alone.

@@ -11,9 +11,9 @@ use laneway_plugin_api::{
 };
 
 use crate::direct::Attached;
-use crate::port::MemoryPort;
+use crate::port::{CrossMemory, MemoryPort};
 use crate::region::Regions;
-use crate::{offer, ring, setup};
+use crate::{offer, ring, setup, yama};
 
 const POLL_NS: u32 = 5;
 const OFFER: Capability =
@@ -42,8 +42,7 @@ fn is_amd() -> bool {
 /// The host's memory, as a device.
 pub struct Memory {
     directory: Option<PathBuf>,
-    cross_memory: bool,
-    copy_threads: usize,
+    cross_memory: CrossMemory,
     regions: Regions,
     grants: Grants,
     passes: Passes,
@@ -72,6 +71,13 @@ impl Domain for Memory {
             "3",
             "The most threads that a long burst of puts or gets may start, while the host has cores that are idle.",
         ),
+        Setting::new(
+            "allow_job",
+            SettingKind::Switch,
+            "false",
+            "Where kernel.yama.ptrace_scope is 1, let the processes of this one's job trace it, which cross-memory \
+             copies need. Under libucp it is on unless it is set.",
+        ),
     ];
 
     fn discover(settings: &Values) -> Result<Vec<Device<Memory>>> {
@@ -80,8 +86,10 @@ impl Domain for Memory {
         let cross_memory = settings.switch("cross_memory");
         let capabilities = if cross_memory { vec![frames(), OFFER, DIRECT, MAP] } else { vec![frames(), MAP] };
         let (regions, passes, spare) = Default::default();
-        let (copy_threads, grants) = (settings.number("copy_threads") as usize, Grants::new(Duration::ZERO));
-        let memory = Memory { directory, cross_memory, copy_threads, regions, grants, passes, spare };
+        let (threads, grants) = (settings.number("copy_threads") as usize, Grants::new(Duration::ZERO));
+        let allows_job = cross_memory && settings.switch("allow_job") && yama::is_relational();
+        let cross_memory = CrossMemory { is_on: cross_memory, threads, allows_job };
+        let memory = Memory { directory, cross_memory, regions, grants, passes, spare };
         let mut device = Device::usable("memory", memory, capabilities);
         device.flags = DeviceFlags::SAME_HOST;
         device.poll_ns = POLL_NS;
@@ -89,7 +97,7 @@ impl Domain for Memory {
     }
 
     fn open_port(&self) -> Result<MemoryPort> {
-        MemoryPort::open(self.directory.clone(), self.cross_memory, self.copy_threads, self.spare.clone())
+        MemoryPort::open(self.directory.clone(), self.cross_memory, self.spare.clone())
     }
 
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {
@@ -117,6 +125,10 @@ impl Domain for Memory {
     }
 
     unsafe fn grant(&self, memory: Span, _: &Pointer, access: u32) -> Result<Registration> {
+        // A key may be used before any link has shown who the peers are. As a rule they have this process's parent.
+        if self.cross_memory.allows_job {
+            yama::allow(std::os::unix::process::parent_id());
+        }
         let (address, length) = (memory.address.expose_provenance() as u64, memory.length as u64);
         self.grants.grant(Terms { address, length, access, note: [0; NOTE] })
     }

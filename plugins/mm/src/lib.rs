@@ -19,6 +19,7 @@ mod ring;
 mod segment;
 mod setup;
 mod watch;
+mod yama;
 
 #[cfg(not(all(test, feature = "loom")))]
 use std::sync::atomic;

@@ -123,6 +123,13 @@ impl Link {
         }
     }
 
+    /// Follows a frame that found no room, and says whether the port has yet to list the link.
+    pub fn start_waiting(&mut self) -> bool {
+        // The room may come only once the peer has read a marker.
+        self.notify();
+        !std::mem::replace(&mut self.listed, true)
+    }
+
     /// Makes sure that the peer looks at what this side has just published.
     ///
     /// With no fence here, this may miss a flag that the peer is just setting while the peer misses the news. The peer

@@ -19,6 +19,7 @@ use crate::offer::Copying;
 use crate::peer::Peer;
 use crate::segment::Segment;
 use crate::setup::Host;
+use crate::yama;
 
 /// Up to this many idle links cost a poll so little that they are watched for longer.
 const FEW: usize = 4;
@@ -37,10 +38,11 @@ pub struct Links {
     rechecks: Rechecks,
     idle_checked_at: Instant,
     copying: Copying,
+    allows_job: bool,
 }
 
 impl Links {
-    pub fn new() -> Result<Links> {
+    pub fn new(allows_job: bool) -> Result<Links> {
         let (doorbell, doorbell_file) = Doorbell::create()?;
         Ok(Links {
             all: Slab::new(),
@@ -52,6 +54,7 @@ impl Links {
             rechecks: Rechecks::default(),
             idle_checked_at: Instant::now(),
             copying: Copying::default(),
+            allows_job,
         })
     }
 
@@ -85,6 +88,12 @@ impl Links {
             watch(link, id, &mut self.watched);
             self.is_eventful = true;
         }
+    }
+
+    /// Opens a link to its peer.
+    pub fn connect(&mut self, id: LinkId, peer: Peer) {
+        peer.pid().filter(|_| self.allows_job).inspect(|&pid| yama::allow(pid as u32));
+        self.update(id, |link, doorbell| link.connect(peer, doorbell));
     }
 
     /// Has the next poll look at a link.
@@ -236,6 +245,6 @@ impl Host for Links {
 
     fn admit(&mut self, segment: Segment, peer: Peer) {
         let id = self.insert(Link::new(self.all.vacant_key() as LinkId, &segment, true));
-        self.update(id, |link, doorbell| link.connect(peer, doorbell));
+        self.connect(id, peer);
     }
 }

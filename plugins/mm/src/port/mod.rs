@@ -22,6 +22,15 @@ use crate::watch::{Epoll, Source};
 /// How often to look for memory that idle links can give back.
 const SHRINK_EVERY: Duration = Duration::from_secs(1);
 
+/// The settings for copies between processes.
+#[derive(Clone, Copy)]
+pub struct CrossMemory {
+    pub is_on: bool,
+    pub threads: usize,
+    /// Peers are to be allowed past Yama.
+    pub allows_job: bool,
+}
+
 pub struct MemoryPort {
     links: Links,
     large_rings: LargeRings,
@@ -45,13 +54,12 @@ pub struct MemoryPort {
 impl MemoryPort {
     pub fn open(
         directory: Option<PathBuf>,
-        cross_memory: bool,
-        copy_threads: usize,
+        cross_memory: CrossMemory,
         spare: Arc<SpareDescriptor>,
     ) -> Result<MemoryPort> {
         let (epoll, address) = (Epoll::new()?, Address::new()?);
         Ok(MemoryPort {
-            links: Links::new()?,
+            links: Links::new(cross_memory.allows_job)?,
             large_rings: LargeRings::default(),
             blocked: Vec::new(),
             dials: Vec::new(),
@@ -63,8 +71,8 @@ impl MemoryPort {
             address,
             address_bytes: address.to_bytes(),
             directory,
-            cross_memory,
-            copier: Copier::new(copy_threads),
+            cross_memory: cross_memory.is_on,
+            copier: Copier::new(cross_memory.threads),
         })
     }
 
@@ -120,7 +128,7 @@ impl MemoryPort {
             }
             match dial.attempt(&self.epoll, self.links.doorbell_file()) {
                 Ok(None) => return true,
-                Ok(Some(peer)) => self.links.update(dial.link, |link, doorbell| link.connect(peer, doorbell)),
+                Ok(Some(peer)) => self.links.connect(dial.link, peer),
                 Err(error) => self.links.update(dial.link, |link, _| link.close(error)),
             }
             false

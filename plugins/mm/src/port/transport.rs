@@ -14,7 +14,7 @@ impl MemoryPort {
         if link.is_open()? && link.writer.fill(data, &self.large_rings) {
             return self.commit(id, head, data.len(), false);
         }
-        if link.writer.is_blocked() && !std::mem::replace(&mut link.listed, true) {
+        if link.writer.is_blocked() && link.start_waiting() {
             self.blocked.push(id);
         }
         Ok(Posted::Busy)
@@ -55,7 +55,7 @@ impl Transport for MemoryPort {
         let peer = dial.attempt(&self.epoll, self.links.doorbell_file())?;
         self.links.insert(Link::new(id, &segment, false));
         match peer {
-            Some(peer) => self.links.update(id, |link, doorbell| link.connect(peer, doorbell)),
+            Some(peer) => self.links.connect(id, peer),
             None => self.dials.push(dial),
         }
         Ok(id)
@@ -98,11 +98,10 @@ impl Transport for MemoryPort {
         if !link.is_open()? {
             return Ok(None);
         }
-        let room = link.writer.reserve(wanted, &self.large_rings);
-        if room.is_none() && !std::mem::replace(&mut link.listed, true) {
+        if link.writer.make_room(wanted, &self.large_rings).is_none() && link.start_waiting() {
             self.blocked.push(id);
         }
-        Ok(room)
+        Ok(link.writer.lend())
     }
 
     #[inline]

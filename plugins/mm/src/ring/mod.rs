@@ -6,6 +6,7 @@
 //!
 //! Each direction has a small ring and a large one. The writer moves between them by sending a marker, for which it
 //! always keeps one line free. The large ring takes memory as it is written, from its start each time that it is entered.
+//! A writer that has many of them ends the laps of the later ones early, by another marker, so that they take less.
 
 mod copier;
 mod lines;
@@ -28,6 +29,8 @@ const HEADER: usize = 24;
 const INLINE: usize = LINE - HEADER;
 /// The length that marks a move to the other ring.
 const SWITCH: u64 = u32::MAX as u64;
+/// The length that marks an early end of a lap.
+const WRAP: u64 = SWITCH - 1;
 
 /// The most data in one frame.
 pub const MAX_FRAME: usize = 32 << 10;

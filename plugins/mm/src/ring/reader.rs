@@ -7,7 +7,7 @@ use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{Events, Head, LinkId};
 
 use super::lines::prefetch_to_read;
-use super::{Activity, Cursor, HEADER, LARGE, LINE, ReplyLine, SMALL, SWITCH, footprint};
+use super::{Activity, Cursor, HEADER, LARGE, LINE, ReplyLine, SMALL, SWITCH, WRAP, footprint};
 use crate::atomic::AtomicU64;
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
@@ -112,6 +112,10 @@ impl Reader {
         // SAFETY: the offset is below `pause_at`.
         match unsafe { self.ring.flag(self.ring.at) }.load(Acquire) ^ self.ring.tag {
             SWITCH => Ok(self.switch() | sleeps),
+            WRAP if self.ring.at > 0 => {
+                self.ring.at = self.ring.capacity;
+                Ok(self.give_back() | sleeps)
+            }
             length if length >> 32 == 0 && length > self.ring.max_frame as u64 => Err(Corrupt),
             _ => Ok(sleeps),
         }

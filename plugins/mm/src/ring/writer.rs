@@ -8,13 +8,15 @@ use laneway_plugin_api::Head;
 
 use super::copier::{Copier, SHORTEST};
 use super::lines::{copy_short, prefetch_to_write};
-use super::{Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, footprint};
+use super::{Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, WRAP, footprint};
 use crate::atomic::{AtomicU64, fence};
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 
-/// The most large rings that one port writes to.
-const MAX_LARGE: usize = 64;
+/// This many large rings of a port are used whole.
+const MOST_WHOLE: usize = 64;
+/// Each further one is used up to here.
+const SHORT_LAP: usize = 64 << 10;
 
 /// Counts a port's large rings, each of which holds a reference.
 #[derive(Default)]
@@ -25,9 +27,14 @@ impl LargeRings {
         Arc::strong_count(&self.0) > 1
     }
 
-    fn take(&self) -> Option<Arc<()>> {
-        (Arc::strong_count(&self.0) <= MAX_LARGE).then(|| self.0.clone())
+    fn take(&self) -> Permit {
+        Permit { is_whole: Arc::strong_count(&self.0) <= MOST_WHOLE, _count: self.0.clone() }
     }
+}
+
+struct Permit {
+    is_whole: bool,
+    _count: Arc<()>,
 }
 
 struct Ring {
@@ -51,7 +58,7 @@ pub struct Writer {
     other: Ring,
     copier: Copier,
     /// Held from growing until the reader has left the large ring.
-    permit: Option<Arc<()>>,
+    permit: Option<Permit>,
     /// The large ring's position when it was last checked for use.
     checked_at: Option<u64>,
     ours: Shared<Notices>,
@@ -154,18 +161,19 @@ impl Writer {
         }
     }
 
-    /// Lends room for up to `wanted` bytes, in the large ring if the small one will not do and `large_rings` permits.
+    /// Lends the room that was just made, if any was.
     #[inline]
-    pub fn reserve(&mut self, wanted: usize, large_rings: &LargeRings) -> Option<&mut [u8]> {
-        let length = self.make_room(wanted, large_rings)?;
+    pub fn lend(&mut self) -> Option<&mut [u8]> {
+        let length = self.reserved?;
         self.ring.mark_stale(length);
         let Cursor { pages, at, .. } = &self.ring.cursor;
         // SAFETY: the cursor is wrapped, so the room ends within the overhang, and the reader is done with it.
         Some(unsafe { slice::from_raw_parts_mut(pages.base().add(at + HEADER), length) })
     }
 
+    /// Finds room for up to `wanted` bytes, in the large ring if the small one will not do.
     #[inline]
-    fn make_room(&mut self, wanted: usize, large_rings: &LargeRings) -> Option<usize> {
+    pub fn make_room(&mut self, wanted: usize, large_rings: &LargeRings) -> Option<usize> {
         self.halt();
         if wanted > self.ring.cursor.max_frame || !self.fits(wanted) {
             self.grow(wanted, large_rings);
@@ -217,7 +225,7 @@ impl Writer {
         true
     }
 
-    /// Ends any loan, and makes the next frame pass through [`Writer::reserve`].
+    /// Ends any loan, and makes the next frame pass through [`Writer::make_room`].
     #[inline]
     pub fn halt(&mut self) {
         (self.quick_until, self.reserved) = (0, None);
@@ -227,6 +235,11 @@ impl Writer {
     #[inline]
     fn fits(&mut self, wanted: usize) -> bool {
         self.ring.cursor.wrap();
+        let end = self.ring.cursor.at + footprint(wanted.min(self.ring.cursor.max_frame)) + LINE;
+        if end > SHORT_LAP && self.permit.as_ref().is_some_and(|permit| !permit.is_whole) {
+            self.ring.end_lap(WRAP);
+            self.ring.cursor.wrap();
+        }
         if !self.ring.back(wanted) {
             self.switch();
             self.ring.cursor.wrap();
@@ -268,8 +281,8 @@ impl Writer {
         if self.ring.cursor.is_large || !self.other_is_drained() {
             return;
         }
-        self.permit = self.permit.take().or_else(|| large_rings.take());
-        if self.permit.is_some() && self.other.back(wanted) {
+        self.permit.get_or_insert_with(|| large_rings.take());
+        if self.other.back(wanted) {
             self.switch();
         }
     }
@@ -293,11 +306,11 @@ impl Writer {
 
     fn switch(&mut self) {
         self.halt();
-        self.ring.push(Head(0, 0), SWITCH, LINE);
         if self.ring.cursor.is_large {
-            let Ring { cursor, stale_until, backed, .. } = &mut self.ring;
-            // The rest of the lap is skipped, so it keeps its old data if the reader cannot give the memory back.
-            (cursor.at, *stale_until, *backed) = (cursor.capacity, cursor.lap + 2 * cursor.capacity as u64, 0);
+            self.ring.end_lap(SWITCH);
+            self.ring.backed = 0;
+        } else {
+            self.ring.push(Head(0, 0), SWITCH, LINE);
         }
         mem::swap(&mut self.ring, &mut self.other);
         self.checked_at = None;
@@ -305,6 +318,14 @@ impl Writer {
 }
 
 impl Ring {
+    /// Sends a marker, and skips the rest of the lap. That keeps its old data, unless the reader gives the memory back.
+    #[cold]
+    fn end_lap(&mut self, marker: u64) {
+        self.push(Head(0, 0), marker, LINE);
+        let Ring { cursor, stale_until, .. } = self;
+        (cursor.at, *stale_until) = (cursor.capacity, cursor.lap + 2 * cursor.capacity as u64);
+    }
+
     /// Notes that the next frame's lines may come to begin with anything.
     #[inline]
     fn mark_stale(&mut self, length: usize) {
@@ -324,6 +345,7 @@ impl Ring {
     #[cold]
     fn back_up_to(&mut self, end: usize) -> bool {
         let length = end.max(2 * self.backed).next_multiple_of(4096).min(self.cursor.pages.length());
+        let length = if end <= SHORT_LAP { length.min(SHORT_LAP) } else { length };
         let is_backed = length <= self.backed || self.cursor.pages.populate_first(length).is_ok();
         self.backed = if is_backed { length } else { self.backed };
         is_backed

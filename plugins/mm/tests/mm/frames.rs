@@ -99,6 +99,37 @@ fn an_idle_link_gives_its_memory_back_and_can_grow_again() {
 }
 
 #[test]
+fn links_beyond_the_sixty_fourth_take_long_frames_in_less_memory() {
+    isolated(|| {
+        let (mut near, mut far) = (Side::new(), Side::new());
+        let connect = |near: &mut Side, far: &mut Side| {
+            let link = near.connect(far.port.address());
+            near.send(link, Head(0, 0), &[0; 2000]);
+            (far.receive(), link).1
+        };
+        (0..64).for_each(|_| _ = connect(&mut near, &mut far));
+        let (link, mappings) = new_mappings(|| connect(&mut near, &mut far));
+        let mut random = fastrand::Rng::with_seed(3);
+        for round in 0..300 {
+            // Every word is the flag of an empty frame in one of the laps to come.
+            let frame = |random: &mut fastrand::Rng| {
+                let flag: u64 = (0xa5c3 << 48) + (random.u64(..200) << 32);
+                flag.to_le_bytes().repeat(random.usize(..=4096) >> random.u32(..4))
+            };
+            let frames: Vec<_> = (0..2).map(|_| frame(&mut random)).collect();
+            for data in &frames {
+                while near.try_send(link, Head(round, 0), data).is_none() {
+                    far.poll(false);
+                }
+            }
+            frames.into_iter().for_each(|data| assert!(far.receive() == (Head(round, 0), data)));
+        }
+        let resident = link_mappings().iter().filter(|(at, _)| mappings.contains(at)).map(|found| found.1).max();
+        assert!(resident.unwrap() <= (80 << 10).max(3 * rustix::param::page_size()), "{resident:?} bytes");
+    });
+}
+
+#[test]
 fn a_large_ring_takes_memory_only_as_it_is_written() {
     isolated(|| {
         let ((mut near, mut far), mappings) = new_mappings(Side::pair);
@@ -115,12 +146,12 @@ fn a_large_ring_takes_memory_only_as_it_is_written() {
 }
 
 #[test]
-fn only_so_many_links_get_large_rings_and_all_are_served_in_turn() {
+fn every_link_gets_a_large_ring_and_all_are_served_in_turn() {
     let (mut near, mut far) = (Side::new(), Side::new());
     let links: Vec<_> = (0..80).map(|_| near.connect(far.port.address())).collect();
     far.until(|side| side.up.len() == links.len());
     let lent = links.iter().map(|&link| near.try_send(link, Head(0, 0), &[1; 4096]).unwrap());
-    assert_eq!(lent.filter(|&length| length == 4096).count(), 64);
+    assert_eq!(lent.filter(|&length| length == 4096).count(), links.len());
     far.until(|side| side.frames.len() == links.len());
     far.frames.clear();
 

@@ -34,3 +34,22 @@ fn perf_checks_every_byte_from_rxe0_to_rxe1() {
         assert!(routes.len() == 3 && routes.iter().all(|it| it.contains("rxe0") && it.contains("rxe1")), "{routes:?}");
     }
 }
+
+/// The guest's kernel has Yama, which binds no process that may trace all others.
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn under_yama_a_job_keeps_its_cross_memory_copies_if_it_allows_them() {
+    let _guest = Guest::enter();
+    let (scope, program) = ("/proc/sys/kernel/yama/ptrace_scope", laneway("lo").get_args().nth(1).unwrap().to_owned());
+    std::fs::write(scope, "1").unwrap();
+    let routes = ["off", "on"].map(|allows| {
+        let mut command = Command::new("timeout");
+        command.args(["60", "setpriv", "--bounding-set=-sys_ptrace"]).arg(&program).env("LANEWAY_MM_ALLOW_JOB", allows);
+        let flags = ["perf", "tag_bw", "--transport", "mm", "--check", "--json", "--size", "1M", "-n", "10"];
+        let output = command.args(flags).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()["route"].to_string()
+    });
+    std::fs::write(scope, "0").unwrap();
+    assert!(routes[0].contains("frames") && routes[1].contains("offer"), "{routes:?}");
+}
