@@ -4,10 +4,13 @@ use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 
 use laneway_plugin_api::abi::Bytes;
-use laneway_plugin_api::{Armed, Code, Error, Events, Head, LinkId, Port, Posted, Result, Transport};
+use laneway_plugin_api::{
+    Armed, Class, Code, Error, Events, Head, Key, LinkId, Port, Posted, Result, Span, Token, Transport,
+};
 use slab::Slab;
 
 use crate::inbox::Inbox;
+use crate::offers::Offers;
 
 const MAX_LINKS: usize = 1 << 16;
 
@@ -18,6 +21,8 @@ pub(crate) struct LoopbackPort {
     ready: VecDeque<usize>,
     /// The links that the last poll reported down. Its frames may still point into them.
     ended: Vec<usize>,
+    /// How many have been made.
+    offers: u64,
 }
 
 #[derive(Default)]
@@ -30,6 +35,7 @@ struct Link {
     /// Whether it is in `ready`, or has been reported down.
     listed: bool,
     inbox: Inbox,
+    offers: Offers,
 }
 
 enum Opening {
@@ -43,7 +49,7 @@ impl LoopbackPort {
         let keys = RandomState::new();
         let [high, low] = [0, 1].map(|half| u128::from(keys.hash_one((std::process::id(), half))));
         let address = (high << 64 | low).to_le_bytes();
-        LoopbackPort { address, links: Slab::new(), ready: VecDeque::new(), ended: Vec::new() }
+        LoopbackPort { address, links: Slab::new(), ready: VecDeque::new(), ended: Vec::new(), offers: 0 }
     }
 
     /// The other end of an open link.
@@ -71,6 +77,8 @@ impl LoopbackPort {
         if link.closed_here {
             link.inbox = Inbox::default();
         }
+        let fetched = &mut link.offers.fetched;
+        fetched.drain(..fetched.len().min(events.room())).for_each(|token| events.completion(token, Ok(0)));
         link.inbox.turn();
         while events.room() > 0
             && let Some((head, data)) = link.inbox.take()
@@ -141,7 +149,9 @@ impl Transport for LoopbackPort {
         let Some(near) = self.links.get_mut(link as usize) else { return };
         near.closed_here = true;
         let Some(far) = near.peer.take() else { return };
+        near.offers.close();
         self.links[far].peer = None;
+        self.links[far].offers.close();
         self.mark_ready(link as usize);
         self.mark_ready(far);
     }
@@ -167,5 +177,23 @@ impl Transport for LoopbackPort {
         peer.inbox.commit(head, length).ok_or_else(|| Code::Invalid.because("more was committed than reserved"))?;
         self.mark_ready(at);
         Ok(Posted::Done)
+    }
+
+    unsafe fn offer(&mut self, link: LinkId, from: &[Span], _: &Class, token: Token) -> Result<Option<Key>> {
+        self.peer_of(link)?;
+        self.offers += 1;
+        Ok(self.links[link as usize].offers.add(self.offers, from, token))
+    }
+
+    unsafe fn fetch(&mut self, link: LinkId, ticket: &Key, into: &[Span], _: &Class, _: Token) -> Result<Posted> {
+        let (at, peer) = self.peer_of(link)?;
+        // SAFETY: the caller vouches for the memory.
+        unsafe { peer.offers.fetch(ticket, into) }?;
+        self.mark_ready(at);
+        Ok(Posted::Done)
+    }
+
+    fn recall(&mut self, link: LinkId, token: Token) -> Option<u64> {
+        self.links.get_mut(link as usize)?.offers.recall(token).then_some(0)
     }
 }
