@@ -26,7 +26,7 @@ const EXCHANGE_LASTS: u8 = 32;
 pub struct Copying {
     /// Bytes copied in this poll.
     copied: usize,
-    /// The port has both offers and fetches under way. Its peers then most likely have too, and no time to help.
+    /// The port's transfers are all with one peer, and go both ways, so neither side has time to help the other.
     is_exchanging: bool,
     /// How many more offers are taken to be part of an exchange.
     exchange_lasts: u8,

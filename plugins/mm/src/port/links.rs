@@ -148,7 +148,7 @@ impl Links {
 
     pub fn poll(&mut self, events: &mut Events<'_>) {
         let roles = self.watched.iter().filter_map(|&id| self.all.get(id as usize)).map(Link::roles);
-        self.copying.start_poll(roles.fold([false; 2], |any, it| [any[0] | it[0], any[1] | it[1]]) == [true; 2]);
+        self.copying.start_poll(roles.filter(|&roles| roles != [false; 2]).eq([[true; 2]]));
         self.is_eventful = false;
         for (turn, &id) in self.watched.iter().enumerate() {
             if events.room() == 0 || self.copying.is_spent() {
