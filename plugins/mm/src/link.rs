@@ -172,11 +172,6 @@ impl Link {
         self.reader.read(&mut self.reply, &self.id, events, &mut self.activity)
     }
 
-    /// Whether it has fetches under way, and whether it has offers.
-    pub fn roles(&self) -> [bool; 2] {
-        if self.eventful { self.transfers.roles() } else { [false; 2] }
-    }
-
     pub fn is_eventful(&self) -> bool {
         self.eventful
     }

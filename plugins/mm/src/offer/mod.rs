@@ -97,11 +97,6 @@ impl Transfers {
         self.pending.is_empty()
     }
 
-    /// Whether it has fetches under way, and whether it has offers.
-    pub fn roles(&self) -> [bool; 2] {
-        [Role::Pull, Role::Push].map(|role| self.pending.iter().any(|transfer| transfer.role == role))
-    }
-
     /// Whether [`Transfers::advance`] has something to do.
     pub fn is_due(&self) -> bool {
         !self.is_empty() && (self.unfinished || self.theirs.changes.0.load(Relaxed) != self.seen.0)
@@ -116,7 +111,7 @@ impl Transfers {
     }
 
     /// Gives a ticket, or `None` if every slot is taken.
-    pub fn offer(&mut self, from: &[Span], token: Token, may_help: bool) -> Result<Option<Key>> {
+    pub fn offer(&mut self, from: &[Span], token: Token) -> Result<Option<Key>> {
         let (local, length) = Spans::new(from)?;
         let free = match &mut self.free {
             Some(free) => free,
@@ -125,7 +120,7 @@ impl Transfers {
         let Some(slot) = free.pop() else { return Ok(None) };
         // In a slot's state, a serial number must differ from the zeros of pages that were given back.
         self.last_serial += 2;
-        let (role, serial, cut) = (Role::Push, self.last_serial | 1, Cut::new(length, may_help));
+        let (role, serial, cut) = (Role::Push, self.last_serial | 1, Cut::new(length));
         self.tables.slot(role, slot).offer(serial, cut, local.place());
         self.pending.push(Transfer { token: Some(token), role, slot, serial, cut, local, remote: None });
         let ticket = [slot.into(), serial, stamp(&self.ours, slot.into(), serial)];
@@ -155,7 +150,7 @@ impl Transfers {
         if !slot.fetch(state, local.place()) {
             return Err(gone());
         }
-        let cut = Cut::with_pieces(length, state.pieces());
+        let cut = Cut::new(length);
         self.pending.push(Transfer { token: Some(token), role, slot: index, serial, cut, local, remote: None });
         (self.unfinished, self.changed) = (true, true);
         Ok(())

@@ -35,7 +35,7 @@ pub enum Failure {
     Forbidden = 4,
 }
 
-/// How a message is cut: as a rule into two equal runs of pieces, so that each side's half stays in its core's cache.
+/// How a message is cut: into two equal runs of pieces, so that each side's half stays in its core's cache.
 #[derive(Clone, Copy)]
 pub struct Cut {
     pub length: usize,
@@ -44,14 +44,12 @@ pub struct Cut {
 }
 
 impl Cut {
-    /// Unless the sender `may_help`, the pieces are as few as can be.
-    pub fn new(length: usize, may_help: bool) -> Cut {
-        let runs = if may_help && length >= MIN_SPLIT { 2 } else { 1 };
-        Cut::with_pieces(length, (runs * length.div_ceil(runs * MAX_PIECE)).min(usize::from(u16::MAX - 1)) as u16)
-    }
-
-    pub fn with_pieces(length: usize, pieces: u16) -> Cut {
-        Cut { length, pieces, piece: length.div_ceil(pieces.max(1).into()).next_multiple_of(64) }
+    pub fn new(length: usize) -> Cut {
+        let pieces = match length {
+            0..MIN_SPLIT => length.min(1),
+            _ => 2 * length.div_ceil(2 * MAX_PIECE).min(usize::from(u16::MAX / 2)),
+        };
+        Cut { length, pieces: pieces as u16, piece: length.div_ceil(pieces.max(1)).next_multiple_of(64) }
     }
 
     pub fn bytes(&self, piece: u16) -> Range<usize> {
@@ -82,11 +80,6 @@ impl State {
 
     fn unclaimed(self) -> Range<u16> {
         self.0 as u16..(self.0 >> State::BACK) as u16
-    }
-
-    /// How many pieces an offer has that nobody has fetched.
-    pub fn pieces(self) -> u16 {
-        self.unclaimed().end
     }
 
     /// What claiming a piece adds to the word.
@@ -242,7 +235,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let drawn: Vec<_> = (0..300).map(|_| random.usize(..1 << 46) >> random.u32(..46)).collect();
         for length in [0, 1, MIN_SPLIT - 1, MIN_SPLIT, 1 << 32, isize::MAX as usize].into_iter().chain(drawn) {
-            let cut = Cut::new(length, random.bool());
+            let cut = Cut::new(length);
             let end = (0..cut.pieces).map(|piece| cut.bytes(piece)).fold(0, |end, bytes| {
                 assert_eq!(bytes.start, end);
                 bytes.end

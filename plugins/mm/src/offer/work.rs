@@ -18,18 +18,12 @@ const POLL: usize = 2 << 20;
 const PAUSED: Duration = Duration::from_micros(5);
 /// A peer that is silent for this long is not helping, whatever it has claimed.
 const ABSENT: Duration = Duration::from_micros(500);
-/// After an exchange, this many offers are expected to be part of another.
-const EXCHANGE_LASTS: u8 = 32;
 
 /// What a port's links share for copying.
 #[derive(Default)]
 pub struct Copying {
     /// Bytes copied in this poll.
     copied: usize,
-    /// The port's transfers are all with one peer, and go both ways, so neither side has time to help the other.
-    is_exchanging: bool,
-    /// How many more offers are taken to be part of an exchange.
-    exchange_lasts: u8,
     /// For each claim, the transfer's index and the bytes of its message.
     claims: Vec<(usize, Range<usize>)>,
     local: Vec<Span>,
@@ -38,16 +32,8 @@ pub struct Copying {
 
 impl Copying {
     #[inline]
-    pub fn start_poll(&mut self, is_exchanging: bool) {
-        (self.copied, self.is_exchanging) = (0, is_exchanging);
-        if is_exchanging {
-            self.exchange_lasts = EXCHANGE_LASTS;
-        }
-    }
-
-    /// Counts an offer, and says whether this side is likely to have time to copy half of it.
-    pub fn may_help(&mut self) -> bool {
-        self.exchange_lasts.checked_sub(1).map(|left| self.exchange_lasts = left).is_none()
+    pub fn start_poll(&mut self) {
+        self.copied = 0;
     }
 
     #[inline]
@@ -64,11 +50,8 @@ impl Transfers {
         }
         // Taking from the peer's half moves that half between caches, so it waits until the peer seems not to come.
         let silence = now - self.seen.1;
-        let is_exchanging = copying.is_exchanging;
-        let left = self.claim(role, copying, |cut, piece| {
-            silence > ABSENT || if is_exchanging { role == Role::Pull } else { cut.belongs_to(role, piece) }
-        });
-        if left && copying.claims.is_empty() && !is_exchanging {
+        let left = self.claim(role, copying, |cut, piece| silence > ABSENT || cut.belongs_to(role, piece));
+        if left && copying.claims.is_empty() {
             let paused = silence > PAUSED && !self.is_peer_copying();
             self.claim(role, copying, |cut, _| paused || cut.pieces > 2);
         }

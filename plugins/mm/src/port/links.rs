@@ -37,7 +37,7 @@ pub struct Links {
     doorbell_file: OwnedFd,
     rechecks: Rechecks,
     idle_checked_at: Instant,
-    pub copying: Copying,
+    copying: Copying,
     allows_job: bool,
 }
 
@@ -147,8 +147,7 @@ impl Links {
     }
 
     pub fn poll(&mut self, events: &mut Events<'_>) {
-        let roles = self.watched.iter().filter_map(|&id| self.all.get(id as usize)).map(Link::roles);
-        self.copying.start_poll(roles.filter(|&roles| roles != [false; 2]).eq([[true; 2]]));
+        self.copying.start_poll();
         self.is_eventful = false;
         for (turn, &id) in self.watched.iter().enumerate() {
             if events.room() == 0 || self.copying.is_spent() {

@@ -117,9 +117,8 @@ impl Transport for MemoryPort {
 
     unsafe fn offer(&mut self, id: LinkId, from: &[Span], class: &Class, token: Token) -> Result<Option<Key>> {
         self.has_slots = true;
-        let may_help = self.links.copying.may_help();
         let Some(link) = self.link_for_transfer(id, class)? else { return Ok(None) };
-        link.with_transfers(|transfers| transfers.offer(from, token, may_help))
+        link.with_transfers(|transfers| transfers.offer(from, token))
     }
 
     unsafe fn fetch(&mut self, id: LinkId, ticket: &Key, into: &[Span], class: &Class, token: Token) -> Result<Posted> {
