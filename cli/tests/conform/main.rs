@@ -180,5 +180,5 @@ fn a_wrong_name_lists_the_right_ones() {
     conform("tpc", "").assert_fails(1, "self, tcp");
     conform("mm", "--device lo").assert_fails(1, "only memory");
     conform("mm", "--case nothing_like_this").assert_fails(2, "--case");
-    conform("self", "--case offers").assert_fails(1, "not put to any test");
+    conform("self", "--case atomics").assert_fails(1, "not put to any test");
 }
