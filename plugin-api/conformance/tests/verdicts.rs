@@ -64,5 +64,5 @@ fn a_lost_wake_up_is_noticed() {
 
 #[test]
 fn an_operation_that_is_not_claimed_does_not_pass() {
-    assert!(matches!(verdict!("offers_are_fetched"), Verdict::NotApplicable(why) if why.contains("offer")));
+    assert!(matches!(verdict!("atomics_return_the_old_value"), Verdict::NotApplicable(why) if why.contains("atomic")));
 }
