@@ -1,9 +1,10 @@
 //! Put, get and atomics.
 
+use laneway::raw::Untyped;
 use laneway::{AtomicOp, Raw, Word};
 
 use crate::abi::*;
-use crate::call::{Call, Data};
+use crate::call::{Call, Data, Started};
 use crate::datatype;
 use crate::endpoint::Endpoint;
 use crate::memory::RemoteKey;
@@ -58,27 +59,7 @@ pub extern "C" fn ucp_put_nbx(
     key: Option<&RemoteKey>,
     params: Masked<Params>,
 ) -> StatusPointer {
-    answer(|| {
-        let endpoint = given(endpoint, "endpoint")?;
-        let (_entered, call) = (endpoint.worker.enter_to_access(), endpoint.call(params, Kind::Access));
-        // Clients put nothing to any address, with any key.
-        if count == 0 {
-            return Ok(call.succeed());
-        }
-        if is_list(params) {
-            // SAFETY: with a remote datatype, the client passes descriptors of `count` elements.
-            return unsafe { sgl::post(endpoint, call, (memory, count), params, true) };
-        }
-        let (key, inner) = (given(key, "remote key")?, endpoint.for_remote_access());
-        if call.is_forced() {
-            return call.send_now(memory, count, move |data| inner.put(&key.region, key.offset_of(address), data));
-        }
-        call.access(
-            Data::source(memory, count),
-            #[inline(always)]
-            move |data| inner.put(&key.region, key.offset_of(address), data),
-        )
-    })
+    access::<true>(endpoint, memory, count, address, key, params)
 }
 
 #[unsafe(no_mangle)]
@@ -90,25 +71,72 @@ pub extern "C" fn ucp_get_nbx(
     key: Option<&RemoteKey>,
     params: Masked<Params>,
 ) -> StatusPointer {
+    access::<false>(endpoint, memory, count, address, key, params)
+}
+
+#[inline(always)]
+fn start<const IS_PUT: bool>(endpoint: &Endpoint, key: &RemoteKey, address: u64, buffer: Untyped) -> Started<Untyped> {
+    let (inner, offset) = (endpoint.for_remote_access(), key.offset_of(address));
+    if IS_PUT { inner.put(&key.region, offset, buffer) } else { inner.get(&key.region, offset, buffer) }
+}
+
+/// One run of host memory with no handle, on a worker that needs no lock, stays in registers.
+#[inline(always)]
+fn access<const IS_PUT: bool>(
+    endpoint: Option<&Endpoint>,
+    memory: Memory,
+    count: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+    params: Masked<Params>,
+) -> StatusPointer {
+    if let (Some(endpoint), Some(key), 1..) = (endpoint, key, count)
+        && let call = endpoint.call(params, Kind::Access)
+        && !(is_list(params) || params.memh().exists() || call.is_forced())
+        && let Some((first, length)) = call.plain(Data { memory, count, is_sink: !IS_PUT })
+    {
+        // SAFETY: the client leaves an operation's memory alone until that has ended.
+        let buffer = unsafe { Untyped::host(first, length) };
+        return answer(
+            #[inline(always)]
+            move || Ok(call.conclude(start::<IS_PUT>(endpoint, key, address, buffer))),
+        );
+    }
+    access_any::<IS_PUT>(endpoint, memory, count, address, key, params)
+}
+
+#[inline(never)]
+extern "C" fn access_any<const IS_PUT: bool>(
+    endpoint: Option<&Endpoint>,
+    memory: Memory,
+    count: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+    params: Masked<Params>,
+) -> StatusPointer {
     answer(|| {
         let endpoint = given(endpoint, "endpoint")?;
         let (_entered, call) = (endpoint.worker.enter_to_access(), endpoint.call(params, Kind::Access));
+        // Clients put nothing to any address, with any key.
         if count == 0 {
             return Ok(call.succeed());
         }
         if is_list(params) {
             // SAFETY: with a remote datatype, the client passes descriptors of `count` elements.
-            return unsafe { sgl::post(endpoint, call, (memory, count), params, false) };
+            return unsafe { sgl::post(endpoint, call, (memory, count), params, IS_PUT) };
         }
-        let (key, inner) = (given(key, "remote key")?, endpoint.for_remote_access());
-        if call.is_forced() {
-            return Err(Failure(UCS_ERR_NO_RESOURCE));
+        let key = given(key, "remote key")?;
+        match (call.is_forced(), IS_PUT) {
+            (true, true) => call.send_now(memory, count, |data| {
+                endpoint.for_remote_access().put(&key.region, key.offset_of(address), data)
+            }),
+            (true, false) => Err(Failure(UCS_ERR_NO_RESOURCE)),
+            (false, _) => call.access(
+                Data { memory, count, is_sink: !IS_PUT },
+                #[inline(always)]
+                move |buffer| start::<IS_PUT>(endpoint, key, address, buffer),
+            ),
         }
-        call.access(
-            Data::sink(memory, count),
-            #[inline(always)]
-            move |data| inner.get(&key.region, key.offset_of(address), data),
-        )
     })
 }
 
