@@ -4,7 +4,7 @@ use crate::abi::*;
 use crate::call::Call;
 use crate::endpoint::Endpoint;
 use crate::memory::{Mapped, RemoteKey};
-use crate::status::{Failure, Result, StatusPointer, given, invalid};
+use crate::status::{Failure, Result, StatusPointer, given, invalid, unsupported};
 
 /// One of the client's arrays.
 ///
@@ -28,7 +28,10 @@ pub unsafe fn post(
     params: Masked<Params>,
     is_put: bool,
 ) -> Result<StatusPointer> {
-    if call.datatype() != UCP_DATATYPE_SGL || params.remote_datatype().get() != Some(UCP_DATATYPE_SGL) {
+    if params.remote_datatype().get() != Some(UCP_DATATYPE_SGL) {
+        return Err(unsupported("a remote datatype other than the scatter-gather list"));
+    }
+    if call.datatype() != UCP_DATATYPE_SGL {
         return Err(invalid("a scatter-gather list on one side of a put or a get needs one on the other"));
     }
     if call.is_forced() {

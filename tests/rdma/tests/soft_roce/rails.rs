@@ -23,9 +23,12 @@ fn a_transfer_outlives_the_rail_that_is_not_its_control_lane() {
     let payload = pattern(1, 16 * MIB);
     let post = || (pair.out().send(1, payload.clone()), pair.receiver().receive(1, vec![0; payload.len()]));
     // A rail's link opens on first use, and a transfer does not wait for it.
-    let (send, receive) = post();
-    end!(pair, receive).and(end!(pair, send)).unwrap();
-    pair.until(|| pair.back().route(payload.len() as u64).unwrap().contains("rxe1"));
+    let start = std::time::Instant::now();
+    while carried("rxe1") == 0 {
+        assert!(start.elapsed() < laneway_testing::pair::DEADLINE, "the second rail never opens");
+        let (send, receive) = (pair.out().send(1, payload[..MIB].to_vec()), pair.receiver().receive(1, vec![0; MIB]));
+        end!(pair, receive).and(end!(pair, send)).unwrap();
+    }
     pair.assert_works();
 
     let (before, (send, receive)) = (carried("rxe1"), post());

@@ -228,6 +228,7 @@ LANEWAY_CASE(a_scatter_gather_list_spans_regions_and_is_refused_whole) {
 
     addresses[BLOCKS - 1] -= LARGE;
     OK(finish(ucp_put_nbx(out, &local, BLOCKS, 0, NULL, &lists)));
+    OK(finish(ucp_ep_flush_nbx(out, &plain)));
     memset(sink, 0, LARGE);
     for (int at = 0; at < BLOCKS; at++) {
         CHECK(memcmp(windows[at % 2].bytes + (2 * at + 1) * BLOCK, source + (3 * at + 2) * BLOCK, BLOCK) == 0);
