@@ -268,3 +268,19 @@ fn an_adapter_uses_the_registration_of_a_local_region() {
         assert_eq!((tally, rig.world.bytes(Call::Put)), ([0, 0], length as u64));
     });
 }
+
+#[test]
+fn a_cancelled_flush_of_the_worker_leaves_a_denial_to_the_flush_behind_it() {
+    with_rig(Spec::direct(), &[], |rig| {
+        let target = Memory::blank(&rig.world, Place::Host, Shape::Flat(0), 100);
+        let ([out, _], [(_kept, live), (closed, stale)]) = (rig.connected(), [1, 1].map(|it| rig.expose(it, &target)));
+        closed.revoke();
+        rig.world.pause("sim0");
+        [&live, &stale].into_iter().for_each(|remote| out.put(remote, 0, noise(1, 100)).detach());
+        let (whole, own) = (rig.workers[0].flush(), out.flush());
+        whole.cancel();
+        rig.world.resume("sim0");
+        assert!(matches!(rig.finish(Box::new(own)).error, Some(Error::Denied(_))));
+        rig.succeed(Box::new(out.flush()));
+    });
+}

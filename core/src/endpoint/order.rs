@@ -269,7 +269,9 @@ impl Endpoints {
     pub fn on_member_flushed(&mut self, request: RequestKey, key: EndpointKey, result: Result<()>) {
         let Some(flush) = self.flushes.get_mut(&request) else { return };
         if let Err(error) = result {
-            self.all.get_mut(key).map(|endpoint| endpoint.order.error.get_or_insert_with(|| error.clone()));
+            // One that is still open has kept it.
+            let ended = self.all.get_mut(key).filter(|endpoint| endpoint.end_of_output().is_some());
+            ended.map(|endpoint| endpoint.order.error.get_or_insert_with(|| error.clone()));
             flush.errors.push((key, error));
         }
         flush.members -= 1;
@@ -362,7 +364,10 @@ impl Endpoints {
             (order.error, order.confirmed) = (order.error.take().or(epoch.error), epoch.covers);
             order.window -= epoch.cost;
             if let Some(request) = epoch.request.filter(|&request| !self.requests.is_done(request)) {
-                self.requests.finish(request, order.error.take().map_or(Ok(()), Err));
+                // A flush of the whole worker may yet be cancelled, so the flushes behind its part must fail too.
+                let error =
+                    if self.requests.is_intercepted(request) { order.error.clone() } else { order.error.take() };
+                self.requests.finish(request, error.map_or(Ok(()), Err));
             }
             match self.transport.get(*control) {
                 Some(_) => self.transport.wake(*control),

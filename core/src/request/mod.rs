@@ -234,6 +234,10 @@ impl Requests {
         self.get(key).inspect(|slot| slot.interceptor.set(Some(interceptor)));
     }
 
+    pub fn is_intercepted(&self, key: RequestKey) -> bool {
+        self.get(key).is_some_and(|slot| slot.interceptor.get().is_some())
+    }
+
     /// Has a flush wait for a request, unless one does already. `enter` gives its number.
     pub fn hold_up_flush(&self, key: RequestKey, endpoint: EndpointKey, enter: impl FnOnce() -> u64) {
         if let Some(slot) = self.get(key).filter(|slot| slot.flush.get().is_none()) {
