@@ -58,7 +58,7 @@ pub use endpoint::{Counters, LaneCounters};
 pub use error::{Error, Result};
 pub use key::EndpointId;
 pub use memory::{Access, AtomicOp, Pack, Unpack};
-pub use planner::{Explanation, Rejection, Threshold};
+pub use planner::{Explanation, Measurement, Rejection, Threshold};
 pub use tag::Selector;
 
 #[cfg(not(feature = "simulation"))]

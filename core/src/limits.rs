@@ -1,12 +1,17 @@
 //! The process's limits on resources.
 
-/// A bound of the core's own. A simulation may shrink it.
-pub(crate) fn bound(usual: u64) -> u64 {
+/// Whether a simulation has shrunk the core's own bounds.
+#[inline]
+pub(crate) fn is_tight() -> bool {
     #[cfg(feature = "simulation")]
-    if crate::simulation::is_tight() {
-        return usual >> 12;
-    }
-    usual
+    return crate::simulation::is_tight();
+    #[cfg(not(feature = "simulation"))]
+    false
+}
+
+/// A bound of the core's own.
+pub(crate) fn bound(usual: u64) -> u64 {
+    if is_tight() { usual >> 12 } else { usual }
 }
 
 /// The most descriptors that it may open.

@@ -23,7 +23,7 @@ thread_local! {
     static SEED: Cell<Option<u64>> = const { Cell::new(None) };
     static TIME: Cell<Time> = const { Cell::new(0) };
     static SECRETS: Cell<u64> = const { Cell::new(0) };
-static IS_TIGHT: Cell<bool> = const { Cell::new(false) };
+    static IS_TIGHT: Cell<bool> = const { Cell::new(false) };
 }
 
 /// While it lives, what the core does on this thread follows from the seed and the calls.
@@ -38,7 +38,7 @@ impl Simulation {
         Simulation(PhantomData)
     }
 
-    /// Shrinks the bounds on what a peer can have a worker hold, so that a short run reaches them.
+    /// Shrinks the bounds on what a peer can have a worker hold, and the trials of routes, so that a short run reaches them.
     pub fn tighten_bounds(&self) {
         IS_TIGHT.set(true);
     }

@@ -558,7 +558,9 @@ impl Core {
             Control::AwaitIdle(number) => endpoints.on_await_idle(key, number),
             Control::Idle(number) => endpoints.on_idle(key, number),
             Control::Need { whole, header } => endpoints.on_need(key, whole, header)?,
-            Control::Grant { credit, full, more_follows } => endpoints.on_grant(key, credit, full, more_follows),
+            Control::Grant { credit, full, behind, more_follows } => {
+                endpoints.on_grant(key, credit, full, behind, more_follows)
+            }
             Control::Reclaim(keep) => endpoints.on_reclaim(key, keep),
             Control::Return(credit) => endpoints.on_return(key, credit)?,
             Control::Disabled { inbound, hop, reason } => endpoints.on_disabled(key, inbound, hop, &reason),

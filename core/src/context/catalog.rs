@@ -79,19 +79,20 @@ impl Catalog {
         }
         let mut infos = Vec::new();
         for mut device in device::discover(settings, plugin)? {
+            let claims = device.capabilities.clone();
             costs::apply(settings, plugin.name(), &device.name, &mut device.capabilities);
             let mut info =
                 DeviceInfo { name: device.name.clone(), problem: None, capabilities: device.capabilities.clone() };
             if device.flags.has(DeviceFlags::NETWORK) && !settings.devices().allows(&device.name) {
                 info.problem = Some(format!("the setting `devices` ({}) leaves it out", settings.devices()));
-                self.left_out.extend(OpenDevice::new(plugin, device));
+                self.left_out.extend(OpenDevice::new(plugin, device, &claims));
             } else if device.flags.has(DeviceFlags::OPT_IN) && !settings.transports().names(plugin.name()) {
                 info.problem = Some(format!("it is used only if the setting `transports` names {}", plugin.name()));
             } else if self.devices.len() == Side::MAX_DEVICES {
                 info.problem =
                     Some(format!("a worker opens at most {} devices; choose with `devices`", Side::MAX_DEVICES));
             } else {
-                info.problem = OpenDevice::new(plugin, device).map(|device| self.devices.push(device)).err();
+                info.problem = OpenDevice::new(plugin, device, &claims).map(|device| self.devices.push(device)).err();
             }
             infos.push(info);
         }

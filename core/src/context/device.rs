@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use laneway_config::Settings;
 use laneway_plugin_api::host::{Domain, Logger, Plugin};
-use laneway_plugin_api::{Device, Level, Operation};
+use laneway_plugin_api::{Capability, Device, Level, Operation};
 
 use crate::planner::DeviceModel;
 
@@ -20,12 +20,14 @@ pub(crate) struct OpenDevice {
 }
 
 impl OpenDevice {
-    /// Fails with the reason why the device is of no use.
-    pub(super) fn new(plugin: &Plugin, device: Device<Arc<Domain>>) -> Result<OpenDevice, String> {
+    /// Fails with the reason why the device is of no use. `claims` are its capabilities before any stored cost.
+    pub(super) fn new(plugin: &Plugin, device: Device<Arc<Domain>>, claims: &[Capability]) -> Result<OpenDevice, String> {
         let Device { name, domain, flags, poll_ns, capabilities, staging, .. } = device;
         let (domain, is_transport) = (domain?, plugin.is_transport());
-        let model =
-            DeviceModel { plugin: plugin.name().into(), name, is_transport, flags: flags.0, capabilities, staging };
+        let (plugin_name, claimed) = (plugin.name().into(), Vec::new());
+        let mut model =
+            DeviceModel { plugin: plugin_name, name, is_transport, flags: flags.0, capabilities, claimed, staging };
+        model.claimed.extend(claims.iter().filter(|_| claims != model.capabilities));
         if !model.is_sane() {
             return Err("its name or capabilities are out of range; report this to the plugin's authors".into());
         }
@@ -45,7 +47,7 @@ pub(super) fn discover(settings: &Settings, plugin: &Plugin) -> Result<Vec<Devic
 
 /// The devices of a plugin that work, whatever the settings allow.
 pub(super) fn usable(settings: &Settings, plugin: &Plugin) -> impl Iterator<Item = OpenDevice> {
-    discover(settings, plugin).into_iter().flatten().filter_map(|device| OpenDevice::new(plugin, device).ok())
+    discover(settings, plugin).into_iter().flatten().filter_map(|device| OpenDevice::new(plugin, device, &[]).ok())
 }
 
 struct Tracing;

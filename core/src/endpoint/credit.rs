@@ -32,6 +32,7 @@ const FEW_RTS: usize = 4;
 pub(super) struct Credit {
     has_asked: bool,
     pub receiver_is_full: bool,
+    pub receiver_is_behind: bool,
 }
 
 /// The receiver's side.
@@ -48,6 +49,8 @@ pub(super) struct Window {
     at_first: u64,
     /// The sender was told that this side is full.
     is_blocked: bool,
+    /// The sender was told that this side is behind.
+    is_behind: bool,
     /// It is among the worker's blocked senders.
     is_listed: bool,
     /// The cost of the RTS that the sender waits to send, if even the reserve had no room for it.
@@ -97,6 +100,11 @@ impl Budget {
 
     fn free(&self) -> u64 {
         if self.is_soft { u64::MAX } else { self.cap.saturating_sub(self.store.held().saturating_add(self.granted)) }
+    }
+
+    /// Whether the user has left so much unreceived that long messages had better wait at their senders.
+    fn is_behind(&self) -> bool {
+        self.store.held() > self.cap / 64
     }
 
     fn holds_less_than(&self, beyond_cap: u64) -> bool {
@@ -215,8 +223,17 @@ impl Endpoints {
     }
 
     fn send_grant(&mut self, key: EndpointKey, credit: u64) {
-        let Window { is_blocked, awaited, .. } = self.all[key].window;
-        self.send_control(key, &Control::Grant { credit, full: is_blocked, more_follows: awaited > 0 });
+        self.all[key].window.is_behind = self.budget.is_behind();
+        let Window { is_blocked: full, is_behind: behind, awaited, .. } = self.all[key].window;
+        self.send_control(key, &Control::Grant { credit, full, behind, more_follows: awaited > 0 });
+    }
+
+    /// An RTS has come. Those take so little credit that its sender would hear late that this side has caught up.
+    #[inline]
+    pub fn grant_if_caught_up(&mut self, key: EndpointKey) {
+        if self.all[key].window.is_behind && !self.budget.is_behind() {
+            self.send_grant(key, 0);
+        }
     }
 
     /// Says whether there is credit for a message that costs `whole`, and otherwise asks. Its RTS would cost `header`.
@@ -310,11 +327,11 @@ impl Endpoints {
         Ok(())
     }
 
-    pub fn on_grant(&mut self, key: EndpointKey, credit: u64, full: bool, more_follows: bool) {
+    pub fn on_grant(&mut self, key: EndpointKey, credit: u64, full: bool, behind: bool, more_follows: bool) {
         let endpoint = &mut self.all[key];
         let was_full = endpoint.credit.receiver_is_full;
         endpoint.outbound.credit.update(|left| left.saturating_add(credit));
-        endpoint.credit = Credit { has_asked: more_follows, receiver_is_full: full };
+        endpoint.credit = Credit { has_asked: more_follows, receiver_is_full: full, receiver_is_behind: behind };
         if endpoint.has_queue() || full != was_full {
             self.wake(key);
         }

@@ -10,11 +10,13 @@ mod credit;
 mod failure;
 mod forced;
 mod lanes;
+mod measured;
 mod order;
 mod queue;
 mod recent;
 mod routes;
 mod send;
+mod trial;
 
 use std::collections::VecDeque;
 use std::ops::Index;
@@ -149,6 +151,7 @@ pub(crate) struct Endpoints {
     handles: u64,
     budget: Budget,
     tables: SharedTables,
+    ranges: measured::SharedRanges,
     acks: Acks,
     flushes: Map<RequestKey, WorkerFlush>,
     /// A flush waits for earlier messages only until they have left.
@@ -217,6 +220,7 @@ impl Endpoints {
             handles: crate::secret()? >> 2,
             budget,
             tables: SharedTables::default(),
+            ranges: Map::default(),
             acks: Acks::default(),
             flushes: Map::default(),
             flushes_messages_locally: false,

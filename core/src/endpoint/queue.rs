@@ -7,7 +7,7 @@ use crate::event::Event;
 use crate::key::{BatchKey, EndpointId, EndpointKey, RequestKey};
 use crate::memory::{Data, OneSided};
 use crate::message::cost_of;
-use crate::planner::{Buffer, Goal, Lane, Route};
+use crate::planner::{Buffer, Goal, Lane, Route, Wish};
 use crate::request::{Started, State};
 use crate::transport::{Owner, Packet};
 use crate::wire::{Bytes, Kind};
@@ -52,8 +52,25 @@ pub(crate) enum Way {
     Eager {
         as_bulk: bool,
     },
-    /// With the lane on which to offer its payload at once.
-    Rendezvous(Option<Lane>),
+    Rendezvous {
+        /// The lane on which to offer its payload at once.
+        offer: Option<Lane>,
+        wish: Option<Wish>,
+    },
+}
+
+impl Way {
+    /// The receiver chooses everything.
+    pub const RENDEZVOUS: Way = Way::Rendezvous { offer: None, wish: None };
+
+    #[inline]
+    pub(super) fn of(route: &Route, wish: Option<Wish>) -> Way {
+        if route.eager {
+            Way::Eager { as_bulk: route.operation == Hop::BULK }
+        } else {
+            Way::Rendezvous { offer: route.lane_of_whole_offer(), wish }
+        }
+    }
 }
 
 impl Endpoint {
@@ -170,16 +187,14 @@ impl Endpoints {
         let (source, length) = (self.transport.classes.buffer(&message.data), message.data.length);
         // Until the receiver knows better, its buffer is taken to be like the sender's.
         let destination = Buffer::of(message.destination.map_or(source.class, |(class, _)| class));
-        let way = self.with_route(key, &(Goal::Send, source, destination, message.kind.is_access()), length, |route| {
-            match route {
-                Some(route) if route.eager => Way::Eager { as_bulk: route.operation == Hop::BULK },
-                route => Way::Rendezvous(route.and_then(Route::lane_of_whole_offer)),
-            }
+        let query = (Goal::Send, source, destination, message.kind.is_access());
+        let way = self.measured_way(key, message).unwrap_or_else(|| {
+            self.with_route(key, &query, length, |route| route.map_or(Way::RENDEZVOUS, |route| Way::of(route, None)))
         });
         if !message.kind.needs_credit() {
             // An eager put to host memory is in place as it arrives, and leaves nothing at its target.
             let cost = match (way, message.destination) {
-                (Way::Rendezvous(_), Some((_, pieces))) => cost_of_pieces(pieces),
+                (Way::Rendezvous { .. }, Some((_, pieces))) => cost_of_pieces(pieces),
                 (_, Some((class, pieces))) if !class.is_host() => cost_of_pieces(pieces) + length as u64,
                 _ => 0,
             };
@@ -188,8 +203,8 @@ impl Endpoints {
         let (whole, header) = (cost_of(message.header.len() + length), cost_of(message.rts_header().len()));
         let (way, cost) = match way {
             Way::Eager { .. } if self.all[key].may_be_eager(whole) => (way, whole),
-            Way::Eager { .. } => (Way::Rendezvous(None), header),
-            Way::Rendezvous(_) => (way, header),
+            Way::Eager { .. } => (Way::RENDEZVOUS, header),
+            Way::Rendezvous { .. } => (way, header),
         };
         self.has_credit(key, cost, header).then_some(way)
     }
@@ -207,9 +222,10 @@ impl Endpoints {
         }
         match (way, message.destination) {
             (Way::Eager { .. }, Some((class, _))) => self.note_access(key, None, class.is_host()),
-            (Way::Rendezvous(_), Some(_)) => self.note_access(key, Some(request), false),
+            (Way::Rendezvous { .. }, Some(_)) => self.note_access(key, Some(request), false),
             (_, None) => {}
         }
+        self.time_message(key, request, message);
     }
 
     pub fn send_eager(

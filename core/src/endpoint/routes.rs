@@ -5,6 +5,7 @@ use std::sync::Arc;
 use laneway_plugin_api::{Class, Operation};
 use smallvec::SmallVec;
 
+use super::measured::Ranges;
 use super::{Endpoint, Endpoints, RETRIES};
 use crate::error::printable;
 use crate::key::{EndpointId, EndpointKey};
@@ -13,7 +14,7 @@ use crate::wire::Control;
 use crate::{Error, Explanation, Map, Result};
 
 /// The most sides or tables that a worker remembers, and the most tables or disabled hops of one endpoint.
-const REMEMBERED: usize = 256;
+pub(super) const REMEMBERED: usize = 256;
 
 /// Which table is wanted. The last part says that it is for puts and gets.
 pub(crate) type Query = (Goal, Buffer, Buffer, bool);
@@ -28,6 +29,8 @@ pub(super) struct Routes {
     /// one for each of its bulk links in a row that was dropped before its welcome.
     retries: Vec<(Lane, bool)>,
     tables: SmallVec<[(Query, Arc<Table>); 1]>,
+    /// The trials of messages, and of puts and gets, from the first that is long.
+    pub ranges: [Option<Ranges>; 2],
     /// Shorter payloads of host memory go eagerly, in one frame.
     pub one_frame_below: usize,
     /// Counts changes, so that a transfer knows when to route again.
@@ -46,6 +49,7 @@ impl Routes {
 
     fn revise(&mut self) {
         self.tables.clear();
+        self.ranges = [None, None];
         self.revision = self.revision.wrapping_add(1);
     }
 
@@ -188,7 +192,11 @@ impl Endpoints {
     }
 
     pub fn explain(&self, id: EndpointId, from: Class, to: Class) -> Result<Explanation> {
-        let mut explanation = self.pose(id.key, self.query_for(id, from, to)?, &[], |problem, _| problem.explain());
+        let mut explanation = self.pose(id.key, self.query_for(id, from, to)?, &[], |problem, _| {
+            let is_timed = from == Class::HOST && to == Class::HOST;
+            let measured = if is_timed { self.measurements(id.key, problem) } else { Vec::new() };
+            Explanation { measured, ..problem.explain() }
+        });
         for rejection in self.unusable_lanes(id.key) {
             if !explanation.rejected.contains(&rejection) {
                 explanation.rejected.push(rejection);
@@ -199,10 +207,9 @@ impl Endpoints {
 
     pub fn route(&mut self, id: EndpointId, size: u64) -> Result<String> {
         let query = self.query_for(id, Class::HOST, Class::HOST)?;
-        let table = self.table(id.key, query, &[]);
-        self.pose(id.key, query, &[], |problem, _| {
-            table.route(size).map(|route| problem.route_name(route)).ok_or_else(|| problem.no_route(size))
-        })
+        let (table, measured) = (self.table(id.key, query, &[]), self.measured_route(id.key, size));
+        let route = measured.as_ref().or(table.route(size));
+        self.pose(id.key, query, &[], |it, _| route.map(|route| it.route_name(route)).ok_or_else(|| it.no_route(size)))
     }
 
     pub fn enable_lane(&mut self, key: EndpointKey, lane: Lane) {
@@ -258,7 +265,7 @@ impl Endpoints {
     }
 
     fn hop_name(&self, key: EndpointKey, end: End, hop: Hop) -> String {
-        let goal = if end == End::Sender { Goal::Send } else { Goal::Fetch };
+        let goal = if end == End::Sender { Goal::Send } else { Goal::Fetch(None) };
         self.pose(key, (goal, Buffer::HOST, Buffer::HOST, false), &[], |problem, _| problem.name(Part::Hop(hop)))
     }
 

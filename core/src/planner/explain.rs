@@ -13,7 +13,7 @@ use crate::Error;
 pub struct Explanation {
     /// The lane that carries every message's header.
     pub control_lane: String,
-    /// The table, which covers every size.
+    /// The table, which covers every size. For long messages it is the first guess, which `measured` may overrule.
     pub thresholds: Vec<Threshold>,
     /// Every route that competed for the table, with the sizes that it can carry.
     pub routes: Vec<Threshold>,
@@ -21,6 +21,28 @@ pub struct Explanation {
     pub rejected: Vec<Rejection>,
     /// Where a setting could not be followed.
     pub notes: Vec<String>,
+    /// The routes that have been timed on this worker's messages to alike peers.
+    pub measured: Vec<Measurement>,
+}
+
+/// What a route was last seen to cost, beside what the table claims.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The least size of the messages that were timed together, in bytes.
+    pub first: u64,
+    /// The greatest size.
+    pub last: u64,
+    /// The route.
+    pub route: String,
+    /// The mean size.
+    pub size: u64,
+    /// The estimated cost of one message of that size, in nanoseconds.
+    pub claimed_ns: f64,
+    /// The time from one such send to the next, with all that the program did in between.
+    pub measured_ns: f64,
+    /// Whether these sizes now take this route.
+    pub is_chosen: bool,
 }
 
 /// A route and its cost for a range of sizes, such as one row of a threshold table.
@@ -74,7 +96,7 @@ impl Problem<'_> {
             let cost = route.as_ref().map(|route| route.cost).unwrap_or_default();
             let name = route.as_ref().map(|route| self.route_name(route));
             let unmet = route.iter().flat_map(|route| {
-                let wishes = self.unmet_wishes(route, first).chain(self.unmet_wishes(route, last));
+                let wishes = self.unmet_settings(route, first).chain(self.unmet_settings(route, last));
                 wishes.map(|setting| (setting, self.route_name(route)))
             });
             for (setting, name) in unmet {
@@ -92,7 +114,7 @@ impl Problem<'_> {
             if !thresholds.iter().any(|row| row.route.as_ref() == Some(&name))
                 && !rejected.iter().any(|it| it.candidate == name)
             {
-                let reason = match self.unmet_wishes(route, route.last).next() {
+                let reason = match self.unmet_settings(route, route.last).next() {
                     Some(setting) => format!("the setting `{setting}` prefers another route"),
                     None => "another route is as cheap or cheaper at every size".into(),
                 };
@@ -107,7 +129,8 @@ impl Problem<'_> {
             bandwidth_gbs: route.cost.per_byte.recip(),
         };
         let routes = routes.iter().map(line).collect();
-        Explanation { control_lane: self.lane_name(self.control), thresholds, routes, rejected, notes }
+        let control_lane = self.lane_name(self.control);
+        Explanation { control_lane, thresholds, routes, rejected, notes, measured: Vec::new() }
     }
 
     /// The error for a size that no route carries.

@@ -28,6 +28,8 @@ pub(crate) struct DeviceModel {
     pub is_transport: bool,
     pub flags: u32,
     pub capabilities: Vec<Capability>,
+    /// The plugin's own capabilities if stored costs have changed those above, and otherwise empty.
+    pub claimed: Vec<Capability>,
     pub staging: Vec<Class>,
 }
 
@@ -45,6 +47,15 @@ impl Side {
             && self.staging_piece > 0
             && self.devices.iter().all(DeviceModel::is_sane)
     }
+
+    /// The same with no stored cost.
+    pub fn as_claimed(&self) -> Side {
+        let mut side = self.clone();
+        for device in side.devices.iter_mut().filter(|it| !it.capabilities.is_empty() && !it.claimed.is_empty()) {
+            device.capabilities = std::mem::take(&mut device.claimed);
+        }
+        side
+    }
 }
 
 impl DeviceModel {
@@ -59,9 +70,9 @@ impl DeviceModel {
     pub fn is_sane(&self) -> bool {
         is_name(&self.plugin)
             && is_name(&self.name)
-            && self.capabilities.len() <= DeviceModel::MAX_CAPABILITIES
+            && self.capabilities.len().max(self.claimed.len()) <= DeviceModel::MAX_CAPABILITIES
             && self.staging.len() <= DeviceModel::MAX_STAGING
-            && self.capabilities.iter().all(Capability::is_sane)
+            && self.capabilities.iter().chain(&self.claimed).all(Capability::is_sane)
     }
 
     pub fn has(&self, flags: DeviceFlags) -> bool {
@@ -155,13 +166,16 @@ pub(crate) struct Disabled {
     pub reason: Arc<str>,
 }
 
+/// How a sender would have its payload cross: the first lane, and the operation.
+pub(crate) type Wish = (Lane, Operation);
+
 /// Which routes are asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Goal {
     /// A sender's choice, eager or not.
     Send,
-    /// A receiver's choice for a payload that waits at its sender.
-    Fetch,
+    /// A receiver's choice for a payload that waits at its sender. Only the settings overrule that one's wish.
+    Fetch(Option<Wish>),
     /// From host memory that holds an eager payload into the receiver's buffer.
     Unload,
 }

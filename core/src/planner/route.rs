@@ -3,7 +3,7 @@
 use laneway_plugin_api::{Capability, Operation};
 use smallvec::SmallVec;
 
-use super::{Lane, Stage};
+use super::{Lane, Stage, Wish};
 
 /// The longest payload of one packet.
 pub(crate) const MAX_PAYLOAD: u64 = u32::MAX as u64;
@@ -131,6 +131,12 @@ impl Route {
     pub fn lane_of_whole_offer(&self) -> Option<Lane> {
         let (None, [rail], None) = (self.stage_out, &self.rails[..], self.stage_in) else { return None };
         (self.operation == Operation::OFFER && self.last <= self.max_piece).then_some(rail.lane)
+    }
+
+    /// What tells it from the other routes between two host buffers.
+    #[inline]
+    pub fn wish(&self) -> Option<Wish> {
+        self.rails.first().map(|rail| (rail.lane, self.operation))
     }
 
     /// The length of the next piece of `remaining` bytes: near `wanted`, and such that the rest can be cut too.

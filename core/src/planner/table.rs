@@ -11,8 +11,8 @@ pub(crate) struct Table {
     pub rows: Vec<(u64, Option<Route>)>,
 }
 
-/// How many of the settings' wishes a route goes against. It wins over cost.
-pub(super) type Objections = u8;
+/// How many settings a route goes against, and whether against its sender's wish. It wins over cost.
+pub(super) type Objections = (usize, bool);
 
 impl Table {
     pub fn plan(problem: &Problem) -> Table {
@@ -65,11 +65,12 @@ fn overtakes(rival: &Route, best: &Route, from: u64) -> Option<u64> {
 
 impl Problem<'_> {
     pub(super) fn objections(&self, route: &Route, size: u64) -> Objections {
-        self.unmet_wishes(route, size).count() as Objections
+        let is_unwished = matches!(self.goal, Goal::Fetch(wish @ Some(_)) if wish != route.wish());
+        (self.unmet_settings(route, size).count(), is_unwished)
     }
 
     /// The settings that a route goes against at this size.
-    pub(super) fn unmet_wishes(&self, route: &Route, size: u64) -> impl Iterator<Item = &'static str> + use<> {
+    pub(super) fn unmet_settings(&self, route: &Route, size: u64) -> impl Iterator<Item = &'static str> + use<> {
         let policy = self.policy;
         let threshold = self.rendezvous_threshold().filter(|_| self.goal == Goal::Send);
         let forced = policy.route.as_ref().filter(|_| self.goal != Goal::Unload);

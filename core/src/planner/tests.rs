@@ -54,7 +54,7 @@ fn device(plugin: &str, number: usize, capabilities: Vec<Capability>) -> DeviceM
     let is_transport = plugin != "engine";
     let flags = if plugin == "near" { DeviceFlags::SAME_HOST } else { DeviceFlags::NETWORK }.0;
     let staging = if is_transport { vec![] } else { vec![PINNED, GPU] };
-    DeviceModel { plugin: plugin.into(), name: format!("d{number}"), is_transport, flags, capabilities, staging }
+    DeviceModel { plugin: plugin.into(), name: format!("d{number}"), is_transport, flags, capabilities, claimed: vec![], staging }
 }
 
 fn side(rng: &mut Rng, is_extreme: bool) -> Side {
@@ -103,7 +103,7 @@ impl Case {
         let draw = |(name, values): (_, &[_])| (rng.u8(..3) == 0).then(|| (name, values[rng.usize(..values.len())]));
         let policy = policy(&choices.into_iter().filter_map(draw).collect::<Vec<_>>());
         let mut buffers = [(); 2].map(|()| Buffer { class: CLASSES[rng.usize(..5)], scattered: rng.u8(..5) == 0 });
-        let goal = [Goal::Send, Goal::Send, Goal::Fetch, Goal::Fetch, Goal::Unload][rng.usize(..5)];
+        let goal = [Goal::Send, Goal::Send, Goal::Fetch(None), Goal::Fetch(None), Goal::Unload][rng.usize(..5)];
         if goal == Goal::Unload {
             buffers = [Buffer::HOST, Buffer::of(GPU)];
         }

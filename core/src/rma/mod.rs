@@ -329,7 +329,7 @@ pub(crate) fn on_refused(transfers: &mut Transfers, key: EndpointKey, request: R
     }
     let Action::Put(data, _) = access.action else { return ask(&mut transfers.endpoints, key, request, access, false) };
     // A flush may have passed it by now, so a put must itself last until it is in place.
-    transfers.send_as(key, request, access.message(data, None), Way::Rendezvous(None), false);
+    transfers.send_as(key, request, access.message(data, None), Way::RENDEZVOUS, false);
     // Some of it may have been written.
     transfers.commit(request);
 }

@@ -149,7 +149,7 @@ impl Target {
             }
         };
         let reply = Message::new(Kind::REPLY, id, Bytes::new(), data);
-        let way = transfers.endpoints.choose_way(key, &reply).unwrap_or(Way::Rendezvous(None));
+        let way = transfers.endpoints.choose_way(key, &reply).unwrap_or(Way::RENDEZVOUS);
         transfers.send_as(key, request, reply, way, false);
     }
 

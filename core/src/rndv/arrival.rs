@@ -7,7 +7,7 @@ use crate::event::Event;
 use crate::key::{EndpointKey, FetchKey, RequestKey};
 use crate::memory::Data;
 use crate::message::{Arrival, Body, Envelope};
-use crate::planner::Buffer;
+use crate::planner::{Buffer, Wish};
 use crate::request::{State, Tags};
 use crate::wire::{Bytes, Control, Fault, Kind, Rts, Violation};
 use crate::{Error, Result};
@@ -16,6 +16,7 @@ use crate::{Error, Result};
 pub(super) struct RemoteSend {
     pub length: usize,
     pub buffer: Buffer,
+    pub wish: Option<Wish>,
     /// The name of a link, and the ticket of an early offer there.
     pub offer: Option<(u32, Bytes)>,
     /// Why the sender has given it up.
@@ -30,15 +31,16 @@ impl Transfers {
         &mut self,
         key: EndpointKey,
         kind: Kind,
-        &Rts { send, length, buffer, offer }: &Rts,
+        &Rts { send, length, buffer, wish, offer }: &Rts,
     ) -> Result<(), Violation> {
         let Some(Entry::Vacant(entry)) = self.peer(key).map(|peer| peer.sends.entry(send)) else {
             return Err(Violation("a send has had two RTS packets"));
         };
         let offer = offer.map(|(link, ticket)| (link, Bytes::from_slice(ticket)));
-        entry.insert(RemoteSend { length, buffer, offer, withdrawn: None, fetch: FetchKey::default(), kind });
+        entry.insert(RemoteSend { length, buffer, wish, offer, withdrawn: None, fetch: FetchKey::default(), kind });
         self.count_remote_sends(key);
         self.endpoints.count_rts(key, length);
+        self.endpoints.grant_if_caught_up(key);
         Ok(())
     }
 

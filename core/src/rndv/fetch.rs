@@ -6,7 +6,7 @@ use super::Transfers;
 use super::schedule::Schedule;
 use crate::key::{CallKey, EndpointKey, FetchKey, LinkKey, RequestKey};
 use crate::memory::Data;
-use crate::planner::Buffer;
+use crate::planner::{Buffer, Wish};
 use crate::request::State;
 use crate::wire::{Control, Fault};
 use crate::{Error, Result};
@@ -35,6 +35,7 @@ pub(super) struct Fetch {
     pub at: usize,
     pub length: usize,
     pub buffers: (Buffer, Buffer),
+    pub wish: Option<Wish>,
     /// It is of a put or a get.
     pub is_access: bool,
     request: RequestKey,
@@ -76,6 +77,8 @@ impl Transfers {
         let (buffer, whole) = remote.as_ref().map_or((Buffer::HOST, from + length), |it| (it.buffer, it.length));
         let (buffers, is_short) = ((buffer, self.endpoints.transport.classes.buffer(&sink)), from + length < whole);
         let is_access = remote.as_ref().is_some_and(|it| it.kind.is_access());
+        // The sender has timed its route into plain host memory.
+        let wish = remote.as_ref().and_then(|it| it.wish).filter(|_| buffers.1 == Buffer::HOST);
         let fetch = |_| Fetch {
             endpoint,
             source,
@@ -84,6 +87,7 @@ impl Transfers {
             at,
             length,
             buffers,
+            wish,
             is_access,
             request,
             is_resumable,

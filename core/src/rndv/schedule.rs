@@ -60,7 +60,7 @@ impl Schedule {
 
 impl Fetch {
     pub(super) fn query(&self) -> Query {
-        let goal = if matches!(self.source, Source::Peer(_)) { Goal::Fetch } else { Goal::Unload };
+        let goal = if matches!(self.source, Source::Peer(_)) { Goal::Fetch(self.wish) } else { Goal::Unload };
         (goal, self.buffers.0, self.buffers.1, self.is_access)
     }
 }

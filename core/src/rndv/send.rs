@@ -67,9 +67,9 @@ impl Transfers {
 
     #[inline]
     pub fn send_as(&mut self, endpoint: EndpointKey, request: RequestKey, message: Message, way: Way, may_hold: bool) {
-        let lane = match way {
+        let (lane, wish) = match way {
             Way::Eager { as_bulk } => return self.endpoints.send_eager(endpoint, request, message, as_bulk, may_hold),
-            Way::Rendezvous(lane) => lane,
+            Way::Rendezvous { offer, wish } => (offer, wish),
         };
         self.endpoints.count_sent(endpoint, request, &message, way);
         let (data, buffer) = (message.data, self.endpoints.transport.classes.buffer(&message.data));
@@ -96,8 +96,8 @@ impl Transfers {
         self.requests.set_state(request, State::Sending(key));
         let (landing, mut ticket) = (message.destination.map_or(buffer.class, |(class, _)| class), Key::EMPTY);
         let link = lane.and_then(|lane| self.offer_early(key, lane, &landing, &mut ticket));
-        let rts =
-            Rts { send: id_of(key), length: data.length, buffer, offer: link.map(|name| (name, ticket.as_bytes())) };
+        let offer = link.map(|name| (name, ticket.as_bytes()));
+        let rts = Rts { send: id_of(key), length: data.length, buffer, wish, offer };
         let control = self.endpoints.control(endpoint);
         rts.with_prefix(message.rts_header(), |prefix| {
             self.endpoints.transport.send_prefix(control, kind.with(Kind::RTS), message.word, &prefix, may_hold);

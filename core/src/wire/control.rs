@@ -159,6 +159,8 @@ pub(crate) enum Control {
     Grant {
         credit: u64,
         full: bool,
+        /// It holds much that its user has not received.
+        behind: bool,
         /// The receiver cannot cover even a header yet, and will grant that unasked.
         more_follows: bool,
     },

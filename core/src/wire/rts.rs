@@ -7,27 +7,31 @@
 //! | 1 | flags |
 //! | 1, 1 | the lengths of the class's kind, which is zero for host memory, and of the ticket |
 //! | 4, 4, any | the class's device, flags and kind, unless it is host memory |
+//! | 1, 1, 4 | the two ports and the operation that the sender wishes, if it does |
 //! | any | the ticket, and then the message's own header |
 
 use std::borrow::Cow;
 
-use laneway_plugin_api::{Class, Key};
+use laneway_plugin_api::{Class, Key, Operation};
 
 use super::Violation;
-use crate::planner::Buffer;
+use crate::planner::{Buffer, Lane, Wish};
 
 const HAS_CLASS: u8 = 1;
 const IS_SCATTERED: u8 = 2;
 const IS_ON_OFFER: u8 = 4;
+const HAS_WISH: u8 = 8;
 
 const FIXED: usize = 23;
-const LONGEST: usize = FIXED + size_of::<Class>() + size_of::<Key>();
+const WISH: usize = 6;
+const LONGEST: usize = FIXED + size_of::<Class>() + WISH + size_of::<Key>();
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Rts<'a> {
     pub send: u64,
     pub length: usize,
     pub buffer: Buffer,
+    pub wish: Option<Wish>,
     /// A link's name and a plugin's [`Key`], if the whole payload is on offer already.
     pub offer: Option<(u32, &'a [u8])>,
 }
@@ -58,6 +62,11 @@ impl<'a> Rts<'a> {
             bytes[FIXED + 4..][..4].copy_from_slice(&class.flags.to_le_bytes());
             bytes[FIXED + 8..][..16].copy_from_slice(&class.kind);
         }
+        if let Some((lane, operation)) = self.wish {
+            let [a, b, c, d] = operation.0.to_le_bytes();
+            bytes[end..][..WISH].copy_from_slice(&[lane.sender, lane.receiver, a, b, c, d]);
+            (bytes[20], end) = (bytes[20] | HAS_WISH, end + WISH);
+        }
         bytes[end..][..ticket.len()].copy_from_slice(ticket);
         let bytes = &bytes[..end + ticket.len()];
         send(if header.is_empty() { bytes.into() } else { [bytes, header].concat().into() });
@@ -80,9 +89,15 @@ impl<'a> Rts<'a> {
             class = Class { kind: [0; 16], device, flags };
             class.kind.get_mut(..kind.into())?.copy_from_slice(bytes.split_off(..kind.into())?);
         }
+        let mut wish = None;
+        if flags & HAS_WISH != 0 {
+            let [sender, receiver] = take(bytes)?;
+            wish = Some((Lane { sender, receiver }, Operation(u32::from_le_bytes(take(bytes)?))));
+        }
         let ticket = bytes.split_off(..ticket.into())?;
         Some(Rts {
             send,
+            wish,
             length: isize::try_from(length).ok()? as usize,
             buffer: Buffer { class, scattered: flags & IS_SCATTERED != 0 },
             offer: (flags & IS_ON_OFFER != 0).then_some((link, ticket)),
@@ -103,7 +118,7 @@ mod tests {
     #[test]
     fn the_layout_stands() {
         let buffer = Buffer { class: Class::named("cuda").on(3).with(1), scattered: true };
-        let bytes = bytes_of(Rts { send: 9, length: 0x102, buffer, offer: Some((5, b"tk")) }, b"h");
+        let bytes = bytes_of(Rts { send: 9, length: 0x102, buffer, wish: None, offer: Some((5, b"tk")) }, b"h");
         assert_eq!(bytes, b"\x09\0\0\0\0\0\0\0\x02\x01\0\0\0\0\0\0\x05\0\0\0\x07\x04\x02\x03\0\0\0\x01\0\0\0cudatkh");
     }
 
@@ -111,7 +126,8 @@ mod tests {
     fn each_is_read_back_and_none_when_cut_short() {
         for class in [Class::HOST, Class::named(""), Class::named("sixteen letters!").on(7)] {
             for offer in [None, Some((0, &[][..])), Some((u32::MAX, &[1; 124][..]))] {
-                let rts = Rts { send: u64::MAX, length: 1 << 40, buffer: Buffer::of(class), offer };
+                let wish = offer.map(|_| (Lane { sender: 1, receiver: 2 }, Operation::BULK));
+                let rts = Rts { send: u64::MAX, length: 1 << 40, buffer: Buffer::of(class), wish, offer };
                 assert_eq!(Rts::read(&bytes_of(rts, b"header")), Ok((rts, &b"header"[..])));
                 let bytes = bytes_of(rts, &[]);
                 assert!((0..bytes.len()).all(|length| Rts::read(&bytes[..length]).is_err()));

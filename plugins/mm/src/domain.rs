@@ -16,28 +16,19 @@ use crate::region::Regions;
 use crate::{offer, ring, setup, yama};
 
 const POLL_NS: u32 = 5;
+/// An offer overtakes these at about 20 KiB. That is the least seen on any machine, since only eager routes can replace
+/// what the plugins' costs choose.
+const FRAMES: Capability = Capability {
+    max_size: ring::MAX_FRAME as u64,
+    piece_size: 8 << 10,
+    ..Capability::new(Operation::FRAMES, 100.0, 15.0, 5.0)
+};
 const OFFER: Capability =
     Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 2450.0, 300.0, 16.0) };
 /// A batch of this length takes a few milliseconds, which is how long a peer that revokes has to wait for it.
 const DIRECT: Capability =
     Capability { piece_size: 32 << 20, max_list: 4096, ..Capability::new(Operation::DIRECT, 0.0, 1000.0, 10.0) };
 const MAP: Capability = Capability::new(Operation::MAP, 80.0, 2.0, 20.0);
-
-/// A ring moves at the speed of lines between cores, which is about twice as high on an EPYC as on a Xeon. So an offer
-/// overtakes it at about 56 KiB on AMD's processors, and 20 KiB on others.
-fn frames() -> Capability {
-    let bandwidth = if is_amd() { 9.0 } else { 5.0 };
-    let costs = Capability::new(Operation::FRAMES, 100.0, 15.0, bandwidth);
-    Capability { max_size: ring::MAX_FRAME as u64, piece_size: 8 << 10, ..costs }
-}
-
-/// Only they have SSE4a.
-fn is_amd() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("sse4a");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
 
 /// The host's memory, as a device.
 pub struct Memory {
@@ -84,7 +75,7 @@ impl Domain for Memory {
         let directory = Some(settings.text("directory")).filter(|text| !text.is_empty()).map(PathBuf::from);
         directory.as_deref().map(setup::check_directory).transpose()?;
         let cross_memory = settings.switch("cross_memory");
-        let capabilities = if cross_memory { vec![frames(), OFFER, DIRECT, MAP] } else { vec![frames(), MAP] };
+        let capabilities = if cross_memory { vec![FRAMES, OFFER, DIRECT, MAP] } else { vec![FRAMES, MAP] };
         let (regions, passes, spare) = Default::default();
         let (threads, grants) = (settings.number("copy_threads") as usize, Grants::new(Duration::ZERO));
         let allows_job = cross_memory && settings.switch("allow_job") && yama::is_relational();
