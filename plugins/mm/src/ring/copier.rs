@@ -1,8 +1,9 @@
-//! Copying a long frame into a ring, through the cache or past it.
+//! Copying a long frame into a ring, in whichever of three ways is quickest.
 //!
 //! A store must first take its line from the reader, who had it last. That is quick if the two share a cache, and
-//! otherwise up to three times slower than streaming the line to memory. Processes move, and a virtual machine hides
-//! its layout, so the writer finds out by timing each way now and then.
+//! otherwise up to three times slower than streaming the line to memory. With a shared cache, a few pages also take half
+//! as long by a loop as by the string instruction. Processes move, and a virtual machine hides its layout, so the writer
+//! finds out by timing each way now and then.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
@@ -10,25 +11,44 @@ use std::time::Instant;
 
 use super::LINE;
 
-/// Streaming ends with a wait for memory, which a shorter frame does not make up for.
-pub(super) const SHORTEST: usize = 2048;
-/// Every so many frames, the last are a trial of storing and then one of streaming.
-const PERIOD: u8 = 200;
+/// Up to this length, C libraries copy by a loop. Streaming ends with a wait for memory, which takes longer than that.
+const SHORTEST: usize = 2048;
+/// A loop makes a longer frame slower to read, which its writer cannot see.
+const LONGEST_LOOP: usize = 5 << 10;
+/// Every so many frames, the last are a trial of each way in turn.
+const PERIOD: u8 = 250;
 /// A way's cost is that of its quickest frame in a trial: the first pays for the change, and any may be interrupted.
 const TRIAL: u8 = 4;
-/// Streaming must win by this much, since it leaves the reader to fetch from memory.
+const FIRST_ON_TRIAL: u8 = PERIOD - WAYS.len() as u8 * TRIAL;
+/// Another way must beat the library's by this much. Streaming leaves the reader to fetch from memory.
 const MARGIN: f32 = 1.3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Way {
+    #[default]
+    Library,
+    Loop,
+    Stream,
+}
+
+const WAYS: [Way; 3] = [Way::Library, Way::Loop, Way::Stream];
 
 #[derive(Default)]
 pub(super) struct Copier {
     /// The way of the next frame.
-    pub streams: bool,
+    way: Way,
     frames: u8,
-    /// The best speeds of storing and of streaming in this period's trials.
-    speeds: [f32; 2],
+    /// Each way's best speed in this period's trials.
+    speeds: [f32; WAYS.len()],
 }
 
 impl Copier {
+    /// Whether the next frame of this length goes past the cache.
+    #[inline]
+    pub fn streams(&self, length: usize) -> bool {
+        self.way == Way::Stream && length >= SHORTEST
+    }
+
     /// Puts `data` at the start of `room`, which goes on to the end of the line in which that ends.
     #[inline]
     pub fn copy(&mut self, data: &[u8], room: &mut [u8]) {
@@ -36,7 +56,7 @@ impl Copier {
             return room[..data.len()].copy_from_slice(data);
         }
         let start = self.is_on_trial().then(Instant::now);
-        copy(self.streams, data, room);
+        copy(self.way, data, room);
         let speed = start.map_or(0.0, |start| {
             fence(SeqCst);
             data.len() as f32 / start.elapsed().as_nanos().max(1) as f32
@@ -45,27 +65,28 @@ impl Copier {
     }
 
     fn is_on_trial(&self) -> bool {
-        self.frames >= PERIOD - 2 * TRIAL
+        self.frames >= FIRST_ON_TRIAL
     }
 
     /// Notes a frame's speed, and picks the way of the next.
     fn count(&mut self, speed: f32) {
-        let best = &mut self.speeds[usize::from(self.streams)];
+        let best = &mut self.speeds[self.way as usize];
         (*best, self.frames) = (best.max(speed), self.frames + 1);
         if self.frames == PERIOD {
-            let [storing, streaming] = self.speeds;
-            *self = Copier { streams: streaming > storing * MARGIN, ..Copier::default() };
+            self.speeds[Way::Library as usize] *= MARGIN;
+            let way = WAYS.into_iter().max_by(|&a, &b| self.speeds[a as usize].total_cmp(&self.speeds[b as usize]));
+            *self = Copier { way: way.unwrap_or_default(), ..Copier::default() };
         } else if self.is_on_trial() {
-            self.streams = self.frames >= PERIOD - TRIAL;
+            self.way = WAYS[usize::from((self.frames - FIRST_ON_TRIAL) / TRIAL)];
         }
     }
 }
 
-fn copy(streams: bool, data: &[u8], room: &mut [u8]) {
-    if !streams {
+fn copy(way: Way, data: &[u8], room: &mut [u8]) {
+    if way != Way::Stream {
         // In one piece, Zen 3 crawls if the room lies just further into its page than the data.
         let crawls = (1..32).contains(&(room.as_ptr().addr().wrapping_sub(data.as_ptr().addr()) % 4096));
-        let piece = if crawls { SHORTEST } else { usize::MAX };
+        let piece = if crawls || (way == Way::Loop && data.len() <= LONGEST_LOOP) { SHORTEST } else { usize::MAX };
         return data
             .chunks(piece)
             .zip(room[..data.len()].chunks_mut(piece))
@@ -111,7 +132,7 @@ mod tests {
         let data: Vec<u8> = (0..3 * LINE).map(|at| at as u8 + 1).collect();
         for length in LINE..=data.len() {
             let mut ring = Apart([0xff; 5 * LINE]);
-            copy(true, &data[..length], &mut ring.0[HEADER..footprint(length)]);
+            copy(Way::Stream, &data[..length], &mut ring.0[HEADER..footprint(length)]);
             assert_eq!(ring.0[HEADER..][..length], data[..length]);
             assert!(ring.0[..HEADER].iter().chain(&ring.0[footprint(length)..]).all(|&byte| byte == 0xff));
         }
@@ -120,18 +141,18 @@ mod tests {
     #[test]
     fn the_way_follows_the_speeds_though_frames_are_interrupted() {
         let mut copier = Copier::default();
-        for (storing, should_stream) in [(20.0, false), (5.0, true), (5.0, true), (11.0, false), (5.0, true)] {
+        for (speeds, way) in [
+            ([20.0, 20.0, 12.0], Way::Library),
+            ([5.0, 5.0, 12.0], Way::Stream),
+            ([20.0, 40.0, 12.0], Way::Loop),
+            ([11.0, 13.0, 12.0], Way::Library),
+            ([5.0, 8.0, 12.0], Way::Stream),
+        ] {
             for frame in 0..PERIOD {
-                let speed = if frame % 2 == 0 {
-                    0.1
-                } else if copier.streams {
-                    12.0
-                } else {
-                    storing
-                };
+                let speed = if frame % 2 == 0 { 0.1 } else { speeds[copier.way as usize] };
                 copier.count(if copier.is_on_trial() { speed } else { 0.0 });
             }
-            assert_eq!(copier.streams, should_stream);
+            assert_eq!(copier.way, way);
         }
     }
 }

@@ -6,7 +6,7 @@ use std::{mem, slice};
 
 use laneway_plugin_api::Head;
 
-use super::copier::{Copier, SHORTEST};
+use super::copier::Copier;
 use super::lines::{copy_short, prefetch_to_write};
 use super::{Cursor, HEADER, INLINE, LARGE, LINE, SMALL, SWITCH, WRAP, footprint};
 use crate::atomic::{AtomicU64, fence};
@@ -150,7 +150,7 @@ impl Writer {
     #[inline]
     pub fn prefetch_frame(&self, length: usize) {
         const MOST: usize = 128 * LINE;
-        if self.copier.streams && length >= SHORTEST {
+        if self.copier.streams(length) {
             return;
         }
         let Ring { cursor, free_until, .. } = &self.ring;
@@ -201,7 +201,7 @@ impl Writer {
             return true;
         }
         self.ring.mark_stale(data.len());
-        if self.copier.streams && data.len() >= SHORTEST {
+        if self.copier.streams(data.len()) {
             // Publishing looks at the next line, which a streamed lap has left in no cache of this side's.
             prefetch_to_write(frame.wrapping_add(footprint));
         }
