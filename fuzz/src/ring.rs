@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{append, assert_printable, domain, records};
 
 /// Where each side's notices, small ring, slots and large ring begin.
-const AREAS: [usize; 8] = [0, 768, 4096, 4096 + 768, 64 << 10, 128 << 10, 192 << 10, 448 << 10];
+const AREAS: [usize; 8] = [0, 768, 4096, 4096 + 768, 64 << 10, 320 << 10, 576 << 10, 832 << 10];
 const OFFERED: usize = 20_000;
 const MARGIN: usize = 64;
 

@@ -3,7 +3,7 @@
 //! Such an early offer's ticket rides in the RTS. If the receiver's route agrees, it fetches that at once, and
 //! neither side makes a piece. If anything fails, the receiver goes the general way, and its first RTR recalls the offer.
 
-use laneway_plugin_api::{self as plugin, Class, Key, Operation, Posted};
+use laneway_plugin_api::{self as plugin, Capability, Class, Key, Operation, Posted};
 
 use super::Transfers;
 use super::exposure::{fitting, plugin_key};
@@ -14,8 +14,9 @@ use crate::memory::Data;
 use crate::planner::{End, Lane, Route};
 use crate::transport::{Called, Purpose};
 
-/// The most payloads on offer before they are matched. A link has room for as many again, for those that are asked for.
-const EARLY_OFFERS: usize = 64;
+/// The most payloads on offer before they are matched, on any link and on one that takes many. The rest of its room is for
+/// those that are asked for.
+const EARLY_OFFERS: [usize; 2] = [64, 2048 - 128];
 
 /// A range of a buffer: where it begins, and its length.
 pub(super) type Slice<'a> = (&'a Data, usize, usize);
@@ -71,7 +72,9 @@ impl Transfers {
     pub(super) fn offer_early(&mut self, key: SendKey, lane: Lane, landing: &Class, ticket: &mut Key) -> Option<u32> {
         let send = &self.sends[key];
         let (endpoint, data, class) = (send.endpoint, send.data, send.class);
-        if self.peer(endpoint)?.early_offers == EARLY_OFFERS {
+        let claims = &self.endpoints.transport.ports[lane.sender.into()].model.capabilities;
+        let takes_many = claims.iter().any(|it| it.flags & Capability::MANY_OFFERS != 0);
+        if self.peer(endpoint)?.early_offers >= EARLY_OFFERS[usize::from(takes_many)] {
             return None;
         }
         let (link, name) = self.endpoints.link_on(endpoint, lane, End::Sender)?;

@@ -142,7 +142,7 @@ impl fmt::Debug for Operation {
 pub struct Capability {
     /// The operation.
     pub operation: Operation,
-    /// [`Capability::REGISTERED`], or zero.
+    /// Any of [`Capability::REGISTERED`] and [`Capability::MANY_OFFERS`].
     pub flags: u32,
     /// The memory that bytes leave.
     pub source: Class,
@@ -175,6 +175,8 @@ pub struct Capability {
 impl Capability {
     /// Memory on both sides must be registered with the domain first.
     pub const REGISTERED: u32 = 1;
+    /// A link has room for 2,048 offers in each direction, where it must have for 128. Since version 1.1.
+    pub const MANY_OFFERS: u32 = 2;
 
     /// `operation` between host memories, with no limit on size and one list entry.
     pub const fn new(operation: Operation, latency_ns: f64, overhead_ns: f64, bandwidth_gbs: f64) -> Capability {

@@ -23,8 +23,11 @@ const FRAMES: Capability = Capability {
     piece_size: 8 << 10,
     ..Capability::new(Operation::FRAMES, 100.0, 15.0, 5.0)
 };
-const OFFER: Capability =
-    Capability { max_list: offer::MAX_LIST as u32, ..Capability::new(Operation::OFFER, 2450.0, 300.0, 16.0) };
+const OFFER: Capability = Capability {
+    flags: Capability::MANY_OFFERS,
+    max_list: offer::MAX_LIST as u32,
+    ..Capability::new(Operation::OFFER, 2450.0, 300.0, 16.0)
+};
 /// A batch of this length takes a few milliseconds, which is how long a peer that revokes has to wait for it.
 const DIRECT: Capability =
     Capability { piece_size: 32 << 20, max_list: 4096, ..Capability::new(Operation::DIRECT, 0.0, 1000.0, 10.0) };
@@ -34,7 +37,7 @@ const MAP: Capability = Capability::new(Operation::MAP, 80.0, 2.0, 20.0);
 pub struct Memory {
     directory: Option<PathBuf>,
     cross_memory: CrossMemory,
-    regions: Regions,
+    regions: Arc<Regions>,
     grants: Grants,
     passes: Passes,
     spare: Arc<SpareDescriptor>,
@@ -88,7 +91,7 @@ impl Domain for Memory {
     }
 
     fn open_port(&self) -> Result<MemoryPort> {
-        MemoryPort::open(self.directory.clone(), self.cross_memory, self.spare.clone())
+        MemoryPort::open(self.directory.clone(), self.cross_memory, self.regions.clone(), self.spare.clone())
     }
 
     fn allocate(&self, class: &Class, length: usize) -> Result<Span> {

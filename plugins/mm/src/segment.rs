@@ -18,7 +18,8 @@ const STRIDE: usize = 64 << 10;
 /// A side's notices and its small ring.
 const LEAD: usize = size_of::<Notices>() + SMALL.size;
 const SLOTS: usize = STRIDE;
-const LARGE_RINGS: usize = SLOTS + 2 * STRIDE;
+const SLOTS_STRIDE: usize = size_of::<Slots>().next_multiple_of(STRIDE);
+const LARGE_RINGS: usize = SLOTS + 2 * SLOTS_STRIDE;
 const SIZE: usize = LARGE_RINGS + 2 * LARGE.size;
 
 /// What one side tells the other.
@@ -68,11 +69,11 @@ impl Half {
     }
 
     pub fn slots(&self) -> Shared<Slots> {
-        Shared::at(&self.mapping, SLOTS + self.index * STRIDE)
+        Shared::at(&self.mapping, SLOTS + self.index * SLOTS_STRIDE)
     }
 
     pub fn slot_pages(&self) -> Pages {
-        let start = SLOTS + self.index * STRIDE;
+        let start = SLOTS + self.index * SLOTS_STRIDE;
         Pages::at(&self.mapping, start..start + size_of::<Slots>())
     }
 }

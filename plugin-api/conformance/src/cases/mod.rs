@@ -59,7 +59,7 @@ pub const CASES: &[Case] = cases![
     bulk::a_link_that_is_down_places_nothing,
     offers::offers_are_fetched,
     offers::either_side_finishes_an_offer_alone,
-    offers::a_link_holds_128_offers_each_way,
+    offers::a_link_holds_its_offers_each_way,
     offers::a_recalled_offer_cannot_be_fetched,
     offers::a_recall_ends_both_sides_alike,
     offers::a_link_that_is_down_offers_nothing,

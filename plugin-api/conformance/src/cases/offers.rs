@@ -72,11 +72,12 @@ pub(super) fn either_side_finishes_an_offer_alone(rig: &mut Rig) -> Check {
     Ok(())
 }
 
-pub(super) fn a_link_holds_128_offers_each_way(rig: &mut Rig) -> Check {
+pub(super) fn a_link_holds_its_offers_each_way(rig: &mut Rig) -> Check {
     let (claim, (near, far)) = (rig.claim(Operation::OFFER)?, rig.connect()?);
     for _ in 0..2 {
         let make = |ends| Offer::make(rig, ends, claim, size_near(&claim, 100));
-        let offers = [(near, far), (far, near)].repeat(128).into_iter().map(make).collect::<Check<Vec<_>>>()?;
+        let room = if claim.flags & Capability::MANY_OFFERS == 0 { 128 } else { 2048 };
+        let offers = [(near, far), (far, near)].repeat(room).into_iter().map(make).collect::<Check<Vec<_>>>()?;
         let fetches = offers.iter().rev().map(|offer| offer.fetch(rig)).collect::<Check<Vec<_>>>()?;
         for (offer, fetching) in offers.iter().rev().zip(fetches) {
             offer.succeed(rig, fetching)?;

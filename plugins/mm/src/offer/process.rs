@@ -50,7 +50,7 @@ impl Process {
         if place.count == 1 {
             return Ok(Spans::One(span(place.address, length)));
         }
-        if place.count > MAX_LIST as u64 {
+        if place.count > MAX_LIST as u32 {
             return Err(Fault::Buffer);
         }
         let mut words = vec![0; 2 * place.count as usize];

@@ -9,9 +9,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crate::atomic::AtomicU64;
 use crate::memory::Atomics;
+use crate::region::Home;
+
+/// More than the ring has room to announce.
+pub const SLOTS: usize = 2048;
 
 /// The offers of one direction.
-pub type Slots = [Slot; 256];
+pub type Slots = [Slot; SLOTS];
 
 /// Shorter messages are not worth a system call on each side.
 const MIN_SPLIT: usize = 16 << 10;
@@ -24,6 +28,12 @@ pub enum Role {
     Pull,
     /// The sender, which writes pieces from the back.
     Push,
+}
+
+impl Role {
+    pub fn opposite(self) -> Role {
+        if self == Role::Pull { Role::Push } else { Role::Pull }
+    }
 }
 
 /// Why a transfer stopped.
@@ -140,16 +150,20 @@ impl State {
 #[derive(Clone, Copy)]
 pub struct Place {
     pub address: u64,
-    pub count: u64,
+    pub count: u32,
+    /// Where a single span can be mapped.
+    pub home: Option<Home>,
 }
 
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 pub struct Slot {
     state: AtomicU64,
     serial: AtomicU64,
     length: AtomicU64,
-    /// The [`Place`] of each role.
+    /// Each role's address, and its count below one more than the descriptor of its home, if it has one.
     places: [[AtomicU64; 2]; 2],
+    /// Each role's file and offset. Other transfers keep to the slot's first line.
+    homes: [[AtomicU64; 2]; 2],
 }
 
 // SAFETY: every field is atomic.
@@ -182,13 +196,22 @@ impl Slot {
     fn set_place(&self, role: Role, place: Place) {
         let [address, count] = &self.places[role as usize];
         address.store(place.address, Relaxed);
-        count.store(place.count, Relaxed);
+        let descriptor = place.home.map_or(0, |home| u64::from(home.descriptor) + 1);
+        count.store(descriptor << 32 | u64::from(place.count), Relaxed);
+        if let (Some(home), [name, offset]) = (place.home, &self.homes[role as usize]) {
+            name.store(home.name, Relaxed);
+            offset.store(home.offset, Relaxed);
+        }
     }
 
-    /// The other side's memory. It is valid while `role` holds a claim.
+    /// The other side's memory. It is certain only while `role` holds a claim.
     pub fn place_opposite(&self, role: Role) -> Place {
-        let [address, count] = &self.places[1 - role as usize];
-        Place { address: address.load(Relaxed), count: count.load(Relaxed) }
+        let [address, count] = self.places[1 - role as usize].each_ref().map(|word| word.load(Relaxed));
+        let home = ((count >> 32) as u32).checked_sub(1).map(|descriptor| {
+            let [name, offset] = self.homes[1 - role as usize].each_ref().map(|word| word.load(Relaxed));
+            Home { descriptor, name, offset }
+        });
+        Place { address, count: count as u32, home }
     }
 
     /// Claims the [next](State::next) piece, unless the state has changed.

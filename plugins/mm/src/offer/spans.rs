@@ -8,6 +8,7 @@ use laneway_plugin_api::{Code, Result, Span};
 use super::MAX_LIST;
 use super::slot::Place;
 use crate::process::select;
+use crate::region::Regions;
 
 /// One side's memory in a transfer.
 pub enum Spans {
@@ -28,11 +29,12 @@ impl Spans {
         }
     }
 
-    pub fn place(&self) -> Place {
-        match self {
-            Spans::One(span) => Place { address: span.address.expose_provenance() as u64, count: 1 },
-            Spans::Many(list) => Place { address: list.as_ptr().expose_provenance() as u64, count: list.len() as u64 },
-        }
+    pub fn place(&self, regions: &Regions) -> Place {
+        let (address, count, home) = match self {
+            Spans::One(span) => (span.address.expose_provenance(), 1, regions.home_of(*span)),
+            Spans::Many(list) => (list.as_ptr().expose_provenance(), list.len(), None),
+        };
+        Place { address: address as u64, count: count as u32, home }
     }
 
     /// Appends the spans that hold `bytes` of the message, and tells whether they hold all of them.

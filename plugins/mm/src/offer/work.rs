@@ -1,12 +1,12 @@
-//! Choosing pieces, and copying those of several messages in one system call.
+//! Choosing pieces, and copying them through a mapping, or else those of several messages in one system call.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::Span;
 
-use super::Transfers;
-use super::slot::{Cut, Failure, Role};
+use super::slot::{Failure, Role};
+use super::{Transfer, Transfers};
 use crate::peer::Peer;
 use crate::process::Fault;
 
@@ -50,12 +50,20 @@ impl Transfers {
         }
         // Taking from the peer's half moves that half between caches, so it waits until the peer seems not to come.
         let silence = now - self.seen.1;
-        let left = self.claim(role, copying, |cut, piece| silence > ABSENT || cut.belongs_to(role, piece));
+        let left = self.claim(role, copying, |it, piece| {
+            silence > ABSENT || self.sole_copier(it).map_or(it.cut.belongs_to(role, piece), |copier| copier == role)
+        });
         if left && copying.claims.is_empty() {
-            let paused = silence > PAUSED && !self.is_peer_copying();
-            self.claim(role, copying, |cut, _| paused || cut.pieces > 2);
+            let paused = silence > PAUSED && !self.pending.iter().any(|it| self.is_in_piece(it));
+            self.claim(role, copying, |it, _| match self.sole_copier(it) {
+                Some(copier) => paused && copier == Role::Push,
+                None => paused || it.cut.pieces > 2,
+            });
         }
         self.unfinished |= left;
+        if !copying.claims.is_empty() {
+            self.copy_mapped(role, peer, copying, now);
+        }
         if copying.claims.is_empty() {
             return;
         }
@@ -84,8 +92,38 @@ impl Transfers {
         self.changed = true;
     }
 
+    /// The side that can map the other's memory, if only one can. The other steps in only if that one does not come.
+    fn sole_copier(&self, transfer: &Transfer) -> Option<Role> {
+        let can_map = self.tables.of(transfer).place_opposite(transfer.role).home.is_some();
+        (can_map != transfer.is_mappable).then_some(if can_map { transfer.role } else { transfer.role.opposite() })
+    }
+
+    /// Copies the claimed pieces that lie in the peer's allocations, and ends their claims.
+    fn copy_mapped(&mut self, role: Role, peer: &Peer, copying: &mut Copying, now: Instant) {
+        let Copying { copied, claims, local, .. } = copying;
+        claims.retain(|(index, bytes)| {
+            let (transfer, writes) = (&self.pending[*index], role == Role::Push);
+            let slot = self.tables.of(transfer);
+            let theirs = slot.place_opposite(role).home.zip(peer.pid());
+            let mapped = theirs.and_then(|(home, pid)| self.windows.find(pid as u64, home, bytes.clone(), writes, now));
+            let Some(mut at) = mapped else { return true };
+            local.clear();
+            transfer.local.select(bytes.clone(), local);
+            for span in local.iter() {
+                let (from, to) = if writes { (span.address, at) } else { (at, span.address) };
+                // SAFETY: the window has the piece's length, which the spans do not exceed. Both sides' callers lent this
+                // memory until their transfers end, which the claim holds off. The C library's copy may race with a peer.
+                unsafe { libc::memmove(to.cast(), from.cast(), span.length) };
+                at = at.wrapping_add(span.length);
+            }
+            slot.finish(role);
+            (*copied, self.changed) = (*copied + bytes.len(), true);
+            false
+        });
+    }
+
     /// Claims one `wanted` piece from each of the oldest transfers. Tells whether it saw any piece unclaimed.
-    fn claim(&self, role: Role, copying: &mut Copying, wanted: impl Fn(&Cut, u16) -> bool) -> bool {
+    fn claim(&self, role: Role, copying: &mut Copying, wanted: impl Fn(&Transfer, u16) -> bool) -> bool {
         let (mut any, mut batch) = (false, 0);
         for (index, transfer) in self.pending.iter().enumerate().filter(|(_, transfer)| transfer.role == role) {
             let slot = self.tables.of(transfer);
@@ -94,7 +132,7 @@ impl Transfers {
                 let state = slot.state();
                 let Some(piece) = state.next(transfer.serial, role) else { break };
                 any = true;
-                if !wanted(&transfer.cut, piece) {
+                if !wanted(transfer, piece) {
                     break;
                 }
                 if slot.claim(state, role) {

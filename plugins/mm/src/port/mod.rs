@@ -15,6 +15,7 @@ use self::links::Links;
 use crate::direct::Copier;
 use crate::link::ended;
 use crate::peer::gone;
+use crate::region::Regions;
 use crate::ring::LargeRings;
 use crate::setup::{Acceptor, Address, Dial};
 use crate::watch::{Epoll, Source};
@@ -48,6 +49,7 @@ pub struct MemoryPort {
     address_bytes: Vec<u8>,
     directory: Option<PathBuf>,
     cross_memory: bool,
+    regions: Arc<Regions>,
     copier: Copier,
 }
 
@@ -55,6 +57,7 @@ impl MemoryPort {
     pub fn open(
         directory: Option<PathBuf>,
         cross_memory: CrossMemory,
+        regions: Arc<Regions>,
         spare: Arc<SpareDescriptor>,
     ) -> Result<MemoryPort> {
         let (epoll, address) = (Epoll::new()?, Address::new()?);
@@ -72,6 +75,7 @@ impl MemoryPort {
             address_bytes: address.to_bytes(),
             directory,
             cross_memory: cross_memory.is_on,
+            regions,
             copier: Copier::new(cross_memory.threads),
         })
     }

@@ -4,6 +4,8 @@ use laneway_plugin_api::{Class, Code, Head, Key, LinkId, Piece, Posted, Result, 
 
 use super::{MemoryPort, inherited};
 use crate::link::Link;
+use crate::offer::Transfers;
+use crate::region::Regions;
 use crate::segment::Segment;
 use crate::setup::{Address, Dial, Host};
 
@@ -20,8 +22,13 @@ impl MemoryPort {
         Ok(Posted::Busy)
     }
 
-    /// The link for an offer or a fetch, or `None` if it is not up yet.
-    fn link_for_transfer(&mut self, id: LinkId, class: &Class) -> Result<Option<&mut Link>> {
+    /// Starts an offer or a fetch, unless the link is not up yet.
+    fn transfer<T>(
+        &mut self,
+        id: LinkId,
+        class: &Class,
+        start: impl FnOnce(&mut Transfers, &Regions) -> Result<T>,
+    ) -> Result<Option<T>> {
         if !self.cross_memory {
             return Err(Code::Unsupported.because("mm's setting `cross_memory` is off"));
         }
@@ -30,7 +37,7 @@ impl MemoryPort {
         }
         self.links.watch(id);
         let link = self.links.get(id)?;
-        Ok(link.is_open()?.then_some(link))
+        link.is_open()?.then(|| link.with_transfers(|transfers| start(transfers, &self.regions))).transpose()
     }
 }
 
@@ -117,13 +124,12 @@ impl Transport for MemoryPort {
 
     unsafe fn offer(&mut self, id: LinkId, from: &[Span], class: &Class, token: Token) -> Result<Option<Key>> {
         self.has_slots = true;
-        let Some(link) = self.link_for_transfer(id, class)? else { return Ok(None) };
-        link.with_transfers(|transfers| transfers.offer(from, token))
+        self.transfer(id, class, |transfers, regions| transfers.offer(from, regions, token)).map(Option::flatten)
     }
 
     unsafe fn fetch(&mut self, id: LinkId, ticket: &Key, into: &[Span], class: &Class, token: Token) -> Result<Posted> {
-        let link = self.link_for_transfer(id, class)?.ok_or_else(|| Code::Invalid.because("the link is not up yet"))?;
-        link.with_transfers(|transfers| transfers.fetch(ticket, into, token)).map(|()| Posted::Pending)
+        let started = self.transfer(id, class, |transfers, regions| transfers.fetch(ticket, into, regions, token))?;
+        started.map(|()| Posted::Pending).ok_or_else(|| Code::Invalid.because("the link is not up yet"))
     }
 
     fn recall(&mut self, id: LinkId, token: Token) -> Option<u64> {

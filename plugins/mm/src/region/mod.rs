@@ -6,20 +6,32 @@ mod extent;
 mod files;
 mod key;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard, Weak};
 
 use laneway_local::file::{Mapping, listed_pid};
 use laneway_local::system::{failed, random};
 use laneway_plugin_api::{Class, Code, Key, Registration, Result, Span};
 
 use self::extent::{Extent, FREED, Word};
+pub use self::files::file_name;
 use self::files::{File, Files};
 use self::key::RegionKey;
 
 /// The handle of a registration that gives peers no right. Any other is an allocation's address plus a [`Word`].
 const CLOSED: u64 = 0;
+
+/// Where some bytes of an allocation are among its owner's files.
+#[derive(Clone, Copy)]
+pub struct Home {
+    pub descriptor: u32,
+    /// The unguessable part of the file's name.
+    pub name: u64,
+    pub offset: u64,
+}
 
 struct Allocation {
     mapping: Mapping,
@@ -40,7 +52,7 @@ struct Opening {
 struct Tables {
     files: Files,
     /// By address.
-    allocations: HashMap<usize, Allocation>,
+    allocations: BTreeMap<usize, Allocation>,
     /// Freed while a peer mapped them. The last peer to unmap one gives its memory back, unless it dies first.
     lingering: VecDeque<(Weak<File>, Extent)>,
     /// Peers' memory, by address.
@@ -49,11 +61,28 @@ struct Tables {
 
 /// What a domain has allocated, registered and mapped.
 #[derive(Default)]
-pub struct Regions(Mutex<Tables>);
+pub struct Regions {
+    tables: RwLock<Tables>,
+    /// The lowest address that an allocation has had, negated, and the highest end. Other buffers need no lock.
+    bounds: [AtomicUsize; 2],
+}
 
 impl Regions {
-    fn tables(&self) -> MutexGuard<'_, Tables> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn tables(&self) -> RwLockWriteGuard<'_, Tables> {
+        self.tables.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Finds memory that lies within one allocation.
+    pub fn home_of(&self, memory: Span) -> Option<Home> {
+        let (start, [lowest, highest]) = (memory.address.addr(), self.bounds.each_ref().map(|it| it.load(Relaxed)));
+        if !(!lowest..highest).contains(&start) {
+            return None;
+        }
+        let tables = self.tables.read().unwrap_or_else(PoisonError::into_inner);
+        let (base, Allocation { file, extent, .. }) = tables.allocations.range(..=start).next_back()?;
+        let (within, descriptor) = ((start - base) as u64, file.as_fd().as_raw_fd() as u32);
+        let home = Home { descriptor, name: file.name, offset: extent.offset + within };
+        (within.saturating_add(memory.length as u64) <= extent.length).then_some(home)
     }
 
     pub fn allocate(&self, class: &Class, length: usize) -> Result<Span> {
@@ -75,6 +104,8 @@ impl Regions {
             return Err(failed(&format!("reserve {length} bytes of shared memory"), errno));
         }
         let (address, openings) = (mapping.base(), Default::default());
+        self.bounds[0].fetch_max(!address.addr(), Relaxed);
+        self.bounds[1].fetch_max(address.addr() + length, Relaxed);
         self.tables().allocations.insert(address.addr(), Allocation { mapping, file, extent, openings });
         Ok(Span { address, length })
     }

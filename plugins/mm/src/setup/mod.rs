@@ -23,7 +23,7 @@ use rustix::net::{
 };
 
 /// The version of the address, the greeting and the layout of shared memory.
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// The first bytes on a socket. The secret comes from the listener's address.

@@ -177,7 +177,7 @@ fn closed_links_leave_nothing_behind() {
 fn a_hopeless_address_is_refused_with_the_reason() {
     let mut side = Side::new();
     let address = side.port.address().to_vec();
-    for (byte, reason) in [(0, "version 3 and this side 1"), (1, "another host"), (9, "LANEWAY_MM_DIRECTORY")] {
+    for (byte, reason) in [(0, "version 0 and this side 2"), (1, "another host"), (9, "LANEWAY_MM_DIRECTORY")] {
         let mut other = address.clone();
         other[byte] ^= 2;
         let error = side.port.reaches(&other).unwrap_err();

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Code, Head, Key, Result, Span};
-use laneway_sandbox::Child;
+use laneway_plugin_api::{Class, Code, Head, Key, Result, Span};
+use laneway_sandbox::{Child, forbid};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use crate::rig::{PATIENCE, Side, isolated, linked, pattern, span};
+use crate::rig::{PATIENCE, Side, isolated, linked, mappings_of, pattern, span};
 
 const SIZES: [usize; 9] = [0, 1, 4097, 16 << 10, (64 << 10) + 1, 999_999, 1 << 20, (1 << 20) + 1, 5 << 20];
 
@@ -239,5 +239,74 @@ fn a_process_that_turns_undumpable_can_still_receive_but_not_offer() {
         side.send_offer(&[span(&mut from)], 2);
         side.outcome(2).unwrap();
         child.join();
+    });
+}
+
+#[test]
+fn offers_that_nobody_fetches_hold_up_no_later_one() {
+    const LENGTH: usize = 20_000;
+    let (mut near, mut far) = Side::pair();
+    let (mut from, mut into) = (pattern(1, LENGTH), vec![vec![0; LENGTH]; 2048]);
+    let tickets: Vec<_> = (0..2048).map(|token| near.offer(&[span(&mut from)], token)).collect();
+    // SAFETY: it is refused for lack of room.
+    assert!(unsafe { near.port.offer(0, &[span(&mut from)], &Class::HOST, 2048) }.unwrap().is_none());
+    let mut order: Vec<u64> = (0..2048).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut order);
+    for (round, tokens) in order.chunks(300).enumerate() {
+        let (recalled, fetched) = tokens.split_at(20);
+        for &token in fetched {
+            far.fetch(&tickets[token as usize], &[span(&mut into[token as usize])], token).unwrap();
+        }
+        recalled.iter().for_each(|&token| _ = near.port.recall(0, token));
+        for side in if round % 2 == 0 { [&mut near, &mut far] } else { [&mut far, &mut near] } {
+            fetched.iter().for_each(|&token| side.outcome(token).unwrap());
+        }
+        assert!(recalled.iter().all(|&token| code(near.outcome(token)) == Some(Code::Recalled)));
+        assert!(fetched.iter().all(|&token| into[token as usize] == from));
+    }
+}
+
+/// Memory that a side has allocated, and the part of it from an odd offset.
+fn allocate(side: &Side, length: usize) -> (Span, &'static mut [u8]) {
+    let memory = side.port.domain().allocate(&Class::HOST, length + 77).unwrap();
+    // SAFETY: the tests use the bytes only until they free them.
+    (memory, unsafe { std::slice::from_raw_parts_mut(memory.address.add(77), length) })
+}
+
+#[test]
+fn allocations_are_copied_with_no_system_call_and_return_when_freed() {
+    isolated(|| {
+        let (mut near, mut far) = Side::pair();
+        [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]
+            .into_iter()
+            .for_each(|call| forbid(call, libc::EPERM));
+        // More allocations than files, so that those grow, and one that is longer than a window.
+        let lengths = SIZES.repeat(3).into_iter().chain([330 << 20]);
+        let mut kept = Vec::new();
+        for (seed, length) in (0..).zip(lengths) {
+            let ((source, from), (sink, into)) = (allocate(&near, length), allocate(&far, length));
+            let mut heap = pattern(seed, length);
+            from.copy_from_slice(&heap);
+            far.fetch(&near.offer(&[span(from)], 1), &[span(into)], 1).unwrap();
+            near.poll(false);
+            assert_eq!((far.outcome(1), near.outcome(1)), (Ok(()), Ok(())));
+            assert!(into == heap);
+
+            heap.fill(0);
+            far.fetch(&near.offer(&[span(from)], 2), &scatter(&mut heap, 5, seed), 2).unwrap();
+            near.poll(false);
+            assert_eq!((far.outcome(2), near.outcome(2)), (Ok(()), Ok(())));
+            into.fill(0);
+            far.fetch(&near.offer(&scatter(&mut heap, 9, seed), 3), &[span(into)], 3).unwrap();
+            assert_eq!((near.outcome(3), far.outcome(3)), (Ok(()), Ok(())));
+            assert!(into == from);
+            kept.push([source, sink]);
+        }
+        for [source, sink] in kept {
+            // SAFETY: each is its domain's, and no longer in use.
+            unsafe { (near.port.domain().free(source), far.port.domain().free(sink)) };
+        }
+        let resident = mappings_of("laneway-region");
+        assert!(!resident.is_empty() && resident.iter().all(|&(_, bytes)| bytes == 0), "{resident:?}");
     });
 }

@@ -223,9 +223,14 @@ pub fn isolated(test: impl FnOnce()) {
 
 /// The start and the resident bytes of each mapping of a link.
 pub fn link_mappings() -> Vec<(usize, usize)> {
+    mappings_of("laneway-link")
+}
+
+/// The same for any files whose names have this part.
+pub fn mappings_of(name: &str) -> Vec<(usize, usize)> {
     let text = std::fs::read_to_string("/proc/self/smaps").unwrap();
     let (mut lines, mut found) = (text.lines(), Vec::new());
-    while let Some(line) = lines.find(|line| line.contains("laneway-link")) {
+    while let Some(line) = lines.find(|line| line.contains(name)) {
         let start = usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap();
         let resident = lines.find_map(|line| line.strip_prefix("Rss:")).unwrap();
         found.push((start, resident.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10));

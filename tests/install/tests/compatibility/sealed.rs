@@ -31,15 +31,16 @@ fn port(plugin: &str, device: &str) -> Port {
 }
 
 #[test]
-fn each_transport_reads_its_own_part_of_an_address() {
+fn tcp_reads_its_part_of_an_address_and_mm_names_both_versions() {
     let mut ports = [("mm", port("mm", "memory")), ("tcp", port("tcp", "lo"))];
     let own = || Parts(ports.iter().map(|(name, port)| (name.to_string(), port.address().into())).collect());
     let recorded = Parts::sample("ports.txt", own);
-    for (name, port) in &mut ports {
-        let address = recorded.get(name).unwrap();
-        let mut is_damaged = |bytes| port.reaches(bytes).is_err_and(|error| error.code() == Code::Invalid);
-        assert!(!is_damaged(address) && is_damaged(&address[..3]), "{name}");
-    }
+    let [(_, mm), (_, tcp)] = &mut ports;
+    let mut is_damaged = |bytes| tcp.reaches(bytes).is_err_and(|error| error.code() == Code::Invalid);
+    let address = recorded.get("tcp").unwrap();
+    assert!(!is_damaged(address) && is_damaged(&address[..3]));
+    let error = mm.reaches(recorded.get("mm").unwrap()).unwrap_err();
+    assert!(error.text().contains("mm version 1 and this side 2"), "{error}");
 }
 
 #[test]
