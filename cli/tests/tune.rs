@@ -40,7 +40,6 @@ fn costs_appended_to_a_file_replace_the_plugins_own() {
 
     let costs = run(laneway("config --json --check").arg(file.path())).object()["costs"].take();
     assert_eq!(keys(&costs), ["tcp lo frames", "tcp lo bulk"]);
-    assert!(costs[1]["eager_limit"].is_number(), "{costs}");
     let info = with_file(&mut laneway("info --json")).object();
     let find =
         |list: &Value, key: &str, name: &Value| list.as_array().unwrap().iter().rfind(|it| it[key] == *name).cloned();

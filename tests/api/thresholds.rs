@@ -1,9 +1,11 @@
 //! What moves a threshold, and that every route carries the sizes next to one.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use laneway::{Class, Threshold, Worker};
-use laneway_testing::pair::{pattern, settings};
+use laneway_testing::finish;
+use laneway_testing::pair::{DEADLINE, pattern, settings};
 
 use crate::rig::{Pair, end};
 
@@ -21,8 +23,12 @@ const COSTS: &str = r#"cost = [
 ]"#;
 
 fn tuned(transport: &str, threshold: &str) -> Worker {
+    with_costs(COSTS, transport, threshold)
+}
+
+fn with_costs(costs: &str, transport: &str, threshold: &str) -> Worker {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, COSTS).unwrap();
+    std::fs::write(&file, costs).unwrap();
     let mut settings = settings(&[("transports", transport), ("rendezvous_threshold", threshold)]);
     settings.read_file(&file).unwrap();
     laneway::open_with(settings).unwrap().worker().unwrap()
@@ -87,4 +93,43 @@ fn every_route_carries_the_sizes_round_each_automatic_threshold() {
         let routes = pairs[0].out().explain(Class::HOST, Class::HOST).unwrap().routes;
         assert_eq!(taken, routes.into_iter().filter_map(|it| it.route).collect());
     }
+}
+
+#[test]
+fn stored_costs_that_are_far_off_are_only_a_first_guess() {
+    // As `laneway tune` found them on a busy host.
+    const BUSY: &str = r#"cost = [
+        { plugin = "mm", operation = "frames", latency_ns = 0, overhead_ns = 100, bandwidth_gbs = 0.9382, eager_limit = "inf" },
+        { plugin = "mm", operation = "offer", latency_ns = 192070, overhead_ns = 12185, bandwidth_gbs = 1.019 },
+    ]"#;
+    const SIZE: usize = 100_000;
+    let pair = Pair::join(with_costs(BUSY, "mm,tcp", "auto"), Some(with_costs(BUSY, "mm,tcp", "auto")));
+    assert_eq!(pair.out().route(SIZE as u64).unwrap(), "rendezvous tcp/lo bulk");
+    let (mut payload, mut buffer) = (pattern(1, SIZE), vec![0; SIZE]);
+    let tried = || pair.out().explain(Class::HOST, Class::HOST).unwrap().measured.into_iter().map(|it| it.route);
+    let start = Instant::now();
+    while !tried().eq(["rendezvous tcp/lo bulk", "rendezvous mm/memory offer"]) {
+        assert!(start.elapsed() < DEADLINE, "only {:?} were timed", tried().collect::<Vec<_>>());
+        for _ in 0..256 {
+            let (sent, received) = (pair.out().send(1, payload), pair.back().receive(1, buffer));
+            (payload, buffer) = (end!(pair, sent).unwrap().buffer, end!(pair, received).unwrap().buffer);
+            assert!(buffer == payload);
+        }
+    }
+    let lanes = pair.out().counters().unwrap().lanes;
+    assert!(lanes.len() == 2 && lanes.iter().all(|lane| lane.sent_bytes >= 16 * SIZE as u64), "{lanes:?}");
+}
+
+#[test]
+fn a_receiver_takes_a_thousand_long_messages_from_a_sender_that_computes() {
+    let pair = Pair::new(&[("transports", "mm")]);
+    let payload = pattern(1, 30_000);
+    let (sent, received) = (pair.out().send(0, payload.clone()), pair.back().receive(0, vec![0; 30_000]));
+    assert!(end!(pair, received).is_ok() && end!(pair, sent).is_ok());
+    let sends: Vec<_> = (0..1000).map(|tag| pair.out().send(tag, payload.clone())).collect();
+    for tag in (0..1000).rev() {
+        let received = finish!([pair.receiver()], pair.back().receive(tag, vec![0; 30_000]));
+        assert!(received.unwrap().buffer == payload);
+    }
+    sends.into_iter().for_each(|send| drop(end!(pair, send).unwrap()));
 }

@@ -12,6 +12,7 @@ mod devices;
 mod leaving;
 mod limits;
 mod local;
+mod measured;
 mod notifications;
 mod order;
 mod partings;

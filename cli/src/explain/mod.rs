@@ -6,14 +6,22 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use laneway::{Access, Class, Context, Explanation, Settings, Threshold};
+use clap::ValueEnum;
+use clap::builder::TypedValueParser;
+use laneway::{Access, Class, Context, Explanation, Measurement, Settings, Threshold};
 use serde_json::{Value, json};
 
 use crate::output::{self, printable};
+use crate::perf::job::{Job, Test};
 use crate::perf::kinds::Kinds;
+use crate::perf::leader::{Leader, Length};
+use crate::perf::session::Setup;
 use crate::{setup, size};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+/// The sizes that `--measure` sends, as powers of two, and how many of each: enough for the trials to end.
+const MEASURED_SIZES: std::ops::RangeInclusive<u32> = 15..=19;
+const MEASURED_MESSAGES: u64 = 2048;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -23,6 +31,11 @@ pub struct Options {
     /// The buffers' memory, such as cuda or cuda:1; or the sender's and then the receiver's, as in host,cuda
     #[arg(long, value_name = "KIND[,KIND]", default_value = "host")]
     memory: Kinds,
+    /// First run this test of `laneway perf` at several sizes, and show what its routes cost [default: tag_lat]
+    #[arg(long, value_name = "TEST", num_args = 0..=1, default_missing_value = "tag_lat", conflicts_with = "memory")]
+    #[arg(value_parser = clap::builder::PossibleValuesParser::new(["tag_lat", "tag_bw", "tag_bibw"])
+        .try_map(|name| Test::from_str(&name, false)))]
+    measure: Option<Test>,
     /// Also draw each route's cost by size in this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -36,10 +49,13 @@ pub fn run(options: &Options) -> Result<()> {
     if settings.devices().to_string() == "all" {
         settings.set("devices", "lo")?;
     }
-    let context = laneway::open_with(settings)?;
+    let context = laneway::open_with(settings.clone())?;
     let [source, destination] = options.memory.0.map(|kind| class_of(&context, kind));
     let (source, destination) = (source?, destination?);
-    let explanation = explain(&context, source, destination)?;
+    let explanation = match options.measure {
+        Some(test) => measure(&settings, test)?,
+        None => explain(&context, source, destination)?,
+    };
     let title = &format!("From {source} memory to {destination} memory, between two workers on this host");
     if let Some(file) = &options.svg {
         std::fs::write(file, plot::draw(&explanation, title)).with_context(|| format!("cannot write {file:?}"))?;
@@ -81,12 +97,31 @@ fn explain(context: &Context, source: Class, destination: Class) -> Result<Expla
     Ok(explanation)
 }
 
+/// The table between two processes, once they have run a test.
+fn measure(settings: &Settings, test: Test) -> Result<Explanation> {
+    let setup = Setup { transports: Some(settings.transports().to_string()), threads: 1, sleep: false, forced: None };
+    Leader::with(None, &[], |leader| {
+        leader.session(settings, &setup, |session| {
+            for power in MEASURED_SIZES {
+                leader.measure(session, Job::plain(test, 1 << power), Length::Iterations(MEASURED_MESSAGES))?;
+            }
+            session.explain()
+        })
+    })
+}
+
 fn print(explanation: &Explanation, title: &str) -> Result<()> {
     output::line(title)?;
     output::line(format_args!("Control lane: {}\n", printable(&explanation.control_lane)))?;
     let head = ["sizes", "route", "fixed cost", "bandwidth"].map(String::from);
     let rows: Vec<_> = [head].into_iter().chain(explanation.thresholds.iter().map(row)).collect();
     output::table(2, "<<>>", &rows)?;
+    if !explanation.measured.is_empty() {
+        output::line("\nMeasured, from one send to the next")?;
+        let head = ["size", "route", "claimed", "measured", ""].map(String::from);
+        let rows: Vec<_> = [head].into_iter().chain(explanation.measured.iter().map(measured_row)).collect();
+        output::table(2, "><>><", &rows)?;
+    }
     if !explanation.rejected.is_empty() {
         output::line("\nRejected")?;
         let rows: Vec<_> = explanation.rejected.iter().map(|it| [it.candidate.clone(), it.reason.clone()]).collect();
@@ -105,6 +140,11 @@ fn row(it: &Threshold) -> [String; 4] {
     }
 }
 
+fn measured_row(it: &Measurement) -> [String; 5] {
+    let [claimed, measured] = [it.claimed_ns, it.measured_ns].map(|time| format!("{time:.0} ns"));
+    [size::display(it.size), it.route.clone(), claimed, measured, if it.is_chosen { "chosen" } else { "" }.into()]
+}
+
 fn object(explanation: &Explanation) -> Value {
     let row = |it: &Threshold| {
         json!({
@@ -115,6 +155,17 @@ fn object(explanation: &Explanation) -> Value {
             "bandwidth_gbs": it.bandwidth_gbs,
         })
     };
+    let measured = explanation.measured.iter().map(|it| {
+        json!({
+            "first": it.first,
+            "last": size::bound(it.last),
+            "route": it.route,
+            "size": it.size,
+            "claimed_ns": it.claimed_ns,
+            "measured_ns": it.measured_ns,
+            "is_chosen": it.is_chosen,
+        })
+    });
     let rejected = explanation.rejected.iter().map(|it| json!({ "candidate": it.candidate, "reason": it.reason }));
     json!({
         "control_lane": explanation.control_lane,
@@ -122,5 +173,6 @@ fn object(explanation: &Explanation) -> Value {
         "routes": explanation.routes.iter().map(row).collect::<Vec<_>>(),
         "rejected": rejected.collect::<Vec<_>>(),
         "notes": explanation.notes,
+        "measured": measured.collect::<Vec<_>>(),
     })
 }

@@ -77,14 +77,14 @@ impl Channel {
     }
 
     /// Greets the other side, runs `talk`, and waits for the child to end.
-    pub fn conduct(&self, talk: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.or_fail(self.greet().and_then(|()| talk()));
+    pub fn conduct<T>(&self, talk: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = self.or_fail(self.greet().and_then(|()| talk()));
         // The other side may have said its own goodbye and left already.
         let _ = self.exit.write(&Line::Goodbye);
         let child = self.exit.child.lock().unwrap_or_else(PoisonError::into_inner).take();
         match child.map(|mut child| child.wait()).transpose()? {
             Some(status) if !status.success() => bail!("the second process ended with {status}"),
-            _ => Ok(()),
+            _ => Ok(outcome),
         }
     }
 

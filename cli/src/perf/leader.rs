@@ -26,14 +26,14 @@ pub enum Length {
 
 impl Leader {
     /// Runs `work` against the host that listens at `connect`, or else a second process.
-    pub fn with(connect: Option<&str>, cpus: &[usize], work: impl FnOnce(&Leader) -> Result<()>) -> Result<()> {
+    pub fn with<T>(connect: Option<&str>, cpus: &[usize], work: impl FnOnce(&Leader) -> Result<T>) -> Result<T> {
         let placement = Placement::new(cpus, connect.is_none())?;
         let channel = match connect {
             Some(address) => Channel::over_network(network::connect(address)?)?,
             None => Channel::to_child(cpus)?,
         };
         let leader = Leader { channel, placement };
-        leader.channel.conduct(|| work(&leader).and_then(|()| leader.channel.say(&Order::Leave)))
+        leader.channel.conduct(|| work(&leader).and_then(|outcome| leader.channel.say(&Order::Leave).map(|()| outcome)))
     }
 
     /// Runs `work` on fresh workers at both sides.

@@ -21,7 +21,11 @@ pub(crate) struct OpenDevice {
 
 impl OpenDevice {
     /// Fails with the reason why the device is of no use. `claims` are its capabilities before any stored cost.
-    pub(super) fn new(plugin: &Plugin, device: Device<Arc<Domain>>, claims: &[Capability]) -> Result<OpenDevice, String> {
+    pub(super) fn new(
+        plugin: &Plugin,
+        device: Device<Arc<Domain>>,
+        claims: &[Capability],
+    ) -> Result<OpenDevice, String> {
         let Device { name, domain, flags, poll_ns, capabilities, staging, .. } = device;
         let (domain, is_transport) = (domain?, plugin.is_transport());
         let (plugin_name, claimed) = (plugin.name().into(), Vec::new());

@@ -69,11 +69,13 @@ impl Endpoints {
 
     #[cold]
     fn share_ranges(&mut self, key: EndpointKey, is_access: bool) {
-        let (shared_as, found) = self.pose(key, (Goal::Send, Buffer::HOST, Buffer::HOST, is_access), &[], |it, peer| {
-            let key = (is_access, Arc::as_ptr(peer).addr(), it.control, it.disabled.iter().map(|it| it.what).collect());
-            let found = self.ranges.get(&key).cloned().unwrap_or_else(|| (start(it), peer.clone()));
-            (key, found)
-        });
+        let (shared_as, found) =
+            self.pose(key, (Goal::Send, Buffer::HOST, Buffer::HOST, is_access), &[], |it, peer| {
+                let key =
+                    (is_access, Arc::as_ptr(peer).addr(), it.control, it.disabled.iter().map(|it| it.what).collect());
+                let found = self.ranges.get(&key).cloned().unwrap_or_else(|| (start(it), peer.clone()));
+                (key, found)
+            });
         if self.ranges.len() == REMEMBERED {
             self.ranges.clear();
         }
@@ -112,7 +114,7 @@ impl Endpoints {
     pub(super) fn measurements(&self, key: EndpointKey, problem: &Problem) -> Vec<Measurement> {
         let Some(ranges) = &self.all[key].routes.ranges[0] else { return Vec::new() };
         let mut all = Vec::new();
-        for (Rivals { first, last, routes }, trial) in ranges.borrow().iter() {
+        for (Rivals { first, last, routes, .. }, trial) in ranges.borrow().iter() {
             for (number, (route, pace)) in routes.iter().zip(trial.paces).enumerate() {
                 let size = trial.mean_size().unwrap_or(*first);
                 all.extend(pace.map(|pace| Measurement {

@@ -33,8 +33,11 @@ impl Problem<'_> {
         let routes = claimed.routes(&mut |_, _| {});
         let always = Some(u64::MAX);
         let eager = Policy { rendezvous_threshold: always, local_rendezvous_threshold: always, ..untuned.clone() };
-        let tables =
-            [Table::plan(self), Table::envelope(&claimed, &routes), Table::plan(&Problem { policy: &eager, ..claimed })];
+        let tables = [
+            Table::plan(self),
+            Table::envelope(&claimed, &routes),
+            Table::plan(&Problem { policy: &eager, ..claimed }),
+        ];
 
         let octaves = std::iter::successors(Some(shortest), |&size| (size < LAST_OCTAVE).then_some(2 * size));
         let rows = tables.iter().flat_map(|table| &table.rows).map(|&(first, _)| first);
@@ -46,7 +49,9 @@ impl Problem<'_> {
         let mut all: Vec<Rivals> = Vec::new();
         for (at, &first) in edges.iter().enumerate() {
             let last = edges.get(at + 1).map_or(u64::MAX, |next| next - 1);
-            let [Some(guess), Some(claimed), eager] = tables.each_ref().map(|table| table.route(first)) else { continue };
+            let [Some(guess), Some(claimed), eager] = tables.each_ref().map(|table| table.route(first)) else {
+                continue;
+            };
             let Some(other) = runner_up(first, guess, claimed, eager, &routes) else { continue };
             let is_new_octave = first <= LAST_OCTAVE && first.is_power_of_two();
             match all.last_mut() {

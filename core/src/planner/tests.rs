@@ -54,7 +54,15 @@ fn device(plugin: &str, number: usize, capabilities: Vec<Capability>) -> DeviceM
     let is_transport = plugin != "engine";
     let flags = if plugin == "near" { DeviceFlags::SAME_HOST } else { DeviceFlags::NETWORK }.0;
     let staging = if is_transport { vec![] } else { vec![PINNED, GPU] };
-    DeviceModel { plugin: plugin.into(), name: format!("d{number}"), is_transport, flags, capabilities, claimed: vec![], staging }
+    DeviceModel {
+        plugin: plugin.into(),
+        name: format!("d{number}"),
+        is_transport,
+        flags,
+        capabilities,
+        claimed: vec![],
+        staging,
+    }
 }
 
 fn side(rng: &mut Rng, is_extreme: bool) -> Side {
