@@ -82,6 +82,8 @@ pub(crate) enum Timer {
     Wireup(EndpointKey),
     /// A link has been silent for too long.
     Link(LinkKey),
+    /// A round of waiting for the pieces on a rail has ended.
+    Rail(LinkKey),
     /// A close waits no longer for unmatched sends.
     Close(EndpointKey),
 }

@@ -147,6 +147,7 @@ impl Core {
             match timer {
                 Timer::Wireup(key) => self.wireup().advance(key),
                 Timer::Link(link) => self.wireup().on_silence(link),
+                Timer::Rail(link) => self.transfers.on_rail_timer(link),
                 // Catching up takes the step.
                 Timer::Close(_) => {}
             }
@@ -576,6 +577,8 @@ impl Core {
             Control::Refuse { piece, staging, scope, reason } => {
                 transfers.on_refuse(key, key_of(piece), staging, scope, &reason)
             }
+            Control::Missing { link } => transfers.on_missing(key, link),
+            Control::Sent { link, all_sent } => transfers.on_sent(key, link, all_sent),
             Control::Ats { send, fault } => transfers.on_ats(key, key_of(send), fault),
             Control::Fetched(sends) => sends.iter().for_each(|&send| transfers.on_fetched(key, key_of(send))),
             Control::Withdraw { send, fault } => transfers.on_withdraw(key, send, fault.into()),

@@ -155,6 +155,54 @@ fn a_transfer_finishes_on_one_rail_when_the_other_goes_down_at_the_receiver() {
     as_root_of_a_namespace(|| lose_the_second_rail(false));
 }
 
+/// Has `to` drop long packets on a rail, and go on claiming that it takes them.
+fn drop_long_packets([from, to]: [&Host; 2], rail: usize) {
+    from.ip(&format!("link set eth{rail} gso_max_segs 1"));
+    to.ip(&format!("link set eth{rail} mtu 1000; route change 10.{}.0.0/24 dev eth{rail} advmss 1460", rail + 1));
+}
+
+/// Receives a long message from a process on `b`, and gives the time from the end of `spoil`.
+fn time_with_a_bad_rail([a, b]: [&Host; 2], bad: &str, spoil: impl FnOnce(&Worker, Endpoint)) -> Duration {
+    const LENGTH: usize = 32 * MIB;
+    let ours = worker_on(a);
+    let (peer, endpoint) = connect(&ours, [a, b], |_, endpoint| send_pattern(endpoint, 1, LENGTH));
+    let receive = endpoint.receive(1, vec![0; LENGTH]);
+    spoil(&ours, endpoint);
+    let start = Instant::now();
+    let (received, took) = (end(receive).unwrap(), start.elapsed());
+    assert!(received.buffer == pattern(1, LENGTH));
+    let explanation = endpoint.explain(Class::HOST, Class::HOST).unwrap();
+    assert!(explanation.control_lane != bad, "{explanation:#?}");
+    dismiss(peer);
+    took
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_rail_that_drops_long_packets_is_never_used() {
+    for (rail, is_outbound) in [(0, false), (0, true), (1, false)] {
+        as_root_of_a_namespace(|| {
+            let (a, b) = two_rails();
+            drop_long_packets(if is_outbound { [&a, &b] } else { [&b, &a] }, rail);
+            let took = time_with_a_bad_rail([&a, &b], &format!("tcp/eth{rail}"), |_, _| ());
+            assert!(took < KEEPALIVE * 2 / 3, "rail {rail}: {took:?}");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_transfer_goes_round_a_rail_that_starts_to_drop_long_packets() {
+    as_root_of_a_namespace(|| {
+        let (a, b) = two_rails();
+        let took = time_with_a_bad_rail([&a, &b], "tcp/eth1", |ours, endpoint| {
+            step_until(&[ours], || endpoint.counters().unwrap().lanes.get(1).is_some_and(|it| it.received_bytes > 0));
+            drop_long_packets([&b, &a], 1);
+        });
+        assert!((Duration::from_secs(1)..KEEPALIVE * 2 / 3).contains(&took), "{took:?}");
+    });
+}
+
 #[test]
 #[ignore = "needs namespaces"]
 fn a_cut_control_lane_fails_every_request_of_a_sleeping_worker_within_the_keepalive() {

@@ -1,6 +1,9 @@
 //! Several rails: sharing a transfer, and losing one.
 
-use laneway::{Class, Error};
+use std::time::Duration;
+
+use laneway::{Class, Error, Worker};
+use laneway_core::simulation::Simulation;
 use laneway_plugin_api::Code;
 use laneway_sim::{Call, Fault, Spec};
 
@@ -69,6 +72,52 @@ fn a_transfer_finishes_on_the_rail_that_is_left() {
                 assert_eq!(share(rig, "sim0", call), 1.0);
             });
         }
+    });
+}
+
+/// Lets time pass, in which these workers poll every 10 ms.
+fn pass(clock: &Simulation, milliseconds: u32, workers: &[Worker]) {
+    for _ in 0..milliseconds / 10 {
+        clock.advance(Duration::from_millis(10));
+        (0..20).for_each(|_| workers.iter().for_each(|worker| _ = worker.progress()));
+    }
+}
+
+#[test]
+fn a_silent_rail_is_given_up_within_two_seconds_but_not_while_its_sender_computes() {
+    for form in [HOST, DEVICE] {
+        let clock = Simulation::start(1);
+        with_rig(two_rails(Spec::bulk()).with_engine(1), &[], |rig| {
+            rig.open_rails(2, Call::Bulk);
+            let transfer = rig.start(0, form, form, LENGTH);
+            rig.until(|| rig.world.bytes_on("sim1", Call::Bulk) > 0);
+            pass(&clock, 60_000, &rig.workers[1..]);
+            assert!(!transfer.receive.is_done() && take_warnings().is_empty());
+            rig.world.pause("sim1");
+            pass(&clock, 500, &rig.workers);
+            assert!(!transfer.receive.is_done() && take_warnings().is_empty());
+            pass(&clock, 1000, &rig.workers);
+            // The simulated link ends only while its device runs.
+            rig.world.resume("sim1");
+            rig.complete(transfer);
+            assert!(take_warnings().iter().any(|it| it.contains("sim/sim1") && it.contains("MTU")));
+        });
+    }
+}
+
+#[test]
+fn a_rail_is_not_blamed_for_a_device_that_is_busy() {
+    let clock = Simulation::start(1);
+    with_rig(two_rails(Spec::staged()), &[], |rig| {
+        rig.open_rails(2, Call::Bulk);
+        rig.world.pause("simdev0");
+        let transfer = rig.start(0, DEVICE, HOST, LENGTH);
+        pass(&clock, 10_000, &rig.workers);
+        assert!(!transfer.receive.is_done());
+        rig.world.resume("simdev0");
+        rig.complete(transfer);
+        assert_eq!(take_warnings(), [""; 0]);
+        assert!(rig.world.bytes_on("sim1", Call::Bulk) >= 4 * 65_536, "{:?}", rig.world.tallies());
     });
 }
 

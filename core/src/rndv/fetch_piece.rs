@@ -43,8 +43,9 @@ pub(super) struct FetchPiece {
     pub remote: Option<Locator>,
     pub exposure: Option<Exposure>,
     pub staged: Option<Staged>,
-    /// Only one of full length is timed.
-    pub asked_at: Option<Time>,
+    pub asked_at: Time,
+    /// Only one of full length says how wide the window should be.
+    pub is_full: bool,
     /// Where it lands if the sink has to unpack it.
     packed: Vec<u8>,
 }
@@ -58,8 +59,8 @@ impl Transfers {
         link: LinkKey,
         staged: Option<Staged>,
     ) -> FetchPieceKey {
-        let (step, (remote, exposure, asked_at, packed)) = (Step::Wanted, Default::default());
-        let piece = FetchPiece { fetch, range, hops, link, step, remote, exposure, staged, asked_at, packed };
+        let (step, (remote, exposure, asked_at, is_full, packed)) = (Step::Wanted, Default::default());
+        let piece = FetchPiece { fetch, range, hops, link, step, remote, exposure, staged, asked_at, is_full, packed };
         let key = self.fetch_pieces.insert(link, piece);
         self.fetches[fetch].schedule().pieces.push(key);
         key
@@ -242,8 +243,12 @@ impl Transfers {
         schedule.pieces.retain(|other| *other != key);
         if !is_in_place {
             schedule.miss(piece.range);
-        } else if let Some((asked_at, window)) = piece.asked_at.zip(self.windows.entry(piece.link)) {
-            window.or_default().note(clock::now() - asked_at);
+        } else if let Some((window, watchdog)) = self.windows.entry(piece.link).zip(self.watchdogs.entry(piece.link)) {
+            let took = clock::now() - piece.asked_at;
+            watchdog.or_default().note(took);
+            if piece.is_full {
+                window.or_default().note(took);
+            }
         }
         self.release_memory(piece.exposure, piece.staged);
     }

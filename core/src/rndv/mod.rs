@@ -12,7 +12,7 @@
 //! | `send` | `fetch` | The last piece is in place, and the ATS (acknowledgement to the sender) ends the send. |
 //!
 //! A payload that goes as one offer needs no piece (`offer`). A hop that refuses is disabled for as far as the refusal
-//! reaches, and the receiver routes again what is missing (`refusal`).
+//! reaches, and the receiver routes again what is missing (`refusal`). So it does if a rail falls silent (`watchdog`).
 
 mod arrival;
 mod exposure;
@@ -28,6 +28,7 @@ mod send_lane;
 mod send_piece;
 mod staged;
 mod stalled;
+mod watchdog;
 mod window;
 
 use std::rc::Rc;
@@ -45,7 +46,7 @@ use stalled::{Resource, Stalled, Stalls};
 
 use crate::collections::Grouped;
 use crate::endpoint::Endpoints;
-use crate::event::Events;
+use crate::event::{Events, Timer};
 use crate::key::{EndpointKey, FetchKey, FetchPieceKey, LinkKey, RequestKey, SendKey, SendPieceKey, id_of};
 use crate::memory::Staging;
 use crate::message::{Arrival, Store};
@@ -69,6 +70,7 @@ pub(crate) struct Transfers {
     fetches: Grouped<EndpointKey, FetchKey, Fetch>,
     fetch_pieces: Grouped<LinkKey, FetchPieceKey, FetchPiece>,
     windows: SecondaryMap<LinkKey, window::Window>,
+    watchdogs: SecondaryMap<LinkKey, watchdog::Watchdog>,
     stalls: Stalls,
     /// Matched messages whose receive waits for the caller's work on a device.
     parked: Map<RequestKey, Box<Arrival>>,
@@ -82,7 +84,7 @@ impl Transfers {
     pub fn new(context: &Context, requests: Rc<Requests>, events: Rc<Events>) -> Result<Transfers> {
         let (staging, store) = (Staging::new(context.settings().staging_limit()), Rc::new(Store::new()));
         let endpoints = Endpoints::new(context, &requests, &events, &store, staging.piece() as u64)?;
-        let (peers, sends, send_pieces, fetches, fetch_pieces, windows, stalls, parked) = Default::default();
+        let (peers, sends, send_pieces, fetches, fetch_pieces, windows, watchdogs, stalls, parked) = Default::default();
         Ok(Transfers {
             endpoints,
             peers,
@@ -91,6 +93,7 @@ impl Transfers {
             fetches,
             fetch_pieces,
             windows,
+            watchdogs,
             stalls,
             parked,
             staging,
@@ -116,6 +119,7 @@ impl Transfers {
 
     /// A link has ended with these `calls` pending, and is quiet. What was on it can be let go, and asked for again.
     pub fn on_link_down(&mut self, link: LinkKey, endpoint: EndpointKey, calls: &[Purpose]) {
+        self.events.set_timer(Timer::Rail(link), None);
         self.send_pieces_lose_link(link);
         let mut fetches = self.fetch_pieces_lose_link(link);
         for &call in calls {

@@ -189,7 +189,11 @@ impl Transfers {
         };
         let range = schedule.cut(length);
         let piece = self.add_fetch_piece(key, range, hops, track.link, staged);
-        self.fetch_pieces[piece].asked_at = (length as u64 == route.max_piece).then(clock::now);
+        let (it, now) = (&mut self.fetch_pieces[piece], clock::now());
+        (it.asked_at, it.is_full) = (now, length as u64 == route.max_piece);
+        if track.name != 0 && hops.is_in_packet() {
+            self.watch_rail(track.link, now);
+        }
         self.ask_for_piece(piece, track.name);
         Ok(true)
     }

@@ -192,6 +192,15 @@ pub(crate) enum Control {
         scope: Scope,
         reason: String,
     },
+    /// No piece has come on this link for a while. Answered by `Sent`.
+    Missing {
+        link: u32,
+    },
+    /// Whether the sender has handed that link all the pieces that were asked for.
+    Sent {
+        link: u32,
+        all_sent: bool,
+    },
     /// A hop is of no use for transfers towards the side that says so, or else from it.
     Disabled {
         inbound: bool,

@@ -1,5 +1,7 @@
 //! The hello and the welcome that begin every link.
 
+use laneway_plugin_api::DeviceFlags;
+
 use super::Wiring;
 use super::attempt::Attempt;
 use crate::Error;
@@ -8,11 +10,15 @@ use crate::endpoint::Origin;
 use crate::error::printable;
 use crate::event::Timer;
 use crate::key::{EndpointKey, LinkKey};
+use crate::limits::bound;
 use crate::transport::{Packet, Phase};
 use crate::wire::{self, Hello, Introduction, Kind, Purpose, Reject, Welcome};
 
 /// The pause before trying again a peer that has said "later".
 const PAUSE: Time = 5 * MILLISECOND;
+
+/// A hello and its welcome are padded to more than a jumbo frame, so that a lane which drops long packets never comes up.
+const PADDED: u64 = 9216;
 
 /// Reads a packet of the handshake, or says what is wrong with it.
 pub(super) fn read<T: serde::de::DeserializeOwned>(
@@ -27,7 +33,18 @@ pub(super) fn read<T: serde::de::DeserializeOwned>(
 
 impl Wiring<'_> {
     pub(super) fn send(&mut self, link: LinkKey, kind: Kind, value: &impl serde::Serialize) {
-        self.endpoints.transport.send(link, Packet::new(kind, wire::version_word(), wire::encode(value)));
+        let mut prefix = wire::encode(value);
+        if matches!(kind, Kind::HELLO | Kind::WELCOME) && self.handshake(link).is_padded {
+            prefix.resize(prefix.len().max(bound(PADDED) as usize), 0);
+        }
+        self.endpoints.transport.send(link, Packet::new(kind, wire::version_word(), prefix));
+    }
+
+    /// Whether a link crosses a network, and another lane could serve in its place.
+    fn has_to_prove_itself(&self, link: LinkKey) -> bool {
+        let (link, model) = (self.link(link), &self.endpoints.transport.port_of(link).model);
+        let has_successor = |lane| self.candidates(link.endpoint).split_last().is_some_and(|it| it.1.contains(&lane));
+        !model.has(DeviceFlags::SAME_HOST) && (link.is_bulk || link.lane().is_some_and(has_successor))
     }
 
     fn introduce(&self, key: EndpointKey, link: LinkKey, private_data: Vec<u8>) -> Introduction {
@@ -57,12 +74,14 @@ impl Wiring<'_> {
         };
         let private_data =
             attempt.filter(|it| it.dialled == link).map(|it| it.private_data.clone()).unwrap_or_default();
+        self.handshake(link).is_padded = self.has_to_prove_itself(link);
         self.send(link, Kind::HELLO, &Hello { worker, secret, purpose, from: self.introduce(key, link, private_data) });
         self.carry_early(key, link);
     }
 
     pub(super) fn on_hello(&mut self, link: LinkKey, word: u64, prefix: &[u8]) {
         self.state.events.set_timer(Timer::Link(link), None);
+        self.handshake(link).is_padded = prefix.len() as u64 >= bound(PADDED);
         let hello = read(word, prefix, |hello: &Hello| hello.from.is_sane()).map_err(Reject::Never);
         if let Err(reject) = hello.and_then(|hello| self.admit(link, hello)) {
             self.turn_away(link, &reject);

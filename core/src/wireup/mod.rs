@@ -54,6 +54,8 @@ struct Handshake {
     listener: Option<Box<(u64, String)>>,
     /// Its hello was admitted, or it was welcomed.
     is_known: bool,
+    /// Its hello was padded, and so is the welcome.
+    is_padded: bool,
     proving: Option<Box<Proving>>,
     /// It has a set-up message behind it, so the peer knows its name.
     was_relayed: bool,
