@@ -1,6 +1,9 @@
 //! Device memory: staged, direct, and with no route at all.
 
+use std::time::Duration;
+
 use laneway::{Capability, Class, Error, Operation};
+use laneway_core::simulation::Simulation;
 use laneway_sim::{Call, DEVICE_MEMORY, PINNED_HOST, Spec};
 
 use crate::memory::{Memory, Place, Shape, assert_same, noise};
@@ -145,4 +148,28 @@ fn a_cancelled_receive_into_device_memory_does_not_lose_an_eager_message() {
         }
         assert_same(&sink.read(), noise(1, 100_000), "the message");
     });
+}
+
+#[test]
+fn staged_pieces_fill_a_long_round_trip_though_the_pool_is_small() {
+    const LENGTH: usize = 3 << 20;
+    for messages in [1, 6] {
+        let clock = Simulation::start(1);
+        let spec = Spec { queue: 1024, max_delay: 1, ..Spec::staged() };
+        // An endpoint gets 64 KiB of the pool, so waiting in it would take 48 round trips.
+        with_rig(spec, &[("staging_limit", "256k")], |rig| {
+            rig.connected();
+            let transfers: Vec<_> = (0..messages).map(|_| rig.start(0, DEVICE, DEVICE, LENGTH / messages)).collect();
+            let mut round_trips = 0;
+            while !transfers.iter().all(|it| it.receive.is_done()) {
+                for worker in &rig.workers {
+                    clock.advance(Duration::from_millis(50));
+                    (0..1000).for_each(|_| _ = worker.progress());
+                }
+                round_trips += 1;
+                assert!(round_trips < 12, "{messages} messages");
+            }
+            transfers.into_iter().for_each(|transfer| rig.complete(transfer));
+        });
+    }
 }

@@ -46,8 +46,10 @@ pub(super) struct FetchPiece {
     pub asked_at: Time,
     /// Only one of full length says how wide the window should be.
     pub is_full: bool,
-    /// Where it lands if the sink has to unpack it.
-    packed: Vec<u8>,
+    /// It gets its staging memory only once it has come.
+    pub lands_in_heap: bool,
+    /// Where it lands then, or if the sink has to unpack it.
+    heap: Vec<u8>,
 }
 
 impl Transfers {
@@ -59,8 +61,21 @@ impl Transfers {
         link: LinkKey,
         staged: Option<Staged>,
     ) -> FetchPieceKey {
-        let (step, (remote, exposure, asked_at, is_full, packed)) = (Step::Wanted, Default::default());
-        let piece = FetchPiece { fetch, range, hops, link, step, remote, exposure, staged, asked_at, is_full, packed };
+        let (step, (remote, exposure, asked_at, is_full, lands_in_heap, heap)) = (Step::Wanted, Default::default());
+        let piece = FetchPiece {
+            fetch,
+            range,
+            hops,
+            link,
+            step,
+            remote,
+            exposure,
+            staged,
+            asked_at,
+            is_full,
+            lands_in_heap,
+            heap,
+        };
         let key = self.fetch_pieces.insert(link, piece);
         self.fetches[fetch].schedule().pieces.push(key);
         key
@@ -72,10 +87,10 @@ impl Transfers {
         let (fetch, length) = (&self.fetches[piece.fetch], piece.range.len());
         if let Some(staged) = &piece.staged {
             (staged.data(length), 0)
-        } else if fetch.sink.is_packed() {
-            piece.packed.resize(length, 0);
+        } else if fetch.sink.is_packed() || piece.lands_in_heap {
+            piece.heap.resize(length, 0);
             // SAFETY: the piece holds the vector until it has landed.
-            (unsafe { Data::host(piece.packed.as_mut_ptr(), length) }, 0)
+            (unsafe { Data::host(piece.heap.as_mut_ptr(), length) }, 0)
         } else {
             (fetch.sink, fetch.at + piece.range.start)
         }
@@ -143,9 +158,13 @@ impl Transfers {
                 Ok(true) => {}
                 Ok(false) => {
                     let piece = &self.fetch_pieces[key];
-                    let stage = piece.hops.stage_in.filter(|_| piece.step == Step::Unstage);
-                    let lacking =
-                        stage.map_or(Resource::Link(piece.link, End::Receiver), |it| Resource::Engine(it.device));
+                    let lacking = match piece.hops.stage_in.filter(|_| piece.step == Step::Unstage) {
+                        Some(stage) if piece.staged.is_some() => Resource::Engine(stage.device),
+                        Some(stage) => {
+                            Resource::Staging(self.fetches[piece.fetch].endpoint, End::Receiver, stage.class)
+                        }
+                        None => Resource::Link(piece.link, End::Receiver),
+                    };
                     return self.stall(Stalled::FetchPiece(key), lacking);
                 }
                 Err(refusal) => return self.on_refusal_at_receiver(key, End::Receiver, refusal),
@@ -156,9 +175,16 @@ impl Transfers {
     fn unstage(&mut self, key: FetchPieceKey) -> Result<bool, Refusal> {
         let piece = &mut self.fetch_pieces[key];
         let (fetch_key, fetch) = (piece.fetch, &self.fetches[piece.fetch]);
-        let offset = fetch.at + piece.range.start;
+        let (offset, length) = (fetch.at + piece.range.start, piece.range.len());
+        if let (Some(stage), None) = (piece.hops.stage_in, &piece.staged) {
+            let engine = self.endpoints.transport.ports[stage.device.into()].plugin.domain();
+            let block = self.staging.take(engine, stage, End::Receiver, id_of(fetch.endpoint), length);
+            let Some(block) = block.map_err(|error| Refusal::of_buffer(true, error))? else { return Ok(false) };
+            // Staging memory is plain, so filling it cannot fail.
+            let _ = piece.staged.insert(Staged::new(block)).data(length).fill(0, &std::mem::take(&mut piece.heap));
+        }
         if let Some(staged) = &mut piece.staged {
-            let part = (&fetch.sink, offset, piece.range.len());
+            let part = (&fetch.sink, offset, length);
             match staged.copy(
                 &mut self.endpoints.transport.ports,
                 Purpose::Fetch(key),
@@ -172,7 +198,7 @@ impl Transfers {
             }
             return Ok(true);
         }
-        let unpacked = if fetch.sink.is_packed() { fetch.sink.fill(offset, &piece.packed) } else { Ok(()) };
+        let unpacked = if fetch.sink.is_packed() { fetch.sink.fill(offset, &piece.heap) } else { Ok(()) };
         self.end_fetch_piece(key, unpacked.is_ok());
         if let Err(error) = unpacked {
             self.abort_fetch(fetch_key, error);
@@ -241,6 +267,7 @@ impl Transfers {
         let Some(piece) = self.fetch_pieces.remove(key) else { return };
         let schedule = self.fetches[piece.fetch].schedule();
         schedule.pieces.retain(|other| *other != key);
+        self.windows.get_mut(piece.link).into_iter().for_each(|it| it.in_heap -= usize::from(piece.lands_in_heap));
         if !is_in_place {
             schedule.miss(piece.range);
         } else if let Some((window, watchdog)) = self.windows.entry(piece.link).zip(self.watchdogs.entry(piece.link)) {

@@ -167,16 +167,28 @@ impl Transfers {
             _ => route.cut(missing as u64, (routed as f64 * track.share).ceil() as u64 + route.alignment) as usize,
         };
 
+        let needs_staging = hops.stage_in.is_some() && hops.is_in_packet();
+        let long = self.windows.get_mut(track.link).filter(|window| needs_staging && window.is_long());
+        let (lands_in_heap, lacking) = match long {
+            Some(window) if window.in_heap < window.pieces => (true, None),
+            Some(_) => (false, Some(Resource::Window(track.link))),
+            None => (false, None),
+        };
         // A piece that crosses by `map` lands in a block that the sender lends.
-        let take = hops.stage_in.filter(|_| hops.operation != Operation::MAP).map(|stage| {
+        let take = hops.stage_in.filter(|_| hops.operation != Operation::MAP && !lands_in_heap).map(|stage| {
             let engine = self.endpoints.transport.ports[stage.device.into()].plugin.domain();
-            self.staging.take(engine, stage, End::Receiver, id_of(endpoint), length)
+            if lacking.is_some() {
+                Ok(None)
+            } else {
+                self.staging.take(engine, stage, End::Receiver, id_of(endpoint), length)
+            }
         });
         let staged = match (take, hops.copy(End::Receiver)) {
             (Some(Ok(Some(block))), _) => Some(Staged::new(block)),
             (Some(Ok(None)), _) => {
                 if !mem::replace(&mut schedule.is_stalled, true) {
-                    self.stall(Stalled::Fetch(key), Resource::Staging(endpoint, End::Receiver, hops.on_lane().1));
+                    let staging = Resource::Staging(endpoint, End::Receiver, hops.on_lane().1);
+                    self.stall(Stalled::Fetch(key), lacking.unwrap_or(staging));
                 }
                 return Ok(false);
             }
@@ -190,7 +202,8 @@ impl Transfers {
         let range = schedule.cut(length);
         let piece = self.add_fetch_piece(key, range, hops, track.link, staged);
         let (it, now) = (&mut self.fetch_pieces[piece], clock::now());
-        (it.asked_at, it.is_full) = (now, length as u64 == route.max_piece);
+        (it.asked_at, it.is_full, it.lands_in_heap) = (now, length as u64 == route.max_piece, lands_in_heap);
+        self.windows.get_mut(track.link).into_iter().for_each(|window| window.in_heap += usize::from(lands_in_heap));
         if track.name != 0 && hops.is_in_packet() {
             self.watch_rail(track.link, now);
         }

@@ -27,6 +27,8 @@ pub(super) enum Resource {
     Engine(u8),
     /// Room on a link, for a transfer's end.
     Link(LinkKey, End),
+    /// Room in a link's window for a piece that lands in the heap.
+    Window(LinkKey),
 }
 
 #[derive(Default)]

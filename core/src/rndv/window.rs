@@ -3,24 +3,32 @@
 //! A piece that takes hardly longer than the quickest has met no queue, so the link has room for more. One that takes
 //! several times as long has waited behind others.
 
-use crate::clock::{NEVER, Time};
+use crate::clock::{MILLISECOND, NEVER, Time};
 
 /// One for each of three hops, and one being asked for.
 pub(super) const FEWEST: usize = 4;
 const MOST: usize = 128;
+/// Over a longer round trip, a staging pool is too small to wait for all the pieces that fill the link.
+const LONG: Time = 2 * MILLISECOND;
 
 pub(super) struct Window {
     pub pieces: usize,
+    /// How many staged pieces of all fetches are under way with no staging memory of their own.
+    pub in_heap: usize,
     quickest: Time,
 }
 
 impl Default for Window {
     fn default() -> Window {
-        Window { pieces: FEWEST, quickest: NEVER }
+        Window { pieces: FEWEST, in_heap: 0, quickest: NEVER }
     }
 }
 
 impl Window {
+    pub fn is_long(&self) -> bool {
+        (LONG..NEVER).contains(&self.quickest)
+    }
+
     /// A piece of full length has come, this long after it was asked for.
     pub fn note(&mut self, took: Time) {
         self.quickest = self.quickest.min(took);
