@@ -106,10 +106,13 @@ pub fn send(socket: impl AsFd, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> ru
 pub fn receive(socket: impl AsFd, into: &mut [u8]) -> rustix::io::Result<(usize, Option<OwnedFd>)> {
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut room);
+    let mut has_ended = false;
     let length = loop {
         match net::recvmsg(&socket, &mut [IoSliceMut::new(into)], &mut control, RecvFlags::CMSG_CLOEXEC) {
             // A reset is reported once, ahead of the packets that are still to be read.
             Err(Errno::INTR | Errno::CONNRESET) => {}
+            // Linux looks for a packet and then for the end, and misses a last packet that comes between the two.
+            Ok(received) if received.bytes == 0 && !has_ended => has_ended = true,
             received => break received?.bytes,
         }
     };
@@ -118,4 +121,25 @@ pub fn receive(socket: impl AsFd, into: &mut [u8]) -> rustix::io::Result<(usize,
         _ => None,
     });
     Ok((length, file))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_last_packet_comes_before_the_end() {
+        let (hand_over, handed) = mpsc::channel::<OwnedFd>();
+        thread::spawn(move || handed.iter().for_each(|socket| send(socket, b"last", None).unwrap()));
+        for _ in 0..20_000 {
+            let (ours, theirs) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).unwrap();
+            hand_over.send(theirs).unwrap();
+            let mut tries =
+                (0..10_000_000).inspect(|_| thread::yield_now()).map(|_| receive(&ours, &mut [0; 8]).map(|it| it.0));
+            assert_eq!(tries.find(|it| *it != Err(Errno::AGAIN)), Some(Ok(4)));
+        }
+    }
 }
