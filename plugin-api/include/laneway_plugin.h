@@ -159,7 +159,7 @@ typedef uint32_t lwp_operation;
 typedef struct lwp_capability {
     /* The operation. */
     lwp_operation operation;
-    /* LWP_CAPABILITY_REGISTERED, or zero. */
+    /* Any of LWP_CAPABILITY_REGISTERED and LWP_CAPABILITY_MANY_OFFERS. */
     uint32_t flags;
     /* The memory that bytes leave. */
     lwp_class source;
@@ -190,6 +190,8 @@ typedef struct lwp_capability {
 } lwp_capability;
 /* Memory on both sides must be registered with the domain first. */
 #define LWP_CAPABILITY_REGISTERED 1
+/* A link has room for 2,048 offers in each direction, where it must have for 128. Since version 1.1. */
+#define LWP_CAPABILITY_MANY_OFFERS 2
 
 /* A port's number for one of its links. It is free again at the poll after the one that reports the link down. */
 typedef uint32_t lwp_link_id;
