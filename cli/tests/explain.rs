@@ -48,6 +48,20 @@ fn the_picture_has_every_route_and_an_envelope_that_none_undercuts() {
 }
 
 #[test]
+fn measured_costs_stand_beside_the_claimed_ones() {
+    let explanation = run(&mut laneway("explain --transport mm --measure tag_bw --json")).object();
+    let (measured, routes) = (&explanation["measured"], names(&explanation["routes"]));
+    let is_first = |it: &&Value| it["size"] == 32 << 10;
+    let first: Vec<_> = measured.as_array().unwrap().iter().filter(is_first).collect();
+    assert!(names(measured).iter().all(|name| name.contains("mm")) && routes.contains(&names(measured)[0]));
+    assert_eq!(first.iter().filter(|it| it["is_chosen"] == true).count(), 1, "{measured}");
+    assert!(first.iter().all(|it| ["claimed_ns", "measured_ns"].iter().all(|key| it[key].as_f64().unwrap() > 0.0)));
+
+    let mut forced = laneway("explain --transport mm --measure --json");
+    assert_eq!(names(&run(forced.env("LANEWAY_RENDEZVOUS_THRESHOLD", "1k")).object()["measured"]), [""; 0]);
+}
+
+#[test]
 fn a_picture_that_cannot_be_written_is_an_error() {
     run(&mut laneway("explain --svg /no/such/routes.svg")).assert_fails(1, "cannot write \"/no/such/routes.svg\"");
 }

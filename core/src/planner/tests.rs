@@ -248,6 +248,27 @@ fn every_piece_keeps_the_limits_of_every_hop() {
 }
 
 #[test]
+fn a_runner_up_keeps_every_limit_and_never_overrules_a_setting_or_an_eager_route() {
+    let ranges = std::cell::Cell::new(0);
+    for_each_case(|case, rng| {
+        let case = Case { goal: Goal::Send, buffers: [Buffer::HOST; 2], ..case };
+        let (table, all) = (Table::plan(&case.problem()), case.problem().rivals(64));
+        assert!(all.is_empty() || (case.policy.route.is_none() && case.policy.rendezvous_threshold.is_none()));
+        assert!(all.is_sorted_by(|a, b| a.last < b.first));
+        for rivals in &all {
+            for size in [rivals.first, rivals.last].into_iter().filter(|&size| size < 1 << 63) {
+                let (guess, other) = (table.route(size).unwrap(), &rivals.routes[1]);
+                assert!(guess.eager == rivals.routes[0].eager && (other.eager || !guess.eager));
+                assert!(!other.eager || size <= case.sides[1].eager_limit);
+                case.assert_pieces_fit(other, size, rng);
+            }
+        }
+        ranges.set(ranges.get() + all.len());
+    });
+    assert!(ranges.get() > 100, "{ranges:?}");
+}
+
+#[test]
 fn a_size_that_any_path_carries_has_a_route_and_any_other_an_error_that_says_why() {
     for_each_case(|case, rng| {
         let (problem, table) = (case.problem(), Table::plan(&case.problem()));
