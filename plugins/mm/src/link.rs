@@ -120,6 +120,8 @@ impl Link {
         self.notify();
         if self.activity.count_sent() {
             self.writer.prefetch_frame(length);
+        } else {
+            self.writer.find_room_ahead(length);
         }
     }
 

@@ -1,13 +1,14 @@
-//! Copying a long frame into a ring, in whichever of three ways is quickest.
+//! Copying a long frame into a ring, in whichever of four ways is quickest.
 //!
 //! A store must first take its line from the reader, who had it last. That is quick if the two share a cache, and
 //! otherwise up to three times slower than streaming the line to memory. With a shared cache, a few pages also take half
-//! as long by a loop as by the string instruction. Processes move, and a virtual machine hides its layout, so the writer
-//! finds out by timing each way now and then.
+//! as long by a loop as by the string instruction. Prefetching the lines halves that instruction's time on one processor,
+//! and doubles it on another. Processes move, and a virtual machine hides its layout, so the writer finds out by timing
+//! each way now and then.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::LINE;
 
@@ -16,28 +17,32 @@ const SHORTEST: usize = 2048;
 /// A loop makes a longer frame slower to read, which its writer cannot see.
 const LONGEST_LOOP: usize = 5 << 10;
 /// Every so many frames, the last are a trial of each way in turn.
-const PERIOD: u8 = 250;
+const PERIOD: u16 = 500;
 /// A way's cost is that of its quickest frame in a trial: the first pays for the change, and any may be interrupted.
-const TRIAL: u8 = 4;
-const FIRST_ON_TRIAL: u8 = PERIOD - WAYS.len() as u8 * TRIAL;
-/// Another way must beat the library's by this much. Streaming leaves the reader to fetch from memory.
+const TRIAL: u16 = 4;
+const FIRST_ON_TRIAL: u16 = PERIOD - WAYS.len() as u16 * TRIAL;
+/// Another way must beat the library's two by this much. Streaming leaves the reader to fetch from memory.
 const MARGIN: f32 = 1.3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Way {
-    #[default]
     Library,
+    /// The same, into lines that were prefetched if the frame is part of a stream. So are a loop's.
+    #[default]
+    Prefetched,
     Loop,
     Stream,
 }
 
-const WAYS: [Way; 3] = [Way::Library, Way::Loop, Way::Stream];
+const WAYS: [Way; 4] = [Way::Library, Way::Prefetched, Way::Loop, Way::Stream];
 
 #[derive(Default)]
 pub(super) struct Copier {
     /// The way of the next frame.
     way: Way,
-    frames: u8,
+    frames: u16,
+    /// What prefetching for the next frame has taken, if that is on trial.
+    prefetching: Duration,
     /// Each way's best speed in this period's trials.
     speeds: [f32; WAYS.len()],
 }
@@ -47,6 +52,19 @@ impl Copier {
     #[inline]
     pub fn streams(&self, length: usize) -> bool {
         self.way == Way::Stream && length >= SHORTEST
+    }
+
+    /// Prefetches for the next frame of a stream, if its way wants that.
+    #[inline]
+    pub fn prepare(&mut self, length: usize, prefetch: impl FnOnce()) {
+        // Every way reads the clock, which takes as long as a short copy.
+        let start = (length >= SHORTEST && self.is_on_trial()).then(Instant::now);
+        if length < SHORTEST || matches!(self.way, Way::Prefetched | Way::Loop) {
+            prefetch();
+        }
+        if let Some(start) = start {
+            self.prefetching = start.elapsed();
+        }
     }
 
     /// Puts `data` at the start of `room`, which goes on to the end of the line in which that ends.
@@ -59,7 +77,7 @@ impl Copier {
         copy(self.way, data, room);
         let speed = start.map_or(0.0, |start| {
             fence(SeqCst);
-            data.len() as f32 / start.elapsed().as_nanos().max(1) as f32
+            data.len() as f32 / (start.elapsed() + std::mem::take(&mut self.prefetching)).as_nanos().max(1) as f32
         });
         self.count(speed);
     }
@@ -73,7 +91,7 @@ impl Copier {
         let best = &mut self.speeds[self.way as usize];
         (*best, self.frames) = (best.max(speed), self.frames + 1);
         if self.frames == PERIOD {
-            self.speeds[Way::Library as usize] *= MARGIN;
+            self.speeds[Way::Loop as usize..].iter_mut().for_each(|speed| *speed /= MARGIN);
             let way = WAYS.into_iter().max_by(|&a, &b| self.speeds[a as usize].total_cmp(&self.speeds[b as usize]));
             *self = Copier { way: way.unwrap_or_default(), ..Copier::default() };
         } else if self.is_on_trial() {
@@ -142,11 +160,11 @@ mod tests {
     fn the_way_follows_the_speeds_though_frames_are_interrupted() {
         let mut copier = Copier::default();
         for (speeds, way) in [
-            ([20.0, 20.0, 12.0], Way::Library),
-            ([5.0, 5.0, 12.0], Way::Stream),
-            ([20.0, 40.0, 12.0], Way::Loop),
-            ([11.0, 13.0, 12.0], Way::Library),
-            ([5.0, 8.0, 12.0], Way::Stream),
+            ([20.0, 10.0, 20.0, 12.0], Way::Library),
+            ([5.0, 5.0, 5.0, 12.0], Way::Stream),
+            ([20.0, 20.0, 40.0, 12.0], Way::Loop),
+            ([6.0, 11.0, 13.0, 12.0], Way::Prefetched),
+            ([5.0, 5.0, 8.0, 12.0], Way::Stream),
         ] {
             for frame in 0..PERIOD {
                 let speed = if frame % 2 == 0 { 0.1 } else { speeds[copier.way as usize] };

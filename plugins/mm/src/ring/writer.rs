@@ -148,17 +148,19 @@ impl Writer {
 
     /// The same for a stream of longer frames: takes the free lines that the next one of this length will fill.
     #[inline]
-    pub fn prefetch_frame(&self, length: usize) {
+    pub fn prefetch_frame(&mut self, length: usize) {
         const MOST: usize = 128 * LINE;
-        if self.copier.streams(length) {
-            return;
-        }
         let Ring { cursor, free_until, .. } = &self.ring;
         let free = free_until.saturating_sub(cursor.lap).min(cursor.capacity as u64) as usize;
         // The reader may be waiting on the very next line.
-        for at in (cursor.at + LINE..free.min(cursor.at + footprint(length).min(MOST) + 2 * LINE)).step_by(LINE) {
-            prefetch_to_write(cursor.pages.base().wrapping_add(at));
-        }
+        let lines = (cursor.at + LINE..free.min(cursor.at + footprint(length).min(MOST) + 2 * LINE)).step_by(LINE);
+        self.copier.prepare(length, || lines.for_each(|at| prefetch_to_write(cursor.pages.base().wrapping_add(at))));
+    }
+
+    /// Learns now whether another frame of this length has room, so that the miss does not delay that frame.
+    #[inline]
+    pub fn find_room_ahead(&mut self, length: usize) {
+        self.has_room_until(self.ring.cursor.position() + (footprint(length) + LINE) as u64);
     }
 
     /// Lends the room that was just made, if any was.
@@ -244,8 +246,13 @@ impl Writer {
             self.switch();
             self.ring.cursor.wrap();
         }
+        let cursor = &self.ring.cursor;
+        self.has_room_until(cursor.position_of(cursor.at + footprint(wanted.min(cursor.max_frame))) + LINE as u64)
+    }
+
+    #[inline]
+    fn has_room_until(&mut self, end: u64) -> bool {
         let Ring { cursor, free_until, .. } = &mut self.ring;
-        let end = cursor.position_of(cursor.at + footprint(wanted.min(cursor.max_frame))) + LINE as u64;
         if end > *free_until {
             // This acquires the reader's last use of the room. A false count harms only the frames sent to the liar.
             let consumed = self.theirs.consumed.0[usize::from(cursor.is_large)].load(Acquire);
