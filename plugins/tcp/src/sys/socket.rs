@@ -132,8 +132,9 @@ impl Socket {
         if peer.is_loopback() || self.local_address()?.ip().to_canonical() == peer {
             // Nothing is congested within a host, and the system's choice may pace. Reno is always built in.
             let _ = sockopt::set_tcp_congestion(self, "reno");
-            // There is no wire to keep full, and a short queue reuses pages while they are still in the cache.
-            let _ = sockopt::set_socket_send_buffer_size(self, 128 << 10);
+            // A short queue reuses pages while they are in the cache. Half of this starves a stream of long messages,
+            // and twice as much slows traffic both ways by a quarter. The kernel doubles it.
+            let _ = sockopt::set_socket_send_buffer_size(self, 256 << 10);
         }
         sockopt::set_tcp_nodelay(self, true)
     }
