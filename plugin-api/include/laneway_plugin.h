@@ -169,7 +169,10 @@ typedef struct lwp_capability {
     uint64_t min_size;
     /* The most bytes in one call. */
     uint64_t max_size;
-    /* The size into which a host should cut a long transfer. Zero leaves it at `max_size`. */
+    /*
+     * The size into which a host should cut a long transfer. Zero leaves it at `max_size`. A long message's frames
+     * may be longer than this.
+     */
     uint64_t piece_size;
     /* What addresses must be a multiple of: a power of two. */
     uint32_t alignment;

@@ -23,8 +23,9 @@ pub(crate) struct Port {
     pub plugin: host::Port,
     pub model: DeviceModel,
     pub listens: bool,
-    /// The most data to put in one frame.
+    /// The data that its plugin would have in one frame, and the most that it takes.
     pub frame: usize,
+    pub max_frame: usize,
     /// By the plugin's link number. Each has its endpoint if it is known to be between two of that one's messages.
     pub links: Vec<(LinkKey, EndpointKey)>,
     /// Its poll failed, so it is never called on again.
@@ -107,6 +108,7 @@ impl Ports {
             model,
             listens,
             frame,
+            max_frame: frames.map_or(0, |it| usize::try_from(it.max_size).unwrap_or(usize::MAX)),
             links,
             is_broken,
             context,

@@ -245,8 +245,11 @@ impl Transport {
         let link = &mut self.links[key];
         let others_follow = link.queue.len() > 1;
         let packet = &mut link.queue[0];
-        let left = packet.header.prefix + packet.header.payload - packet.sent;
-        let wanted = left.min(self.ports[link.port].frame);
+        let (length, port) = (packet.header.prefix + packet.header.payload, &self.ports[link.port]);
+        let left = length - packet.sent;
+        // Short frames let the receiver start early, but each has a fixed cost. The best length grows as the packet's root.
+        let grown = || port.frame.saturating_mul(length).isqrt().min(port.max_frame);
+        let wanted = if left <= port.frame { left } else { left.min(grown()) };
         let plugin = self.ports.used(link.port);
         let head = if packet.sent == 0 { packet.header } else { Header::MORE }.to_head();
         let may_hold = packet.may_hold || others_follow;
@@ -264,7 +267,7 @@ impl Transport {
         } else {
             packet.advance(wanted);
         }
-        let is_last = packet.sent == packet.header.prefix + packet.header.payload;
+        let is_last = packet.sent == length;
         let owner =
             if is_last { link.take_packet(0).map_or(Owner::Nobody, |packet| packet.owner) } else { Owner::Nobody };
         match posted {

@@ -152,7 +152,8 @@ pub struct Capability {
     pub min_size: u64,
     /// The most bytes in one call.
     pub max_size: u64,
-    /// The size into which a host should cut a long transfer. Zero leaves it at `max_size`.
+    /// The size into which a host should cut a long transfer. Zero leaves it at `max_size`. A long message's frames
+    /// may be longer than this.
     pub piece_size: u64,
     /// What addresses must be a multiple of: a power of two.
     pub alignment: u32,
