@@ -196,6 +196,13 @@ fn the_layer_learns_where_to_log_and_whether_to_print_tables() {
 }
 
 #[test]
+fn only_the_layer_lets_a_job_past_yama_unasked() {
+    let declared = [Setting::new("allow_job", SettingKind::Switch, "false", "")];
+    let allows = |it: laneway_config::Settings| it.plugin_values("mm", &declared).unwrap()[0].number == 1;
+    assert!(allows(read(&[]).unwrap().settings().unwrap()) && !allows(Default::default()));
+}
+
+#[test]
 fn the_native_settings_take_nothing_from_ucx() {
     let settings = laneway_config::Settings::load_from(Path::new("/dev/null"), [("UCX_TLS", "tcp")]).unwrap();
     assert_eq!(settings.transports().to_string(), "all");

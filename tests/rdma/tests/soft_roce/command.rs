@@ -53,3 +53,26 @@ fn under_yama_a_job_keeps_its_cross_memory_copies_if_it_allows_them() {
     std::fs::write(scope, "0").unwrap();
     assert!(routes[0].contains("frames") && routes[1].contains("offer"), "{routes:?}");
 }
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn under_yama_a_job_that_allows_its_own_copies_lets_no_other_process_in() {
+    let _guest = Guest::enter();
+    let (scope, program) = ("/proc/sys/kernel/yama/ptrace_scope", laneway("lo").get_args().nth(1).unwrap().to_owned());
+    let unprivileged = |program: &dyn AsRef<std::ffi::OsStr>| {
+        let mut command = Command::new("setpriv");
+        command.arg("--bounding-set=-sys_ptrace").arg(program).env("LANEWAY_MM_ALLOW_JOB", "on");
+        command
+    };
+    std::fs::write(scope, "1").unwrap();
+    let flags = ["perf", "tag_bw", "--transport", "mm", "--json", "--size", "1M,2M,4M,8M", "--time", "3s"];
+    let mut job = unprivileged(&program).args(flags).stdout(Stdio::piped()).spawn().unwrap();
+    let mut rows = BufReader::new(job.stdout.take().unwrap()).lines();
+    // By its first row, the job has named its ancestor.
+    rows.next().unwrap().unwrap();
+    let can_open = || unprivileged(&"sh").args(["-c", &format!(": </proc/{}/mem", job.id())]).output().unwrap().status;
+    let under_yama = can_open().success();
+    std::fs::write(scope, "0").unwrap();
+    assert!(!under_yama && can_open().success());
+    job.kill().and_then(|()| job.wait()).unwrap();
+}
