@@ -578,7 +578,7 @@ impl Core {
                 transfers.on_refuse(key, key_of(piece), staging, scope, &reason)
             }
             Control::Missing { link } => transfers.on_missing(key, link),
-            Control::Sent { link, all_sent } => transfers.on_sent(key, link, all_sent),
+            Control::Sent { link, has_sent } => transfers.on_sent(key, link, has_sent),
             Control::Ats { send, fault } => transfers.on_ats(key, key_of(send), fault),
             Control::Fetched(sends) => sends.iter().for_each(|&send| transfers.on_fetched(key, key_of(send))),
             Control::Withdraw { send, fault } => transfers.on_withdraw(key, send, fault.into()),

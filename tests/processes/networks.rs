@@ -205,6 +205,28 @@ fn a_transfer_goes_round_a_rail_that_starts_to_drop_long_packets() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn a_rail_that_takes_seconds_for_a_piece_is_kept() {
+    as_root_of_a_namespace(|| {
+        let (a, b) = two_rails();
+        let ours = worker_on(&a);
+        let (peer, endpoint) = connect(&ours, [&a, &b], |_, endpoint| {
+            send_pattern(endpoint, 1, 16 * MIB);
+            send_pattern(endpoint, 2, 2 * MIB);
+        });
+        receive_pattern(&ours, 1, 16 * MIB);
+        let second_rail = || endpoint.counters().unwrap().lanes.remove(1);
+        let before = second_rail();
+        b.run("tc", &format!("qdisc add dev {} root tbf rate 4mbit burst 16k latency 1s", &before.lane[4..]));
+        a.enter();
+        receive_pattern(&ours, 2, 2 * MIB);
+        assert!(second_rail().received_bytes - before.received_bytes > 900_000, "{before:?}, {:?}", second_rail());
+        assert_says(endpoint.route(LONG as u64).unwrap(), &["tcp/eth0", " + ", "tcp/eth1"]);
+        dismiss(peer);
+    });
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn a_cut_control_lane_fails_every_request_of_a_sleeping_worker_within_the_keepalive() {
     as_root_of_a_namespace(|| {
         let (a, b) = Host::pair("10.1.0.1/24", "10.1.0.2/24");

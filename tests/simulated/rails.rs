@@ -106,6 +106,20 @@ fn a_silent_rail_is_given_up_within_two_seconds_but_not_while_its_sender_compute
 }
 
 #[test]
+fn a_silent_rail_is_given_up_though_it_holds_all_of_its_senders_staging_memory() {
+    let clock = Simulation::start(1);
+    with_rig(two_rails(Spec::staged()), &[("staging_limit", "256k")], |rig| {
+        rig.open_rails(2, Call::Bulk);
+        rig.world.pause("sim1");
+        let transfers: Vec<_> = (0..6).map(|_| rig.start(0, DEVICE, HOST, LENGTH / 6)).collect();
+        pass(&clock, 2000, &rig.workers);
+        rig.world.resume("sim1");
+        transfers.into_iter().for_each(|transfer| rig.complete(transfer));
+        assert!(take_warnings().iter().any(|it| it.contains("sim/sim1") && it.contains("MTU")));
+    });
+}
+
+#[test]
 fn a_rail_is_not_blamed_for_a_device_that_is_busy() {
     let clock = Simulation::start(1);
     with_rig(two_rails(Spec::staged()), &[], |rig| {

@@ -18,7 +18,7 @@ pub(super) fn price(devices: &mut [OpenDevice], setting: u64) -> usize {
     let mut is_slower = false;
     for model in devices.iter_mut().map(|device| &mut device.model) {
         let keeps_host_memory = watcher.is_ok() || model.has(DeviceFlags::ON_DEMAND);
-        for it in model.capabilities.iter_mut().filter(|it| registers(it)) {
+        for it in model.capabilities.iter_mut().chain(&mut model.claimed).filter(|it| registers(it)) {
             if keeps_host_memory || !(it.source.is_host() || it.destination.is_host()) {
                 (it.registration_ns, it.registration_ns_per_byte) = (it.registration_ns.min(HIT_NS), 0.0);
             } else {

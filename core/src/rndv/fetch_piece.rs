@@ -234,7 +234,9 @@ impl Transfers {
             }
             Step::Landing => self.endpoints.transport.stop_landing(piece.link),
             Step::Pulling(call) => self.recall(piece.link, call),
-            Step::Unstage | Step::Copying | Step::LaneFailed => false,
+            // One that is still in the heap may wait long for its block.
+            Step::Unstage => piece.lands_in_heap && piece.staged.is_none(),
+            Step::Copying | Step::LaneFailed => false,
         };
         if is_quiet {
             self.end_fetch_piece(key, false);
@@ -268,6 +270,7 @@ impl Transfers {
         let schedule = self.fetches[piece.fetch].schedule();
         schedule.pieces.retain(|other| *other != key);
         self.windows.get_mut(piece.link).into_iter().for_each(|it| it.in_heap -= usize::from(piece.lands_in_heap));
+        self.heap_room += if piece.lands_in_heap { piece.range.len() } else { 0 };
         if !is_in_place {
             schedule.miss(piece.range);
         } else if let Some((window, watchdog)) = self.windows.entry(piece.link).zip(self.watchdogs.entry(piece.link)) {

@@ -75,6 +75,8 @@ pub(crate) struct Transfers {
     /// Matched messages whose receive waits for the caller's work on a device.
     parked: Map<RequestKey, Box<Arrival>>,
     staging: Staging,
+    /// How many more bytes of staged pieces may land in the heap.
+    heap_room: usize,
     pub requests: Rc<Requests>,
     pub store: Rc<Store>,
     events: Rc<Events>,
@@ -97,6 +99,7 @@ impl Transfers {
             stalls,
             parked,
             staging,
+            heap_room: window::MOST_IN_HEAP,
             requests,
             store,
             events,

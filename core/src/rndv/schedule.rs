@@ -167,8 +167,8 @@ impl Transfers {
             _ => route.cut(missing as u64, (routed as f64 * track.share).ceil() as u64 + route.alignment) as usize,
         };
 
-        let needs_staging = hops.stage_in.is_some() && hops.is_in_packet();
-        let long = self.windows.get_mut(track.link).filter(|window| needs_staging && window.is_long());
+        let may_use_heap = hops.stage_in.is_some() && hops.is_in_packet() && length <= self.heap_room;
+        let long = self.windows.get_mut(track.link).filter(|window| may_use_heap && window.is_long());
         let (lands_in_heap, lacking) = match long {
             Some(window) if window.in_heap < window.pieces => (true, None),
             Some(_) => (false, Some(Resource::Window(track.link))),
@@ -204,6 +204,7 @@ impl Transfers {
         let (it, now) = (&mut self.fetch_pieces[piece], clock::now());
         (it.asked_at, it.is_full, it.lands_in_heap) = (now, length as u64 == route.max_piece, lands_in_heap);
         self.windows.get_mut(track.link).into_iter().for_each(|window| window.in_heap += usize::from(lands_in_heap));
+        self.heap_room -= if lands_in_heap { length } else { 0 };
         if track.name != 0 && hops.is_in_packet() {
             self.watch_rail(track.link, now);
         }

@@ -1,7 +1,7 @@
 //! Going round a rail that has stopped carrying pieces, long before its plugin would call it cut.
 //!
 //! A silent rail proves nothing while its sender computes, or waits for a device. So the receiver asks over the control
-//! lane, and counts only the rounds in which the sender answers that it has handed every piece to the rail.
+//! lane, and counts only the rounds in which the sender answers that it has handed its pieces to the rail.
 
 use super::{Transfers, fetch_piece, send_piece};
 use crate::clock::{self, MILLISECOND, Time};
@@ -22,6 +22,8 @@ pub(super) struct Watchdog {
     is_on: bool,
     /// A piece has come in this round.
     has_moved: bool,
+    /// How much of a piece had come in the last round in which none came whole.
+    landed: Option<usize>,
     silent_rounds: u64,
     /// How long the last piece took.
     latest: Time,
@@ -62,15 +64,18 @@ impl Transfers {
     pub fn on_missing(&mut self, endpoint: EndpointKey, link: u32) {
         let pieces = self.endpoints.link_named(endpoint, link, End::Sender).map(|key| self.send_pieces.of(key));
         let is_sent = |piece| self.send_pieces[piece].step == send_piece::Step::InPacket;
-        let all_sent = pieces.unwrap_or_default().into_iter().all(is_sent);
-        self.endpoints.send_control(endpoint, &Control::Sent { link, all_sent });
+        // While the rail sits on one, the others may lack the staging memory that it holds.
+        let has_sent = pieces.is_none_or(|pieces| pieces.is_empty() || pieces.into_iter().any(is_sent));
+        self.endpoints.send_control(endpoint, &Control::Sent { link, has_sent });
     }
 
-    pub fn on_sent(&mut self, endpoint: EndpointKey, link: u32, all_sent: bool) {
+    pub fn on_sent(&mut self, endpoint: EndpointKey, link: u32, has_sent: bool) {
         let Some(key) = self.endpoints.link_named(endpoint, link, End::Receiver).filter(|_| link != 0) else { return };
         let usual = self.watchdogs.get(self.endpoints[endpoint].inbound).map_or(0, |control| control.latest);
         let Some(watchdog) = self.watchdogs.get_mut(key).filter(|it| it.is_on) else { return };
-        watchdog.silent_rounds = if all_sent && !watchdog.has_moved { watchdog.silent_rounds + 1 } else { 0 };
+        let landed = self.endpoints.transport.landed(key);
+        let is_silent = std::mem::replace(&mut watchdog.landed, landed) == landed && !watchdog.has_moved;
+        watchdog.silent_rounds = if has_sent && is_silent { watchdog.silent_rounds + 1 } else { 0 };
         if watchdog.silent_rounds < ROUNDS.max(PIECES * usual / ROUND) {
             self.events.set_timer(Timer::Rail(key), Some(clock::now() + ROUND));
         } else {

@@ -8,8 +8,10 @@ use crate::clock::{MILLISECOND, NEVER, Time};
 /// One for each of three hops, and one being asked for.
 pub(super) const FEWEST: usize = 4;
 const MOST: usize = 128;
-/// Over a longer round trip, a staging pool is too small to wait for all the pieces that fill the link.
+/// Where every piece takes longer than this, a staging pool may be too small to wait for all those that fill the link.
 const LONG: Time = 2 * MILLISECOND;
+/// The most bytes that a worker's pieces take in the heap instead.
+pub(super) const MOST_IN_HEAP: usize = 128 << 20;
 
 pub(super) struct Window {
     pub pieces: usize,

@@ -198,6 +198,17 @@ impl Transport {
         }
     }
 
+    /// How much has come of a payload that is landing. A plugin tells that only as its placement is recalled, so this is slow.
+    pub fn landed(&mut self, key: LinkKey) -> Option<usize> {
+        let link = self.links.get_mut(key)?;
+        let Inflow::Payload(landing) = &mut link.inflow else { return None };
+        let Some(&(call, _)) = landing.placing.as_ref() else { return Some(landing.landed) };
+        landing.stop_placing(self.ports.recall(call, link.id)?);
+        let landed = landing.landed;
+        self.go_on_landing(key, true);
+        Some(landed)
+    }
+
     /// Frees the buffer that a payload is landing in, unless it is too late, and says whether it did.
     ///
     /// The rest of a piece is dropped. A message's sender is done, so that is held for another receive.

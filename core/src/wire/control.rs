@@ -196,10 +196,10 @@ pub(crate) enum Control {
     Missing {
         link: u32,
     },
-    /// Whether the sender has handed that link all the pieces that were asked for.
+    /// Whether the sender has handed that link any of the pieces that were asked for.
     Sent {
         link: u32,
-        all_sent: bool,
+        has_sent: bool,
     },
     /// A hop is of no use for transfers towards the side that says so, or else from it.
     Disabled {

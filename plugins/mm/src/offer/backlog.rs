@@ -58,7 +58,7 @@ impl Backlog {
     }
 
     /// Starts those whose turn has come or that the sweep finds changed. Says whether the next poll has work from this.
-    pub fn advance(&mut self, tables: &Tables, pending: &mut Vec<Transfer>) -> bool {
+    pub fn advance(&mut self, tables: &Tables, can_push: bool, pending: &mut Vec<Transfer>) -> bool {
         let before = pending.len();
         for role in 0..2 {
             while self.started[role] < AT_ONCE
@@ -75,7 +75,8 @@ impl Backlog {
             let (role, at) = self.cursor.checked_sub(self.waiting[0].len()).map_or((0, self.cursor), |at| (1, at));
             let transfer = &self.waiting[role][at];
             let state = tables.of(transfer).state();
-            let needs_help = transfer.role == Role::Push && state.next(transfer.serial, Role::Push).is_some();
+            let needs_help =
+                can_push && transfer.role == Role::Push && state.next(transfer.serial, Role::Push).is_some();
             if state.outcome(transfer.serial).is_none() && !(needs_help && self.started[role] < 2 * AT_ONCE) {
                 self.cursor += 1;
                 // Its receiver may never poll.

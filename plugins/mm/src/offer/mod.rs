@@ -229,7 +229,8 @@ impl Transfers {
             self.work(role, peer, copying, now);
         }
         self.report(events);
-        self.unfinished |= self.backlog.advance(&self.tables, &mut self.pending);
+        let can_push = self.forbidden[Role::Push as usize].is_none();
+        self.unfinished |= self.backlog.advance(&self.tables, can_push, &mut self.pending);
     }
 
     fn report(&mut self, events: &mut Events<'_>) {

@@ -15,8 +15,8 @@ use crate::segment::{Notices, Segment};
 
 /// This many large rings of a port are used whole.
 const MOST_WHOLE: usize = 64;
-/// Each further one is used up to here.
-const SHORT_LAP: usize = 64 << 10;
+/// Each further one is used up to here, which holds two of the longest frames.
+const SHORT_LAP: usize = 68 << 10;
 
 /// Counts a port's large rings, each of which holds a reference.
 #[derive(Default)]

@@ -64,11 +64,16 @@ impl Host {
 
     /// Enters, and runs `ip` with each of the commands, which semicolons separate.
     pub fn ip(&self, commands: &str) {
+        self.run("ip", commands);
+    }
+
+    /// The same for any program of iproute2.
+    pub fn run(&self, program: &str, commands: &str) {
         self.enter();
         let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or("/usr/bin".into()));
         for command in commands.split(';') {
-            let status = Command::new("ip").env("PATH", &path).args(command.split_whitespace()).status();
-            assert!(status.expect("cannot run ip; install iproute2").success(), "ip {command}");
+            let status = Command::new(program).env("PATH", &path).args(command.split_whitespace()).status();
+            assert!(status.expect("install iproute2").success(), "{program} {command}");
         }
     }
 
