@@ -60,7 +60,7 @@ fn a_measured_eager_limit_holds_unless_a_threshold_is_set() {
 #[test]
 fn within_a_host_long_messages_go_by_rendezvous() {
     let pair = Pair::new(&[("transports", "tcp")]);
-    let routes = [240 << 10, (240 << 10) + 1].map(|size| pair.out().route(size).unwrap());
+    let routes = [384 << 10, (384 << 10) + 1].map(|size| pair.out().route(size).unwrap());
     assert_eq!(routes, ["eager tcp/lo bulk", "rendezvous tcp/lo bulk"]);
 }
 

@@ -7,8 +7,8 @@ use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, Registration
 use serde::{Deserialize, Serialize};
 
 /// Within a host, round trips cost little beside a payload this long, and one that overflows the queue between the two
-/// processes, which holds a little under 256 KiB, takes twice as long eagerly as by rendezvous.
-const LOCAL_EAGER_LIMIT: u64 = 240 << 10;
+/// processes can take twice as long eagerly as by rendezvous. A socket's holds 416 KiB under Linux's default limits.
+const LOCAL_EAGER_LIMIT: u64 = 384 << 10;
 
 /// What one worker can do. It travels in the handshake.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
