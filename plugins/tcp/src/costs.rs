@@ -23,7 +23,7 @@ const PAYLOAD_SHARE: f64 = 0.94;
 const COPIED_SHARE: f64 = 0.9;
 
 /// The size from which tracking a bulk operation costs less than the copies that it saves.
-const CROSSOVER: f64 = 4096.0;
+const CROSSOVER: f64 = 16_384.0;
 const PIECE_SIZE: u64 = 1 << 20;
 
 pub fn capabilities(interface: &Interface) -> Vec<Capability> {
