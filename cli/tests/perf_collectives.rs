@@ -7,7 +7,17 @@ use rustix::process::{Pid, Signal, kill_process};
 
 #[test]
 fn every_collective_is_measured_and_checked_in_place_and_not() {
-    let names = ["barrier", "broadcast", "reduce", "allreduce", "reduce_scatter", "allgather", "all_to_all"];
+    let names = [
+        "barrier",
+        "broadcast",
+        "reduce",
+        "allreduce",
+        "reduce_scatter",
+        "allgather",
+        "all_to_all",
+        "gather",
+        "scatter",
+    ];
     for (name, place) in names.into_iter().flat_map(|name| [(name, ""), (name, "--in-place")]) {
         let rows = run(&mut laneway(&format!("perf {name} --ranks 3 --size 0,8,8k -n 3 --json {place}"))).objects();
         assert_eq!(rows.len(), if name == "barrier" { 1 } else { 3 });

@@ -20,7 +20,7 @@ pub(crate) mod sealed {
     }
 
     pub trait Buffers {
-        const ELEMENT: Element;
+        fn element(&self) -> Element;
 
         /// The input and the output.
         fn memories(&mut self) -> [Memory; 2];
@@ -164,11 +164,49 @@ impl<T: Number> Buffer for RawSlice<T> {
     type Number = T;
 }
 
-/// A collective's memory: one [`Buffer`] to work in place, or a pair `(input, output)` whose input stays as it is.
+/// An input and an output whose type of element is known only as the program runs. If they are equal, it works in place.
+#[derive(Clone, Copy)]
+pub struct RawBuffers {
+    element: Element,
+    memories: [Memory; 2],
+}
+
+impl RawBuffers {
+    /// No elements at all.
+    pub const EMPTY: RawBuffers = RawBuffers { element: Element::U8, memories: [Memory::EMPTY; 2] };
+
+    /// Each is the address of some elements in host memory, and their count.
+    ///
+    /// # Safety
+    /// As for [`RawSlice::new`].
+    #[inline]
+    pub unsafe fn host(element: Element, input: (*mut u8, usize), output: (*mut u8, usize)) -> RawBuffers {
+        let memories = [input, output].map(|(address, count)| Memory { address, count, is_known_as_host: true });
+        RawBuffers { element, memories }
+    }
+}
+
+impl sealed::Buffers for RawBuffers {
+    #[inline]
+    fn element(&self) -> Element {
+        self.element
+    }
+
+    #[inline]
+    fn memories(&mut self) -> [Memory; 2] {
+        self.memories
+    }
+}
+
+/// A collective's memory: one [`Buffer`] to work in place, a pair `(input, output)` whose input stays as it is, or
+/// [`RawBuffers`].
 pub trait Buffers: sealed::Buffers + Send + 'static {}
 
 impl<B: Buffer> sealed::Buffers for B {
-    const ELEMENT: Element = <B::Number as sealed::Number>::ELEMENT;
+    #[inline]
+    fn element(&self) -> Element {
+        <B::Number as sealed::Number>::ELEMENT
+    }
 
     #[inline]
     fn memories(&mut self) -> [Memory; 2] {
@@ -177,7 +215,10 @@ impl<B: Buffer> sealed::Buffers for B {
 }
 
 impl<I: Buffer, O: Buffer<Number = I::Number>> sealed::Buffers for (I, O) {
-    const ELEMENT: Element = <I::Number as sealed::Number>::ELEMENT;
+    #[inline]
+    fn element(&self) -> Element {
+        <I::Number as sealed::Number>::ELEMENT
+    }
 
     #[inline]
     fn memories(&mut self) -> [Memory; 2] {
@@ -185,5 +226,6 @@ impl<I: Buffer, O: Buffer<Number = I::Number>> sealed::Buffers for (I, O) {
     }
 }
 
+impl Buffers for RawBuffers {}
 impl<B: Buffer> Buffers for B {}
 impl<I: Buffer, O: Buffer<Number = I::Number>> Buffers for (I, O) {}

@@ -14,6 +14,9 @@ pub(crate) enum Kind {
     ReduceScatter { reduce: Reduce, counts: Option<Box<[usize]>> },
     Allgather { counts: Option<Box<[usize]>> },
     AllToAll { counts: Option<Box<[Vec<usize>; 2]>> },
+    // Only the root knows the counts of these two.
+    Gather { root: usize, counts: Option<Box<[usize]>> },
+    Scatter { root: usize, counts: Option<Box<[usize]>> },
 }
 
 /// All that a schedule depends on.
@@ -25,6 +28,8 @@ pub(crate) struct Call {
     pub lengths: [usize; 2],
     pub is_in_place: bool,
     pub is_on_device: bool,
+    pub rank: usize,
+    pub size: usize,
 }
 
 /// Where each rank's block of a buffer starts, in bytes, and then where the last ends.
@@ -39,9 +44,9 @@ impl Call {
         }
     }
 
-    /// Cuts a buffer of `length` elements into a block for each of `size` ranks.
-    fn cut(&self, length: usize, counts: Option<&[usize]>, size: usize) -> Result<Bounds, String> {
-        let width = self.element.width();
+    /// Cuts a buffer of `length` elements into a block for each rank.
+    fn cut(&self, length: usize, counts: Option<&[usize]>) -> Result<Bounds, String> {
+        let (width, size) = (self.element.width(), self.size);
         let Some(counts) = counts else {
             return match length % size {
                 0 => Ok((0..=size).map(|rank| rank * (length / size) * width).collect()),
@@ -63,31 +68,32 @@ impl Call {
     }
 
     /// Checks the arguments. Returns the bounds of the blocks in the input and the output, where there are blocks.
-    pub fn check(&self, rank: usize, size: usize) -> Result<[Bounds; 2], String> {
-        let [input, output] = self.lengths;
+    pub fn check(&self) -> Result<[Bounds; 2], String> {
+        let Call { lengths: [input, output], rank, size, .. } = *self;
         let expect = |name: &str, length: usize, wanted: usize| match length == wanted || self.is_in_place {
             true => Ok(()),
             false => Err(format!("the {name} has {length} elements, and needs {wanted}")),
         };
         let own = |bounds: &Bounds| (bounds[rank + 1] - bounds[rank]) / self.element.width();
+        match self.root() {
+            Some(root) if root >= size => return Err(format!("the root is {root}, but the last rank is {}", size - 1)),
+            Some(root) if root != rank => return Ok(Default::default()),
+            _ => {}
+        }
         match &self.kind {
-            Kind::Broadcast { root } | Kind::Reduce { root, .. } if *root >= size => {
-                Err(format!("the root is {root}, but the last rank is {}", size - 1))
-            }
-            Kind::Broadcast { root } | Kind::Reduce { root, .. } if *root != rank => Ok(Default::default()),
             Kind::Barrier | Kind::Broadcast { .. } | Kind::Reduce { .. } | Kind::Allreduce { .. } => {
                 expect("output", output, input).map(|()| Default::default())
             }
-            Kind::ReduceScatter { counts, .. } => {
-                let bounds = self.cut(input, counts.as_deref(), size)?;
+            Kind::ReduceScatter { counts, .. } | Kind::Scatter { counts, .. } => {
+                let bounds = self.cut(input, counts.as_deref())?;
                 expect("output", output, own(&bounds)).map(|()| [bounds, Vec::new()])
             }
-            Kind::Allgather { counts } => {
-                let bounds = self.cut(output, counts.as_deref(), size)?;
+            Kind::Allgather { counts } | Kind::Gather { counts, .. } => {
+                let bounds = self.cut(output, counts.as_deref())?;
                 expect("input", input, own(&bounds)).map(|()| [Vec::new(), bounds])
             }
             Kind::AllToAll { counts } => {
-                let cut = |side: usize| self.cut(self.lengths[side], counts.as_ref().map(|it| &it[side][..]), size);
+                let cut = |side: usize| self.cut(self.lengths[side], counts.as_ref().map(|it| &it[side][..]));
                 let (sent, received) = (cut(0)?, cut(1)?);
                 if own(&sent) != own(&received) {
                     Err(format!("it sends itself {} elements, and receives {}", own(&sent), own(&received)))
@@ -100,9 +106,44 @@ impl Call {
         }
     }
 
+    pub fn root(&self) -> Option<usize> {
+        use Kind::*;
+        match self.kind {
+            Broadcast { root } | Reduce { root, .. } | Gather { root, .. } | Scatter { root, .. } => Some(root),
+            _ => None,
+        }
+    }
+
+    /// Whether no rank but perhaps the root knows all the blocks' lengths.
+    pub fn has_private_counts(&self) -> bool {
+        use Kind::*;
+        matches!(
+            self.kind,
+            AllToAll { counts: Some(_) } | Gather { counts: Some(_), .. } | Scatter { counts: Some(_), .. }
+        )
+    }
+
     /// The elements in the buffer whose length every rank must agree on.
     pub fn count(&self) -> usize {
-        self.lengths[usize::from(matches!(self.kind, Kind::Broadcast { .. } | Kind::Allgather { .. }))]
+        let [input, output] = self.lengths;
+        match self.kind {
+            Kind::Gather { root, .. } if root != self.rank => input.saturating_mul(self.size),
+            Kind::Scatter { root, .. } if root != self.rank => output.saturating_mul(self.size),
+            Kind::Broadcast { .. } | Kind::Allgather { .. } | Kind::Gather { .. } => output,
+            _ => input,
+        }
+    }
+
+    /// The bytes in the longest block of that buffer, or in all of it if it has none.
+    pub fn longest(&self) -> usize {
+        let count = match &self.kind {
+            Kind::Barrier | Kind::Broadcast { .. } | Kind::Reduce { .. } | Kind::Allreduce { .. } => self.count(),
+            Kind::ReduceScatter { counts: Some(counts), .. } | Kind::Allgather { counts: Some(counts) } => {
+                counts.iter().copied().fold(0, usize::max)
+            }
+            _ => self.count() / self.size,
+        };
+        count * self.element.width()
     }
 }
 
@@ -110,10 +151,17 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let lower = |name: &dyn fmt::Debug| format!("{name:?}").to_lowercase();
-        let elements = format!("{} {}", self.count(), lower(&self.element));
+        let element = lower(&self.element);
+        let elements = format!("{} {element}", self.count());
         match &self.kind {
             Kind::Barrier => return out.write_str("barrier"),
-            Kind::AllToAll { counts: Some(_) } => return write!(out, "all_to_all_varying of {}", lower(&self.element)),
+            Kind::AllToAll { counts: Some(_) } => return write!(out, "all_to_all_varying of {element}"),
+            Kind::Gather { root, counts: Some(_) } => return write!(out, "gather_varying of {element} to root {root}"),
+            Kind::Scatter { root, counts: Some(_) } => {
+                return write!(out, "scatter_varying of {element} from root {root}");
+            }
+            Kind::Gather { root, .. } => write!(out, "gather of {elements} to root {root}"),
+            Kind::Scatter { root, .. } => write!(out, "scatter of {elements} from root {root}"),
             Kind::AllToAll { counts: None } => write!(out, "all_to_all of {elements}"),
             Kind::Broadcast { root } => write!(out, "broadcast of {elements} from root {root}"),
             Kind::Reduce { reduce, root } => write!(out, "reduce ({}) of {elements} to root {root}", lower(reduce)),

@@ -72,7 +72,7 @@ impl<'g, B: Buffers> Collective<'g, B> {
     #[inline(always)]
     pub(crate) fn start(group: &'g Group<'g>, kind: Kind, mut buffers: B) -> Collective<'g, B> {
         // SAFETY: the buffers are held by this or by the run's callback until the run has ended, or else are leaked.
-        let run = unsafe { group.state().start(group.site(), kind, B::ELEMENT, buffers.memories()) };
+        let run = unsafe { group.state().start(group.site(), kind, buffers.element(), buffers.memories()) };
         Collective::holding(group, run, buffers)
     }
 }
@@ -103,6 +103,18 @@ impl<'g, B: Send + 'static> Collective<'g, B> {
     /// Ask before sleeping on the worker: after false, the worker wakes for whatever the collective needs.
     pub fn is_done(&self) -> bool {
         self.run().is_none_or(|run| self.group.state().test(self.group.site(), run))
+    }
+
+    /// Makes [progress](Worker::progress) once, and says whether it has ended.
+    ///
+    /// It is for a loop that spins, and is quicker there than [`Collective::is_done`], since it watches shared memory itself.
+    /// Ask that before sleeping.
+    #[inline]
+    pub fn progress(&self) -> bool {
+        self.run().is_none_or(|run| {
+            let poll = || self.group.state().poll(self.group.site(), run);
+            poll() || (self.group.worker().progress() && poll())
+        })
     }
 
     /// The algorithm that was chosen, in words such as `knomial, radix 4`. There is none if it never started.

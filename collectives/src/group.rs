@@ -2,6 +2,7 @@
 
 use std::cell::RefMut;
 use std::fmt;
+use std::sync::Arc;
 
 use laneway::{Address, Endpoint, Worker};
 use rustix::process::{Pid, getpid};
@@ -27,7 +28,7 @@ pub struct Group<'w> {
 }
 
 impl<'w> Group<'w> {
-    pub(crate) fn new(worker: &'w Worker, id: u64, rank: usize, members: Vec<Address>, is_crowded: bool) -> Self {
+    pub(crate) fn new(worker: &'w Worker, id: u64, rank: usize, members: Vec<Arc<Address>>, is_crowded: bool) -> Self {
         let (size, executor) = (members.len(), Executor::new(worker, id, rank, members));
         Group { worker, executor, rank, size, is_crowded, process: getpid() }
     }

@@ -66,6 +66,34 @@ impl Group<'_> {
         Collective::start(self, Kind::Allgather { counts: Some(counts.into()) }, buffers)
     }
 
+    /// Copies each rank's input to its block in the output of `root`, whose blocks are equal. The other outputs are left as
+    /// they are, and may be empty.
+    ///
+    /// In place, the root's input is its own block, and another rank's is its whole buffer.
+    #[inline]
+    pub fn gather<B: Buffers>(&self, root: usize, buffers: B) -> Collective<'_, B> {
+        Collective::start(self, Kind::Gather { root, counts: None }, buffers)
+    }
+
+    /// Like [`Group::gather`], with blocks of these lengths. Only the root's `counts` are read.
+    pub fn gather_varying<B: Buffers>(&self, root: usize, counts: &[usize], buffers: B) -> Collective<'_, B> {
+        Collective::start(self, Kind::Gather { root, counts: Some(counts.into()) }, buffers)
+    }
+
+    /// Copies each block of the input of `root`, which are equal, to its rank's output. The other inputs are ignored, and
+    /// may be empty.
+    ///
+    /// In place, the root's buffer stays as it is, and another rank's is its output.
+    #[inline]
+    pub fn scatter<B: Buffers>(&self, root: usize, buffers: B) -> Collective<'_, B> {
+        Collective::start(self, Kind::Scatter { root, counts: None }, buffers)
+    }
+
+    /// Like [`Group::scatter`], with blocks of these lengths. Only the root's `counts` are read.
+    pub fn scatter_varying<B: Buffers>(&self, root: usize, counts: &[usize], buffers: B) -> Collective<'_, B> {
+        Collective::start(self, Kind::Scatter { root, counts: Some(counts.into()) }, buffers)
+    }
+
     /// Copies block `j` of rank `i`'s input to block `i` of rank `j`'s output. All blocks are equal.
     #[inline]
     pub fn all_to_all<B: Buffers>(&self, buffers: B) -> Collective<'_, B> {

@@ -67,11 +67,18 @@ fn a_rank_that_passes_another_size_is_named_to_all_in_every_collective() {
     let cases: Vec<_> = Case::all(6, 0).step_by(2).collect();
     threads(cases.len(), move |at| {
         let case = cases[at];
-        assert_all_blame(5, (at + 1) % 5, ErrorKind::Mismatch, move |group, is_odd| {
-            let case = Case { count: if is_odd { [4, 0, 70_000][at % 3] } else { case.count }, ..case };
-            let [input, output, _] = case.data::<u8>(group.rank(), group.size());
-            case.start(group, (input, output))
-        });
+        // Some ranks' varying blocks do not depend on the count, and here no other rank would see that differ.
+        let is_private = case.is_varying && matches!(case.which, Which::Gather | Which::Scatter);
+        assert_all_blame(
+            5,
+            if is_private { case.seed as usize % 4 } else { (at + 1) % 5 },
+            ErrorKind::Mismatch,
+            move |group, is_odd| {
+                let case = Case { count: if is_odd { [4, 0, 70_000][at % 3] } else { case.count }, ..case };
+                let [input, output, _] = case.data::<u8>(group.rank(), group.size());
+                case.start(group, (input, output))
+            },
+        );
     });
 }
 

@@ -67,6 +67,8 @@ pub enum Which {
     ReduceScatter,
     Allgather,
     AllToAll,
+    Gather,
+    Scatter,
 }
 
 /// A collective, which every rank can work out alone.
@@ -89,8 +91,9 @@ impl Case {
     /// Every collective in every form. Odd ranks work in place where even ones do not.
     pub fn all(count: usize, rank: usize) -> impl Iterator<Item = Case> {
         use Which::*;
-        let plain = [Broadcast, Reduce, Allreduce, ReduceScatter, Allgather, AllToAll].map(|which| (which, false));
-        let forms = plain.into_iter().chain([ReduceScatter, Allgather, AllToAll].map(|which| (which, true)));
+        let of_blocks = [ReduceScatter, Allgather, AllToAll, Gather, Scatter];
+        let plain = [Broadcast, Reduce, Allreduce].into_iter().chain(of_blocks).map(|which| (which, false));
+        let forms = plain.chain(of_blocks.map(|which| (which, true)));
         forms.flat_map(|form| [form; 2]).enumerate().map(move |(at, (which, is_varying))| {
             let (reduce, is_in_place) = (REDUCTIONS[(at + count) % 4], (at + rank) % 2 == 1);
             Case { which, reduce, count, is_varying, is_in_place, seed: (at + count) as u64 }
@@ -105,15 +108,15 @@ impl Case {
     fn length(self, from: usize, to: usize) -> usize {
         let key = match self.which {
             _ if !self.is_varying => return self.count,
-            Which::ReduceScatter => to,
-            Which::Allgather => from,
+            Which::ReduceScatter | Which::Scatter => to,
+            Which::Allgather | Which::Gather => from,
             _ => from * to + from + to,
         };
         [self.count, 0, self.count / 2, self.count.min(1)][(key + self.seed as usize) % 4]
     }
 
     fn block<T: Plain>(self, from: usize, to: usize) -> Vec<T> {
-        let to = if matches!(self.which, Which::ReduceScatter | Which::AllToAll) { to } else { 0 };
+        let to = if matches!(self.which, Which::ReduceScatter | Which::AllToAll | Which::Scatter) { to } else { 0 };
         let mut random = fastrand::Rng::with_seed((self.seed << 32) + (from << 16) as u64 + to as u64);
         (0..self.length(from, to)).map(|_| T::tame(random.u64(..))).collect()
     }
@@ -132,13 +135,18 @@ impl Case {
         let blank = |from| if from == rank { own() } else { vec![T::default(); self.length(from, rank)] };
         let (input, output): (Vec<T>, Vec<T>) = match (self.which, self.is_in_place) {
             (Which::Broadcast, _) => (own(), self.block(root, root)),
-            (Which::Reduce, true) if rank != root => (own(), own()),
-            (Which::Reduce, false) if rank != root => (own(), Vec::new()),
+            (Which::Reduce | Which::Gather, true) if rank != root => (own(), own()),
+            (Which::Reduce | Which::Gather, false) if rank != root => (own(), Vec::new()),
+            (Which::Scatter, _) if rank != root => {
+                (vec![T::default(); self.length(root, rank)], self.block(root, rank))
+            }
+            (Which::Scatter, true) => (row(own()), row(own())),
+            (Which::Scatter, false) => (row(own()), own()),
             (Which::Reduce | Which::Allreduce, _) => (own(), total()),
             (Which::ReduceScatter, true) => (row(own()), row(total())),
             (Which::ReduceScatter, false) => (row(own()), total()),
-            (Which::Allgather, true) => ((0..size).flat_map(blank).collect(), column()),
-            (Which::Allgather, false) => (own(), column()),
+            (Which::Allgather | Which::Gather, true) => ((0..size).flat_map(blank).collect(), column()),
+            (Which::Allgather | Which::Gather, false) => (own(), column()),
             (Which::AllToAll, _) => (row(own()), column()),
         };
         if self.is_in_place { [Vec::new(), input, output] } else { [input, vec![T::default(); output.len()], output] }
@@ -156,6 +164,10 @@ impl Case {
             (Which::ReduceScatter, true) => group.reduce_scatter_varying(self.reduce, &sent, buffers),
             (Which::Allgather, false) => group.allgather(buffers),
             (Which::Allgather, true) => group.allgather_varying(&received, buffers),
+            (Which::Gather, false) => group.gather(self.root(size), buffers),
+            (Which::Gather, true) => group.gather_varying(self.root(size), &received, buffers),
+            (Which::Scatter, false) => group.scatter(self.root(size), buffers),
+            (Which::Scatter, true) => group.scatter_varying(self.root(size), &sent, buffers),
             (Which::AllToAll, false) => group.all_to_all(buffers),
             (Which::AllToAll, true) => group.all_to_all_varying(&sent, &received, buffers),
         }

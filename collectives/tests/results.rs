@@ -65,6 +65,27 @@ fn every_type_is_combined_by_every_reduction() {
 }
 
 #[test]
+fn integers_are_combined_by_their_bits_and_by_their_truth_and_floats_are_not() {
+    let errors = in_threads(3, &[], |group| {
+        let own = [[6_i16, 0, 0, 1, -1], [12, 0, 2, 2, 0], [5, 0, 0, 4, -2]][group.rank()];
+        for (reduce, expected) in [
+            (Reduce::BitAnd, [4, 0, 0, 0, 0]),
+            (Reduce::BitOr, [15, 0, 2, 7, -1]),
+            (Reduce::BitXor, [15, 0, 2, 7, 1]),
+            (Reduce::And, [1, 0, 0, 1, 0]),
+            (Reduce::Or, [1, 0, 1, 1, 1]),
+            (Reduce::Xor, [1, 0, 1, 1, 0]),
+        ] {
+            assert_eq!(group.allreduce(reduce, own.repeat(99)).wait().unwrap(), expected.repeat(99), "{reduce:?}");
+        }
+        // A rank that fails the group must not cut another's last collective short.
+        group.barrier().wait().ok();
+        group.allreduce(Reduce::BitOr, vec![1.0_f32]).wait().unwrap_err().error.to_string()
+    });
+    assert!(errors.iter().all(|error| error.contains("BitOr is only for integers")), "{errors:?}");
+}
+
+#[test]
 fn rounding_overflow_zeros_and_nans_follow_the_rules() {
     fn check<T: Plain>(group: &Group) {
         for reduce in REDUCTIONS {
@@ -124,7 +145,7 @@ fn the_settings_override_the_algorithm_that_the_size_would_choose() {
     assert_eq!([short, long], ["shared, whole", "shared, ring"]);
     let [short, long] = chosen(&[("transports", "tcp")]);
     assert!(short.starts_with("knomial") && !long.starts_with("shared"), "{short} and {long}");
-    assert_eq!(chosen(EVERY_ALGORITHM[1]), ["knomial, radix 3"; 2]);
-    assert_eq!(chosen(EVERY_ALGORITHM[2]), ["scatter, radix 2"; 2]);
-    assert_eq!(chosen(EVERY_ALGORITHM[3]), ["ring"; 2]);
+    assert_eq!(chosen(EVERY_ALGORITHM[2]), ["knomial, radix 3"; 2]);
+    assert_eq!(chosen(EVERY_ALGORITHM[3]), ["scatter, radix 2"; 2]);
+    assert_eq!(chosen(EVERY_ALGORITHM[4]), ["ring"; 2]);
 }

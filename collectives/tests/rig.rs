@@ -11,9 +11,10 @@ use laneway_testing::pair::{DEADLINE, worker};
 
 pub type Changes<'a> = &'a [(&'a str, &'a str)];
 
-/// The automatic choice, and each algorithm of messages, with pieces so short that every pipeline fills.
-pub const EVERY_ALGORITHM: [Changes; 4] = [
+/// The automatic choice, and each algorithm, with pieces so short that every pipeline fills.
+pub const EVERY_ALGORITHM: [Changes; 5] = [
     &[],
+    &[("collective_algorithm", "shared"), ("collective_piece", "1k")],
     &[("collective_algorithm", "knomial"), ("collective_radix", "3"), ("collective_piece", "4k")],
     &[("collective_algorithm", "scatter"), ("collective_radix", "2"), ("collective_piece", "2k")],
     &[("collective_algorithm", "ring"), ("collective_piece", "2k"), ("rendezvous_threshold", "1k")],

@@ -1,10 +1,11 @@
-//! Allreduce and barrier through the memory that ranks on one host share.
+//! Collectives through the memory that ranks on one host share.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
-use laneway_collectives::{ErrorKind, Group, Reduce};
+use laneway_collectives::{ErrorKind, Group, Member, Reduce};
 use laneway_sandbox::{Child, alone};
 use laneway_testing::pair::worker;
 
@@ -31,7 +32,8 @@ fn collectives_that_follow_closely_never_overwrite_what_a_slow_rank_reads() {
                 let mut under_way = Vec::new();
                 for seed in 0..60 {
                     let count = counts.usize(..[2, 9, 300, 3000][seed as usize % 4]);
-                    let case = Case { seed, is_in_place: timing.bool(), ..Case::allreduce(Reduce::Sum, count) };
+                    let cases: Vec<_> = Case::all(count, 0).collect();
+                    let case = Case { seed, is_in_place: timing.bool(), ..cases[counts.usize(..cases.len())] };
                     under_way.push(case.launch::<u64>(&group));
                     match timing.u8(..8) {
                         0 => std::thread::sleep(Duration::from_millis(2)),
@@ -48,6 +50,45 @@ fn collectives_that_follow_closely_never_overwrite_what_a_slow_rank_reads() {
 }
 
 #[test]
+fn long_blocks_take_many_turns_whether_ranks_meet_by_flags_or_by_messages() {
+    for (size, count) in [(3, 40_001), (17, 2001)] {
+        in_threads(size, &[("collective_algorithm", "shared")], move |group| {
+            for case in Case::all(count, group.rank()).step_by(2).filter(|case| !case.is_varying) {
+                let [input, output, expected] = Case { is_in_place: false, ..case }.data::<u64>(group.rank(), size);
+                let collective = case.start(&group, (input, output));
+                assert!(collective.algorithm().unwrap().starts_with("shared"), "{case:?}");
+                assert!(collective.wait().unwrap().1 == expected, "{case:?}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_group_among_members_works_at_once_and_takes_shared_memory_when_it_is_tuned() {
+    let members: [OnceLock<Vec<u8>>; 3] = Default::default();
+    threads(3, move |rank| {
+        let worker = worker(&[]);
+        members[rank].set([Member::of(&worker).to_bytes(), vec![0; 9]].concat()).unwrap();
+        let members = members.each_ref().map(|bytes| Member::from_bytes(bytes.wait()).unwrap());
+        let group = Group::among(&worker, 7, rank, &members.each_ref()).unwrap();
+        let sum = || {
+            let sums = group.allreduce(Reduce::Sum, vec![rank]);
+            poll_until(&worker, || sums.progress());
+            (sums.algorithm().unwrap(), sums.wait().unwrap()[0])
+        };
+        assert!(matches!(sum(), (algorithm, 3) if algorithm.starts_with("knomial")));
+        // Tuning again keeps the segment.
+        for _ in 0..2 {
+            let (mut tuning, mut context) = (std::pin::pin!(group.tune()), Context::from_waker(Waker::noop()));
+            poll_until(&worker, || tuning.as_mut().poll(&mut context).map(Result::unwrap).is_ready());
+            assert_eq!(sum(), ("shared, whole".into(), 3));
+        }
+        assert_eq!(Group::among(&worker, 8, 3, &members.each_ref()).unwrap_err().kind(), ErrorKind::Invalid);
+        assert!(Member::from_bytes(&members[0].to_bytes()[..20]).is_err());
+    });
+}
+
+#[test]
 fn the_ring_gives_the_same_bits_on_the_segment_as_by_messages() {
     let [ring, shared] = [RING, SHARED].map(|changes| in_threads(5, changes, |group| rounded_sum(&group, 7001)));
     assert_eq!([&ring[0].0, &shared[0].0], ["ring", "shared, ring"]);
@@ -56,7 +97,7 @@ fn the_ring_gives_the_same_bits_on_the_segment_as_by_messages() {
 
 #[test]
 fn pieces_that_do_not_fit_the_segment_go_by_messages() {
-    let changes = &[("collective_algorithm", "shared"), ("collective_piece", "1M")];
+    let changes = &[("collective_algorithm", "shared"), FIXED[0], ("collective_piece", "1M")];
     let results = in_threads(2, changes, |group| [1 << 16, (1 << 16) + 1].map(|count| rounded_sum(&group, count)));
     assert_eq!(results[0].each_ref().map(|(algorithm, _)| algorithm), ["shared, ring", "ring"]);
     assert!(results[0] == results[1] && results[0][1].1.starts_with(&results[0][0].1));

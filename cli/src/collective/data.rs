@@ -63,6 +63,8 @@ impl<'a> Data<'a> {
             Command::ReduceScatter(_) => (all, block),
             Command::Allgather(_) => (block, all),
             Command::AllToAll(_) => (all, all),
+            Command::Gather(_) if group.rank() == 0 => (block, all),
+            Command::Scatter(_) if group.rank() == 0 => (all, block),
             _ => (block, block),
         };
         let (input, output) = if options.in_place { (0, input.max(output)) } else { (input, output) };
@@ -101,10 +103,11 @@ impl<'a> Data<'a> {
         let sum = |index| (0..self.group.size()).map(|rank| element(rank, index)).sum();
         match self.command {
             Command::Broadcast(_) => element(0, index),
-            Command::Reduce(_) if rank != 0 => self.before(index),
+            Command::Reduce(_) | Command::Gather(_) if rank != 0 => self.before(index),
+            Command::Scatter(_) => element(0, rank * self.block + index),
             Command::ReduceScatter(_) if self.is_in_place() && block != rank => self.before(index),
             Command::ReduceScatter(_) => sum(rank * self.block + within),
-            Command::Allgather(_) => element(block, within),
+            Command::Allgather(_) | Command::Gather(_) => element(block, within),
             Command::AllToAll(_) => element(block, rank * self.block + within),
             _ => sum(index),
         }

@@ -60,6 +60,8 @@ fn play(command: &Command, group: &Group, buffers: impl Buffers, explains: bool)
         Command::ReduceScatter(_) => group.reduce_scatter(Reduce::Sum, buffers),
         Command::Allgather(_) => group.allgather(buffers),
         Command::AllToAll(_) => group.all_to_all(buffers),
+        Command::Gather(_) => group.gather(0, buffers),
+        Command::Scatter(_) => group.scatter(0, buffers),
     };
     finish(collective, explains)
 }

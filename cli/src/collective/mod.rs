@@ -41,6 +41,10 @@ pub enum Command {
     Allgather(Options),
     /// Every rank sends a different block to each
     AllToAll(Options),
+    /// Rank 0 gets a block from each
+    Gather(Options),
+    /// Rank 0 sends a different block to each
+    Scatter(Options),
 }
 
 #[derive(clap::Args)]
@@ -87,6 +91,8 @@ impl Command {
             Command::ReduceScatter(options) => ("reduce_scatter", options),
             Command::Allgather(options) => ("allgather", options),
             Command::AllToAll(options) => ("all_to_all", options),
+            Command::Gather(options) => ("gather", options),
+            Command::Scatter(options) => ("scatter", options),
         }
     }
 

@@ -54,7 +54,15 @@ pub(super) fn kernel(reduce: Reduce, element: Element) -> Option<Kernel> {
     }
     macro_rules! integer {
         ($number:ty) => {
-            by!($number, each, <$number>::wrapping_add, <$number>::wrapping_mul, is_less)
+            match reduce {
+                Reduce::BitAnd => kernel!(each, |a: $number, b| a & b),
+                Reduce::BitOr => kernel!(each, |a: $number, b| a | b),
+                Reduce::BitXor => kernel!(each, |a: $number, b| a ^ b),
+                Reduce::And => kernel!(each, |a: $number, b| <$number>::from((a != 0) & (b != 0))),
+                Reduce::Or => kernel!(each, |a: $number, b| <$number>::from((a != 0) | (b != 0))),
+                Reduce::Xor => kernel!(each, |a: $number, b| <$number>::from((a != 0) ^ (b != 0))),
+                _ => by!($number, each, <$number>::wrapping_add, <$number>::wrapping_mul, is_less),
+            }
         };
     }
     Some(match element {
@@ -74,14 +82,15 @@ pub(super) fn kernel(reduce: Reduce, element: Element) -> Option<Kernel> {
     })
 }
 
-/// Copies by vectors. The C library would use `rep movsb`, which AMD's Zen 3 runs several times slower if the
-/// destination lies just after the source within a page, as memory from `malloc` does after the segment.
+/// The C library's `rep movsb` writes whole lines without taking them from their last reader, which is up to four times as
+/// fast. But AMD's Zen 3 crawls if the destination lies just after the source within a page, so vectors copy that.
 ///
 /// # Safety
 /// The source must be readable, the destination writable, and the two apart.
 #[inline(always)]
 pub(super) unsafe fn copy(from: *const u8, into: *mut u8, length: usize) {
-    let most = length / 256 * 256;
+    let crawls = (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096));
+    let most = if crawls { length / 256 * 256 } else { 0 };
     // SAFETY: arrays of bytes need no alignment, and the caller vouches for the memory.
     unsafe {
         if most > 0 {

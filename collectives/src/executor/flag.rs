@@ -17,13 +17,14 @@ pub(super) struct Flag {
 }
 
 impl Flag {
-    /// The stamp is made from the run's tag, so ranks whose calls differ never take each other's data.
+    /// The stamp is made from the run's tag, so ranks whose calls differ never take each other's data. It differs
+    /// for each of the run's turns.
     ///
     /// # Safety
     /// `slot` must be one of a segment that stays mapped while the flag is used.
     #[inline(always)]
-    pub unsafe fn new(slot: *mut u8, tag: u64) -> Flag {
-        Flag { word: slot.cast(), stamp: tag << MOST_SLOTS }
+    pub unsafe fn new(slot: *mut u8, tag: u64, turn: usize) -> Flag {
+        Flag { word: slot.cast(), stamp: tag.wrapping_add((turn as u64) << 30) << MOST_SLOTS }
     }
 
     #[inline(always)]

@@ -19,6 +19,7 @@ mod watch;
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use laneway::{Address, Element, Worker};
 use notices::Notices;
@@ -66,11 +67,11 @@ pub(crate) struct State {
 }
 
 impl Executor {
-    pub fn new(worker: &Worker, id: u64, rank: usize, members: Vec<Address>) -> Executor {
+    pub fn new(worker: &Worker, id: u64, rank: usize, members: Vec<Arc<Address>>) -> Executor {
         let executor = Executor(Rc::new(RefCell::new(State {
             id,
             rank,
-            programs: Programs::new(id, rank, members.len(), Policy::new(worker.context().settings())),
+            programs: Programs::new(id, Policy::new(worker.context().settings())),
             peers: Peers::new(members),
             segment: None,
             started: 0,
@@ -126,12 +127,11 @@ pub(crate) struct Site<'a> {
 }
 
 impl State {
-    /// Takes on what the ranks have agreed as the group formed.
+    /// Takes on what the ranks have agreed. A segment that it has already stays, since runs may be using that.
     pub fn equip(&mut self, costs: Costs, segment: Option<Segment>) {
-        self.programs.policy.costs = costs;
-        self.programs.policy.has_segment = segment.is_some();
+        self.segment = self.segment.take().or(segment);
+        (self.programs.policy.costs, self.programs.policy.has_segment) = (costs, self.segment.is_some());
         self.programs.forget();
-        self.segment = segment;
     }
 
     /// An id that no other group has, and that all ranks get if they ask at the same point with the same `color`.
@@ -166,7 +166,8 @@ impl State {
         let device = Memory::check(memories, element.width(), worker.context()).map_err(|why| self.refusal(why))?;
         let [input, output] = memories;
         let (lengths, is_in_place) = ([input.count, output.count], input == output);
-        let call = Call { kind, element, lengths, is_in_place, is_on_device: device.is_some() };
+        let (is_on_device, rank, size) = (device.is_some(), self.rank, self.peers.len());
+        let call = Call { kind, element, lengths, is_in_place, is_on_device, rank, size };
         let program = self.programs.get(call).map_err(|why| self.refusal(&why))?;
         let at = match self.free.pop() {
             Some(at) => at,
@@ -207,6 +208,23 @@ impl State {
     pub fn test(&mut self, site: Site, run: usize) -> bool {
         self.release(site, run);
         !self.runs[run].is_active()
+    }
+
+    /// The same for a caller that will ask again at once, and so can watch the flags itself.
+    #[inline]
+    pub fn poll(&mut self, site: Site, run: usize) -> bool {
+        if self.watch_flag(run).is_some_and(|flag| flag.is_raised()) {
+            self.advance(site, run);
+        }
+        !self.runs[run].is_active()
+    }
+
+    /// Has a run stop at flags again, unless a later one waits for it. Returns the flag at which it has stopped.
+    #[inline(always)]
+    fn watch_flag(&mut self, at: usize) -> Option<flag::Flag> {
+        let run = &mut self.runs[at];
+        run.cursor.may_stop |= self.segment.as_ref().is_some_and(|segment| segment.queue.back() == Some(&at));
+        run.stop()
     }
 
     pub fn algorithm(&self, run: usize) -> Option<String> {

@@ -1,14 +1,16 @@
 //! The ranks' addresses, and the endpoints to those that have been used.
 
+use std::sync::Arc;
+
 use laneway::{Address, Endpoint, EndpointId, Worker};
 
 pub(crate) struct Peers {
-    addresses: Vec<Address>,
+    addresses: Vec<Arc<Address>>,
     endpoints: Vec<Option<EndpointId>>,
 }
 
 impl Peers {
-    pub(super) fn new(addresses: Vec<Address>) -> Peers {
+    pub(super) fn new(addresses: Vec<Arc<Address>>) -> Peers {
         Peers { endpoints: vec![None; addresses.len()], addresses }
     }
 
@@ -16,7 +18,7 @@ impl Peers {
         self.addresses.len()
     }
 
-    pub fn address(&self, rank: usize) -> &Address {
+    pub fn address(&self, rank: usize) -> &Arc<Address> {
         &self.addresses[rank]
     }
 

@@ -18,16 +18,14 @@ pub(super) struct Program {
 
 pub(super) struct Programs {
     id: u64,
-    rank: usize,
-    size: usize,
     pub policy: Policy,
     /// The most recently used first.
     recent: Vec<Rc<Program>>,
 }
 
 impl Programs {
-    pub fn new(id: u64, rank: usize, size: usize, policy: Policy) -> Programs {
-        Programs { id, rank, size, policy, recent: Vec::new() }
+    pub fn new(id: u64, policy: Policy) -> Programs {
+        Programs { id, policy, recent: Vec::new() }
     }
 
     pub fn forget(&mut self) {
@@ -48,8 +46,10 @@ impl Programs {
         if let Some(at) = self.recent.iter().position(|program| program.schedule.call == call) {
             self.recent[..=at].rotate_right(1);
         } else {
-            let combine = arithmetic::kernel(call.reduce(), call.element).ok_or("its reduction is not known")?;
-            let schedule = Schedule::new(call, self.rank, self.size, &self.policy)?;
+            let (reduce, element) = (call.reduce(), call.element);
+            let combine =
+                arithmetic::kernel(reduce, element).ok_or_else(|| format!("{reduce:?} is only for integers"))?;
+            let schedule = Schedule::new(call, &self.policy)?;
             let tag = crate::hash(self.id, schedule.title.bytes());
             self.recent.truncate(REMEMBERED - 1);
             self.recent.insert(0, Rc::new(Program { schedule, tag, combine }));

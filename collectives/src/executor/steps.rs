@@ -77,16 +77,16 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn flag(&self, slot: Span) -> Flag {
+    fn flag(&self, slot: Span, turn: usize) -> Flag {
         // SAFETY: a group keeps its segment until it has been dropped and its runs have ended.
-        unsafe { Flag::new(self.address(slot), self.tag) }
+        unsafe { Flag::new(self.address(slot), self.tag, turn) }
     }
 
     /// The flag at which it stops, unless that is raised, if this action is the next.
     #[inline(always)]
     pub fn stop(&self, action: &Action) -> Option<Flag> {
         match *action {
-            Action::Await { slot, .. } if self.may_stop => Some(self.flag(slot)),
+            Action::Await { slot, turn, .. } if self.may_stop => Some(self.flag(slot, turn)),
             _ => None,
         }
     }
@@ -119,9 +119,9 @@ impl Cursor {
             Action::Combine { left, right, into } => unsafe {
                 combine(self.address(left), self.address(right), self.address(into), into.length);
             },
-            Action::Raise { slot } => self.askers = self.flag(slot).raise(),
+            Action::Raise { slot, turn } => self.askers = self.flag(slot, turn).raise(),
             Action::Wake { to } if self.askers & 1 << to != 0 => return self.send(setting, to, Span::EMPTY),
-            Action::Await { from, slot } if self.flag(slot).ask(setting.rank) => {
+            Action::Await { from, slot, turn } if self.flag(slot, turn).ask(setting.rank) => {
                 return self.receive(setting, from, Span::EMPTY);
             }
             Action::Wake { .. } | Action::Await { .. } => {}

@@ -1,6 +1,5 @@
 //! Blocking until a run has ended.
 
-use laneway::Worker;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::Site;
@@ -19,10 +18,10 @@ impl Site<'_> {
             if let Some(result) = state.collect(at) {
                 return result;
             }
-            let stop = state.runs[at].stop();
+            let stop = state.watch_flag(at);
             drop(state);
             let Some(flag) = stop else {
-                wait_for_news(self.worker, is_crowded);
+                self.wait_for_news(is_crowded);
                 state = self.executor.state();
                 continue;
             };
@@ -32,6 +31,19 @@ impl Site<'_> {
             });
             state = self.executor.state();
             if is_raised { state.advance(self, at) } else { state.release(self, at) }
+        }
+    }
+
+    /// Makes progress until anything happens.
+    pub fn wait_for_news(self, is_crowded: bool) {
+        let worker = self.worker;
+        if !is_crowded {
+            worker.wait(None);
+        } else if !poll_for_a_while(true, || worker.progress())
+            && let (Ok(descriptor), Ok(true)) = (worker.descriptor(), worker.arm())
+        {
+            // Waking early is harmless: the caller polls, and sleeps again.
+            let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], None);
         }
     }
 }
@@ -47,16 +59,4 @@ fn poll_for_a_while(is_crowded: bool, is_over: impl Fn() -> bool) -> bool {
         }
     }
     false
-}
-
-/// Makes progress until anything happens.
-fn wait_for_news(worker: &Worker, is_crowded: bool) {
-    if !is_crowded {
-        worker.wait(None);
-    } else if !poll_for_a_while(true, || worker.progress())
-        && let (Ok(descriptor), Ok(true)) = (worker.descriptor(), worker.arm())
-    {
-        // Waking early is harmless: the caller polls, and sleeps again.
-        let _ = poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], None);
-    }
 }

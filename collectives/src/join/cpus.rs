@@ -9,9 +9,9 @@ pub(super) fn this_host() -> u64 {
 }
 
 /// Where a rank may run.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Cpus {
-    host: u64,
+    pub host: u64,
     /// A bit for each CPU.
     set: Vec<u64>,
 }
@@ -31,6 +31,8 @@ impl Cpus {
     pub fn is_crowded<'a>(&self, all: impl Iterator<Item = &'a Cpus>) -> bool {
         let shares =
             |other: &&Cpus| other.host == self.host && other.set.iter().zip(&self.set).any(|(a, b)| a & b != 0);
-        all.filter(shares).count() > std::thread::available_parallelism().map_or(1, usize::from)
+        // The quota takes several files to read.
+        let rivals = all.filter(shares).count();
+        rivals > 1 && rivals > std::thread::available_parallelism().map_or(1, usize::from)
     }
 }

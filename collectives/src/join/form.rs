@@ -1,11 +1,13 @@
-//! From a list of ranks to a group: what they agree on before its first collective.
+//! From a list of ranks to a group: what they agree on before it runs at full speed.
 
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use laneway::{Address, Class, Reduce, Worker};
+use laneway::{Class, Reduce, Worker};
 
 use super::cpus::this_host;
-use super::encode;
+use super::{Member, check, encode};
 use crate::executor::Segment;
 use crate::schedule::Costs;
 use crate::{Group, Result};
@@ -14,6 +16,24 @@ use crate::{Group, Result};
 const KEY_ROOM: usize = 1024;
 
 impl<'w> Group<'w> {
+    /// Makes a group of `members`, which the caller has exchanged in its own way. This worker is the one at `rank`.
+    ///
+    /// All ranks must pass the same members and the same `id`, which no other group of theirs may ever have had. It sends
+    /// nothing and waits for nobody. The group goes by messages until it is [tuned](Group::tune).
+    pub fn among(worker: &'w Worker, id: u64, rank: usize, members: &[&Member]) -> Result<Group<'w>> {
+        check(rank, members.len())?;
+        let is_crowded = members[rank].cpus.is_crowded(members.iter().map(|member| &member.cpus));
+        let addresses = members.iter().map(|member| member.address.clone()).collect();
+        Ok(Group::new(worker, crate::hash(id, []), rank, addresses, is_crowded))
+    }
+
+    /// Agrees on the costs of the lanes, and on one host sets up shared memory. Only a group from [`Group::among`] needs it.
+    ///
+    /// It is a collective, and no other may be started until it has ended.
+    pub async fn tune(&self) -> Result<()> {
+        self.tune_within(Duration::MAX).await
+    }
+
     /// Makes a new group of the ranks that pass the same `color`, numbered by `key` and then by their rank here.
     ///
     /// It is a collective, and blocks.
@@ -26,52 +46,60 @@ impl<'w> Group<'w> {
         ranks.sort_by_key(|rank| wishes[2 * rank + 1] as i64);
         let members = ranks.iter().map(|&rank| self.state().peers.address(rank).clone()).collect();
         let rank = ranks.iter().take_while(|&&rank| rank != self.rank()).count();
-        Group::form(self.worker(), id, rank, members, self.is_crowded)
+        Group::new(self.worker(), id, rank, members, self.is_crowded).formed()
     }
 
-    pub(super) fn form(
-        worker: &'w Worker,
-        id: u64,
-        rank: usize,
-        members: Vec<Address>,
-        is_crowded: bool,
-    ) -> Result<Group<'w>> {
-        let group = Group::new(worker, id, rank, members, is_crowded);
-        if group.size() > 1 {
-            let limit = worker.context().settings().join_timeout();
+    /// Blocks until it is tuned.
+    pub(super) fn formed(self) -> Result<Group<'w>> {
+        {
+            let mut tuning = pin!(self.tune_within(self.worker().context().settings().join_timeout()));
+            loop {
+                match tuning.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                    Poll::Ready(result) => break result?,
+                    Poll::Pending => self.site().wait_for_news(self.is_crowded),
+                }
+            }
+        }
+        Ok(self)
+    }
+
+    async fn tune_within(&self, limit: Duration) -> Result<()> {
+        if self.size() > 1 {
             // The greatest of a number and of its negative show whether all ranks have the same.
             let host = (this_host() >> 16) as f64;
-            let own = [&group.meet_neighbours(limit).0[..], &[host, -host]].concat();
-            let most = group.allreduce(Reduce::Maximum, own).timeout(limit).wait()?;
+            let own = [&self.meet_neighbours(limit).await.0[..], &[host, -host]].concat();
+            let most = self.allreduce(Reduce::Maximum, own).timeout(limit).await?;
             let (costs, is_on_one_host) = (Costs([most[0], most[1], most[2], most[3]]), most[4] == -most[5]);
-            let segment = if is_on_one_host { group.share_segment(limit)? } else { None };
-            group.state().equip(costs, segment);
+            let segment = if is_on_one_host { self.share_segment(limit).await? } else { None };
+            self.state().equip(costs, segment);
         }
-        Ok(group)
+        Ok(())
     }
 
     /// Connects to both neighbours in the ring, and returns the costs of the lane to the next.
-    fn meet_neighbours(&self, limit: Duration) -> Costs {
+    async fn meet_neighbours(&self, limit: Duration) -> Costs {
         let [previous, next] = [self.size() - 1, 1].map(|step| (self.rank() + step) % self.size());
         let [_, to_next] = [previous, next].map(|peer| self.state().peers.endpoint(self.worker(), peer));
-        let lane = to_next.and_then(|peer| {
-            peer.connected().timeout(limit).wait()?;
+        let lane = async {
+            let peer = to_next?;
+            peer.connected().timeout(limit).await?;
             peer.explain(Class::HOST, Class::HOST)
-        });
-        lane.inspect_err(|cause| self.state().suspect(self.site(), next, cause))
+        };
+        lane.await
+            .inspect_err(|cause| self.state().suspect(self.site(), next, cause))
             .map_or(Costs::default(), |lane| Costs::of(&lane))
     }
 
     /// Rank 0 allocates a segment, which the group keeps only if every rank can map it.
-    fn share_segment(&self, limit: Duration) -> Result<Option<Segment>> {
+    async fn share_segment(&self, limit: Duration) -> Result<Option<Segment>> {
         let context = self.worker().context();
         let region = (self.rank() == 0).then(|| Segment::allocate(context, self.size())).flatten();
         let mut key = encode(&region.as_ref().map(|region| region.key()))?;
         key.resize(KEY_ROOM, 0);
-        let key = self.broadcast(0, key).timeout(limit).wait()?;
+        let key = self.broadcast(0, key).timeout(limit).await?;
         let key: Option<Vec<u8>> = postcard::from_bytes(&key).unwrap_or_default();
         let segment = key.and_then(|key| Segment::map(context, &key, self.size()));
-        let all_have_it = self.allreduce(Reduce::Minimum, vec![u8::from(segment.is_some())]).timeout(limit).wait()?;
+        let all_have_it = self.allreduce(Reduce::Minimum, vec![u8::from(segment.is_some())]).timeout(limit).await?;
         Ok(segment.filter(|_| all_have_it == [1]))
     }
 }

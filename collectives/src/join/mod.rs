@@ -9,12 +9,13 @@ mod joiner;
 mod key;
 mod launcher;
 mod local;
+mod member;
 
 use std::time::{Duration, Instant};
 
-use cpus::Cpus;
-use laneway::{Address, Listener, Worker};
+use laneway::{Listener, Worker};
 use launcher::Launch;
+pub use member::Member;
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
@@ -48,23 +49,11 @@ struct Hello {
     member: Member,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Member {
-    address: Vec<u8>,
-    cpus: Cpus,
-}
-
 /// It goes on the stream of each connection that brought a hello, in a `Result`, after that's length in eight bytes.
 #[derive(Serialize, Deserialize)]
 struct Roster {
     id: u64,
     members: Vec<Member>,
-}
-
-impl Member {
-    fn of(worker: &Worker) -> Member {
-        Member { address: worker.address().to_bytes(), cpus: Cpus::of_this_thread() }
-    }
 }
 
 impl<'w> Group<'w> {
@@ -102,13 +91,11 @@ impl<'w> Group<'w> {
     }
 
     fn from_roster(worker: &'w Worker, rank: usize, Roster { id, members }: Roster) -> Result<Group<'w>> {
-        let is_crowded = members[rank].cpus.is_crowded(members.iter().map(|member| &member.cpus));
-        let addresses = members.iter().map(|member| Address::from_bytes(&member.address)).collect::<Result<_, _>>()?;
-        Group::form(worker, id, rank, addresses, is_crowded)
+        Group::among(worker, id, rank, &members.iter().collect::<Vec<_>>())?.formed()
     }
 }
 
-fn check(rank: usize, size: usize) -> Result<()> {
+pub(super) fn check(rank: usize, size: usize) -> Result<()> {
     if !(1..=MOST_RANKS).contains(&size) {
         return Err(Error::invalid(format_args!("a group has 1 to {MOST_RANKS} ranks, not {size}")));
     }

@@ -7,20 +7,26 @@ use laneway::Settings;
 
 use super::cost::{Costs, Model};
 use super::draft::pieces;
-use super::shared::{MOST_SLOTS, SLOT_ROOM, ring_room};
+use super::turn::{MOST_SLOTS, SLOT_ROOM, room};
 use crate::call::{Call, Kind};
 
 /// The greatest radix that is chosen unasked. More would mean many endpoints for little gain.
 const MOST_RADIX: usize = 8;
 /// A device's work is nearly all launches, so its pieces are as large as their scratch memory should be.
 const DEVICE_PIECE: usize = 16 << 20;
+/// What a root shows in one turn: little enough that the others copy one piece while it fills the next.
+const ROOT_PIECE: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Algorithm {
     Knomial,
     Scatter,
     Ring,
+    /// A message between each pair of ranks, and between the root and each rank.
+    Pairwise,
+    Direct,
     SharedWhole,
+    SharedBlocks,
     SharedRing,
 }
 
@@ -31,7 +37,9 @@ impl Algorithm {
             Algorithm::Knomial => "knomial",
             Algorithm::Scatter => "scatter",
             Algorithm::Ring => "ring",
-            Algorithm::SharedWhole | Algorithm::SharedRing => "shared",
+            Algorithm::Pairwise => "pairwise",
+            Algorithm::Direct => "direct",
+            Algorithm::SharedWhole | Algorithm::SharedBlocks | Algorithm::SharedRing => "shared",
         }
     }
 }
@@ -49,7 +57,8 @@ impl fmt::Display for Choice {
         match self.algorithm {
             Algorithm::Knomial => write!(out, "knomial, radix {}", self.radix),
             Algorithm::Scatter => write!(out, "scatter, radix {}", self.radix),
-            Algorithm::Ring => out.write_str("ring"),
+            Algorithm::Ring | Algorithm::Pairwise | Algorithm::Direct => out.write_str(self.algorithm.setting()),
+            Algorithm::SharedBlocks => out.write_str("shared, blocks"),
             Algorithm::SharedWhole => out.write_str("shared, whole"),
             Algorithm::SharedRing => out.write_str("shared, ring"),
         }
@@ -82,41 +91,59 @@ impl Policy {
         [algorithm, radix, piece].into_iter().flatten().collect()
     }
 
-    pub(super) fn choose(&self, call: &Call, size: usize) -> Choice {
+    pub(super) fn choose(&self, call: &Call) -> Choice {
         use Algorithm::*;
+        let size = call.size;
         let by_messages = match (&call.kind, self.algorithm) {
-            (Kind::Barrier, _) | (_, Some(Knomial)) => &[Knomial][..],
+            (Kind::AllToAll { .. }, _) => &[Pairwise][..],
+            (Kind::Gather { .. } | Kind::Scatter { .. }, _) => &[Direct],
+            (Kind::Barrier, _) | (_, Some(Knomial)) => &[Knomial],
             (Kind::Allreduce { .. }, None) => &[Knomial, Ring, Scatter],
             (Kind::Allreduce { .. }, Some(Scatter)) => &[Scatter],
             (_, None) => &[Knomial, Ring],
             (_, Some(_)) => &[Ring],
         };
         let piece = self.piece.unwrap_or(if call.is_on_device { DEVICE_PIECE } else { self.costs.host_piece() });
-        let mut choices = self.on_segment(call, size);
+        let mut choices = self.on_segment(call);
         if choices.is_empty() || self.algorithm.is_none() {
             let radices = |&algorithm| self.radices(size).map(move |radix| Choice { algorithm, radix, piece });
             choices.extend(by_messages.iter().flat_map(radices));
         }
         let model = Model { costs: self.costs, is_on_device: call.is_on_device, size };
-        let bytes = (call.count() * call.element.width()) as f64;
+        let bytes = call.count() as f64 * call.element.width() as f64;
         cheapest(choices, |choice| model.estimate(&call.kind, bytes, choice))
     }
 
     /// The ways for a call to use the segment.
-    fn on_segment(&self, call: &Call, size: usize) -> Vec<Choice> {
-        let is_allreduce = matches!(call.kind, Kind::Allreduce { .. });
-        let is_allowed = self.algorithm.is_none_or(|it| it == Algorithm::SharedRing);
-        if !(self.has_segment && is_allowed && !call.is_on_device && (is_allreduce || call.kind == Kind::Barrier)) {
+    fn on_segment(&self, call: &Call) -> Vec<Choice> {
+        use Algorithm::*;
+        let is_allowed = self.algorithm.is_none_or(|it| it == SharedRing);
+        if !(self.has_segment && is_allowed) || call.is_on_device || call.has_private_counts() {
             return Vec::new();
         }
-        let (count, width, room) = (call.count(), call.element.width(), ring_room(size));
-        let (radix, piece) = (self.barrier_radix(size), self.piece.unwrap_or(room / size / 64 * 64));
-        let longest = count.div_ceil(pieces((count * width).div_ceil(size), piece, size, width).len()) * width;
-        let suits = [
-            (Algorithm::SharedWhole, size <= MOST_SLOTS && count * width <= SLOT_ROOM && self.radix.is_none()),
-            (Algorithm::SharedRing, count > 0 && longest <= room),
+        let (size, width, length) = (call.size, call.element.width(), call.longest());
+        let (room, radix) = (room(size), self.barrier_radix(size));
+        // A fixed radix asks for the same bits as by messages, which only the ring gives.
+        let may_combine = self.radix.is_none();
+        let (capacity, suits) = match call.kind {
+            Kind::Barrier => (0, false),
+            Kind::Broadcast { .. } => (ROOT_PIECE, true),
+            Kind::Reduce { .. } | Kind::Allreduce { .. } => (room / size, may_combine),
+            Kind::Allgather { .. } | Kind::Gather { .. } | Kind::Scatter { .. } => (room / size, true),
+            Kind::ReduceScatter { .. } => (room / size / size, may_combine),
+            Kind::AllToAll { .. } => (room / size / size, true),
+        };
+        let longest = |cut: usize, piece| (length / width).div_ceil(pieces(cut, piece, size, width).len()) * width;
+        let (capacity, share) = (capacity / 64 * 64, room / size / 64 * 64);
+        let (piece, share) = (self.piece.unwrap_or(capacity).min(capacity), self.piece.unwrap_or(share));
+        let (is_allreduce, is_short) = (matches!(call.kind, Kind::Allreduce { .. }), length <= SLOT_ROOM);
+        let has_whole = is_allreduce || matches!(call.kind, Kind::Barrier | Kind::Reduce { .. });
+        let ways = [
+            (SharedWhole, piece, has_whole && is_short && size <= MOST_SLOTS && may_combine),
+            (SharedBlocks, piece, suits && piece > 0 && longest(length, piece) <= capacity),
+            (SharedRing, share, is_allreduce && length > 0 && longest(length.div_ceil(size), share) <= room),
         ];
-        suits.into_iter().filter_map(|(algorithm, suits)| suits.then_some(Choice { algorithm, radix, piece })).collect()
+        ways.into_iter().filter(|way| way.2).map(|(algorithm, piece, _)| Choice { algorithm, radix, piece }).collect()
     }
 
     pub(super) fn barrier_radix(&self, size: usize) -> usize {

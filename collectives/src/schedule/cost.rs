@@ -4,14 +4,16 @@ use laneway::Explanation;
 
 use super::choice::{Algorithm, Choice};
 use super::exchange::rounds;
+use super::turn::MOST_SLOTS;
 use crate::call::Kind;
 
 /// Nanoseconds that the executor adds to a message.
 const STEP: f64 = 300.0;
 /// Nanoseconds to see another rank's flag in the segment.
 const FLAG: f64 = 100.0;
-/// Nanoseconds for the CPU to combine a byte.
+/// Nanoseconds for the CPU to combine a byte, or to copy one into or out of the segment.
 const HOST_COMBINE: f64 = 0.06;
+const COPY: f64 = 0.035;
 /// Nanoseconds to start any work on a device and see it end.
 const DEVICE_LAUNCH: f64 = 15_000.0;
 
@@ -70,7 +72,7 @@ impl Model {
 
     pub fn estimate(&self, kind: &Kind, bytes: f64, Choice { algorithm, radix, piece }: Choice) -> f64 {
         let (teams, others, block) = (rounds(self.size, radix), (self.size - 1) as f64, bytes / self.size as f64);
-        let is_reduced = !matches!(kind, Kind::Broadcast { .. } | Kind::Allgather { .. });
+        let is_reduced = matches!(kind, Kind::Reduce { .. } | Kind::Allreduce { .. } | Kind::ReduceScatter { .. });
         let combine = |bytes| if is_reduced { self.combine(bytes) } else { 0.0 };
         let meet = |team: usize, bytes| self.round(team, bytes) + (team - 1) as f64 * combine(bytes);
         let whole: f64 = teams.clone().map(|team| meet(team, bytes)).sum();
@@ -80,18 +82,35 @@ impl Model {
         });
         // What a rank with no team costs, each way.
         let extra = if teams.product::<usize>() < self.size { self.message(bytes) } else { 0.0 };
+        let turns = |length: f64| {
+            let meeting = if self.size <= MOST_SLOTS { others * FLAG } else { self.barrier(radix) };
+            (length / piece as f64).ceil().max(1.0) * meeting
+        };
         match (kind, algorithm) {
+            (_, Algorithm::SharedWhole) => others * (FLAG + combine(bytes)),
+            (Kind::Broadcast { .. }, Algorithm::SharedBlocks) => {
+                turns(bytes) + COPY * (bytes + bytes.min(piece as f64))
+            }
+            (Kind::Reduce { .. } | Kind::Allreduce { .. }, Algorithm::SharedBlocks) => {
+                2.0 * turns(bytes) + combine(bytes) + COPY * block
+            }
+            (Kind::AllToAll { .. } | Kind::ReduceScatter { .. }, Algorithm::SharedBlocks) => {
+                turns(block) + 2.0 * COPY * others * block
+            }
+            (_, Algorithm::SharedBlocks) => turns(block) + COPY * bytes,
+            (_, Algorithm::Direct) => others * self.message(block) + self.barrier(radix),
             (Kind::Broadcast { .. } | Kind::Reduce { .. }, Algorithm::Knomial) => whole + extra,
             (Kind::Broadcast { .. } | Kind::Reduce { .. }, _) => {
                 let pieces = (bytes / piece as f64).ceil().max(1.0);
                 (pieces + others - 1.0) * meet(2, bytes / pieces)
             }
-            (Kind::Allgather { .. }, Algorithm::Knomial) => parts.map(|(team, part)| meet(team, part)).sum(),
+            (Kind::Allgather { .. }, Algorithm::Knomial) => {
+                parts.map(|(team, part)| meet(team, part)).sum::<f64>() + COPY * block
+            }
             (_, Algorithm::Knomial) => whole + 2.0 * extra,
             (Kind::Allreduce { .. }, Algorithm::Scatter) => {
                 parts.map(|(team, part)| meet(team, part) + self.round(team, part)).sum::<f64>() + 2.0 * extra
             }
-            (_, Algorithm::SharedWhole) => others * (FLAG + combine(bytes)),
             (_, Algorithm::SharedRing) => {
                 let signals = others * self.message(0.0) + self.barrier(radix);
                 signals * (block / piece as f64).ceil().max(1.0) + combine(bytes)

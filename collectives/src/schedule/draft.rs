@@ -67,6 +67,11 @@ impl Draft {
         (self.rank + 1) % self.size
     }
 
+    /// The other ranks, from the next round the ring, which spreads the load.
+    pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.rank + 1..self.size).chain(0..self.rank)
+    }
+
     /// Gives a rank's block of a span, if all are nearly equal.
     pub fn blocks(&self) -> impl Fn(Span, usize) -> Span + use<> {
         let (count, width) = (self.size, self.width);
@@ -87,6 +92,12 @@ impl Draft {
         Span { area: Area::Scratch, start, length }
     }
 
+    /// The same memory each time, for an algorithm that has no other.
+    pub fn reused_scratch(&mut self, length: usize) -> Span {
+        self.scratch_in_use = 0;
+        self.scratch(length)
+    }
+
     pub fn push(&mut self, action: Action) {
         self.entries.push(Entry::Action(action));
     }
@@ -100,7 +111,16 @@ impl Draft {
     }
 
     pub fn copy(&mut self, from: Span, into: Span) {
-        self.entries.extend((from != into && from.length > 0).then_some(Entry::Action(Action::Copy { from, into })));
+        let leads_to = |one: &Span, next: Span| (one.area, one.end()) == (next.area, next.start);
+        match self.entries.last_mut() {
+            _ if from == into || from.length == 0 => {}
+            Some(Entry::Action(Action::Copy { from: source, into: sink }))
+                if from.area != into.area && leads_to(source, from) && leads_to(sink, into) =>
+            {
+                (source.length, sink.length) = (source.length + from.length, sink.length + into.length);
+            }
+            _ => self.push(Action::Copy { from, into }),
+        }
     }
 
     /// With no elements, it still waits for the operands' messages, which makes a barrier of an empty allreduce.
@@ -166,14 +186,12 @@ impl Draft {
 fn disturbs(writer: Action, other: Action) -> bool {
     let written = match writer {
         Action::Receive { into, .. } | Action::Copy { into, .. } | Action::Combine { into, .. } => into,
-        Action::Await { slot, .. } => slot,
-        Action::Send { .. } | Action::Raise { .. } | Action::Wake { .. } => return false,
+        Action::Send { .. } | Action::Raise { .. } | Action::Wake { .. } | Action::Await { .. } => return false,
     };
     match other {
         Action::Send { from: span, .. } | Action::Receive { into: span, .. } => written.overlaps(span),
-        Action::Raise { slot } | Action::Await { slot, .. } => written.overlaps(slot),
         Action::Copy { from, into } => written.overlaps(from) || written.overlaps(into),
         Action::Combine { left, right, into } => [left, right, into].into_iter().any(|span| written.overlaps(span)),
-        Action::Wake { .. } => false,
+        Action::Raise { .. } | Action::Wake { .. } | Action::Await { .. } => false,
     }
 }

@@ -14,12 +14,13 @@ mod shared;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod turn;
 
 use std::ops::Range;
 
 pub(crate) use choice::Policy;
 pub(crate) use cost::Costs;
-pub(crate) use shared::{MOST_SLOTS, half_of_segment};
+pub(crate) use turn::{MOST_SLOTS, half_of_segment};
 
 use crate::call::Call;
 
@@ -72,11 +73,11 @@ pub(crate) enum Action {
     Receive { from: usize, into: Span },
     Copy { from: Span, into: Span },
     Combine { left: Span, right: Span, into: Span },
-    // A slot is a span of the segment that begins with a flag, which its owner raises once the rest is filled.
-    Raise { slot: Span },
+    // A slot is a span of the segment that begins with a flag, which its owner raises once it has filled a turn's data.
+    Raise { slot: Span, turn: usize },
     // An empty message, if the rank had asked for one as the flag was raised.
     Wake { to: usize },
-    Await { from: usize, slot: Span },
+    Await { from: usize, slot: Span, turn: usize },
 }
 
 impl Action {

@@ -1,53 +1,135 @@
-//! Algorithms for ranks on one host. The data lies on a segment that all of them map.
-//!
-//! Each use of the segment is a turn, and turns take its halves alternately, also from one collective to the next.
-//! Nobody ends a turn before all have begun it, and so have ended the one before, whose half is then free.
+//! Algorithms for ranks on one host, whose data passes through the segment in [turns](super::turn).
 
-use super::draft::Draft;
-use super::{Action, Span, exchange};
+use super::choice::{Algorithm, Choice};
+use super::draft::{Draft, Part, pieces};
+use super::turn::{Turn, slots};
+use super::{Span, exchange};
+use crate::call::{Call, Kind};
 
-/// In a group of up to this many, each rank has a slot at the start of each half.
-pub(crate) const MOST_SLOTS: usize = 16;
-/// The most data in a slot.
-pub(super) const SLOT_ROOM: usize = 16 << 10;
-const FLAG: usize = size_of::<u64>();
-const LINE: usize = 64;
-/// Two cache lines more, since a CPU may fetch them in pairs.
-const SLOT: usize = SLOT_ROOM + 2 * LINE;
-
-/// The bytes after the slots: for each rank a block that stays in its cache, within a bound.
-pub(super) fn ring_room(size: usize) -> usize {
-    size.saturating_mul(128 << 10).min(4 << 20)
+/// The algorithms that combine in the order of the ranks, and those that only copy.
+pub(super) struct Shared<'a> {
+    pub draft: &'a mut Draft,
+    pub choice: Choice,
+    pub root: Option<usize>,
+    pub input: Span,
+    pub output: Span,
 }
 
-pub(crate) fn half_of_segment(size: usize) -> usize {
-    slots(size) + ring_room(size)
-}
+impl Shared<'_> {
+    pub fn write(mut self, call: &Call, [sent, received]: [&[usize]; 2]) {
+        let Shared { choice, root, input, output, .. } = self;
+        let longest = call.longest();
+        let (rank, is_served) = (call.rank, root.is_none_or(|root| root == call.rank));
+        if choice.algorithm == Algorithm::SharedWhole {
+            return self.combine_whole(is_served);
+        }
+        for piece in pieces(longest, choice.piece, call.size, call.element.width()) {
+            let (own_input, own_output) = (piece.of(input), piece.of(output));
+            let cut = |whole: Span, bounds: &[usize]| -> Vec<_> {
+                bounds.windows(2).map(|ends| piece.of(whole.slice(ends[0]..ends[1]))).collect()
+            };
+            // No piece of any block is longer.
+            let most = Part { index: 0, ..piece }.of(Span { length: longest, ..input }).length;
+            match call.kind {
+                Kind::Broadcast { root } => self.broadcast(root, own_input, own_output),
+                Kind::Scatter { root, .. } => self.scatter(root, &cut(input, sent), own_output),
+                Kind::Allgather { .. } | Kind::Gather { .. } => self.gather(most, own_input, &cut(output, received)),
+                Kind::AllToAll { .. } => {
+                    let shares = self.swap(&cut(input, sent));
+                    let blocks = cut(output, received);
+                    self.draft.others().chain([rank]).for_each(|from| self.draft.copy(shares[from], blocks[from]));
+                }
+                Kind::ReduceScatter { .. } => {
+                    let shares = self.swap(&cut(input, sent));
+                    self.combine(&shares, own_output);
+                }
+                _ => self.combine_by_blocks(own_input, is_served.then_some(own_output)),
+            }
+        }
+    }
 
-fn slots(size: usize) -> usize {
-    if size <= MOST_SLOTS { size * SLOT } else { 0 }
-}
+    fn combine(&mut self, operands: &[Span], into: Span) {
+        let (mut left, partial) = (operands[0], self.draft.reused_scratch(into.length));
+        for (at, &right) in operands.iter().enumerate().skip(1) {
+            let into = if at + 1 == operands.len() { into } else { partial };
+            self.draft.combine(left, right, into);
+            left = into;
+        }
+    }
 
-/// Each rank shows all that it has in its slot, and combines what all show. With no data it is a barrier.
-pub(super) fn whole_allreduce(draft: &mut Draft, input: Span, output: Span) {
-    let (half, own, size) = (draft.turn(), draft.rank, draft.size);
-    // Short data shares the flag's cache line.
-    let start = if FLAG + input.length <= LINE { FLAG } else { LINE };
-    let slot = |rank: usize| half.slice(rank * SLOT..rank * SLOT + start + input.length);
-    let data = |rank: usize| slot(rank).slice(start..start + input.length);
-    let others = (0..size).filter(|&rank| rank != own);
-    draft.copy(input, data(own));
-    draft.push(Action::Raise { slot: slot(own) });
-    draft.settle();
-    others.clone().for_each(|to| draft.push(Action::Wake { to }));
-    others.for_each(|from| draft.push(Action::Await { from, slot: slot(from) }));
+    /// Each rank shows all that it has, and combines what all show. With no data it is a barrier.
+    fn combine_whole(&mut self, is_served: bool) {
+        let (input, own) = (self.input, self.draft.rank);
+        let turn = Turn::of_all(self.draft, input.length);
+        self.draft.copy(input, turn.place(own, 0, input));
+        turn.meet(self.draft, self.choice.radix);
+        if is_served {
+            let operand = |rank| if rank == own { input } else { turn.place(rank, 0, input) };
+            self.combine(&Vec::from_iter((0..self.draft.size).map(operand)), self.output);
+        }
+    }
 
-    let operand = |rank| if rank == own { input } else { data(rank) };
-    let (mut left, partial) = (operand(0), draft.scratch(input.length));
-    for rank in 1..size {
-        let into = if rank + 1 == size { output } else { partial };
-        draft.combine(left, operand(rank), into);
-        left = into;
+    /// Each rank combines one block of all inputs, and those that have an `output` then gather the blocks.
+    fn combine_by_blocks(&mut self, input: Span, output: Option<Span>) {
+        let (block, ranks) = (self.draft.blocks(), 0..self.draft.size);
+        let blocks = |whole| Vec::from_iter(ranks.clone().map(|rank| block(whole, rank)));
+        let shares = self.swap(&blocks(input));
+        let (own, outputs) = (self.draft.rank, output.map(blocks).unwrap_or_default());
+        let turn = Turn::of_all(self.draft, block(input, 0).length);
+        // To combine straight into the segment would have to take each line from its last reader.
+        let result = outputs.get(own).copied().unwrap_or_else(|| self.draft.reused_scratch(shares[own].length));
+        self.combine(&shares, result);
+        self.gather_in(turn, result, &outputs);
+    }
+
+    /// Shows each rank its block. Returns what each shows to this one.
+    fn swap(&mut self, blocks: &[Span]) -> Vec<Span> {
+        // Every rank cuts its blocks alike.
+        let starts = blocks.iter().scan(0, |end, block| Some(std::mem::replace(end, *end + block.length)));
+        let (own, starts) = (self.draft.rank, Vec::from_iter(starts));
+        let turn = Turn::of_all(self.draft, blocks.iter().map(|block| block.length).sum());
+        for to in (0..blocks.len()).filter(|&to| to != own) {
+            self.draft.copy(blocks[to], turn.place(own, starts[to], blocks[to]));
+        }
+        turn.meet(self.draft, self.choice.radix);
+        let share = |from| if from == own { blocks[own] } else { turn.place(from, starts[own], blocks[own]) };
+        (0..blocks.len()).map(share).collect()
+    }
+
+    /// Only the ranks that get the result have `blocks`.
+    fn gather(&mut self, most: usize, input: Span, blocks: &[Span]) {
+        let turn = Turn::of_all(self.draft, most);
+        self.gather_in(turn, input, blocks);
+    }
+
+    fn gather_in(&mut self, turn: Turn, input: Span, blocks: &[Span]) {
+        let own = self.draft.rank;
+        if self.root != Some(own) {
+            self.draft.copy(input, turn.place(own, 0, input));
+        }
+        turn.meet(self.draft, self.choice.radix);
+        for from in self.draft.others().chain([own]).filter(|_| !blocks.is_empty()) {
+            self.draft.copy(if from == own { input } else { turn.place(from, 0, blocks[from]) }, blocks[from]);
+        }
+    }
+
+    fn broadcast(&mut self, root: usize, input: Span, output: Span) {
+        let turn = Turn::of_one(self.draft, output.length);
+        let (shown, is_root) = (turn.place(root, 0, output), self.draft.rank == root);
+        if is_root {
+            self.draft.copy(input, shown);
+        }
+        turn.meet(self.draft, self.choice.radix);
+        self.draft.copy(if is_root { input } else { shown }, output);
+    }
+
+    /// Only the root has `blocks`, which are all as long as the output.
+    fn scatter(&mut self, root: usize, blocks: &[Span], output: Span) {
+        let (own, turn) = (self.draft.rank, Turn::of_one(self.draft, self.draft.size * output.length));
+        let shown = |rank| turn.place(root, rank * output.length, output);
+        (0..blocks.len()).filter(|&to| to != own).for_each(|to| self.draft.copy(blocks[to], shown(to)));
+        turn.meet(self.draft, self.choice.radix);
+        self.draft.copy(blocks.get(own).copied().unwrap_or(shown(own)), output);
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use laneway::{Element, Reduce};
 
-use super::choice::Algorithm;
+use super::choice::Algorithm::{Knomial, Ring, Scatter, SharedRing};
 use super::*;
 use crate::call::Kind;
 
@@ -106,6 +106,19 @@ fn play(players: &mut [Player], random: &mut fastrand::Rng) {
     assert!(segment.iter().all(|half| half.len() <= half_of_segment(players.len())));
 }
 
+/// The same for a gather or a scatter.
+fn rooted_case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)> {
+    let (root, is_gather, is_varying, even) = (random.usize(..size), random.bool(), random.bool(), random.usize(..20));
+    let lengths: Vec<_> = (0..size).map(|_| if is_varying { random.usize(..=even) } else { even }).collect();
+    let blocks: Vec<Vec<_>> = lengths.iter().map(|&length| (0..length).map(|_| random.u8(..)).collect()).collect();
+    let of_rank = |rank: usize| {
+        let (counts, all) = if rank == root { (lengths.clone(), blocks.concat()) } else { Default::default() };
+        let (counts, own) = (is_varying.then(|| counts.into()), blocks[rank].clone());
+        if is_gather { (Kind::Gather { root, counts }, own, all) } else { (Kind::Scatter { root, counts }, all, own) }
+    };
+    (0..size).map(of_rank).collect()
+}
+
 /// Each rank's call and input, and what its output must be. In place, what is not output must stay.
 fn case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)> {
     let (which, root, reduce, most) =
@@ -146,23 +159,30 @@ fn case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)
 #[test]
 fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started() {
     let mut algorithms = HashSet::new();
-    for seed in 0..1500 {
+    for seed in 0..2000 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let size = if seed % 50 == 0 { random.usize(20..=70) } else { random.usize(1..=13) };
+        let size = match seed % 100 {
+            0 | 50 => random.usize(20..=70),
+            // With no fixed radix, too many to meet by flags.
+            1 | 5 | 9 | 13 | 21 => random.usize(16..=18),
+            _ => random.usize(1..=13),
+        };
         let policy = Policy {
             costs: Costs::default(),
             has_segment: size > 1,
-            algorithm: random.choice([Algorithm::Knomial, Algorithm::Scatter, Algorithm::Ring, Algorithm::SharedRing]),
+            algorithm: random.choice([Knomial, Scatter, Ring, SharedRing, SharedRing]),
             radix: Some(random.usize(2..=if seed % 3 == 0 { 16 } else { 4 })).filter(|_| seed % 4 != 1),
             piece: random.choice([1, 3, 7, 1000]).map(|piece| if size > 13 { piece * 4 } else { piece }),
         };
-        let (ranks, is_on_device) = (case(&mut random, size), random.u8(..4) == 0);
+        let draw = if seed % 5 == 2 { rooted_case } else { case };
+        let (ranks, is_on_device) = (draw(&mut random, size), random.u8(..4) == 0);
         let player = |(rank, (kind, input, output)): (usize, &(Kind, Vec<u8>, Vec<u8>))| {
             let suits =
                 matches!(kind, Kind::Broadcast { .. } | Kind::Allreduce { .. } | Kind::AllToAll { counts: None });
             let (is_in_place, lengths) = (suits && random.bool(), [input.len(), output.len()]);
-            let call = Call { kind: kind.clone(), element: Element::U8, lengths, is_in_place, is_on_device };
-            let schedule = Schedule::new(call, rank, size, &policy).unwrap();
+            let call =
+                Call { kind: kind.clone(), element: Element::U8, lengths, is_in_place, is_on_device, rank, size };
+            let schedule = Schedule::new(call, &policy).unwrap();
             let output = if is_in_place { input.clone() } else { vec![0xaa; output.len()] };
             let areas = [input.clone(), output, vec![0x55; schedule.scratch]];
             Player { schedule, areas, next: 0, busy: 0, heard: 1 << rank }
@@ -176,15 +196,21 @@ fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started
             assert_eq!(&player.areas[Area::Output as usize], expected, "{about}");
             assert_eq!(player.heard.count_ones() as usize, size, "{about}");
         }
-        algorithms.insert(players[0].schedule.algorithm.clone());
+        let Schedule { call, algorithm, .. } = &players[0].schedule;
+        algorithms.insert((call.to_string().split(' ').next().unwrap().to_owned(), algorithm.clone()));
     }
-    assert!(algorithms.contains("shared, whole") && algorithms.contains("shared, ring"));
+    let has = |name: &str, form| algorithms.contains(&(name.into(), format!("shared, {form}")));
+    assert!(has("allreduce", "whole") && has("allreduce", "ring") && has("reduce", "whole"));
+    for name in "broadcast reduce allreduce reduce_scatter allgather all_to_all gather scatter".split(' ') {
+        assert!(has(name, "blocks"), "{name}");
+    }
 }
 
 fn allreduce_of(bytes: usize, size: usize, costs: [f64; 4], has_segment: bool) -> Schedule {
     let kind = Kind::Allreduce { reduce: Reduce::Sum };
-    let call = Call { kind, element: Element::U8, lengths: [bytes; 2], is_in_place: true, is_on_device: false };
-    Schedule::new(call, 0, size, &Policy { costs: Costs(costs), has_segment, ..Policy::default() }).unwrap()
+    let (element, lengths) = (Element::U8, [bytes; 2]);
+    let call = Call { kind, element, lengths, is_in_place: true, is_on_device: false, rank: 0, size };
+    Schedule::new(call, &Policy { costs: Costs(costs), has_segment, ..Policy::default() }).unwrap()
 }
 
 #[test]

@@ -74,6 +74,8 @@ impl<B: Sink> Sink for After<B> {}
 ///
 /// Integers wrap. 16-bit floats are combined as `f32` and rounded to nearest even. The minimum and the maximum are the
 /// left operand unless the right compares strictly less, or greater.
+///
+/// The bitwise and logical ones are for integers, and no memory engine has them. A logical one gives 1 or 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduce {
@@ -85,6 +87,18 @@ pub enum Reduce {
     Minimum = 3,
     /// The greater.
     Maximum = 4,
+    /// `left & right`.
+    BitAnd = 5,
+    /// `left | right`.
+    BitOr = 6,
+    /// `left ^ right`.
+    BitXor = 7,
+    /// Whether neither is zero.
+    And = 8,
+    /// Whether either is not zero.
+    Or = 9,
+    /// Whether just one is zero.
+    Xor = 10,
 }
 
 /// The type of a reduction's elements.
@@ -218,6 +232,11 @@ impl Worker {
         mut right: R,
         mut into: D,
     ) -> Request<'_, (L, R, D)> {
+        if operation as u32 > Reduce::Maximum as u32 {
+            let refusal =
+                self.requests.refuse(Error::invalid(format_args!("no memory engine reduces by {operation:?}")));
+            return self.request(refusal, 0, false, (left, right, into));
+        }
         let (operation, element, width) = (operation as u32, element.family(), element.width() as u16);
         let work = Reduction { operation, element, width, left: 0, right: 0, destination: 0, count: 0 };
         let parts = [self.part(&mut left), self.part(&mut right), self.part(&mut into)];
