@@ -88,6 +88,29 @@ fn the_users_own_choices_and_preloads_stay() {
 }
 
 #[test]
+fn open_mpi_5_gets_libucc_unless_the_user_has_chosen_its_collectives() {
+    let (root, program) = installed("run", &["bin/libucp.so", "lib/laneway/libucc.so.1"]);
+    let launcher = |name: &str, file: &str| {
+        let [link, file] = [name, file].map(|it| root.path().join("bin").join(it));
+        fs::hard_link(&program, &file).and_then(|()| std::os::unix::fs::symlink(file, &link)).unwrap();
+        link.to_str().unwrap().to_owned()
+    };
+    let (five, four) = (launcher("mpiexec", "mpirun"), launcher("mpiexec.four", "orterun"));
+    let set = changes(&program, &[&five, "--mca", "pml", "ucx"], &[("OMPI_MCA_coll_ucc_priority", "5")]);
+    assert_eq!(set["LD_PRELOAD"], "/bin/libucp.so:/lib/laneway/libucc.so.1");
+    assert!(set["OMPI_MCA_coll_ucc_enable"] == "1" && !set.contains_key("OMPI_MCA_coll_ucc_priority"), "{set:?}");
+    for (arguments, given) in [
+        (&[&four[..]][..], &[][..]),
+        (&[&five, "--mca", "coll_ucc_enable", "1"], &[]),
+        (&[&five, "-mca", "pml", "ob1"], &[]),
+        (&[&five], &[("OMPI_MCA_coll", "^han")]),
+    ] {
+        let set = changes(&program, arguments, given);
+        assert!(!format!("{set:?}").contains("ucc"), "{arguments:?} {given:?}: {set:?}");
+    }
+}
+
+#[test]
 fn no_variable_hides_a_choice_in_open_mpis_files_but_for_a_sites_pml() {
     let (root, program) = installed("run", &["bin/libucp.so"]);
     let write = |file: &str, text: &str| {

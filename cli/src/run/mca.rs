@@ -1,7 +1,8 @@
 //! The parameters that a user and a site have given Open MPI. A variable hides the value in their files.
 
+use std::collections::HashMap;
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::{find_program, folders};
@@ -12,6 +13,8 @@ const FILE_OPTIONS: [&str; 2] = ["tune", "am"];
 
 /// The texts of the files, the strongest first.
 pub struct Parameters {
+    /// The launcher's own `--mca`, which wins over any variable.
+    options: HashMap<String, String>,
     user: Vec<String>,
     site: Vec<String>,
 }
@@ -19,12 +22,19 @@ pub struct Parameters {
 impl Parameters {
     pub fn read(command: &[OsString]) -> Parameters {
         let texts = |files: Vec<PathBuf>| files.iter().filter_map(|file| read(file)).collect();
-        Parameters { user: texts(user_files(command)), site: texts(site_files(command)) }
+        let options = command.windows(3).filter(|words| words[0] == "--mca" || words[0] == "-mca");
+        let options = options.map(|words| (words[1].display().to_string(), words[2].display().to_string()));
+        Parameters { options: options.collect(), user: texts(user_files(command)), site: texts(site_files(command)) }
     }
 
     /// The user's value for the parameter of a variable such as `OMPI_MCA_pml`.
     pub fn users(&self, variable: &str) -> Option<String> {
         env::var(variable).ok().or_else(|| find(&self.user, variable))
+    }
+
+    /// The same, with the launcher's options too.
+    pub fn chosen(&self, variable: &str) -> Option<String> {
+        self.options.get(variable.split_once("_MCA_")?.1).cloned().or_else(|| self.users(variable))
     }
 
     /// The user's value, or else the site's.
@@ -55,12 +65,19 @@ fn user_files(command: &[OsString]) -> Vec<PathBuf> {
     files
 }
 
+/// The launcher that a command names.
+pub fn launcher(command: &[OsString]) -> Option<&OsString> {
+    command.iter().find(|word| Path::new(word).file_stem().is_some_and(|it| LAUNCHERS.map(Some).contains(&it.to_str())))
+}
+
+/// A program's own file, behind any links.
+pub fn resolve(program: &OsStr) -> Option<PathBuf> {
+    find_program(program, &folders("PATH"))?.canonicalize().ok()
+}
+
 /// Those of the launcher that the command names, or else of the one on the path, which a script would run.
 fn site_files(command: &[OsString]) -> Vec<PathBuf> {
-    let is_launcher =
-        |word: &&OsString| Path::new(word).file_stem().is_some_and(|it| LAUNCHERS.map(Some).contains(&it.to_str()));
-    let launcher = command.iter().find(is_launcher).cloned().unwrap_or_else(|| LAUNCHERS[0].into());
-    let launcher = find_program(&launcher, &folders("PATH")).and_then(|file| file.canonicalize().ok());
+    let launcher = resolve(launcher(command).map_or(LAUNCHERS[0].as_ref(), |word| word));
     let prefix = env::var_os("OPAL_PREFIX").map(PathBuf::from).or_else(|| Some(launcher?.parent()?.parent()?.into()));
     let folders: Vec<PathBuf> = match (env::var_os("OPAL_SYSCONFDIR"), prefix) {
         (Some(folder), _) => vec![folder.into()],

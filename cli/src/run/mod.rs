@@ -1,6 +1,6 @@
-//! `laneway run`: a program that was built for UCX, with Laneway's libucp in place of UCX's.
+//! `laneway run`: a program that was built for UCX, with Laneway's libucp in place of UCX's, and its libucc for Open MPI.
 //!
-//! It sets only what makes the program load that library, and nothing that changes what the program sees.
+//! It sets only what makes the program load those libraries, and nothing that changes what the program sees.
 
 mod mca;
 mod open_mpi;
@@ -17,8 +17,9 @@ use anyhow::{Context, Error, Result, bail};
 
 use crate::output;
 
-/// Where the library is, from the command's folder: in a build, and in an unpacked archive.
-const PLACES: [&str; 2] = ["libucp.so", "../lib/laneway/libucp.so.0"];
+/// Where each library is, from the command's folder: in a build, and in an unpacked archive.
+const LIBUCP: [&str; 2] = ["libucp.so", "../lib/laneway/libucp.so.0"];
+const LIBUCC: [&str; 2] = ["libucc.so", "../lib/laneway/libucc.so.1"];
 
 /// MPICH's names for its choice of network library.
 const NETMOD: [&str; 3] = ["MPIR_CVAR_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD", "MPICH_CH4_NETMOD"];
@@ -49,26 +50,32 @@ pub fn run(options: &Options) -> ExitCode {
 
 fn prepare(options: &Options, program: &OsStr) -> Result<Command> {
     let laneway = env::current_exe().context("cannot find this command's own file")?;
-    let library = library(&laneway)?;
+    let library = find_library(&laneway, LIBUCP)?;
     let file = options.fork_agent.then(|| open_mpi::find_rank(program)).flatten();
     let mut command = Command::new(file.as_ref().map_or(program, |file| file.as_os_str()));
-    command.env("LD_PRELOAD", preload(&library));
+    let mut preloads = preload(env::var_os("LD_PRELOAD").unwrap_or_default(), &library);
     // With this on, NIXL binds to the copy of UCX in its wheel, whatever is preloaded. The variable wins over its file.
     command.env("NIXL_UCX_DEEPBIND", "0");
     // NIXL would refuse to start on any other library than the one named.
     command.envs(env::var_os("NIXL_UCX_EXPECTED_SONAME").map(|_| ("NIXL_UCX_EXPECTED_SONAME", &library)));
     if !options.fork_agent {
-        command.envs(open_mpi::variables(&plain(&laneway)?, &options.command));
+        let given = mca::Parameters::read(&options.command);
+        let for_ucc = open_mpi::ucc_variables(&given, &options.command);
+        if !for_ucc.is_empty() {
+            preloads = preload(preloads, &find_library(&laneway, LIBUCC)?);
+        }
+        command.envs(for_ucc).envs(open_mpi::variables(&plain(&laneway)?, &given));
         command.envs(NETMOD.iter().all(|name| env::var_os(name).is_none()).then_some((NETMOD[0], "ucx")));
     }
+    command.env("LD_PRELOAD", preloads);
     Ok(command)
 }
 
-fn library(laneway: &Path) -> Result<String> {
-    let places = PLACES.map(|place| laneway.with_file_name(place));
+fn find_library(laneway: &Path, places: [&str; 2]) -> Result<String> {
+    let places = places.map(|place| laneway.with_file_name(place));
     let Some(found) = places.iter().find_map(|place| place.canonicalize().ok()) else {
         bail!(
-            "Laneway's libucp is neither at {:?} nor at {:?}; `cargo build --release` builds it",
+            "Laneway's library is neither at {:?} nor at {:?}; `cargo build --release` builds it",
             places[0],
             places[1]
         )
@@ -85,8 +92,7 @@ fn plain(file: &Path) -> Result<String> {
 }
 
 /// What is preloaded already stays first, as a sanitizer's library must.
-fn preload(library: &str) -> OsString {
-    let mut list = env::var_os("LD_PRELOAD").unwrap_or_default();
+fn preload(mut list: OsString, library: &str) -> OsString {
     if !list.to_string_lossy().split([':', ' ']).any(|entry| entry == library) {
         list.push(if list.is_empty() { library.into() } else { format!(":{library}") });
     }

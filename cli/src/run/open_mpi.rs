@@ -3,12 +3,36 @@
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use super::mca::Parameters;
+use super::mca::{self, Parameters};
 use super::{find_program, folders};
 
-/// The variables to set for `command`. Open MPI's own `--mca` wins over each.
-pub fn variables(laneway: &str, command: &[OsString]) -> Vec<(&'static str, String)> {
-    let given = Parameters::read(command);
+/// Open MPI passes UCC only predefined datatypes, and each rank decides that alone. The ranks of these collectives must
+/// all use one datatype. Those of a broadcast or a gather need not, and would then wait for each other for ever.
+const SAFE_COLLECTIVES: &str = "barrier,allreduce,reduce_scatter,reduce_scatter_block,\
+                                ibarrier,iallreduce,ireduce_scatter,ireduce_scatter_block";
+
+/// The variables that have Open MPI 5 call UCC. There are none for another launcher, or if the user has made a choice.
+pub fn ucc_variables(given: &Parameters, command: &[OsString]) -> Vec<(&'static str, &'static str)> {
+    // The launchers of Open MPI 4 and of MPICH are links to files with other names.
+    let file = mca::launcher(command).and_then(|launcher| mca::resolve(launcher));
+    let choices = ["OMPI_MCA_coll", "OMPI_MCA_coll_ucc_enable", "OMPI_MCA_coll_tuned_use_dynamic_rules"];
+    if file.is_none_or(|file| file.file_stem() != Some("mpirun".as_ref()))
+        || choices.iter().any(|choice| given.chosen(choice).is_some())
+        // With another, the ranks of a communicator may know it by different numbers.
+        || given.chosen("OMPI_MCA_pml").is_some_and(|pml| pml != "ucx")
+    {
+        return Vec::new();
+    }
+    let all = [
+        ("OMPI_MCA_coll_ucc_enable", "1"),
+        ("OMPI_MCA_coll_ucc_priority", "100"),
+        ("OMPI_MCA_coll_ucc_cts", SAFE_COLLECTIVES),
+    ];
+    all.into_iter().filter(|(name, _)| given.users(name).is_none()).collect()
+}
+
+/// The variables to set in any case. Open MPI's own `--mca` wins over each.
+pub fn variables(laneway: &str, given: &Parameters) -> Vec<(&'static str, String)> {
     let mut variables = Vec::new();
     // A site's choice gives way, since distributions turn UCX off there. The user's own stays.
     if given.users("OMPI_MCA_pml").is_none() {

@@ -7,4 +7,8 @@ mod interface;
 mod mpi;
 mod nixl;
 mod tools;
+mod ucc;
+#[path = "../../../../bindings/ucc/src/abi.rs"]
+#[allow(dead_code, unused_imports, clippy::duplicate_mod, reason = "only its tables are read")]
+mod ucc_abi;
 mod wheels;
