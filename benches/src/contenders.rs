@@ -86,7 +86,7 @@ impl Contenders {
         match run.contender {
             _ if run.row.is_osu() => self.run_osu(run),
             _ if run.row.is_collective() => self.run_ranks(run),
-            Libucp | Perftest | PerftestByPuts | PerftestCopying | Osu => self.run_perftest(run),
+            Libucp | Libucc | Perftest | PerftestByPuts | PerftestCopying | Osu => self.run_perftest(run),
             Laneway | Processes => self.run_jobs(run, |cpus| self.laneway_perf(run, cpus)),
             _ => self.run_jobs(run, |cpus| self.driver(run, cpus)),
         }

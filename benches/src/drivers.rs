@@ -102,9 +102,12 @@ impl Contenders {
             _ => "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any",
         };
         command.args(layer.split(' '));
-        if run.contender == Contender::Ucc {
-            command.args("--mca coll_ucc_enable 1 --mca coll_ucc_priority 100".split(' '));
-        }
+        let collectives = match run.contender {
+            Contender::Ucc => "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100",
+            Contender::Libucc => "--mca coll_ucc_cts barrier,allreduce,alltoall,bcast",
+            _ => "--mca coll_ucc_enable 0",
+        };
+        command.args(collectives.split(' '));
         let program = if run.row.is_collective() { run.row.mpi_step().map_or(ALLREDUCE, |_| PATTERNS) } else { MPI };
         command.arg(self.drivers.program(program));
         command

@@ -63,7 +63,7 @@ struct Options {
     /// A Python with NIXL, and with PyTorch for rows on a GPU [default: one for host memory is installed in target/clients]
     #[arg(long, value_name = "FILE")]
     python: Option<PathBuf>,
-    /// The ranks in allreduce and mpi, each on a CPU of its own
+    /// The ranks in allreduce, mpi and libucc, each on a CPU of its own
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..))]
     ranks: u16,
     /// The command to measure, with libucp.so and examples/matching beside it [default: a fresh release build]

@@ -14,7 +14,11 @@ use crate::rows::{Contender, Variant};
 impl Run<'_> {
     /// Reads from a client's output which library it ran on, since the loader passes over one silently.
     pub fn check_library(self, output: &str) -> Result<()> {
-        let is_ours = self.contender == Contender::Libucp;
+        let is_ours = matches!(self.contender, Contender::Libucp | Contender::Libucc);
+        ensure!(
+            output.contains("libucc is Laneway") == (self.contender == Contender::Libucc),
+            "the wrong libucc was loaded"
+        );
         ensure!(output.contains("libucp is Laneway") == is_ours, "the wrong libucp was loaded");
         Ok(())
     }
@@ -25,7 +29,7 @@ impl Contenders {
     pub fn client(&self, run: Run, program: &Path) -> Command {
         let mut command = self.peer(run, Path::new("sh"));
         command.args(["-c", r#"exec "$@" 2>&1"#, "sh"]);
-        if run.contender == Contender::Libucp {
+        if matches!(run.contender, Contender::Libucp | Contender::Libucc) {
             command.arg(&self.laneway).args(["run", "--"]).env("LANEWAY_LOG", "info");
         }
         command.arg(program);

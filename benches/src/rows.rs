@@ -13,6 +13,8 @@ pub enum Contender {
     Processes,
     /// `ucx_perftest`, an OSU benchmark, Open MPI or NIXL, on Laneway's libucp.
     Libucp,
+    /// Open MPI on that, and on Laneway's libucc.
+    Libucc,
     Perftest,
     PerftestByPuts,
     /// Its active-message handler copies the payload out.

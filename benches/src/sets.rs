@@ -36,6 +36,8 @@ pub enum Set {
     Allreduce,
     /// The steps of MPI applications, through the same Open MPI on Laneway's libucp and on UCX's
     Mpi,
+    /// Their collectives on Laneway's libucc, beside Open MPI's own and UCC's
+    Libucc,
     /// Scattered blocks of a KV cache, through the same NIXL on Laneway's libucp and on UCX's, and through Mooncake
     Kv,
 }
@@ -61,6 +63,7 @@ impl Set {
             Set::Gpu => gpu(),
             Set::Allreduce => or(&[8, 64 * KIB, 16 * MIB]).into_iter().map(|size| allreduce(size, ranks)).collect(),
             Set::Mpi => mpi(ranks),
+            Set::Libucc => libucc(ranks),
             Set::Kv => kv(&or(&[256, 2 * KIB, 32 * KIB, 2 * MIB]), Path::new("/dev/nvidiactl").exists()),
             Set::Matching => Vec::new(),
         }
@@ -166,18 +169,36 @@ fn allreduce(size: u64, ranks: usize) -> Row {
     [OpenMpi, OpenMpiOnUcx, Ucc].into_iter().fold(row, |row, rival| row.against(rival, target))
 }
 
+fn libucc(ranks: usize) -> Vec<Row> {
+    let steps = [
+        ("mpi_allreduce", 8, 2.0),
+        ("mpi_allreduce", 64 * KIB, 2.5),
+        ("mpi_allreduce", MIB, 1.0),
+        ("mpi_alltoall", 64, 2.5),
+        ("mpi_alltoall", 4 * KIB, 1.4),
+        ("mpi_bcast", MIB, 1.5),
+    ];
+    let row = |(test, size, target)| {
+        let row = Row { ours: Libucc, ..Row::new("all", test, size) }.with(Variant::Ranks(ranks));
+        let target = if ranks >= 16 { target } else { 1.0 };
+        [OpenMpi, OpenMpiOnUcx, Ucc].into_iter().fold(row, |row, rival| row.against(rival, target))
+    };
+    steps.map(row).into()
+}
+
 fn mpi(ranks: usize) -> Vec<Row> {
     // The target is for the shortest size of each, at two ranks and at more.
     let steps: [(_, &[u64], _); 5] = [
         ("mpi_halo", &[64, 2 * KIB, 16 * KIB, 128 * KIB, MIB], [1.3, 1.5]),
         ("mpi_allreduce", &[8, 64 * KIB], [1.1, 1.2]),
         ("mpi_alltoall", &[64, 4 * KIB, 256 * KIB], [1.1, 1.5]),
-        ("mpi_bcast", &[MIB], [1.0, 1.0]),
+        ("mpi_bcast", &[MIB], [1.0, 1.25]),
         ("mpi_incast", &[512], [1.1, 1.3]),
     ];
     let rows = steps.into_iter().flat_map(|(test, sizes, targets): (_, _, [f64; 2])| {
         sizes.iter().map(move |&size| {
-            let target = if size == sizes[0] { targets[usize::from(ranks > 2)] } else { 1.0 };
+            let target =
+                if size == sizes[0] { targets[usize::from(ranks > 2)] } else { [1.0, 1.25][usize::from(ranks > 2)] };
             on_libucp(Row::new("all", test, size)).with(Variant::Ranks(ranks)).against(OpenMpiOnUcx, target)
         })
     });

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use laneway_collectives::{ErrorKind, Group, Member, Reduce};
 use laneway_sandbox::{Child, alone};
@@ -131,6 +131,27 @@ fn a_rank_that_computes_after_starting_holds_up_nobody_and_wakes_those_asleep() 
             std::thread::sleep(Duration::from_millis(1));
         }
         assert_eq!(sums.wait().unwrap(), [3]);
+    });
+}
+
+#[test]
+fn a_collective_of_many_turns_moves_while_its_rank_waits_for_something_else() {
+    in_threads(2, &[("collective_algorithm", "shared"), ("collective_piece", "1k")], |group| {
+        let (peer, start) = (group.endpoint(1 - group.rank()).unwrap(), Instant::now());
+        for _ in 0..100 {
+            if group.rank() == 0 {
+                let broadcast = group.broadcast(0, vec![7_u8; 4096]);
+                peer.send(1, "started").wait().unwrap();
+                peer.receive(2, vec![]).wait().unwrap();
+                broadcast.wait().unwrap();
+            } else {
+                peer.receive(1, vec![0; 7]).wait().unwrap();
+                assert_eq!(group.broadcast(0, vec![0_u8; 4096]).wait().unwrap(), [7; 4096]);
+                peer.send(2, "").wait().unwrap();
+            }
+        }
+        // If each had stalled until the group's next tick, they would have taken ten seconds.
+        assert!(start.elapsed() < Duration::from_secs(8));
     });
 }
 

@@ -168,7 +168,10 @@ extern "C" fn ucc_context_progress(context: Option<&Arc<Context>>) -> Status {
             return UCC_OK;
         }
     }
-    context.with(State::advance).flatten().into_iter().for_each(Ended::report);
+    if let Some(ended) = context.with(State::advance).flatten() {
+        context.open_mpi.as_ref().filter(|_| ended.has_failed()).inspect(|open_mpi| open_mpi.abort());
+        ended.report();
+    }
     UCC_OK
 }
 

@@ -15,3 +15,4 @@ mod request;
 mod roster;
 mod staging;
 mod team;
+mod unsupported;

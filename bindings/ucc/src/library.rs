@@ -15,6 +15,11 @@ extern "C" fn ucc_get_version(major: Place<u32>, minor: Place<u32>, release: Pla
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn ucc_get_version_string() -> Text {
+    Text::new(c"1.8.0")
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn ucc_status_string(status: Status) -> Text {
     Text::new(match status {
         UCC_OK => c"done",

@@ -54,6 +54,10 @@ impl Posted {
 }
 
 impl Ended {
+    pub fn has_failed(&self) -> bool {
+        self.1 != UCC_OK
+    }
+
     /// Tells the client, whose callback may call any function.
     #[inline]
     pub fn report(self) {

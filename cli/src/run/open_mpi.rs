@@ -6,10 +6,9 @@ use std::path::PathBuf;
 use super::mca::{self, Parameters};
 use super::{find_program, folders};
 
-/// Open MPI passes UCC only predefined datatypes, and each rank decides that alone. The ranks of these collectives must
-/// all use one datatype. Those of a broadcast or a gather need not, and would then wait for each other for ever.
-const SAFE_COLLECTIVES: &str = "barrier,allreduce,reduce_scatter,reduce_scatter_block,\
-                                ibarrier,iallreduce,ireduce_scatter,ireduce_scatter_block";
+/// Each rank of Open MPI decides alone whether to call UCC: not with a derived datatype, nor to reduce-scatter in place.
+/// MPI makes the ranks of these collectives agree on that. Those of others need not, and would then wait for ever.
+const SAFE_COLLECTIVES: &str = "barrier,ibarrier,allreduce,iallreduce,reduce_scatter_block,ireduce_scatter_block";
 
 /// The variables that have Open MPI 5 call UCC. There are none for another launcher, or if the user has made a choice.
 pub fn ucc_variables(given: &Parameters, command: &[OsString]) -> Vec<(&'static str, &'static str)> {

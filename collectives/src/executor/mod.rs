@@ -157,6 +157,9 @@ impl State {
             // Other ranks wait for this run, and so now for the one before it.
             self.release(site, before);
         }
+        if self.runs[at].is_active() && self.runs[at].program.as_ref().is_some_and(|it| it.schedule.turns > 1) {
+            self.release_unless_watched(site, at);
+        }
         self.keep_watch(site);
         Ok(at)
     }
@@ -224,6 +227,7 @@ impl State {
     fn watch_flag(&mut self, at: usize) -> Option<flag::Flag> {
         let run = &mut self.runs[at];
         run.cursor.may_stop |= self.segment.as_ref().is_some_and(|segment| segment.queue.back() == Some(&at));
+        run.is_watched = true;
         run.stop()
     }
 

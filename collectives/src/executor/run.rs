@@ -34,6 +34,8 @@ pub(super) struct Run {
     pub program: Option<Rc<Program>>,
     /// Its place among the group's collectives.
     pub number: u64,
+    /// Somebody has waited for it, or polled it.
+    pub is_watched: bool,
     pub cursor: Cursor,
     pub scratch: Scratch,
     /// Requests to cancel as it ends: its deadline, and the one that its task sleeps on.
@@ -83,6 +85,20 @@ impl State {
         if std::mem::take(&mut run.cursor.may_stop) && run.stage == Stage::Running {
             self.advance(site, at);
         }
+    }
+
+    /// The other ranks need a run's later turns, so it may stop at flags only if it is watched before the worker is polled.
+    #[inline(never)]
+    pub(super) fn release_unless_watched(&mut self, site: Site, at: usize) {
+        let executor = site.executor.clone();
+        self.runs[at].is_watched = false;
+        site.worker.ready().then(move |worker, _| {
+            executor.react(worker, |state, site| {
+                if !state.runs[at].is_watched {
+                    state.release(site, at);
+                }
+            });
+        });
     }
 
     /// Says whether the run is left with nothing under way, and nothing that it could start.

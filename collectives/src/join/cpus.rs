@@ -11,7 +11,7 @@ pub(super) fn this_host() -> u64 {
 /// Where a rank may run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Cpus {
-    pub host: u64,
+    host: u64,
     /// A bit for each CPU.
     set: Vec<u64>,
 }

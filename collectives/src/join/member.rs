@@ -34,11 +34,6 @@ impl Member {
             postcard::from_bytes(bytes).or(Err(Error::invalid("a member's bytes are damaged")))?;
         parts.try_into()
     }
-
-    /// Whether the two run on one host.
-    pub fn is_beside(&self, other: &Member) -> bool {
-        self.cpus.host == other.cpus.host
-    }
 }
 
 impl From<Member> for (Vec<u8>, Cpus) {

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define REQUIRE(holds) ((holds) ? (void)0 : fail(#holds, __LINE__))
 #define EACH(at, count) for (int at = 0; at < (count); at++)
@@ -166,7 +167,19 @@ static void beside_other_work(struct team world)
     }
 }
 
-/* One rank's datatype is derived, and the others' are not. */
+/* The first rank starts a sum of `count` numbers, and the others of one. It then computes for some seconds. */
+static void start_and_compute(struct team world, int count, unsigned seconds)
+{
+    int sums[] = {1, 1};
+    MPI_Request request;
+    MPI_Iallreduce(MPI_IN_PLACE, sums, world.rank == 0 ? count : 1, MPI_INT, MPI_SUM, world.comm, &request);
+    if (world.rank == 0)
+        sleep(seconds);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    REQUIRE(count > 1 || sums[0] == world.size);
+}
+
+/* One rank's datatype is derived, and the others' are not. Then all but that one work in place. */
 static void with_other_datatypes(struct team world)
 {
     enum { COUNT = 20000 };
@@ -178,6 +191,12 @@ static void with_other_datatypes(struct team world)
     MPI_Bcast(numbers, world.rank == 0 ? 1 : COUNT, world.rank == 0 ? spaced : MPI_INT, 0, world.comm);
     EACH(at, COUNT) REQUIRE(numbers[at] == (world.rank == 0 ? at : 2 * at));
     MPI_Type_free(&spaced);
+
+    int counts[world.size], none[1];
+    EACH(at, world.size) counts[at] = at > 0;
+    EACH(at, world.size) numbers[at] = 1;
+    MPI_Reduce_scatter(world.rank ? MPI_IN_PLACE : numbers, world.rank ? numbers : none, counts, MPI_INT, MPI_SUM, world.comm);
+    REQUIRE(world.rank == 0 || numbers[0] == world.size);
 }
 
 static void many_communicators(struct team world, int count)
@@ -246,6 +265,10 @@ int main(int argc, char **argv)
         with_threads(world);
     } else if (!strcmp(part, "datatypes")) {
         with_other_datatypes(world);
+    } else if (!strcmp(part, "computing")) {
+        start_and_compute(world, 1, 2);
+    } else if (!strcmp(part, "mismatch")) {
+        start_and_compute(world, 2, 0);
     } else if (!strcmp(part, "spawn")) {
         with_another_job(world, argv[0]);
     } else if (!strcmp(part, "communicators")) {

@@ -20,13 +20,16 @@ fn every_size_offset_and_constant_is_that_of_the_headers() {
 }
 
 #[test]
-#[ignore = "needs Open MPI"]
-fn the_library_has_uccs_name_and_exports_what_open_mpi_calls_and_nothing_else() {
+#[ignore = "needs UCC's headers"]
+fn the_library_has_uccs_name_and_exports_its_public_functions_and_nothing_else() {
     let names = |script| shell(60, &[], script).lines().map(String::from).collect::<BTreeSet<_>>();
-    assert_eq!(
-        names(r#"nm --dynamic --defined-only --format=just-symbols "$BUILD/libucc.so""#),
-        names(r#"nm --dynamic --undefined-only --format=just-symbols "$OMPI/lib/libmpi.so" | grep ^ucc_"#),
+    let declared = names(
+        r#"echo '#include <ucc/api/ucc.h>' >all.c
+        build "$OMPI" -fsyntax-only -aux-info declared all.c
+        grep '/ucc/api/.* extern ' declared | grep -o 'ucc_[a-z0-9_]* (' | tr -d ' ('"#,
     );
+    assert!(declared.contains("ucc_collective_post"));
+    assert_eq!(names(r#"nm --dynamic --defined-only --format=just-symbols "$BUILD/libucc.so""#), declared);
     assert!(shell(60, &[], r#"readelf --dynamic "$BUILD/libucc.so""#).contains("soname: [libucc.so.1]"));
 }
 
@@ -77,9 +80,25 @@ fn ten_thousand_communicators_need_no_more_descriptors_than_a_few() {
 
 #[test]
 #[ignore = "needs Open MPI"]
-fn ranks_may_differ_in_their_datatypes_and_in_their_jobs() {
+fn ranks_may_differ_in_their_datatypes_in_working_in_place_and_in_their_jobs() {
     run("every_collective", 3, &[], "", "datatypes");
     assert_eq!(run("every_collective", 2, &[], "", "spawn").matches("is right").count(), 3);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_rank_may_compute_for_long_after_it_has_begun_to_connect() {
+    assert!(ran(&run("every_collective", 3, &[("LANEWAY_HANDSHAKE_TIMEOUT", "300ms")], "", "computing")) > 0);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_failed_collective_ends_the_job_and_names_its_cause() {
+    let script = r#"build "$OMPI" "$PROGRAMS/every_collective.c" -lmpi -o program
+        laneway run -- "$OMPI/bin/mpiexec" -n 3 ./program mismatch || echo "ended with $?""#;
+    let text = shell(60, &[], script);
+    assert!(text.contains("called allreduce (sum) of 2 i32") && text.contains("ended with 1"), "{text}");
+    assert!(!text.contains("is right"), "{text}");
 }
 
 #[test]
