@@ -144,6 +144,7 @@ impl Row {
     pub fn variant_word(&self) -> String {
         match self.variant {
             Variant::Plain if self.ours == Contender::Libucp => "libucp".into(),
+            Variant::Ranks(ranks) if self.ours == Contender::Libucc => format!("{ranks}-ranks-libucc"),
             Variant::Plain => String::new(),
             Variant::Sleep => "sleep".into(),
             Variant::Cuda => "cuda".into(),

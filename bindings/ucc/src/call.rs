@@ -20,7 +20,7 @@ pub const KINDS: u32 = UCC_COLL_TYPE_BARRIER
 /// Open MPI lets the senders of a shorter collective with a root run ahead, and Laneway waits for every rank.
 const SHORTEST_ROOTED: usize = 32 << 10;
 /// Between two ranks, a shorter collective that blocks is one exchange, which Open MPI makes with less ado.
-const SHORTEST_IN_A_PAIR: usize = 8 << 10;
+const SHORTEST_IN_A_PAIR: usize = 16 << 10;
 
 enum Kind {
     Allreduce(Reduce),

@@ -20,7 +20,9 @@ use crate::queue::Queue;
 use crate::request::Ended;
 use crate::roster::{self, Roster, hash};
 
-/// A client holds it, and so does each team, which may outlive the client's handle.
+/// What a client holds. Its teams share the context, and may outlive this.
+pub struct Handle(pub Arc<Context>);
+
 pub struct Context {
     pub roster: Roster,
     pub open_mpi: Option<OpenMpi>,
@@ -132,7 +134,7 @@ extern "C" fn ucc_context_create(
     library: Option<&Library>,
     params: Masked<ContextParams>,
     _config: Opaque,
-    context: Place<*mut Arc<Context>>,
+    context: Place<*mut Handle>,
 ) -> Status {
     let (Some(library), Some(client), true) = (library, params.oob().get(), context.exists()) else {
         log::fault(&"libucc needs a library, and the client's own allgather");
@@ -154,13 +156,13 @@ extern "C" fn ucc_context_create(
     let (lock, (is_busy, idle_calls)) = (library.is_shared.then(Mutex::default), Default::default());
     let made =
         Context { roster, open_mpi: OpenMpi::find(client.coll_info), lock, state: state.into(), is_busy, idle_calls };
-    context.set(Box::into_raw(Box::new(Arc::new(made))));
+    context.set(Box::into_raw(Box::new(Handle(Arc::new(made)))));
     UCC_OK
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucc_context_progress(context: Option<&Arc<Context>>) -> Status {
-    let Some(context) = context else { return UCC_ERR_INVALID_PARAM };
+extern "C" fn ucc_context_progress(context: Option<&Handle>) -> Status {
+    let Some(Handle(context)) = context else { return UCC_ERR_INVALID_PARAM };
     if !context.is_busy.load(Relaxed) {
         let calls = context.idle_calls.load(Relaxed).wrapping_add(1);
         context.idle_calls.store(calls, Relaxed);
@@ -176,8 +178,8 @@ extern "C" fn ucc_context_progress(context: Option<&Arc<Context>>) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucc_context_destroy(context: Option<Box<Arc<Context>>>) -> Status {
-    let Some(context) = context else { return UCC_ERR_INVALID_PARAM };
+extern "C" fn ucc_context_destroy(handle: Option<Box<Handle>>) -> Status {
+    let Some(Handle(context)) = handle.as_deref() else { return UCC_ERR_INVALID_PARAM };
     let ended = context.lend(|state| state.take().map_or(0, |state| state.ended));
     tracing::info!(target: "laneway", "libucc ran {ended} collectives, and left any others to its client");
     UCC_OK

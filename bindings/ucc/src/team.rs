@@ -7,7 +7,7 @@ use std::sync::Arc;
 use laneway_collectives::Group;
 
 use crate::abi::*;
-use crate::context::{Context, State};
+use crate::context::{Context, Handle, State};
 use crate::queue::Queue;
 use crate::roster::hash;
 
@@ -59,12 +59,12 @@ fn members(context: &Context, map: RankMap, own: usize) -> Option<Vec<usize>> {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucc_team_create_post(
-    contexts: Option<&&Arc<Context>>,
+    contexts: Option<&&Handle>,
     count: u32,
     params: Masked<TeamParams>,
     team: Place<*mut Team>,
 ) -> Status {
-    let (Some(&context), true) = (contexts, team.exists()) else { return UCC_ERR_INVALID_PARAM };
+    let (Some(Handle(context)), true) = (contexts, team.exists()) else { return UCC_ERR_INVALID_PARAM };
     let (Some(map), Some(rank), 1) = (params.ep_map().get(), params.ep().get(), count) else {
         return UCC_ERR_NOT_SUPPORTED;
     };
