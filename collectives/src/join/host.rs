@@ -19,7 +19,7 @@ pub(super) fn draw_id() -> u64 {
 }
 
 struct Gathering<'w> {
-    members: Vec<Option<Member>>,
+    members: Vec<Option<Vec<u8>>>,
     joiners: Vec<Endpoint<'w>>,
     /// When the first rank's time is up.
     deadline: Instant,
@@ -29,7 +29,7 @@ struct Gathering<'w> {
 /// Waits for the other ranks, and gives each the roster or the reason that there is none.
 pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize, job: u64) -> Result<Roster> {
     let deadline = after(worker.context().settings().join_timeout());
-    let members = (0..size).map(|rank| (rank == 0).then(|| Member::of(worker))).collect();
+    let members = (0..size).map(|rank| (rank == 0).then(|| Member::of(worker).to_bytes())).collect();
     let mut gathering = Gathering { members, joiners: Vec::new(), deadline, fault: None };
     let invitation = Invitation { address: worker.address().to_bytes(), tag: draw_id() };
     let mut admission = Admission::new(worker.context().settings(), job, listener.address().port(), &invitation)?;

@@ -121,7 +121,8 @@ impl Joiner<'_> {
 
     fn get_roster(&self, invitation: &Invitation) -> Result<Roster> {
         let Launch { rank, size, .. } = *self.launch;
-        let hello = encode(&Hello { rank, size, patience: until(self.deadline), member: Member::of(self.worker) })?;
+        let hello =
+            encode(&Hello { rank, size, patience: until(self.deadline), member: Member::of(self.worker).to_bytes() })?;
         if hello.len() > HELLO_ROOM {
             return Err(Error::invalid("this worker's address is too long for a group; name fewer `devices`"));
         }

@@ -3,15 +3,13 @@
 use std::sync::Arc;
 
 use laneway::{Address, Worker};
-use serde::{Deserialize, Serialize};
 
 use super::cpus::Cpus;
 use super::encode;
 use crate::{Error, Result};
 
 /// A worker's address, and where it runs. Like the address, it lets whoever has it send to that worker.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(into = "(Vec<u8>, Cpus)", try_from = "(Vec<u8>, Cpus)")]
+#[derive(Clone)]
 pub struct Member {
     pub(super) address: Arc<Address>,
     pub(super) cpus: Cpus,
@@ -25,27 +23,13 @@ impl Member {
 
     /// It as bytes, which state their own length.
     pub fn to_bytes(&self) -> Vec<u8> {
-        encode(self).unwrap_or_default()
+        encode(&(self.address.to_bytes(), &self.cpus)).unwrap_or_default()
     }
 
     /// Reads one, and ignores what follows it.
     pub fn from_bytes(bytes: &[u8]) -> Result<Member> {
-        let parts: (Vec<u8>, Cpus) =
-            postcard::from_bytes(bytes).or(Err(Error::invalid("a member's bytes are damaged")))?;
-        parts.try_into()
-    }
-}
-
-impl From<Member> for (Vec<u8>, Cpus) {
-    fn from(member: Member) -> Self {
-        (member.address.to_bytes(), member.cpus)
-    }
-}
-
-impl TryFrom<(Vec<u8>, Cpus)> for Member {
-    type Error = Error;
-
-    fn try_from((address, cpus): (Vec<u8>, Cpus)) -> Result<Member> {
-        Ok(Member { address: Arc::new(Address::from_bytes(&address)?), cpus })
+        let damaged = |_| Error::invalid("a member's bytes are damaged");
+        let (address, cpus) = postcard::from_bytes(bytes).map_err(damaged)?;
+        Ok(Member { address: Arc::new(Address::from_bytes(address)?), cpus })
     }
 }

@@ -46,14 +46,15 @@ struct Hello {
     size: usize,
     /// How much longer it will wait.
     patience: Duration,
-    member: Member,
+    /// The bytes of its [`Member`].
+    member: Vec<u8>,
 }
 
 /// It goes on the stream of each connection that brought a hello, in a `Result`, after that's length in eight bytes.
 #[derive(Serialize, Deserialize)]
 struct Roster {
     id: u64,
-    members: Vec<Member>,
+    members: Vec<Vec<u8>>,
 }
 
 impl<'w> Group<'w> {
@@ -83,7 +84,7 @@ impl<'w> Group<'w> {
     fn launch(worker: &'w Worker, launch: &Launch) -> Result<Group<'w>> {
         check(launch.rank, launch.size)?;
         let roster = match launch.rank {
-            0 if launch.size == 1 => Roster { id: host::draw_id(), members: vec![Member::of(worker)] },
+            0 if launch.size == 1 => Roster { id: host::draw_id(), members: vec![Member::of(worker).to_bytes()] },
             0 => host::gather(worker, worker.listen(&launch.address)?, launch.size, launch.job)?,
             _ => joiner::ask(worker, launch)?,
         };
@@ -91,6 +92,7 @@ impl<'w> Group<'w> {
     }
 
     fn from_roster(worker: &'w Worker, rank: usize, Roster { id, members }: Roster) -> Result<Group<'w>> {
+        let members = members.iter().map(|bytes| Member::from_bytes(bytes)).collect::<Result<Vec<_>>>()?;
         Group::among(worker, id, rank, &members.iter().collect::<Vec<_>>())?.formed()
     }
 }
