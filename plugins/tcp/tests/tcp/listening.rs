@@ -9,7 +9,7 @@ use laneway_sandbox::alone;
 use crate::support::{Settings, Side, assert_says, deliver, discover, drive};
 
 #[test]
-fn loopback_is_cheapest_and_bulk_overtakes_frames_at_a_few_kilobytes() {
+fn loopback_is_cheapest_and_bulk_overtakes_frames_between_8_and_32_kib() {
     let devices = discover(&Settings::default()).unwrap();
     let lo = devices.iter().find(|device| device.name == "lo").unwrap();
     assert!(lo.flags.has(DeviceFlags::NETWORK | DeviceFlags::SAME_HOST));
@@ -18,7 +18,7 @@ fn loopback_is_cheapest_and_bulk_overtakes_frames_at_a_few_kilobytes() {
             |it: &laneway_plugin_api::Capability, bytes| it.latency_ns + it.overhead_ns + bytes / it.bandwidth_gbs;
         let [frames, bulk] = &device.capabilities[..] else { panic!() };
         assert!(frames.is_sane() && bulk.is_sane());
-        assert!(cost(frames, 1024.0) < cost(bulk, 1024.0) && cost(bulk, 16384.0) < cost(frames, 16384.0));
+        assert!(cost(frames, 8192.0) < cost(bulk, 8192.0) && cost(bulk, 32768.0) < cost(frames, 32768.0));
         assert!([0.0, 1e9].iter().all(|&bytes| cost(&lo.capabilities[1], bytes) <= cost(bulk, bytes)));
     }
 }
