@@ -71,7 +71,8 @@ impl Commands {
             let Some(command) = self.queue.pop() else { break };
             // The command may wait for what a later one does.
             self.has_work.fetch_or(!self.queue.is_empty(), Relaxed);
-            command(worker);
+            // A closing worker may find one that its poster has yet to refuse. What that posted would never end.
+            command(worker.filter(|_| !self.is_closed.load(SeqCst)));
         }
     }
 
