@@ -56,7 +56,7 @@ static int total(int size, int at)
 static void every_kind(struct team team, int count, int in_place, int blocks)
 {
     int rank = team.rank, size = team.size, root = (count + in_place) % size, all = count * size;
-    int *in = malloc((all + 1) * sizeof(int)), *out = malloc((2 * all + 1) * sizeof(int));
+    int *in = calloc(all + 1, sizeof(int)), *out = calloc(2 * all + 1, sizeof(int));
     int counts[size], places[size];
     const void *from = in_place ? MPI_IN_PLACE : in, *from_root = rank == root ? from : in;
     REQUIRE(in && out);
