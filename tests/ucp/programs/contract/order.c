@@ -36,7 +36,8 @@ LANEWAY_CASE(a_send_calls_back_before_the_answer_to_it_is_handled) {
     handle(receiver, 1, answer_when_fetched, &fetch);
     handle(sender, 2, check_completed, &answers);
     for (int round = 1; round <= 50; round++) {
-        void *question = ucp_am_send_nbx(out, 1, NULL, 0, source, LARGE / 4, &params);
+        void *question = ucp_am_send_nbx(out, 1, NULL, 0, source, LARGE / 2, &params);
+        CHECK(UCS_PTR_IS_PTR(question));
         UNTIL(handled == round);
         /* The sender stays away for as long as it can, so that it finds the end and the answer together. */
         for (int turn = 0; UCS_PTR_IS_PTR(fetch) && !ucp_request_is_completed(fetch); turn++) {
