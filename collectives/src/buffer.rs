@@ -175,7 +175,17 @@ impl RawBuffers {
     /// No elements at all.
     pub const EMPTY: RawBuffers = RawBuffers { element: Element::U8, memories: [Memory::EMPTY; 2] };
 
-    /// Each is the address of some elements in host memory, and their count.
+    /// Each is the address of some elements, and their count. The memory engines are asked where they lie.
+    ///
+    /// # Safety
+    /// As for [`RawSlice::new`].
+    #[inline]
+    pub unsafe fn new(element: Element, input: (*mut u8, usize), output: (*mut u8, usize)) -> RawBuffers {
+        let memories = [input, output].map(|(address, count)| Memory { address, count, is_known_as_host: false });
+        RawBuffers { element, memories }
+    }
+
+    /// The same for memory that the CPU can touch, which saves asking.
     ///
     /// # Safety
     /// As for [`RawSlice::new`].
