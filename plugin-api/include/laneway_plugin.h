@@ -159,7 +159,7 @@ typedef uint32_t lwp_operation;
 typedef struct lwp_capability {
     /* The operation. */
     lwp_operation operation;
-    /* Any of LWP_CAPABILITY_REGISTERED and LWP_CAPABILITY_MANY_OFFERS. */
+    /* Any of LWP_CAPABILITY_REGISTERED, LWP_CAPABILITY_MANY_OFFERS and LWP_CAPABILITY_LOGIC. */
     uint32_t flags;
     /* The memory that bytes leave. */
     lwp_class source;
@@ -195,6 +195,8 @@ typedef struct lwp_capability {
 #define LWP_CAPABILITY_REGISTERED 1
 /* A link has room for 2,048 offers in each direction, where it must have for 128. Since version 1.1. */
 #define LWP_CAPABILITY_MANY_OFFERS 2
+/* Reductions of integers may be bitwise or logical. Since version 1.1. */
+#define LWP_CAPABILITY_LOGIC 4
 
 /* A port's number for one of its links. It is free again at the poll after the one that reports the link down. */
 typedef uint32_t lwp_link_id;
@@ -313,7 +315,10 @@ typedef struct lwp_atomic {
 
 /* `destination[i] = left[i] OP right[i]`, over memory of one class. */
 typedef struct lwp_reduction {
-    /* 1 for sum, 2 for product, 3 for minimum, 4 for maximum. */
+    /*
+     * 1 for sum, 2 for product, 3 for minimum, 4 for maximum. With LWP_CAPABILITY_LOGIC, 5 to 7 for the bitwise and,
+     * or and exclusive or, and 8 to 10 for the logical ones, which give 1 or 0.
+     */
     uint32_t operation;
     /* 1 for unsigned integers, 2 for signed ones, 3 for IEEE floats, 4 for bfloat. */
     uint16_t element;
@@ -328,6 +333,30 @@ typedef struct lwp_reduction {
     /* How many elements there are. */
     uint64_t count;
 } lwp_reduction;
+
+/* Combines inputs by element, from the first to the last, into any number of outputs. Since version 1.1. */
+typedef struct lwp_combination {
+    /* As in a lwp_reduction, like the next three. */
+    uint32_t operation;
+    /* The family of the elements. */
+    uint16_t element;
+    /* An element's size in bytes. */
+    uint16_t width;
+    /* How many elements each operand has. */
+    uint64_t count;
+    /* How many operands are inputs. The rest are outputs, each the same memory as an input or apart from all. */
+    uint64_t inputs;
+} lwp_combination;
+/* The most inputs and outputs together. */
+#define LWP_COMBINATION_MAX_OPERANDS 32
+
+/* Where an input or an output of a lwp_combination starts. Since version 1.1. */
+typedef struct lwp_operand {
+    /* The granted memory. */
+    uint64_t attachment;
+    /* The bytes before it in that. */
+    uint64_t offset;
+} lwp_operand;
 
 /* An IP address and port. */
 typedef struct lwp_socket_address {
@@ -729,7 +758,7 @@ typedef struct lwp_table {
      *
      * `memory` stays valid until `revoke` has answered true.
      *
-     * Since version 1.1, as are the next four.
+     * Since version 1.1, as are the next six.
      */
     lwp_status (*grant)(lwp_handle domain, lwp_span memory, const lwp_pointer *about, uint32_t access,
         lwp_registration *made);
@@ -766,6 +795,23 @@ typedef struct lwp_table {
      */
     lwp_status (*access)(lwp_handle port, lwp_array /* of lwp_piece */ pieces, const lwp_class *local,
         uint32_t is_put, lwp_token token);
+
+    /*
+     * Names the device that holds memory of `class`, alike in every process of this host. Only a plugin that can
+     * combine on that device answers.
+     */
+    lwp_status (*identify)(lwp_handle domain, const lwp_class *class_, uint64_t *device);
+
+    /*
+     * Has the device that holds memory of the class `local` combine granted memory where that lies.
+     *
+     * It is denied like an access. With no elements it writes nothing, but still fails if the device cannot reach an
+     * operand.
+     *
+     * The attachments, which are this domain's, stay valid until the operation ends.
+     */
+    lwp_status (*combine)(lwp_handle port, const lwp_combination *work, lwp_array /* of lwp_operand */ operands,
+        const lwp_class *local, lwp_token token);
 } lwp_table;
 /* The plugin can listen on socket addresses and dial them. */
 #define LWP_TABLE_LISTENS 1
@@ -817,13 +863,15 @@ LWP_HAS_SIZE(lwp_registration, 136);
 LWP_HAS_SIZE(lwp_pointer, 64);
 LWP_HAS_SIZE(lwp_atomic, 32);
 LWP_HAS_SIZE(lwp_reduction, 40);
+LWP_HAS_SIZE(lwp_combination, 24);
+LWP_HAS_SIZE(lwp_operand, 16);
 LWP_HAS_SIZE(lwp_socket_address, 24);
 LWP_HAS_SIZE(lwp_event, 48);
 LWP_HAS_SIZE(lwp_setting, 56);
 LWP_HAS_SIZE(lwp_value, 32);
 LWP_HAS_SIZE(lwp_device, 96);
 LWP_HAS_SIZE(lwp_host, 16);
-LWP_HAS_SIZE(lwp_table, 424);
+LWP_HAS_SIZE(lwp_table, 440);
 
 #ifdef __cplusplus
 }

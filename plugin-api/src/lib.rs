@@ -20,8 +20,8 @@ mod spare;
 mod traits;
 
 pub use abi::{
-    Atomic, Capability, Class, Head, Key, Level, LinkId, Operation, Piece, Pointer, Reduction, Registration, Span,
-    Token,
+    Atomic, Capability, Class, Combination, Head, Key, Level, LinkId, Operand, Operation, Piece, Pointer, Reduction,
+    Registration, Span, Token,
 };
 pub use device::{Device, DeviceFlags};
 pub use error::{Code, Error, Result};

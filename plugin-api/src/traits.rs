@@ -8,8 +8,8 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::{
-    Atomic, Class, Device, Error, Events, Head, Key, LinkId, Piece, Pointer, Reduction, Registration, Result, Setting,
-    Span, Token, Values,
+    Atomic, Class, Combination, Device, Error, Events, Head, Key, LinkId, Operand, Piece, Pointer, Reduction,
+    Registration, Result, Setting, Span, Token, Values,
 };
 
 /// How a post went.
@@ -126,6 +126,12 @@ pub trait Domain: Sized + Send + Sync + 'static {
     /// # Safety
     /// It came from [`Domain::attach`], no pending access names it, and it is not used again.
     unsafe fn detach(&self, attachment: u64) {}
+
+    /// Names the device that holds memory of `class`, alike in every process of this host. Only a plugin that can
+    /// [combine](Transport::combine) on that device answers.
+    fn identify(&self, class: &Class) -> Result<u64> {
+        Err(Error::unsupported())
+    }
 }
 
 /// One worker's state on one device. No call blocks.
@@ -331,6 +337,23 @@ pub trait Transport: Port {
     /// # Safety
     /// The attachments, which are this domain's, and the local memory stay valid until the operation ends.
     unsafe fn access(&mut self, pieces: &[Piece], local: &Class, is_put: bool, token: Token) -> Result<Posted> {
+        Err(Error::unsupported())
+    }
+
+    /// Has the device that holds memory of the class `local` combine granted memory where that lies.
+    ///
+    /// It is denied like an access. With no elements it writes nothing, but still fails if the device cannot reach an
+    /// operand.
+    ///
+    /// # Safety
+    /// The attachments, which are this domain's, stay valid until the operation ends.
+    unsafe fn combine(
+        &mut self,
+        work: &Combination,
+        operands: &[Operand],
+        local: &Class,
+        token: Token,
+    ) -> Result<Posted> {
         Err(Error::unsupported())
     }
 }

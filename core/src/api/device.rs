@@ -1,14 +1,14 @@
 //! Working with device memory: ordering with the caller's work, copies and reductions.
 
-use laneway_plugin_api::{Class, Reduction};
+use laneway_plugin_api::{Class, Combination, Reduction};
 
 use super::buffer::sealed::Buffer;
-use super::{Request, Sink, Source, Worker};
+use super::{RemoteRegion, Request, Sink, Source, Worker};
 use crate::device::{Devices, Work};
 use crate::memory::Data;
 use crate::request::Started;
 use crate::transport::Transport;
-use crate::{Context, Error, Result};
+use crate::{Access, Context, Error, Result};
 
 /// A buffer that an operation leaves alone until the caller's work on a device has ended.
 ///
@@ -75,7 +75,7 @@ impl<B: Sink> Sink for After<B> {}
 /// Integers wrap. 16-bit floats are combined as `f32` and rounded to nearest even. The minimum and the maximum are the
 /// left operand unless the right compares strictly less, or greater.
 ///
-/// The bitwise and logical ones are for integers, and no memory engine has them. A logical one gives 1 or 0.
+/// The bitwise and logical ones are for integers. A logical one gives 1 or 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduce {
@@ -232,17 +232,46 @@ impl Worker {
         mut right: R,
         mut into: D,
     ) -> Request<'_, (L, R, D)> {
-        if operation as u32 > Reduce::Maximum as u32 {
-            let refusal =
-                self.requests.refuse(Error::invalid(format_args!("no memory engine reduces by {operation:?}")));
-            return self.request(refusal, 0, false, (left, right, into));
-        }
         let (operation, element, width) = (operation as u32, element.family(), element.width() as u16);
         let work = Reduction { operation, element, width, left: 0, right: 0, destination: 0, count: 0 };
         let parts = [self.part(&mut left), self.part(&mut right), self.part(&mut into)];
         self.start_local(parts, (left, right, into), |(devices, transport), buffers| {
             devices.reduce(transport, work, buffers)
         })
+    }
+
+    /// Has the device that holds memory of the class `device` combine regions of this host where they lie.
+    ///
+    /// Each operand is `count` elements at an offset, and there are up to 32. The inputs are combined from the first to the
+    /// last, and every output gets the result. An output is the same memory as an input, or apart from all. With no
+    /// elements, it only finds out whether the device reaches the regions. Their owners need not poll.
+    pub fn combine(
+        &self,
+        (operation, element, count): (Reduce, Element, usize),
+        device: Class,
+        inputs: &[(&RemoteRegion, u64)],
+        outputs: &[(&RemoteRegion, u64)],
+    ) -> Request<'_, ()> {
+        let (length, width) = (count.saturating_mul(element.width()), element.width() as u16);
+        let (operation, element, count) = (operation as u32, element.family(), count as u64);
+        let work = Combination { operation, element, width, count, inputs: inputs.len() as u64 };
+        let allow = |operands: &[(&RemoteRegion, u64)], right| {
+            operands.iter().all(|(region, offset)| region.0.key.allows(right, *offset, length as u64))
+        };
+        let operands: Vec<_> =
+            inputs.iter().chain(outputs).map(|(region, offset)| (region.0.clone(), *offset)).collect();
+        let started = if inputs.is_empty() || outputs.is_empty() || operands.len() > Combination::MAX_OPERANDS as usize
+        {
+            self.requests
+                .refuse(Error::invalid("combining takes at least one input and one output, and at most 32 in all"))
+        } else if !allow(inputs, Access::READ) || !allow(outputs, Access::WRITE) {
+            self.requests.refuse(Error::Denied("an operand lies outside its region, or its key lacks the right".into()))
+        } else {
+            let mut core = self.core();
+            let (devices, transport) = core.devices();
+            devices.combine(transport, work, device, operands)
+        };
+        self.request(started, length, false, ())
     }
 
     /// Completes once the work has ended.

@@ -159,6 +159,11 @@ impl Region {
         self.exposed.key.class
     }
 
+    /// Names its device, alike in every process of this host, if others there can [combine](crate::Worker::combine) it.
+    pub fn device(&self) -> Option<u64> {
+        self.exposed.grant.as_ref()?.domain.identify(&self.class()).ok()
+    }
+
     fn locate(&self, offset: usize, length: usize) -> Result<*mut u8> {
         let end = offset.checked_add(length).filter(|&end| end <= self.length());
         let beyond = || {

@@ -56,6 +56,7 @@ impl Shared {
         access: Access,
     ) -> Result<(Adapters, Vec<Arc<Registered>>)> {
         let serves = |it: &Capability| match it.operation {
+            _ if access.has(Access::WITHIN_HOST) => false,
             Operation::PUT => access.has(Access::WRITE) && it.destination.admits(&class),
             Operation::GET => access.has(Access::READ) && it.source.admits(&class),
             Operation::ATOMIC => access.has(Access::ADAPTER_ATOMIC) && it.destination.admits(&class),

@@ -4,18 +4,19 @@ mod classify;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
 pub(crate) use classify::HostRanges;
 use classify::LastPosted;
-use laneway_plugin_api::{self as plugin, Capability, Class, Operation, Piece, Reduction};
+use laneway_plugin_api::{self as plugin, Capability, Class, Combination, Operand, Operation, Piece, Reduction};
 use slotmap::{Key, SlotMap};
 
 use crate::event::{Event, Events};
 use crate::key::{JobKey, LinkKey, RequestKey};
-use crate::memory::Data;
+use crate::memory::{Data, Remote};
 use crate::request::{Requests, Started, State};
 use crate::transport::{Called, Purpose, Transport};
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Reduce, Result};
 
 /// The caller's work on a device: all so far on a stream, or all before an event.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +30,13 @@ enum Task {
     /// The pieces that are left, between these classes.
     Copy(VecDeque<Piece>, Class, Class),
     Reduce(Reduction, Class),
+    /// With the regions, which keep the operands attached.
+    Combine {
+        work: Combination,
+        operands: Vec<Operand>,
+        device: Class,
+        _regions: Vec<Arc<Remote>>,
+    },
     /// With the buffer of the request's own operation, if that is what waits.
     Wait(Work, Option<Data>),
 }
@@ -66,6 +74,14 @@ fn pair_up(from: &Data, to: &Data) -> VecDeque<Piece> {
         done += source.length;
     }
     pieces
+}
+
+fn failure(cause: plugin::Error) -> Error {
+    match cause.code() {
+        plugin::Code::Denied => Error::Denied(cause.text().into()),
+        plugin::Code::Unreachable => Error::PeerLost(cause.text().into()),
+        _ => Error::failed(cause),
+    }
 }
 
 fn suits(capability: &Capability, piece: &Piece) -> bool {
@@ -159,9 +175,42 @@ impl Devices {
         let work = Reduction { left, right, destination, count: (length / width) as u64, ..work };
         let whole = Piece { source: left | right, destination, length: length as u64, registration: 0 };
         let engines = engines(transport, length, |it| {
-            it.operation == Operation::REDUCE && it.source.admits(&class) && suits(it, &whole)
+            let has_operation = work.operation <= Reduce::Maximum as u32 || it.flags & Capability::LOGIC != 0;
+            it.operation == Operation::REDUCE && has_operation && it.source.admits(&class) && suits(it, &whole)
         });
         self.start_job(transport, length, Task::Reduce(work, class), engines)
+    }
+
+    /// Each operand is a region and an offset in it. One plugin must have granted them all.
+    pub fn combine(
+        &mut self,
+        transport: &mut Transport,
+        work: Combination,
+        device: Class,
+        operands: Vec<(Arc<Remote>, u64)>,
+    ) -> Started {
+        let domain = operands.first().and_then(|(region, _)| Some(&region.attachment.as_ref()?.domain));
+        let is_theirs = |other: &Arc<_>| domain.is_some_and(|domain| Arc::ptr_eq(domain, other));
+        let attach = |&(ref region, offset): &(Arc<Remote>, u64)| {
+            let attachment = region.attachment.as_ref().filter(|it| is_theirs(&it.domain))?.handle()?.ok()?;
+            Some(Operand { attachment, offset })
+        };
+        let port = transport.ports.iter().enumerate().find(|(_, port)| is_theirs(port.plugin.domain()));
+        let direct = |it: &&Capability| it.operation == Operation::DIRECT && it.destination.admits(&device);
+        let engine = port.and_then(|(at, port)| Some((at, *port.model.capabilities.iter().find(direct)?)));
+        let (Some(engine), Some(attached)) = (engine, operands.iter().map(attach).collect()) else {
+            let text = format!("combining on {device}: not all of the regions are open to direct accesses from there");
+            return self.requests.refuse(Error::NoRoute(text.into()));
+        };
+        let _regions = operands.into_iter().map(|(region, _)| region).collect();
+        let request = self.requests.start(State::Detached, work.count as usize * usize::from(work.width));
+        self.run_for(
+            transport,
+            request.key(),
+            Task::Combine { work, operands: attached, device, _regions },
+            vec![engine],
+        );
+        Started::Pending(request)
     }
 
     pub fn wait_for(&mut self, transport: &mut Transport, work: Work) -> Started {
@@ -212,7 +261,7 @@ impl Devices {
                 return self.end_job(key, Err(Error::Cancelled));
             }
             let Some(&(port, capability)) = job.engines.last() else {
-                let error = refusal.map_or_else(|| job.task.has_no_engine(), Error::failed);
+                let error = refusal.map_or_else(|| job.task.has_no_engine(), failure);
                 return self.end_job(key, Err(error));
             };
             let mut taken = 0;
@@ -230,6 +279,7 @@ impl Devices {
                             plugin.copy(&pieces.make_contiguous()[..taken], source, destination, token)
                         }
                         Task::Reduce(work, class) => plugin.reduce(&[*work], class, token),
+                        Task::Combine { work, operands, device, .. } => plugin.combine(work, operands, device, token),
                         Task::Wait(work, _) => plugin.wait_for(work.object, work.is_event, token),
                     }
                 }
@@ -262,7 +312,7 @@ impl Devices {
             job.is_running = false;
             match result {
                 Ok(()) if !job.task.is_posted() => self.run_job(transport, key),
-                result => self.end_job(key, result.map_err(Error::failed)),
+                result => self.end_job(key, result.map_err(failure)),
             }
         }
         self.retry(transport);
@@ -314,6 +364,7 @@ impl Task {
                     .into(),
             ),
             Task::Reduce(_, class) => Error::invalid(format_args!("no memory engine reduces this {class} memory")),
+            Task::Combine { device, .. } => Error::NoRoute(format!("combining these regions on {device}").into()),
             Task::Wait(work, _) => {
                 Error::invalid(format_args!("no memory engine waits for work on {}", work.kind.on(Class::ANY_DEVICE)))
             }

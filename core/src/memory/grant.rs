@@ -9,7 +9,7 @@ use laneway_plugin_api::{self as plugin, Pointer, Span};
 use crate::wire::Bytes;
 
 pub(crate) struct Grant {
-    domain: Arc<Domain>,
+    pub domain: Arc<Domain>,
     /// Present until the grant has ended.
     handle: Mutex<Option<u64>>,
 }

@@ -32,6 +32,8 @@ impl Access {
     /// Apply atomics through one RDMA adapter, for which the owner need not poll. They are not atomic with the CPU's, so
     /// everyone must then reach that adapter, the owner too by an endpoint to itself.
     pub const ADAPTER_ATOMIC: Access = Access(Registration::ATOMIC | 1 << 8);
+    /// Not a right: the key is meant for peers on this host, so no adapter registers the region.
+    pub const WITHIN_HOST: Access = Access(1 << 9);
 
     pub(crate) fn has(self, rights: Access) -> bool {
         self.0 & rights.0 == rights.0

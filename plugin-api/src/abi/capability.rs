@@ -142,7 +142,7 @@ impl fmt::Debug for Operation {
 pub struct Capability {
     /// The operation.
     pub operation: Operation,
-    /// Any of [`Capability::REGISTERED`] and [`Capability::MANY_OFFERS`].
+    /// Any of [`Capability::REGISTERED`], [`Capability::MANY_OFFERS`] and [`Capability::LOGIC`].
     pub flags: u32,
     /// The memory that bytes leave.
     pub source: Class,
@@ -178,6 +178,8 @@ impl Capability {
     pub const REGISTERED: u32 = 1;
     /// A link has room for 2,048 offers in each direction, where it must have for 128. Since version 1.1.
     pub const MANY_OFFERS: u32 = 2;
+    /// Reductions of integers may be bitwise or logical. Since version 1.1.
+    pub const LOGIC: u32 = 4;
 
     /// `operation` between host memories, with no limit on size and one list entry.
     pub const fn new(operation: Operation, latency_ns: f64, overhead_ns: f64, bandwidth_gbs: f64) -> Capability {

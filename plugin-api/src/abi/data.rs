@@ -242,7 +242,8 @@ impl Atomic {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct Reduction {
-    /// 1 for sum, 2 for product, 3 for minimum, 4 for maximum.
+    /// 1 for sum, 2 for product, 3 for minimum, 4 for maximum. With [`Capability::LOGIC`](super::Capability::LOGIC), 5 to 7
+    /// for the bitwise and, or and exclusive or, and 8 to 10 for the logical ones, which give 1 or 0.
     pub operation: u32,
     /// 1 for unsigned integers, 2 for signed ones, 3 for IEEE floats, 4 for bfloat.
     pub element: u16,
@@ -256,6 +257,37 @@ pub struct Reduction {
     pub destination: u64,
     /// How many elements there are.
     pub count: u64,
+}
+
+/// Combines inputs by element, from the first to the last, into any number of outputs. Since version 1.1.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Combination {
+    /// As in a [`Reduction`], like the next three.
+    pub operation: u32,
+    /// The family of the elements.
+    pub element: u16,
+    /// An element's size in bytes.
+    pub width: u16,
+    /// How many elements each operand has.
+    pub count: u64,
+    /// How many operands are inputs. The rest are outputs, each the same memory as an input or apart from all.
+    pub inputs: u64,
+}
+
+impl Combination {
+    /// The most inputs and outputs together.
+    pub const MAX_OPERANDS: u32 = 32;
+}
+
+/// Where an input or an output of a [`Combination`] starts. Since version 1.1.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct Operand {
+    /// The granted memory.
+    pub attachment: u64,
+    /// The bytes before it in that.
+    pub offset: u64,
 }
 
 /// An IP address and port.

@@ -13,8 +13,8 @@ mod table;
 pub use capability::{Capability, Class, Operation};
 pub(crate) use data::read_prefix;
 pub use data::{
-    Array, Atomic, Bytes, Event, Head, Key, Level, LinkId, Piece, Pointer, RawDevice, RawSetting, RawValue, Reduction,
-    Registration, SocketAddress, Span, Token,
+    Array, Atomic, Bytes, Combination, Event, Head, Key, Level, LinkId, Operand, Piece, Pointer, RawDevice, RawSetting,
+    RawValue, Reduction, Registration, SocketAddress, Span, Token,
 };
 pub use table::{Entry, Handle, Host, Table};
 

@@ -6,8 +6,8 @@ use abi_stable::StableAbi;
 use abi_stable::type_layout::TypeLayout;
 
 use super::{
-    Array, Atomic, Bytes, Class, Event, Head, Key, Level, LinkId, Piece, Pointer, RawDevice, RawSetting, RawValue,
-    Reduction, Registration, SocketAddress, Span, Status, Token,
+    Array, Atomic, Bytes, Class, Combination, Event, Head, Key, Level, LinkId, Operand, Piece, Pointer, RawDevice,
+    RawSetting, RawValue, Reduction, Registration, SocketAddress, Span, Status, Token,
 };
 
 /// A plugin's own pointer to a domain or a port.
@@ -218,7 +218,7 @@ pub struct Table {
     >,
     /// [`Transport::local_address`](crate::Transport::local_address). Since version 1.1.
     pub local_address: Option<unsafe extern "C" fn(port: Handle, link: LinkId, address: *mut SocketAddress) -> Status>,
-    /// [`Domain::grant`](crate::Domain::grant). Since version 1.1, as are the next four.
+    /// [`Domain::grant`](crate::Domain::grant). Since version 1.1, as are the next six.
     pub grant: Option<
         unsafe extern "C" fn(
             domain: Handle,
@@ -241,6 +241,18 @@ pub struct Table {
             pieces: Array<Piece>,
             local: *const Class,
             is_put: u32,
+            token: Token,
+        ) -> Status,
+    >,
+    /// [`Domain::identify`](crate::Domain::identify).
+    pub identify: Option<unsafe extern "C" fn(domain: Handle, class: *const Class, device: *mut u64) -> Status>,
+    /// [`Transport::combine`](crate::Transport::combine).
+    pub combine: Option<
+        unsafe extern "C" fn(
+            port: Handle,
+            work: *const Combination,
+            operands: Array<Operand>,
+            local: *const Class,
             token: Token,
         ) -> Status,
     >,

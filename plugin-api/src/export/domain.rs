@@ -160,6 +160,11 @@ pub(super) unsafe extern "C" fn attach<D: Domain>(domain: Handle, key: *const Ke
     guard(|| unsafe { answer(attachment, opened::<D>(domain)?.attach(&*key)?) })
 }
 
+pub(super) unsafe extern "C" fn identify<D: Domain>(domain: Handle, class: *const Class, device: *mut u64) -> Status {
+    // SAFETY: the host keeps the ABI.
+    guard(|| unsafe { answer(device, opened::<D>(domain)?.identify(&*class)?) })
+}
+
 pub(super) unsafe extern "C" fn detach<D: Domain>(domain: Handle, attachment: u64) {
     // SAFETY: the host keeps the ABI, and detaches only what this domain attached.
     guard(|| unsafe { opened::<D>(domain).map(|domain| domain.detach(attachment)).map(|()| abi::DONE) });

@@ -61,6 +61,8 @@ impl Table {
             attach: Some(domain::attach::<D>),
             detach: Some(domain::detach::<D>),
             access: Some(port::access::<D::Port>),
+            identify: Some(domain::identify::<D>),
+            combine: Some(port::combine::<D::Port>),
             ..Table::common::<D>(name)
         }
     }

@@ -6,7 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::{answer, entries, guard, guard_unit, list, record_panic};
 use crate::abi::{self, Array, Bytes, Event, Handle, SocketAddress, Status};
 use crate::{
-    Armed, Atomic, Class, Events, Head, Key, LinkId, MemoryEngine, Piece, Port, Reduction, Span, Token, Transport,
+    Armed, Atomic, Class, Combination, Events, Head, Key, LinkId, MemoryEngine, Operand, Piece, Port, Reduction, Span,
+    Token, Transport,
 };
 
 /// What a port's handle points to.
@@ -336,6 +337,17 @@ pub(super) unsafe extern "C" fn access<T: Transport>(
 ) -> Status {
     // SAFETY: the host keeps the ABI, and the attachments and the memory valid until the operation ends.
     guard(|| unsafe { Ok(opened::<T>(port).access(&entries(pieces), &*local, is_put != 0, token)? as Status) })
+}
+
+pub(super) unsafe extern "C" fn combine<T: Transport>(
+    port: Handle,
+    work: *const Combination,
+    operands: Array<Operand>,
+    local: *const Class,
+    token: Token,
+) -> Status {
+    // SAFETY: the host keeps the ABI, and the attachments valid until the operation ends.
+    guard(|| unsafe { Ok(opened::<T>(port).combine(&*work, &entries(operands), &*local, token)? as Status) })
 }
 
 pub(super) unsafe extern "C" fn copy<M: MemoryEngine>(

@@ -146,6 +146,14 @@ impl Domain {
         Ok(attachment)
     }
 
+    /// See [`Domain::identify`](crate::Domain::identify).
+    pub fn identify(&self, class: &Class) -> Result<u64> {
+        let mut device = 0;
+        // SAFETY: the domain is open.
+        self.table.done(unsafe { call!(self.table, identify(self.handle, class, &mut device)) })?;
+        Ok(device)
+    }
+
     /// See [`Domain::detach`](crate::Domain::detach).
     ///
     /// # Safety

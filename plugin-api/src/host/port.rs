@@ -9,7 +9,10 @@ use std::time::Duration;
 
 use super::{Domain, call};
 use crate::abi::{self, Array, Bytes, Event, Handle, SocketAddress, Status, Table};
-use crate::{Armed, Atomic, Class, Code, Error, Head, Key, LinkId, Piece, Posted, Reduction, Result, Span, Token};
+use crate::{
+    Armed, Atomic, Class, Code, Combination, Error, Head, Key, LinkId, Operand, Piece, Posted, Reduction, Result, Span,
+    Token,
+};
 
 /// A plugin's open [`Port`](crate::Port), of either role. A call that its role lacks is unsupported.
 ///
@@ -293,6 +296,22 @@ impl Port {
         let pieces = Array::new(pieces);
         // SAFETY: the port is open, and the caller vouches for the attachments and the memory.
         self.table.posted(unsafe { call!(self.table, access(self.handle, pieces, local, is_put.into(), token)) })
+    }
+
+    /// See [`Transport::combine`](crate::Transport::combine).
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn combine(
+        &mut self,
+        work: &Combination,
+        operands: &[Operand],
+        local: &Class,
+        token: Token,
+    ) -> Result<Posted> {
+        let operands = Array::new(operands);
+        // SAFETY: the port is open, and the caller vouches for the attachments.
+        self.table.posted(unsafe { call!(self.table, combine(self.handle, work, operands, local, token)) })
     }
 
     /// See [`MemoryEngine::copy`](crate::MemoryEngine::copy).

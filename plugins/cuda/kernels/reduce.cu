@@ -1,17 +1,17 @@
-// Combines two arrays by element. After a change, regenerate reduce.ptx with CUDA 12.0, the oldest driver served:
+// Combines arrays by element. After a change, regenerate reduce.ptx with CUDA 12.0, the oldest driver served:
 //
 //     nvcc -ptx -arch=compute_60 reduce.cu -o reduce.ptx
 
 typedef unsigned long long u64;
 
-enum Operation { SUM = 1, PRODUCT, MINIMUM, MAXIMUM };
+enum Operation { SUM = 1, PRODUCT, MINIMUM, MAXIMUM, BIT_AND, BIT_OR, BIT_XOR, AND, OR, XOR };
 enum Element { UNSIGNED = 1, SIGNED, FLOAT, BFLOAT };
 
-// The plugin ABI's structure of this name.
-struct Reduction {
+// The plugin ABI's combination, and its arrays: the inputs, and then the outputs.
+struct Work {
     unsigned operation;
     unsigned short element, width;
-    u64 left, right, destination, count;
+    u64 count, inputs, used, arrays[32];
 };
 
 // A format widens its bits to a value that arithmetic works on, and narrows the result. Integers wrap as unsigned ones.
@@ -48,33 +48,57 @@ struct Bfloat {
     static __device__ bool is_less(Bits a, Bits b) { return widen(a) < widen(b); }
 };
 
-template <class Format> __device__ void combine(const Reduction &work) {
-    typedef typename Format::Bits Bits;
+template <class Format, class Bits = typename Format::Bits> struct Arithmetic {
+    static __device__ Bits apply(unsigned operation, Bits left, Bits right) {
+        if (operation == SUM) return Format::narrow(Format::widen(left) + Format::widen(right));
+        if (operation == PRODUCT) return Format::narrow(Format::widen(left) * Format::widen(right));
+        return (operation == MINIMUM ? Format::is_less(right, left) : Format::is_less(left, right)) ? right : left;
+    }
+};
+
+template <class Bits, class Computed> struct Integers {
+    static __device__ Bits apply(unsigned operation, Bits left, Bits right) {
+        if (operation <= MAXIMUM) return Arithmetic<Native<Bits, Computed>>::apply(operation, left, right);
+        if (operation >= AND) left = left != 0, right = right != 0, operation -= AND - BIT_AND;
+        return operation == BIT_AND ? left & right : operation == BIT_OR ? left | right : left ^ right;
+    }
+};
+
+// A thread reads all inputs of an element before it writes any output, which may therefore be an input.
+template <class Bits, class Rules> __device__ __forceinline__ void combine(const Work &work) {
 #pragma unroll 1
     for (u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x; at < work.count; at += (u64)gridDim.x * blockDim.x) {
-        Bits left = ((const Bits *)work.left)[at], right = ((const Bits *)work.right)[at];
-        Bits &result = ((Bits *)work.destination)[at];
-        if (work.operation == SUM) result = Format::narrow(Format::widen(left) + Format::widen(right));
-        else if (work.operation == PRODUCT) result = Format::narrow(Format::widen(left) * Format::widen(right));
-        else if (work.operation == MINIMUM) result = Format::is_less(right, left) ? right : left;
-        else result = Format::is_less(left, right) ? right : left;
+        Bits result = ((const Bits *)work.arrays[0])[at];
+#pragma unroll 1
+        for (unsigned array = 1; array < work.inputs; array++)
+            result = Rules::apply(work.operation, result, ((const Bits *)work.arrays[array])[at]);
+#pragma unroll 1
+        for (unsigned array = work.inputs; array < work.used; array++) ((Bits *)work.arrays[array])[at] = result;
     }
 }
 
+template <class Bits, class Computed> __device__ __forceinline__ void integers(const Work &work) {
+    combine<Bits, Integers<Bits, Computed>>(work);
+}
+
+template <class Format> __device__ __forceinline__ void floats(const Work &work) {
+    combine<typename Format::Bits, Arithmetic<Format>>(work);
+}
+
 // The host has checked the operation, the format and the alignment.
-extern "C" __global__ void reduce(const Reduction work) {
+extern "C" __global__ void reduce(const Work work) {
     switch (work.element * 16 + work.width) {
-    case UNSIGNED * 16 + 1: return combine<Native<unsigned char, unsigned>>(work);
-    case UNSIGNED * 16 + 2: return combine<Native<unsigned short, unsigned>>(work);
-    case UNSIGNED * 16 + 4: return combine<Native<unsigned, unsigned>>(work);
-    case UNSIGNED * 16 + 8: return combine<Native<u64, u64>>(work);
-    case SIGNED * 16 + 1: return combine<Native<signed char, unsigned>>(work);
-    case SIGNED * 16 + 2: return combine<Native<short, unsigned>>(work);
-    case SIGNED * 16 + 4: return combine<Native<int, unsigned>>(work);
-    case SIGNED * 16 + 8: return combine<Native<long long, u64>>(work);
-    case FLOAT * 16 + 2: return combine<Half>(work);
-    case FLOAT * 16 + 4: return combine<Native<float, float>>(work);
-    case FLOAT * 16 + 8: return combine<Native<double, double>>(work);
-    case BFLOAT * 16 + 2: return combine<Bfloat>(work);
+    case UNSIGNED * 16 + 1: return integers<unsigned char, unsigned>(work);
+    case UNSIGNED * 16 + 2: return integers<unsigned short, unsigned>(work);
+    case UNSIGNED * 16 + 4: return integers<unsigned, unsigned>(work);
+    case UNSIGNED * 16 + 8: return integers<u64, u64>(work);
+    case SIGNED * 16 + 1: return integers<signed char, unsigned>(work);
+    case SIGNED * 16 + 2: return integers<short, unsigned>(work);
+    case SIGNED * 16 + 4: return integers<int, unsigned>(work);
+    case SIGNED * 16 + 8: return integers<long long, u64>(work);
+    case FLOAT * 16 + 2: return floats<Half>(work);
+    case FLOAT * 16 + 4: return floats<Native<float, float>>(work);
+    case FLOAT * 16 + 8: return floats<Native<double, double>>(work);
+    case BFLOAT * 16 + 2: return floats<Bfloat>(work);
     }
 }

@@ -31,6 +31,6 @@ pub use gpu::Gpu;
 pub use host::host_range;
 pub use import::{Foreign, Import, Retired};
 pub use pointer::{Allocation, CUDA, Sharing};
-pub use reduce::{Reducer, check_reduction};
+pub use reduce::{Reducer, Work};
 pub use share::{Handle, Opaque, Shareable};
 pub use stream::nap;

@@ -1,6 +1,9 @@
 //! Reductions on a stream.
 
-use laneway_plugin_api::{Code, Reduction, Result};
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use laneway_plugin_api::{Code, Combination, Reduction, Result};
 
 use crate::kernel::{Kernel, THREADS_PER_BLOCK};
 use crate::stream::Stream;
@@ -9,53 +12,119 @@ use crate::{Event, Gpu};
 /// Enough to fill any GPU. The threads loop over what is beyond.
 const MAX_BLOCKS: u64 = 1 << 13;
 
-/// Fails unless the kernel can run a reduction. A misaligned address would kill the context, and the caller's work too.
-pub fn check_reduction(work: &Reduction) -> Result<()> {
-    let &Reduction { operation, element, width, left, right, destination, .. } = work;
-    if !matches!((operation, element, width), (1..=4, 1 | 2, 1 | 2 | 4 | 8) | (1..=4, 3, 2 | 4 | 8) | (1..=4, 4, 2)) {
-        let text = format!("no kernel has operation {operation} for elements of type {element} and {width} bytes");
-        return Err(Code::Unsupported.because(text));
+/// The kernel's parameter.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    combination: Combination,
+    /// How many arrays there are: the inputs, and then the outputs.
+    used: u64,
+    arrays: [u64; Combination::MAX_OPERANDS as usize],
+}
+
+impl Work {
+    /// Fails unless the kernel can run it. A misaligned address would kill the context, and the caller's work too.
+    pub fn new(combination: Combination, addresses: &[u64]) -> Result<Work> {
+        let Combination { operation, element, width, inputs, .. } = combination;
+        if !matches!(
+            (operation, element, width),
+            (1..=10, 1 | 2, 1 | 2 | 4 | 8) | (1..=4, 3, 2 | 4 | 8) | (1..=4, 4, 2)
+        ) {
+            let text = format!("no kernel has operation {operation} for elements of type {element} and {width} bytes");
+            return Err(Code::Unsupported.because(text));
+        }
+        if !addresses.iter().all(|address| address.is_multiple_of(width.into())) {
+            let text = format!("a GPU reduces elements of {width} bytes only at multiples of that");
+            return Err(Code::Invalid.because(text));
+        }
+        let mut work = Work { combination, used: addresses.len() as u64, arrays: Default::default() };
+        match work.arrays.get_mut(..addresses.len()) {
+            Some(arrays) if (1..work.used).contains(&inputs) => arrays.copy_from_slice(addresses),
+            _ => return Err(Code::Invalid.because("a reduction has no input, no output, or too many")),
+        }
+        Ok(work)
     }
-    if !(left | right | destination).is_multiple_of(width.into()) {
-        return Err(Code::Invalid.because(format!("a GPU reduces elements of {width} bytes only at multiples of that")));
+
+    /// The same for two inputs and one output.
+    pub fn of(&Reduction { operation, element, width, left, right, destination, count }: &Reduction) -> Result<Work> {
+        Work::new(Combination { operation, element, width, count, inputs: 2 }, &[left, right, destination])
     }
-    Ok(())
 }
 
 /// Reduces on a stream of its own, so that no copy waits for its kernels. Dropping it waits for them.
+///
+/// Each job has a `T`, which comes back as the job ends. They end in order.
 #[derive(Debug)]
-pub struct Reducer {
+pub struct Reducer<T> {
     stream: Stream,
     kernel: Option<Kernel>,
+    /// Those that wait for the kernel to be loaded. Each has the time of its posting.
+    waiting: VecDeque<(Vec<Work>, T, Instant)>,
+    running: VecDeque<(Result<Event>, T, Instant)>,
 }
 
-impl Reducer {
+impl<T> Reducer<T> {
     /// Opens a stream on `gpu`.
-    pub fn new(gpu: &'static Gpu) -> Result<Reducer> {
-        Ok(Reducer { stream: Stream::new(gpu)?, kernel: None })
+    pub fn new(gpu: &'static Gpu) -> Result<Reducer<T>> {
+        Ok(Reducer { stream: Stream::new(gpu)?, kernel: None, waiting: VecDeque::new(), running: VecDeque::new() })
     }
 
-    /// Starts reductions, one after the other, and returns the event of their end, or `None` if the kernel cannot be
-    /// loaded yet. After an error, none is under way.
+    /// Its GPU.
+    pub fn gpu(&self) -> &'static Gpu {
+        self.stream.gpu
+    }
+
+    /// Adds a job, whose reductions run one after the other.
     ///
     /// # Safety
-    /// Each has passed [`check_reduction`]. Their memory is this GPU's, and stays valid until they end.
-    pub unsafe fn reduce(&mut self, work: &[Reduction]) -> Result<Option<Event>> {
+    /// This GPU reaches their memory, which stays valid until the job ends.
+    pub unsafe fn push(&mut self, work: Vec<Work>, job: T) {
+        self.waiting.push_back((work, job, Instant::now()));
+        self.start();
+    }
+
+    fn start(&mut self) {
+        while let Some((work, job, since)) = self.waiting.pop_front() {
+            let Some(end) = self.launch(&work).transpose() else { return self.waiting.push_front((work, job, since)) };
+            self.running.push_back((end, job, since));
+        }
+    }
+
+    /// Returns the event of their end, or `None` if the kernel cannot be loaded yet. After an error, none is under way.
+    fn launch(&mut self, work: &[Work]) -> Result<Option<Event>> {
         let (gpu, stream) = (self.stream.gpu, &self.stream);
         gpu.enter(|| {
             self.kernel = if self.kernel.is_some() { self.kernel } else { gpu.reduce_kernel()? };
             let Some(kernel) = self.kernel else { return Ok(None) };
-            let started = work.iter().filter(|it| it.count > 0).try_for_each(|reduction| {
-                let blocks = reduction.count.div_ceil(THREADS_PER_BLOCK.into()).min(MAX_BLOCKS);
-                // SAFETY: a reduction is the kernel's parameter, and the caller vouches for its memory.
-                unsafe { kernel.launch((blocks as u32, 1), stream, reduction) }
+            let started = work.iter().filter(|it| it.combination.count > 0).try_for_each(|work| {
+                let blocks = work.combination.count.div_ceil(THREADS_PER_BLOCK.into()).min(MAX_BLOCKS);
+                // SAFETY: it is the kernel's parameter, and `push` was promised its memory.
+                unsafe { kernel.launch((blocks as u32, 1), stream, work) }
             });
             started.and_then(|()| stream.record()).map(Some).inspect_err(|_| stream.wait())
         })
     }
+
+    /// How the oldest job has ended, if it has.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        let has_happened = self.running.front()?.0.as_ref().map_err(Clone::clone).and_then(Event::has_happened);
+        has_happened.map(|has_happened| has_happened.then_some(())).transpose()
+    }
+
+    /// Starts what can be started, and takes the oldest job if that has ended.
+    pub fn take_ended(&mut self) -> Option<(T, Result<()>)> {
+        self.start();
+        let outcome = self.outcome()?;
+        Some((self.running.pop_front()?.1, outcome))
+    }
+
+    /// When the oldest job was posted.
+    pub fn busy_since(&self) -> Option<Instant> {
+        self.running.front().map(|job| job.2).or(self.waiting.front().map(|job| job.2))
+    }
 }
 
-impl Drop for Reducer {
+impl<T> Drop for Reducer<T> {
     fn drop(&mut self) {
         self.stream.wait();
     }

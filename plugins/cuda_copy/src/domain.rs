@@ -30,7 +30,8 @@ const WITH_PINNED: Capability = Capability {
 const WITH_PAGEABLE: Capability = Capability { overhead_ns: 20_000.0, bandwidth_gbs: 5.0, ..WITH_PINNED };
 const WITHIN_GPUS: Capability =
     Capability { source: ANY_GPU, destination: ANY_GPU, piece_size: 0, bandwidth_gbs: 1000.0, ..WITH_PINNED };
-const REDUCING: Capability = Capability { operation: Operation::REDUCE, bandwidth_gbs: 500.0, ..WITHIN_GPUS };
+const REDUCING: Capability =
+    Capability { operation: Operation::REDUCE, flags: Capability::LOGIC, bandwidth_gbs: 500.0, ..WITHIN_GPUS };
 /// It pins memory that is shared with a peer, at a cost that is paid once.
 const SHARING: Capability =
     Capability { operation: Operation::MAP, source: PINNED, destination: PINNED, ..WITH_PINNED };

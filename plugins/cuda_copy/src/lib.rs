@@ -6,6 +6,5 @@ mod batch;
 mod domain;
 mod port;
 mod queue;
-mod reductions;
 
 laneway_plugin_api::export_plugin!(memory_engine "cuda_copy": domain::Engine);

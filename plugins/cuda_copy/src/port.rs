@@ -1,12 +1,11 @@
 //! One worker's copies and reductions, and its waits for the caller's own work.
 
-use laneway_cuda::{CUDA, Event, Path, check_reduction, nap};
+use laneway_cuda::{CUDA, Event, Path, Reducer, Work, nap};
 use laneway_plugin_api::{Armed, Class, Code, Events, MemoryEngine, Piece, Port, Posted, Reduction, Result, Token};
 
 use crate::batch::Batch;
 use crate::domain::Engine;
 use crate::queue::{Direction, Queue};
-use crate::reductions::Reductions;
 
 const MAX_PENDING: usize = 1024;
 
@@ -14,14 +13,14 @@ pub struct CopyPort {
     engine: Engine,
     /// Opened on first use, so that a worker that sends only host memory creates no context.
     queues: Vec<Queue>,
-    reductions: Vec<Reductions>,
+    reducers: Vec<Reducer<Token>>,
     waits: Vec<Batch>,
     pending: usize,
 }
 
 impl CopyPort {
     pub fn new(engine: Engine) -> CopyPort {
-        CopyPort { engine, queues: Vec::new(), reductions: Vec::new(), waits: Vec::new(), pending: 0 }
+        CopyPort { engine, queues: Vec::new(), reducers: Vec::new(), waits: Vec::new(), pending: 0 }
     }
 
     /// Lets `push` add one operation, if there is room.
@@ -43,12 +42,12 @@ impl CopyPort {
         Ok(&mut self.queues[at])
     }
 
-    fn reductions(&mut self, gpu: u32) -> Result<&mut Reductions> {
-        let at = self.reductions.iter().position(|it| it.gpu == gpu).unwrap_or(self.reductions.len());
-        if at == self.reductions.len() {
-            self.reductions.push(Reductions::new(self.engine.driver.gpu(gpu)?)?);
+    fn reducer(&mut self, gpu: u32) -> Result<&mut Reducer<Token>> {
+        let at = self.reducers.iter().position(|it| it.gpu().ordinal() == gpu).unwrap_or(self.reducers.len());
+        if at == self.reducers.len() {
+            self.reducers.push(Reducer::new(self.engine.driver.gpu(gpu)?)?);
         }
-        Ok(&mut self.reductions[at])
+        Ok(&mut self.reducers[at])
     }
 }
 
@@ -57,7 +56,13 @@ impl Port for CopyPort {
         if self.pending > 0 {
             let room = events.room();
             self.queues.iter_mut().for_each(|queue| queue.poll(events));
-            self.reductions.iter_mut().for_each(|reductions| reductions.poll(events));
+            for reducer in &mut self.reducers {
+                while events.room() > 0
+                    && let Some((token, outcome)) = reducer.take_ended()
+                {
+                    events.completion(token, outcome.map(|()| 0));
+                }
+            }
             self.waits.retain_mut(|wait| !wait.report(events));
             self.pending -= room - events.room();
         }
@@ -65,13 +70,12 @@ impl Port for CopyPort {
 
     fn arm(&mut self) -> Armed {
         self.queues.iter_mut().for_each(Queue::advance);
-        let (queues, reductions) = (|| self.queues.iter(), || self.reductions.iter());
-        let awaited =
-            || queues().flat_map(Queue::oldest).chain(reductions().filter_map(Reductions::oldest)).chain(&self.waits);
-        if awaited().any(Batch::has_ended) {
+        let (queues, reducers) = (|| self.queues.iter(), || self.reducers.iter());
+        let awaited = || queues().flat_map(Queue::oldest).chain(&self.waits);
+        if awaited().any(Batch::has_ended) || reducers().any(|reducer| reducer.outcome().is_some()) {
             return Armed::Busy;
         }
-        let others = queues().filter_map(Queue::launched).chain(reductions().filter_map(Reductions::waiting));
+        let others = queues().filter_map(Queue::launched).chain(reducers().filter_map(Reducer::busy_since));
         Armed::Asleep(awaited().map(|batch| batch.started).chain(others).map(nap).min())
     }
 }
@@ -103,9 +107,9 @@ impl MemoryEngine for CopyPort {
         if class.kind != CUDA.kind {
             return Err(Code::RefusedClasses.because(format!("cuda_copy does not reduce memory of the class {class}")));
         }
-        work.iter().try_for_each(check_reduction)?;
-        // SAFETY: the work has been checked, and the caller vouches for its memory and class.
-        self.post(|port| port.reductions(class.device).map(|reductions| unsafe { reductions.push(work, token) }))
+        let work = work.iter().map(Work::of).collect::<Result<_>>()?;
+        // SAFETY: the caller vouches for its memory and class.
+        self.post(|port| port.reducer(class.device).map(|reducer| unsafe { reducer.push(work, token) }))
     }
 
     unsafe fn wait_for(&mut self, object: u64, is_event: bool, token: Token) -> Result<Posted> {

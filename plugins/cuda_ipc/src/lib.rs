@@ -3,7 +3,8 @@
 //! A link is a Unix socket and a segment in shared memory. Each side tells the other over the socket how to map the
 //! allocations that it uses. In the segment, either side claims an offer that has been fetched, and its GPU copies it.
 //!
-//! Puts and gets on granted memory need no link: the initiator maps the memory, and its GPU copies.
+//! Puts and gets on granted memory need no link: the initiator maps the memory, and its GPU copies. It
+//! reduces the memory of several grants in the same way.
 
 mod acceptor;
 mod direct;
@@ -101,5 +102,9 @@ impl Domain for Gpus {
     unsafe fn detach(&self, attachment: u64) {
         // SAFETY: the caller vouches that it came from `attach`, and is not used again.
         unsafe { self.attachments.detach(attachment) }
+    }
+
+    fn identify(&self, class: &Class) -> Result<u64> {
+        Ok(self.driver.gpu(class.device)?.id().into())
     }
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use laneway_cuda::{Driver, Retired};
 use laneway_plugin_api::{
-    Armed, Class, Code, Events, Head, Key, LinkId, Piece, Port, Posted, Result, Span, Token, Transport,
+    Armed, Class, Code, Combination, Events, Head, Key, LinkId, Operand, Piece, Port, Posted, Result, Span, Token,
+    Transport,
 };
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -173,6 +174,17 @@ impl Transport for IpcPort {
     unsafe fn access(&mut self, pieces: &[Piece], local: &Class, is_put: bool, token: Token) -> Result<Posted> {
         // SAFETY: the caller vouches for the attachments and the memory.
         unsafe { self.accesses.post(pieces, local, is_put, token) }
+    }
+
+    unsafe fn combine(
+        &mut self,
+        work: &Combination,
+        operands: &[Operand],
+        local: &Class,
+        token: Token,
+    ) -> Result<Posted> {
+        // SAFETY: the caller vouches for the attachments.
+        unsafe { self.accesses.combine(work, operands, local, token) }
     }
 }
 

@@ -17,9 +17,11 @@ pub struct Reduction {
     operation: u32,
     element: u16,
     width: u16,
-    /// The left operands, the right ones, and the results.
-    arrays: [u64; 3],
     count: u64,
+    inputs: usize,
+    used: usize,
+    /// The inputs, and then the outputs.
+    arrays: [u64; 32],
 }
 
 /// The start of a copying kernel's parameter.
@@ -66,15 +68,19 @@ impl Driver {
     pub fn reduce(&self, work: &Reduction, ordinal: u32) -> Result {
         let (width, length) = (usize::from(work.width), work.count * u64::from(work.width));
         require(work.arrays.iter().all(|address| address.is_multiple_of(width as u64)), MISALIGNED_ADDRESS)?;
-        let [left, right] = [0, 1].map(|at| self.read(work.arrays[at], length, ordinal));
-        let (mut results, right) = (left?, right?);
+        let (inputs, outputs) = work.arrays[..work.used].split_at(work.inputs);
+        let mut results = self.read(inputs[0], length, ordinal)?;
         let word = |bytes: &[u8]| bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
-        for (left, right) in results.chunks_mut(width).zip(right.chunks(width)) {
-            let result = combine(work.operation, (work.element, work.width), word(left), word(right));
-            left.copy_from_slice(&result.to_le_bytes()[..width]);
+        for &input in &inputs[1..] {
+            for (left, right) in results.chunks_mut(width).zip(self.read(input, length, ordinal)?.chunks(width)) {
+                let result = combine(work.operation, (work.element, work.width), word(left), word(right));
+                left.copy_from_slice(&result.to_le_bytes()[..width]);
+            }
         }
-        self.check_reach(work.arrays[2], length, ordinal)?;
-        self.copy([results.as_ptr() as u64, work.arrays[2], length], None)
+        outputs.iter().try_for_each(|&output| {
+            self.check_reach(output, length, ordinal)?;
+            self.copy([results.as_ptr() as u64, output, length], None)
+        })
     }
 
     /// Does a copying kernel's work and sets its flag, unless it has been revoked.
@@ -172,7 +178,7 @@ functions! {
                     let until = Instant::now() + Duration::from_nanos(nanoseconds);
                     Work::Spin { word, until, fills_gpu: columns >= 2 * MULTIPROCESSORS }
                 }
-                Function::Reduce => driver.admit("launch reduce").map(|()| Work::Reduce(*parameter.cast()))?,
+                Function::Reduce => driver.admit("launch reduce").map(|()| Work::Reduce(Box::new(*parameter.cast())))?,
             }
         };
         driver.issue(stream, work)?;

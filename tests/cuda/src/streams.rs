@@ -20,7 +20,7 @@ pub enum Work {
     Gather(Launch, Vec<[u64; 3]>),
     /// The address of a table of pieces, and how many it has.
     GatherTable(Launch, u64, u32),
-    Reduce(Reduction),
+    Reduce(Box<Reduction>),
     /// A test's kernel, which runs until a word is set or it gives up.
     Spin {
         word: u64,

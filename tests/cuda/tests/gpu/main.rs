@@ -6,6 +6,7 @@
 #[macro_use]
 extern crate laneway_cuda_rig;
 
+mod combining;
 mod direct;
 mod engine;
 mod failures;

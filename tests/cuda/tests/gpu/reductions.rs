@@ -68,8 +68,9 @@ fn every_format_equals_a_host_loop(_: &Rank) {
             let (left, change) = (random.u64(..), random.u64(..) >> random.u32(..16));
             [left, left ^ change].map(|bits| bits >> (64 - 8 * format.1))
         };
-        let pairs: Vec<_> = (0..5001).map(|_| pair()).collect();
-        for operation in [SUM, PRODUCT, MINIMUM, MAXIMUM] {
+        let pairs: Vec<_> = (0..5001).map(|_| pair()).chain([[0, 0], [0, 2], [2, 0], [2, 4]]).collect();
+        // Integers also have the bitwise and logical operations.
+        for operation in SUM..=if format.0 <= 2 { 10 } else { MAXIMUM } {
             for (result, &[left, right]) in reduce(&mut port, operation, format, &pairs).into_iter().zip(&pairs) {
                 let expected = combine(operation, format, left, right);
                 let are_nans = operation < MINIMUM && is_nan(format, expected) && is_nan(format, result);
@@ -116,7 +117,8 @@ fn senseless_reductions_are_refused(_: &Rank) {
     assert_eq!(run(&mut port, Reduction { right: sum.right + 2, ..sum }, GPU), Some(Code::Invalid));
     assert_eq!(run(&mut port, Reduction { element: 4, ..sum }, GPU), Some(Code::Unsupported));
     assert_eq!(run(&mut port, Reduction { width: 0, ..sum }, GPU), Some(Code::Unsupported));
-    assert_eq!(run(&mut port, Reduction { operation: 5, ..sum }, GPU), Some(Code::Unsupported));
+    assert_eq!(run(&mut port, Reduction { operation: 11, ..sum }, GPU), Some(Code::Unsupported));
+    assert_eq!(run(&mut port, Reduction { operation: 5, element: 3, ..sum }, GPU), Some(Code::Unsupported));
     assert_eq!(run(&mut port, sum, Class::HOST), Some(Code::RefusedClasses));
     assert_eq!(run(&mut port, sum, GPU), None);
 }

@@ -1,12 +1,14 @@
 //! One worker's direct accesses, from posting to completion.
 
+mod combining;
+
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
-use laneway_cuda::{CUDA, Driver, Foreign, Gpu, Handle, Import, nap};
-use laneway_plugin_api::{Armed, Class, Code, Error, Events, Piece, Posted, Result, Token};
+use laneway_cuda::{CUDA, Driver, Foreign, Gpu, Handle, Import, Reducer, nap};
+use laneway_plugin_api::{Armed, Class, Code, Combination, Error, Events, Piece, Posted, Result, Token};
 
 use super::Source;
 use super::attachments::{Attachment, Attachments};
@@ -29,6 +31,8 @@ struct Request {
     gpu: &'static Gpu,
     /// How its pieces go, if the local memory is the host's.
     host_way: Option<Way>,
+    /// Its pieces are then the operands of this, each with its offset as the source.
+    combination: Option<Combination>,
 }
 
 /// An access that waits for an exporter's handles. It holds no mark meanwhile.
@@ -52,6 +56,7 @@ pub struct Accesses {
     driver: Driver,
     attachments: Arc<Attachments>,
     queues: Vec<Queue>,
+    reducers: Vec<Reducer<Access>>,
     waiting: VecDeque<Waiting>,
     /// For the first of those.
     fetch: Option<Fetch>,
@@ -83,26 +88,44 @@ fn recycle(spare: &mut Vec<Access>, mut access: Access) {
 
 impl Accesses {
     pub fn new(driver: Driver, attachments: Arc<Attachments>) -> Accesses {
-        let (queues, waiting, fetch, ended, pending, spare, windows, serial, asleep_since) = Default::default();
-        Accesses { driver, attachments, queues, waiting, fetch, ended, pending, spare, windows, serial, asleep_since }
+        let (queues, reducers, waiting, fetch, ended, pending, spare, windows, serial, asleep_since) =
+            Default::default();
+        Accesses {
+            driver,
+            attachments,
+            queues,
+            reducers,
+            waiting,
+            fetch,
+            ended,
+            pending,
+            spare,
+            windows,
+            serial,
+            asleep_since,
+        }
     }
 
     /// # Safety
     /// As for [`Transport::access`](laneway_plugin_api::Transport::access).
     pub unsafe fn post(&mut self, pieces: &[Piece], local: &Class, is_put: bool, token: Token) -> Result<Posted> {
-        if self.pending == MAX_PENDING {
-            return Ok(Posted::Busy);
-        }
         if pieces.is_empty() {
             return Ok(Posted::Done);
         }
-        self.sweep();
         // SAFETY: the caller vouches for the attachments and the memory.
-        unsafe {
-            let request = self.request(pieces, local, is_put, token)?;
-            if !self.enqueue(request, pieces)? {
-                self.waiting.push_back(Waiting { request, pieces: pieces.to_vec(), checked: 0 });
-            }
+        unsafe { self.start(self.request(pieces, local, is_put, token)?, pieces) }
+    }
+
+    /// # Safety
+    /// As for [`Accesses::enqueue`].
+    unsafe fn start(&mut self, request: Request, pieces: &[Piece]) -> Result<Posted> {
+        if self.pending == MAX_PENDING {
+            return Ok(Posted::Busy);
+        }
+        self.sweep();
+        // SAFETY: the caller vouches for it.
+        if !unsafe { self.enqueue(request, pieces) }? {
+            self.waiting.push_back(Waiting { request, pieces: pieces.to_vec(), checked: 0 });
         }
         (self.pending, self.asleep_since) = (self.pending + 1, None);
         self.advance(false);
@@ -118,7 +141,13 @@ impl Accesses {
             // that, or their allocations were when they were classified.
             self.driver.find(address);
             self.driver.await_plain_copies();
-            return Ok(Request { token, is_put, gpu: self.driver.gpu(local.device)?, host_way: None });
+            return Ok(Request {
+                token,
+                is_put,
+                gpu: self.driver.gpu(local.device)?,
+                host_way: None,
+                combination: None,
+            });
         }
         if !local.is_host() {
             return Err(Code::RefusedClasses.because(format!("cuda_ipc does not copy memory of the class {local}")));
@@ -128,7 +157,8 @@ impl Accesses {
         let gpu = gpu.ok_or_else(|| Code::RefusedBuffer.because("this process has no CUDA context to copy in"))?;
         let total = pieces.iter().fold(0, |total: u64, piece| total.saturating_add(piece.length));
         let is_in_place = total / pieces.len() as u64 >= LONG && self.driver.is_pinned(address);
-        Ok(Request { token, is_put, gpu, host_way: Some(if is_in_place { Way::Unmapped } else { Way::Bounced }) })
+        let host_way = Some(if is_in_place { Way::Unmapped } else { Way::Bounced });
+        Ok(Request { token, is_put, gpu, host_way, combination: None })
     }
 
     /// Gives an access to its GPU's queue, unless some of its memory has yet to be fetched.
@@ -136,6 +166,10 @@ impl Accesses {
     /// # Safety
     /// There are pieces, whose attachments and local memory stay valid until the access is reported.
     unsafe fn enqueue(&mut self, request: Request, pieces: &[Piece]) -> Result<bool> {
+        if let Some(combination) = request.combination {
+            // SAFETY: the caller vouches for the attachments.
+            return unsafe { self.enqueue_combination(request, combination, pieces) };
+        }
         let known = self.queues.iter().position(|queue| queue.gpu().ordinal() == request.gpu.ordinal());
         let queue = known.unwrap_or(self.queues.len());
         if known.is_none() {
@@ -289,6 +323,10 @@ impl Accesses {
                 recycle(&mut self.spare, access);
             });
         }
+        while let Some((access, outcome)) = self.reducers.iter_mut().find_map(Reducer::take_ended) {
+            self.ended.push_back((access.token, outcome));
+            recycle(&mut self.spare, access);
+        }
     }
 
     fn sweep(&self) {
@@ -324,6 +362,6 @@ impl Accesses {
 
     /// In a forked child, leaves the marks to the parent, whose copies they stand for.
     pub fn forget(&mut self) {
-        mem::forget(mem::take(&mut self.queues));
+        mem::forget((mem::take(&mut self.queues), mem::take(&mut self.reducers)));
     }
 }
