@@ -19,6 +19,12 @@ pub(crate) enum Kind {
     Scatter { root: usize, counts: Option<Box<[usize]>> },
 }
 
+impl Kind {
+    pub fn is_reduction(&self) -> bool {
+        matches!(self, Kind::Reduce { .. } | Kind::Allreduce { .. } | Kind::ReduceScatter { .. })
+    }
+}
+
 /// All that a schedule depends on.
 #[derive(PartialEq, Eq)]
 pub(crate) struct Call {

@@ -2,13 +2,12 @@
 
 use std::cell::RefMut;
 use std::fmt;
-use std::sync::Arc;
 
-use laneway::{Address, Endpoint, Worker};
+use laneway::{Endpoint, Worker};
 use rustix::process::{Pid, getpid};
 
 use crate::executor::{Executor, Site, State};
-use crate::{Error, Result};
+use crate::{Error, Member, Result};
 
 /// Workers that run collectives together, each known by its rank.
 ///
@@ -28,7 +27,7 @@ pub struct Group<'w> {
 }
 
 impl<'w> Group<'w> {
-    pub(crate) fn new(worker: &'w Worker, id: u64, rank: usize, members: Vec<Arc<Address>>, is_crowded: bool) -> Self {
+    pub(crate) fn new(worker: &'w Worker, id: u64, rank: usize, members: Vec<Member>, is_crowded: bool) -> Self {
         let (size, executor) = (members.len(), Executor::new(worker, id, rank, members));
         Group { worker, executor, rank, size, is_crowded, process: getpid() }
     }

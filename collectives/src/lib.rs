@@ -30,7 +30,7 @@ pub use collective::{Collective, Failed, Outcome};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use half::{bf16, f16};
-pub use join::Member;
+pub use join::{Member, this_host};
 pub use laneway::Reduce;
 
 /// FNV-1a with a last scramble. Ranks compare these, so unlike the standard hash it is the same in every build.

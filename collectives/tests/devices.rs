@@ -14,7 +14,10 @@ use crate::reference::*;
 use crate::rig::*;
 
 on_both!(4: every_collective_equals_the_reference, a_rank_on_the_host_among_devices_is_named);
+on_both!(4: buffers_of_any_kind_are_reduced_though_they_come_and_go, varying_blocks_pass_between_hosts_and_devices);
 on_both!(2: a_device_rounds_as_the_host_does);
+on_stand_in!(4: one_rank_of_each_gpu_does_the_work, gpus_that_do_not_reach_each_other_exchange_messages);
+on_stand_in!(4: a_kernel_that_fails_on_mapped_buffers_does_too);
 on_stand_in!(4: a_kernel_that_fails_on_one_rank_fails_all_and_is_logged_once, a_kernel_that_cannot_start_does_too);
 
 fn join<'w>(worker: &'w Worker, rank: &Rank) -> Group<'w> {
@@ -29,9 +32,13 @@ struct OnDevice<T>(Option<Buffer>, RawSlice<T>);
 
 impl<T: Plain> OnDevice<T> {
     fn holding(numbers: &[T]) -> OnDevice<T> {
+        OnDevice::of_kind(Kind::Plain, numbers)
+    }
+
+    fn of_kind(kind: Kind, numbers: &[T]) -> OnDevice<T> {
         let bytes: Vec<_> =
             numbers.iter().flat_map(|it| it.bits().to_le_bytes().into_iter().take(size_of::<T>())).collect();
-        let buffer = (!numbers.is_empty()).then(|| Buffer::holding(Kind::Plain, &bytes));
+        let buffer = (!numbers.is_empty()).then(|| Buffer::holding(kind, &bytes));
         let address = buffer.as_ref().map_or(0, |buffer| buffer.address);
         // SAFETY: tests keep their buffers until their collectives have ended.
         OnDevice(buffer, unsafe { RawSlice::new(address as *const T, numbers.len()) })
@@ -44,8 +51,12 @@ impl<T: Plain> OnDevice<T> {
 }
 
 fn check<T: Plain>(group: &Group, case: Case) {
+    check_on::<T>(Kind::Plain, group, case);
+}
+
+fn check_on<T: Plain>(kind: Kind, group: &Group, case: Case) {
     let [input, output, expected] = case.data::<T>(group.rank(), group.size());
-    let (from, into) = (OnDevice::holding(&input), OnDevice::holding(&output));
+    let (from, into) = (OnDevice::of_kind(kind, &input), OnDevice::of_kind(kind, &output));
     if case.is_in_place {
         case.start(group, into.1).wait().unwrap();
     } else {
@@ -66,6 +77,60 @@ fn every_collective_equals_the_reference(rank: &Rank) {
             check::<u64>(&group, Case::allreduce(Reduce::Sum, 100_003));
         }
     }
+}
+
+fn reductions(count: usize, rank: usize) -> impl Iterator<Item = Case> {
+    Case::all(count, rank).filter(|case| matches!(case.which, Which::Reduce | Which::Allreduce | Which::ReduceScatter))
+}
+
+/// Each collective's buffers are freed at once, so the next ones have the same addresses.
+fn buffers_of_any_kind_are_reduced_though_they_come_and_go(rank: &Rank) {
+    cuda::use_gpu(0);
+    let worker = worker(&[]);
+    let group = join(&worker, rank);
+    let unshared = if rank.index == 2 { Kind::Pooled } else { Kind::Plain };
+    for kind in [Kind::Plain, Kind::Virtual { is_exportable: true }, unshared, Kind::Plain] {
+        reductions(301, rank.index).for_each(|case| check_on::<i32>(kind, &group, case));
+    }
+    let bits = OnDevice::holding(&[1_u16 << rank.index, 0]);
+    group.allreduce(Reduce::BitOr, bits.1).wait().unwrap();
+    assert_eq!(bits.read(), [15, 0]);
+}
+
+fn varying_blocks_pass_between_hosts_and_devices(rank: &Rank) {
+    cuda::use_gpu(0);
+    let worker = worker(&[]);
+    let group = join(&worker, rank);
+    let has_private_counts =
+        |case: &Case| case.is_varying && !matches!(case.which, Which::ReduceScatter | Which::Allgather);
+    for case in [5, 9000].into_iter().flat_map(|count| Case::all(count, rank.index)).filter(has_private_counts) {
+        check_on::<u32>(if rank.index % 2 == 0 { Kind::Plain } else { Kind::Host }, &group, case);
+    }
+}
+
+/// Reduces on these GPUs, and returns how many kernels this rank has launched for one allreduce.
+fn launches_on(gpus: [i32; 4], rank: &Rank) -> u64 {
+    cuda::use_gpu(gpus[rank.index]);
+    let worker = worker(&[]);
+    let group = join(&worker, rank);
+    reductions(301, rank.index).for_each(|case| check::<f32>(&group, case));
+    let numbers = OnDevice::holding(&[rank.index as u32; 1000]);
+    let before = cuda::calls(c"cuLaunchKernel");
+    let sums = group.allreduce(Reduce::Sum, numbers.1);
+    assert_eq!(sums.algorithm().unwrap(), "shared, mapped");
+    sums.wait().unwrap();
+    assert_eq!(numbers.read(), [6; 1000]);
+    cuda::calls(c"cuLaunchKernel") - before
+}
+
+fn one_rank_of_each_gpu_does_the_work(rank: &Rank) {
+    for (gpus, launches) in [([0; 4], [1, 0, 0, 0]), ([1, 1, 2, 1], [1, 0, 1, 0]), ([0, 1, 2, 3], [1; 4])] {
+        assert_eq!(launches_on(gpus, rank), launches[rank.index], "on {gpus:?}");
+    }
+}
+
+fn gpus_that_do_not_reach_each_other_exchange_messages(rank: &Rank) {
+    assert!(launches_on([0, 0, 5, 5], rank) > 0);
 }
 
 fn a_device_rounds_as_the_host_does(rank: &Rank) {
@@ -119,6 +184,10 @@ fn fail_on_one_rank(rank: &Rank, changes: Changes, function: &std::ffi::CStr, st
 fn a_kernel_that_fails_on_one_rank_fails_all_and_is_logged_once(rank: &Rank) {
     let changes = [("collective_algorithm", "knomial"), ("collective_radix", "4")];
     fail_on_one_rank(rank, &changes, c"run reduce", CUresult::CUDA_ERROR_LAUNCH_FAILED);
+}
+
+fn a_kernel_that_fails_on_mapped_buffers_does_too(rank: &Rank) {
+    fail_on_one_rank(rank, &[], c"run reduce", CUresult::CUDA_ERROR_LAUNCH_FAILED);
 }
 
 fn a_kernel_that_cannot_start_does_too(rank: &Rank) {

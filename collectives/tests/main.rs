@@ -6,6 +6,7 @@ extern crate laneway_cuda_rig;
 mod devices;
 mod failures;
 mod groups;
+mod hosts;
 mod reference;
 mod requests;
 mod results;

@@ -53,7 +53,7 @@ fn collectives_that_follow_closely_never_overwrite_what_a_slow_rank_reads() {
 fn long_blocks_take_many_turns_whether_ranks_meet_by_flags_or_by_messages() {
     for (size, count) in [(3, 40_001), (17, 2001)] {
         in_threads(size, &[("collective_algorithm", "shared")], move |group| {
-            for case in Case::all(count, group.rank()).step_by(2).filter(|case| !case.is_varying) {
+            for case in Case::all(count, group.rank()).step_by(2) {
                 let [input, output, expected] = Case { is_in_place: false, ..case }.data::<u64>(group.rank(), size);
                 let collective = case.start(&group, (input, output));
                 assert!(collective.algorithm().unwrap().starts_with("shared"), "{case:?}");

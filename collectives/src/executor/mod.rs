@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod flag;
+mod mapped;
 mod notices;
 mod peers;
 mod programs;
@@ -19,9 +20,9 @@ mod watch;
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use laneway::{Address, Element, Worker};
+use laneway::{Element, Worker};
+use mapped::Mapping;
 use notices::Notices;
 use peers::Peers;
 use programs::Programs;
@@ -31,8 +32,8 @@ use watch::Watch;
 
 use crate::buffer::Memory;
 use crate::call::{Call, Kind};
-use crate::schedule::{Costs, Policy};
-use crate::{Error, ErrorKind, Result};
+use crate::schedule::{Costs, Hosts, Policy};
+use crate::{Error, ErrorKind, Member, Result};
 
 /// The most collectives that a group has under way or uncollected.
 const MOST_RUNS: usize = 4096;
@@ -53,6 +54,7 @@ pub(crate) struct State {
     pub peers: Peers,
     programs: Programs,
     segment: Option<Segment>,
+    mapping: Mapping,
     /// How many collectives have been started.
     started: u64,
     runs: Vec<Run>,
@@ -67,13 +69,15 @@ pub(crate) struct State {
 }
 
 impl Executor {
-    pub fn new(worker: &Worker, id: u64, rank: usize, members: Vec<Arc<Address>>) -> Executor {
+    pub fn new(worker: &Worker, id: u64, rank: usize, members: Vec<Member>) -> Executor {
+        let hosts = Hosts::new(members.iter().map(Member::host));
         let executor = Executor(Rc::new(RefCell::new(State {
             id,
             rank,
-            programs: Programs::new(id, Policy::new(worker.context().settings())),
+            programs: Programs::new(id, Policy::new(worker.context().settings(), hosts)),
             peers: Peers::new(members),
             segment: None,
+            mapping: Mapping::default(),
             started: 0,
             runs: Vec::new(),
             free: Vec::new(),
@@ -134,6 +138,10 @@ impl State {
         self.programs.forget();
     }
 
+    pub fn hosts(&self) -> Rc<Hosts> {
+        self.programs.policy.hosts.clone()
+    }
+
     /// An id that no other group has, and that all ranks get if they ask at the same point with the same `color`.
     pub fn child_id(&self, color: u64) -> u64 {
         crate::hash(self.id, [self.started, color].into_iter().flat_map(u64::to_le_bytes))
@@ -157,7 +165,7 @@ impl State {
             // Other ranks wait for this run, and so now for the one before it.
             self.release(site, before);
         }
-        if self.runs[at].is_active() && self.runs[at].program.as_ref().is_some_and(|it| it.schedule.turns > 1) {
+        if self.runs[at].is_active() && self.runs[at].program.as_ref().is_some_and(|it| it.schedule.is_needed_late) {
             self.release_unless_watched(site, at);
         }
         self.keep_watch(site);

@@ -129,7 +129,7 @@ impl State {
             self.tell_next(site, &Notice::Left(self.started));
         }
         self.programs.forget();
-        self.segment = None;
+        (self.segment, self.mapping) = Default::default();
         self.runs.iter_mut().for_each(|run| run.scratch.free());
         if self.failure.is_some() || self.notices.left_after.is_some() || self.peers.len() == 1 {
             site.worker.cancel(self.notices.listener);

@@ -1,25 +1,21 @@
-//! The ranks' addresses, and the endpoints to those that have been used.
+//! The ranks, and the endpoints to those that have been used.
 
-use std::sync::Arc;
+use laneway::{Endpoint, EndpointId, Worker};
 
-use laneway::{Address, Endpoint, EndpointId, Worker};
+use crate::Member;
 
 pub(crate) struct Peers {
-    addresses: Vec<Arc<Address>>,
+    pub members: Vec<Member>,
     endpoints: Vec<Option<EndpointId>>,
 }
 
 impl Peers {
-    pub(super) fn new(addresses: Vec<Arc<Address>>) -> Peers {
-        Peers { endpoints: vec![None; addresses.len()], addresses }
+    pub(super) fn new(members: Vec<Member>) -> Peers {
+        Peers { endpoints: vec![None; members.len()], members }
     }
 
     pub fn len(&self) -> usize {
-        self.addresses.len()
-    }
-
-    pub fn address(&self, rank: usize) -> &Arc<Address> {
-        &self.addresses[rank]
+        self.members.len()
     }
 
     #[inline(always)]
@@ -32,7 +28,7 @@ impl Peers {
 
     #[cold]
     fn connect<'w>(&mut self, worker: &'w Worker, rank: usize) -> laneway::Result<Endpoint<'w>> {
-        worker.connect(&self.addresses[rank]).inspect(|it| self.endpoints[rank] = Some(it.id()))
+        worker.connect(self.members[rank].address()).inspect(|it| self.endpoints[rank] = Some(it.id()))
     }
 
     pub(super) fn in_use<'w>(&self, worker: &'w Worker) -> impl Iterator<Item = (usize, Endpoint<'w>)> {

@@ -106,7 +106,8 @@ impl State {
     fn take_steps(&mut self, site: Site, at: usize) -> bool {
         let Run { stage, program: Some(program), cursor, .. } = &mut self.runs[at] else { return false };
         if *stage == Stage::Running {
-            let mut setting = Setting { site, peers: &mut self.peers, program, group: self.id, rank: self.rank, at };
+            let (peers, mapping) = (&mut self.peers, &mut self.mapping);
+            let mut setting = Setting { site, peers, mapping, program, group: self.id, rank: self.rank, at };
             while let Some(step) = program.schedule.steps.get(cursor.next).filter(|it| it.after & cursor.busy == 0) {
                 if cursor.stop(&step.action).is_some_and(|flag| !flag.is_raised()) {
                     return false;
@@ -125,6 +126,10 @@ impl State {
     #[inline(always)]
     fn conclude(&mut self, site: Site, at: usize) -> bool {
         let run = &mut self.runs[at];
+        // Only a run that has failed can find a peer's device still at work. Each tick looks again.
+        if run.cursor.has_opened_buffers && !self.mapping.close() {
+            return false;
+        }
         run.stage = match run.stage {
             Stage::Running => Stage::Succeeded,
             Stage::Halted if self.failure.is_some() => Stage::Failed,
@@ -146,12 +151,19 @@ impl State {
         run.halt();
         let Some(action) = run.program.as_ref().map(|program| program.schedule.steps[step].action) else { return };
         match (action, action.peer(), cause) {
-            (Action::Receive { from, .. }, _, laneway::Error::Truncated { length, capacity }) => {
+            (
+                Action::Receive { from, .. } | Action::Take { from, .. },
+                _,
+                laneway::Error::Truncated { length, capacity },
+            ) => {
                 let sent = format!("sent {length} bytes to rank {rank}");
                 let expected = format!("expected {capacity} bytes from rank {from}");
                 self.fail(site, &Error::mismatch([(from, &sent), (rank, &expected)]));
             }
             (_, Some(peer), _) => self.suspect(site, peer, cause),
+            (Action::Mapped(_), _, laneway::Error::Denied(_) | laneway::Error::PeerLost(_)) => {
+                self.miss_buffer(site, cause)
+            }
             (Action::Copy { .. }, ..) => self.fail(site, &Error::failed(rank, format_args!("cannot copy: {cause}"))),
             _ => self.fail(site, &Error::failed(rank, format_args!("cannot reduce: {cause}"))),
         }

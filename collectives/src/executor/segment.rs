@@ -1,4 +1,4 @@
-//! The memory that all ranks of a group on one host map. Collectives use it one at a time, in their order.
+//! The memory that a group's ranks on one host map. Collectives use it one at a time, in their order.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicUsize;
@@ -33,7 +33,7 @@ impl Segment {
         if MAPPED.load(Relaxed) >= MOST_MAPPED {
             return None;
         }
-        let region = context.allocate(2 * half_of_segment(size), Access::READ | Access::WRITE);
+        let region = context.allocate(2 * half_of_segment(size), Access::READ | Access::WRITE | Access::WITHIN_HOST);
         region.inspect_err(|cause| tracing::debug!("a group has no shared memory: {cause}")).ok()
     }
 

@@ -3,13 +3,16 @@
 //! All the `unsafe` here rests on three facts. A run's areas are valid until it ends; it ends only once none of its
 //! requests is under way; and a schedule keeps within its areas, and never has a step write what another is using.
 
+use std::{ptr, slice};
+
 use laneway::{Buffer, Outcome, Raw, Request, RequestId};
 
 use super::flag::Flag;
+use super::mapped::Mapping;
 use super::peers::Peers;
 use super::programs::Program;
 use super::{Site, arithmetic};
-use crate::schedule::{Action, Span, WINDOW};
+use crate::schedule::{Action, Mapped, NOTE, Span, WINDOW};
 
 /// How a step went. Boxed, so that success is one word.
 type Stepped = Result<(), Box<laneway::Error>>;
@@ -26,6 +29,8 @@ pub(super) struct Cursor {
     askers: u64,
     /// Somebody may yet wait for it, and so it stops at a flag that is not raised, rather than ask for a message.
     pub may_stop: bool,
+    /// Other ranks' devices may work on its buffers.
+    pub has_opened_buffers: bool,
     /// By bit, the step and its request.
     requests: Vec<(usize, RequestId)>,
 }
@@ -33,7 +38,16 @@ pub(super) struct Cursor {
 impl Default for Cursor {
     fn default() -> Cursor {
         let areas = [std::ptr::null_mut(); 5];
-        Cursor { tag: 0, areas, next: 0, busy: 0, askers: 0, may_stop: false, requests: Vec::new() }
+        Cursor {
+            tag: 0,
+            areas,
+            next: 0,
+            busy: 0,
+            askers: 0,
+            may_stop: false,
+            has_opened_buffers: false,
+            requests: Vec::new(),
+        }
     }
 }
 
@@ -41,6 +55,7 @@ impl Default for Cursor {
 pub(super) struct Setting<'a> {
     pub site: Site<'a>,
     pub peers: &'a mut Peers,
+    pub mapping: &'a mut Mapping,
     pub program: &'a Program,
     pub group: u64,
     pub rank: usize,
@@ -56,7 +71,7 @@ impl Cursor {
         if self.requests.len() < bits {
             self.requests.resize(bits, Default::default());
         }
-        (self.tag, self.next, self.may_stop) = (tag.wrapping_add(number), 0, true);
+        (self.tag, self.next, self.may_stop, self.has_opened_buffers) = (tag.wrapping_add(number), 0, true, false);
     }
 
     pub fn under_way(&self) -> impl Iterator<Item = (usize, RequestId)> {
@@ -120,11 +135,80 @@ impl Cursor {
                 combine(self.address(left), self.address(right), self.address(into), into.length);
             },
             Action::Raise { slot, turn } => self.askers = self.flag(slot, turn).raise(),
-            Action::Wake { to } if self.askers & 1 << to != 0 => return self.send(setting, to, Span::EMPTY),
-            Action::Await { from, slot, turn } if self.flag(slot, turn).ask(setting.rank) => {
+            Action::Wake { to, bit } if self.askers & 1 << bit != 0 => return self.send(setting, to, Span::EMPTY),
+            Action::Await { from, bit, slot, turn } if self.flag(slot, turn).ask(bit) => {
                 return self.receive(setting, from, Span::EMPTY);
             }
             Action::Wake { .. } | Action::Await { .. } => {}
+            // SAFETY: see the top of the file. A cell begins a cache line.
+            Action::Note { cell, length, is_in_cell } => unsafe {
+                self.address(cell).cast::<u64>().write((length as u64) << 1 | u64::from(is_in_cell));
+            },
+            Action::Take { from, cell, into } => return self.take(setting, from, cell, into),
+            Action::Mapped(step) => return self.take_mapped_step(setting, step),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take(&mut self, setting: &mut Setting, from: usize, cell: Span, into: Span) -> Stepped {
+        // SAFETY: see the top of the file. A cell begins a cache line.
+        let note = unsafe { self.address(cell).cast::<u64>().read_volatile() };
+        let block = Span { start: cell.start + NOTE, length: into.length, ..cell };
+        if note >> 1 != into.length as u64 {
+            Err(laneway::Error::Truncated { length: (note >> 1) as usize, capacity: into.length }.into())
+        } else if note & 1 == 0 || NOTE + into.length > cell.length {
+            self.receive(setting, from, into)
+        } else if setting.program.schedule.call.is_on_device {
+            self.copy_on_device(setting, block, into)
+        } else {
+            // SAFETY: see the top of the file. The block lies within its cell.
+            unsafe { arithmetic::copy(self.address(block), self.address(into), into.length) };
+            Ok(())
+        }
+    }
+
+    #[inline(never)]
+    fn take_mapped_step(&mut self, setting: &mut Setting, step: Mapped) -> Stepped {
+        let (worker, call) = (setting.site.worker, &setting.program.schedule.call);
+        let shown = |first: Span, stride: usize, size: usize| {
+            let start = self.address(first);
+            // SAFETY: see the top of the file. Nobody writes what has been shown until the next meeting.
+            (0..size).map(move |rank| unsafe { slice::from_raw_parts(start.add(rank * stride), first.length) })
+        };
+        match step {
+            Mapped::Open { input, output, card } => {
+                let buffers = [input, output].map(|span| (self.address(span), span.length));
+                self.has_opened_buffers = true;
+                // SAFETY: see the top of the file. The run does not end before they are closed.
+                unsafe {
+                    setting.mapping.open(
+                        worker.context(),
+                        buffers,
+                        slice::from_raw_parts_mut(self.address(card), card.length),
+                    )
+                };
+            }
+            Mapped::Reach { cards, stride, verdict, rank, size } => {
+                let verdict = self.address(verdict).expose_provenance();
+                // SAFETY: see the top of the file. It is called before this step ends.
+                let say = move |can: bool| unsafe { ptr::with_exposed_provenance_mut::<u8>(verdict).write(can.into()) };
+                match setting.mapping.reach(worker, call, rank, shown(cards, stride, size)) {
+                    Ok(trial) => return self.follow_with(setting, trial, move |outcome| Ok(say(outcome.is_ok()))),
+                    Err(can) => say(can),
+                }
+            }
+            Mapped::Decide { verdicts, stride, size, skipped } => {
+                let is_possible = shown(verdicts, stride, size).all(|verdict| verdict == [1]);
+                setting.mapping.decide(is_possible);
+                self.next += if is_possible { 0 } else { skipped };
+            }
+            Mapped::Reduce { start, length, to } => {
+                if let Some((request, length)) = setting.mapping.reduce(worker, call, [start, length], to) {
+                    return self.follow(setting, Span { length, ..Span::EMPTY }, request);
+                }
+            }
+            Mapped::Skip(steps) => self.next += steps,
         }
         Ok(())
     }
@@ -164,9 +248,20 @@ impl Cursor {
     /// Sees to its end the request of the newest step, which must move all of `span`.
     #[inline(always)]
     fn follow<B: Buffer + Send + 'static>(&mut self, setting: &Setting, span: Span, request: Request<B>) -> Stepped {
-        let (length, at, step) = (span.length, setting.at, self.next - 1);
+        let length = span.length;
+        self.follow_with(setting, request, move |outcome| check(outcome, length))
+    }
+
+    #[inline(always)]
+    fn follow_with<B: Buffer + Send + 'static>(
+        &mut self,
+        setting: &Setting,
+        request: Request<B>,
+        judge: impl FnOnce(Outcome<B>) -> Stepped + Send + 'static,
+    ) -> Stepped {
+        let (at, step) = (setting.at, self.next - 1);
         if request.is_done() {
-            return check(request.wait(), length);
+            return judge(request.wait());
         }
         let executor = setting.site.executor.clone();
         self.requests[step % WINDOW] = (step, request.id());
@@ -174,7 +269,7 @@ impl Cursor {
         request.then(move |worker, outcome| {
             executor.react(worker, |state, site| {
                 state.runs[at].cursor.busy &= !(1 << (step % WINDOW));
-                match check(outcome, length) {
+                match judge(outcome) {
                     Ok(()) => state.advance(site, at),
                     Err(cause) => state.step_has_failed(site, at, step, &cause),
                 }

@@ -51,7 +51,10 @@ impl State {
 
     fn tick(&mut self, site: Site) {
         self.watch.is_ticking = false;
-        (0..self.runs.len()).for_each(|at| self.release(site, at));
+        for at in 0..self.runs.len() {
+            self.release(site, at);
+            self.advance(site, at);
+        }
         if self.failure.is_none()
             && let Some(error) = self.diagnose(site)
         {
@@ -90,6 +93,13 @@ impl State {
             dead.inspect(|(rank, cause)| self.suspect(site, *rank, cause));
         }
         None
+    }
+
+    /// Some rank has taken its buffer back or died, which it or its neighbours will tell in more words.
+    pub(super) fn miss_buffer(&mut self, site: Site, cause: &laneway::Error) {
+        let error = Error::failed(self.rank, format_args!("cannot reduce from another rank's buffer: {cause}"));
+        self.watch.suspicion.get_or_insert((error, 2 * LONG_STALL));
+        self.keep_watch(site);
     }
 
     /// Something has gone wrong between this rank and `peer`.

@@ -3,15 +3,11 @@
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
-/// The same for all that share a kernel, whatever their containers.
-pub(super) fn this_host() -> u64 {
-    crate::hash(0, std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
-}
-
 /// Where a rank may run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Cpus {
-    host: u64,
+    /// The same for all that share a kernel, whatever their containers.
+    boot: u64,
     /// A bit for each CPU.
     set: Vec<u64>,
 }
@@ -24,13 +20,13 @@ impl Cpus {
             set.resize(cpu / 64 + 1, 0);
             set[cpu / 64] |= 1 << (cpu % 64);
         }
-        Cpus { host: this_host(), set }
+        Cpus { boot: laneway_local::system::boot(), set }
     }
 
     /// Whether more of `all`, itself included, compete for this thread's CPUs than its affinity and quota allow.
     pub fn is_crowded<'a>(&self, all: impl Iterator<Item = &'a Cpus>) -> bool {
         let shares =
-            |other: &&Cpus| other.host == self.host && other.set.iter().zip(&self.set).any(|(a, b)| a & b != 0);
+            |other: &&Cpus| other.boot == self.boot && other.set.iter().zip(&self.set).any(|(a, b)| a & b != 0);
         // The quota takes several files to read.
         let rivals = all.filter(shares).count();
         rivals > 1 && rivals > std::thread::available_parallelism().map_or(1, usize::from)

@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use laneway::{Class, Reduce, Worker};
 
-use super::cpus::this_host;
 use super::{Member, check, encode};
 use crate::executor::Segment;
 use crate::schedule::Costs;
 use crate::{Group, Result};
 
 /// A segment whose key is longer is not used.
-const KEY_ROOM: usize = 1024;
+const KEY_ROOM: usize = 512;
 
 impl<'w> Group<'w> {
     /// Makes a group of `members`, which the caller has exchanged in its own way. This worker is the one at `rank`.
@@ -22,12 +21,11 @@ impl<'w> Group<'w> {
     /// nothing and waits for nobody. The group goes by messages until it is [tuned](Group::tune).
     pub fn among(worker: &'w Worker, id: u64, rank: usize, members: &[&Member]) -> Result<Group<'w>> {
         check(rank, members.len())?;
-        let is_crowded = members[rank].cpus.is_crowded(members.iter().map(|member| &member.cpus));
-        let addresses = members.iter().map(|member| member.address.clone()).collect();
-        Ok(Group::new(worker, crate::hash(id, []), rank, addresses, is_crowded))
+        let is_crowded = members[rank].cpus().is_crowded(members.iter().map(|member| member.cpus()));
+        Ok(Group::new(worker, crate::hash(id, []), rank, members.iter().copied().cloned().collect(), is_crowded))
     }
 
-    /// Agrees on the costs of the lanes, and on one host sets up shared memory. Only a group from [`Group::among`] needs it.
+    /// Agrees on the costs of the lanes, and on each host sets up shared memory. Only a group from [`Group::among`] needs it.
     ///
     /// It is a collective, and no other may be started until it has ended.
     pub async fn tune(&self) -> Result<()> {
@@ -44,7 +42,7 @@ impl<'w> Group<'w> {
         let is_member = |&rank: &usize| rank == self.rank() || wishes[2 * rank] == color;
         let mut ranks: Vec<_> = (0..self.size()).filter(is_member).collect();
         ranks.sort_by_key(|rank| wishes[2 * rank + 1] as i64);
-        let members = ranks.iter().map(|&rank| self.state().peers.address(rank).clone()).collect();
+        let members = ranks.iter().map(|&rank| self.state().peers.members[rank].clone()).collect();
         let rank = ranks.iter().take_while(|&&rank| rank != self.rank()).count();
         Group::new(self.worker(), id, rank, members, self.is_crowded).formed()
     }
@@ -65,13 +63,10 @@ impl<'w> Group<'w> {
 
     async fn tune_within(&self, limit: Duration) -> Result<()> {
         if self.size() > 1 {
-            // The greatest of a number and of its negative show whether all ranks have the same.
-            let host = (this_host() >> 16) as f64;
-            let own = [&self.meet_neighbours(limit).await.0[..], &[host, -host]].concat();
+            let own = self.meet_neighbours(limit).await.0.to_vec();
             let most = self.allreduce(Reduce::Maximum, own).timeout(limit).await?;
-            let (costs, is_on_one_host) = (Costs([most[0], most[1], most[2], most[3]]), most[4] == -most[5]);
-            let segment = if is_on_one_host { self.share_segment(limit).await? } else { None };
-            self.state().equip(costs, segment);
+            let segment = self.share_segment(limit).await?;
+            self.state().equip(Costs([most[0], most[1], most[2], most[3]]), segment);
         }
         Ok(())
     }
@@ -90,16 +85,27 @@ impl<'w> Group<'w> {
             .map_or(Costs::default(), |lane| Costs::of(&lane))
     }
 
-    /// Rank 0 allocates a segment, which the group keeps only if every rank can map it.
+    /// The first rank of each host allocates a segment, which the ranks there keep only if all of them can map it.
     async fn share_segment(&self, limit: Duration) -> Result<Option<Segment>> {
-        let context = self.worker().context();
-        let region = (self.rank() == 0).then(|| Segment::allocate(context, self.size())).flatten();
+        let (context, hosts) = (self.worker().context(), self.state().hosts());
+        let near = hosts.beside(self.rank());
+        let mut rooms = vec![0; self.size()];
+        hosts
+            .leaders(None)
+            .into_iter()
+            .filter(|&rank| hosts.beside(rank).len() > 1)
+            .for_each(|rank| rooms[rank] = KEY_ROOM);
+        let (own, host) = (rooms[self.rank()], rooms[..near[0]].iter().sum::<usize>() / KEY_ROOM);
+        let region = (own > 0).then(|| Segment::allocate(context, near.len())).flatten();
         let mut key = encode(&region.as_ref().map(|region| region.key()))?;
-        key.resize(KEY_ROOM, 0);
-        let key = self.broadcast(0, key).timeout(limit).await?;
-        let key: Option<Vec<u8>> = postcard::from_bytes(&key).unwrap_or_default();
-        let segment = key.and_then(|key| Segment::map(context, &key, self.size()));
-        let all_have_it = self.allreduce(Reduce::Minimum, vec![u8::from(segment.is_some())]).timeout(limit).await?;
-        Ok(segment.filter(|_| all_have_it == [1]))
+        key.resize(own, 0);
+        let (_, keys) = self.allgather_varying(&rooms, (key, vec![0; rooms.iter().sum()])).timeout(limit).await?;
+        let key = keys.chunks(KEY_ROOM).nth(host).filter(|_| near.len() > 1);
+        let key = key.and_then(|key| postcard::from_bytes::<Option<Vec<u8>>>(key).ok()?);
+        let segment = key.and_then(|key| Segment::map(context, &key, near.len()));
+        let lacks = |at| u8::from(at == host && near.len() > 1 && segment.is_none());
+        let lacking = self.allreduce(Reduce::Maximum, Vec::from_iter((0..keys.len() / KEY_ROOM).map(lacks)));
+        let lacking = lacking.timeout(limit).await?;
+        Ok(segment.filter(|_| lacking[host] == 0))
     }
 }

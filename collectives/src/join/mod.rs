@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use laneway::{Listener, Worker};
 use launcher::Launch;
-pub use member::Member;
+pub use member::{Member, this_host};
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
@@ -97,7 +97,7 @@ impl<'w> Group<'w> {
     }
 }
 
-pub(super) fn check(rank: usize, size: usize) -> Result<()> {
+fn check(rank: usize, size: usize) -> Result<()> {
     if !(1..=MOST_RANKS).contains(&size) {
         return Err(Error::invalid(format_args!("a group has 1 to {MOST_RANKS} ranks, not {size}")));
     }

@@ -2,11 +2,14 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 
 use laneway::Settings;
 
 use super::cost::{Costs, Model};
 use super::draft::pieces;
+use super::hosts::Hosts;
+use super::pairs::cell;
 use super::turn::{MOST_SLOTS, SLOT_ROOM, room};
 use crate::call::{Call, Kind};
 
@@ -28,6 +31,9 @@ pub(super) enum Algorithm {
     SharedWhole,
     SharedBlocks,
     SharedRing,
+    SharedCells,
+    SharedMapped,
+    ByHosts,
 }
 
 impl Algorithm {
@@ -39,7 +45,8 @@ impl Algorithm {
             Algorithm::Ring => "ring",
             Algorithm::Pairwise => "pairwise",
             Algorithm::Direct => "direct",
-            Algorithm::SharedWhole | Algorithm::SharedBlocks | Algorithm::SharedRing => "shared",
+            Algorithm::ByHosts => "by hosts",
+            _ => "shared",
         }
     }
 }
@@ -57,10 +64,12 @@ impl fmt::Display for Choice {
         match self.algorithm {
             Algorithm::Knomial => write!(out, "knomial, radix {}", self.radix),
             Algorithm::Scatter => write!(out, "scatter, radix {}", self.radix),
-            Algorithm::Ring | Algorithm::Pairwise | Algorithm::Direct => out.write_str(self.algorithm.setting()),
             Algorithm::SharedBlocks => out.write_str("shared, blocks"),
             Algorithm::SharedWhole => out.write_str("shared, whole"),
             Algorithm::SharedRing => out.write_str("shared, ring"),
+            Algorithm::SharedCells => out.write_str("shared, cells"),
+            Algorithm::SharedMapped => out.write_str("shared, mapped"),
+            other => out.write_str(other.setting()),
         }
     }
 }
@@ -69,6 +78,8 @@ impl fmt::Display for Choice {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Policy {
     pub costs: Costs,
+    pub hosts: Rc<Hosts>,
+    /// The ranks of each host have one.
     pub has_segment: bool,
     pub(super) algorithm: Option<Algorithm>,
     pub(super) radix: Option<usize>,
@@ -76,11 +87,21 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
-    pub fn new(settings: &Settings) -> Policy {
+    pub fn new(settings: &Settings, hosts: Hosts) -> Policy {
         let forced = [Algorithm::Knomial, Algorithm::Scatter, Algorithm::Ring, Algorithm::SharedRing];
         let algorithm = forced.into_iter().find(|it| settings.collective_algorithm() == Some(it.setting()));
         let piece = settings.collective_piece().map(|piece| piece.try_into().unwrap_or(usize::MAX));
-        Policy { algorithm, radix: settings.collective_radix(), piece, ..Policy::default() }
+        Policy { algorithm, radix: settings.collective_radix(), piece, hosts: hosts.into(), ..Policy::default() }
+    }
+
+    /// For a part of a collective among the ranks of one host, whose lanes are not the ones that were measured.
+    pub(super) fn within_host(&self) -> Policy {
+        Policy { costs: Costs::default(), hosts: Rc::default(), ..self.clone() }
+    }
+
+    /// For a part that uses neither the segment nor which ranks share a host.
+    pub(super) fn by_messages(&self) -> Policy {
+        Policy { has_segment: false, hosts: Rc::default(), ..self.clone() }
     }
 
     /// The settings that are not automatic, each after a comma.
@@ -94,6 +115,10 @@ impl Policy {
     pub(super) fn choose(&self, call: &Call) -> Choice {
         use Algorithm::*;
         let size = call.size;
+        let is_in_pairs = matches!(call.kind, Kind::AllToAll { .. } | Kind::Gather { .. } | Kind::Scatter { .. });
+        if !is_in_pairs && self.algorithm.is_none() && self.hosts.make_a_hierarchy() {
+            return Choice { algorithm: ByHosts, radix: 2, piece: 0 };
+        }
         let by_messages = match (&call.kind, self.algorithm) {
             (Kind::AllToAll { .. }, _) => &[Pairwise][..],
             (Kind::Gather { .. } | Kind::Scatter { .. }, _) => &[Direct],
@@ -105,6 +130,9 @@ impl Policy {
         };
         let piece = self.piece.unwrap_or(if call.is_on_device { DEVICE_PIECE } else { self.costs.host_piece() });
         let mut choices = self.on_segment(call);
+        if let [only @ Choice { algorithm: SharedCells | SharedMapped, .. }] = choices[..] {
+            return only;
+        }
         if choices.is_empty() || self.algorithm.is_none() {
             let radices = |&algorithm| self.radices(size).map(move |radix| Choice { algorithm, radix, piece });
             choices.extend(by_messages.iter().flat_map(radices));
@@ -118,13 +146,20 @@ impl Policy {
     fn on_segment(&self, call: &Call) -> Vec<Choice> {
         use Algorithm::*;
         let is_allowed = self.algorithm.is_none_or(|it| it == SharedRing);
-        if !(self.has_segment && is_allowed) || call.is_on_device || call.has_private_counts() {
+        if !(self.has_segment && is_allowed) || self.hosts.are_several() {
             return Vec::new();
         }
         let (size, width, length) = (call.size, call.element.width(), call.longest());
         let (room, radix) = (room(size), self.barrier_radix(size));
         // A fixed radix asks for the same bits as by messages, which only the ring gives.
         let may_combine = self.radix.is_none();
+        let only = |algorithm, suits: bool| Vec::from_iter(suits.then_some(Choice { algorithm, radix, piece: 0 }));
+        if call.has_private_counts() {
+            return only(SharedCells, cell(size) > 0);
+        }
+        if call.is_on_device {
+            return only(SharedMapped, call.kind.is_reduction() && may_combine && length > 0 && size <= MOST_SLOTS);
+        }
         let (capacity, suits) = match call.kind {
             Kind::Barrier => (0, false),
             Kind::Broadcast { .. } => (ROOT_PIECE, true),

@@ -2,89 +2,108 @@
 
 use super::choice::{Algorithm, Choice};
 use super::draft::{Draft, longest, pieces};
+use super::hosts::Hierarchy;
+use super::pairs::Pairs;
 use super::shared::{self, Shared};
-use super::tree::{self, Tree};
-use super::{Area, Policy, Schedule, Span, exchange, ring};
+use super::tree::Tree;
+use super::turn::Turn;
+use super::{Action, Area, Policy, Schedule, Span, exchange, mapped, ring};
 use crate::call::{Call, Kind};
 
 impl Schedule {
-    /// No rank comes to the end of a schedule before every rank has started the same. So a rank that differs, or fails
-    /// at once, holds up all others until they hear of it; and no rank can run ahead and flood the rest.
     pub fn new(call: Call, policy: &Policy) -> Result<Schedule, String> {
-        let [sent, received] = call.check()?;
-        let (rank, size, width) = (call.rank, call.size, call.element.width());
+        let width = call.element.width();
         let output = Span { area: Area::Output, start: 0, length: call.lengths[1] * width };
         let input = match call.is_in_place {
             true => output,
             false => Span { area: Area::Input, start: 0, length: call.lengths[0] * width },
         };
-        // In place, a buffer of blocks holds the lone block too.
-        let own = |bounds: &[usize], whole: Span| match call.is_in_place && !bounds.is_empty() {
-            true => whole.block(bounds, rank),
-            false => whole,
-        };
-        let (input, output) = match call.kind {
-            Kind::ReduceScatter { .. } | Kind::Scatter { .. } => (input, own(&sent, output)),
-            Kind::Allgather { .. } | Kind::Gather { .. } => (own(&received, input), output),
-            _ => (input, output),
-        };
-        let (is_varying, choice) = (call.has_private_counts(), policy.choose(&call));
-        let mut draft = Draft::new(rank, size, width);
-
-        // Whether the data itself tells each rank that all have started.
-        let hears_from_all = match &call.kind {
-            _ if matches!(choice.algorithm, Algorithm::SharedWhole | Algorithm::SharedBlocks) => {
-                Shared { draft: &mut draft, choice, root: call.root(), input, output }.write(&call, [&sent, &received]);
-                true
-            }
-            _ if call.count() == 0 && !is_varying => false,
-            Kind::Barrier => false,
-            &Kind::Broadcast { root } => {
-                Tree::new(&draft, root, choice).broadcast(&mut draft, choice, input, output);
-                false
-            }
-            &Kind::Reduce { root, .. } => {
-                Tree::new(&draft, root, choice).reduce(&mut draft, choice, input, output);
-                false
-            }
-            Kind::Allreduce { .. } => {
-                allreduce(&mut draft, choice, input, output);
-                true
-            }
-            Kind::ReduceScatter { .. } => {
-                reduce_scatter(&mut draft, choice, &sent, input, output);
-                sent.is_sorted_by(|start, end| start < end)
-            }
-            Kind::Allgather { .. } => {
-                allgather(&mut draft, choice, &received, input, output);
-                received.is_sorted_by(|start, end| start < end)
-            }
-            &Kind::Gather { root, .. } => {
-                tree::gather(&mut draft, root, &received, input, output);
-                false
-            }
-            &Kind::Scatter { root, .. } => {
-                tree::scatter(&mut draft, root, &sent, input, output);
-                false
-            }
-            Kind::AllToAll { .. } => {
-                exchange::all_to_all(&mut draft, [&sent, &received], input, output);
-                true
-            }
-        };
-        // A device's work, and the check of a varying block's length, can fail after this rank's last send.
-        let may_fail_late = call.is_on_device || is_varying;
-        if may_fail_late {
-            draft.settle();
-        }
-        if may_fail_late || !hears_from_all {
-            exchange::barrier(&mut draft, policy.barrier_radix(size));
-        }
-        let algorithm = choice.to_string();
+        let mut draft = Draft::new(call.rank, call.size, width);
+        let algorithm = write(&mut draft, &call, policy, input, output)?.to_string();
         let title = format!("{call} ({algorithm}{})", policy.overrides());
-        let (scratch, turns, steps) = (draft.most_scratch, draft.turns, draft.finish());
-        Ok(Schedule { call, algorithm, title, steps, scratch, turns })
+        let (scratch, turns, steps) = (draft.most_scratch, draft.turns, draft.finish(call.is_on_device));
+        let mut late =
+            steps.iter().map(|step| step.action).skip_while(|action| !matches!(action, Action::Await { .. }));
+        let is_needed_late = late.any(|action| matches!(action, Action::Send { .. } | Action::Raise { .. }));
+        Ok(Schedule { call, algorithm, title, steps, scratch, turns, is_needed_late })
     }
+}
+
+/// Drafts a collective, whose end no rank comes to before every rank has started the same. So a rank that differs, or fails
+/// at once, holds up all others until they hear of it; and no rank can run ahead and flood the rest.
+pub(super) fn write(
+    draft: &mut Draft,
+    call: &Call,
+    policy: &Policy,
+    input: Span,
+    output: Span,
+) -> Result<Choice, String> {
+    let ([sent, received], whole) = (call.check()?, [input, output]);
+    // In place, a buffer of blocks holds the lone block too.
+    let own = |bounds: &[usize], whole: Span| match call.is_in_place && !bounds.is_empty() {
+        true => whole.block(bounds, call.rank),
+        false => whole,
+    };
+    let (input, output) = match call.kind {
+        Kind::ReduceScatter { .. } | Kind::Scatter { .. } => (input, own(&sent, output)),
+        Kind::Allgather { .. } | Kind::Gather { .. } => (own(&received, input), output),
+        _ => (input, output),
+    };
+    let (choice, bounds) = (policy.choose(call), [&sent[..], &received]);
+    match choice.algorithm {
+        Algorithm::ByHosts => Hierarchy::new(draft, call, policy).write(bounds, input, output)?,
+        Algorithm::SharedWhole | Algorithm::SharedBlocks => {
+            Shared { draft, choice, root: call.root(), input, output }.write(call, bounds);
+        }
+        Algorithm::SharedCells => {
+            Pairs::new(call, bounds, input, output).by_cells(draft, choice.radix, call.is_on_device);
+            // A block of the wrong length must fail all ranks.
+            Turn::of_all(draft, 0).meet(draft, choice.radix);
+        }
+        Algorithm::SharedMapped => {
+            let otherwise = |draft: &mut Draft| write(draft, call, &policy.by_messages(), whole[0], whole[1]);
+            mapped::reduce(draft, (call, &sent), [input, output], otherwise)?;
+        }
+        _ => {
+            let hears_from_all = by_messages(draft, (call, choice), bounds, input, output);
+            // A device's work, and the check of a varying block's length, can fail after this rank's last send.
+            let may_fail_late = call.is_on_device || call.has_private_counts();
+            if may_fail_late {
+                draft.settle();
+            }
+            if may_fail_late || !hears_from_all {
+                exchange::barrier(draft, policy.barrier_radix(call.size));
+            }
+        }
+    }
+    Ok(choice)
+}
+
+/// Says whether the data itself tells each rank that all have started.
+fn by_messages(
+    draft: &mut Draft,
+    (call, choice): (&Call, Choice),
+    bounds: [&[usize]; 2],
+    input: Span,
+    output: Span,
+) -> bool {
+    let [sent, received] = bounds;
+    if call.count() == 0 && !call.has_private_counts() {
+        return false;
+    }
+    match call.kind {
+        Kind::Barrier => {}
+        Kind::Broadcast { root } => Tree::new(draft, root, choice).broadcast(draft, choice, input, output),
+        Kind::Reduce { root, .. } => Tree::new(draft, root, choice).reduce(draft, choice, input, output),
+        Kind::Allreduce { .. } => allreduce(draft, choice, input, output),
+        Kind::ReduceScatter { .. } => reduce_scatter(draft, choice, sent, input, output),
+        Kind::Allgather { .. } => allgather(draft, choice, received, input, output),
+        Kind::AllToAll { .. } | Kind::Gather { .. } | Kind::Scatter { .. } => {
+            Pairs::new(call, bounds, input, output).by_messages(draft);
+        }
+    }
+    let has_no_empty_block = bounds.iter().all(|bounds| bounds.is_sorted_by(|start, end| start < end));
+    call.root().is_none() && has_no_empty_block
 }
 
 fn allreduce(draft: &mut Draft, choice: Choice, input: Span, output: Span) {

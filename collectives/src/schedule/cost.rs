@@ -72,8 +72,7 @@ impl Model {
 
     pub fn estimate(&self, kind: &Kind, bytes: f64, Choice { algorithm, radix, piece }: Choice) -> f64 {
         let (teams, others, block) = (rounds(self.size, radix), (self.size - 1) as f64, bytes / self.size as f64);
-        let is_reduced = matches!(kind, Kind::Reduce { .. } | Kind::Allreduce { .. } | Kind::ReduceScatter { .. });
-        let combine = |bytes| if is_reduced { self.combine(bytes) } else { 0.0 };
+        let combine = |bytes| if kind.is_reduction() { self.combine(bytes) } else { 0.0 };
         let meet = |team: usize, bytes| self.round(team, bytes) + (team - 1) as f64 * combine(bytes);
         let whole: f64 = teams.clone().map(|team| meet(team, bytes)).sum();
         let parts = teams.clone().scan(bytes, |part, team| {

@@ -1,5 +1,7 @@
 //! Writing a schedule, and working out what each step waits for.
 
+use std::collections::VecDeque;
+
 use super::{Action, Area, Span, Step, WINDOW, half_of_segment};
 
 /// How many pieces of a pipeline are under way together.
@@ -94,8 +96,36 @@ impl Draft {
 
     /// The same memory each time, for an algorithm that has no other.
     pub fn reused_scratch(&mut self, length: usize) -> Span {
-        self.scratch_in_use = 0;
-        self.scratch(length)
+        let span = self.scratch(length);
+        self.scratch_in_use = span.start;
+        span
+    }
+
+    /// Has `write` draft a collective among some `ranks`, in which this one is at `place`. It waits for all before it.
+    pub fn among<T>(&mut self, ranks: &[usize], place: usize, write: impl FnOnce(&mut Draft) -> T) -> T {
+        self.settle();
+        let (first, outer) = (self.entries.len(), (self.rank, self.size, self.scratch_in_use));
+        (self.rank, self.size) = (place, ranks.len());
+        let outcome = write(self);
+        (self.rank, self.size, self.scratch_in_use) = outer;
+        for entry in &mut self.entries[first..] {
+            if let Entry::Action(action) = entry
+                && let Some(peer) = action.peer_mut()
+            {
+                *peer = ranks[*peer];
+            }
+        }
+        outcome
+    }
+
+    /// Puts an action before those that `write` drafts, which `first` makes from their number.
+    pub fn after_counting<T>(&mut self, first: impl Fn(usize) -> Action, write: impl FnOnce(&mut Draft) -> T) -> T {
+        let at = self.entries.len();
+        self.push(first(0));
+        let outcome = write(self);
+        let steps = self.entries[at + 1..].iter().filter(|entry| matches!(entry, Entry::Action(_))).count();
+        self.entries[at] = Entry::Action(first(steps));
+        outcome
     }
 
     pub fn push(&mut self, action: Action) {
@@ -163,19 +193,30 @@ impl Draft {
         self.entries = entries;
     }
 
-    pub fn finish(self) -> Vec<Step> {
-        let (mut steps, mut settles) = (Vec::<Step>::new(), false);
+    /// The host's copies and combinations end as they start, so only a device's are waited for.
+    pub fn finish(self, is_on_device: bool) -> Vec<Step> {
+        let (mut steps, mut settles) = (Vec::<Step>::with_capacity(self.entries.len()), false);
+        // The steps that use memory, and may be under way.
+        let mut users = VecDeque::<usize>::new();
+        let bit = |at: usize| 1_u64 << (at % WINDOW);
         for entry in self.entries {
             let Entry::Action(action) = entry else {
                 settles |= matches!(entry, Entry::Settle);
                 continue;
             };
-            let earlier = steps.iter().enumerate().rev().take(WINDOW - 1);
-            let hazards =
-                earlier.filter(|(_, it)| settles || disturbs(it.action, action) || disturbs(action, it.action));
+            let at = steps.len();
             // It also waits for the step whose bit it takes over, so none older can be under way.
-            let after = hazards.map(|(at, _)| at).chain([steps.len()]).fold(0, |set, at| set | 1 << (at % WINDOW));
-            steps.push(Step { action, after });
+            let stale = if settles { users.len() } else { users.partition_point(|&user| user + WINDOW <= at) };
+            users.drain(..stale);
+            let is_hazard =
+                |&&user: &&usize| disturbs(steps[user].action, action) || disturbs(action, steps[user].action);
+            let hazards = users.iter().filter(is_hazard).fold(bit(at), |set, &user| set | bit(user));
+            steps.push(Step { action, after: if settles { u64::MAX } else { hazards } });
+            match action {
+                Action::Send { .. } | Action::Receive { .. } | Action::Take { .. } => users.push_back(at),
+                Action::Copy { .. } | Action::Combine { .. } if is_on_device => users.push_back(at),
+                _ => {}
+            }
             settles = false;
         }
         steps
@@ -185,13 +226,16 @@ impl Draft {
 /// Whether `writer` changes memory that `other` uses.
 fn disturbs(writer: Action, other: Action) -> bool {
     let written = match writer {
-        Action::Receive { into, .. } | Action::Copy { into, .. } | Action::Combine { into, .. } => into,
-        Action::Send { .. } | Action::Raise { .. } | Action::Wake { .. } | Action::Await { .. } => return false,
+        Action::Receive { into, .. } | Action::Take { into, .. } => into,
+        Action::Copy { into, .. } | Action::Combine { into, .. } => into,
+        _ => return false,
     };
     match other {
-        Action::Send { from: span, .. } | Action::Receive { into: span, .. } => written.overlaps(span),
+        Action::Send { from: span, .. } | Action::Receive { into: span, .. } | Action::Take { into: span, .. } => {
+            written.overlaps(span)
+        }
         Action::Copy { from, into } => written.overlaps(from) || written.overlaps(into),
         Action::Combine { left, right, into } => [left, right, into].into_iter().any(|span| written.overlaps(span)),
-        Action::Raise { .. } | Action::Wake { .. } | Action::Await { .. } => false,
+        _ => false,
     }
 }

@@ -1,7 +1,7 @@
 //! Algorithms in which ranks meet in small teams, a round for each digit of their number.
 
 use super::Span;
-use super::draft::{Draft, Part, longest};
+use super::draft::{Draft, Part};
 
 /// The sizes of the teams in each round. Their product is over half of `size`, and the ranks below it take part.
 pub(super) fn rounds(size: usize, radix: usize) -> impl Iterator<Item = usize> + Clone {
@@ -127,20 +127,4 @@ pub(super) fn allgather(draft: &mut Draft, radix: usize, bounds: &[usize], outpu
             blocks(ahead, count).for_each(|span| draft.receive(ahead, span));
         }
     }
-}
-
-/// In each round the ranks pair off and swap blocks. In place, a block leaves by way of scratch memory.
-pub(super) fn all_to_all(draft: &mut Draft, [sent, received]: [&[usize]; 2], input: Span, output: Span) {
-    let outboxes = (input == output).then(|| [0, 1].map(|_| draft.scratch(longest(sent))));
-    for round in 0..draft.size {
-        let peer = (round + draft.size - draft.rank) % draft.size;
-        let (block, into) = (input.block(sent, peer), output.block(received, peer));
-        if peer != draft.rank {
-            let from = outboxes.map_or(block, |outboxes| outboxes[round % 2].slice(0..block.length));
-            draft.copy(block, from);
-            draft.send(peer, from);
-            draft.receive(peer, into);
-        }
-    }
-    draft.copy(input.block(sent, draft.rank), output.block(received, draft.rank));
 }

@@ -9,6 +9,9 @@ mod compose;
 mod cost;
 mod draft;
 mod exchange;
+mod hosts;
+mod mapped;
+mod pairs;
 mod ring;
 mod shared;
 #[cfg(test)]
@@ -20,12 +23,16 @@ use std::ops::Range;
 
 pub(crate) use choice::Policy;
 pub(crate) use cost::Costs;
+pub(crate) use hosts::Hosts;
+pub(crate) use mapped::Mapped;
 pub(crate) use turn::{MOST_SLOTS, half_of_segment};
 
 use crate::call::Call;
 
 /// How many steps can be under way. Step `i` is bit `i % WINDOW` in a set of them.
 pub(crate) const WINDOW: usize = 64;
+/// The bytes of the note that a cell begins with.
+pub(crate) const NOTE: usize = size_of::<u64>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Area {
@@ -75,19 +82,27 @@ pub(crate) enum Action {
     Combine { left: Span, right: Span, into: Span },
     // A slot is a span of the segment that begins with a flag, which its owner raises once it has filled a turn's data.
     Raise { slot: Span, turn: usize },
-    // An empty message, if the rank had asked for one as the flag was raised.
-    Wake { to: usize },
-    Await { from: usize, slot: Span, turn: usize },
+    // An empty message, if the rank had asked for one as the flag was raised. It asks by its bit in the flag.
+    Wake { to: usize, bit: usize },
+    Await { from: usize, bit: usize, slot: Span, turn: usize },
+    // A cell is a span of the segment for one pair of ranks. Its note says whether their block follows, or is a message.
+    Note { cell: Span, length: usize, is_in_cell: bool },
+    Take { from: usize, cell: Span, into: Span },
+    Mapped(Mapped),
 }
 
 impl Action {
-    /// The rank at the other end of its message.
-    pub fn peer(self) -> Option<usize> {
+    fn peer_mut(&mut self) -> Option<&mut usize> {
         match self {
-            Action::Send { to, .. } | Action::Wake { to } => Some(to),
-            Action::Receive { from, .. } | Action::Await { from, .. } => Some(from),
-            Action::Copy { .. } | Action::Combine { .. } | Action::Raise { .. } => None,
+            Action::Send { to, .. } | Action::Wake { to, .. } => Some(to),
+            Action::Receive { from, .. } | Action::Await { from, .. } | Action::Take { from, .. } => Some(from),
+            _ => None,
         }
+    }
+
+    /// The rank at the other end of its message.
+    pub fn peer(mut self) -> Option<usize> {
+        self.peer_mut().copied()
     }
 }
 
@@ -107,4 +122,6 @@ pub(crate) struct Schedule {
     pub scratch: usize,
     /// How many times it uses a half of the segment.
     pub turns: usize,
+    /// Other ranks wait for steps that follow its first wait for a flag.
+    pub is_needed_late: bool,
 }

@@ -1,4 +1,4 @@
-//! Algorithms with a root: a k-nomial tree, the ring cut open into a chain, or a message with each rank.
+//! Algorithms with a root: a k-nomial tree, or the ring cut open into a chain.
 
 use super::Span;
 use super::choice::{Algorithm, Choice};
@@ -8,24 +8,6 @@ pub(super) struct Tree {
     parent: Option<usize>,
     /// Those with the fewest below them first.
     children: Vec<usize>,
-}
-
-/// `own` is this rank's block. Only the root has the `bounds` of those in `all`.
-pub(super) fn gather(draft: &mut Draft, root: usize, bounds: &[usize], own: Span, all: Span) {
-    if draft.rank != root {
-        return draft.send(root, own);
-    }
-    draft.others().for_each(|rank| draft.receive(rank, all.block(bounds, rank)));
-    draft.copy(own, all.block(bounds, root));
-}
-
-/// The reverse.
-pub(super) fn scatter(draft: &mut Draft, root: usize, bounds: &[usize], all: Span, own: Span) {
-    if draft.rank != root {
-        return draft.receive(root, own);
-    }
-    draft.others().for_each(|rank| draft.send(rank, all.block(bounds, rank)));
-    draft.copy(all.block(bounds, root), own);
 }
 
 impl Tree {

@@ -34,7 +34,7 @@ pub(super) struct Turn {
     number: usize,
     /// Where the first rank's data starts, and how far the next one's is from it.
     start: usize,
-    stride: usize,
+    pub stride: usize,
 }
 
 impl Turn {
@@ -62,16 +62,21 @@ impl Turn {
 
     /// Waits until every rank has shown its data.
     pub fn meet(self, draft: &mut Draft, radix: usize) {
-        let (slot, turn) = (|rank: usize| self.half.slice(rank * SLOT..rank * SLOT + FLAG), self.number);
-        draft.settle();
         if draft.size <= MOST_SLOTS {
-            draft.push(Action::Raise { slot: slot(draft.rank), turn });
-            draft.settle();
-            draft.others().for_each(|to| draft.push(Action::Wake { to }));
-            draft.others().for_each(|from| draft.push(Action::Await { from, slot: slot(from), turn }));
-        } else {
-            exchange::barrier(draft, radix);
+            return self.meet_by_flags(draft);
         }
+        draft.settle();
+        exchange::barrier(draft, radix);
+        draft.settle();
+    }
+
+    pub fn meet_by_flags(self, draft: &mut Draft) {
+        let (slot, turn) = (|rank: usize| self.half.slice(rank * SLOT..rank * SLOT + FLAG), self.number);
+        let own = draft.rank;
+        draft.settle();
+        draft.push(Action::Raise { slot: slot(own), turn });
+        draft.others().for_each(|to| draft.push(Action::Wake { to, bit: to }));
+        draft.others().for_each(|from| draft.push(Action::Await { from, bit: own, slot: slot(from), turn }));
         draft.settle();
     }
 }

@@ -1,110 +1,15 @@
-//! Schedules on a model of the executor, whose steps end in any order and whose sends wait to be received.
+//! Schedules on a model of the executor.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+mod model;
+
+use std::collections::HashSet;
 
 use laneway::{Element, Reduce};
+use model::{Model, Player};
 
 use super::choice::Algorithm::{Knomial, Ring, Scatter, SharedRing};
 use super::*;
 use crate::call::Kind;
-
-/// One rank. Its memory is bytes, which add up with wrapping.
-struct Player {
-    schedule: Schedule,
-    areas: [Vec<u8>; 3],
-    next: usize,
-    busy: u64,
-    /// The ranks whose start is known to have come before what this one has done.
-    heard: u128,
-}
-
-/// The halves of the segment, as far as they have been touched.
-type Segment = [Vec<u8>; 2];
-
-impl Player {
-    fn bytes<'a>(&'a mut self, segment: &'a mut Segment, span: Span) -> &'a mut [u8] {
-        let Some(half) = (span.area as usize).checked_sub(Area::Front as usize).map(|half| &mut segment[half]) else {
-            return &mut self.areas[span.area as usize][span.start..span.end()];
-        };
-        half.resize(half.len().max(span.end()), 0x33);
-        &mut half[span.start..span.end()]
-    }
-}
-
-/// Every flag is taken to be asked for, and so to be a message.
-fn as_message(action: Action) -> Action {
-    match action {
-        Action::Raise { .. } => Action::Copy { from: Span::EMPTY, into: Span::EMPTY },
-        Action::Wake { to } => Action::Send { to, from: Span::EMPTY },
-        Action::Await { from, .. } => Action::Receive { from, into: Span::EMPTY },
-        _ => action,
-    }
-}
-
-/// A step under way: its rank, its index, and whom that rank had heard from as it started.
-type Posted = (usize, usize, u128);
-
-fn play(players: &mut [Player], random: &mut fastrand::Rng) {
-    let mut channels: HashMap<(usize, usize), [VecDeque<Posted>; 2]> = HashMap::new();
-    let (mut ready, mut woken) = (Vec::new(), Vec::from_iter(0..players.len()));
-    let segment = &mut Segment::default();
-    loop {
-        for rank in woken.drain(..) {
-            let player = &mut players[rank];
-            while let Some(step) = player.schedule.steps.get(player.next).filter(|it| it.after & player.busy == 0) {
-                let posted = (rank, player.next, player.heard);
-                player.busy |= 1 << (player.next % WINDOW);
-                player.next += 1;
-                let (pair, side) = match as_message(step.action) {
-                    Action::Send { to, .. } => ((rank, to), 0),
-                    Action::Receive { from, .. } => ((from, rank), 1),
-                    _ => {
-                        ready.push([posted; 2]);
-                        continue;
-                    }
-                };
-                let queues = channels.entry(pair).or_default();
-                queues[side].push_back(posted);
-                if queues.iter().all(|queue| !queue.is_empty()) {
-                    ready.push(queues.each_mut().map(|queue| queue.pop_front().unwrap()));
-                }
-            }
-        }
-        if ready.is_empty() {
-            break;
-        }
-        let both = ready.swap_remove(random.usize(..ready.len()));
-        let [(source, _, heard), (sink, ..)] = both;
-        let (bytes, into) = match both.map(|(rank, step, _)| as_message(players[rank].schedule.steps[step].action)) {
-            [
-                Action::Send { from, .. } | Action::Copy { from, .. },
-                Action::Receive { into, .. } | Action::Copy { into, .. },
-            ] => (players[source].bytes(segment, from).to_vec(), into),
-            [Action::Combine { left, right, into }, _] => {
-                assert!(
-                    [left, right].iter().all(|&it| it == into || !it.overlaps(into)) && left.length == right.length
-                );
-                let left = players[sink].bytes(segment, left).to_vec();
-                (
-                    left.iter()
-                        .zip(players[sink].bytes(segment, right))
-                        .map(|(left, right)| left.wrapping_add(*right))
-                        .collect(),
-                    into,
-                )
-            }
-            _ => unreachable!(),
-        };
-        assert_ne!(into.area, Area::Input);
-        players[sink].bytes(segment, into).copy_from_slice(&bytes);
-        players[sink].heard |= heard;
-        for (rank, step, _) in both {
-            players[rank].busy &= !(1 << (step % WINDOW));
-            woken.push(rank);
-        }
-    }
-    assert!(segment.iter().all(|half| half.len() <= half_of_segment(players.len())));
-}
 
 /// The same for a gather or a scatter.
 fn rooted_case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)> {
@@ -159,7 +64,7 @@ fn case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)
 #[test]
 fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started() {
     let mut algorithms = HashSet::new();
-    for seed in 0..2000 {
+    for seed in 0..3000 {
         let mut random = fastrand::Rng::with_seed(seed);
         let size = match seed % 100 {
             0 | 50 => random.usize(20..=70),
@@ -167,10 +72,13 @@ fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started
             1 | 5 | 9 | 13 | 21 => random.usize(16..=18),
             _ => random.usize(1..=13),
         };
+        let spread = if seed % 7 < 2 { random.u64(2..6) } else { 1 };
+        let names = Vec::from_iter((0..size).map(|_| random.u64(..spread)));
         let policy = Policy {
             costs: Costs::default(),
-            has_segment: size > 1,
-            algorithm: random.choice([Knomial, Scatter, Ring, SharedRing, SharedRing]),
+            hosts: Hosts::new(names.iter().copied()).into(),
+            has_segment: random.u8(..8) > 0,
+            algorithm: random.choice([Knomial, Scatter, Ring, SharedRing, SharedRing]).filter(|_| seed % 14 % 8 > 1),
             radix: Some(random.usize(2..=if seed % 3 == 0 { 16 } else { 4 })).filter(|_| seed % 4 != 1),
             piece: random.choice([1, 3, 7, 1000]).map(|piece| if size > 13 { piece * 4 } else { piece }),
         };
@@ -182,13 +90,17 @@ fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started
             let (is_in_place, lengths) = (suits && random.bool(), [input.len(), output.len()]);
             let call =
                 Call { kind: kind.clone(), element: Element::U8, lengths, is_in_place, is_on_device, rank, size };
+            let near = policy.hosts.beside(rank);
+            let policy = Policy { has_segment: policy.has_segment && near.len() > 1, ..policy.clone() };
             let schedule = Schedule::new(call, &policy).unwrap();
             let output = if is_in_place { input.clone() } else { vec![0xaa; output.len()] };
             let areas = [input.clone(), output, vec![0x55; schedule.scratch]];
-            Player { schedule, areas, next: 0, busy: 0, heard: 1 << rank }
+            Player { schedule, areas, host: near[0], next: 0, busy: 0, heard: 1 << rank, opened: [Span::EMPTY; 2] }
         };
-        let mut players: Vec<_> = ranks.iter().enumerate().map(player).collect();
-        play(&mut players, &mut random);
+        let players = ranks.iter().enumerate().map(player).collect();
+        let mut model = Model { players, segments: Default::default(), devices_reach_each_other: random.bool() };
+        model.play(&mut random);
+        let players = model.players;
         for (player, (_, _, expected)) in players.iter().zip(&ranks) {
             let about = format!("seed {seed}: {} on {size} ranks", player.schedule.title);
             assert_eq!(player.schedule.title, players[0].schedule.title, "{about}");
@@ -203,6 +115,11 @@ fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started
     assert!(has("allreduce", "whole") && has("allreduce", "ring") && has("reduce", "whole"));
     for name in "broadcast reduce allreduce reduce_scatter allgather all_to_all gather scatter".split(' ') {
         assert!(has(name, "blocks"), "{name}");
+    }
+    assert!(["all_to_all_varying", "gather_varying", "scatter_varying"].iter().all(|name| has(name, "cells")));
+    assert!(["reduce", "allreduce", "reduce_scatter"].iter().all(|name| has(name, "mapped")));
+    for name in "broadcast reduce allreduce reduce_scatter allgather".split(' ') {
+        assert!(algorithms.contains(&(name.into(), "by hosts".into())), "{name}");
     }
 }
 
