@@ -6,6 +6,7 @@ mod abi;
 mod interface;
 mod mpi;
 mod nixl;
+mod osu;
 mod tools;
 mod ucc;
 #[path = "../../../../bindings/ucc/src/abi.rs"]
