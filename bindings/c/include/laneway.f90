@@ -26,6 +26,7 @@ module laneway
     integer(c_int32_t), parameter :: LANEWAY_ERROR_CANCELLED_BY_PEER = -14
     integer(c_int32_t), parameter :: LANEWAY_ERROR_TRUNCATED = -15
     integer(c_int32_t), parameter :: LANEWAY_ERROR_DENIED = -16
+    integer(c_int32_t), parameter :: LANEWAY_ERROR_MISMATCH = -17
     integer(c_int32_t), parameter :: LANEWAY_LOG_ERROR = 1
     integer(c_int32_t), parameter :: LANEWAY_LOG_WARN = 2
     integer(c_int32_t), parameter :: LANEWAY_LOG_INFO = 3
@@ -50,6 +51,28 @@ module laneway
     integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_XOR = 4
     integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_SWAP = 5
     integer(c_int32_t), parameter :: LANEWAY_ATOMIC_OP_COMPARE_SWAP = 6
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_U8 = 1
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_U16 = 2
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_U32 = 3
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_U64 = 4
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_I8 = 5
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_I16 = 6
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_I32 = 7
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_I64 = 8
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_F16 = 9
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_BF16 = 10
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_F32 = 11
+    integer(c_int32_t), parameter :: LANEWAY_ELEMENT_F64 = 12
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_SUM = 1
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_PRODUCT = 2
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_MINIMUM = 3
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_MAXIMUM = 4
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_BIT_AND = 5
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_BIT_OR = 6
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_BIT_XOR = 7
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_AND = 8
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_OR = 9
+    integer(c_int32_t), parameter :: LANEWAY_REDUCTION_XOR = 10
 
     type, bind(c) :: laneway_bytes
         type(c_ptr) :: data = c_null_ptr
@@ -221,6 +244,14 @@ module laneway
             integer(c_int64_t), value :: request
             type(laneway_outcome), intent(inout), optional :: outcome
             integer(c_int32_t) :: laneway_test
+        end function
+
+        function laneway_poll(worker, request, outcome) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: request
+            type(laneway_outcome), intent(inout), optional :: outcome
+            integer(c_int32_t) :: laneway_poll
         end function
 
         function laneway_cancel(worker, request) bind(c)
@@ -609,6 +640,295 @@ module laneway
             type(laneway_options), intent(in), optional :: options
             integer(c_int64_t), intent(inout) :: request
             integer(c_int32_t) :: laneway_flush
+        end function
+
+        function laneway_group_join(worker, address, rank, size, group) bind(c)
+            import
+            type(c_ptr), value :: worker
+            character(kind=c_char), intent(in) :: address(*)
+            integer(c_size_t), value :: rank
+            integer(c_size_t), value :: size
+            integer(c_int64_t), intent(inout) :: group
+            integer(c_int32_t) :: laneway_group_join
+        end function
+
+        function laneway_group_from_env(worker, group) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), intent(inout) :: group
+            integer(c_int32_t) :: laneway_group_from_env
+        end function
+
+        function laneway_worker_member(worker, member) bind(c)
+            import
+            type(c_ptr), value :: worker
+            type(laneway_bytes), intent(inout) :: member
+            integer(c_int32_t) :: laneway_worker_member
+        end function
+
+        function laneway_group_among(worker, id, rank, members, count, group) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: id
+            integer(c_size_t), value :: rank
+            type(laneway_bytes), intent(in) :: members(*)
+            integer(c_size_t), value :: count
+            integer(c_int64_t), intent(inout) :: group
+            integer(c_int32_t) :: laneway_group_among
+        end function
+
+        function laneway_group_tune(worker, group) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            integer(c_int32_t) :: laneway_group_tune
+        end function
+
+        function laneway_group_split(worker, group, color, key, part) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            integer(c_int64_t), value :: color
+            integer(c_int64_t), value :: key
+            integer(c_int64_t), intent(inout) :: part
+            integer(c_int32_t) :: laneway_group_split
+        end function
+
+        function laneway_group_rank(worker, group, rank) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            integer(c_size_t), intent(inout) :: rank
+            integer(c_int32_t) :: laneway_group_rank
+        end function
+
+        function laneway_group_size(worker, group, size) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            integer(c_size_t), intent(inout) :: size
+            integer(c_int32_t) :: laneway_group_size
+        end function
+
+        function laneway_group_endpoint(worker, group, rank, endpoint) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            integer(c_size_t), value :: rank
+            type(laneway_endpoint), intent(inout) :: endpoint
+            integer(c_int32_t) :: laneway_group_endpoint
+        end function
+
+        function laneway_group_abort(worker, group, reason) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            character(kind=c_char), intent(in) :: reason(*)
+            integer(c_int32_t) :: laneway_group_abort
+        end function
+
+        function laneway_group_close(worker, group) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            integer(c_int32_t) :: laneway_group_close
+        end function
+
+        function laneway_barrier(worker, group, options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_barrier
+        end function
+
+        function laneway_broadcast(worker, group, input, output, count, element, root, options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            integer(c_size_t), value :: root
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_broadcast
+        end function
+
+        function laneway_reduce(worker, group, input, output, count, element, reduction, root, options, request) &
+                bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            integer(c_int32_t), value :: reduction
+            integer(c_size_t), value :: root
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_reduce
+        end function
+
+        function laneway_allreduce(worker, group, input, output, count, element, reduction, options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            integer(c_int32_t), value :: reduction
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_allreduce
+        end function
+
+        function laneway_reduce_scatter(worker, group, input, output, count, element, reduction, options, request) &
+                bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            integer(c_int32_t), value :: reduction
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_reduce_scatter
+        end function
+
+        function laneway_reduce_scatter_varying(worker, group, input, output, counts, element, reduction, options, &
+                request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), intent(in) :: counts(*)
+            integer(c_int32_t), value :: element
+            integer(c_int32_t), value :: reduction
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_reduce_scatter_varying
+        end function
+
+        function laneway_allgather(worker, group, input, output, count, element, options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_allgather
+        end function
+
+        function laneway_allgather_varying(worker, group, input, output, counts, element, options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), intent(in) :: counts(*)
+            integer(c_int32_t), value :: element
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_allgather_varying
+        end function
+
+        function laneway_all_to_all(worker, group, input, output, count, element, options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_all_to_all
+        end function
+
+        function laneway_all_to_all_varying(worker, group, input, input_counts, output, output_counts, element, &
+                options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            integer(c_size_t), intent(in) :: input_counts(*)
+            type(c_ptr), value :: output
+            integer(c_size_t), intent(in) :: output_counts(*)
+            integer(c_int32_t), value :: element
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_all_to_all_varying
+        end function
+
+        function laneway_gather(worker, group, input, output, count, element, root, options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            integer(c_size_t), value :: root
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_gather
+        end function
+
+        function laneway_gather_varying(worker, group, input, count, output, counts, element, root, options, request) &
+                bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            integer(c_size_t), value :: count
+            type(c_ptr), value :: output
+            integer(c_size_t), intent(in) :: counts(*)
+            integer(c_int32_t), value :: element
+            integer(c_size_t), value :: root
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_gather_varying
+        end function
+
+        function laneway_scatter(worker, group, input, output, count, element, root, options, request) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            integer(c_size_t), value :: root
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_scatter
+        end function
+
+        function laneway_scatter_varying(worker, group, input, counts, output, count, element, root, options, request) &
+                bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: group
+            type(c_ptr), value :: input
+            integer(c_size_t), intent(in) :: counts(*)
+            type(c_ptr), value :: output
+            integer(c_size_t), value :: count
+            integer(c_int32_t), value :: element
+            integer(c_size_t), value :: root
+            type(laneway_options), intent(in), optional :: options
+            integer(c_int64_t), intent(inout) :: request
+            integer(c_int32_t) :: laneway_scatter_varying
         end function
     end interface
 

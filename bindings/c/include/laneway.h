@@ -11,6 +11,10 @@
  * - A function that takes `request` is an operation. If it answers an error, nothing was started. Otherwise the request
  *   ends exactly once, and laneway_wait, laneway_test or its callback reports how. Until then its buffer, `data`, must
  *   stay valid and be left alone. It may be host or device memory.
+ * - A collective is an operation that every rank of a group starts, in the same order and with the same counts, types
+ *   and roots. Its buffers are `input` and `output`, and it works in place if the two are equal. Counts are in
+ *   elements, and blocks lie in rank order with no gaps. What only the root needs may be null on other ranks. Its one
+ *   flag is LANEWAY_FLAG_HOST_MEMORY. A wrong call fails the group, since the other ranks would wait for it.
  */
 
 #ifndef LANEWAY_H
@@ -61,6 +65,8 @@ typedef int32_t laneway_status;
 #define LANEWAY_ERROR_TRUNCATED (-15)
 /* Remote memory was accessed out of bounds, without the right, or with a revoked key. */
 #define LANEWAY_ERROR_DENIED (-16)
+/* Two ranks of a group made different calls. The text gives both. */
+#define LANEWAY_ERROR_MISMATCH (-17)
 
 /*
  * The cause of the last error that this thread was told of, and the remedy where there is one.
@@ -123,13 +129,14 @@ typedef struct laneway_worker laneway_worker;
 laneway_status laneway_worker_open(laneway_context *context, laneway_worker **worker);
 
 /*
- * Closes a worker with all its endpoints, listeners, messages and requests. Do so before the process exits: it waits
- * until what was sent no longer depends on this process.
+ * Closes a worker with all its endpoints, listeners, groups, messages and requests. Do so before the process exits:
+ * it waits until what was sent no longer depends on this process.
  *
  * Receives are cancelled, and sends go on for at most the setting `close_timeout`; past that this answers
  * LANEWAY_ERROR_TIMED_OUT, and the worker is gone all the same. A peer that was stopped in mid-copy may then still
  * touch a request's buffer. Callbacks still run, but their calls on the worker fail with LANEWAY_ERROR_CLOSED. A
- * callback or a handler cannot close its worker.
+ * callback or a handler cannot close its worker. A collective that is still under way may fail, and its group with
+ * it.
  */
 laneway_status laneway_worker_close(laneway_worker *worker);
 
@@ -204,8 +211,18 @@ laneway_status laneway_wait(laneway_worker *worker, laneway_request request, lan
 laneway_status laneway_test(laneway_worker *worker, laneway_request request, laneway_outcome *outcome);
 
 /*
+ * Like laneway_test, but first makes progress once unless the request has ended.
+ *
+ * It is for a loop that spins, where it is quicker for a collective, since it watches shared memory itself. Call
+ * laneway_test before sleeping on the worker.
+ */
+laneway_status laneway_poll(laneway_worker *worker, laneway_request request, laneway_outcome *outcome);
+
+/*
  * Ends a request early, with LANEWAY_ERROR_CANCELLED, or LANEWAY_ERROR_ABANDONED if it may still take effect. It may
  * succeed all the same. Either way its end is reported as usual, and only then is its buffer free.
+ *
+ * Cancelling a collective aborts its group.
  */
 laneway_status laneway_cancel(laneway_worker *worker, laneway_request request);
 
@@ -561,6 +578,205 @@ laneway_status laneway_fence(laneway_worker *worker, laneway_endpoint endpoint);
  */
 laneway_status laneway_flush(laneway_worker *worker, laneway_endpoint endpoint, const laneway_options *options,
     laneway_request *request);
+
+/*
+ * Names, on one of them, workers that run collectives together. Each has a rank, counted from 0.
+ *
+ * The first failure ends the group on every rank: each collective under way, and each later one, gets that error. Its
+ * text names the ranks and the cause. The worker and other groups go on.
+ */
+typedef uint64_t laneway_group;
+
+/*
+ * Joins the `size` ranks that meet at "host:port", where rank 0 listens. They may start in any order.
+ *
+ * It makes progress until all have come. After the setting `join_timeout` it answers LANEWAY_ERROR_TIMED_OUT, and
+ * names those that have not. Only the same user on one host is admitted, and those who hold the job's key.
+ */
+laneway_status laneway_group_join(laneway_worker *worker, const char *address, size_t rank, size_t size,
+    laneway_group *group);
+
+/* Like laneway_group_join, for the processes that torchrun, mpiexec or srun started with this one. */
+laneway_status laneway_group_from_env(laneway_worker *worker, laneway_group *group);
+
+/*
+ * What the other ranks need for laneway_group_among, valid until the next call on the worker. Its length differs
+ * between workers, and it may be padded at its end. Whoever has it can send to the worker.
+ */
+laneway_status laneway_worker_member(laneway_worker *worker, laneway_bytes *member);
+
+/*
+ * Makes a group of `count` members, which the caller has exchanged in its own way. This worker is the one at `rank`.
+ *
+ * All ranks must pass the same members and the same `id`, which no other group of theirs may ever have had. It sends
+ * nothing and waits for nobody. The group goes by messages until laneway_group_tune.
+ */
+laneway_status laneway_group_among(laneway_worker *worker, uint64_t id, size_t rank, const laneway_bytes *members,
+    size_t count, laneway_group *group);
+
+/*
+ * Has the ranks agree on the costs of their lanes, and on one host set up shared memory. Only a group from
+ * laneway_group_among needs it.
+ *
+ * It is a collective, and no other may be started until it returns. It makes progress until all ranks have called it,
+ * or for the setting `join_timeout`, after which the group fails.
+ */
+laneway_status laneway_group_tune(laneway_worker *worker, laneway_group group);
+
+/*
+ * Makes a new group of the ranks that pass the same `color`, numbered by `key` and then by their rank in `group`.
+ *
+ * It is a collective, and makes progress until all ranks have called it.
+ */
+laneway_status laneway_group_split(laneway_worker *worker, laneway_group group, uint64_t color, int64_t key,
+    laneway_group *part);
+
+/* This worker's rank. */
+laneway_status laneway_group_rank(laneway_worker *worker, laneway_group group, size_t *rank);
+
+/* How many ranks there are. */
+laneway_status laneway_group_size(laneway_worker *worker, laneway_group group, size_t *size);
+
+/* The endpoint to a rank, which is made on first use. Use it for anything, but leave it open: the group shares it. */
+laneway_status laneway_group_endpoint(laneway_worker *worker, laneway_group group, size_t rank,
+    laneway_endpoint *endpoint);
+
+/*
+ * Fails a group on every rank with LANEWAY_ERROR_FAILED, whose text names this rank and gives `reason`. It must still
+ * be closed.
+ */
+laneway_status laneway_group_abort(laneway_worker *worker, laneway_group group, const char *reason);
+
+/* Leaves a group. It does not block, and closes no endpoint. Collectives under way go on, and end as usual. */
+laneway_status laneway_group_close(laneway_worker *worker, laneway_group group);
+
+/* The type of a collective's elements. Its buffers must be aligned to it. */
+typedef uint32_t laneway_element;
+/* `uint8_t`, which also serves for plain bytes. */
+#define LANEWAY_ELEMENT_U8 1
+/* `uint16_t`. */
+#define LANEWAY_ELEMENT_U16 2
+/* `uint32_t`. */
+#define LANEWAY_ELEMENT_U32 3
+/* `uint64_t`. */
+#define LANEWAY_ELEMENT_U64 4
+/* `int8_t`. */
+#define LANEWAY_ELEMENT_I8 5
+/* `int16_t`. */
+#define LANEWAY_ELEMENT_I16 6
+/* `int32_t`. */
+#define LANEWAY_ELEMENT_I32 7
+/* `int64_t`. */
+#define LANEWAY_ELEMENT_I64 8
+/* IEEE 754's 16-bit float. */
+#define LANEWAY_ELEMENT_F16 9
+/* The upper half of a `float`. */
+#define LANEWAY_ELEMENT_BF16 10
+/* `float`. */
+#define LANEWAY_ELEMENT_F32 11
+/* `double`. */
+#define LANEWAY_ELEMENT_F64 12
+
+/* How a collective combines elements. The bitwise and the logical ones take only integers in host memory. */
+typedef uint32_t laneway_reduction;
+/* The sum. Integers wrap round. */
+#define LANEWAY_REDUCTION_SUM 1
+/* The product. Integers wrap round. */
+#define LANEWAY_REDUCTION_PRODUCT 2
+/* The least. */
+#define LANEWAY_REDUCTION_MINIMUM 3
+/* The greatest. */
+#define LANEWAY_REDUCTION_MAXIMUM 4
+/* Bitwise and. */
+#define LANEWAY_REDUCTION_BIT_AND 5
+/* Bitwise or. */
+#define LANEWAY_REDUCTION_BIT_OR 6
+/* Bitwise exclusive or. */
+#define LANEWAY_REDUCTION_BIT_XOR 7
+/* Whether none is zero. */
+#define LANEWAY_REDUCTION_AND 8
+/* Whether any is not zero. */
+#define LANEWAY_REDUCTION_OR 9
+/* Whether an odd number of them are not zero. */
+#define LANEWAY_REDUCTION_XOR 10
+
+/* Ends once every rank has called it. So does any other collective, at the earliest. */
+laneway_status laneway_barrier(laneway_worker *worker, laneway_group group, const laneway_options *options,
+    laneway_request *request);
+
+/* Copies `count` elements from the input of `root` to every rank's output. */
+laneway_status laneway_broadcast(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    size_t count, laneway_element element, size_t root, const laneway_options *options, laneway_request *request);
+
+/* Combines all inputs of `count` elements, element by element, into the output of `root`. */
+laneway_status laneway_reduce(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    size_t count, laneway_element element, laneway_reduction reduction, size_t root, const laneway_options *options,
+    laneway_request *request);
+
+/* Like laneway_reduce, into every output. All ranks get the same bits. */
+laneway_status laneway_allreduce(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    size_t count, laneway_element element, laneway_reduction reduction, const laneway_options *options,
+    laneway_request *request);
+
+/*
+ * Combines all inputs, which have a block of `count` elements for each rank, and gives each rank its block of the
+ * result. In place, that replaces the rank's own block, and the others stay as they are.
+ */
+laneway_status laneway_reduce_scatter(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    size_t count, laneway_element element, laneway_reduction reduction, const laneway_options *options,
+    laneway_request *request);
+
+/* Like laneway_reduce_scatter, with a count for each rank's block. */
+laneway_status laneway_reduce_scatter_varying(laneway_worker *worker, laneway_group group, const void *input,
+    void *output, const size_t *counts, laneway_element element, laneway_reduction reduction,
+    const laneway_options *options, laneway_request *request);
+
+/*
+ * Copies each rank's input of `count` elements to its block in every output. In place, the input is the rank's own
+ * block.
+ */
+laneway_status laneway_allgather(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    size_t count, laneway_element element, const laneway_options *options, laneway_request *request);
+
+/* Like laneway_allgather, with a count for each rank's block. */
+laneway_status laneway_allgather_varying(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    const size_t *counts, laneway_element element, const laneway_options *options, laneway_request *request);
+
+/* Copies block j of rank i's input to block i of rank j's output. Each block has `count` elements. */
+laneway_status laneway_all_to_all(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    size_t count, laneway_element element, const laneway_options *options, laneway_request *request);
+
+/*
+ * Like laneway_all_to_all, with a count for each block of this rank's input and of its output. In place, the two
+ * lists must be the same.
+ */
+laneway_status laneway_all_to_all_varying(laneway_worker *worker, laneway_group group, const void *input,
+    const size_t *input_counts, void *output, const size_t *output_counts, laneway_element element,
+    const laneway_options *options, laneway_request *request);
+
+/*
+ * Copies each rank's input of `count` elements to its block in the output of `root`. In place, the root's input is
+ * its own block.
+ */
+laneway_status laneway_gather(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    size_t count, laneway_element element, size_t root, const laneway_options *options, laneway_request *request);
+
+/* Like laneway_gather, where `count` is this rank's own, and the root has `counts` for all blocks. */
+laneway_status laneway_gather_varying(laneway_worker *worker, laneway_group group, const void *input, size_t count,
+    void *output, const size_t *counts, laneway_element element, size_t root, const laneway_options *options,
+    laneway_request *request);
+
+/*
+ * Copies each block of `count` elements in the input of `root` to its rank's output. In place, the root's buffer
+ * stays as it is.
+ */
+laneway_status laneway_scatter(laneway_worker *worker, laneway_group group, const void *input, void *output,
+    size_t count, laneway_element element, size_t root, const laneway_options *options, laneway_request *request);
+
+/* Like laneway_scatter, where the root has `counts` for all blocks, and `count` is this rank's own. */
+laneway_status laneway_scatter_varying(laneway_worker *worker, laneway_group group, const void *input,
+    const size_t *counts, void *output, size_t count, laneway_element element, size_t root,
+    const laneway_options *options, laneway_request *request);
 
 /* Stands for every peer, in a receive, a probe, a claim or a flush. */
 static const laneway_endpoint LANEWAY_ANYONE = {{0, 0, 0, 0}};

@@ -1,4 +1,4 @@
-//! liblaneway: the C interface, on the `laneway` crate's public API alone.
+//! liblaneway: the C interface, on the public APIs of `laneway` and `laneway-collectives` alone.
 //!
 //! `include/laneway.h` and the Fortran module are generated from these modules, comments included, so the comments
 //! speak to C programmers. The header's preface states what a caller promises: pointers that are not null are valid,
@@ -7,8 +7,11 @@
 
 mod arguments;
 mod buffer;
+mod collectives;
 mod context;
+mod elements;
 mod endpoint;
+mod group;
 mod listener;
 mod logging;
 mod messages;
@@ -16,5 +19,6 @@ mod options;
 mod region;
 mod remote;
 mod request;
+mod running;
 mod status;
 mod worker;

@@ -160,22 +160,45 @@ impl Post<'_> {
         mut request: laneway::Request<'static, impl Buffer + Copy + Send + 'static>,
         owner: Owner,
     ) -> Request {
-        let Options { timeout_ns, callback, user, .. } = self.options;
+        let Options { timeout_ns, callback, .. } = self.options;
         if self.is_output && callback.is_none() && request.id() == RequestId::default() {
             return NO_REQUEST;
         }
         if timeout_ns != 0 {
             request = request.timeout(Duration::from_nanos(timeout_ns));
         }
-        let Some(callback) = callback else { return request.suspend(owner) };
+        let Some(reporter) = self.reporter() else { return request.suspend(owner) };
         let request = request.with_id();
         let number = request.id().word();
-        let (worker, user) = (Theirs::new(std::ptr::from_ref(self.worker).cast_mut()), Theirs::new(user));
         request.then(move |_, ended| {
             drop(owner);
-            // SAFETY: callbacks run only within a call on the worker, and the caller vouched for the function.
-            unsafe { callback(worker.get(), &Outcome::of(&*worker.get(), ended), user.get()) };
+            // SAFETY: callbacks run only within a call on the worker.
+            unsafe { reporter.report(|worker| Outcome::of(worker, ended)) };
         });
         number
+    }
+
+    /// The operation's callback, if it has one.
+    #[inline(always)]
+    pub fn reporter(&self) -> Option<Reporter> {
+        let (worker, user) = (Theirs::new(std::ptr::from_ref(self.worker).cast_mut()), Theirs::new(self.options.user));
+        Some(Reporter { callback: self.options.callback?, worker, user })
+    }
+}
+
+/// A callback, with its arguments but for the outcome.
+pub(crate) struct Reporter {
+    callback: unsafe extern "C" fn(*mut Worker, *const Outcome, *mut c_void),
+    worker: Theirs<Worker>,
+    user: Theirs<c_void>,
+}
+
+impl Reporter {
+    /// # Safety
+    /// This must be within a call on the worker.
+    #[inline(always)]
+    pub unsafe fn report(self, outcome: impl FnOnce(&Worker) -> Outcome) {
+        // SAFETY: a worker outlives the calls on it, and the operation's caller vouched for the function.
+        unsafe { (self.callback)(self.worker.get(), &outcome(&*self.worker.get()), self.user.get()) }
     }
 }

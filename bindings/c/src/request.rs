@@ -2,9 +2,10 @@
 
 use std::ffi::c_void;
 
-use laneway::{EndpointId, RequestId, Result};
+use laneway::{EndpointId, Error, RequestId, Result};
 
 use crate::endpoint::Endpoint;
+use crate::running::is_collective;
 use crate::status::{OK, PENDING, Status, invalid, record};
 use crate::worker::{Worker, unknown};
 
@@ -44,23 +45,42 @@ impl Outcome {
     }
 }
 
+#[cold]
+pub(crate) fn spoken_for() -> Error {
+    invalid("`request` has a callback, or is being waited for")
+}
+
 /// A request's id, and whether it has ended, unless a callback or a wait is to get its outcome.
 #[inline]
 fn look_up(worker: &Worker, request: Request) -> Result<(RequestId, Result<bool>)> {
     let (id, is_done) = worker.inner().look_up(request).ok_or_else(|| unknown("request"))?;
-    Ok((id, is_done.ok_or_else(|| invalid("`request` has a callback, or is being waited for"))))
+    Ok((id, is_done.ok_or_else(spoken_for)))
 }
 
-/// Reports a request's end, if that has come or `waits`.
+/// How much progress to make for a request that has not ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Manner {
+    Wait,
+    Poll,
+    Test,
+}
+
+/// Reports a request's end, if that comes in time.
 ///
 /// # Safety
 /// The pointers must be valid or null.
 #[inline(always)]
-unsafe fn collect(worker: *mut Worker, request: Request, outcome: *mut Outcome, waits: bool) -> Status {
+unsafe fn collect(worker: *mut Worker, request: Request, outcome: *mut Outcome, manner: Manner) -> Status {
     let end = |worker: &Worker| {
         let mut ended = Outcome::default();
-        if request != NO_REQUEST {
-            if !look_up(worker, request)?.1? && !waits {
+        if is_collective(request) {
+            let Some(collected) = worker.running.collect(request, manner)? else { return Ok(PENDING) };
+            ended = collected;
+        } else if request != NO_REQUEST {
+            if manner == Manner::Poll && !look_up(worker, request)?.1? {
+                worker.inner().progress();
+            }
+            if !look_up(worker, request)?.1? && manner != Manner::Wait {
                 return Ok(PENDING);
             }
             if let Some((request, _owner)) = worker.inner().resume(request) {
@@ -82,22 +102,36 @@ unsafe fn collect(worker: *mut Worker, request: Request, outcome: *mut Outcome, 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_wait(worker: *mut Worker, request: Request, outcome: *mut Outcome) -> Status {
     // SAFETY: the caller vouches for its pointers.
-    unsafe { collect(worker, request, outcome, true) }
+    unsafe { collect(worker, request, outcome, Manner::Wait) }
 }
 
 /// Like [`laneway_wait`] if the request has ended. If not, answers [`PENDING`]. It makes no progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_test(worker: *mut Worker, request: Request, outcome: *mut Outcome) -> Status {
     // SAFETY: the caller vouches for its pointers.
-    unsafe { collect(worker, request, outcome, false) }
+    unsafe { collect(worker, request, outcome, Manner::Test) }
+}
+
+/// Like [`laneway_test`], but first makes progress once unless the request has ended.
+///
+/// It is for a loop that spins, where it is quicker for a collective, since it watches shared memory itself. Call
+/// [`laneway_test`] before sleeping on the worker.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn laneway_poll(worker: *mut Worker, request: Request, outcome: *mut Outcome) -> Status {
+    // SAFETY: the caller vouches for its pointers.
+    unsafe { collect(worker, request, outcome, Manner::Poll) }
 }
 
 /// Ends a request early, with [`ERROR_CANCELLED`], or [`ERROR_ABANDONED`] if it may still take effect. It may succeed
 /// all the same. Either way its end is reported as usual, and only then is its buffer free.
+///
+/// Cancelling a collective aborts its group.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_cancel(worker: *mut Worker, request: Request) -> Status {
     let cancel = |worker: &Worker| {
-        if request != NO_REQUEST {
+        if is_collective(request) {
+            worker.running.cancel(request)?;
+        } else if request != NO_REQUEST {
             worker.inner().cancel(look_up(worker, request)?.0);
         }
         Ok(OK)
@@ -111,7 +145,9 @@ pub unsafe extern "C" fn laneway_cancel(worker: *mut Worker, request: Request) -
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_detach(worker: *mut Worker, request: Request) -> Status {
     let detach = |worker: &Worker| {
-        if request != NO_REQUEST {
+        if is_collective(request) {
+            worker.running.detach(request)?;
+        } else if request != NO_REQUEST {
             look_up(worker, request)?.1?;
             if let Some((request, owner)) = worker.inner().resume(request) {
                 request.leave_unobserved();

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use laneway::Error;
+use laneway_collectives::ErrorKind;
 
 /// What a call answers. Errors are negative, and a later version may add some.
 pub type Status = i32;
@@ -45,6 +46,8 @@ pub const ERROR_CANCELLED_BY_PEER: Status = -14;
 pub const ERROR_TRUNCATED: Status = -15;
 /// Remote memory was accessed out of bounds, without the right, or with a revoked key.
 pub const ERROR_DENIED: Status = -16;
+/// Two ranks of a group made different calls. The text gives both.
+pub const ERROR_MISMATCH: Status = -17;
 
 thread_local! {
     static TEXT: RefCell<CString> = RefCell::default();
@@ -68,12 +71,23 @@ pub(crate) fn invalid(text: impl Display) -> Error {
     Error::Invalid(text.to_string().into())
 }
 
+/// The text that was last kept for this thread.
+pub(crate) fn last_text() -> String {
+    TEXT.try_with(|text| text.borrow().to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+/// Keeps the text of a status for this thread, and returns the status.
+#[cold]
+pub(crate) fn record_as(status: Status, cause: impl Display) -> Status {
+    // While the thread is exiting, the text is lost and the status still crosses.
+    let _ = TEXT.try_with(|text| text.replace(c_string(cause)));
+    status
+}
+
 /// Keeps an error's text for this thread, and returns its status.
 #[cold]
 pub(crate) fn record(error: &Error) -> Status {
-    // While the thread is exiting, the text is lost and the status still crosses.
-    let _ = TEXT.try_with(|text| text.replace(c_string(error)));
-    match error {
+    let status = match error {
         Error::Invalid(_) => ERROR_INVALID,
         Error::Settings(_) => ERROR_SETTINGS,
         Error::Malformed(_) => ERROR_MALFORMED,
@@ -90,7 +104,22 @@ pub(crate) fn record(error: &Error) -> Status {
         Error::Truncated { .. } => ERROR_TRUNCATED,
         Error::Denied(_) => ERROR_DENIED,
         _ => ERROR_FAILED,
-    }
+    };
+    record_as(status, error)
+}
+
+/// The status of a group's result. An error's text is kept for this thread.
+#[inline]
+pub(crate) fn status_of<T>(result: laneway_collectives::Result<T>) -> Status {
+    let Err(error) = result else { return OK };
+    let status = match error.kind() {
+        ErrorKind::Invalid => ERROR_INVALID,
+        ErrorKind::Absent | ErrorKind::TimedOut => ERROR_TIMED_OUT,
+        ErrorKind::Lost => ERROR_PEER_LOST,
+        ErrorKind::Mismatch => ERROR_MISMATCH,
+        _ => ERROR_FAILED,
+    };
+    record_as(status, error)
 }
 
 /// Runs the body of an exported function.

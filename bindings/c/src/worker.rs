@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::os::fd::AsRawFd;
+use std::rc::Rc;
 use std::time::Duration;
 
 use laneway::{Error, Handle, Result};
@@ -10,6 +11,8 @@ use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use crate::arguments::{Bytes, input, output, owned};
 use crate::context::Context;
+use crate::group;
+use crate::running::Running;
 use crate::status::{OK, PENDING, Status, guard, invalid};
 
 /// One thread's way to its peers. Nothing happens, no message arrives and no callback runs, except in a call on it.
@@ -25,6 +28,8 @@ pub struct Worker {
     pub(crate) messages: Table<laneway::Message<'static>>,
     pub(crate) listeners: Table<(laneway::Listener<'static>, CString)>,
     pub(crate) incoming: Table<(Box<laneway::Incoming<'static>>, CString)>,
+    pub(crate) groups: Table<Rc<group::Inner>>,
+    pub(crate) running: Running,
     /// What the last call that lends bytes returned.
     pub(crate) lent: RefCell<Vec<u8>>,
 }
@@ -68,7 +73,7 @@ impl<T> Table<T> {
         self.take(number).ok_or_else(|| unknown(name))
     }
 
-    fn clear(&self) {
+    pub fn clear(&self) {
         drop(self.0.take());
     }
 }
@@ -139,21 +144,22 @@ pub unsafe extern "C" fn laneway_worker_open(context: *mut Context, worker: *mut
         let (context, worker) = unsafe { (input(context, "context")?, output(worker, "worker")?) };
         let inner = context.0.worker()?;
         let (handle, address) = (inner.handle(), inner.address().to_bytes());
-        let (depth, messages, listeners, incoming, lent) = Default::default();
+        let (depth, messages, listeners, incoming, groups, running, lent) = Default::default();
         let (inner, stage) = (Box::into_raw(Box::new(inner)), Cell::new(Stage::Open));
-        let opened = Worker { inner, handle, address, stage, depth, messages, listeners, incoming, lent };
+        let opened =
+            Worker { inner, handle, address, stage, depth, messages, listeners, incoming, groups, running, lent };
         worker.write(Box::into_raw(Box::new(opened)));
         Ok(OK)
     })
 }
 
-/// Closes a worker with all its endpoints, listeners, messages and requests. Do so before the process exits: it waits
-/// until what was sent no longer depends on this process.
+/// Closes a worker with all its endpoints, listeners, groups, messages and requests. Do so before the process exits: it
+/// waits until what was sent no longer depends on this process.
 ///
 /// Receives are cancelled, and sends go on for at most the setting `close_timeout`; past that this answers
 /// [`ERROR_TIMED_OUT`], and the worker is gone all the same. A peer that was stopped in mid-copy may then still touch
 /// a request's buffer. Callbacks still run, but their calls on the worker fail with [`ERROR_CLOSED`]. A callback or a
-/// handler cannot close its worker.
+/// handler cannot close its worker. A collective that is still under way may fail, and its group with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_worker_close(worker: *mut Worker) -> Status {
     guard(|| {
@@ -164,6 +170,8 @@ pub unsafe extern "C" fn laneway_worker_close(worker: *mut Worker) -> Status {
             return Err(invalid("a callback or a handler cannot close its worker"));
         }
         open.stage.set(Stage::Closing);
+        open.running.clear();
+        open.groups.clear();
         open.messages.clear();
         open.incoming.clear();
         open.listeners.clear();

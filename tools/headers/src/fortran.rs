@@ -72,7 +72,8 @@ fn function(interface: &Interface, name: &str, Signature { parameters, answer }:
             Type::Pointer { to, is_const } if !is_opaque(to) => {
                 let (spelt, intent) = (spell(interface, to), if *is_const { "in" } else { "inout" });
                 let optional = if OPTIONAL.contains(&name.as_str()) { ", optional" } else { "" };
-                let is_array = spelt.starts_with("character") || names.get(at + 1) == Some(&"count");
+                let is_array =
+                    spelt.starts_with("character") || name.ends_with("counts") || names.get(at + 1) == Some(&"count");
                 format!(
                     "            {spelt}, intent({intent}){optional} :: {name}{}",
                     if is_array { "(*)" } else { "" }

@@ -38,6 +38,9 @@ pub fn generate() -> Vec<(PathBuf, String)> {
         "messages",
         "region",
         "remote",
+        "group",
+        "elements",
+        "collectives",
     ];
     let library = Interface::read("laneway", &in_folder("bindings/c/src", &modules));
 

@@ -11,6 +11,10 @@
  * - A function that takes `request` is an operation. If it answers an error, nothing was started. Otherwise the request
  *   ends exactly once, and laneway_wait, laneway_test or its callback reports how. Until then its buffer, `data`, must
  *   stay valid and be left alone. It may be host or device memory.
+ * - A collective is an operation that every rank of a group starts, in the same order and with the same counts, types
+ *   and roots. Its buffers are `input` and `output`, and it works in place if the two are equal. Counts are in
+ *   elements, and blocks lie in rank order with no gaps. What only the root needs may be null on other ranks. Its one
+ *   flag is LANEWAY_FLAG_HOST_MEMORY. A wrong call fails the group, since the other ranks would wait for it.
  */
 
 #ifndef LANEWAY_H

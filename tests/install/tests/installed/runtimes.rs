@@ -3,13 +3,19 @@
 use laneway_install_tests::{Folder, assert_says, installed, quoted, read};
 
 const STRICT: &str = "-g -Wall -Wextra -Werror";
+const VALGRIND: &str = "valgrind -q --error-exitcode=9 --suppressions=valgrind.supp --leak-check=full \
+    --show-leak-kinds=definite --errors-for-leak-kinds=definite";
+const COLLECTIVES: &str = include_str!("../../c/collectives.c");
+const GROUPS: &str = include_str!("../../c/groups.c");
 
 /// Builds `./program` from C that may include the rig.
 fn program(source: &str) -> Folder {
     let folder = installed();
     folder.write("rig.h", include_str!("../../c/rig.h"));
+    folder.write("ranks.h", include_str!("../../c/ranks.h"));
+    folder.write("valgrind.supp", &read("tests/valgrind.supp"));
     folder.write("program.c", source);
-    folder.run(&format!("cc {STRICT} program.c $(pkg-config --cflags --libs laneway) -pthread -o program"));
+    folder.run(&format!("cc {STRICT} program.c $(pkg-config --cflags --libs laneway) -pthread -ldl -o program"));
     folder
 }
 
@@ -51,8 +57,10 @@ fn the_examples_build_by_cmake_and_as_cxx_and_fortran() {
 fn every_function_works_over_each_transport_and_leaks_nothing() {
     let source = include_str!("../../c/api.c");
     let tests = [source, include_str!("../../c/rig.h"), include_str!("../../c/logger.c")].concat();
+    let tests = [&tests, include_str!("../../c/ranks.h"), GROUPS, COLLECTIVES].concat();
     for (name, _) in functions() {
-        assert!(tests.contains(&format!("{name}(")), "nothing calls {name}");
+        let calls = [format!("{name}("), format!("RUN({name},")];
+        assert!(calls.iter().any(|call| tests.contains(call)), "nothing calls {name}");
         assert_says(&read("docs/c.md"), &[&format!("`{}`", name.trim_start_matches("laneway_"))]);
     }
     let folder = program(source);
@@ -61,13 +69,37 @@ fn every_function_works_over_each_transport_and_leaks_nothing() {
         "cc -shared -fPIC $(pkg-config --cflags laneway) \"$prefix/share/laneway/examples/plugins/unix/unix.c\" \
         -o \"$(pkg-config --variable=plugindir laneway)/liblaneway_unix.so\"",
     );
-    folder.write("valgrind.supp", &read("tests/valgrind.supp"));
-    let valgrind = "valgrind -q --error-exitcode=9 --suppressions=valgrind.supp --leak-check=full \
-        --show-leak-kinds=definite --errors-for-leak-kinds=definite";
-    for (transport, tool) in [("mm", ""), ("tcp", ""), ("unix", valgrind)] {
+    for (transport, tool) in [("mm", ""), ("tcp", ""), ("unix", VALGRIND)] {
         let output = folder.run(&format!("LANEWAY_TRANSPORTS={transport} {tool} ./program"));
         assert_says(&output, &[env!("CARGO_PKG_VERSION"), &format!(" {transport}/")]);
     }
+}
+
+#[test]
+#[ignore = "needs a release build and pkg-config"]
+fn every_collective_gives_its_values_on_host_and_device_memory() {
+    let folder = program(COLLECTIVES);
+    folder.run("./program; LANEWAY_TRANSPORTS=tcp LANEWAY_COLLECTIVE_ALGORITHM=ring ./program");
+    let stand_in = std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
+    std::fs::copy(stand_in, folder.path("libcuda.so.1")).unwrap();
+    folder.run("ln -s libcuda.so.1 libcuda.so; LD_LIBRARY_PATH=$PWD:${LD_LIBRARY_PATH:-} ./program cuda");
+}
+
+#[test]
+#[ignore = "needs a release build, pkg-config and valgrind"]
+fn groups_form_fail_and_close_and_leak_nothing() {
+    program(GROUPS).run(&format!("./program; LANEWAY_TRANSPORTS=tcp {VALGRIND} ./program"));
+}
+
+#[test]
+#[ignore = "needs a release build, pkg-config and Fortran"]
+fn the_manuals_collective_runs_and_fortran_passes_counts() {
+    let folder = program(&quoted("docs/c.md", "Collectives", "c"));
+    assert_eq!(folder.run("RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=7477 ./program"), "1 ranks\n");
+    folder.write("counts.f90", include_str!("../../c/counts.f90"));
+    let module = "\"$(pkg-config --variable=includedir laneway)/laneway.f90\"";
+    let script = format!("gfortran {module} counts.f90 $(pkg-config --libs laneway) -o counts; ./counts");
+    assert_eq!(folder.run(&script), " 1.5 2.5 0.0\n");
 }
 
 #[test]
@@ -78,6 +110,9 @@ fn each_null_argument_is_an_error_that_names_it() {
         "laneway_worker *worker" => "near.worker",
         "laneway_context *context" => "near.context",
         "laneway_endpoint endpoint" => "near.peer",
+        "laneway_group group" => "group",
+        "size_t root" => "0",
+        _ if parameter.ends_with("counts") => "&one",
         "laneway_region *region" => "region",
         "const laneway_remote *remote" => "remote",
         "const laneway_options *options" => "NULL",
