@@ -1,5 +1,6 @@
 /* The traffic of MPI applications. Prints the microseconds that a step takes at the slowest rank.
  *   mpi_patterns                                every row, for 150 ms each, on the CPUs that the launcher gives
+ *   mpi_patterns sweep                          every collective at several sizes, for 20 ms each
  *   mpi_patterns STEP BYTES ITERATIONS CPU...   one row, with a CPU for each rank */
 #define _GNU_SOURCE
 #include <mpi.h>
@@ -58,6 +59,68 @@ static void bcast(int bytes)
     MPI_Bcast(out, bytes, MPI_BYTE, 0, MPI_COMM_WORLD);
 }
 
+static void barrier(int bytes)
+{
+    (void)bytes;
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
+static void iallreduce(int bytes)
+{
+    MPI_Request request;
+    MPI_Iallreduce(out, in, bytes / (int)sizeof(long), MPI_LONG, MPI_SUM, MPI_COMM_WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+static void reduce(int bytes)
+{
+    MPI_Reduce(out, in, bytes / (int)sizeof(long), MPI_LONG, MPI_SUM, 0, MPI_COMM_WORLD);
+}
+
+static void reduce_scatter(int bytes)
+{
+    MPI_Reduce_scatter_block(out, in, bytes / (int)sizeof(long), MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+}
+
+static void allgather(int bytes)
+{
+    MPI_Allgather(out, bytes, MPI_BYTE, in, bytes, MPI_BYTE, MPI_COMM_WORLD);
+}
+
+static void gather(int bytes)
+{
+    MPI_Gather(out, bytes, MPI_BYTE, in, bytes, MPI_BYTE, 0, MPI_COMM_WORLD);
+}
+
+static void scatter(int bytes)
+{
+    MPI_Scatter(out, bytes, MPI_BYTE, in, bytes, MPI_BYTE, 0, MPI_COMM_WORLD);
+}
+
+/* The blocks are between half as long and as long, with gaps, and no two steps in a hundred are alike. */
+static void alltoallv(int bytes)
+{
+    static int steps;
+    int counts[size], starts[size], step = steps++ % 100;
+    for (int peer = 0; peer < size; peer++) {
+        counts[peer] = bytes - (step * (rank + peer + 1) + step / 7 * rank * peer) % 101 * bytes / 200;
+        starts[peer] = peer * bytes;
+    }
+    MPI_Alltoallv(out, counts, starts, MPI_BYTE, in, counts, starts, MPI_BYTE, MPI_COMM_WORLD);
+}
+
+/* Makes a duplicate and a half, and sums once on each. */
+static void communicators(int bytes)
+{
+    MPI_Comm made[2];
+    MPI_Comm_dup(MPI_COMM_WORLD, &made[0]);
+    MPI_Comm_split(MPI_COMM_WORLD, rank % 2, 0, &made[1]);
+    for (int at = 0; at < 2; at++) {
+        MPI_Allreduce(out, in, bytes / (int)sizeof(long), MPI_LONG, MPI_SUM, made[at]);
+        MPI_Comm_free(&made[at]);
+    }
+}
+
 /* All send to the first rank, which takes them as they come. A barrier keeps the senders from running ahead. */
 static void incast(int bytes)
 {
@@ -87,6 +150,14 @@ static const struct row {
     {"incast", incast, 512},
 };
 
+/* One with no bytes is swept over the sizes. */
+#define NAMED(step) #step, step
+static const struct row collectives[] = {
+    {NAMED(barrier), 8},   {NAMED(allreduce), 0}, {NAMED(iallreduce), 0}, {NAMED(reduce_scatter), 0},
+    {NAMED(allgather), 0}, {NAMED(alltoall), 0},  {NAMED(alltoallv), 0},  {NAMED(bcast), 0},
+    {NAMED(reduce), 0},    {NAMED(gather), 0},    {NAMED(scatter), 0},    {NAMED(communicators), 8},
+};
+
 /* The seconds that a step takes at the slowest rank. Every rank gets the same answer. */
 static double run(struct row row, long steps)
 {
@@ -99,22 +170,34 @@ static double run(struct row row, long steps)
     return seconds;
 }
 
-static void run_all(void)
+static void run_for(struct row row, long trials, double limit)
 {
-    for (size_t at = 0; at < COUNT(rows); at++) {
-        run(rows[at], 20);
-        double seconds = run(rows[at], 10 + (long)(0.15 / run(rows[at], 20)));
-        if (rank == 0)
-            printf("%s/%d %.2f\n", rows[at].name, rows[at].bytes, seconds * 1e6);
+    run(row, trials);
+    double seconds = run(row, trials / 2 + (long)(limit / run(row, trials)));
+    if (rank == 0)
+        printf("%s/%d %.3f\n", row.name, row.bytes, seconds * 1e6);
+}
+
+static void sweep(void)
+{
+    static const int sizes[] = {8, 200, 3000, 12000, 40000, 200000, 1000000};
+    for (size_t at = 0; at < COUNT(collectives); at++) {
+        struct row row = collectives[at];
+        for (size_t next = 0; next < (collectives[at].bytes ? 1 : COUNT(sizes)); next++) {
+            row.bytes = sizes[next];
+            run_for(row, row.bytes > 100000 ? 4 : 20, 0.02);
+        }
     }
 }
 
 static void run_one(const char *name, int bytes, long steps)
 {
     struct row row = {name, NULL, bytes};
-    for (size_t at = 0; at < COUNT(rows); at++)
-        if (strcmp(rows[at].name, name) == 0)
-            row.step = rows[at].step;
+    for (size_t at = 0; at < COUNT(rows) + COUNT(collectives); at++) {
+        struct row known = at < COUNT(rows) ? rows[at] : collectives[at - COUNT(rows)];
+        if (strcmp(known.name, name) == 0)
+            row.step = known.step;
+    }
     require(row.step && bytes > 0 && bytes <= LONGEST && steps > 0, "there is no such row");
     run(row, 20 + steps / 10);
     double seconds = run(row, steps);
@@ -127,8 +210,9 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    require(argc == 1 || argc == 4 + size, "expected a step, its bytes, the iterations, and a CPU for each rank");
-    if (argc > 1) {
+    int is_sweep = argc == 2 && strcmp(argv[1], "sweep") == 0;
+    require(argc == 1 || is_sweep || argc == 4 + size, "expected a step, its bytes, the iterations, and a CPU for each rank");
+    if (argc > 2) {
         cpu_set_t cpus;
         CPU_ZERO(&cpus);
         CPU_SET(atoi(argv[4 + rank]), &cpus);
@@ -140,10 +224,12 @@ int main(int argc, char **argv)
     require(out && in, "out of memory");
     memset(out, 1, room);
     memset(in, 1, room);
-    if (argc > 1)
+    if (is_sweep)
+        sweep();
+    else if (argc > 1)
         run_one(argv[1], atoi(argv[2]), atol(argv[3]));
-    else
-        run_all();
+    for (size_t at = 0; argc == 1 && at < COUNT(rows); at++)
+        run_for(rows[at], 20, 0.15);
     free(out);
     free(in);
     return MPI_Finalize();

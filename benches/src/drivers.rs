@@ -104,10 +104,10 @@ impl Contenders {
         command.args(layer.split(' '));
         let collectives = match run.contender {
             Contender::Ucc => "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100",
-            Contender::Libucc => "--mca coll_ucc_cts barrier,allreduce,alltoall,bcast",
+            Contender::Libucc => "",
             _ => "--mca coll_ucc_enable 0",
         };
-        command.args(collectives.split(' '));
+        command.args(collectives.split_whitespace());
         let program = if run.row.is_collective() { run.row.mpi_step().map_or(ALLREDUCE, |_| PATTERNS) } else { MPI };
         command.arg(self.drivers.program(program));
         command

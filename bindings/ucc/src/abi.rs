@@ -8,6 +8,7 @@ mod tables;
 mod pointers;
 
 use std::mem::offset_of;
+use std::ptr::{null_mut, without_provenance_mut};
 
 pub use pointers::{Masked, Opaque, Place, Text};
 
@@ -27,6 +28,7 @@ constants! {
     u32 {
         UCC_THREAD_MULTIPLE = 2,
         UCC_MEMORY_TYPE_HOST = 0,
+        UCC_MEMORY_TYPE_UNKNOWN = 5,
         UCC_EP_MAP_FULL = 1,
         UCC_EP_MAP_STRIDED = 2,
         UCC_EP_MAP_CB = 4,
@@ -34,6 +36,7 @@ constants! {
         UCC_COLL_TYPE_ALLGATHERV = 1 << 1,
         UCC_COLL_TYPE_ALLREDUCE = 1 << 2,
         UCC_COLL_TYPE_ALLTOALL = 1 << 3,
+        UCC_COLL_TYPE_ALLTOALLV = 1 << 4,
         UCC_COLL_TYPE_BARRIER = 1 << 5,
         UCC_COLL_TYPE_BCAST = 1 << 6,
         UCC_COLL_TYPE_GATHER = 1 << 9,
@@ -172,6 +175,27 @@ structures! {
     }
 }
 
+impl Arguments {
+    /// One whose mask names the flags alone.
+    pub fn with_flags() -> Arguments {
+        // SAFETY: zeros are valid for every field.
+        Arguments { mask: 1, ..unsafe { std::mem::zeroed() } }
+    }
+}
+
+impl Blocks {
+    pub const NONE: Blocks =
+        Blocks { buffer: null_mut(), counts: null_mut(), displacements: null_mut(), datatype: 0, mem_type: 0 };
+}
+
+/// In C they are one union.
+impl From<Run> for Blocks {
+    fn from(Run { buffer, count, datatype, mem_type }: Run) -> Blocks {
+        let [counts, displacements] = [count, datatype].map(|word| without_provenance_mut(word as usize));
+        Blocks { buffer, counts, displacements, datatype: mem_type.into(), mem_type: 0 }
+    }
+}
+
 /// The fields that have no bit. The kind of collective says which are set, and which of the two forms a buffer has.
 impl Masked<Arguments> {
     pub fn kind(self) -> Option<u32> {
@@ -192,6 +216,10 @@ impl Masked<Arguments> {
 
     pub fn destination(self) -> Option<Run> {
         self.field(offset_of!(Arguments, dst), true).get()
+    }
+
+    pub fn source_blocks(self) -> Option<Blocks> {
+        self.field(offset_of!(Arguments, src), true).get()
     }
 
     pub fn destination_blocks(self) -> Option<Blocks> {

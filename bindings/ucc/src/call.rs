@@ -1,9 +1,12 @@
 //! From a client's arguments to a collective, if it is one that Laneway has and does faster.
 
+use std::ops::Range;
+
 use laneway::{Element, Reduce};
 use laneway_collectives::{Collective, Group, RawBuffers};
 
 use crate::abi::*;
+use crate::team::{Spread, Team};
 
 pub const KINDS: u32 = UCC_COLL_TYPE_BARRIER
     | UCC_COLL_TYPE_ALLREDUCE
@@ -15,10 +18,11 @@ pub const KINDS: u32 = UCC_COLL_TYPE_BARRIER
     | UCC_COLL_TYPE_SCATTER
     | UCC_COLL_TYPE_ALLGATHER
     | UCC_COLL_TYPE_ALLGATHERV
-    | UCC_COLL_TYPE_ALLTOALL;
+    | UCC_COLL_TYPE_ALLTOALL
+    | UCC_COLL_TYPE_ALLTOALLV;
 
 /// Open MPI lets the senders of a shorter collective with a root run ahead, and Laneway waits for every rank.
-const SHORTEST_ROOTED: usize = 32 << 10;
+pub const SHORTEST_ROOTED: usize = 32 << 10;
 /// Between two ranks, a shorter collective that blocks is one exchange, which Open MPI makes with less ado.
 const SHORTEST_IN_A_PAIR: usize = 16 << 10;
 
@@ -27,7 +31,7 @@ enum Kind {
     Reduce(Reduce, usize),
     /// With the blocks' counts, unless they are equal.
     ReduceScatter(Reduce, Option<Vec<usize>>),
-    Allgather(Option<Vec<usize>>),
+    Allgather,
     AllToAll,
     Broadcast(usize),
     Gather(usize),
@@ -35,11 +39,13 @@ enum Kind {
 }
 
 /// Some of the client's memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Buffer {
     pub address: *mut u8,
     pub length: usize,
     pub is_known_as_host: bool,
+    /// Its bytes for each rank, if the client has placed those. Others must not be touched.
+    blocks: Option<Box<[Range<usize>]>>,
 }
 
 pub struct Call {
@@ -48,10 +54,11 @@ pub struct Call {
     /// They are the same in place. One that this rank does not use is empty.
     pub input: Buffer,
     pub output: Buffer,
-    /// The output's blocks as an offset and a length each, if they do not lie end to end.
-    pub scattered: Option<Vec<(isize, usize)>>,
-    /// In place, a root's buffer may be one that cannot be written.
+    /// The bytes in its longest buffer at any rank, if all ranks know that.
+    pub agreed_length: Option<usize>,
+    /// In place, a root's buffer may be one that cannot be written, and the others' hold nothing yet.
     pub is_written: bool,
+    pub is_read: bool,
 }
 
 /// A datatype's bytes, and what its sums are made of.
@@ -99,11 +106,48 @@ fn reduction(operation: u32, datatype: u64) -> Option<(Reduce, Element)> {
 }
 
 impl Buffer {
-    const EMPTY: Buffer = Buffer { address: std::ptr::null_mut(), length: 0, is_known_as_host: true };
+    const EMPTY: Buffer = Buffer { address: std::ptr::null_mut(), length: 0, is_known_as_host: true, blocks: None };
 
     fn of(Run { buffer, count, datatype, mem_type }: Run) -> Option<Buffer> {
         let length = usize::try_from(count).ok()?.checked_mul(parts(datatype)?.0)?;
-        Some(Buffer { address: buffer, length, is_known_as_host: mem_type == UCC_MEMORY_TYPE_HOST })
+        Some(Buffer { address: buffer, length, is_known_as_host: mem_type == UCC_MEMORY_TYPE_HOST, blocks: None })
+    }
+
+    /// It reaches from the first byte of any block to the last.
+    fn placed(blocks: Blocks, flags: u64, size: usize) -> Option<Buffer> {
+        let width = parts(blocks.datatype)?.0;
+        let lengths = list(blocks.counts, flags & UCC_COLL_ARGS_FLAG_COUNT_64BIT != 0, size, width)?;
+        let starts = list(blocks.displacements, flags & UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT != 0, size, width)?;
+        let all = || starts.iter().copied().zip(lengths.iter().copied());
+        let first = all().filter(|&(_, length)| length > 0).map(|(start, _)| start).min().unwrap_or(0);
+        let range = |(start, length): (isize, isize)| {
+            let start = if length == 0 { 0 } else { start.abs_diff(first) };
+            Some(start..start.checked_add(length.try_into().ok()?)?)
+        };
+        let ranges = all().map(range).collect::<Option<Box<_>>>()?;
+        let (address, length) = (blocks.buffer.wrapping_offset(first), ranges.iter().map(|it| it.end).max()?);
+        Some(Buffer {
+            address,
+            length,
+            is_known_as_host: blocks.mem_type == UCC_MEMORY_TYPE_HOST,
+            blocks: Some(ranges),
+        })
+    }
+
+    /// Its blocks, or else all of it.
+    pub fn places(&self) -> impl Iterator<Item = Range<usize>> {
+        self.blocks.iter().flatten().cloned().chain(self.blocks.is_none().then_some(0..self.length))
+    }
+
+    /// Where those would be if they lay end to end.
+    pub fn packed(&self) -> impl Iterator<Item = Range<usize>> {
+        self.places().scan(0, |end, block| Some(std::mem::replace(end, *end + block.len())..*end))
+    }
+
+    #[inline]
+    pub fn is_dense(&self) -> bool {
+        self.blocks.is_none()
+            || self.places().zip(self.packed()).all(|(place, packed)| place.is_empty() || place == packed)
     }
 }
 
@@ -121,103 +165,107 @@ fn list(numbers: Opaque, is_wide: bool, size: usize, width: usize) -> Option<Vec
 
 impl Call {
     #[inline]
-    pub fn read(arguments: Masked<Arguments>, rank: usize, size: usize) -> Option<Call> {
+    pub fn read(arguments: Masked<Arguments>, team: &Team) -> Option<Call> {
         let (kind, flags) = (arguments.kind()?, arguments.flags().get().unwrap_or(0));
+        let (rank, size) = (team.rank, team.members.len());
         if size < 2 || arguments.active_set().exists() {
             return None;
         }
         let is_in_place = flags & UCC_COLL_ARGS_FLAG_IN_PLACE != 0;
         let root = || arguments.root().map(|root| root as usize).filter(|&root| root < size);
         let (source, destination) = (|| Buffer::of(arguments.source()?), || Buffer::of(arguments.destination()?));
+        let or_in_place =
+            |output: Buffer, input: &dyn Fn() -> _| Some([if is_in_place { output.clone() } else { input()? }, output]);
         let both = || Some([if is_in_place { destination()? } else { source()? }, destination()?]);
-        let reduction_of = |run: Option<Run>| reduction(arguments.operation()?, run?.datatype);
-        let mut call = Call::plain(Kind::Allreduce(Reduce::Sum));
-        (call.kind, [call.input, call.output]) = match kind {
-            UCC_COLL_TYPE_BARRIER => return Some(call),
-            UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE_SCATTER => {
-                let reduce;
-                (reduce, call.element) = reduction_of(arguments.destination())?;
-                let is_whole = kind == UCC_COLL_TYPE_ALLREDUCE;
-                (if is_whole { Kind::Allreduce(reduce) } else { Kind::ReduceScatter(reduce, None) }, both()?)
+        let placed = |blocks: Option<Blocks>| Buffer::placed(blocks?, flags, size);
+        let mut element = Element::U8;
+        let mut reduction_of =
+            |datatype| reduction(arguments.operation()?, datatype).map(|it| (element = it.1, it.0).1);
+        let (kind, [input, output]) = match kind {
+            UCC_COLL_TYPE_BARRIER => (Kind::Allreduce(Reduce::Sum), [Buffer::EMPTY; 2]),
+            UCC_COLL_TYPE_ALLREDUCE => (Kind::Allreduce(reduction_of(arguments.destination()?.datatype)?), both()?),
+            UCC_COLL_TYPE_REDUCE_SCATTER => {
+                (Kind::ReduceScatter(reduction_of(arguments.destination()?.datatype)?, None), both()?)
+            }
+            UCC_COLL_TYPE_REDUCE_SCATTERV => {
+                let Blocks { buffer, counts, datatype, mem_type, .. } = arguments.destination_blocks()?;
+                let (reduce, width) = (reduction_of(datatype)?, parts(datatype)?.0 / element.width());
+                let counts = list(counts, flags & UCC_COLL_ARGS_FLAG_COUNT_64BIT != 0, size, width)?;
+                let counts: Vec<usize> = counts.into_iter().map(|it| it.try_into().ok()).collect::<Option<_>>()?;
+                let own = if is_in_place {
+                    counts.iter().try_fold(0_usize, |sum, &it| sum.checked_add(it))?
+                } else {
+                    counts[rank]
+                };
+                let output = Buffer::of(Run { buffer, count: (own / width) as u64, datatype, mem_type })?;
+                (Kind::ReduceScatter(reduce, Some(counts)), or_in_place(output, &source)?)
+            }
+            UCC_COLL_TYPE_REDUCE if root()? == rank => {
+                (Kind::Reduce(reduction_of(arguments.destination()?.datatype)?, rank), both()?)
             }
             UCC_COLL_TYPE_REDUCE => {
-                let is_root = root()? == rank;
-                let run = if is_root { arguments.destination() } else { arguments.source() };
-                let (reduce, element) = reduction_of(run)?;
-                call.element = element;
-                (Kind::Reduce(reduce, root()?), if is_root { both()? } else { [source()?, Buffer::EMPTY] })
+                (Kind::Reduce(reduction_of(arguments.source()?.datatype)?, root()?), [source()?, Buffer::EMPTY])
             }
-            UCC_COLL_TYPE_ALLGATHER => (Kind::Allgather(None), both()?),
+            UCC_COLL_TYPE_ALLGATHER => (Kind::Allgather, both()?),
+            UCC_COLL_TYPE_ALLGATHERV => {
+                (Kind::Allgather, or_in_place(placed(arguments.destination_blocks())?, &source)?)
+            }
             UCC_COLL_TYPE_ALLTOALL => (Kind::AllToAll, both()?),
-            UCC_COLL_TYPE_BCAST => (Kind::Broadcast(root()?), [source()?; 2]),
+            UCC_COLL_TYPE_ALLTOALLV => (
+                Kind::AllToAll,
+                or_in_place(placed(arguments.destination_blocks())?, &|| placed(arguments.source_blocks()))?,
+            ),
+            UCC_COLL_TYPE_BCAST => (Kind::Broadcast(root()?), [source()?, source()?]),
             UCC_COLL_TYPE_GATHER if root()? == rank => (Kind::Gather(rank), both()?),
             UCC_COLL_TYPE_GATHER => (Kind::Gather(root()?), [source()?, Buffer::EMPTY]),
             UCC_COLL_TYPE_SCATTER if root()? != rank => (Kind::Scatter(root()?), [Buffer::EMPTY, destination()?]),
-            UCC_COLL_TYPE_SCATTER if is_in_place => (Kind::Scatter(rank), [source()?; 2]),
+            UCC_COLL_TYPE_SCATTER if is_in_place => (Kind::Scatter(rank), [source()?, source()?]),
             UCC_COLL_TYPE_SCATTER => (Kind::Scatter(rank), both()?),
-            UCC_COLL_TYPE_ALLGATHERV | UCC_COLL_TYPE_REDUCE_SCATTERV => {
-                return Call::varying(arguments, flags, rank, size);
-            }
             _ => return None,
         };
-        call.is_written = !matches!(call.kind, Kind::Broadcast(root) | Kind::Scatter(root) if root == rank)
-            || call.input != call.output;
-        Some(call)
+        let longer = input.length.max(output.length);
+        let agreed_length = match kind {
+            Kind::Gather(root) | Kind::Scatter(root) if root != rank => Some(longer.saturating_mul(size)),
+            Kind::AllToAll if output.blocks.is_some() => None,
+            Kind::Allgather => Some(output.places().map(|block| block.len()).sum()),
+            _ => Some(longer),
+        };
+        let is_written =
+            !matches!(kind, Kind::Broadcast(root) | Kind::Scatter(root) if root == rank) || input != output;
+        let is_read = !matches!(kind, Kind::Broadcast(root) if root != rank);
+        Some(Call { kind, element, input, output, agreed_length, is_written, is_read })
     }
 
-    fn plain(kind: Kind) -> Call {
-        let (input, output) = (Buffer::EMPTY, Buffer::EMPTY);
-        Call { kind, element: Element::U8, input, output, scattered: None, is_written: true }
-    }
-
-    fn varying(arguments: Masked<Arguments>, flags: u64, rank: usize, size: usize) -> Option<Call> {
-        let Blocks { buffer, counts, displacements, datatype, mem_type } = arguments.destination_blocks()?;
-        let (width, is_in_place) = (parts(datatype)?.0, flags & UCC_COLL_ARGS_FLAG_IN_PLACE != 0);
-        let lengths = list(counts, flags & UCC_COLL_ARGS_FLAG_COUNT_64BIT != 0, size, width)?;
-        let lengths: Vec<usize> = lengths.into_iter().map(|length| length.try_into().ok()).collect::<Option<_>>()?;
-        let length = lengths.iter().try_fold(0_usize, |sum, &length| sum.checked_add(length))?;
-        let whole = Buffer { address: buffer, length, is_known_as_host: mem_type == UCC_MEMORY_TYPE_HOST };
-        let input = if is_in_place { whole } else { Buffer::of(arguments.source()?)? };
-        Some(if arguments.kind()? == UCC_COLL_TYPE_REDUCE_SCATTERV {
-            let (reduce, element) = reduction(arguments.operation()?, datatype)?;
-            let counts = lengths.iter().map(|length| length / element.width()).collect();
-            let output = if is_in_place { whole } else { Buffer { length: lengths[rank], ..whole } };
-            Call { element, input, output, ..Call::plain(Kind::ReduceScatter(reduce, Some(counts))) }
-        } else {
-            let offsets = list(displacements, flags & UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT != 0, size, width)?;
-            let blocks: Vec<_> = offsets.into_iter().zip(lengths.iter().copied()).collect();
-            let lies_at = |end: usize, &(at, length): &(isize, usize)| {
-                (length == 0 || at == end as isize).then_some(end + length)
-            };
-            let scattered = blocks.iter().try_fold(0, lies_at).is_none().then_some(blocks);
-            Call { input, output: whole, scattered, ..Call::plain(Kind::Allgather(Some(lengths))) }
-        })
-    }
-
-    /// It goes by lengths on which all ranks agree.
+    /// It goes by what all ranks agree on.
     #[inline]
-    pub fn is_faster(&self, size: usize, is_blocking: bool) -> bool {
-        let (input, output) = (self.input.length, self.output.length);
+    pub fn is_faster(&self, team: &Team, is_blocking: bool) -> bool {
+        let (size, length) = (team.members.len(), self.agreed_length.unwrap_or(0));
         match self.kind {
+            Kind::AllToAll | Kind::Gather(_) | Kind::Scatter(_) if team.spread != Spread::Together => false,
+            _ if team.spread == Spread::Apart => false,
             Kind::Reduce(..) if size == 2 => false,
-            Kind::Reduce(..) | Kind::Broadcast(_) => input >= SHORTEST_ROOTED,
-            Kind::Gather(_) if output == 0 => input >= SHORTEST_ROOTED,
-            Kind::Scatter(_) if input == 0 => output >= SHORTEST_ROOTED,
-            Kind::Gather(_) | Kind::Scatter(_) => input.max(output) / size >= SHORTEST_ROOTED,
-            _ => size > 2 || !is_blocking || input.max(output) >= SHORTEST_IN_A_PAIR,
+            Kind::Reduce(..) | Kind::Broadcast(_) => length >= SHORTEST_ROOTED,
+            Kind::Gather(_) | Kind::Scatter(_) => length / size >= SHORTEST_ROOTED,
+            _ => size > 2 || !is_blocking || length >= SHORTEST_IN_A_PAIR,
         }
     }
 
+    /// With `is_staged`, the blocks of the buffers lie end to end.
     #[inline]
-    pub fn start<'g>(&self, group: &'g Group, buffers: RawBuffers) -> Collective<'g, RawBuffers> {
+    pub fn start<'g>(&self, group: &'g Group, buffers: RawBuffers, is_staged: bool) -> Collective<'g, RawBuffers> {
+        let counts = |buffer: &Buffer| Vec::from_iter(buffer.places().map(|block| block.len()));
         match self.kind {
             Kind::Allreduce(reduce) => group.allreduce(reduce, buffers),
             Kind::Reduce(reduce, root) => group.reduce(root, reduce, buffers),
             Kind::ReduceScatter(reduce, None) => group.reduce_scatter(reduce, buffers),
             Kind::ReduceScatter(reduce, Some(ref counts)) => group.reduce_scatter_varying(reduce, counts, buffers),
-            Kind::Allgather(None) => group.allgather(buffers),
-            Kind::Allgather(Some(ref counts)) => group.allgather_varying(counts, buffers),
-            Kind::AllToAll => group.all_to_all(buffers),
+            Kind::Allgather if self.output.blocks.is_none() => group.allgather(buffers),
+            Kind::Allgather => group.allgather_varying(&counts(&self.output), buffers),
+            Kind::AllToAll => match self.input.blocks.as_ref().zip(self.output.blocks.as_ref()) {
+                None => group.all_to_all(buffers),
+                Some(_) if is_staged => group.all_to_all_varying(&counts(&self.input), &counts(&self.output), buffers),
+                Some((sent, received)) => group.all_to_all_at(sent, received, buffers),
+            },
             Kind::Broadcast(root) => group.broadcast(root, buffers),
             Kind::Gather(root) => group.gather(root, buffers),
             Kind::Scatter(root) => group.scatter(root, buffers),

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use laneway::Worker;
 use laneway_collectives::Group;
@@ -20,12 +21,17 @@ use crate::queue::Queue;
 use crate::request::Ended;
 use crate::roster::{self, Roster, hash};
 
+/// How long the other ranks have to hear of a failure and log it, before the job is ended.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
 /// What a client holds. Its teams share the context, and may outlive this.
 pub struct Handle(pub Arc<Context>);
 
 pub struct Context {
     pub roster: Roster,
-    pub open_mpi: Option<OpenMpi>,
+    pub open_mpi: Option<&'static OpenMpi>,
+    /// Its client waits for a call that has no callback as soon as it has posted that, and no other thread needs the state.
+    pub may_spin: bool,
     /// Present if threads share it.
     lock: Option<Mutex<()>>,
     state: UnsafeCell<Option<State>>,
@@ -63,6 +69,25 @@ impl Context {
     }
 
     #[inline]
+    pub fn report(&self, ended: Option<Ended>) {
+        if let Some(ended) = ended {
+            if ended.has_failed() {
+                self.end_job();
+            }
+            ended.report();
+        }
+    }
+
+    #[cold]
+    fn end_job(&self) {
+        let (Some(open_mpi), start) = (self.open_mpi, Instant::now()) else { return };
+        while start.elapsed() < LAST_WORDS {
+            self.with(|state| state.worker().wait(Some(LAST_WORDS / 10)));
+        }
+        open_mpi.abort();
+    }
+
+    #[inline]
     fn lend<R>(&self, work: impl FnOnce(&mut Option<State>) -> R) -> R {
         let _held = self.lock.as_ref().map(|lock| lock.lock().unwrap_or_else(PoisonError::into_inner));
         // SAFETY: this holds the lock, or else the client has promised to make one call at a time. No work calls back.
@@ -79,9 +104,13 @@ impl State {
         hash((key, *generation))
     }
 
+    pub fn worker(&self) -> &'static Worker {
+        // SAFETY: the worker outlives every queue, and nothing else keeps this.
+        unsafe { self.worker.as_ref() }
+    }
+
     pub fn add_queue(&mut self, form: impl FnOnce(&'static Worker) -> Option<Group<'static>>) -> Option<usize> {
-        // SAFETY: the worker outlives every queue.
-        form(unsafe { self.worker.as_ref() }).map(|group| self.queues.insert(Queue::new(group)))
+        form(self.worker()).map(|group| self.queues.insert(Queue::new(group)))
     }
 
     /// Lists a queue that is about to get work.
@@ -100,10 +129,9 @@ impl State {
 
     /// Returns the first request that it sees end.
     #[inline]
-    fn advance(&mut self) -> Option<Ended> {
+    pub fn advance(&mut self) -> Option<Ended> {
         if self.busy.is_empty() {
-            // SAFETY: the worker lives as long as the state.
-            unsafe { self.worker.as_ref() }.progress();
+            self.worker().progress();
         }
         let (at, ended) =
             self.busy.iter().enumerate().find_map(|(at, &key)| Some((at, self.queues[key].advance()?)))?;
@@ -140,12 +168,20 @@ extern "C" fn ucc_context_create(
         log::fault(&"libucc needs a library, and the client's own allgather");
         return UCC_ERR_INVALID_PARAM;
     };
-    let worker = roster::open_worker().unwrap_or_else(|cause| {
-        log::fault(&format_args!("libucc leaves this rank's collectives to its client: {cause}"));
-        None
-    });
-    let roster = match Roster::exchange(&client, worker.as_ref()) {
-        Ok(roster) => roster,
+    let function = client.allgather.map_or(std::ptr::null_mut(), |function| function as Opaque);
+    let open_mpi = library.is_open_mpis.then(|| OpenMpi::find(function, client.coll_info)).flatten();
+    let open = |is_on_one_host| {
+        let worker = match library.is_open_mpis && open_mpi.is_none() {
+            true => Err("Open MPI's own functions cannot be found".into()),
+            false => roster::open_worker(is_on_one_host),
+        };
+        worker.unwrap_or_else(|cause| {
+            log::fault(&format_args!("libucc leaves this rank's collectives to its client: {cause}"));
+            None
+        })
+    };
+    let (roster, worker) = match Roster::exchange(&client, open) {
+        Ok(both) => both,
         Err(status) => return status,
     };
     tracing::info!(target: "laneway", "libucc is Laneway {} in process {}", env!("CARGO_PKG_VERSION"), std::process::id());
@@ -154,27 +190,27 @@ extern "C" fn ucc_context_create(
         State { queues, worker: Box::leak(Box::new(worker)).into(), busy, generations, ended }
     });
     let (lock, (is_busy, idle_calls)) = (library.is_shared.then(Mutex::default), Default::default());
-    let made =
-        Context { roster, open_mpi: OpenMpi::find(client.coll_info), lock, state: state.into(), is_busy, idle_calls };
+    let may_spin = open_mpi.is_some() && !library.is_shared;
+    let made = Context { roster, open_mpi, may_spin, lock, state: state.into(), is_busy, idle_calls };
     context.set(Box::into_raw(Box::new(Handle(Arc::new(made)))));
     UCC_OK
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ucc_context_progress(context: Option<&Handle>) -> Status {
-    let Some(Handle(context)) = context else { return UCC_ERR_INVALID_PARAM };
+    context.map_or(UCC_ERR_INVALID_PARAM, |Handle(context)| (progress(context), UCC_OK).1)
+}
+
+#[inline]
+pub fn progress(context: &Context) {
     if !context.is_busy.load(Relaxed) {
         let calls = context.idle_calls.load(Relaxed).wrapping_add(1);
         context.idle_calls.store(calls, Relaxed);
         if calls != 0 {
-            return UCC_OK;
+            return;
         }
     }
-    if let Some(ended) = context.with(State::advance).flatten() {
-        context.open_mpi.as_ref().filter(|_| ended.has_failed()).inspect(|open_mpi| open_mpi.abort());
-        ended.report();
-    }
-    UCC_OK
+    context.report(context.with(State::advance).flatten());
 }
 
 #[unsafe(no_mangle)]

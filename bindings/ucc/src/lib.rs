@@ -6,6 +6,7 @@
 mod abi;
 mod call;
 mod context;
+mod devices;
 mod library;
 #[path = "../../ucp/src/log.rs"]
 mod log;

@@ -1,12 +1,18 @@
 //! The library's version, its handle, and the configurations, which hold nothing: Laneway has its own settings.
 
-use std::ptr::NonNull;
+use std::ptr::without_provenance_mut;
 
 use crate::abi::*;
 use crate::call::KINDS;
 
+/// The configurations that there are.
+const BLANK: Opaque = without_provenance_mut(1);
+const OPEN_MPIS: Opaque = without_provenance_mut(2);
+
 pub struct Library {
     pub is_shared: bool,
+    /// Its client is Open MPI's component for collectives, which names itself as it reads the configuration.
+    pub is_open_mpis: bool,
 }
 
 #[unsafe(no_mangle)]
@@ -37,14 +43,14 @@ extern "C" fn ucc_init_version(
     _major: u32,
     _minor: u32,
     params: Masked<LibraryParams>,
-    _config: Opaque,
+    config: Opaque,
     library: Place<*mut Library>,
 ) -> Status {
     if !library.exists() {
         return UCC_ERR_INVALID_PARAM;
     }
-    library
-        .set(Box::into_raw(Box::new(Library { is_shared: params.thread_mode().get() == Some(UCC_THREAD_MULTIPLE) })));
+    let is_shared = params.thread_mode().get() == Some(UCC_THREAD_MULTIPLE);
+    library.set(Box::into_raw(Box::new(Library { is_shared, is_open_mpis: config == OPEN_MPIS })));
     UCC_OK
 }
 
@@ -61,19 +67,16 @@ extern "C" fn ucc_lib_get_attr(library: Option<&Library>, attributes: Masked<Lib
     UCC_OK
 }
 
-fn blank_config(config: Place<Opaque>) -> Status {
-    config.set(NonNull::dangling().as_ptr());
+#[unsafe(no_mangle)]
+extern "C" fn ucc_lib_config_read(prefix: Text, _file: Text, config: Place<Opaque>) -> Status {
+    config.set(if prefix.get().is_some_and(|prefix| prefix == "OMPI") { OPEN_MPIS } else { BLANK });
     UCC_OK
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucc_lib_config_read(_prefix: Text, _file: Text, config: Place<Opaque>) -> Status {
-    blank_config(config)
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn ucc_context_config_read(_library: Opaque, _file: Text, config: Place<Opaque>) -> Status {
-    blank_config(config)
+    config.set(BLANK);
+    UCC_OK
 }
 
 /// Open MPI sets only UCC's choice of components here, and estimates of the job's size.

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::ptr::NonNull;
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 
-use laneway_collectives::{Collective, Group, RawBuffers, Result};
+use laneway_collectives::{Collective, Group, RawBuffers};
 
 use crate::abi::*;
+use crate::devices::Devices;
 use crate::log;
 use crate::request::{Ended, Posted};
 
@@ -16,12 +17,16 @@ const TUNED_AFTER: u64 = 8;
 /// Well below what a group allows. Further ones wait their turn.
 const MOST_RUNNING: usize = 256;
 
+/// What the ranks do before a collective. It ends with whether they all have device memory now, and have had of late.
+type Prelude = Pin<Box<dyn Future<Output = [bool; 2]>>>;
+
 pub struct Queue {
     /// These two borrow the group.
-    tuning: Option<Pin<Box<dyn Future<Output = Result<()>>>>>,
+    prelude: Option<Prelude>,
     running: VecDeque<(Posted, Collective<'static, RawBuffers>)>,
     waiting: VecDeque<Posted>,
     started: u64,
+    devices: Devices,
     group: NonNull<Group<'static>>,
     /// Its team has been destroyed.
     pub is_retired: bool,
@@ -29,8 +34,8 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(group: Group<'static>) -> Queue {
-        let (tuning, running, waiting, started, is_retired) = Default::default();
-        Queue { tuning, running, waiting, started, group: Box::leak(Box::new(group)).into(), is_retired }
+        let (prelude, running, waiting, started, devices, is_retired) = Default::default();
+        Queue { prelude, running, waiting, started, devices, group: Box::leak(Box::new(group)).into(), is_retired }
     }
 
     fn group(&self) -> &'static Group<'static> {
@@ -50,24 +55,41 @@ impl Queue {
 
     #[inline]
     fn start_waiting(&mut self) {
-        while self.running.len() < MOST_RUNNING && !self.waiting.is_empty() && self.is_ready() {
-            let Some(mut request) = self.waiting.pop_front() else { break };
-            let collective = request.start(self.group());
+        while self.running.len() < MOST_RUNNING
+            && let Some(next) = self.waiting.front()
+        {
+            let is_on_device = next.is_on_device();
+            let stays = match self.started == TUNED_AFTER || self.devices.must_ask(self.started, next.call()) {
+                true => self.agree(is_on_device),
+                false => Some(next.call().agreed_length.is_none() && is_on_device),
+            };
+            let Some((stays, mut request)) = stays.and_then(|stays| Some((stays, self.waiting.pop_front()?))) else {
+                return;
+            };
+            self.devices.note(is_on_device);
+            let collective = request.start(self.group(), stays);
             self.running.push_back((request, collective));
             self.started += 1;
         }
     }
 
-    /// Says whether the next collective may start, and otherwise goes on tuning.
-    #[inline]
-    fn is_ready(&mut self) -> bool {
-        if self.started != TUNED_AFTER {
-            return true;
-        }
-        let group = self.group();
-        // A failure shows in the collective that follows.
-        let tuning = self.tuning.get_or_insert_with(|| Box::pin(group.tune()));
-        tuning.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()
+    /// Goes on with the next collective's prelude, and once that is over says whether its buffers stay on their devices.
+    #[inline(never)]
+    fn agree(&mut self, is_on_device: bool) -> Option<bool> {
+        let (group, is_tuning, own) = (self.group(), self.started == TUNED_AFTER, self.devices.answer(is_on_device));
+        let prelude = self.prelude.get_or_insert_with(|| {
+            // A failure shows in the collective that follows.
+            Box::pin(async move {
+                let _ = is_tuning && group.tune().await.is_ok();
+                Devices::ask(group, own).await
+            })
+        });
+        let Poll::Ready([now, lately]) = prelude.as_mut().poll(&mut Context::from_waker(Waker::noop())) else {
+            return None;
+        };
+        self.prelude = None;
+        self.devices.hear(now, lately);
+        Some(now)
     }
 
     /// Makes progress, and returns the oldest request if that has ended.
@@ -94,7 +116,7 @@ impl Drop for Queue {
             self.group().abort("its context was destroyed with collectives under way");
             self.running.drain(..).for_each(|(_, collective)| drop(collective.wait()));
         }
-        self.tuning = None;
+        self.prelude = None;
         // SAFETY: the group came from a box, and nothing borrows it any more.
         drop(unsafe { Box::from_raw(self.group.as_ptr()) });
     }

@@ -9,8 +9,12 @@ use laneway_collectives::{Collective, Group, RawBuffers};
 
 use crate::abi::*;
 use crate::call::Call;
-use crate::staging::Staged;
+use crate::open_mpi;
+use crate::staging::{Placement, Staged};
 use crate::team::Team;
+
+/// How often a call that blocks is looked at as it is posted. Each look later costs a round of the client's own progress.
+const LOOKS_AT_ONCE: usize = 64;
 
 /// The client reads the status itself, at the start of this.
 #[repr(C)]
@@ -25,27 +29,71 @@ pub struct Request {
 /// A request under way. The client may not free it until it has been [reported](Ended::report).
 pub struct Posted {
     request: NonNull<Request>,
+    placement: Placement,
     staged: Staged,
 }
 
 pub struct Ended(NonNull<Request>, Status);
 
-impl Posted {
-    fn request<'a>(&self) -> &'a Request {
-        // SAFETY: a request under way exists, and only its status changes.
-        unsafe { self.request.as_ref() }
+impl Request {
+    pub fn new(team: &Team, call: Call, callback: Option<Callback>) -> Request {
+        Request { status: UCC_OPERATION_INITIALIZED.into(), team: team.into(), callback, call }
     }
 
     #[inline]
-    pub fn start(&mut self, group: &'static Group) -> Collective<'static, RawBuffers> {
-        let call = &self.request().call;
-        // The other ranks must hear that this one cannot take part. The call then fails at once.
-        let buffers = self.staged.prepare(call, group.worker()).inspect_err(|cause| group.abort(cause));
-        call.start(group, buffers.unwrap_or(RawBuffers::EMPTY))
+    pub fn has_ended(&self) -> bool {
+        self.status.load(Acquire) != UCC_INPROGRESS
+    }
+
+    /// # Safety
+    /// Its team must be live. It must not be under way, and must stay in place until it has ended.
+    #[inline]
+    pub unsafe fn post(&self) -> Status {
+        // SAFETY: the caller vouches for the team.
+        let (team, is_blocking) = (unsafe { self.team.as_ref() }, self.callback.is_none());
+        let looks = if is_blocking && team.context.may_spin { LOOKS_AT_ONCE } else { 0 };
+        let posted = team.context.with(|state| {
+            let placement = Placement::of(&self.call, state.worker().context());
+            let queue = team.queue(state, is_blocking)?;
+            self.status.store(UCC_INPROGRESS, Release);
+            queue.post(Posted { request: self.into(), placement, staged: Staged::default() });
+            Some((0..looks).find_map(|_| state.advance()))
+        });
+        posted.flatten().map_or(UCC_ERR_NO_RESOURCE, |ended| (team.context.report(ended), UCC_OK).1)
+    }
+}
+
+impl Posted {
+    pub fn call<'a>(&self) -> &'a Call {
+        // SAFETY: a request under way exists, and only its status changes.
+        unsafe { &self.request.as_ref().call }
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.placement == Placement::Device
+    }
+
+    #[inline]
+    pub fn start(&mut self, group: &'static Group, stays_on_device: bool) -> Collective<'static, RawBuffers> {
+        let call = self.call();
+        let [input, output] = [&call.input, &call.output].map(|it| (it.address, it.length / call.element.width()));
+        // SAFETY: the client keeps its buffers until the request has ended, and the placement says where they are.
+        let buffers = unsafe {
+            match self.placement {
+                Placement::Host => RawBuffers::host(call.element, input, output),
+                Placement::Device if stays_on_device => RawBuffers::new(call.element, input, output),
+                _ => {
+                    // The other ranks must hear that this one cannot take part. The call then fails at once.
+                    let staged = self.staged.prepare(call, group.worker()).inspect_err(|cause| group.abort(cause));
+                    return call.start(group, staged.unwrap_or(RawBuffers::EMPTY), true);
+                }
+            }
+        };
+        call.start(group, buffers, false)
     }
 
     pub fn unstage(&self, worker: &Worker) -> laneway::Result<()> {
-        self.staged.deliver(&self.request().call, worker)
+        self.staged.deliver(self.call(), worker)
     }
 
     pub fn end(self, status: Status) -> Ended {
@@ -81,36 +129,29 @@ extern "C" fn ucc_collective_init(
     team: Option<&Team>,
 ) -> Status {
     let (Some(team), true) = (team, request.exists()) else { return UCC_ERR_INVALID_PARAM };
-    let (status, callback, size) = (UCC_OPERATION_INITIALIZED.into(), arguments.cb().get(), team.members.len());
-    let call = Call::read(arguments, team.rank, size).filter(|call| call.is_faster(size, callback.is_none()));
+    if team.context.open_mpi.is_some() && !arguments.kind().is_some_and(open_mpi::is_called_by_all) {
+        return UCC_ERR_NOT_SUPPORTED;
+    }
+    let callback = arguments.cb().get();
+    let call = Call::read(arguments, team).filter(|call| call.is_faster(team, callback.is_none()));
     let Some(call) = call else { return UCC_ERR_NOT_SUPPORTED };
-    request.set(Box::into_raw(Box::new(Request { status, team: team.into(), callback, call })));
+    request.set(Box::into_raw(Box::new(Request::new(team, call, callback))));
     UCC_OK
 }
 
 /// One that has ended may be posted again.
 #[unsafe(no_mangle)]
 extern "C" fn ucc_collective_post(request: Option<NonNull<Request>>) -> Status {
-    let Some(pointer) = request else { return UCC_ERR_INVALID_PARAM };
-    // SAFETY: the client's request is live, and so is its team during this call.
-    let (request, team) = unsafe { (pointer.as_ref(), pointer.as_ref().team.as_ref()) };
-    if request.status.load(Acquire) == UCC_INPROGRESS {
-        return UCC_ERR_INVALID_PARAM;
-    }
-    let posted = team.context.with(|state| {
-        let queue = team.queue(state, request.callback.is_none())?;
-        request.status.store(UCC_INPROGRESS, Release);
-        queue.post(Posted { request: pointer, staged: Staged::default() });
-        Some(UCC_OK)
-    });
-    posted.flatten().unwrap_or(UCC_ERR_NO_RESOURCE)
+    // SAFETY: the client's request is live until it has ended, and so is its team during this call.
+    unsafe { request.map(|it| it.as_ref()).filter(|it| it.has_ended()).map_or(UCC_ERR_INVALID_PARAM, |it| it.post()) }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ucc_collective_finalize(request: Option<NonNull<Request>>) -> Status {
     // SAFETY: the client's request is live.
-    let has_ended = |request: &NonNull<Request>| unsafe { request.as_ref() }.status.load(Acquire) != UCC_INPROGRESS;
-    let Some(request) = request.filter(has_ended) else { return UCC_ERR_INVALID_PARAM };
+    let Some(request) = request.filter(|request| unsafe { request.as_ref() }.has_ended()) else {
+        return UCC_ERR_INVALID_PARAM;
+    };
     // SAFETY: it came from a box, and no queue has it.
     drop(unsafe { Box::from_raw(request.as_ptr()) });
     UCC_OK

@@ -5,19 +5,19 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::ptr;
 
 use laneway::Worker;
-use laneway_collectives::Member;
+use laneway_collectives::{Member, this_host};
 use laneway_config::ucx::Config;
 
 use crate::abi::*;
 use crate::log;
 
-/// Only teams on one host are served, and device memory is staged, so no other plugin is needed.
-const PLUGINS: [&str; 2] = ["mm", "cuda_copy"];
+/// A job on one host needs no other plugin, and so opens no port.
+const WITHIN_HOST: [&str; 3] = ["mm", "cuda_copy", "cuda_ipc"];
 
 /// The ranks of a context.
 pub struct Roster {
     pub rank: usize,
-    /// Each rank's worker, if it has one that mm reaches from here.
+    /// Each rank's worker, if it has one.
     pub members: Vec<Option<Member>>,
 }
 
@@ -27,24 +27,19 @@ pub fn hash(value: impl Hash) -> u64 {
 }
 
 /// There is none if the settings leave mm out.
-pub fn open_worker() -> Result<Option<Worker>, Box<dyn Error>> {
+pub fn open_worker(is_on_one_host: bool) -> Result<Option<Worker>, Box<dyn Error>> {
     let config = Config::read(None, None)?;
     let mut settings = config.settings()?;
     log::start(settings.log(), config.log_file());
-    let plugins: Vec<_> = PLUGINS.into_iter().filter(|plugin| settings.transports().allows(plugin)).collect();
+    let plugins: Vec<_> = WITHIN_HOST.into_iter().filter(|plugin| settings.transports().allows(plugin)).collect();
     if !plugins.contains(&"mm") {
         return Ok(None);
     }
-    settings.set("transports", &plugins.join(","))?;
+    if is_on_one_host {
+        settings.set("transports", &plugins.join(","))?;
+    }
     settings.set("route", "auto")?;
     Ok(Some(laneway::open_with(settings)?.worker()?))
-}
-
-/// The same for all processes that mm reaches: those of one user, in one network namespace of one host.
-fn neighbourhood() -> std::io::Result<[u8; 8]> {
-    let boot = std::fs::read("/proc/sys/kernel/random/boot_id")?;
-    let namespace = rustix::fs::stat("/proc/thread-self/ns/net")?.st_ino;
-    Ok(hash((boot, namespace, rustix::process::geteuid().as_raw())).to_le_bytes())
 }
 
 fn allgather(client: &OutOfBand, own: &[u8]) -> Result<Vec<u8>, Status> {
@@ -61,21 +56,21 @@ fn allgather(client: &OutOfBand, own: &[u8]) -> Result<Vec<u8>, Status> {
 }
 
 impl Roster {
-    /// A rank that has no worker takes part too, so that all know which teams cannot be served.
-    pub fn exchange(client: &OutOfBand, worker: Option<&Worker>) -> Result<Roster, Status> {
+    /// `open` is told whether all ranks are on one host. A rank that gets no worker takes part too, so that all know which
+    /// teams cannot be served.
+    pub fn exchange(
+        client: &OutOfBand,
+        open: impl FnOnce(bool) -> Option<Worker>,
+    ) -> Result<(Roster, Option<Worker>), Status> {
         if client.oob_ep >= client.n_oob_eps {
             return Err(UCC_ERR_INVALID_PARAM);
         }
-        let here = worker.zip(neighbourhood().ok());
-        let mut own =
-            here.map(|(worker, place)| [&place[..], &Member::of(worker).to_bytes()].concat()).unwrap_or_default();
+        let host = this_host().to_le_bytes();
+        let worker = open(allgather(client, &host)?.chunks(host.len()).all(|other| other == host));
+        let mut own = worker.as_ref().map(|worker| Member::of(worker).to_bytes()).unwrap_or_default();
         let lengths = allgather(client, &(own.len() as u16).to_le_bytes())?;
-        let longest = lengths.as_chunks().0.iter().map(|&length| u16::from_le_bytes(length)).fold(1, u16::max).into();
-        own.resize(longest, 0);
-        let read = |bytes: &[u8]| Member::from_bytes(bytes.strip_prefix(&here?.1)?).ok();
-        Ok(Roster {
-            rank: client.oob_ep as usize,
-            members: allgather(client, &own)?.chunks(longest).map(read).collect(),
-        })
+        own.resize(lengths.as_chunks().0.iter().map(|&length| u16::from_le_bytes(length)).fold(1, u16::max).into(), 0);
+        let members = allgather(client, &own)?.chunks(own.len()).map(|bytes| Member::from_bytes(bytes).ok()).collect();
+        Ok((Roster { rank: client.oob_ep as usize, members }, worker))
     }
 }

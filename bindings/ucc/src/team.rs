@@ -1,21 +1,37 @@
 //! Teams. Making one sends nothing, and it has no group until its first collective.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ptr;
 use std::sync::Arc;
 
-use laneway_collectives::Group;
+use laneway_collectives::{Group, Member};
 
 use crate::abi::*;
 use crate::context::{Context, Handle, State};
+use crate::open_mpi;
 use crate::queue::Queue;
 use crate::roster::hash;
+
+/// Where a team's ranks are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Spread {
+    /// On one host.
+    Together,
+    /// On several, of which some are shared.
+    Clustered,
+    /// Each on its own.
+    Apart,
+}
 
 pub struct Team {
     pub context: Arc<Context>,
     pub rank: usize,
     /// Each member's rank in the context. There are none if the team is left to the client.
     pub members: Vec<usize>,
+    pub spread: Spread,
+    /// Open MPI's, if it is the client and the team has members.
+    communicator: Option<Opaque>,
     id: u64,
     /// For blocking calls and for the others. Open MPI makes calls of its own without blocking, as a communicator is
     /// duplicated, and ranks may differ in how those fall between the program's. Both change only with the state lent.
@@ -34,7 +50,7 @@ impl Team {
     }
 }
 
-/// The members, if all are ranks of the context on this host.
+/// The members, if all are ranks of the context that have a worker.
 fn members(context: &Context, map: RankMap, own: usize) -> Option<Vec<usize>> {
     let ([first, second], all) = (map.strided, &context.roster.members);
     // SAFETY: in a map of that type, the first word is such a function or null.
@@ -71,8 +87,20 @@ extern "C" fn ucc_team_create_post(
     let members = members(context, map, rank as usize).unwrap_or_default();
     let name = |state: &mut State| state.name_team(&members, params.id().get());
     let id = if members.is_empty() { 0 } else { context.with(name).unwrap_or(0) };
-    let made = Team { context: context.clone(), rank: rank as usize, members, id, queues: Default::default() };
-    team.set(Box::into_raw(Box::new(made)));
+    let hosts = BTreeSet::from_iter(members.iter().flat_map(|&rank| &context.roster.members[rank]).map(Member::host));
+    let spread = match hosts.len() {
+        1 => Spread::Together,
+        count if count < members.len() => Spread::Clustered,
+        _ => Spread::Apart,
+    };
+    let communicator = context.open_mpi.filter(|_| !members.is_empty()).map(|open_mpi| match map.r#type {
+        UCC_EP_MAP_CB => ptr::with_exposed_provenance_mut(map.strided[1] as usize),
+        _ => open_mpi.world,
+    });
+    let (context, rank, queues) = (context.clone(), rank as usize, Default::default());
+    let made = Box::leak(Box::new(Team { context, rank, members, spread, communicator, id, queues }));
+    communicator.inspect(|&communicator| open_mpi::link(communicator, Some(made)));
+    team.set(made);
     UCC_OK
 }
 
@@ -85,6 +113,7 @@ extern "C" fn ucc_team_create_test(team: Option<&Team>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn ucc_team_destroy(team: Option<Box<Team>>) -> Status {
     let Some(team) = team else { return UCC_ERR_INVALID_PARAM };
+    team.communicator.inspect(|&communicator| open_mpi::link(communicator, None));
     team.context.with(|state| team.queues.iter().filter_map(Cell::get).for_each(|key| state.retire(key)));
     UCC_OK
 }

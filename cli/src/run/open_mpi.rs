@@ -6,10 +6,6 @@ use std::path::PathBuf;
 use super::mca::{self, Parameters};
 use super::{find_program, folders};
 
-/// Each rank of Open MPI decides alone whether to call UCC: not with a derived datatype, nor to reduce-scatter in place.
-/// MPI makes the ranks of these collectives agree on that. Those of others need not, and would then wait for ever.
-const SAFE_COLLECTIVES: &str = "barrier,ibarrier,allreduce,iallreduce,reduce_scatter_block,ireduce_scatter_block";
-
 /// The variables that have Open MPI 5 call UCC. There are none for another launcher, or if the user has made a choice.
 pub fn ucc_variables(given: &Parameters, command: &[OsString]) -> Vec<(&'static str, &'static str)> {
     // The launchers of Open MPI 4 and of MPICH are links to files with other names.
@@ -22,11 +18,7 @@ pub fn ucc_variables(given: &Parameters, command: &[OsString]) -> Vec<(&'static 
     {
         return Vec::new();
     }
-    let all = [
-        ("OMPI_MCA_coll_ucc_enable", "1"),
-        ("OMPI_MCA_coll_ucc_priority", "100"),
-        ("OMPI_MCA_coll_ucc_cts", SAFE_COLLECTIVES),
-    ];
+    let all = [("OMPI_MCA_coll_ucc_enable", "1"), ("OMPI_MCA_coll_ucc_priority", "100")];
     all.into_iter().filter(|(name, _)| given.users(name).is_none()).collect()
 }
 

@@ -141,6 +141,9 @@ impl State {
         }
         if run.callback.is_some() {
             self.due.push_back(at);
+            // The caller may be a wait for another run, where no callback can be made.
+            let executor = site.executor.clone();
+            site.worker.ready().then(move |worker, _| executor.call_back(worker));
         }
         true
     }

@@ -192,11 +192,14 @@ impl Cursor {
             Mapped::Reach { cards, stride, verdict, rank, size } => {
                 let verdict = self.address(verdict).expose_provenance();
                 // SAFETY: see the top of the file. It is called before this step ends.
-                let say = move |can: bool| unsafe { ptr::with_exposed_provenance_mut::<u8>(verdict).write(can.into()) };
-                match setting.mapping.reach(worker, call, rank, shown(cards, stride, size)) {
-                    Ok(trial) => return self.follow_with(setting, trial, move |outcome| Ok(say(outcome.is_ok()))),
+                let say = move |can: bool| unsafe {
+                    ptr::with_exposed_provenance_mut::<u8>(verdict).write(can.into());
+                    Ok(())
+                };
+                return match setting.mapping.reach(worker, call, rank, shown(cards, stride, size)) {
+                    Ok(trial) => self.follow_with(setting, trial, move |outcome| say(outcome.is_ok())),
                     Err(can) => say(can),
-                }
+                };
             }
             Mapped::Decide { verdicts, stride, size, skipped } => {
                 let is_possible = shown(verdicts, stride, size).all(|verdict| verdict == [1]);

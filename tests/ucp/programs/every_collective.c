@@ -7,14 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define REQUIRE(holds) ((holds) ? (void)0 : fail(#holds, __LINE__))
-#define EACH(at, count) for (int at = 0; at < (count); at++)
-
-static void fail(const char *what, int line)
-{
-    fprintf(stderr, "line %d: not %s\n", line, what);
-    MPI_Abort(MPI_COMM_WORLD, 1);
-}
+#include "ranks.h"
 
 struct team {
     MPI_Comm comm;
@@ -27,11 +20,6 @@ static struct team team_of(MPI_Comm comm)
     MPI_Comm_rank(comm, &team.rank);
     MPI_Comm_size(comm, &team.size);
     return team;
-}
-
-static int value(int rank, int at)
-{
-    return rank * 1000003 + at * 7 + 1;
 }
 
 static int total(int size, int at)
@@ -95,6 +83,15 @@ static void every_kind(struct team team, int count, int in_place, int blocks)
     memcpy(out + places[rank], in, counts[rank] * sizeof(int));
     RUN(MPI_Allgatherv, MPI_Iallgatherv, from, counts[rank], MPI_INT, out, counts, places, MPI_INT, team.comm);
     EACH(peer, size) EACH(at, 2 * count) REQUIRE(out[places[peer] + at] == (at < counts[peer] ? value(peer, at) : -1));
+
+    /* Each pair swaps as many numbers as the lesser of the two would give. */
+    int starts[size];
+    EACH(at, size) counts[at] = at % 2 && rank % 2 ? count : count / 2, starts[at] = at * count;
+    EACH(at, 2 * all) out[at] = -1;
+    EACH(peer, size) memcpy(out + places[peer], in + starts[peer], counts[peer] * sizeof(int));
+    RUN(MPI_Alltoallv, MPI_Ialltoallv, from, counts, starts, MPI_INT, out, counts, places, MPI_INT, team.comm);
+    EACH(peer, size) EACH(at, 2 * count)
+        REQUIRE(out[places[peer] + at] == (at < counts[peer] ? value(peer, rank * count + at) : -1));
     RUN(MPI_Barrier, MPI_Ibarrier, team.comm);
     free(in);
     free(out);
@@ -179,24 +176,44 @@ static void start_and_compute(struct team world, int count, unsigned seconds)
     REQUIRE(count > 1 || sums[0] == world.size);
 }
 
-/* One rank's datatype is derived, and the others' are not. Then all but that one work in place. */
-static void with_other_datatypes(struct team world)
+/* A persistent sum is started again and again, with other collectives while it is under way. */
+static void persistent(struct team world)
 {
-    enum { COUNT = 20000 };
-    static int numbers[2 * COUNT];
-    MPI_Datatype spaced;
-    MPI_Type_vector(COUNT, 1, 2, MPI_INT, &spaced);
-    MPI_Type_commit(&spaced);
-    EACH(at, 2 * COUNT) numbers[at] = world.rank == 0 ? at : 0;
-    MPI_Bcast(numbers, world.rank == 0 ? 1 : COUNT, world.rank == 0 ? spaced : MPI_INT, 0, world.comm);
-    EACH(at, COUNT) REQUIRE(numbers[at] == (world.rank == 0 ? at : 2 * at));
-    MPI_Type_free(&spaced);
+    int own = 0, sum;
+    MPI_Request request;
+    MPI_Allreduce_init(&own, &sum, 1, MPI_INT, MPI_SUM, world.comm, MPI_INFO_NULL, &request);
+    EACH(round, 20) {
+        own = value(world.rank, round);
+        MPI_Start(&request);
+        every_reduction(world);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        REQUIRE(sum == total(world.size, round));
+    }
+    MPI_Request_free(&request);
+}
 
-    int counts[world.size], none[1];
-    EACH(at, world.size) counts[at] = at > 0;
-    EACH(at, world.size) numbers[at] = 1;
-    MPI_Reduce_scatter(world.rank ? MPI_IN_PLACE : numbers, world.rank ? numbers : none, counts, MPI_INT, MPI_SUM, world.comm);
-    REQUIRE(world.rank == 0 || numbers[0] == world.size);
+static void long_sums(struct team world)
+{
+    static int sums[1 << 20];
+    EACH(round, 10) {
+        EACH(at, 1 << 20) sums[at] = value(world.rank, at + round);
+        MPI_Allreduce(MPI_IN_PLACE, sums, 1 << 20, MPI_INT, MPI_SUM, world.comm);
+        EACH(at, 1 << 20) REQUIRE(sums[at] == total(world.size, at + round));
+    }
+}
+
+/* The root is far ahead with short broadcasts before any other rank joins in, which MPI libraries allow. */
+static void root_ahead(struct team world)
+{
+    if (world.rank > 0)
+        MPI_Recv(NULL, 0, MPI_INT, 0, 0, world.comm, MPI_STATUS_IGNORE);
+    EACH(round, 50) {
+        int number = world.rank == 0 ? round : -1;
+        MPI_Bcast(&number, 1, MPI_INT, 0, world.comm);
+        REQUIRE(number == round);
+    }
+    for (int rank = 1; world.rank == 0 && rank < world.size; rank++)
+        MPI_Send(NULL, 0, MPI_INT, rank, 0, world.comm);
 }
 
 static void many_communicators(struct team world, int count)
@@ -263,8 +280,8 @@ int main(int argc, char **argv)
     struct team world = team_of(MPI_COMM_WORLD);
     if (wanted == MPI_THREAD_MULTIPLE) {
         with_threads(world);
-    } else if (!strcmp(part, "datatypes")) {
-        with_other_datatypes(world);
+    } else if (!strcmp(part, "long")) {
+        long_sums(world);
     } else if (!strcmp(part, "computing")) {
         start_and_compute(world, 1, 2);
     } else if (!strcmp(part, "mismatch")) {
@@ -281,6 +298,8 @@ int main(int argc, char **argv)
         every_reduction(world);
         far_ahead(world);
         beside_other_work(world);
+        persistent(world);
+        root_ahead(world);
     }
     MPI_Finalize();
     printf("rank %d is right\n", world.rank);

@@ -1,0 +1,221 @@
+//! Functions that take the place of those by which Open MPI 5 calls UCC.
+//!
+//! There each rank decides alone whether to call, and does not with a derived datatype, or to reduce-scatter in place. MPI lets
+//! the ranks of most collectives differ in those things, and then they would wait for each other for ever. So such a
+//! collective is served only from here, where every rank comes. In a build that keeps its own functions, none is.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_int};
+use std::{mem, slice};
+
+use super::datatypes::{Layout, Side};
+use super::{FOUND, Object, OpenMpi, team_of};
+use crate::abi::*;
+use crate::call::{Call, SHORTEST_ROOTED};
+use crate::request::Request;
+use crate::team::Team;
+use crate::{context, log};
+
+const IN_PLACE: usize = 1;
+
+thread_local! {
+    /// This thread is within a reduce-scatter that every rank will bring to UCC.
+    static IS_WITHIN_ENTRY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether all ranks make a call that Open MPI has made on this one.
+#[inline]
+pub fn is_called_by_all(kind: u32) -> bool {
+    const AGREED: u32 =
+        UCC_COLL_TYPE_BARRIER | UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE | UCC_COLL_TYPE_REDUCE_SCATTER;
+    kind & AGREED != 0 || (kind == UCC_COLL_TYPE_REDUCE_SCATTERV && IS_WITHIN_ENTRY.take())
+}
+
+/// A collective that only moves data, on a communicator that has a team.
+#[derive(Clone, Copy)]
+struct Entry {
+    mpi: &'static OpenMpi,
+    team: &'static Team,
+}
+
+/// A number of Open MPI's, which fills only a part of its word.
+fn int(word: Opaque) -> c_int {
+    word.addr() as c_int
+}
+
+/// # Safety
+/// Each of these functions must be given the arguments of a call that is under way.
+impl Entry {
+    /// Not for a collective with a root whose own block, as a count and a datatype, is too short.
+    unsafe fn of(communicator: Opaque, rooted: Option<[Opaque; 2]>) -> Option<Entry> {
+        let mpi = FOUND.get()?.as_ref().filter(|mpi| mpi.is_fifth)?;
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            let is_long = |[count, datatype]: [Opaque; 2]| {
+                int(count) as isize * mpi.size_of(datatype) >= SHORTEST_ROOTED as isize
+            };
+            rooted.is_none_or(is_long).then(|| Some(Entry { mpi, team: team_of(communicator)? }))?
+        }
+    }
+
+    /// A buffer of one block, or of one for each rank. There is none in place.
+    unsafe fn equal(self, [address, count, datatype]: [Opaque; 3], is_of_all: bool) -> Option<Side<'static>> {
+        let layout = Layout::Equal { blocks: if is_of_all { self.team.members.len() } else { 1 }, count: int(count) };
+        // SAFETY: the caller vouches for the arguments.
+        (address.addr() != IN_PLACE).then(|| unsafe { Side::new(self.mpi, address, datatype, layout) })
+    }
+
+    unsafe fn list(self, numbers: Opaque) -> &'static [c_int] {
+        // SAFETY: it has a number for each rank.
+        unsafe { slice::from_raw_parts(numbers.cast(), self.team.members.len()) }
+    }
+
+    unsafe fn varying(self, [address, counts, starts, datatype]: [Opaque; 4]) -> Option<Side<'static>> {
+        // SAFETY: the caller vouches for the arguments.
+        (address.addr() != IN_PLACE).then(|| unsafe {
+            Side::new(
+                self.mpi,
+                address,
+                datatype,
+                Layout::Varying { counts: self.list(counts), starts: self.list(starts) },
+            )
+        })
+    }
+
+    fn is_root(self, root: Opaque) -> bool {
+        int(root) as usize == self.team.rank
+    }
+
+    /// Runs it to its end, unless it is left to Open MPI. `input` and `output` are as UCC has them.
+    fn run(
+        self,
+        coll_type: u32,
+        root: Option<Opaque>,
+        mut input: Option<Side<'static>>,
+        mut output: Option<Side<'static>>,
+    ) -> Option<()> {
+        let is_served = root.is_none_or(|root| self.is_root(root));
+        let is_in_place = is_served && coll_type != UCC_COLL_TYPE_BCAST && (input.is_none() || output.is_none());
+        let [src, dst] = [&mut input, &mut output].map(|side| {
+            side.as_mut().map_or(Some(Blocks::NONE), Side::describe).unwrap_or_else(|| {
+                log::fault(&"libucc is out of memory for packing a datatype");
+                self.mpi.abort();
+                Blocks::NONE
+            })
+        });
+        let wide = UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
+        let flags = wide | if is_in_place { UCC_COLL_ARGS_FLAG_IN_PLACE } else { 0 };
+        let arguments =
+            Arguments { coll_type, src, dst, flags, root: root.map_or(0, int) as u64, ..Arguments::with_flags() };
+        // SAFETY: the arguments and the lists in them outlive the reading.
+        let call = Call::read(unsafe { Masked::new(&arguments) }, self.team)?;
+        // With no data, other ranks' counts may be zero, and those never come here.
+        let call = Some(call).filter(|call| call.is_faster(self.team, true) && call.agreed_length != Some(0))?;
+        let (from, mut into) = match coll_type == UCC_COLL_TYPE_BCAST && !is_served {
+            true => (None, input.as_mut()),
+            false => (input.as_mut(), output.as_mut()),
+        };
+        from.or(into.as_deref_mut().filter(|_| is_in_place)).into_iter().for_each(|side| side.convert(true));
+        let request = Request::new(self.team, call, None);
+        // SAFETY: the request stays here until it has ended.
+        if unsafe { request.post() } != UCC_OK {
+            return None;
+        }
+        while !request.has_ended() {
+            context::progress(&self.team.context);
+            // SAFETY: it may be called wherever MPI waits.
+            unsafe { (self.mpi.functions.opal_progress)() };
+        }
+        into.into_iter().for_each(|side| side.convert(false));
+        Some(())
+    }
+}
+
+/// Defines the functions. Each passes its call on if its body gives nothing. Its arguments are words, in any version.
+macro_rules! entries {
+    ($(fn $name:ident($($argument:ident),*) $(with $original:ident)? $body:block)*) => {
+        pub(super) struct Originals {
+            $($name: Option<unsafe extern "C" fn($($argument: Opaque),*) -> c_int>,)*
+        }
+
+        impl Originals {
+            pub(super) fn of(object: Object) -> Originals {
+                let find = |name: &str| object.symbol(CStr::from_bytes_with_nul(name.as_bytes()).ok()?);
+                // SAFETY: Open MPI's function of each name has that many arguments, none of which is wider than a word.
+                unsafe { Originals { $($name: find(concat!(stringify!($name), "\0")).map(|found| {
+                    mem::transmute::<Opaque, unsafe extern "C" fn($($argument: Opaque),*) -> c_int>(found)
+                }),)* } }
+            }
+        }
+
+        $(
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name($($argument: Opaque),*) -> c_int {
+                let Some(original) = FOUND.get().and_then(|mpi| mpi.as_ref()?.originals.$name) else {
+                    log::fault(&"Laneway's libucc is loaded, but Open MPI does not use it; take it out of LD_PRELOAD");
+                    return -1;
+                };
+                $(let $original = original;)?
+                // SAFETY: the arguments are those of a call that is under way.
+                unsafe { (|| $body)().unwrap_or_else(|| original($($argument),*)) }
+            }
+        )*
+    };
+}
+
+entries! {
+    fn mca_coll_ucc_bcast(buffer, count, datatype, root, communicator, module) {
+        let it = Entry::of(communicator, Some([count, datatype]))?;
+        it.run(UCC_COLL_TYPE_BCAST, Some(root), it.equal([buffer, count, datatype], false), None).map(|()| 0)
+    }
+
+    fn mca_coll_ucc_allgather(from, sent, of_type, into, received, as_type, communicator, module) {
+        let it = Entry::of(communicator, None)?;
+        let (input, output) = (it.equal([from, sent, of_type], false), it.equal([into, received, as_type], true));
+        it.run(UCC_COLL_TYPE_ALLGATHER, None, input, output).map(|()| 0)
+    }
+
+    fn mca_coll_ucc_allgatherv(from, sent, of_type, into, received, starts, as_type, communicator, module) {
+        let it = Entry::of(communicator, None)?;
+        let (input, output) = (it.equal([from, sent, of_type], false), it.varying([into, received, starts, as_type]));
+        it.run(UCC_COLL_TYPE_ALLGATHERV, None, input, output).map(|()| 0)
+    }
+
+    fn mca_coll_ucc_alltoall(from, sent, of_type, into, received, as_type, communicator, module) {
+        let it = Entry::of(communicator, None)?;
+        let (input, output) = (it.equal([from, sent, of_type], true), it.equal([into, received, as_type], true));
+        it.run(UCC_COLL_TYPE_ALLTOALL, None, input, output).map(|()| 0)
+    }
+
+    fn mca_coll_ucc_alltoallv(from, sent, sent_at, of_type, into, received, starts, as_type, communicator, module) {
+        let it = Entry::of(communicator, None)?;
+        let (input, output) = (it.varying([from, sent, sent_at, of_type]), it.varying([into, received, starts, as_type]));
+        it.run(UCC_COLL_TYPE_ALLTOALLV, None, input, output).map(|()| 0)
+    }
+
+    fn mca_coll_ucc_gather(from, sent, of_type, into, received, as_type, root, communicator, module) {
+        let it = Entry::of(communicator, Some(if from.addr() == IN_PLACE { [received, as_type] } else { [sent, of_type] }))?;
+        let output = it.is_root(root).then(|| it.equal([into, received, as_type], true)).flatten();
+        it.run(UCC_COLL_TYPE_GATHER, Some(root), it.equal([from, sent, of_type], false), output).map(|()| 0)
+    }
+
+    fn mca_coll_ucc_scatter(from, sent, of_type, into, received, as_type, root, communicator, module) {
+        let it = Entry::of(communicator, Some(if into.addr() == IN_PLACE { [sent, of_type] } else { [received, as_type] }))?;
+        let input = it.is_root(root).then(|| it.equal([from, sent, of_type], true)).flatten();
+        it.run(UCC_COLL_TYPE_SCATTER, Some(root), input, it.equal([into, received, as_type], false)).map(|()| 0)
+    }
+
+    // In place, the result is brought here and then put at the start of the buffer. All ranks have the same datatype.
+    fn mca_coll_ucc_reduce_scatter(from, into, counts, datatype, operation, communicator, module) with original {
+        let it = Entry::of(communicator, None)?;
+        let mut result = Side::new(it.mpi, into, datatype, Layout::Equal { blocks: 1, count: it.list(counts)[it.team.rank] });
+        let (from, room) = if from.addr() == IN_PLACE { (into, result.copy_if_plain()?) } else { (from, into) };
+        IS_WITHIN_ENTRY.set(true);
+        let status = original(from, room, counts, datatype, operation, communicator, module);
+        IS_WITHIN_ENTRY.set(false);
+        if room != into {
+            result.convert(false);
+        }
+        Some(status)
+    }
+}
