@@ -97,16 +97,16 @@ static void scatter(int bytes)
     MPI_Scatter(out, bytes, MPI_BYTE, in, bytes, MPI_BYTE, 0, MPI_COMM_WORLD);
 }
 
-/* The blocks are between half as long and as long, with gaps, and no two steps in a hundred are alike. */
-static void alltoallv(int bytes)
+/* The blocks are between half as long and as long, and change with every step. */
+static void allgatherv(int bytes)
 {
     static int steps;
     int counts[size], starts[size], step = steps++ % 100;
     for (int peer = 0; peer < size; peer++) {
-        counts[peer] = bytes - (step * (rank + peer + 1) + step / 7 * rank * peer) % 101 * bytes / 200;
-        starts[peer] = peer * bytes;
+        counts[peer] = bytes - (step + 1) * (peer + 1) % 101 * bytes / 200;
+        starts[peer] = peer == 0 ? 0 : starts[peer - 1] + counts[peer - 1];
     }
-    MPI_Alltoallv(out, counts, starts, MPI_BYTE, in, counts, starts, MPI_BYTE, MPI_COMM_WORLD);
+    MPI_Allgatherv(out, counts[rank], MPI_BYTE, in, counts, starts, MPI_BYTE, MPI_COMM_WORLD);
 }
 
 /* Makes a duplicate and a half, and sums once on each. */
@@ -154,7 +154,7 @@ static const struct row {
 #define NAMED(step) #step, step
 static const struct row collectives[] = {
     {NAMED(barrier), 8},   {NAMED(allreduce), 0}, {NAMED(iallreduce), 0}, {NAMED(reduce_scatter), 0},
-    {NAMED(allgather), 0}, {NAMED(alltoall), 0},  {NAMED(alltoallv), 0},  {NAMED(bcast), 0},
+    {NAMED(allgather), 0}, {NAMED(allgatherv), 0}, {NAMED(alltoall), 0},  {NAMED(bcast), 0},
     {NAMED(reduce), 0},    {NAMED(gather), 0},    {NAMED(scatter), 0},    {NAMED(communicators), 8},
 };
 

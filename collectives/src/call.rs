@@ -13,18 +13,10 @@ pub(crate) enum Kind {
     Allreduce { reduce: Reduce },
     ReduceScatter { reduce: Reduce, counts: Option<Box<[usize]>> },
     Allgather { counts: Option<Box<[usize]>> },
-    AllToAll { blocks: Option<Box<Blocks>> },
+    AllToAll { counts: Option<Box<[Vec<usize>; 2]>> },
     // Only the root knows the counts of these two.
     Gather { root: usize, counts: Option<Box<[usize]>> },
     Scatter { root: usize, counts: Option<Box<[usize]>> },
-}
-
-/// The blocks that a rank sends, and those that it receives.
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Blocks {
-    pub counts: [Vec<usize>; 2],
-    /// Where each starts, unless they lie end to end.
-    pub starts: Option<[Vec<usize>; 2]>,
 }
 
 impl Kind {
@@ -81,24 +73,6 @@ impl Call {
         Ok([0].into_iter().chain(ends).collect())
     }
 
-    /// Checks blocks that lie anywhere in the input or the output, and returns the elements in them all.
-    fn place(&self, side: usize, starts: &[usize], counts: &[usize]) -> Result<usize, String> {
-        let mut blocks = Vec::from_iter(starts.iter().zip(counts).filter(|block| *block.1 > 0));
-        blocks.sort_unstable();
-        let (length, mut total, mut end) = (self.lengths[side], 0_usize, 0);
-        for (&start, &count) in blocks {
-            if side == 1 && start < end {
-                return Err(format!("two blocks of the output overlap at element {start}"));
-            }
-            end = start.saturating_add(count);
-            total = total.saturating_add(count);
-            if end > length || total > isize::MAX as usize / 8 {
-                return Err(format!("a block ends at element {end}, but its buffer has {length}"));
-            }
-        }
-        Ok(total)
-    }
-
     /// Checks the arguments. Returns the bounds of the blocks in the input and the output, where there are blocks.
     pub fn check(&self) -> Result<[Bounds; 2], String> {
         let Call { lengths: [input, output], rank, size, .. } = *self;
@@ -124,17 +98,12 @@ impl Call {
                 let bounds = self.cut(output, counts.as_deref())?;
                 expect("input", input, own(&bounds)).map(|()| [Vec::new(), bounds])
             }
-            Kind::AllToAll { blocks } => {
-                let starts = blocks.as_ref().and_then(|blocks| blocks.starts.as_ref());
-                let cut = |side: usize| {
-                    let counts = blocks.as_ref().map(|blocks| &blocks.counts[side][..]);
-                    let placed = starts.zip(counts).map(|(starts, counts)| self.place(side, &starts[side], counts));
-                    self.cut(placed.unwrap_or(Ok(self.lengths[side]))?, counts)
-                };
+            Kind::AllToAll { counts } => {
+                let cut = |side: usize| self.cut(self.lengths[side], counts.as_ref().map(|it| &it[side][..]));
                 let (sent, received) = (cut(0)?, cut(1)?);
                 if own(&sent) != own(&received) {
                     Err(format!("it sends itself {} elements, and receives {}", own(&sent), own(&received)))
-                } else if self.is_in_place && (sent != received || starts.is_some_and(|[from, into]| from != into)) {
+                } else if self.is_in_place && sent != received {
                     Err("in place, the counts to send and to receive must be the same".into())
                 } else {
                     Ok([sent, received])
@@ -156,7 +125,7 @@ impl Call {
         use Kind::*;
         matches!(
             self.kind,
-            AllToAll { blocks: Some(_) } | Gather { counts: Some(_), .. } | Scatter { counts: Some(_), .. }
+            AllToAll { counts: Some(_) } | Gather { counts: Some(_), .. } | Scatter { counts: Some(_), .. }
         )
     }
 
@@ -192,14 +161,14 @@ impl fmt::Display for Call {
         let elements = format!("{} {element}", self.count());
         match &self.kind {
             Kind::Barrier => return out.write_str("barrier"),
-            Kind::AllToAll { blocks: Some(_) } => return write!(out, "all_to_all_varying of {element}"),
+            Kind::AllToAll { counts: Some(_) } => return write!(out, "all_to_all_varying of {element}"),
             Kind::Gather { root, counts: Some(_) } => return write!(out, "gather_varying of {element} to root {root}"),
             Kind::Scatter { root, counts: Some(_) } => {
                 return write!(out, "scatter_varying of {element} from root {root}");
             }
             Kind::Gather { root, .. } => write!(out, "gather of {elements} to root {root}"),
             Kind::Scatter { root, .. } => write!(out, "scatter of {elements} from root {root}"),
-            Kind::AllToAll { blocks: None } => write!(out, "all_to_all of {elements}"),
+            Kind::AllToAll { counts: None } => write!(out, "all_to_all of {elements}"),
             Kind::Broadcast { root } => write!(out, "broadcast of {elements} from root {root}"),
             Kind::Reduce { reduce, root } => write!(out, "reduce ({}) of {elements} to root {root}", lower(reduce)),
             Kind::Allreduce { reduce } => write!(out, "allreduce ({}) of {elements}", lower(reduce)),

@@ -1,15 +1,13 @@
 //! The collectives.
 
-use std::ops::Range;
-
 use laneway::{Element, Reduce};
 
 use crate::buffer::Memory;
-use crate::call::{Blocks, Kind};
+use crate::call::Kind;
 use crate::{Buffers, Collective, Group};
 
 /// Each takes one buffer to work in place, or a pair `(input, output)`; ranks may differ in that. Counts are in
-/// elements. A buffer of blocks holds one for each rank, in their order and as a rule with no gaps.
+/// elements. A buffer of blocks holds one for each rank, in their order and with no gaps.
 impl Group<'_> {
     /// Completes once every rank has called it.
     pub fn barrier(&self) -> Collective<'_, ()> {
@@ -99,30 +97,13 @@ impl Group<'_> {
     /// Copies block `j` of rank `i`'s input to block `i` of rank `j`'s output. All blocks are equal.
     #[inline]
     pub fn all_to_all<B: Buffers>(&self, buffers: B) -> Collective<'_, B> {
-        Collective::start(self, Kind::AllToAll { blocks: None }, buffers)
+        Collective::start(self, Kind::AllToAll { counts: None }, buffers)
     }
 
     /// Like [`Group::all_to_all`], where this rank sends `sent[j]` elements to rank `j` and gets `received[j]` from it.
     ///
     /// In place, the two must be the same.
     pub fn all_to_all_varying<B: Buffers>(&self, sent: &[usize], received: &[usize], buffers: B) -> Collective<'_, B> {
-        let blocks = Blocks { counts: [sent.into(), received.into()], starts: None };
-        Collective::start(self, Kind::AllToAll { blocks: Some(blocks.into()) }, buffers)
-    }
-
-    /// The same for blocks that lie anywhere in their buffers, as these ranges of elements. Nothing between them is touched.
-    pub fn all_to_all_at<B: Buffers>(
-        &self,
-        sent: &[Range<usize>],
-        received: &[Range<usize>],
-        buffers: B,
-    ) -> Collective<'_, B> {
-        let of_each =
-            |part: fn(&Range<usize>) -> usize| [sent, received].map(|blocks| blocks.iter().map(part).collect());
-        let blocks = Blocks {
-            counts: of_each(Range::len),
-            starts: Some(of_each(|it| if it.is_empty() { 0 } else { it.start })),
-        };
-        Collective::start(self, Kind::AllToAll { blocks: Some(blocks.into()) }, buffers)
+        Collective::start(self, Kind::AllToAll { counts: Some(Box::new([sent.into(), received.into()])) }, buffers)
     }
 }

@@ -55,29 +55,6 @@ fn sixty_four_ranks_in_one_process_equal_the_reference() {
 }
 
 #[test]
-fn blocks_may_lie_anywhere_but_not_on_each_other() {
-    for (changes, length) in [(EVERY_ALGORITHM[0], 2), (EVERY_ALGORITHM[0], 20_000), (EVERY_ALGORITHM[4], 2)] {
-        let errors = in_threads(3, changes, move |group| {
-            let (own, block) = (group.rank() as u32, |at: usize| at * length..(at + 1) * length);
-            let numbers = |values: &[u32]| Vec::from_iter(values.iter().flat_map(|&value| vec![value; length]));
-            // All get the same block, and keep what they get backwards and with gaps.
-            let (sent, received) = ([1; 3].map(block), [4, 2, 0].map(block));
-            let (_, output) =
-                group.all_to_all_at(&sent, &received, (numbers(&[7, own]), numbers(&[9; 5]))).wait().unwrap();
-            assert!(output == numbers(&[2, 9, 1, 9, 0]));
-            let swapped = group.all_to_all_at(&received, &received, output).wait().unwrap();
-            assert!(swapped == numbers(&[own, 9, own, 9, own]));
-            group.barrier().wait().ok();
-            let wrong = if length == 2 { [0, 1, 1] } else { [0, 1, 5] }.map(block);
-            group.all_to_all_at(&sent, &wrong, (numbers(&[7; 2]), swapped)).wait().unwrap_err().error.to_string()
-        });
-        let cause =
-            if length == 2 { "overlap at element 2" } else { "ends at element 120000, but its buffer has 100000" };
-        assert!(errors.iter().all(|error| error.contains(cause)), "{errors:?}");
-    }
-}
-
-#[test]
 fn every_type_is_combined_by_every_reduction() {
     fn check<T: Plain>(group: &Group) {
         all_at_once::<T>(group, REDUCTIONS.into_iter().map(|reduce| Case::allreduce(reduce, 301)));

@@ -36,7 +36,6 @@ constants! {
         UCC_COLL_TYPE_ALLGATHERV = 1 << 1,
         UCC_COLL_TYPE_ALLREDUCE = 1 << 2,
         UCC_COLL_TYPE_ALLTOALL = 1 << 3,
-        UCC_COLL_TYPE_ALLTOALLV = 1 << 4,
         UCC_COLL_TYPE_BARRIER = 1 << 5,
         UCC_COLL_TYPE_BCAST = 1 << 6,
         UCC_COLL_TYPE_GATHER = 1 << 9,
@@ -216,10 +215,6 @@ impl Masked<Arguments> {
 
     pub fn destination(self) -> Option<Run> {
         self.field(offset_of!(Arguments, dst), true).get()
-    }
-
-    pub fn source_blocks(self) -> Option<Blocks> {
-        self.field(offset_of!(Arguments, src), true).get()
     }
 
     pub fn destination_blocks(self) -> Option<Blocks> {

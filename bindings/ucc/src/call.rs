@@ -1,4 +1,4 @@
-//! From a client's arguments to a collective, if it is one that Laneway has and does faster.
+//! From a client's arguments to a collective, if it is one that Laneway has.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use laneway::{Element, Reduce};
 use laneway_collectives::{Collective, Group, RawBuffers};
 
 use crate::abi::*;
-use crate::team::{Spread, Team};
+use crate::team::Team;
 
 pub const KINDS: u32 = UCC_COLL_TYPE_BARRIER
     | UCC_COLL_TYPE_ALLREDUCE
@@ -18,13 +18,7 @@ pub const KINDS: u32 = UCC_COLL_TYPE_BARRIER
     | UCC_COLL_TYPE_SCATTER
     | UCC_COLL_TYPE_ALLGATHER
     | UCC_COLL_TYPE_ALLGATHERV
-    | UCC_COLL_TYPE_ALLTOALL
-    | UCC_COLL_TYPE_ALLTOALLV;
-
-/// Open MPI lets the senders of a shorter collective with a root run ahead, and Laneway waits for every rank.
-pub const SHORTEST_ROOTED: usize = 32 << 10;
-/// Between two ranks, a shorter collective that blocks is one exchange, which Open MPI makes with less ado.
-const SHORTEST_IN_A_PAIR: usize = 16 << 10;
+    | UCC_COLL_TYPE_ALLTOALL;
 
 enum Kind {
     Allreduce(Reduce),
@@ -54,8 +48,10 @@ pub struct Call {
     /// They are the same in place. One that this rank does not use is empty.
     pub input: Buffer,
     pub output: Buffer,
-    /// The bytes in its longest buffer at any rank, if all ranks know that.
-    pub agreed_length: Option<usize>,
+    /// UCC's number for its kind.
+    pub number: u32,
+    /// The bytes in a mean block, or in the whole buffer if that has none. All ranks agree on it.
+    pub block: usize,
     /// In place, a root's buffer may be one that cannot be written, and the others' hold nothing yet.
     pub is_written: bool,
     pub is_read: bool,
@@ -166,7 +162,7 @@ fn list(numbers: Opaque, is_wide: bool, size: usize, width: usize) -> Option<Vec
 impl Call {
     #[inline]
     pub fn read(arguments: Masked<Arguments>, team: &Team) -> Option<Call> {
-        let (kind, flags) = (arguments.kind()?, arguments.flags().get().unwrap_or(0));
+        let (number, flags) = (arguments.kind()?, arguments.flags().get().unwrap_or(0));
         let (rank, size) = (team.rank, team.members.len());
         if size < 2 || arguments.active_set().exists() {
             return None;
@@ -174,14 +170,12 @@ impl Call {
         let is_in_place = flags & UCC_COLL_ARGS_FLAG_IN_PLACE != 0;
         let root = || arguments.root().map(|root| root as usize).filter(|&root| root < size);
         let (source, destination) = (|| Buffer::of(arguments.source()?), || Buffer::of(arguments.destination()?));
-        let or_in_place =
-            |output: Buffer, input: &dyn Fn() -> _| Some([if is_in_place { output.clone() } else { input()? }, output]);
-        let both = || Some([if is_in_place { destination()? } else { source()? }, destination()?]);
-        let placed = |blocks: Option<Blocks>| Buffer::placed(blocks?, flags, size);
+        let or_in_place = |output: Buffer| Some([if is_in_place { output.clone() } else { source()? }, output]);
+        let both = || or_in_place(destination()?);
         let mut element = Element::U8;
         let mut reduction_of =
             |datatype| reduction(arguments.operation()?, datatype).map(|it| (element = it.1, it.0).1);
-        let (kind, [input, output]) = match kind {
+        let (kind, [input, output]) = match number {
             UCC_COLL_TYPE_BARRIER => (Kind::Allreduce(Reduce::Sum), [Buffer::EMPTY; 2]),
             UCC_COLL_TYPE_ALLREDUCE => (Kind::Allreduce(reduction_of(arguments.destination()?.datatype)?), both()?),
             UCC_COLL_TYPE_REDUCE_SCATTER => {
@@ -198,7 +192,7 @@ impl Call {
                     counts[rank]
                 };
                 let output = Buffer::of(Run { buffer, count: (own / width) as u64, datatype, mem_type })?;
-                (Kind::ReduceScatter(reduce, Some(counts)), or_in_place(output, &source)?)
+                (Kind::ReduceScatter(reduce, Some(counts)), or_in_place(output)?)
             }
             UCC_COLL_TYPE_REDUCE if root()? == rank => {
                 (Kind::Reduce(reduction_of(arguments.destination()?.datatype)?, rank), both()?)
@@ -208,13 +202,9 @@ impl Call {
             }
             UCC_COLL_TYPE_ALLGATHER => (Kind::Allgather, both()?),
             UCC_COLL_TYPE_ALLGATHERV => {
-                (Kind::Allgather, or_in_place(placed(arguments.destination_blocks())?, &source)?)
+                (Kind::Allgather, or_in_place(Buffer::placed(arguments.destination_blocks()?, flags, size)?)?)
             }
             UCC_COLL_TYPE_ALLTOALL => (Kind::AllToAll, both()?),
-            UCC_COLL_TYPE_ALLTOALLV => (
-                Kind::AllToAll,
-                or_in_place(placed(arguments.destination_blocks())?, &|| placed(arguments.source_blocks()))?,
-            ),
             UCC_COLL_TYPE_BCAST => (Kind::Broadcast(root()?), [source()?, source()?]),
             UCC_COLL_TYPE_GATHER if root()? == rank => (Kind::Gather(rank), both()?),
             UCC_COLL_TYPE_GATHER => (Kind::Gather(root()?), [source()?, Buffer::EMPTY]),
@@ -224,48 +214,31 @@ impl Call {
             _ => return None,
         };
         let longer = input.length.max(output.length);
-        let agreed_length = match kind {
-            Kind::Gather(root) | Kind::Scatter(root) if root != rank => Some(longer.saturating_mul(size)),
-            Kind::AllToAll if output.blocks.is_some() => None,
-            Kind::Allgather => Some(output.places().map(|block| block.len()).sum()),
-            _ => Some(longer),
+        let block = match kind {
+            Kind::Allreduce(_) | Kind::Reduce(..) | Kind::Broadcast(_) => longer,
+            Kind::Gather(root) | Kind::Scatter(root) if root != rank => longer,
+            Kind::Allgather => output.places().map(|block| block.len()).sum::<usize>().div_ceil(size),
+            _ => longer.div_ceil(size),
         };
         let is_written =
             !matches!(kind, Kind::Broadcast(root) | Kind::Scatter(root) if root == rank) || input != output;
         let is_read = !matches!(kind, Kind::Broadcast(root) if root != rank);
-        Some(Call { kind, element, input, output, agreed_length, is_written, is_read })
+        Some(Call { kind, element, input, output, number, block, is_written, is_read })
     }
 
-    /// It goes by what all ranks agree on.
+    /// The output's blocks must lie end to end in `buffers`.
     #[inline]
-    pub fn is_faster(&self, team: &Team, is_blocking: bool) -> bool {
-        let (size, length) = (team.members.len(), self.agreed_length.unwrap_or(0));
-        match self.kind {
-            Kind::AllToAll | Kind::Gather(_) | Kind::Scatter(_) if team.spread != Spread::Together => false,
-            _ if team.spread == Spread::Apart => false,
-            Kind::Reduce(..) if size == 2 => false,
-            Kind::Reduce(..) | Kind::Broadcast(_) => length >= SHORTEST_ROOTED,
-            Kind::Gather(_) | Kind::Scatter(_) => length / size >= SHORTEST_ROOTED,
-            _ => size > 2 || !is_blocking || length >= SHORTEST_IN_A_PAIR,
-        }
-    }
-
-    /// With `is_staged`, the blocks of the buffers lie end to end.
-    #[inline]
-    pub fn start<'g>(&self, group: &'g Group, buffers: RawBuffers, is_staged: bool) -> Collective<'g, RawBuffers> {
-        let counts = |buffer: &Buffer| Vec::from_iter(buffer.places().map(|block| block.len()));
+    pub fn start<'g>(&self, group: &'g Group, buffers: RawBuffers) -> Collective<'g, RawBuffers> {
         match self.kind {
             Kind::Allreduce(reduce) => group.allreduce(reduce, buffers),
             Kind::Reduce(reduce, root) => group.reduce(root, reduce, buffers),
             Kind::ReduceScatter(reduce, None) => group.reduce_scatter(reduce, buffers),
             Kind::ReduceScatter(reduce, Some(ref counts)) => group.reduce_scatter_varying(reduce, counts, buffers),
             Kind::Allgather if self.output.blocks.is_none() => group.allgather(buffers),
-            Kind::Allgather => group.allgather_varying(&counts(&self.output), buffers),
-            Kind::AllToAll => match self.input.blocks.as_ref().zip(self.output.blocks.as_ref()) {
-                None => group.all_to_all(buffers),
-                Some(_) if is_staged => group.all_to_all_varying(&counts(&self.input), &counts(&self.output), buffers),
-                Some((sent, received)) => group.all_to_all_at(sent, received, buffers),
-            },
+            Kind::Allgather => {
+                group.allgather_varying(&Vec::from_iter(self.output.places().map(|it| it.len())), buffers)
+            }
+            Kind::AllToAll => group.all_to_all(buffers),
             Kind::Broadcast(root) => group.broadcast(root, buffers),
             Kind::Gather(root) => group.gather(root, buffers),
             Kind::Scatter(root) => group.scatter(root, buffers),

@@ -9,8 +9,8 @@ use laneway_collectives::Group;
 
 use crate::call::Call;
 
-/// The ranks ask before each collective with this many bytes, and before one in so many others.
-const LONG: usize = 1 << 20;
+/// The ranks ask before each collective with this many bytes in a block, and before one in so many others.
+const LONG: usize = 256 << 10;
 const PERIOD: u64 = 256;
 
 #[derive(Default)]
@@ -22,10 +22,9 @@ pub struct Devices {
 }
 
 impl Devices {
-    /// Whether they ask before the collective with this number. One whose ranks may differ in their memory needs no answer.
-    #[inline]
+    /// Whether they ask before the collective with this number.    #[inline]
     pub fn must_ask(&self, number: u64, call: &Call) -> bool {
-        call.agreed_length.is_some_and(|length| length >= LONG || self.asks_left > 0) || number % PERIOD == PERIOD - 1
+        call.block >= LONG || self.asks_left > 0 || number % PERIOD == PERIOD - 1
     }
 
     #[inline]

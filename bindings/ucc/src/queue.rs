@@ -61,7 +61,7 @@ impl Queue {
             let is_on_device = next.is_on_device();
             let stays = match self.started == TUNED_AFTER || self.devices.must_ask(self.started, next.call()) {
                 true => self.agree(is_on_device),
-                false => Some(next.call().agreed_length.is_none() && is_on_device),
+                false => Some(false),
             };
             let Some((stays, mut request)) = stays.and_then(|stays| Some((stays, self.waiting.pop_front()?))) else {
                 return;

@@ -85,11 +85,11 @@ impl Posted {
                 _ => {
                     // The other ranks must hear that this one cannot take part. The call then fails at once.
                     let staged = self.staged.prepare(call, group.worker()).inspect_err(|cause| group.abort(cause));
-                    return call.start(group, staged.unwrap_or(RawBuffers::EMPTY), true);
+                    staged.unwrap_or(RawBuffers::EMPTY)
                 }
             }
         };
-        call.start(group, buffers, false)
+        call.start(group, buffers)
     }
 
     pub fn unstage(&self, worker: &Worker) -> laneway::Result<()> {
@@ -133,7 +133,7 @@ extern "C" fn ucc_collective_init(
         return UCC_ERR_NOT_SUPPORTED;
     }
     let callback = arguments.cb().get();
-    let call = Call::read(arguments, team).filter(|call| call.is_faster(team, callback.is_none()));
+    let call = Call::read(arguments, team).filter(|call| team.serves(call, callback.is_none()));
     let Some(call) = call else { return UCC_ERR_NOT_SUPPORTED };
     request.set(Box::into_raw(Box::new(Request::new(team, call, callback))));
     UCC_OK

@@ -61,7 +61,7 @@ impl Placement {
         let is_in_place = input == output;
         let is_awkward = !(input.address.addr() | output.address.addr()).is_multiple_of(element.width())
             || (!is_in_place && (starts_in(input, output) || starts_in(output, input)))
-            || (call.agreed_length.is_some() && !output.is_dense());
+            || !output.is_dense();
         match (device(input), if is_in_place { None } else { device(output) }) {
             _ if is_awkward => Placement::Staged,
             (Some(one), Some(other)) if one != other => Placement::Staged,

@@ -3,15 +3,24 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use laneway_collectives::{Group, Member};
 
 use crate::abi::*;
+use crate::call::Call;
 use crate::context::{Context, Handle, State};
 use crate::open_mpi;
 use crate::queue::Queue;
 use crate::roster::hash;
+
+/// A group costs as much as several short collectives save. So a new communicator leaves this many to Open MPI, unless they
+/// have this many bytes.
+const LEFT_AT_FIRST: u8 = 4;
+const WORTH_A_GROUP: usize = 64 << 10;
+
+/// Between two ranks, a shorter collective that blocks is one exchange, which Open MPI makes with less ado.
+const SHORTEST_IN_A_PAIR: usize = 4 << 10;
 
 /// Where a team's ranks are.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,13 +41,53 @@ pub struct Team {
     pub spread: Spread,
     /// Open MPI's, if it is the client and the team has members.
     communicator: Option<Opaque>,
+    /// How many more short collectives are left to Open MPI, of those that block and of the others.
+    to_leave: [Cell<u8>; 2],
+    /// Found out at the first collective that would be served.
+    is_within_job: OnceLock<bool>,
     id: u64,
     /// For blocking calls and for the others. Open MPI makes calls of its own without blocking, as a communicator is
     /// duplicated, and ranks may differ in how those fall between the program's. Both change only with the state lent.
     queues: [Cell<Option<usize>>; 2],
 }
 
+/// Whether a collective has a root, and blocks so short that Open MPI lets their senders run ahead. Programs come to rely on
+/// that, and Laneway waits for every rank.
+#[inline]
+pub fn runs_ahead(kind: u32, block: usize) -> bool {
+    const ROOTED: u32 = UCC_COLL_TYPE_BCAST | UCC_COLL_TYPE_REDUCE | UCC_COLL_TYPE_GATHER | UCC_COLL_TYPE_SCATTER;
+    kind & ROOTED != 0 && block < 32 << 10
+}
+
 impl Team {
+    /// `block` is as in a [`Call`].
+    #[inline]
+    pub fn is_faster(&self, kind: u32, block: usize, is_blocking: bool) -> bool {
+        const IN_PAIRS: u32 = UCC_COLL_TYPE_ALLTOALL | UCC_COLL_TYPE_GATHER | UCC_COLL_TYPE_SCATTER;
+        match self.spread {
+            _ if runs_ahead(kind, block) => false,
+            Spread::Together => self.members.len() > 2 || !is_blocking || block >= SHORTEST_IN_A_PAIR,
+            Spread::Clustered => kind & IN_PAIRS == 0,
+            Spread::Apart => false,
+        }
+    }
+
+    /// Whether this call is Laneway's. All ranks answer alike, since they make the same calls in the same order.
+    #[inline]
+    pub fn serves(&self, call: &Call, is_blocking: bool) -> bool {
+        if !self.is_faster(call.number, call.block, is_blocking) {
+            return false;
+        }
+        let Some((open_mpi, communicator)) = self.context.open_mpi.zip(self.communicator) else { return true };
+        let to_leave = &self.to_leave[usize::from(is_blocking)];
+        if to_leave.get() > 0 && call.block < WORTH_A_GROUP {
+            to_leave.set(to_leave.get() - 1);
+            return false;
+        }
+        // SAFETY: the communicator is in a call, and has the team's members.
+        *self.is_within_job.get_or_init(|| unsafe { open_mpi.is_within_job(communicator, self.members.len()) })
+    }
+
     pub fn queue<'s>(&self, state: &'s mut State, is_blocking: bool) -> Option<&'s mut Queue> {
         let known = &self.queues[usize::from(is_blocking)];
         if known.get().is_none() {
@@ -67,10 +116,7 @@ fn members(context: &Context, map: RankMap, own: usize) -> Option<Vec<usize>> {
     };
     let members: Vec<_> =
         (0..Some(map.ep_num).filter(|&size| size <= all.len() as u64)?).map(member).collect::<Option<_>>()?;
-    let open_mpi = context.open_mpi.as_ref().filter(|_| map.r#type == UCC_EP_MAP_CB);
-    // SAFETY: the argument of Open MPI's callback is the communicator.
-    let is_within_job = open_mpi.is_none_or(|it| unsafe { it.is_within_job(argument, members.len()) });
-    (is_within_job && members.get(own) == Some(&context.roster.rank)).then_some(members)
+    (members.get(own) == Some(&context.roster.rank)).then_some(members)
 }
 
 #[unsafe(no_mangle)]
@@ -98,7 +144,10 @@ extern "C" fn ucc_team_create_post(
         _ => open_mpi.world,
     });
     let (context, rank, queues) = (context.clone(), rank as usize, Default::default());
-    let made = Box::leak(Box::new(Team { context, rank, members, spread, communicator, id, queues }));
+    let to_leave = [if map.r#type == UCC_EP_MAP_FULL { 0 } else { LEFT_AT_FIRST }; 2].map(Cell::new);
+    let is_within_job = OnceLock::new();
+    let made = Team { context, rank, members, spread, communicator, to_leave, is_within_job, id, queues };
+    let made = Box::leak(Box::new(made));
     communicator.inspect(|&communicator| open_mpi::link(communicator, Some(made)));
     team.set(made);
     UCC_OK

@@ -1,32 +1,34 @@
 //! Copying and combining host memory, by the same rules as a memory engine's reduction.
 
-use std::ops::{Add, Mul};
+use std::ops::{Add, Mul, Range};
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use laneway::{Element, Reduce};
 
-/// Combines `length` bytes at `left` and at `right` into `into`, which is the same as an operand or apart from it.
+/// Combines `length` bytes at each operand, from the first to the last, into `into`. That is the same as an operand, or apart.
+///
+/// It reads a little of each operand in turn. Where they are in other cores' caches, that is nearly twice as fast as one by one.
 ///
 /// # Safety
-/// The operands must be aligned and readable, and the result writable.
-pub(super) type Kernel = unsafe fn(left: *const u8, right: *const u8, into: *mut u8, length: usize);
+/// There must be an operand. All must be aligned and readable, and the result writable.
+pub(super) type Kernel = unsafe fn(operands: &[*const u8], into: *mut u8, length: usize);
 
-type Operands = (*const u8, *const u8, *mut u8, usize);
+type Operands<'a> = (&'a [*const u8], *mut u8, usize);
 
 /// A [`Kernel`] that runs one of the loops below with the widest vectors that the CPU has.
 macro_rules! kernel {
     ($each:ident, $operation:expr) => {{
-        unsafe fn plain(left: *const u8, right: *const u8, into: *mut u8, length: usize) {
+        unsafe fn plain(operands: &[*const u8], into: *mut u8, length: usize) {
             let operation = $operation;
             // SAFETY: the caller vouches for the memory.
-            unsafe { $each((left, right, into, length), operation) }
+            unsafe { $each((operands, into, length), operation) }
         }
         #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
-        unsafe fn wide(left: *const u8, right: *const u8, into: *mut u8, length: usize) {
+        unsafe fn wide(operands: &[*const u8], into: *mut u8, length: usize) {
             let operation = $operation;
             // SAFETY: as above.
-            unsafe { $each((left, right, into, length), operation) }
+            unsafe { $each((operands, into, length), operation) }
         }
         if has_avx2() { wide as Kernel } else { plain as Kernel }
     }};
@@ -94,7 +96,7 @@ pub(super) unsafe fn copy(from: *const u8, into: *mut u8, length: usize) {
     // SAFETY: arrays of bytes need no alignment, and the caller vouches for the memory.
     unsafe {
         if most > 0 {
-            kernel!(each, |word: [u8; 8], _| word)(from, from, into, most);
+            kernel!(each, |word: [u8; 8], _| word)(&[from], into, most);
         }
         into.add(most).copy_from(from.add(most), length - most);
     }
@@ -115,24 +117,40 @@ fn is_less_as_float<const INFINITY: i16>(left: i16, right: i16) -> bool {
 /// A block is read whole before it is written, so the compiler can use vectors though the result may be an operand.
 /// One loop serves in place and not, so that ranks agree even on which NaN survives.
 #[inline(always)]
-unsafe fn each<T: Copy>((left, right, into, length): Operands, operation: impl Fn(T, T) -> T) {
-    const BLOCK: usize = 32;
+unsafe fn each<T: Copy>((operands, into, length): Operands, operation: impl Fn(T, T) -> T) {
     let count = length / size_of::<T>();
-    let (left, right, into) = (left.cast::<T>(), right.cast::<T>(), into.cast::<T>());
-    // SAFETY: every index is below the count, and the caller vouches for the memory.
+    // SAFETY: the caller vouches for the memory.
     unsafe {
-        for at in (0..count / BLOCK).map(|block| block * BLOCK) {
-            let (mut block, right) =
-                (left.add(at).cast::<[T; BLOCK]>().read(), right.add(at).cast::<[T; BLOCK]>().read());
-            for lane in 0..BLOCK {
-                block[lane] = operation(block[lane], right[lane]);
-            }
-            into.add(at).cast::<[T; BLOCK]>().write(block);
-        }
-        for at in count / BLOCK * BLOCK..count {
-            into.add(at).write(operation(left.add(at).read(), right.add(at).read()));
-        }
+        let done = in_blocks::<T, 32>(operands, into, 0..count, &operation);
+        let done = in_blocks::<T, 4>(operands, into, done..count, &operation);
+        in_blocks::<T, 1>(operands, into, done..count, &operation);
     }
+}
+
+/// Does as many of these elements as make whole blocks, and returns the first that is left.
+#[inline(always)]
+unsafe fn in_blocks<T: Copy, const N: usize>(
+    operands: &[*const u8],
+    into: *mut u8,
+    Range { start: mut at, end }: Range<usize>,
+    operation: impl Fn(T, T) -> T,
+) -> usize {
+    let Some((first, rest)) = operands.split_first() else { return end };
+    while end - at >= N {
+        // SAFETY: the block is within the range, and the caller vouches for the memory.
+        unsafe {
+            let mut block = first.cast::<T>().add(at).cast::<[T; N]>().read();
+            for next in rest {
+                let right = next.cast::<T>().add(at).cast::<[T; N]>().read();
+                for lane in 0..N {
+                    block[lane] = operation(block[lane], right[lane]);
+                }
+            }
+            into.cast::<T>().add(at).cast::<[T; N]>().write(block);
+        }
+        at += N;
+    }
+    at
 }
 
 #[inline(always)]
@@ -144,18 +162,23 @@ unsafe fn each_bf16(operands: Operands, operation: impl Fn(f32, f32) -> f32) {
 
 /// The CPU's own conversions are reached only a slice at a time.
 #[inline(always)]
-unsafe fn each_f16((left, right, into, length): Operands, operation: impl Fn(f32, f32) -> f32) {
+unsafe fn each_f16((operands, into, length): Operands, operation: impl Fn(f32, f32) -> f32) {
     const BLOCK: usize = 256;
-    let (mut wide, count) = ([[0.0; BLOCK]; 2], length / size_of::<f16>());
+    let (mut wide, mut narrow, count) = ([[0.0; BLOCK]; 2], [f16::ZERO; BLOCK], length / size_of::<f16>());
     for at in (0..count).step_by(BLOCK) {
         let length = BLOCK.min(count - at);
-        let [results, rights] = wide.each_mut().map(|wide| &mut wide[..length]);
-        // SAFETY: the block is within the count, and each slice is gone before the next is made.
+        let ([lefts, rights], results) = (wide.each_mut().map(|wide| &mut wide[..length]), &mut narrow[..length]);
+        // SAFETY: the block is within the count, and no slice of an operand is left as the results are written.
         unsafe {
-            std::slice::from_raw_parts(left.cast::<f16>().add(at), length).convert_to_f32_slice(results);
-            std::slice::from_raw_parts(right.cast::<f16>().add(at), length).convert_to_f32_slice(rights);
-            results.iter_mut().zip(rights).for_each(|(left, right)| *left = operation(*left, *right));
-            std::slice::from_raw_parts_mut(into.cast::<f16>().add(at), length).convert_from_f32_slice(results);
+            let block = |operand: *const u8| std::slice::from_raw_parts(operand.cast::<f16>().add(at), length);
+            results.copy_from_slice(block(operands[0]));
+            for &next in &operands[1..] {
+                results.convert_to_f32_slice(lefts);
+                block(next).convert_to_f32_slice(rights);
+                lefts.iter_mut().zip(&*rights).for_each(|(left, right)| *left = operation(*left, *right));
+                results.convert_from_f32_slice(lefts);
+            }
+            into.cast::<f16>().add(at).copy_from_nonoverlapping(results.as_ptr(), length);
         }
     }
 }

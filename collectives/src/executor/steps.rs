@@ -12,7 +12,7 @@ use super::mapped::Mapping;
 use super::peers::Peers;
 use super::programs::Program;
 use super::{Site, arithmetic};
-use crate::schedule::{Action, Mapped, NOTE, Span, WINDOW};
+use crate::schedule::{Action, Mapped, NOTE, Shown, Span, WINDOW};
 
 /// How a step went. Boxed, so that success is one word.
 type Stepped = Result<(), Box<laneway::Error>>;
@@ -33,20 +33,23 @@ pub(super) struct Cursor {
     pub has_opened_buffers: bool,
     /// By bit, the step and its request.
     requests: Vec<(usize, RequestId)>,
+    /// Room for a step's use.
+    operands: Vec<*const u8>,
 }
 
 impl Default for Cursor {
     fn default() -> Cursor {
-        let areas = [std::ptr::null_mut(); 5];
+        let (tag, next, busy, askers, may_stop, has_opened_buffers, requests, operands) = Default::default();
         Cursor {
-            tag: 0,
-            areas,
-            next: 0,
-            busy: 0,
-            askers: 0,
-            may_stop: false,
-            has_opened_buffers: false,
-            requests: Vec::new(),
+            tag,
+            areas: [ptr::null_mut(); 5],
+            next,
+            busy,
+            askers,
+            may_stop,
+            has_opened_buffers,
+            requests,
+            operands,
         }
     }
 }
@@ -132,9 +135,21 @@ impl Cursor {
             },
             // SAFETY: see the top of the file. Spans begin at whole elements of aligned areas.
             Action::Combine { left, right, into } => unsafe {
-                combine(self.address(left), self.address(right), self.address(into), into.length);
+                combine(&[self.address(left), self.address(right)], self.address(into), into.length);
             },
-            Action::Raise { slot, turn } => self.askers = self.flag(slot, turn).raise(),
+            Action::Fold { shown, own, into } => {
+                let (first, own_address) = (self.address(shown.first), self.address(own));
+                let operand =
+                    |rank| if rank == shown.own { own_address } else { first.wrapping_add(rank * shown.stride) };
+                self.operands.clear();
+                self.operands.extend((0..shown.size).map(|rank| operand(rank).cast_const()));
+                // SAFETY: as above.
+                unsafe { combine(&self.operands, self.address(into), into.length) };
+            }
+            Action::Raise { slot, turn, others } => {
+                self.askers = self.flag(slot, turn).raise();
+                self.next += if self.askers == 0 { others } else { 0 };
+            }
             Action::Wake { to, bit } if self.askers & 1 << bit != 0 => return self.send(setting, to, Span::EMPTY),
             Action::Await { from, bit, slot, turn } if self.flag(slot, turn).ask(bit) => {
                 return self.receive(setting, from, Span::EMPTY);
@@ -171,7 +186,7 @@ impl Cursor {
     #[inline(never)]
     fn take_mapped_step(&mut self, setting: &mut Setting, step: Mapped) -> Stepped {
         let (worker, call) = (setting.site.worker, &setting.program.schedule.call);
-        let shown = |first: Span, stride: usize, size: usize| {
+        let read = |Shown { first, stride, size, .. }| {
             let start = self.address(first);
             // SAFETY: see the top of the file. Nobody writes what has been shown until the next meeting.
             (0..size).map(move |rank| unsafe { slice::from_raw_parts(start.add(rank * stride), first.length) })
@@ -189,20 +204,20 @@ impl Cursor {
                     )
                 };
             }
-            Mapped::Reach { cards, stride, verdict, rank, size } => {
+            Mapped::Reach { cards, verdict } => {
                 let verdict = self.address(verdict).expose_provenance();
                 // SAFETY: see the top of the file. It is called before this step ends.
                 let say = move |can: bool| unsafe {
                     ptr::with_exposed_provenance_mut::<u8>(verdict).write(can.into());
                     Ok(())
                 };
-                return match setting.mapping.reach(worker, call, rank, shown(cards, stride, size)) {
+                return match setting.mapping.reach(worker, call, cards.own, read(cards)) {
                     Ok(trial) => self.follow_with(setting, trial, move |outcome| say(outcome.is_ok())),
                     Err(can) => say(can),
                 };
             }
-            Mapped::Decide { verdicts, stride, size, skipped } => {
-                let is_possible = shown(verdicts, stride, size).all(|verdict| verdict == [1]);
+            Mapped::Decide { verdicts, skipped } => {
+                let is_possible = read(verdicts).all(|verdict| verdict == [1]);
                 setting.mapping.decide(is_possible);
                 self.next += if is_possible { 0 } else { skipped };
             }

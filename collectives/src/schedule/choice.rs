@@ -17,8 +17,8 @@ use crate::call::{Call, Kind};
 const MOST_RADIX: usize = 8;
 /// A device's work is nearly all launches, so its pieces are as large as their scratch memory should be.
 const DEVICE_PIECE: usize = 16 << 20;
-/// What a root shows in one turn: little enough that the others copy one piece while it fills the next.
-const ROOT_PIECE: usize = 128 << 10;
+/// The least and the most that a root shows in one turn. The others copy one piece while it fills the next.
+const ROOT_PIECES: [usize; 2] = [16 << 10, 128 << 10];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Algorithm {
@@ -133,7 +133,8 @@ impl Policy {
         if let [only @ Choice { algorithm: SharedCells | SharedMapped, .. }] = choices[..] {
             return only;
         }
-        if choices.is_empty() || self.algorithm.is_none() {
+        // No message is as quick as a meeting by flags.
+        if choices.is_empty() || (self.algorithm.is_none() && size > MOST_SLOTS) {
             let radices = |&algorithm| self.radices(size).map(move |radix| Choice { algorithm, radix, piece });
             choices.extend(by_messages.iter().flat_map(radices));
         }
@@ -150,9 +151,10 @@ impl Policy {
             return Vec::new();
         }
         let (size, width, length) = (call.size, call.element.width(), call.longest());
-        let (room, radix) = (room(size), self.barrier_radix(size));
+        let (room, may_need_messages) = (room(size), size > MOST_SLOTS || matches!(call.kind, Kind::Allreduce { .. }));
+        let radix = if may_need_messages { self.barrier_radix(size) } else { 2 };
         // A fixed radix asks for the same bits as by messages, which only the ring gives.
-        let may_combine = self.radix.is_none();
+        let (may_combine, is_forced) = (self.radix.is_none(), self.algorithm.is_some());
         let only = |algorithm, suits: bool| Vec::from_iter(suits.then_some(Choice { algorithm, radix, piece: 0 }));
         if call.has_private_counts() {
             return only(SharedCells, cell(size) > 0);
@@ -162,11 +164,14 @@ impl Policy {
         }
         let (capacity, suits) = match call.kind {
             Kind::Barrier => (0, false),
-            Kind::Broadcast { .. } => (ROOT_PIECE, true),
+            Kind::Broadcast { .. } => ((length / 8).clamp(ROOT_PIECES[0], ROOT_PIECES[1]), true),
             Kind::Reduce { .. } | Kind::Allreduce { .. } => (room / size, may_combine),
-            Kind::Allgather { .. } | Kind::Gather { .. } | Kind::Scatter { .. } => (room / size, true),
+            Kind::Allgather { .. } => (room / size, true),
+            // A block that only one rank reads is copied twice here and once as a long message, and a root copies all alone.
+            Kind::Gather { .. } => (room / size, is_forced || length <= 96 << 10),
+            Kind::Scatter { .. } => (room / size, is_forced || length <= 32 << 10),
+            Kind::AllToAll { .. } => (room / size / size, is_forced || length <= 16 << 10),
             Kind::ReduceScatter { .. } => (room / size / size, may_combine),
-            Kind::AllToAll { .. } => (room / size / size, true),
         };
         let longest = |cut: usize, piece| (length / width).div_ceil(pieces(cut, piece, size, width).len()) * width;
         let (capacity, share) = (capacity / 64 * 64, room / size / 64 * 64);

@@ -57,7 +57,7 @@ pub(super) struct Draft {
 
 impl Draft {
     pub fn new(rank: usize, size: usize, width: usize) -> Draft {
-        Draft { rank, size, width, entries: Vec::new(), scratch_in_use: 0, most_scratch: 0, turns: 0 }
+        Draft { rank, size, width, entries: Vec::with_capacity(64), scratch_in_use: 0, most_scratch: 0, turns: 0 }
     }
 
     /// The rank `steps` before this one in the ring, for up to a whole turn.

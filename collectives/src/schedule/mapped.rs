@@ -5,7 +5,7 @@
 
 use super::draft::Draft;
 use super::turn::Turn;
-use super::{Action, Span};
+use super::{Action, Shown, Span};
 use crate::call::{Call, Kind};
 
 /// The bytes in which a rank shows its device and the keys of its buffers.
@@ -15,10 +15,10 @@ const CARD: usize = 1024;
 pub(crate) enum Mapped {
     /// Opens this rank's buffers to the others, and shows how on its card.
     Open { input: Span, output: Span, card: Span },
-    /// Reads all cards, which lie `stride` apart, and says in its `verdict` whether it can do its part.
-    Reach { cards: Span, stride: usize, size: usize, rank: usize, verdict: Span },
+    /// Reads all cards, and says in its `verdict` whether it can do its part.
+    Reach { cards: Shown, verdict: Span },
     /// Reads all verdicts. If one is against, this many steps are left out.
-    Decide { verdicts: Span, stride: usize, size: usize, skipped: usize },
+    Decide { verdicts: Shown, skipped: usize },
     /// Combines the `length` bytes from `start` on of all inputs into the output of one rank, or of each.
     Reduce { start: usize, length: usize, to: Option<usize> },
     /// Leaves this many steps out.
@@ -38,9 +38,8 @@ pub(super) fn reduce<T>(
     first.meet_by_flags(draft);
 
     let second = Turn::of_all(draft, verdict.length);
-    let (cards, verdicts) = (first.place(0, 0, card), second.place(0, 0, verdict));
-    let (size, verdict) = (draft.size, second.place(own, 0, verdict));
-    draft.push(Action::Mapped(Mapped::Reach { cards, stride: first.stride, size, rank: own, verdict }));
+    let (cards, verdicts) = (first.shown(draft, 0, card), second.shown(draft, 0, verdict));
+    draft.push(Action::Mapped(Mapped::Reach { cards, verdict: second.place(own, 0, verdict) }));
     second.meet_by_flags(draft);
 
     let block = |to: usize| Mapped::Reduce { start: bounds[to], length: bounds[to + 1] - bounds[to], to: Some(to) };
@@ -48,7 +47,7 @@ pub(super) fn reduce<T>(
         Kind::ReduceScatter { .. } => (0..call.size).map(block).collect(),
         _ => vec![Mapped::Reduce { start: 0, length: input.length, to: call.root() }],
     };
-    draft.push(Action::Mapped(Mapped::Decide { verdicts, stride: second.stride, size, skipped: work.len() + 1 }));
+    draft.push(Action::Mapped(Mapped::Decide { verdicts, skipped: work.len() + 1 }));
     work.into_iter().for_each(|work| draft.push(Action::Mapped(work)));
     draft.settle();
     let outcome = draft.after_counting(|steps| Action::Mapped(Mapped::Skip(steps)), otherwise);

@@ -73,6 +73,17 @@ impl Span {
     }
 }
 
+/// The same place in what each rank of a host shows in the segment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shown {
+    /// The first rank's, and how far the next one's is from it.
+    pub first: Span,
+    pub stride: usize,
+    /// How many ranks there are, and which this is.
+    pub size: usize,
+    pub own: usize,
+}
+
 /// The spans of a copy or a combination are equally long, and either the same or apart.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Action {
@@ -80,8 +91,11 @@ pub(crate) enum Action {
     Receive { from: usize, into: Span },
     Copy { from: Span, into: Span },
     Combine { left: Span, right: Span, into: Span },
+    // Combines what the ranks show, in their order, with `own` for this one's.
+    Fold { shown: Shown, own: Span, into: Span },
     // A slot is a span of the segment that begins with a flag, which its owner raises once it has filled a turn's data.
-    Raise { slot: Span, turn: usize },
+    // A wake follows for each of the others.
+    Raise { slot: Span, turn: usize, others: usize },
     // An empty message, if the rank had asked for one as the flag was raised. It asks by its bit in the flag.
     Wake { to: usize, bit: usize },
     Await { from: usize, bit: usize, slot: Span, turn: usize },

@@ -18,23 +18,16 @@ pub(super) fn cell(size: usize) -> usize {
 
 impl Pairs {
     pub fn new(call: &Call, [sent, received]: [&[usize]; 2], input: Span, output: Span) -> Pairs {
-        let starts = match &call.kind {
-            Kind::AllToAll { blocks: Some(blocks) } => blocks.starts.as_ref(),
-            _ => None,
-        };
         // Where a buffer has no blocks, all of it goes to the root or comes from there.
-        let side = |side: usize, whole: Span, bounds: &[usize], is_single: bool| {
-            let start = |rank: usize| starts.map_or(bounds[rank], |starts| starts[side][rank] * call.element.width());
+        let side = |whole: Span, bounds: &[usize], is_single: bool| {
             let block = |rank| match is_single {
                 true => (call.root() == Some(rank)).then_some(whole),
-                false => {
-                    (!bounds.is_empty()).then(|| Span { start: whole.start + start(rank), ..whole.block(bounds, rank) })
-                }
+                false => (!bounds.is_empty()).then(|| whole.block(bounds, rank)),
             };
             (0..call.size).map(block).collect()
         };
-        let outgoing = side(0, input, sent, matches!(call.kind, Kind::Gather { .. }));
-        Pairs { outgoing, incoming: side(1, output, received, matches!(call.kind, Kind::Scatter { .. })) }
+        let outgoing = side(input, sent, matches!(call.kind, Kind::Gather { .. }));
+        Pairs { outgoing, incoming: side(output, received, matches!(call.kind, Kind::Scatter { .. })) }
     }
 
     pub fn by_messages(self, draft: &mut Draft) {

@@ -3,7 +3,7 @@
 use super::choice::{Algorithm, Choice};
 use super::draft::{Draft, Part, pieces};
 use super::turn::{Turn, slots};
-use super::{Span, exchange};
+use super::{Action, Shown, Span, exchange};
 use crate::call::{Call, Kind};
 
 /// The algorithms that combine in the order of the ranks, and those that only copy.
@@ -35,25 +35,26 @@ impl Shared<'_> {
                 Kind::Scatter { root, .. } => self.scatter(root, &cut(input, sent), own_output),
                 Kind::Allgather { .. } | Kind::Gather { .. } => self.gather(most, own_input, &cut(output, received)),
                 Kind::AllToAll { .. } => {
-                    let shares = self.swap(&cut(input, sent));
-                    let blocks = cut(output, received);
-                    self.draft.others().chain([rank]).for_each(|from| self.draft.copy(shares[from], blocks[from]));
+                    let (sent, received) = (cut(input, sent), cut(output, received));
+                    let Shown { first, stride, .. } = self.swap(&sent);
+                    for from in self.draft.others() {
+                        self.draft.copy(Span { start: first.start + from * stride, ..first }, received[from]);
+                    }
+                    self.draft.copy(sent[rank], received[rank]);
                 }
                 Kind::ReduceScatter { .. } => {
-                    let shares = self.swap(&cut(input, sent));
-                    self.combine(&shares, own_output);
+                    let blocks = cut(input, sent);
+                    let shown = self.swap(&blocks);
+                    self.combine(shown, blocks[rank], own_output);
                 }
                 _ => self.combine_by_blocks(own_input, is_served.then_some(own_output)),
             }
         }
     }
 
-    fn combine(&mut self, operands: &[Span], into: Span) {
-        let (mut left, partial) = (operands[0], self.draft.reused_scratch(into.length));
-        for (at, &right) in operands.iter().enumerate().skip(1) {
-            let into = if at + 1 == operands.len() { into } else { partial };
-            self.draft.combine(left, right, into);
-            left = into;
+    fn combine(&mut self, shown: Shown, own: Span, into: Span) {
+        if into.length > 0 {
+            self.draft.push(Action::Fold { shown, own, into });
         }
     }
 
@@ -64,8 +65,7 @@ impl Shared<'_> {
         self.draft.copy(input, turn.place(own, 0, input));
         turn.meet(self.draft, self.choice.radix);
         if is_served {
-            let operand = |rank| if rank == own { input } else { turn.place(rank, 0, input) };
-            self.combine(&Vec::from_iter((0..self.draft.size).map(operand)), self.output);
+            self.combine(turn.shown(self.draft, 0, input), input, self.output);
         }
     }
 
@@ -73,17 +73,17 @@ impl Shared<'_> {
     fn combine_by_blocks(&mut self, input: Span, output: Option<Span>) {
         let (block, ranks) = (self.draft.blocks(), 0..self.draft.size);
         let blocks = |whole| Vec::from_iter(ranks.clone().map(|rank| block(whole, rank)));
-        let shares = self.swap(&blocks(input));
+        let shown = self.swap(&blocks(input));
         let (own, outputs) = (self.draft.rank, output.map(blocks).unwrap_or_default());
         let turn = Turn::of_all(self.draft, block(input, 0).length);
         // To combine straight into the segment would have to take each line from its last reader.
-        let result = outputs.get(own).copied().unwrap_or_else(|| self.draft.reused_scratch(shares[own].length));
-        self.combine(&shares, result);
+        let result = outputs.get(own).copied().unwrap_or_else(|| self.draft.reused_scratch(shown.first.length));
+        self.combine(shown, block(input, own), result);
         self.gather_in(turn, result, &outputs);
     }
 
     /// Shows each rank its block. Returns what each shows to this one.
-    fn swap(&mut self, blocks: &[Span]) -> Vec<Span> {
+    fn swap(&mut self, blocks: &[Span]) -> Shown {
         // Every rank cuts its blocks alike.
         let starts = blocks.iter().scan(0, |end, block| Some(std::mem::replace(end, *end + block.length)));
         let (own, starts) = (self.draft.rank, Vec::from_iter(starts));
@@ -92,8 +92,7 @@ impl Shared<'_> {
             self.draft.copy(blocks[to], turn.place(own, starts[to], blocks[to]));
         }
         turn.meet(self.draft, self.choice.radix);
-        let share = |from| if from == own { blocks[own] } else { turn.place(from, starts[own], blocks[own]) };
-        (0..blocks.len()).map(share).collect()
+        turn.shown(self.draft, starts[own], blocks[own])
     }
 
     /// Only the ranks that get the result have `blocks`.

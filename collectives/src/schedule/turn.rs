@@ -4,7 +4,7 @@
 //! have come to it, and so have ended the turn before, whose half is then free.
 
 use super::draft::Draft;
-use super::{Action, Span, exchange};
+use super::{Action, Shown, Span, exchange};
 
 /// In a group of up to this many, each rank has a slot at the start of each half. Larger ones meet by messages.
 pub(crate) const MOST_SLOTS: usize = 16;
@@ -34,7 +34,7 @@ pub(super) struct Turn {
     number: usize,
     /// Where the first rank's data starts, and how far the next one's is from it.
     start: usize,
-    pub stride: usize,
+    stride: usize,
 }
 
 impl Turn {
@@ -60,6 +60,11 @@ impl Turn {
         self.half.slice(start..start + like.length)
     }
 
+    /// The same for all ranks.
+    pub fn shown(self, draft: &Draft, offset: usize, like: Span) -> Shown {
+        Shown { first: self.place(0, offset, like), stride: self.stride, size: draft.size, own: draft.rank }
+    }
+
     /// Waits until every rank has shown its data.
     pub fn meet(self, draft: &mut Draft, radix: usize) {
         if draft.size <= MOST_SLOTS {
@@ -74,7 +79,7 @@ impl Turn {
         let (slot, turn) = (|rank: usize| self.half.slice(rank * SLOT..rank * SLOT + FLAG), self.number);
         let own = draft.rank;
         draft.settle();
-        draft.push(Action::Raise { slot: slot(own), turn });
+        draft.push(Action::Raise { slot: slot(own), turn, others: draft.size - 1 });
         draft.others().for_each(|to| draft.push(Action::Wake { to, bit: to }));
         draft.others().for_each(|from| draft.push(Action::Await { from, bit: own, slot: slot(from), turn }));
         draft.settle();

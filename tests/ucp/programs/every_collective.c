@@ -226,9 +226,12 @@ static void many_communicators(struct team world, int count)
         else
             MPI_Comm_split(world.comm, (world.rank + at / 2) % 3 > 0, at % 4 ? world.rank : -world.rank, &all[at]);
         struct team team = team_of(all[at]);
-        int sum = value(team.rank, at);
-        MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, team.comm);
-        REQUIRE(sum == total(team.size, at));
+        /* The first few on each are left to Open MPI. */
+        EACH(round, 5) {
+            int sum = value(team.rank, at);
+            MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, team.comm);
+            REQUIRE(sum == total(team.size, at));
+        }
         /* The next takes this one's number. */
         if (at % 3 == 0)
             MPI_Comm_free(&all[at]);
@@ -249,9 +252,11 @@ static void with_another_job(struct team world, char *program)
         MPI_Comm_spawn(program, (char *[]){"spawn", NULL}, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other, MPI_ERRCODES_IGNORE);
     MPI_Intercomm_merge(other, is_child, &both);
     MPI_Request request;
-    MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, both, &request);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    REQUIRE(sum == 2);
+    EACH(round, 8) {
+        MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, both, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    REQUIRE(sum == 1 << 8);
     MPI_Comm_free(&both);
     MPI_Comm_disconnect(&other);
 }
@@ -289,9 +294,7 @@ int main(int argc, char **argv)
     } else if (!strcmp(part, "spawn")) {
         with_another_job(world, argv[0]);
     } else if (!strcmp(part, "communicators")) {
-        double start = MPI_Wtime();
         many_communicators(world, 10000);
-        printf("each took %.1f us\n", (MPI_Wtime() - start) * 100);
     } else {
         static const int counts[] = {1, 0, 3, 5000, 9001, 70001};
         EACH(at, 24) every_kind(world, counts[at % 6], at / 6 % 2, at / 12);

@@ -11,9 +11,9 @@ use std::{mem, slice};
 use super::datatypes::{Layout, Side};
 use super::{FOUND, Object, OpenMpi, team_of};
 use crate::abi::*;
-use crate::call::{Call, SHORTEST_ROOTED};
+use crate::call::Call;
 use crate::request::Request;
-use crate::team::Team;
+use crate::team::{Team, runs_ahead};
 use crate::{context, log};
 
 const IN_PLACE: usize = 1;
@@ -36,6 +36,7 @@ pub fn is_called_by_all(kind: u32) -> bool {
 struct Entry {
     mpi: &'static OpenMpi,
     team: &'static Team,
+    kind: u32,
 }
 
 /// A number of Open MPI's, which fills only a part of its word.
@@ -46,16 +47,18 @@ fn int(word: Opaque) -> c_int {
 /// # Safety
 /// Each of these functions must be given the arguments of a call that is under way.
 impl Entry {
-    /// Not for a collective with a root whose own block, as a count and a datatype, is too short.
-    unsafe fn of(communicator: Opaque, rooted: Option<[Opaque; 2]>) -> Option<Entry> {
+    /// There is none if the length of a block, as a count and a datatype, shows at once that Open MPI is faster.
+    #[inline]
+    unsafe fn of(communicator: Opaque, kind: u32, block: Option<[Opaque; 2]>) -> Option<Entry> {
         let mpi = FOUND.get()?.as_ref().filter(|mpi| mpi.is_fifth)?;
         // SAFETY: the caller vouches for the arguments.
-        unsafe {
-            let is_long = |[count, datatype]: [Opaque; 2]| {
-                int(count) as isize * mpi.size_of(datatype) >= SHORTEST_ROOTED as isize
-            };
-            rooted.is_none_or(is_long).then(|| Some(Entry { mpi, team: team_of(communicator)? }))?
+        let block = block.map(|[count, datatype]| int(count) as usize * unsafe { mpi.size_of(datatype) } as usize);
+        if block.is_some_and(|block| runs_ahead(kind, block)) {
+            return None;
         }
+        // SAFETY: as above.
+        let team = unsafe { team_of(communicator) }?;
+        block.is_none_or(|block| team.is_faster(kind, block, true)).then_some(Entry { mpi, team, kind })
     }
 
     /// A buffer of one block, or of one for each rank. There is none in place.
@@ -89,11 +92,11 @@ impl Entry {
     /// Runs it to its end, unless it is left to Open MPI. `input` and `output` are as UCC has them.
     fn run(
         self,
-        coll_type: u32,
         root: Option<Opaque>,
         mut input: Option<Side<'static>>,
         mut output: Option<Side<'static>>,
     ) -> Option<()> {
+        let coll_type = self.kind;
         let is_served = root.is_none_or(|root| self.is_root(root));
         let is_in_place = is_served && coll_type != UCC_COLL_TYPE_BCAST && (input.is_none() || output.is_none());
         let [src, dst] = [&mut input, &mut output].map(|side| {
@@ -110,7 +113,7 @@ impl Entry {
         // SAFETY: the arguments and the lists in them outlive the reading.
         let call = Call::read(unsafe { Masked::new(&arguments) }, self.team)?;
         // With no data, other ranks' counts may be zero, and those never come here.
-        let call = Some(call).filter(|call| call.is_faster(self.team, true) && call.agreed_length != Some(0))?;
+        let call = Some(call).filter(|call| call.block > 0 && self.team.serves(call, true))?;
         let (from, mut into) = match coll_type == UCC_COLL_TYPE_BCAST && !is_served {
             true => (None, input.as_mut()),
             false => (input.as_mut(), output.as_mut()),
@@ -165,49 +168,45 @@ macro_rules! entries {
 
 entries! {
     fn mca_coll_ucc_bcast(buffer, count, datatype, root, communicator, module) {
-        let it = Entry::of(communicator, Some([count, datatype]))?;
-        it.run(UCC_COLL_TYPE_BCAST, Some(root), it.equal([buffer, count, datatype], false), None).map(|()| 0)
+        let it = Entry::of(communicator, UCC_COLL_TYPE_BCAST, Some([count, datatype]))?;
+        it.run(Some(root), it.equal([buffer, count, datatype], false), None).map(|()| 0)
     }
 
     fn mca_coll_ucc_allgather(from, sent, of_type, into, received, as_type, communicator, module) {
-        let it = Entry::of(communicator, None)?;
+        let it = Entry::of(communicator, UCC_COLL_TYPE_ALLGATHER, Some([received, as_type]))?;
         let (input, output) = (it.equal([from, sent, of_type], false), it.equal([into, received, as_type], true));
-        it.run(UCC_COLL_TYPE_ALLGATHER, None, input, output).map(|()| 0)
+        it.run(None, input, output).map(|()| 0)
     }
 
     fn mca_coll_ucc_allgatherv(from, sent, of_type, into, received, starts, as_type, communicator, module) {
-        let it = Entry::of(communicator, None)?;
+        let it = Entry::of(communicator, UCC_COLL_TYPE_ALLGATHERV, None)?;
         let (input, output) = (it.equal([from, sent, of_type], false), it.varying([into, received, starts, as_type]));
-        it.run(UCC_COLL_TYPE_ALLGATHERV, None, input, output).map(|()| 0)
+        it.run(None, input, output).map(|()| 0)
     }
 
     fn mca_coll_ucc_alltoall(from, sent, of_type, into, received, as_type, communicator, module) {
-        let it = Entry::of(communicator, None)?;
+        let it = Entry::of(communicator, UCC_COLL_TYPE_ALLTOALL, Some([received, as_type]))?;
         let (input, output) = (it.equal([from, sent, of_type], true), it.equal([into, received, as_type], true));
-        it.run(UCC_COLL_TYPE_ALLTOALL, None, input, output).map(|()| 0)
-    }
-
-    fn mca_coll_ucc_alltoallv(from, sent, sent_at, of_type, into, received, starts, as_type, communicator, module) {
-        let it = Entry::of(communicator, None)?;
-        let (input, output) = (it.varying([from, sent, sent_at, of_type]), it.varying([into, received, starts, as_type]));
-        it.run(UCC_COLL_TYPE_ALLTOALLV, None, input, output).map(|()| 0)
+        it.run(None, input, output).map(|()| 0)
     }
 
     fn mca_coll_ucc_gather(from, sent, of_type, into, received, as_type, root, communicator, module) {
-        let it = Entry::of(communicator, Some(if from.addr() == IN_PLACE { [received, as_type] } else { [sent, of_type] }))?;
+        let block = if from.addr() == IN_PLACE { [received, as_type] } else { [sent, of_type] };
+        let it = Entry::of(communicator, UCC_COLL_TYPE_GATHER, Some(block))?;
         let output = it.is_root(root).then(|| it.equal([into, received, as_type], true)).flatten();
-        it.run(UCC_COLL_TYPE_GATHER, Some(root), it.equal([from, sent, of_type], false), output).map(|()| 0)
+        it.run(Some(root), it.equal([from, sent, of_type], false), output).map(|()| 0)
     }
 
     fn mca_coll_ucc_scatter(from, sent, of_type, into, received, as_type, root, communicator, module) {
-        let it = Entry::of(communicator, Some(if into.addr() == IN_PLACE { [sent, of_type] } else { [received, as_type] }))?;
+        let block = if into.addr() == IN_PLACE { [sent, of_type] } else { [received, as_type] };
+        let it = Entry::of(communicator, UCC_COLL_TYPE_SCATTER, Some(block))?;
         let input = it.is_root(root).then(|| it.equal([from, sent, of_type], true)).flatten();
-        it.run(UCC_COLL_TYPE_SCATTER, Some(root), input, it.equal([into, received, as_type], false)).map(|()| 0)
+        it.run(Some(root), input, it.equal([into, received, as_type], false)).map(|()| 0)
     }
 
     // In place, the result is brought here and then put at the start of the buffer. All ranks have the same datatype.
     fn mca_coll_ucc_reduce_scatter(from, into, counts, datatype, operation, communicator, module) with original {
-        let it = Entry::of(communicator, None)?;
+        let it = Entry::of(communicator, UCC_COLL_TYPE_REDUCE_SCATTERV, None)?;
         let mut result = Side::new(it.mpi, into, datatype, Layout::Equal { blocks: 1, count: it.list(counts)[it.team.rank] });
         let (from, room) = if from.addr() == IN_PLACE { (into, result.copy_if_plain()?) } else { (from, into) };
         IS_WITHIN_ENTRY.set(true);

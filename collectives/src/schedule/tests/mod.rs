@@ -9,7 +9,7 @@ use model::{Model, Player};
 
 use super::choice::Algorithm::{Knomial, Ring, Scatter, SharedRing};
 use super::*;
-use crate::call::{Blocks, Kind};
+use crate::call::Kind;
 
 /// The same for a gather or a scatter.
 fn rooted_case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)> {
@@ -49,9 +49,10 @@ fn case(random: &mut fastrand::Rng, size: usize) -> Vec<(Kind, Vec<u8>, Vec<u8>)
         3 | 6 => (Kind::ReduceScatter { reduce, counts: counts() }, blocks[rank].concat(), sum(rank)),
         4 | 7 => (Kind::Allgather { counts: counts() }, blocks[0][rank].clone(), blocks[0].concat()),
         _ => {
-            let counts = [matrix[rank].clone(), matrix.iter().map(|row| row[rank]).collect()];
+            let counts =
+                is_varying.then(|| Box::new([matrix[rank].clone(), matrix.iter().map(|row| row[rank]).collect()]));
             (
-                Kind::AllToAll { blocks: is_varying.then(|| Blocks { counts, starts: None }.into()) },
+                Kind::AllToAll { counts },
                 blocks[rank].concat(),
                 blocks.iter().flat_map(|row| row[rank].clone()).collect(),
             )
@@ -85,7 +86,7 @@ fn every_schedule_ends_with_the_right_data_and_only_after_all_ranks_have_started
         let (ranks, is_on_device) = (draw(&mut random, size), random.u8(..4) == 0);
         let player = |(rank, (kind, input, output)): (usize, &(Kind, Vec<u8>, Vec<u8>))| {
             let suits =
-                matches!(kind, Kind::Broadcast { .. } | Kind::Allreduce { .. } | Kind::AllToAll { blocks: None });
+                matches!(kind, Kind::Broadcast { .. } | Kind::Allreduce { .. } | Kind::AllToAll { counts: None });
             let (is_in_place, lengths) = (suits && random.bool(), [input.len(), output.len()]);
             let call =
                 Call { kind: kind.clone(), element: Element::U8, lengths, is_in_place, is_on_device, rank, size };

@@ -100,6 +100,10 @@ impl Model {
                 assert!([left, right].iter().all(|&it| it == into || !it.overlaps(into)));
                 (self.sum([(sink, left), (sink, right)]), into)
             }
+            [Action::Fold { shown: Shown { first, stride, size, own: rank }, own, into }, _] => {
+                let operand = |at| if at == rank { own } else { Span { start: first.start + at * stride, ..first } };
+                (self.sum((0..size).map(|at| (sink, operand(at)))), into)
+            }
             // The ranks of a host share one device.
             [Action::Mapped(Mapped::Reduce { start, length, to }), _] if self.players[sink].host == sink => {
                 let near = self.near(sink);
