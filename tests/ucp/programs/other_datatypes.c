@@ -104,9 +104,10 @@ int main(int argc, char **argv)
 
     /* All but the rank that gets nothing work in place. */
     int counts[MOST_RANKS], none[1];
-    EACH(at, size) counts[at] = at > 0, in[at] = at + 1;
+    EACH(at, size) counts[at] = at > 0 ? LONGEST : 0;
+    EACH(at, (size - 1) * LONGEST) in[at] = at;
     MPI_Reduce_scatter(rank ? MPI_IN_PLACE : in, rank ? in : none, counts, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-    REQUIRE(rank == 0 || in[0] == size * rank);
+    EACH(at, counts[rank]) REQUIRE(in[at] == size * ((rank - 1) * LONGEST + at));
     MPI_Finalize();
     printf("rank %d is right\n", rank);
     return 0;
