@@ -1,6 +1,7 @@
 //! Collectives on device memory.
 
 use std::mem::ManuallyDrop;
+use std::time::Duration;
 
 use laneway::Worker;
 use laneway_collectives::{ErrorKind, Group, RawSlice, Reduce};
@@ -114,7 +115,11 @@ fn launches_on(gpus: [i32; 4], rank: &Rank) -> u64 {
     let worker = worker(&[]);
     let group = join(&worker, rank);
     reductions(301, rank.index).for_each(|case| check::<f32>(&group, case));
-    let numbers = OnDevice::holding(&[rank.index as u32; 1000]);
+    let [earlier, numbers] = [0, 1].map(|_| OnDevice::holding(&[rank.index as u32; 1000]));
+    // One that has ended and is not collected must leave the next one's buffers open, however long that waits.
+    let uncollected = group.allreduce(Reduce::Sum, earlier.1);
+    poll_until(&worker, || uncollected.is_done());
+    std::thread::sleep(Duration::from_millis(if rank.index == 3 { 250 } else { 0 }));
     let before = cuda::calls(c"cuLaunchKernel");
     let sums = group.allreduce(Reduce::Sum, numbers.1);
     assert_eq!(sums.algorithm().unwrap(), "shared, mapped");

@@ -22,7 +22,8 @@ pub struct Devices {
 }
 
 impl Devices {
-    /// Whether they ask before the collective with this number.    #[inline]
+    /// Whether they ask before the collective with this number.
+    #[inline]
     pub fn must_ask(&self, number: u64, call: &Call) -> bool {
         call.block >= LONG || self.asks_left > 0 || number % PERIOD == PERIOD - 1
     }

@@ -19,8 +19,6 @@ use crate::roster::hash;
 const LEFT_AT_FIRST: u8 = 4;
 const WORTH_A_GROUP: usize = 64 << 10;
 
-const SHORT: usize = 4 << 10;
-
 /// Where a team's ranks are.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Spread {
@@ -63,15 +61,12 @@ impl Team {
     #[inline]
     pub fn is_faster(&self, kind: u32, block: usize, is_blocking: bool) -> bool {
         const IN_PAIRS: u32 = UCC_COLL_TYPE_ALLTOALL | UCC_COLL_TYPE_GATHER | UCC_COLL_TYPE_SCATTER;
-        const VARYING: u32 = UCC_COLL_TYPE_ALLGATHERV | UCC_COLL_TYPE_REDUCE_SCATTERV;
         const BOTH_COMBINE: u32 =
             UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV;
         match self.spread {
             _ if runs_ahead(kind, block) => false,
-            // New counts need a new schedule, which takes longer than a short collective.
-            _ if kind & VARYING != 0 && block < SHORT => false,
             // Two ranks need one exchange, which Open MPI makes with less ado.
-            Spread::Together if self.members.len() == 2 && is_blocking => kind & BOTH_COMBINE != 0 && block >= SHORT,
+            Spread::Together if self.members.len() == 2 && is_blocking => kind & BOTH_COMBINE != 0 && block >= 4 << 10,
             Spread::Together => true,
             Spread::Clustered => kind & IN_PAIRS == 0,
             Spread::Apart => false,

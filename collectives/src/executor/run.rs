@@ -127,7 +127,7 @@ impl State {
     fn conclude(&mut self, site: Site, at: usize) -> bool {
         let run = &mut self.runs[at];
         // Only a run that has failed can find a peer's device still at work. Each tick looks again.
-        if run.cursor.has_opened_buffers && !self.mapping.close() {
+        if run.cursor.has_opened_buffers && run.is_active() && !self.mapping.close() {
             return false;
         }
         run.stage = match run.stage {

@@ -89,6 +89,47 @@ static void every_kind(MPI_Datatype type, int count, int root)
     check(count, all, 0, rank * count);
 }
 
+/* Open MPI broadcasts the result by a datatype of its own making. The last rank is one side, and the rest the other. */
+static void between_groups(void)
+{
+    MPI_Comm side, both;
+    int is_last = rank == size - 1, others = is_last ? size - 1 : 1, counts[MOST_RANKS], starts[MOST_RANKS];
+    MPI_Comm_split(MPI_COMM_WORLD, is_last, 0, &side);
+    MPI_Intercomm_create(side, 0, MPI_COMM_WORLD, is_last ? 0 : size - 1, 0, &both);
+    EACH(at, others) counts[at] = LONGEST, starts[at] = (at + 1) * LONGEST;
+    EACH(at, LONGEST) in[at] = value(rank, at), out[at] = GAP;
+    MPI_Allgatherv(in, LONGEST, MPI_INT, out, counts, starts, MPI_INT, both);
+    EACH(at, LONGEST) REQUIRE(out[at] == GAP && out[LONGEST + at] == value(is_last ? 0 : size - 1, at));
+}
+
+/* Such a type is predefined, though it has no name. */
+static void with_fortrans_reals(void)
+{
+    MPI_Datatype real, pair;
+    double own[] = {rank, -rank}, all[2 * MOST_RANKS];
+    MPI_Type_create_f90_real(15, 300, &real);
+    MPI_Type_contiguous(2, real, &pair);
+    MPI_Type_commit(&pair);
+    MPI_Allgather(own, 1, pair, all, 1, pair, MPI_COMM_WORLD);
+    EACH(at, size) REQUIRE(all[2 * at] == at && all[2 * at + 1] == -at);
+}
+
+static void add(void *from, void *into, int *count, MPI_Datatype *type)
+{
+    (void)type;
+    EACH(at, *count) ((int *)into)[at] += ((int *)from)[at];
+}
+
+/* All but the rank that gets nothing work in place. */
+static void sum_in_place(MPI_Op sum)
+{
+    int counts[MOST_RANKS], none[1];
+    EACH(at, size) counts[at] = at > 0 ? LONGEST : 0;
+    EACH(at, (size - 1) * LONGEST) in[at] = at;
+    MPI_Reduce_scatter(rank ? MPI_IN_PLACE : in, rank ? in : none, counts, MPI_INT, sum, MPI_COMM_WORLD);
+    EACH(at, counts[rank]) REQUIRE(in[at] == size * ((rank - 1) * LONGEST + at));
+}
+
 int main(int argc, char **argv)
 {
     MPI_Init(&argc, &argv);
@@ -101,13 +142,15 @@ int main(int argc, char **argv)
         every_kind(type, LONGEST, round % size);
         every_kind(type, 6, round % size);
     }
-
-    /* All but the rank that gets nothing work in place. */
-    int counts[MOST_RANKS], none[1];
-    EACH(at, size) counts[at] = at > 0 ? LONGEST : 0;
-    EACH(at, (size - 1) * LONGEST) in[at] = at;
-    MPI_Reduce_scatter(rank ? MPI_IN_PLACE : in, rank ? in : none, counts, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-    EACH(at, counts[rank]) REQUIRE(in[at] == size * ((rank - 1) * LONGEST + at));
+    with_fortrans_reals();
+    sum_in_place(MPI_SUM);
+    EACH(commutes, 2) {
+        MPI_Op own;
+        MPI_Op_create(add, commutes, &own);
+        sum_in_place(own);
+    }
+    if (argc > 1)
+        between_groups();
     MPI_Finalize();
     printf("rank %d is right\n", rank);
     return 0;

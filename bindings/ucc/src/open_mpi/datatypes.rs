@@ -57,28 +57,20 @@ impl OpenMpi {
         extent
     }
 
-    unsafe fn combiner_of(&self, datatype: Opaque) -> c_int {
-        let mut combiner = 0;
-        // SAFETY: the caller vouches for the datatype.
-        unsafe { (self.functions.PMPI_Type_get_envelope)(datatype, &mut 0, &mut 0, &mut 0, &mut combiner) };
-        combiner
-    }
-
     /// Whether it is a run of one of MPI's own types. Others may reorder their bytes, even if they have no gaps.
     unsafe fn is_run(&self, datatype: Opaque) -> bool {
-        // SAFETY: the caller vouches for the datatype. Either kind of derived one has one inner type, which is this
-        // function's to free unless it is named, and at most one number.
+        let (contents, mut combiner, mut inner) = (self.functions.ompi_datatype_get_args, -1, ptr::null_mut());
+        // SAFETY: the caller vouches for the datatype, which keeps its inner one live. Either kind of derived one has one of
+        // those, and at most one number. Unlike MPI's functions, this one may fail, as it does for Open MPI's own making.
         unsafe {
-            let (combiner, mut inner) = (self.combiner_of(datatype), ptr::null_mut());
-            if !matches!(combiner, DUPLICATE | CONTIGUOUS) {
-                return combiner == NAMED;
+            contents(datatype, 0, &mut 0, &mut 0, &mut 0, &mut 0, &mut 0, &mut inner, &mut combiner);
+            match combiner {
+                DUPLICATE | CONTIGUOUS => {
+                    contents(datatype, 1, &mut 1, &mut 0, &mut 0, ptr::null_mut(), &mut 1, &mut inner, &mut 0) == 0
+                        && self.is_run(inner)
+                }
+                _ => combiner == NAMED,
             }
-            (self.functions.PMPI_Type_get_contents)(datatype, 1, 0, 1, &mut 0, &mut 0, &mut inner);
-            let is_run = self.is_run(inner);
-            if self.combiner_of(inner) != NAMED {
-                (self.functions.PMPI_Type_free)(&mut inner);
-            }
-            is_run
         }
     }
 
@@ -157,11 +149,6 @@ impl<'a> Side<'a> {
             Layout::Equal { .. } => Run { buffer, count: length as u64, datatype: UCC_DT_UINT8, mem_type }.into(),
             Layout::Varying { .. } => Blocks { buffer, counts, displacements, datatype: UCC_DT_UINT8, mem_type },
         })
-    }
-
-    /// Gives it a copy and returns that, unless it needs one anyway.
-    pub fn copy_if_plain(&mut self) -> Option<Opaque> {
-        self.copy.replace(Vec::new()).is_none().then(|| Some(self.describe()?.buffer.cast()))?
     }
 
     /// Fills its copy from the buffer, or the reverse. It must have been described.

@@ -5,8 +5,8 @@
 //! collective is served only from here, where every rank comes. In a build that keeps its own functions, none is.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_int};
-use std::{mem, slice};
+use std::ffi::c_int;
+use std::slice;
 
 use super::datatypes::{Layout, Side};
 use super::{FOUND, Object, OpenMpi, team_of};
@@ -143,11 +143,8 @@ macro_rules! entries {
 
         impl Originals {
             pub(super) fn of(object: Object) -> Originals {
-                let find = |name: &str| object.symbol(CStr::from_bytes_with_nul(name.as_bytes()).ok()?);
                 // SAFETY: Open MPI's function of each name has that many arguments, none of which is wider than a word.
-                unsafe { Originals { $($name: find(concat!(stringify!($name), "\0")).map(|found| {
-                    mem::transmute::<Opaque, unsafe extern "C" fn($($argument: Opaque),*) -> c_int>(found)
-                }),)* } }
+                unsafe { Originals { $($name: object.function(stringify!($name)),)* } }
             }
         }
 
@@ -204,17 +201,12 @@ entries! {
         it.run(Some(root), input, it.equal([into, received, as_type], false)).map(|()| 0)
     }
 
-    // In place, the result is brought here and then put at the start of the buffer. All ranks have the same datatype.
+    // Open MPI's own algorithms also work in place by taking the output for the input, so they can still take over.
     fn mca_coll_ucc_reduce_scatter(from, into, counts, datatype, operation, communicator, module) with original {
-        let it = Entry::of(communicator, UCC_COLL_TYPE_REDUCE_SCATTERV, None)?;
-        let mut result = Side::new(it.mpi, into, datatype, Layout::Equal { blocks: 1, count: it.list(counts)[it.team.rank] });
-        let (from, room) = if from.addr() == IN_PLACE { (into, result.copy_if_plain()?) } else { (from, into) };
+        let from = if from.addr() == IN_PLACE { into } else { from };
         IS_WITHIN_ENTRY.set(true);
-        let status = original(from, room, counts, datatype, operation, communicator, module);
+        let status = original(from, into, counts, datatype, operation, communicator, module);
         IS_WITHIN_ENTRY.set(false);
-        if room != into {
-            result.convert(false);
-        }
         Some(status)
     }
 }

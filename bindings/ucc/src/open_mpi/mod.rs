@@ -4,7 +4,7 @@ mod datatypes;
 mod entries;
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CString, c_char, c_int};
 use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{mem, ptr};
@@ -32,9 +32,16 @@ impl Object {
         }
     }
 
-    fn symbol(self, name: &CStr) -> Option<Opaque> {
+    fn symbol(self, name: &str) -> Option<Opaque> {
         // SAFETY: the object is never closed.
-        NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) }).map(NonNull::as_ptr)
+        NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), CString::new(name).ok()?.as_ptr()) }).map(NonNull::as_ptr)
+    }
+
+    /// # Safety
+    /// `F` must be a pointer to a function of that one's type.
+    unsafe fn function<F>(self, name: &str) -> Option<F> {
+        // SAFETY: the caller vouches for the type.
+        self.symbol(name).map(|address| unsafe { mem::transmute_copy(&address) })
     }
 }
 
@@ -48,11 +55,8 @@ macro_rules! functions {
 
         impl Functions {
             fn of(object: Object) -> Option<Functions> {
-                let find = |name: &str| object.symbol(CStr::from_bytes_with_nul(name.as_bytes()).ok()?);
                 // SAFETY: these are the functions' types, with Open MPI's handles.
-                Some(unsafe { Functions { $($name: mem::transmute::<Opaque, unsafe extern "C" fn($($parameter),*) -> c_int>(
-                    find(concat!(stringify!($name), "\0"))?
-                ),)* } })
+                Some(unsafe { Functions { $($name: object.function(stringify!($name))?,)* } })
             }
         }
     };
@@ -67,10 +71,9 @@ functions! {
     PMPI_Type_commit(*mut Opaque);
     PMPI_Type_create_hindexed(c_int, *const c_int, *const isize, Opaque, *mut Opaque);
     PMPI_Type_free(*mut Opaque);
-    PMPI_Type_get_contents(Opaque, c_int, c_int, c_int, *mut c_int, *mut isize, *mut Opaque);
-    PMPI_Type_get_envelope(Opaque, *mut c_int, *mut c_int, *mut c_int, *mut c_int);
     PMPI_Type_get_extent(Opaque, *mut isize, *mut isize);
     PMPI_Type_size_x(Opaque, *mut isize);
+    ompi_datatype_get_args(Opaque, c_int, *mut c_int, *mut c_int, *mut c_int, *mut isize, *mut c_int, *mut Opaque, *mut c_int);
     ompi_datatype_sndrcv(Opaque, c_int, Opaque, Opaque, c_int, Opaque);
     opal_progress();
 }
@@ -103,7 +106,7 @@ impl OpenMpi {
                 // SAFETY: this opens the program itself.
                 unsafe { libc::dlopen(ptr::null(), libc::RTLD_LAZY) },
             )?);
-            let packed = [anywhere, object].into_iter().find_map(|it| it.symbol(c"ompi_mpi_packed"))?;
+            let packed = [anywhere, object].into_iter().find_map(|it| it.symbol("ompi_mpi_packed"))?;
             Some(OpenMpi { functions, originals, world, packed, is_fifth: version.starts_with(b"Open MPI v5.") })
         };
         FOUND.get_or_init(find).as_ref()
