@@ -38,8 +38,8 @@ pub struct Team {
     pub spread: Spread,
     /// Open MPI's, if it is the client and the team has members.
     communicator: Option<Opaque>,
-    /// How many more short collectives are left to Open MPI, of those that block and of the others.
-    to_leave: [Cell<u8>; 2],
+    /// How many more short collectives that block are left to Open MPI.
+    to_leave: Cell<u8>,
     /// Found out at the first collective that would be served.
     is_within_job: OnceLock<bool>,
     id: u64,
@@ -80,9 +80,8 @@ impl Team {
             return false;
         }
         let Some((open_mpi, communicator)) = self.context.open_mpi.zip(self.communicator) else { return true };
-        let to_leave = &self.to_leave[usize::from(is_blocking)];
-        if to_leave.get() > 0 && call.block < WORTH_A_GROUP {
-            to_leave.set(to_leave.get() - 1);
+        if is_blocking && self.to_leave.get() > 0 && call.block < WORTH_A_GROUP {
+            self.to_leave.set(self.to_leave.get() - 1);
             return false;
         }
         // SAFETY: the communicator is in a call, and has the team's members.
@@ -145,7 +144,7 @@ extern "C" fn ucc_team_create_post(
         _ => open_mpi.world,
     });
     let (context, rank, queues) = (context.clone(), rank as usize, Default::default());
-    let to_leave = [if map.r#type == UCC_EP_MAP_FULL { 0 } else { LEFT_AT_FIRST }; 2].map(Cell::new);
+    let to_leave = Cell::new(if map.r#type == UCC_EP_MAP_FULL { 0 } else { LEFT_AT_FIRST });
     let is_within_job = OnceLock::new();
     let made = Team { context, rank, members, spread, communicator, to_leave, is_within_job, id, queues };
     let made = Box::leak(Box::new(made));

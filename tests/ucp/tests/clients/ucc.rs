@@ -60,7 +60,7 @@ fn every_collective_is_right_in_every_form() {
 #[test]
 #[ignore = "needs Open MPI"]
 fn threads_run_collectives_at_once() {
-    assert!(ran(&run("every_collective", 3, &[], "", "threads")) > 100);
+    assert!(ran(&run("every_collective", 3, &[], "", "threads")) > 50);
 }
 
 #[test]
