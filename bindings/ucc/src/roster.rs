@@ -38,10 +38,6 @@ pub fn open_worker(is_on_one_host: bool) -> Result<Option<Worker>, Box<dyn Error
     if is_on_one_host {
         settings.set("transports", &plugins.join(","))?;
     }
-    if is_on_one_host && settings.rendezvous_threshold().is_none() {
-        // No sender can run ahead in a collective, and all cores are busy, so a second copy gains nothing.
-        settings.set("rendezvous_threshold", "12k")?;
-    }
     settings.set("route", "auto")?;
     Ok(Some(laneway::open_with(settings)?.worker()?))
 }

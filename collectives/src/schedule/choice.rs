@@ -170,7 +170,7 @@ impl Policy {
             // A block that only one rank reads is copied twice here and once as a long message, and a root copies all alone.
             Kind::Gather { .. } => (room / size, is_forced || length <= 96 << 10),
             Kind::Scatter { .. } => (room / size, is_forced || length <= 32 << 10),
-            Kind::AllToAll { .. } => (room / size / size, is_forced || length <= 16 << 10),
+            Kind::AllToAll { .. } => (room / size / size, is_forced || length <= 48 << 10),
             Kind::ReduceScatter { .. } => (room / size / size, may_combine),
         };
         let longest = |cut: usize, piece| (length / width).div_ceil(pieces(cut, piece, size, width).len()) * width;
