@@ -18,7 +18,7 @@ use crate::library::Library;
 use crate::log;
 use crate::open_mpi::OpenMpi;
 use crate::queue::Queue;
-use crate::request::Ended;
+use crate::request::{Ended, Posted};
 use crate::roster::{self, Roster, hash};
 
 /// How long the other ranks have to hear of a failure and log it, before the job is ended.
@@ -113,10 +113,16 @@ impl State {
         form(self.worker()).map(|group| self.queues.insert(Queue::new(group)))
     }
 
-    /// Lists a queue that is about to get work.
-    pub fn wake(&mut self, key: usize) -> &mut Queue {
-        self.busy.extend(self.queues[key].is_idle().then_some(key));
-        &mut self.queues[key]
+    /// As [`Queue::post`].
+    #[inline]
+    pub fn post(&mut self, key: usize, request: Posted, looks: usize) -> Option<Ended> {
+        let was_idle = self.queues[key].is_idle();
+        let ended = self.queues[key].post(request, looks);
+        match ended {
+            Some(_) => self.ended += 1,
+            None => self.busy.extend(was_idle.then_some(key)),
+        }
+        ended
     }
 
     /// Removes a queue once its collectives have ended.
@@ -129,7 +135,7 @@ impl State {
 
     /// Returns the first request that it sees end.
     #[inline]
-    pub fn advance(&mut self) -> Option<Ended> {
+    fn advance(&mut self) -> Option<Ended> {
         if self.busy.is_empty() {
             self.worker().progress();
         }

@@ -47,10 +47,32 @@ impl Queue {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
+    /// If nothing is before it, it looks at the request this often, and returns it if it has ended.
     #[inline]
-    pub fn post(&mut self, request: Posted) {
-        self.waiting.push_back(request);
-        self.start_waiting();
+    pub fn post(&mut self, mut request: Posted, looks: usize) -> Option<Ended> {
+        if !self.is_idle() || self.needs_prelude(&request) {
+            self.waiting.push_back(request);
+            self.start_waiting();
+            return None;
+        }
+        let collective = self.start(&mut request, false);
+        if (0..looks).any(|_| collective.progress()) {
+            return Some(self.end(request, collective));
+        }
+        self.running.push_back((request, collective));
+        None
+    }
+
+    #[inline]
+    fn needs_prelude(&self, request: &Posted) -> bool {
+        self.started == TUNED_AFTER || self.devices.must_ask(self.started, request.call())
+    }
+
+    #[inline]
+    fn start(&mut self, request: &mut Posted, stays_on_device: bool) -> Collective<'static, RawBuffers> {
+        self.devices.note(request.is_on_device());
+        self.started += 1;
+        request.start(self.group(), stays_on_device)
     }
 
     #[inline]
@@ -58,18 +80,12 @@ impl Queue {
         while self.running.len() < MOST_RUNNING
             && let Some(next) = self.waiting.front()
         {
-            let is_on_device = next.is_on_device();
-            let stays = match self.started == TUNED_AFTER || self.devices.must_ask(self.started, next.call()) {
-                true => self.agree(is_on_device),
-                false => Some(false),
-            };
+            let stays = if self.needs_prelude(next) { self.agree(next.is_on_device()) } else { Some(false) };
             let Some((stays, mut request)) = stays.and_then(|stays| Some((stays, self.waiting.pop_front()?))) else {
                 return;
             };
-            self.devices.note(is_on_device);
-            let collective = request.start(self.group(), stays);
+            let collective = self.start(&mut request, stays);
             self.running.push_back((request, collective));
-            self.started += 1;
         }
     }
 
@@ -98,6 +114,11 @@ impl Queue {
         self.start_waiting();
         self.running.front().filter(|(_, collective)| collective.progress())?;
         let (request, collective) = self.running.pop_front()?;
+        Some(self.end(request, collective))
+    }
+
+    #[inline]
+    fn end(&self, request: Posted, collective: Collective<'static, RawBuffers>) -> Ended {
         // The group has logged its own failure.
         let outcome = collective.wait().map(|_| request.unstage(self.group().worker()));
         let status = match outcome {
@@ -105,7 +126,7 @@ impl Queue {
             Ok(Err(cause)) => (log::fault(&cause), UCC_ERR_NO_MESSAGE).1,
             Err(_) => UCC_ERR_NO_MESSAGE,
         };
-        Some(request.end(status))
+        request.end(status)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::staging::{Placement, Staged};
 use crate::team::Team;
 
 /// How often a call that blocks is looked at as it is posted. Each look later costs a round of the client's own progress.
-const LOOKS_AT_ONCE: usize = 64;
+const LOOKS_AT_ONCE: usize = 128;
 
 /// The client reads the status itself, at the start of this.
 #[repr(C)]
@@ -56,8 +56,7 @@ impl Request {
             let placement = Placement::of(&self.call, state.worker().context());
             let queue = team.queue(state, is_blocking)?;
             self.status.store(UCC_INPROGRESS, Release);
-            queue.post(Posted { request: self.into(), placement, staged: Staged::default() });
-            Some((0..looks).find_map(|_| state.advance()))
+            Some(state.post(queue, Posted { request: self.into(), placement, staged: Staged::default() }, looks))
         });
         posted.flatten().map_or(UCC_ERR_NO_RESOURCE, |ended| (team.context.report(ended), UCC_OK).1)
     }

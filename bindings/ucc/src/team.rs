@@ -11,7 +11,6 @@ use crate::abi::*;
 use crate::call::Call;
 use crate::context::{Context, Handle, State};
 use crate::open_mpi;
-use crate::queue::Queue;
 use crate::roster::hash;
 
 /// A group costs as much as several short collectives save. So a new communicator leaves this many to Open MPI, unless they
@@ -88,14 +87,16 @@ impl Team {
         *self.is_within_job.get_or_init(|| unsafe { open_mpi.is_within_job(communicator, self.members.len()) })
     }
 
-    pub fn queue<'s>(&self, state: &'s mut State, is_blocking: bool) -> Option<&'s mut Queue> {
+    /// The key of one of its queues.
+    #[inline]
+    pub fn queue(&self, state: &mut State, is_blocking: bool) -> Option<usize> {
         let known = &self.queues[usize::from(is_blocking)];
         if known.get().is_none() {
             let members = self.members.iter().map(|&rank| self.context.roster.members[rank].as_ref());
             let (members, id) = (members.collect::<Option<Vec<_>>>()?, hash((self.id, is_blocking)));
             known.set(state.add_queue(|worker| Group::among(worker, id, self.rank, &members).ok()));
         }
-        Some(state.wake(known.get()?))
+        known.get()
     }
 }
 

@@ -109,6 +109,9 @@ impl State {
             let (peers, mapping) = (&mut self.peers, &mut self.mapping);
             let mut setting = Setting { site, peers, mapping, program, group: self.id, rank: self.rank, at };
             while let Some(step) = program.schedule.steps.get(cursor.next).filter(|it| it.after & cursor.busy == 0) {
+                if cursor.pass_raised_flags(&program.schedule.steps) {
+                    continue;
+                }
                 if cursor.stop(&step.action).is_some_and(|flag| !flag.is_raised()) {
                     return false;
                 }

@@ -12,7 +12,7 @@ use super::mapped::Mapping;
 use super::peers::Peers;
 use super::programs::Program;
 use super::{Site, arithmetic};
-use crate::schedule::{Action, Mapped, NOTE, Shown, Span, WINDOW};
+use crate::schedule::{Action, Mapped, NOTE, Shown, Span, Step, WINDOW};
 
 /// How a step went. Boxed, so that success is one word.
 type Stepped = Result<(), Box<laneway::Error>>;
@@ -107,6 +107,18 @@ impl Cursor {
             Action::Await { slot, turn, .. } if self.may_stop => Some(self.flag(slot, turn)),
             _ => None,
         }
+    }
+
+    /// Goes past the flags that are raised, and says whether there were any. In so short a loop, their cache misses overlap.
+    #[inline(always)]
+    pub fn pass_raised_flags(&mut self, steps: &[Step]) -> bool {
+        let is_raised = |step: &&Step| match step.action {
+            Action::Await { slot, turn, .. } => step.after & self.busy == 0 && self.flag(slot, turn).is_raised(),
+            _ => false,
+        };
+        let passed = steps[self.next..].iter().take_while(is_raised).count();
+        self.next += passed;
+        passed > 0
     }
 
     /// The tag of its messages from a rank.
