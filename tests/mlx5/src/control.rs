@@ -4,9 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::adapter::{Backing, Kind};
-use crate::devices::{DEVICES, Device};
+use crate::devices::{Device, RAILS};
 use crate::fabric::Fabric;
 use crate::kernel::event;
+use crate::usage::{Registration, Usage};
 
 /// A request that is about to be executed.
 #[derive(Clone, Copy, Debug)]
@@ -47,8 +48,8 @@ pub static IS_HELD: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 pub struct Interference {
-    pub is_unplugged: [bool; DEVICES.len()],
-    pub is_renumbered: [bool; DEVICES.len()],
+    pub is_unplugged: [bool; RAILS.len() + 1],
+    pub is_renumbered: [bool; RAILS.len() + 1],
     pub lacks_doorbell_pages: bool,
     pub lacks_dc: bool,
     pub offers_paging: bool,
@@ -64,7 +65,9 @@ impl Control {
     /// Waits for any other holder to finish. Every test of a program in which one interferes starts with this.
     pub fn take() -> Control {
         static TURN: Mutex<()> = Mutex::new(());
-        Control { _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) }
+        let control = Control { _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) };
+        control.forget_usage();
+        control
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Fabric) -> T) -> T {
@@ -126,6 +129,27 @@ impl Control {
     /// Has devices that are opened from now on offer paging on demand.
     pub fn offer_paging(&self) {
         self.with(|fabric| fabric.interference.offers_paging = true);
+    }
+
+    /// What a device has done since this was taken, or since [`Control::forget_usage`].
+    pub fn usage(&self, device: Device) -> Usage {
+        self.with(|fabric| *fabric.usage(device))
+    }
+
+    /// Starts every device's [`Usage`] from zero.
+    pub fn forget_usage(&self) {
+        self.with(|fabric| {
+            fabric.usage.clear();
+            fabric.queue_pairs.values_mut().for_each(|pair| pair.carried = 0);
+        });
+    }
+
+    /// The live registrations on a device, the oldest first.
+    pub fn registrations(&self, device: Device) -> Vec<Registration> {
+        self.with(|fabric| {
+            let here = fabric.regions.iter().filter(|(_, region)| fabric.contexts[&region.context].device == device);
+            here.map(|(&key, region)| Registration::of(key, region)).collect()
+        })
     }
 
     /// Counts what exists on a device.

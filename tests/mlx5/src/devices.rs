@@ -1,15 +1,80 @@
-//! The devices, each with one port, and their addresses.
+//! The made-up machines, their devices, each with one port, and the devices' addresses.
 
-/// One of [`DEVICES`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+/// The device `mlx5_N` of the [chosen](Machine::chosen) machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Device(pub u8);
 
-/// Two devices on an InfiniBand fabric.
+/// The plain machine's two devices on an InfiniBand fabric.
 pub const INFINIBAND: [Device; 2] = [Device(0), Device(1)];
-/// Two devices on an Ethernet fabric.
+/// The plain machine's two devices on an Ethernet fabric.
 pub const ROCE: [Device; 2] = [Device(2), Device(3)];
-/// All devices.
+/// All devices of the plain machine.
 pub const DEVICES: [Device; 4] = [INFINIBAND[0], INFINIBAND[1], ROCE[0], ROCE[1]];
+
+/// The DGX's 400 Gb/s adapters. The first four are on socket 0, and each shares a PCIe switch with one GPU.
+pub const RAILS: [Device; 8] = [Device(0), Device(1), Device(2), Device(3), Device(4), Device(5), Device(6), Device(7)];
+/// The DGX's 25 Gb/s port, on the root complex of socket 0.
+pub const MANAGEMENT: Device = Device(8);
+/// The PCI address of the GPU beside each of the [`RAILS`].
+pub const GPUS: [&str; 8] = [
+    "0000:14:00.0",
+    "0000:24:00.0",
+    "0000:34:00.0",
+    "0000:44:00.0",
+    "0000:94:00.0",
+    "0000:a4:00.0",
+    "0000:b4:00.0",
+    "0000:c4:00.0",
+];
+
+/// What the stand-in pretends to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Machine {
+    /// The four [`DEVICES`], with no place on a bus.
+    Plain,
+    /// `dgx`: the [`RAILS`] and [`MANAGEMENT`], all on one InfiniBand fabric.
+    Dgx,
+    /// `dgx-rails`: the same, but each device reaches only itself, and retries take as long as on hardware.
+    DgxRails,
+}
+
+impl Machine {
+    /// The one that `LANEWAY_TEST_MACHINE` names when this is first asked, which is at the first verbs call.
+    pub fn chosen() -> Machine {
+        static CHOSEN: OnceLock<Machine> = OnceLock::new();
+        *CHOSEN.get_or_init(|| {
+            // SAFETY: the answer is null or a C string. `env::var` would take a lock that the caller may hold.
+            let name = unsafe { getenv(c"LANEWAY_TEST_MACHINE".as_ptr()).as_ref().map(|name| CStr::from_ptr(name)) };
+            match name.map_or(&[][..], CStr::to_bytes) {
+                b"" => Machine::Plain,
+                b"dgx" => Machine::Dgx,
+                b"dgx-rails" => Machine::DgxRails,
+                _ => panic!("LANEWAY_TEST_MACHINE is {name:?}; expected dgx or dgx-rails"),
+            }
+        })
+    }
+
+    /// Its devices.
+    pub fn devices(self) -> impl Iterator<Item = Device> {
+        (0..if self == Machine::Plain { DEVICES.len() } else { RAILS.len() + 1 } as u8).map(Device)
+    }
+
+    pub(crate) fn is_roce(self, device: Device) -> bool {
+        self == Machine::Plain && ROCE.contains(&device)
+    }
+
+    pub(crate) fn gid(self, device: Device) -> [u8; 16] {
+        let prefix: u128 = if self.is_roce(device) { 0xffff_c000_0200 } else { 0xfe80 << 112 | 0x0002_c903_0000_0000 };
+        (prefix + 1 + u128::from(device.0)).to_be_bytes()
+    }
+}
+
+unsafe extern "C" {
+    fn getenv(name: *const std::ffi::c_char) -> *const std::ffi::c_char;
+}
 
 impl Device {
     /// Its name in libibverbs.
@@ -17,9 +82,9 @@ impl Device {
         format!("mlx5_{}", self.0)
     }
 
-    /// Whether it is one of [`ROCE`].
+    /// Whether its port is an Ethernet one.
     pub fn is_roce(self) -> bool {
-        ROCE.contains(&self)
+        Machine::chosen().is_roce(self)
     }
 
     /// Its local identifier, which only InfiniBand has.
@@ -29,8 +94,7 @@ impl Device {
 
     /// Its one global identifier.
     pub fn gid(self) -> [u8; 16] {
-        let prefix: u128 = if self.is_roce() { 0xffff_c000_0200 } else { 0xfe80 << 112 | 0x0002_c903_0000_0000 };
-        (prefix + 1 + u128::from(self.0)).to_be_bytes()
+        Machine::chosen().gid(self)
     }
 
     /// Its Ethernet address.
@@ -38,12 +102,29 @@ impl Device {
         [2, 0, 0, 0, 0, self.0]
     }
 
+    /// Its port's `active_width` and `active_speed`.
+    pub(crate) fn width_and_speed(self) -> [u8; 2] {
+        const ONE_LANE: u8 = 1;
+        const FOUR_LANES: u8 = 2;
+        const EDR: u8 = 32;
+        const NDR: u8 = 128;
+        match (Machine::chosen(), self) {
+            (Machine::Plain, _) => [FOUR_LANES, EDR],
+            (_, MANAGEMENT) => [ONE_LANE, EDR],
+            _ => [FOUR_LANES, NDR],
+        }
+    }
+
     /// The device of the same fabric at which a packet with these addresses arrives.
     pub(crate) fn route(self, lid: u16, gid: Option<[u8; 16]>) -> Option<Device> {
-        if self.is_roce() {
-            ROCE.into_iter().find(|to| gid == Some(to.gid()))
-        } else {
-            INFINIBAND.into_iter().find(|to| lid == to.lid() && gid.is_none_or(|gid| gid == to.gid()))
-        }
+        let machine = Machine::chosen();
+        let is_joined = |to: &Device| to.is_roce() == self.is_roce() && (machine != Machine::DgxRails || *to == self);
+        machine.devices().filter(is_joined).find(|to| {
+            if self.is_roce() {
+                gid == Some(to.gid())
+            } else {
+                lid == to.lid() && gid.is_none_or(|gid| gid == to.gid())
+            }
+        })
     }
 }

@@ -9,6 +9,7 @@ use crate::adapter::{CompletionQueue, QueuePair, ReceiveQueue, Region};
 use crate::control::Interference;
 use crate::devices::Device;
 use crate::kernel::EventFile;
+use crate::usage::Usage;
 
 /// Names an object to the library. It is also a queue's number and a region's key, and is never used again.
 pub type Handle = u32;
@@ -36,6 +37,7 @@ pub struct Fabric {
     /// The queue pairs that have requests to execute.
     pub busy: BTreeSet<Handle>,
     pub interference: Interference,
+    pub usage: BTreeMap<Device, Usage>,
 }
 
 static FABRIC: Mutex<Option<Fabric>> = Mutex::new(None);

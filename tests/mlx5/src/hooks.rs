@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{ptr, slice, thread};
 
 use crate::control::IS_HELD;
-use crate::devices::{DEVICES, Device};
+use crate::devices::{Device, Machine};
 use crate::fabric::Fabric;
 
 /// Calls the C library's own version of a function.
@@ -46,15 +46,18 @@ fn fail(errno: c_int) -> c_int {
     -1
 }
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_START: extern "C" fn() = {
-    extern "C" fn name_sysfs() {
-        // SAFETY: the program has not started, so it has one thread.
-        unsafe { std::env::set_var("SYSFS_PATH", concat!(env!("OUT_DIR"), "/sys")) };
+/// Both the library and Laneway let `SYSFS_PATH` move sysfs.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getenv(name: *const c_char) -> *const c_char {
+    // SAFETY: the caller passes a C string.
+    if unsafe { CStr::from_ptr(name) } != c"SYSFS_PATH" {
+        return pass!(getenv(name));
     }
-    name_sysfs
-};
+    match Machine::chosen() {
+        Machine::Plain => concat!(env!("OUT_DIR"), "/sys\0").as_ptr().cast(),
+        Machine::Dgx | Machine::DgxRails => concat!(env!("OUT_DIR"), "/dgx\0").as_ptr().cast(),
+    }
+}
 
 /// The device whose file this is, and the file to use in its place.
 ///
@@ -64,7 +67,7 @@ unsafe fn divert(path: *const c_char) -> (Option<Device>, *const c_char) {
     // SAFETY: the caller vouches for the string.
     let name = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }.to_bytes());
     let number = name.and_then(|name| name.strip_prefix(b"/dev/infiniband/uverbs"));
-    let device = DEVICES.into_iter().find(|device| number == Some(&[b'0' + device.0]));
+    let device = number.and_then(|number| Machine::chosen().devices().find(|device| number == [b'0' + device.0]));
     // The library insists on a character device.
     (device, if device.is_some() { c"/dev/null".as_ptr() } else { path })
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::memory::{Checked, scatter};
+use super::memory::{Checked, copy, scatter};
 use super::request::{Action, Request};
 use super::{Kind, Progress, QueuePair, State, access, syndrome};
 use crate::control::Packet;
@@ -75,13 +75,15 @@ impl Fabric {
         match request.action {
             Action::Nothing => {}
             Action::Send { immediate } => self.receive(request.to, immediate, outgoing)?,
-            Action::Write => scatter(&outgoing(), &self.reach(request, access::WRITE)?),
-            Action::Read => self.reach(request, access::READ)?.iter().for_each(|from| scatter(&from.read(), &local)),
+            Action::Write if local.is_empty() => scatter(&request.inline, &self.reach(request, access::WRITE)?),
+            Action::Write => copy(&local, &self.reach(request, access::WRITE)?),
+            Action::Read => copy(&self.reach(request, access::READ)?, &local),
             Action::CompareSwap { expected, new } => {
                 scatter(&self.update(request, |old| if old == expected { new } else { old })?, &local)
             }
             Action::Add(operand) => scatter(&self.update(request, |old| old.wrapping_add(operand))?, &local),
         }
+        self.count_payload(handle, self.queue_pairs[&request.to].device, request.remote.length);
         Ok(())
     }
 

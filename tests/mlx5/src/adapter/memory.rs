@@ -168,6 +168,23 @@ pub fn scatter(mut bytes: &[u8], list: &[Checked]) {
     }
 }
 
+/// Copies one list to another, with no buffer between them.
+pub fn copy(from: &[Checked], to: &[Checked]) {
+    let (mut sources, mut source) = (from.iter(), Checked { start: 0, length: 0 });
+    for mut sink in to.iter().copied() {
+        while sink.length > 0 {
+            if source.length == 0 {
+                let Some(&next) = sources.next() else { return };
+                source = next;
+            }
+            let length = source.length.min(sink.length);
+            // SAFETY: the memory is valid, as the module says.
+            unsafe { ptr::copy(source.start as *const u8, sink.start as *mut u8, length) };
+            [source, sink] = [source, sink].map(|it| Checked { start: it.start + length, length: it.length - length });
+        }
+    }
+}
+
 impl Fabric {
     /// Checks the key, its domain, the bounds and the rights of each entry of a list. An empty one needs no key.
     pub fn check(&self, list: &[Named], domain: Handle, right: u32) -> Option<Vec<Checked>> {

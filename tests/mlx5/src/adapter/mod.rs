@@ -78,6 +78,8 @@ pub struct QueuePair {
     pub state: State,
     pub attributes: Attributes,
     pub progress: Progress,
+    /// The payload of its requests so far.
+    pub carried: usize,
 }
 
 impl QueuePair {
@@ -98,6 +100,7 @@ impl QueuePair {
             state: State::Reset,
             attributes: Attributes::default(),
             progress: Progress::default(),
+            carried: 0,
         }
     }
 

@@ -69,7 +69,7 @@ impl Fabric {
         let shift = if self.interference.is_renumbered[usize::from(device.0)] { 0x1000 } else { 0 };
         command.reply_at(20, &[1, device.lid() + shift])?;
         command.reply_at(26, &[state, 5_u8, mtu])?;
-        // Four lanes of 25 Gb/s.
-        command.reply_at(34, &[2_u8, 32, physical_state, link_layer, needs_global_route])
+        let [width, speed] = device.width_and_speed();
+        command.reply_at(34, &[width, speed, physical_state, link_layer, needs_global_route])
     }
 }

@@ -141,6 +141,7 @@ impl Fabric {
             )
         };
         self.queue_pairs.insert(handle, pair);
+        self.usage(pair.device).queue_pairs_made += 1;
         // A target has no number until it is ready to receive.
         command.reply(&[handle, if is_target { 0 } else { handle }])?;
         command.reply_at(8, &asked.limits)?;

@@ -70,6 +70,9 @@ impl Fabric {
         if region.length == 0 || is_written && region.rights & access::LOCAL_WRITE == 0 {
             return Err(libc::EINVAL);
         }
+        let usage = self.usage(self.contexts[&region.context].device);
+        usage.registrations += 1;
+        usage.registered_bytes += region.length;
         let key = self.new_handle();
         self.regions.insert(key, region);
         Ok(key)

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Answer, Command};
 use crate::adapter::{Attributes, Kind, State};
+use crate::devices::Machine;
 use crate::fabric::{Fabric, Handle};
 
 const STATE: u32 = 1;
@@ -75,6 +76,17 @@ fn rule(kind: Kind, from: State, to: State) -> Option<(u32, u32)> {
     })
 }
 
+/// How long a queue pair tries to reach a peer that does not answer.
+fn patience(timeout: u8, retries: u32, is_as_hardware: bool) -> Duration {
+    if is_as_hardware {
+        // A ConnectX's firmware raises a timeout below 16 to that, and doubles it.
+        Duration::from_nanos(2 * (4096 << timeout.max(16))) * retries.max(1)
+    } else {
+        // Most tests should not wait for seconds.
+        (Duration::from_nanos(4096 << timeout) * (retries + 1)).min(Duration::from_millis(100))
+    }
+}
+
 impl Fabric {
     pub(super) fn modify_queue_pair(&mut self, command: &Command) -> Answer {
         let asked: Modify = command.get(0);
@@ -104,9 +116,7 @@ impl Fabric {
             (set.peer, set.receive_sequence) = (asked.peer, asked.receive_sequence & 0xff_ffff);
         }
         if has(TIMEOUT) {
-            let each = Duration::from_nanos(4096 << (asked.timeout & 31));
-            // A test should not wait the seconds for which an adapter tries.
-            set.patience = (each * (u32::from(asked.retries) + 1)).min(Duration::from_millis(100));
+            set.patience = patience(asked.timeout & 31, asked.retries.into(), Machine::chosen() == Machine::DgxRails);
             (set.waits_for_receives, set.send_sequence) =
                 (asked.not_ready_retries == 7, asked.send_sequence & 0xff_ffff);
         }

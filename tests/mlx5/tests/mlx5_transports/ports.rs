@@ -1,5 +1,7 @@
 //! Orders of calls and events that a worker meets only by chance.
 
+mod machines;
+
 use laneway_plugin_api::abi::Event;
 use laneway_plugin_api::host::{Logger, Plugin, Port};
 use laneway_plugin_api::{Head, Level, LinkId, Posted, Value};

@@ -18,6 +18,15 @@ pub const FAR: Device = INFINIBAND[1];
 
 pub type Changes<'a> = &'a [(&'a str, &'a str)];
 
+/// Runs the calling test in a process of its own, on the made-up machine of this name.
+pub fn on_machine(name: &str, test: impl FnOnce()) {
+    laneway_testing::sandbox::alone(|| {
+        // SAFETY: the process has no other test, and the harness's thread only waits.
+        unsafe { std::env::set_var("LANEWAY_TEST_MACHINE", name) };
+        test();
+    });
+}
+
 /// A worker that uses these transports on one device. Its set-up messages go by tcp on loopback.
 pub fn worker_on(device: Device, transports: &str, changes: Changes) -> Worker {
     let devices = format!("lo,{}", device.name());
