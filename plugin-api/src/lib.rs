@@ -15,6 +15,7 @@ mod export;
 #[doc(hidden)]
 pub mod host;
 mod logging;
+mod seats;
 mod settings;
 mod spare;
 mod traits;
@@ -27,6 +28,7 @@ pub use device::{Device, DeviceFlags};
 pub use error::{Code, Error, Result};
 pub use events::Events;
 pub use logging::log;
+pub use seats::seats;
 #[doc(hidden)]
 pub use settings::Value;
 pub use settings::{Setting, SettingKind, Values};

@@ -177,7 +177,7 @@ several!(A 0, B 1, C 2);
 impl Context {
     /// The class of the memory at `address`, which is not read: [`Class::HOST`] unless a memory engine knows it.
     pub fn class_of(&self, address: *const u8) -> Class {
-        self.0.engines.class_of(address)
+        self.0.engines.class_of(address).anywhere()
     }
 }
 

@@ -156,7 +156,7 @@ impl Region {
 
     /// The class of its memory.
     pub fn class(&self) -> Class {
-        self.exposed.key.class
+        self.exposed.key.class.anywhere()
     }
 
     /// Names its device, alike in every process of this host, if others there can [combine](crate::Worker::combine) it.

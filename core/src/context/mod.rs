@@ -21,7 +21,7 @@ use laneway_plugin_api::abi::Entry;
 use laneway_plugin_api::host::Plugin;
 
 use crate::clock::{MILLISECOND, Time};
-use crate::memory::{Cache, Engines, Regions};
+use crate::memory::{Cache, CacheLimits, Engines, Regions};
 use crate::planner::Policy;
 use crate::{Rejection, Result};
 
@@ -38,7 +38,7 @@ pub(crate) struct Shared {
     pub engines: Engines,
     pub regions: Regions,
     /// The most bytes that the registration cache may hold; zero if no device registers.
-    pub cache_limit: usize,
+    pub cache_limits: CacheLimits,
     next_sweep: AtomicU64,
     plugins: Vec<PluginInfo>,
     /// Transports that may not carry data, but can set up a connection through a listener.
@@ -56,8 +56,8 @@ impl Context {
     pub unsafe fn with_plugins(settings: Settings, built_in: &[Entry]) -> Result<Context> {
         // SAFETY: the caller vouches for the built-in plugins, and the operator for those on the path.
         let found = unsafe { loader::find(settings.plugin_path(), built_in) };
-        let catalog::Catalog { plugins, mut devices, standby, .. } = catalog::open(&settings, found)?;
-        let cache_limit = registration::price(&mut devices, settings.registration_cache());
+        let catalog::Catalog { plugins, devices, standby, .. } = catalog::open(&settings, found)?;
+        let cache_limits = registration::limits(&devices, &settings);
         let policy = Policy {
             route: settings.route().cloned(),
             rendezvous_threshold: settings.rendezvous_threshold(),
@@ -80,7 +80,7 @@ impl Context {
             engines: Engines(devices.iter().filter(|it| !it.model.is_transport).map(|it| it.domain.clone()).collect()),
             devices,
             regions,
-            cache_limit,
+            cache_limits,
             next_sweep,
             plugins,
             standby,
@@ -130,7 +130,7 @@ impl Shared {
         if now >= self.next_sweep.load(Ordering::Relaxed) {
             self.next_sweep.store(now + BETWEEN_SWEEPS, Ordering::Relaxed);
             self.regions.sweep();
-            if self.cache_limit > 0 {
+            if self.cache_limits.is_on {
                 Cache::sweep();
             }
         }
@@ -147,7 +147,7 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.devices.iter().filter(|_| self.cache_limit > 0).for_each(|device| Cache::forget(&device.domain));
+        self.devices.iter().filter(|_| self.cache_limits.is_on).for_each(|device| Cache::forget(&device.domain));
     }
 }
 

@@ -1,36 +1,30 @@
-//! Telling the planner what registering really costs.
+//! How much the registration cache may keep for a context.
 
+use std::collections::BTreeSet;
+
+use laneway_config::Settings;
 use laneway_plugin_api::{Capability, DeviceFlags};
 
 use super::OpenDevice;
-use crate::memory::Cache;
+use crate::memory::{Cache, CacheLimits};
 
-/// A lookup that finds its registration.
-const HIT_NS: f64 = 300.0;
-
-/// Lowers the costs of the registrations that the cache will keep, and returns the most bytes that it may hold.
-pub(super) fn price(devices: &mut [OpenDevice], setting: u64) -> usize {
+pub(super) fn limits(devices: &[OpenDevice], settings: &Settings) -> CacheLimits {
     let registers = |it: &Capability| it.flags & Capability::REGISTERED != 0;
-    if setting == 0 || !devices.iter().any(|device| device.model.capabilities.iter().any(registers)) {
-        return 0;
+    let adapters = || devices.iter().map(|device| &device.model).filter(|it| it.capabilities.iter().any(registers));
+    // A striped buffer is registered with each rail, and the kernel counts it each time.
+    let rails = adapters().map(|it| &it.name).collect::<BTreeSet<_>>().len().min(settings.max_rails()) as u64;
+    if rails == 0 || settings.registration_cache() == 0 {
+        return CacheLimits::default();
     }
-    let (limit, watcher) = (Cache::limit(setting), Cache::can_watch());
-    let mut is_slower = false;
-    for model in devices.iter_mut().map(|device| &mut device.model) {
-        let keeps_host_memory = watcher.is_ok() || model.has(DeviceFlags::ON_DEMAND);
-        for it in model.capabilities.iter_mut().chain(&mut model.claimed).filter(|it| registers(it)) {
-            if keeps_host_memory || !(it.source.is_host() || it.destination.is_host()) {
-                (it.registration_ns, it.registration_ns_per_byte) = (it.registration_ns.min(HIT_NS), 0.0);
-            } else {
-                is_slower = true;
-            }
-        }
-    }
-    if let (true, Err(cause)) = (is_slower, watcher) {
+    // The program needs locked memory too.
+    let lockable = crate::limits::locked_memory().filter(|_| !rustix::process::geteuid().is_root());
+    let locked = settings.registration_cache().saturating_mul(rails).min(lockable.map_or(u64::MAX, |bytes| bytes / 2));
+    let watcher = Cache::can_watch();
+    if let (Err(cause), true) = (&watcher, adapters().any(|it| !it.has(DeviceFlags::ON_DEMAND))) {
         log!(
             warn,
             "host memory is registered anew for each transfer, or copied, since userfaultfd is refused: {cause}"
         );
     }
-    limit
+    CacheLimits { is_on: true, can_watch: watcher.is_ok(), locked, longest: locked / rails }
 }

@@ -3,6 +3,7 @@
 //! A plugin reports a link down only once it is quiet. If that was the control lane, the endpoint fails: its other
 //! links are aborted, and each request ends as soon as no link or device can touch its buffer.
 
+use laneway_plugin_api::DeviceFlags;
 use slotmap::Key;
 
 use super::{Endpoint, Endpoints, Phase};
@@ -77,11 +78,17 @@ impl Endpoints {
             Phase::Connecting | Phase::Failed(_) => {}
             _ if [endpoint.control, endpoint.inbound].contains(lost) => self.fail(key, error.clone()),
             _ => {
-                let was_greeting = link.opened_here && link.phase == transport::Phase::Handshake;
-                if let Some(lane) = link.lane().filter(|&lane| link.is_bulk && endpoint.lane != Some(lane))
-                    && !(was_greeting && endpoint.routes.retry_dropped(lane))
-                {
-                    self.disable_lane(key, lane, reason, is_news);
+                let was_greeting =
+                    link.opened_here && link.phase == transport::Phase::Handshake && !model.has(DeviceFlags::RELAYED);
+                endpoint.order.lose_puts(*lost, &error);
+                match link.lane().filter(|_| link.is_bulk) {
+                    Some(lane) if self.all[key].lane == Some(lane) || self.has_ready_link_on(key, lane) => {
+                        self.all[key].routes.lacks_twins = true
+                    }
+                    Some(lane) if !(was_greeting && self.all[key].routes.retry_dropped(lane)) => {
+                        self.disable_lane(key, lane, reason, is_news)
+                    }
+                    _ => {}
                 }
                 self.wake(key);
             }

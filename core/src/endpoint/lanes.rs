@@ -1,13 +1,13 @@
 //! An endpoint's lanes, and the links that serve them.
 
-use laneway_plugin_api::DeviceFlags;
+use laneway_plugin_api::{self as plugin, DeviceFlags};
 
 use super::{Endpoint, Endpoints, Phase};
 use crate::Rejection;
 use crate::clock::{self, MILLISECOND, Time};
 use crate::event::{Event, Timer};
 use crate::key::{EndpointKey, LinkKey};
-use crate::planner::{End, Lane, Side};
+use crate::planner::{End, Lane, Rail, Side};
 use crate::transport::Link;
 
 /// How long a lane that has not answered keeps a worse one that has waiting.
@@ -89,17 +89,26 @@ impl Endpoints {
 
     /// Starts a link on a lane, or disables the lane.
     pub fn open_link(&mut self, key: EndpointKey, lane: Lane, is_bulk: bool) -> Option<LinkKey> {
+        self.start_link(key, lane, is_bulk)?.map_err(|cause| self.disable_lane(key, lane, cause.text(), true)).ok()
+    }
+
+    /// `None` means that the peer has no such port.
+    fn start_link(&mut self, key: EndpointKey, lane: Lane, is_bulk: bool) -> Option<plugin::Result<LinkKey>> {
         let address = &self.all[key].peer.contact.port(lane.receiver)?.bytes;
-        let link = self.transport.add_link(lane.sender.into(), true, |plugin| plugin.connect(address));
-        let link = link.map_err(|cause| self.disable_lane(key, lane, cause.text(), true)).ok()?;
+        let link = match self.transport.add_link(lane.sender.into(), true, |plugin| plugin.connect(address)) {
+            Ok(link) => link,
+            Err(cause) => return Some(Err(cause)),
+        };
         let endpoint = &mut self.all[key];
         endpoint.links_named = endpoint.links_named.wrapping_add(1).max(1);
         // Each side has its own half of the names, even if a worker has dialled itself.
         let is_first = (self.contact.worker, !endpoint.is_accepted) < (endpoint.peer.contact.worker, true);
         self.transport.set_name(link, endpoint.links_named << 1 | u32::from(is_first), is_bulk);
         self.attach(key, link, Some(lane.receiver));
-        self.events.set_timer(Timer::Link(link), is_bulk.then(|| clock::now() + PATIENCE));
-        Some(link)
+        // A relayed link cannot come up before the peer has polled, so its time runs from the peer's answer.
+        let is_timed = is_bulk && !self.transport.port_of(link).model.has(DeviceFlags::RELAYED);
+        self.events.set_timer(Timer::Link(link), is_timed.then(|| clock::now() + PATIENCE));
+        Some(Ok(link))
     }
 
     pub fn attach(&mut self, key: EndpointKey, link: LinkKey, remote: Option<u8>) {
@@ -157,6 +166,28 @@ impl Endpoints {
         ready
     }
 
+    /// The same for a rail, which may be a lane's second link.
+    pub fn link_for(&mut self, key: EndpointKey, rail: &Rail, end: End) -> Option<(LinkKey, u32)> {
+        let first = self.link_on(key, rail.lane, end)?;
+        if !rail.is_twin {
+            return Some(first);
+        }
+        let (endpoint, lane) = (&self.all[key], self.transport[first.0].lane()?);
+        let others =
+            || self.links_of(key).filter(|&(link, it)| link != first.0 && it.is_bulk && it.lane() == Some(lane));
+        let ready = others().filter(|(_, link)| link.is_ready() && endpoint.may_use(link, end));
+        let ready = ready.map(|(key, link)| (key, link.name)).min_by_key(|&(_, name)| name);
+        if others().next().is_none() && !endpoint.routes.lacks_twins && !endpoint.is_loop {
+            self.all[key].routes.lacks_twins = self.start_link(key, lane, true).is_none_or(|link| link.is_err());
+        }
+        ready
+    }
+
+    /// Whether a link is up on a lane, so that the trouble of another there says nothing against it.
+    pub(super) fn has_ready_link_on(&self, key: EndpointKey, lane: Lane) -> bool {
+        self.links_of(key).any(|(_, link)| link.is_ready() && link.lane() == Some(lane))
+    }
+
     /// Like [`Endpoints::link_on`], for a lane that no other can stand in for. The error says whether one is coming up.
     pub fn sole_link_on(&mut self, key: EndpointKey, lane: Lane) -> Result<LinkKey, bool> {
         // A lane is also disabled while its link is only slow to come up, and after a race that it lost.
@@ -169,6 +200,7 @@ impl Endpoints {
 
     /// A bulk link has come up.
     pub fn on_lane_ready(&mut self, key: EndpointKey, lane: Lane) {
+        self.on_working_lane(key, lane);
         self.all[key].routes.forget_drops(lane);
         if self.all[key].routes.enable(lane) {
             self.plan_short_sends(key);
@@ -180,8 +212,9 @@ impl Endpoints {
     /// A bulk link is slow to come up. Transfers go on without it, and its lane is enabled again if it does.
     pub fn on_slow_link(&mut self, link: LinkKey) {
         if let Link { endpoint: key, .. } = self.transport[link]
-            && let Some(lane) = self.transport[link].lane()
+            && let Some(lane) = self.transport[link].lane().filter(|&lane| !self.has_ready_link_on(key, lane))
         {
+            self.on_silent_lane(key, lane);
             self.disable_lane(key, lane, "it has not answered yet", true);
             self.events.push(Event::LanesChanged(key));
         }

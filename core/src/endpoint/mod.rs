@@ -13,6 +13,7 @@ mod lanes;
 mod measured;
 mod order;
 mod queue;
+mod rails;
 mod recent;
 mod routes;
 mod send;
@@ -152,6 +153,7 @@ pub(crate) struct Endpoints {
     budget: Budget,
     tables: SharedTables,
     ranges: measured::SharedRanges,
+    rails: rails::Rails,
     acks: Acks,
     flushes: Map<RequestKey, WorkerFlush>,
     /// A flush waits for earlier messages only until they have left.
@@ -190,7 +192,8 @@ impl Endpoints {
         let mut transport = Transport::new(context.clone(), requests.clone(), events.clone(), store.clone());
         let budget = Budget::new(context.settings().unexpected_limit(), store.clone());
         let mut contact = Contact { worker: crate::secret()?, secret: crate::secret()?, ports: Vec::new() };
-        let mut side = Side { devices: Vec::new(), eager_limit: budget.eager_limit(), staging_piece };
+        let (eager_limit, cache) = (budget.eager_limit(), context.0.cache_limits);
+        let mut side = Side { devices: Vec::new(), eager_limit, staging_piece, cache };
         let mut unopened = Vec::new();
         for device in &context.0.devices {
             let (plugin, name) = (device.model.plugin.as_str(), device.model.name.as_str());
@@ -221,6 +224,7 @@ impl Endpoints {
             budget,
             tables: SharedTables::default(),
             ranges: Map::default(),
+            rails: Default::default(),
             acks: Acks::default(),
             flushes: Map::default(),
             flushes_messages_locally: false,
@@ -340,6 +344,8 @@ impl Endpoints {
             self.listen_on(key, control);
         }
         log!(debug, "connected by {}", self.lane_name(&self.all[key], lane));
+        self.on_working_lane(key, lane);
+        self.keep_to_rails(key);
         self.plan_short_sends(key);
     }
 

@@ -11,7 +11,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use super::{Endpoint, Endpoints, Operation};
 use crate::event::{Event, Interceptor};
-use crate::key::{EndpointId, EndpointKey, RequestKey};
+use crate::key::{EndpointId, EndpointKey, LinkKey, RequestKey};
 use crate::limits::bound;
 use crate::message::cost_of;
 use crate::request::{NEXT_FLUSH, Started, State};
@@ -83,8 +83,8 @@ pub(super) struct Order {
     /// The last one, and the last that a later one could overtake.
     pub issued: u64,
     unordered: u64,
-    /// An adapter has taken puts since the last flush, which the peer's answer does not vouch for.
-    has_unflushed_puts: bool,
+    /// The links on which an adapter has taken puts since the last flush. The peer's answer does not vouch for those.
+    unflushed: Vec<LinkKey>,
     /// The peer's worker has been given accesses since it was last asked to flush.
     has_served: bool,
     /// How many messages had been sent by then.
@@ -106,6 +106,13 @@ impl Order {
     /// The first failure that no flush has reported, and that none under way covers.
     pub fn take_error(&mut self) -> Option<Error> {
         self.error.take().or(self.epochs.open.error.take())
+    }
+
+    /// A link other than the control lane has ended, and no flush can vouch for its puts any more.
+    pub fn lose_puts(&mut self, link: LinkKey, error: &Error) {
+        if self.unflushed.extract_if(.., |it| *it == link).count() > 0 {
+            self.epochs.open.error.get_or_insert(error.clone());
+        }
     }
 
     pub fn is_confirmed(&self) -> bool {
@@ -148,7 +155,7 @@ impl Endpoints {
         (!endpoint.closing.has_told && (self.flush_needs_peer(endpoint) || self.has_output(endpoint)))
             || endpoint.has_queue()
             || !order.is_idle()
-            || order.has_unflushed_puts
+            || !order.unflushed.is_empty()
             || order.error.is_some()
             || order.epochs.open.error.is_some()
     }
@@ -177,7 +184,7 @@ impl Endpoints {
         }
     }
 
-    fn count_access(&mut self, key: EndpointKey, request: Option<RequestKey>, is_ordered: bool) {
+    pub fn count_access(&mut self, key: EndpointKey, request: Option<RequestKey>, is_ordered: bool) {
         let order = &mut self.all[key].order;
         order.issued += 1;
         if !is_ordered {
@@ -186,11 +193,13 @@ impl Endpoints {
         self.requests.hold_up_flush(request.unwrap_or_default(), key, || order.epochs.enter());
     }
 
-    /// The same for one that an adapter carries out, with its bytes if it is a put or a get.
-    pub fn note_adapter_access(&mut self, key: EndpointKey, request: RequestKey, is_put: bool, bytes: usize) {
-        self.count_access(key, Some(request), false);
-        self.all[key].order.has_unflushed_puts |= is_put;
-        self.count_piece(key, self.all[key].lane.filter(|_| bytes > 0), !is_put, bytes);
+    /// Counts the bytes of an access that an adapter carries out on a link.
+    pub fn note_adapter_bytes(&mut self, key: EndpointKey, link: LinkKey, is_put: bool, bytes: usize) {
+        let unflushed = &mut self.all[key].order.unflushed;
+        if is_put && !unflushed.contains(&link) {
+            unflushed.push(link);
+        }
+        self.count_piece(key, self.transport[link].lane().filter(|_| bytes > 0), !is_put, bytes);
     }
 
     pub fn on_access_ended(&mut self, key: EndpointKey, flush: u64) {
@@ -333,10 +342,10 @@ impl Endpoints {
             self.requests.set_state(marker, State::Leaving(*control));
             self.transport.send(*control, Packet::marker(Owner::Request(marker)));
         }
-        if std::mem::take(&mut order.has_unflushed_puts) {
+        while let Some(link) = order.unflushed.pop() {
             let puts = self.requests.start_internal(None);
             self.requests.hold_up_flush(puts, key, || order.epochs.enter());
-            self.transport.flush_accesses(*control, puts);
+            self.transport.flush_accesses(link, puts);
         }
         if awaits_answer {
             (order.flushed_messages, order.has_served) = (sent, false);

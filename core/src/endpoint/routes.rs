@@ -33,6 +33,8 @@ pub(super) struct Routes {
     pub ranges: [Option<Ranges>; 2],
     /// Shorter payloads of host memory go eagerly, in one frame.
     pub one_frame_below: usize,
+    /// A second link on a lane has failed, so no more are tried.
+    pub lacks_twins: bool,
     /// Counts changes, so that a transfer knows when to route again.
     revision: u32,
 }
@@ -120,7 +122,7 @@ impl Endpoints {
         solve: impl FnOnce(&Problem, &Arc<Side>) -> R,
     ) -> R {
         let ((goal, source, destination, is_access), endpoint) = (query, self.all.get(key));
-        let end = if goal == Goal::Send { End::Sender } else { End::Receiver };
+        let end = goal.end();
         // Unloading involves no peer, and may outlive the endpoint.
         let peer = endpoint.and_then(|it| it.peer.side.as_ref()).unwrap_or(&self.side);
         let lane = endpoint.and_then(|it| it.lane).unwrap_or(Lane { sender: 0, receiver: 0 });

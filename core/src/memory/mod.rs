@@ -16,7 +16,7 @@ mod staging;
 pub(crate) use adapters::Adapters;
 pub use atomic::AtomicOp;
 pub(crate) use bounce::{Bounce, Slot};
-pub(crate) use cache::{Cache, Registered};
+pub(crate) use cache::{Cache, CacheLimits, Registered, Use};
 pub(crate) use copy::{copy, copy_mapped, copy_shared};
 pub(crate) use data::{Classes, Codec, Data, List, Spans};
 pub use data::{Pack, Unpack};

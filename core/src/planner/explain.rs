@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
+use super::route::Rail;
 use super::search::Why;
 use super::{End, Hop, Lane, Part, Problem, Route, Stage, Table};
 use crate::Error;
@@ -191,7 +192,9 @@ impl Problem<'_> {
     /// Such as `eager mm/memory frames`, or `rendezvous gpu to host+pinned > tcp/a + tcp/b bulk`.
     pub fn route_name(&self, route: &Route) -> String {
         let engine = |end, stage: Stage| self.device(end, stage.device).map_or("?", |it| &it.plugin);
-        let lanes: Vec<_> = route.rails.iter().map(|rail| self.lane_name(rail.lane)).collect();
+        let lanes = route.rails.chunk_by(|_, next| next.is_twin);
+        let links = |rails: &[Rail]| self.lane_name(rails[0].lane) + if rails.len() > 1 { " twice" } else { "" };
+        let lanes: Vec<_> = lanes.map(links).collect();
         let hops = [
             route.stage_out.map(|stage| format!("{} to {}", engine(End::Sender, stage), stage.class)),
             (!lanes.is_empty()).then(|| format!("{} {}", lanes.join(" + "), route.operation.name())),

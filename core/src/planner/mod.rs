@@ -18,5 +18,5 @@ pub(crate) use model::{
     Buffer, DeviceModel, Disabled, End, Goal, Hop, Lane, Part, Policy, Problem, Side, Stage, Wish, is_name,
 };
 pub(crate) use rivals::{Rivals, SHORTEST_TIMED};
-pub(crate) use route::{MAX_PAYLOAD, Route};
+pub(crate) use route::{MAX_PAYLOAD, Rail, Route};
 pub(crate) use table::Table;

@@ -6,6 +6,8 @@ use laneway_config::{Cost, ForcedRoute};
 use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, Registration, Span};
 use serde::{Deserialize, Serialize};
 
+use crate::memory::CacheLimits;
+
 /// Within a host, round trips cost little beside a payload this long, and one that overflows the queue between the two
 /// processes can take twice as long eagerly as by rendezvous. A socket's holds 416 KiB under Linux's default limits.
 const LOCAL_EAGER_LIMIT: u64 = 384 << 10;
@@ -19,6 +21,7 @@ pub(crate) struct Side {
     pub eager_limit: u64,
     /// The longest piece that it stages.
     pub staging_piece: u64,
+    pub cache: CacheLimits,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -178,6 +181,25 @@ pub(crate) enum Goal {
     Fetch(Option<Wish>),
     /// From host memory that holds an eager payload into the receiver's buffer.
     Unload,
+    /// The adapters that put or get alone, between the two buffers themselves. The sender puts, and the receiver gets.
+    Put,
+    Get,
+}
+
+impl Goal {
+    /// The end that plans for it.
+    pub fn end(self) -> End {
+        if matches!(self, Goal::Send | Goal::Put) { End::Sender } else { End::Receiver }
+    }
+
+    /// The operation, if it is for adapters alone.
+    pub(super) fn one_sided(self) -> Option<Operation> {
+        match self {
+            Goal::Put => Some(Operation::PUT),
+            Goal::Get => Some(Operation::GET),
+            _ => None,
+        }
+    }
 }
 
 /// The settings that steer routes.

@@ -11,6 +11,12 @@ pub(crate) const MAX_PAYLOAD: u64 = u32::MAX as u64;
 /// A piece sent as frames holds this many, so that other traffic on its link gets a turn.
 const FRAMES_PER_PIECE: u64 = 64;
 
+/// A lookup that finds its registration.
+const HIT_NS: f64 = 300.0;
+
+/// What one link carries of a bandwidth that takes two.
+const ONE_OF_TWO: f64 = 0.75;
+
 /// `fixed + bytes * per_byte` nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Cost {
@@ -34,9 +40,31 @@ pub(super) struct Leg {
     pub cost: Cost,
     /// The part of the fixed cost that pieces cannot overlap.
     pub overhead: f64,
+    /// The part that is for the way between the device and the memory.
+    pub distance: f64,
+    pub takes_two_links: bool,
+    /// The longest transfer whose registration is kept, and what each byte of a longer one costs more.
+    pub cached: u64,
+    pub miss_per_byte: f64,
 }
 
 impl Leg {
+    /// One end of a lane, where the registrations of up to `cached` bytes are kept, with its `reach` to the memory.
+    pub fn at_end(it: &Capability, peers: usize, cached: u64, reach: Option<&Capability>) -> Leg {
+        let mut it = *it;
+        it.bandwidth_gbs = reach.map_or(it.bandwidth_gbs, |reach| reach.bandwidth_gbs.min(it.bandwidth_gbs));
+        let takes_two_links = it.flags & Capability::TWO_LINKS != 0;
+        it.bandwidth_gbs *= if takes_two_links { ONE_OF_TWO } else { 1.0 };
+        let mut leg = Leg::of(&it, peers);
+        if it.flags & Capability::REGISTERED != 0 && cached > 0 {
+            let miss_per_byte = it.registration_ns_per_byte + it.registration_ns / leg.preferred as f64;
+            let hit =
+                Capability { registration_ns: it.registration_ns.min(HIT_NS), registration_ns_per_byte: 0.0, ..it };
+            leg = Leg { cached, miss_per_byte, ..Leg::of(&hit, peers) };
+        }
+        Leg { distance: reach.map_or(0.0, |reach| reach.latency_ns), takes_two_links, ..leg }
+    }
+
     pub fn of(it: &Capability, peers: usize) -> Leg {
         let registers = f64::from(it.flags & Capability::REGISTERED);
         let overhead = it.overhead_ns + registers * it.registration_ns;
@@ -46,6 +74,10 @@ impl Leg {
             preferred: if it.piece_size == 0 { it.max_size } else { it.piece_size.min(it.max_size) },
             alignment: it.alignment.into(),
             overhead,
+            distance: 0.0,
+            takes_two_links: false,
+            cached: u64::MAX,
+            miss_per_byte: 0.0,
             cost: Cost {
                 fixed: it.latency_ns + overhead + it.per_peer_ns * peers as f64,
                 per_byte: it.bandwidth_gbs.recip() + registers * it.registration_ns_per_byte,
@@ -78,11 +110,21 @@ impl Leg {
             preferred: self.preferred.min(other.preferred),
             alignment: self.alignment.max(other.alignment),
             overhead: self.overhead.max(other.overhead),
+            distance: self.distance.max(other.distance),
+            takes_two_links: self.takes_two_links || other.takes_two_links,
+            cached: self.cached.min(other.cached),
+            miss_per_byte: self.miss_per_byte.max(other.miss_per_byte),
             cost: Cost {
                 fixed: self.cost.fixed.max(other.cost.fixed),
                 per_byte: self.cost.per_byte.max(other.cost.per_byte),
             },
         }
+    }
+
+    /// The lane between two ends.
+    pub fn between(ours: Leg, theirs: Leg) -> Leg {
+        let (leg, distance) = (ours.meet(theirs), ours.distance + theirs.distance);
+        Leg { distance, cost: Cost { fixed: leg.cost.fixed + distance, ..leg.cost }, ..leg }
     }
 
     /// The least piece that leaves the next one aligned.
@@ -102,6 +144,8 @@ impl Leg {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Rail {
     pub lane: Lane,
+    /// It is a second link on the lane of the rail before it.
+    pub is_twin: bool,
     /// Its part of the bandwidth.
     pub share: f64,
 }
@@ -166,6 +210,24 @@ pub(super) struct Path {
 }
 
 impl Path {
+    /// The same with two links on each lane that takes them, if any does.
+    pub fn doubled(&self) -> Option<Path> {
+        let links = |&(lane, leg): &(Lane, Leg)| {
+            let half = Leg { cost: Cost { per_byte: leg.cost.per_byte * ONE_OF_TWO * 2.0, ..leg.cost }, ..leg };
+            if leg.takes_two_links { std::iter::repeat_n((lane, half), 2) } else { std::iter::repeat_n((lane, leg), 1) }
+        };
+        let lanes: SmallVec<_> = self.lanes.iter().flat_map(links).collect();
+        (lanes.len() > self.lanes.len()).then(|| Path { lanes, ..self.clone() })
+    }
+
+    /// A route for the sizes whose registrations are kept, and a dearer one for the rest.
+    pub fn by_caching(&self, route: Route) -> impl Iterator<Item = Route> + use<> {
+        let (cached, miss) = self.crossing().map_or((u64::MAX, 0.0), |leg| (leg.cached, leg.miss_per_byte));
+        let cost = Cost { per_byte: route.cost.per_byte + miss, ..route.cost };
+        let dearer = (cached < route.last).then(|| Route { first: route.first.max(cached + 1), cost, ..route.clone() });
+        (route.first <= cached).then(|| Route { last: route.last.min(cached), ..route }).into_iter().chain(dearer)
+    }
+
     /// The lanes as one hop: rails add up.
     fn crossing(&self) -> Option<Leg> {
         let all = self.lanes.iter().map(|&(_, leg)| leg).reduce(Leg::meet)?;
@@ -195,10 +257,11 @@ impl Path {
             eager,
             stage_out: self.stage_out.map(|(stage, _)| stage),
             operation: self.operation,
-            rails: self
-                .lanes
-                .iter()
-                .map(|&(lane, leg)| Rail { lane, share: leg.cost.per_byte.recip() / bandwidth })
+            rails: (self.lanes.iter().enumerate())
+                .map(|(at, &(lane, leg))| {
+                    let is_twin = at > 0 && self.lanes[at - 1].0 == lane;
+                    Rail { lane, is_twin, share: leg.cost.per_byte.recip() / bandwidth }
+                })
                 .collect(),
             stage_in: self.stage_in.map(|(stage, _)| stage),
             first: limits.min.saturating_mul(rails),

@@ -2,7 +2,7 @@
 //!
 //! A path crosses once, and may copy once on each side: out of the sender's buffer, and into the receiver's.
 
-use laneway_plugin_api::{Class, DeviceFlags, Operation};
+use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation};
 use smallvec::smallvec;
 
 use super::route::{Leg, Path};
@@ -16,6 +16,9 @@ const MAPPED_NS_PER_BYTE: f64 = 1e-6;
 
 /// What another lane costs over an equal control lane, whose link is open already.
 const TIE_BREAK_NS: f64 = 1.0;
+
+/// A lane that is this many times slower than the first is no rail of it. It may well be a management network's.
+const SLOWEST_RAIL: f64 = 8.0;
 
 /// How long the runs of a scattered buffer are taken to be, in pricing the calls that copy them.
 const CRUMB: f64 = 256.0;
@@ -50,6 +53,12 @@ struct Node {
     is_shareable: bool,
 }
 
+impl Node {
+    fn of(buffer: Buffer) -> Node {
+        Node { buffer, copy: None, is_shareable: false }
+    }
+}
+
 impl<'a> Problem<'a> {
     /// Every route that serves the goal.
     pub(super) fn routes(&self, reject: Reject<'a, '_>) -> Vec<Route> {
@@ -72,12 +81,15 @@ impl<'a> Problem<'a> {
         for exit in self.nodes(End::Sender, reject) {
             for entry in &entries {
                 let can_share = exit.is_shareable && entry.is_shareable;
-                for operation in CROSSINGS.into_iter().filter(|&operation| operation != Operation::MAP || can_share) {
+                let suits = |&it: &Operation| {
+                    self.goal.one_sided().map_or(it != Operation::MAP || can_share, |only| it == only)
+                };
+                for operation in CROSSINGS.into_iter().filter(suits) {
                     edges_tried += lanes.len().max(1);
                     if routes.len() >= MAX_ROUTES || edges_tried > MAX_EDGES {
                         return routes;
                     }
-                    let edges = self.crossings(&lanes, operation, exit.buffer, entry.buffer, reject);
+                    let edges = self.crossings(&lanes, operation, [&exit, entry], reject);
                     let path = Path { stage_out: exit.copy, operation, lanes: smallvec![], stage_in: entry.copy };
                     for &(lane, leg) in &edges {
                         if !self.price(&Path { lanes: smallvec![(lane, leg)], ..path.clone() }, &mut routes) {
@@ -99,6 +111,8 @@ impl<'a> Problem<'a> {
         (0..=u8::MAX).zip(&self.side(end).devices)
     }
 
+    /// The first of equal lanes wins. So those along one rail come first, from the control lane on, whose place differs
+    /// between workers.
     fn lanes(&self, reject: Reject<'a, '_>) -> Vec<Lane> {
         let mut lanes = Vec::new();
         for (sender, ours) in self.devices(End::Sender).filter(|(_, device)| device.is_transport) {
@@ -110,13 +124,20 @@ impl<'a> Problem<'a> {
                 }
             }
         }
+        let name = |end, index| self.device(end, index).filter(|it| it.has(DeviceFlags::RELAYED)).map(|it| &it.name);
+        lanes.sort_by_key(|lane| {
+            let turn =
+                (lane.sender.wrapping_sub(self.control.sender), lane.receiver.wrapping_sub(self.control.receiver));
+            let names = name(End::Sender, lane.sender).zip(name(End::Receiver, lane.receiver));
+            names.map(|(ours, theirs)| (ours != theirs, turn))
+        });
         lanes
     }
 
     fn nodes(&self, end: End, reject: Reject<'a, '_>) -> Vec<Node> {
         let buffer = if end == End::Sender { self.source } else { self.destination };
-        let mut nodes = vec![Node { buffer, copy: None, is_shareable: false }];
-        if buffer.class.is_host() {
+        let mut nodes = vec![Node::of(buffer)];
+        if buffer.class.is_host() || self.goal.one_sided().is_some() {
             return nodes;
         }
         for (device, engine) in self.devices(end).filter(|(_, device)| !device.is_transport) {
@@ -163,10 +184,10 @@ impl<'a> Problem<'a> {
         &self,
         lanes: &[Lane],
         operation: Operation,
-        exit: Buffer,
-        entry: Buffer,
+        nodes: [&Node; 2],
         reject: Reject<'a, '_>,
     ) -> Vec<(Lane, Leg)> {
+        let [exit, entry] = nodes.map(|node| node.buffer);
         let (from, to) = (exit.class, entry.class);
         let by_cpu = matches!(operation, Operation::FRAMES | Operation::BULK);
         let mut edges = Vec::new();
@@ -200,12 +221,12 @@ impl<'a> Problem<'a> {
                 reject(hop, Why::Classes(End::Receiver));
             } else if !by_cpu && ![exit, entry].into_iter().all(takes_shape) {
                 reject(hop, Why::Scattered);
-            } else if operation == Operation::PUT && theirs.has(DeviceFlags::CONNECTIONLESS) {
+            } else if operation == Operation::PUT && self.goal != Goal::Put && theirs.has(DeviceFlags::CONNECTIONLESS) {
                 reject(hop, Why::Unstoppable);
             } else {
-                for ours in ours.serving(operation, from, to) {
-                    let pairs = theirs.serving(operation, from, to).map(|theirs| {
-                        let mut leg = Leg::of(ours, self.peers).meet(Leg::of(theirs, self.peers));
+                for near in ours.serving(operation, from, to).map(|it| self.leg(End::Sender, ours, nodes[0], it)) {
+                    let pairs = theirs.serving(operation, from, to).map(|it| {
+                        let mut leg = Leg::between(near, self.leg(End::Receiver, theirs, nodes[1], it));
                         leg.cost.fixed += if lane == self.control { 0.0 } else { TIE_BREAK_NS };
                         if operation == Operation::MAP {
                             leg.cost.per_byte = MAPPED_NS_PER_BYTE;
@@ -219,7 +240,27 @@ impl<'a> Problem<'a> {
         edges
     }
 
-    /// Adds the routes over the fastest two, three and more lanes that share no device.
+    /// What a capability costs at one end, for the memory there.
+    fn leg(&self, end: End, device: &DeviceModel, node: &Node, it: &Capability) -> Leg {
+        let (class, cache) = (node.buffer.class, self.side(end).cache);
+        let is_target = (end == End::Sender) == (it.operation == Operation::GET);
+        let cached = if is_target && self.goal.one_sided().is_some() {
+            // A region is registered already.
+            u64::MAX
+        } else if !cache.may_keep(DeviceFlags(device.flags), class, is_target, end == End::Receiver) {
+            0
+        } else if !class.is_host() || device.has(DeviceFlags::ON_DEMAND) || node.copy.is_some() {
+            u64::MAX
+        } else {
+            cache.longest * u64::from(cache.can_watch)
+        };
+        let is_by_adapter = matches!(it.operation, Operation::GET | Operation::PUT);
+        let reach = device.capabilities.iter().find(|it| it.operation == Operation::REACH && it.source.admits(&class));
+        Leg::at_end(it, self.peers, cached, reach.filter(|_| is_by_adapter))
+    }
+
+    /// Adds the routes over the fastest two, three and more lanes that share no device. Rails that are further from the
+    /// memory than the first would take the bus from the devices beside them.
     fn stripe(&self, mut path: Path, mut edges: Vec<(Lane, Leg)>, routes: &mut Vec<Route>) {
         // Within one host every lane is the same memory bus.
         let on_one_host =
@@ -238,7 +279,14 @@ impl<'a> Problem<'a> {
             let apart = |&(other, _): &(Lane, Leg)| {
                 differ(End::Sender, other.sender, lane.sender) && differ(End::Receiver, other.receiver, lane.receiver)
             };
-            if path.lanes.len() < self.policy.max_rails && !on_one_host(lane) && path.lanes.iter().all(apart) {
+            let is_peer = |(_, first): &(Lane, Leg)| {
+                leg.distance <= first.distance && leg.cost.per_byte <= SLOWEST_RAIL * first.cost.per_byte
+            };
+            if path.lanes.len() < self.policy.max_rails
+                && !on_one_host(lane)
+                && path.lanes.iter().all(apart)
+                && path.lanes.first().is_none_or(is_peer)
+            {
                 path.lanes.push((lane, leg));
                 if path.lanes.len() > 1 {
                     self.price(&path, routes);
@@ -249,10 +297,15 @@ impl<'a> Problem<'a> {
 
     /// Adds a path's rendezvous routes, and says whether its hops' limits leave any.
     fn price(&self, path: &Path, routes: &mut Vec<Route>) -> bool {
+        path.doubled().inspect(|doubled| _ = self.price_links(doubled, routes));
+        self.price_links(path, routes)
+    }
+
+    fn price_links(&self, path: &Path, routes: &mut Vec<Route>) -> bool {
         let Some(whole) = path.whole(false) else { return false };
         let pipelined = path.pipelined(&whole);
         let control = self.control_legs(Operation::FRAMES).next().map_or(0.0, |leg| leg.cost.fixed);
-        routes.extend([Some(whole), pipelined].into_iter().flatten().map(|mut route| {
+        routes.extend([Some(whole), pipelined].into_iter().flatten().flat_map(|mut route| {
             // The RTS and the ATS, and between them the RTR and the word that it is ready.
             let crossings = match route.operation {
                 Operation::COPY => 0.0,
@@ -263,13 +316,13 @@ impl<'a> Problem<'a> {
                 _ => 4.0,
             };
             route.cost.fixed += crossings * control;
-            route
+            path.by_caching(route)
         }));
         true
     }
 
     fn control_legs(&self, operation: Operation) -> impl Iterator<Item = Leg> {
-        let edges = self.crossings(&[self.control], operation, Buffer::HOST, Buffer::HOST, &mut |_, _| {});
+        let edges = self.crossings(&[self.control], operation, [&Node::of(Buffer::HOST); 2], &mut |_, _| {});
         edges.into_iter().map(|(_, leg)| leg)
     }
 

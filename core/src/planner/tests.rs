@@ -82,7 +82,7 @@ fn side(rng: &mut Rng, is_extreme: bool) -> Side {
     };
     let devices = (0..5).map(draw_device).collect();
     let bits = if is_extreme { 64 } else { 22 };
-    Side { devices, eager_limit: magnitude(rng, bits), staging_piece: magnitude(rng, bits).max(1) }
+    Side { devices, eager_limit: magnitude(rng, bits), staging_piece: magnitude(rng, bits).max(1), ..Side::default() }
 }
 
 fn policy(changes: &[(&str, &str)]) -> Policy {
@@ -284,7 +284,12 @@ fn a_size_that_any_path_carries_has_a_route_and_any_other_an_error_that_says_why
 #[test]
 fn a_copy_that_no_size_fits_is_named_in_the_error() {
     let copy = Capability { destination: GPU, min_size: 5000, ..Capability::new(Operation::COPY, 1.0, 1.0, 1.0) };
-    let side = Side { devices: vec![device("engine", 0, vec![copy])], eager_limit: 8192, staging_piece: 4096 };
+    let side = Side {
+        devices: vec![device("engine", 0, vec![copy])],
+        eager_limit: 8192,
+        staging_piece: 4096,
+        ..Side::default()
+    };
     let (sides, buffers) = ([side.clone(), side], [Buffer::HOST, Buffer::of(GPU)]);
     let case = Case { sides, buffers, goal: Goal::Unload, disabled: Vec::new(), policy: policy(&[]) };
     let text = case.problem().no_route(6000).to_string();
@@ -371,7 +376,7 @@ fn plan_with_largest_peer(buffer: Buffer, fill: fn(usize, usize) -> (&'static st
             DeviceModel { staging, ..device(fill(at, 0).0, at, claims) }
         };
         let sides = [ours, (0..Side::MAX_DEVICES).map(largest).collect()];
-        let sides = sides.map(|devices| Side { devices, eager_limit: 8192, staging_piece: 1 << 20 });
+        let sides = sides.map(|devices| Side { devices, eager_limit: 8192, staging_piece: 1 << 20, ..Side::default() });
         assert!(sides.iter().all(Side::is_sane));
         let case = Case { sides, buffers: [buffer; 2], goal: Goal::Send, disabled: Vec::new(), policy: policy(&[]) };
         done.send((Table::plan(&case.problem()).rows.len(), case.problem().explain().thresholds.len()))

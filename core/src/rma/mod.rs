@@ -4,6 +4,7 @@ mod batch;
 mod batches;
 mod direct;
 mod mapped;
+mod rails;
 mod staged;
 mod target;
 
@@ -14,6 +15,7 @@ use std::sync::atomic::{Ordering, fence};
 use batch::{Group, LONGEST_MEMBER, Next, Path};
 pub(crate) use batches::Batches;
 use laneway_plugin_api::{self as plugin, Class, Operation as Hop};
+use smallvec::{SmallVec, smallvec};
 pub(crate) use target::{Target, on_reply, place_reply};
 
 use crate::endpoint::{Answer, Endpoints, Message, Operation, Way, cost_of_pieces};
@@ -272,25 +274,23 @@ fn start_remote(
         return true;
     }
     if let Some(adapters) = access.adapters() {
-        let way = match access.action {
+        let shares = match access.action {
             Action::Atomic(atomic, _) => match link_for_atomics(endpoints, key, adapters, atomic.width) {
                 Ok(None) => return false,
-                Ok(found) => found,
+                Ok(Some((link, remote_key))) => smallvec![(link, remote_key, 0..0)],
                 Err(error) => return (transfers.requests.finish(request, Err(error)), true).1,
             },
-            _ => endpoints[key]
-                .lane
-                .and_then(|lane| key_on(endpoints, key, lane, adapters))
-                .map(|it| (endpoints[key].control, it)),
+            _ => rails::shares(endpoints, key, adapters, access),
         };
-        if let Some(calls) = way.and_then(|(link, it)| endpoints.transport.prepare_access(link, it, adapters, access)) {
-            endpoints.note_adapter_access(
-                key,
-                request,
-                matches!(access.action, Action::Put(..)),
-                access.local().length,
-            );
-            endpoints.transport.start_access(request, calls);
+        let prepare = |share: &rails::Share| endpoints.transport.prepare_access(share.clone(), adapters, access);
+        if let Some(parts) =
+            shares.iter().map(prepare).collect::<Option<SmallVec<[_; 1]>>>().filter(|it| !it.is_empty())
+        {
+            endpoints.count_access(key, Some(request), false);
+            for (link, _, range) in shares {
+                endpoints.note_adapter_bytes(key, link, matches!(access.action, Action::Put(..)), range.len());
+            }
+            endpoints.transport.start_access(request, parts.into_iter());
             return true;
         }
     }

@@ -1,5 +1,6 @@
 //! Memory that a lane reads or writes by itself: checking it against the lane's limits, and registering it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use laneway_plugin_api::{Capability, Class, Key, Operation, Piece, Registration, Span};
@@ -7,7 +8,7 @@ use laneway_plugin_api::{Capability, Class, Key, Operation, Piece, Registration,
 use super::hops::Hops;
 use super::offer::Slice;
 use super::refusal::Refusal;
-use crate::memory::Registered;
+use crate::memory::{Registered, Use};
 use crate::planner::End;
 use crate::transport::Port;
 use crate::wire::Locator;
@@ -31,6 +32,9 @@ pub(super) fn plugin_key(bytes: &[u8]) -> Result<Key, Refusal> {
     Key::new(bytes).ok_or_else(|| Refusal::of_buffer(false, "the peer's key is too long"))
 }
 
+/// The registrations of all of a transfer's memory. It holds them, so that each is made once whatever the cache drops.
+pub(super) type Held = Vec<Arc<Registered>>;
+
 /// The memory at one end of a put or a get.
 pub(super) struct Exposure {
     span: Span,
@@ -39,9 +43,15 @@ pub(super) struct Exposure {
 }
 
 impl Exposure {
+    /// `transfer` is the range of the same buffer that all pieces cover, unless this one is staged.
+    ///
     /// # Safety
-    /// The memory must outlive the result.
-    pub unsafe fn new(port: &Port, hops: &Hops, end: End, (data, offset, length): Slice) -> Result<Exposure, Refusal> {
+    /// The memory must outlive the result, and the transfer's what it holds.
+    pub unsafe fn new(
+        (port, hops, end): (&Port, &Hops, End),
+        (data, offset, length): Slice,
+        transfer: Option<(Range<usize>, &mut Held)>,
+    ) -> Result<Exposure, Refusal> {
         let [span] = data.first_spans(offset, length, 2)[..] else { return Err(misfit()) };
         let (from, to) = hops.on_lane();
         let needs_registration =
@@ -51,9 +61,25 @@ impl Exposure {
             (End::Receiver, Operation::GET) => (to, port.model.right_to_get_into()),
             (End::Receiver, _) => (to, Registration::WRITE),
         };
+        if !needs_registration {
+            return Ok(Exposure { span, end, registered: None });
+        }
+        let (whole, held) = transfer
+            .filter(|_| data.run().is_some())
+            .and_then(|(range, held)| Some((*data.first_spans(range.start, range.len(), 1).first()?, held)))
+            .unzip();
+        let known = held.iter().flat_map(|held| held.iter()).find(|it| it.serves(port.plugin.domain(), access));
+        if let Some(known) = known.filter(|_| access != Registration::WRITE || hops.operation == Operation::GET) {
+            return Ok(Exposure { span, end, registered: Some(known.clone()) });
+        }
+        let is_shown = (end == End::Sender) == (hops.operation == Operation::GET);
+        let what = Use { span, whole: whole.unwrap_or(span), class, access, is_shown };
         // SAFETY: the caller keeps the memory valid as long as the registration is held.
-        let registered = needs_registration.then(|| unsafe { port.register(span, class, access) }).transpose();
-        Ok(Exposure { span, end, registered: registered.map_err(|cause| Refusal::by_memory(false, cause))? })
+        let registered = unsafe { port.register(what) }.map_err(|cause| Refusal::by_memory(false, cause))?;
+        if let Some(held) = held.filter(|_| length < what.whole.length && registered.covers(what.whole)) {
+            held.push(registered.clone());
+        }
+        Ok(Exposure { span, end, registered: Some(registered) })
     }
 
     /// How the peer's put or get finds this memory.

@@ -133,8 +133,10 @@ impl Transfers {
             let fits = data.with_spans(offset, length, |spans| fitting(port, operation, piece.hops.on_lane(), spans));
             return fits.map(|_| None);
         }
+        let (fetch, is_in_sink) = (&mut self.fetches[piece.fetch], piece.staged.is_none() && piece.heap.is_empty());
+        let transfer = is_in_sink.then_some((fetch.at..fetch.at + fetch.length, &mut fetch.schedule().held));
         // SAFETY: the memory is the fetch's buffer or the piece's own, which both outlive the exposure.
-        let exposure = unsafe { Exposure::new(port, &piece.hops, End::Receiver, (&data, offset, length)) }?;
+        let exposure = unsafe { Exposure::new((port, &piece.hops, End::Receiver), (&data, offset, length), transfer) }?;
         Ok(Some(piece.exposure.insert(exposure)).filter(|_| operation == Operation::PUT).map(|it| it.locator()))
     }
 

@@ -8,6 +8,7 @@ use laneway_plugin_api::Operation;
 use slotmap::Key;
 use smallvec::SmallVec;
 
+use super::exposure::Held;
 use super::fetch::{Fetch, Source};
 use super::hops::Hops;
 use super::staged::Staged;
@@ -28,6 +29,7 @@ pub(super) struct Schedule {
     /// Hops that have refused this transfer.
     disabled: Vec<Disabled>,
     pub pieces: SmallVec<[FetchPieceKey; FEWEST]>,
+    pub held: Held,
     /// Why it was given up.
     pub error: Option<Error>,
     is_stalled: bool,
@@ -131,7 +133,7 @@ impl Transfers {
         let (endpoint, here) = (self.fetches[key].endpoint, LinkKey::null());
         let mut best = route.rails.is_empty().then_some((0.0, Track { lane: None, link: here, name: 0, share: 1.0 }));
         for rail in &route.rails {
-            let Some((link, name)) = self.endpoints.link_on(endpoint, rail.lane, End::Receiver) else { continue };
+            let Some((link, name)) = self.endpoints.link_for(endpoint, rail, End::Receiver) else { continue };
             let load = self.load_on(key, link).1 as f64 / rail.share;
             if best.as_ref().is_none_or(|&(least, _)| load < least) {
                 best = Some((load, Track { lane: Some(rail.lane), link, name, share: rail.share }));

@@ -20,6 +20,7 @@ pub(super) struct Send {
     /// Its early offer, until that ends.
     pub early: Option<(LinkKey, CallKey)>,
     pub pieces: SmallVec<[SendPieceKey; 4]>,
+    pub held: super::exposure::Held,
     /// Once this is known, the send ends as soon as its memory is quiet.
     pub outcome: Option<Result<()>>,
     /// It needs a match, and nothing shows yet that it has one.
@@ -84,6 +85,7 @@ impl Transfers {
             is_put: kind == Kind::PUT,
             early: None,
             pieces: SmallVec::new(),
+            held: Vec::new(),
             outcome: None,
             is_unmatched,
             is_committed: data.length == 0,

@@ -39,10 +39,12 @@ impl Transfers {
             self.say_ready(key, Step::Offered(call), Locator { key: ticket.as_bytes().into(), address: 0 });
         } else {
             let port = self.endpoints.transport.port_of(link);
+            let transfer = piece.staged.is_none().then_some((0..data.length, &mut self.sends[piece.send].held));
+            let (end, part) = ((port, &piece.hops, End::Sender), (&data, offset, length));
             let exposure = match &mut piece.exposure {
                 Some(exposure) => exposure,
                 // SAFETY: the memory is the send's buffer or the piece's block, which both outlive the exposure.
-                none => none.insert(unsafe { Exposure::new(port, &piece.hops, End::Sender, (&data, offset, length)) }?),
+                none => none.insert(unsafe { Exposure::new(end, part, transfer) }?),
             };
             if let (Operation::PUT, Some(remote)) = (piece.hops.operation, &piece.remote) {
                 let (list, remote_key) = ([exposure.piece(remote)], plugin_key(&remote.key)?);

@@ -3,6 +3,7 @@
 //! A link runs them in the order in which they were posted, so a flush on it vouches for all before.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use laneway_plugin_api::{self as plugin, Atomic, Capability, Code, Operation, Piece, Registration, Span};
@@ -10,8 +11,8 @@ use laneway_plugin_api::{self as plugin, Atomic, Capability, Code, Operation, Pi
 use super::{Called, Purpose, Transport};
 use crate::collections::Grouped;
 use crate::event::Event;
-use crate::key::{AccessKey, LinkKey, RequestKey};
-use crate::memory::{Action, Adapters, Bounce, Data, OneSided, Registered, Slot};
+use crate::key::{AccessKey, EndpointKey, LinkKey, RequestKey};
+use crate::memory::{Action, Adapters, Bounce, Data, OneSided, Registered, Slot, Use};
 use crate::request::State;
 use crate::{Error, Map, Result};
 
@@ -27,6 +28,9 @@ enum Step {
 pub(crate) struct Access {
     request: RequestKey,
     link: LinkKey,
+    endpoint: EndpointKey,
+    /// Its link is not the control lane, and may end without the endpoint.
+    is_on_rail: bool,
     key: Option<plugin::Key>,
     steps: VecDeque<Step>,
     /// The memory at this end is registered, or if it is short passes through a slot once one is free.
@@ -64,6 +68,9 @@ pub(super) struct Accesses {
     all: Grouped<LinkKey, AccessKey, Access>,
     /// For each link that was busy, the accesses that have calls left to make.
     backlogs: Map<LinkKey, VecDeque<AccessKey>>,
+    /// The accesses that are shared among links: how many parts have yet to end, and the worst failure of the others, with
+    /// whether the target may still serve the access.
+    shared: Map<RequestKey, (usize, Option<(Error, bool)>)>,
     /// By port; absent if its memory could not be registered.
     bounces: Map<usize, Option<Bounce>>,
 }
@@ -75,14 +82,30 @@ impl Accesses {
     }
 }
 
-/// Cuts an access into calls within a capability's limits. `local` has each run's address and registration.
-fn cut(it: &Capability, local: &[(Span, u64)], remote: impl Iterator<Item = (u64, u64)>) -> Option<VecDeque<Step>> {
+/// The parts of a list of starts and lengths that lie in a range of its bytes.
+fn within<T>(runs: impl Iterator<Item = (u64, u64, T)>, range: &Range<usize>) -> impl Iterator<Item = (u64, u64, T)> {
+    let (first, last, mut end) = (range.start as u64, range.end as u64, 0);
+    runs.filter_map(move |(start, length, more)| {
+        let begin = end;
+        end += length;
+        let (from, to) = (begin.max(first), end.min(last));
+        (from < to).then(|| (start.wrapping_add(from - begin), to - from, more))
+    })
+}
+
+/// Cuts a range of an access into calls within a capability's limits. `local` has each run's address and registration.
+fn cut(
+    it: &Capability,
+    local: &[(Span, u64)],
+    remote: impl Iterator<Item = (u64, u64, ())>,
+    range: &Range<usize>,
+) -> Option<VecDeque<Step>> {
     let is_put = it.operation == Operation::PUT;
-    let mut local =
-        local.iter().map(|&(span, handle)| (span.address.expose_provenance() as u64, span.length as u64, handle));
+    let run = |&(span, handle): &(Span, u64)| (span.address.expose_provenance() as u64, span.length as u64, handle);
+    let mut local = within(local.iter().map(run), range);
     let (mut calls, mut room) = (Vec::<Vec<Piece>>::new(), 0);
     let (mut near, mut near_left, mut registration) = (0, 0, 0);
-    for (mut far, mut far_left) in remote {
+    for (mut far, mut far_left, ()) in within(remote, range) {
         while far_left > 0 {
             if near_left == 0 {
                 (near, near_left, registration) = local.next()?;
@@ -106,11 +129,10 @@ fn cut(it: &Capability, local: &[(Span, u64)], remote: impl Iterator<Item = (u64
 }
 
 impl Transport {
-    /// The calls that carry an access out on a link, unless its adapter cannot.
+    /// The calls that carry a range of an access out on a link, unless its adapter cannot.
     pub fn prepare_access(
         &mut self,
-        link: LinkKey,
-        key: plugin::Key,
+        (link, key, range): (LinkKey, plugin::Key, Range<usize>),
         adapters: &Adapters,
         access: &OneSided,
     ) -> Option<Access> {
@@ -141,7 +163,7 @@ impl Transport {
         let named = (access.local_region != 0).then(|| self.context.0.regions.get(access.local_region)).flatten();
         let rights = if is_get { into | Registration::WRITE } else { 0 };
         let named = named.and_then(|it| it.registration(&self.context.0.engines, port.plugin.domain(), rights));
-        let is_short = named.is_none() && data.is_host() && data.length <= Bounce::SLOT;
+        let is_short = named.is_none() && data.is_host() && data.length <= Bounce::SLOT && range.len() == data.length;
         let is_bounced = is_short && self.accesses.bounces.entry(index).or_insert_with(make_bounce).is_some();
         let (registered, runs) = if is_bounced {
             // Its pieces count from zero until it has a slot.
@@ -152,27 +174,33 @@ impl Transport {
         } else {
             // Registering each short run of a list would cost more than the target's help.
             let spans = (!buffer.scattered).then(|| data.spans(0, data.length))?;
+            let access = if is_get { into } else { Registration::READ };
             // SAFETY: the request keeps its memory valid until the access ends, and with it the registrations.
             let register =
-                |&span| unsafe { port.register(span, class, if is_get { into } else { Registration::READ }) }.ok();
+                |&span| unsafe { port.register(Use { span, whole: span, class, access, is_shown: false }) }.ok();
             let registered = spans.iter().map(register).collect::<Option<Vec<_>>>()?;
             let runs = spans.iter().zip(&registered).map(|(&span, it)| (span, it.made.handle)).collect();
             (registered, runs)
         };
-        let remote = access.pieces.iter().map(|&(offset, length)| (adapters.base.wrapping_add(offset), length));
-        let (steps, bounced) = (cut(capability, &runs, remote)?, is_bounced.then_some((data, None)));
+        let remote = access.pieces.iter().map(|&(offset, length)| (adapters.base.wrapping_add(offset), length, ()));
+        let (steps, bounced) = (cut(capability, &runs, remote, &range)?, is_bounced.then_some((data, None)));
         let fallback = Some(access.to_kept());
-        Some(Access { link, key: Some(key), steps, registered, bounced, is_get, fallback, ..Access::default() })
+        let (endpoint, is_on_rail) = (self.links[link].endpoint, self.links[link].is_bulk);
+        let access = Access { link, endpoint, is_on_rail, key: Some(key), steps, ..Access::default() };
+        Some(Access { registered, bounced, is_get, fallback, ..access })
     }
 
-    pub fn start_access(&mut self, request: RequestKey, access: Access) {
+    pub fn start_access(&mut self, request: RequestKey, parts: impl ExactSizeIterator<Item = Access>) {
         self.requests.set_state(request, State::Committed);
-        self.run_access(Access { request, ..access });
+        if parts.len() > 1 {
+            self.accesses.shared.insert(request, (parts.len(), None));
+        }
+        parts.for_each(|part| self.run_access(Access { request, ..part }));
     }
 
     /// Ends a request once the puts on a link so far are visible.
     pub fn flush_accesses(&mut self, link: LinkKey, request: RequestKey) {
-        self.start_access(request, Access { link, steps: [Step::Flush].into(), ..Access::default() });
+        self.start_access(request, [Access { link, steps: [Step::Flush].into(), ..Access::default() }].into_iter());
     }
 
     /// Ends a close once what its link has taken no longer depends on this process, which may then exit. If the link
@@ -273,10 +301,12 @@ impl Transport {
         }
     }
 
-    /// A link has ended and is quiet. Nothing is posted again: an atomic may have taken effect.
+    /// A link has ended and is quiet. The target may still serve a put or a get that has lost a rail, but an atomic may
+    /// have taken effect.
     pub(super) fn fail_accesses(&mut self, link: LinkKey, port: usize, error: &Error) {
         for key in self.accesses.all.of(link) {
-            (self.accesses.all[key].error, self.accesses.all[key].is_refused) = (Some(error.clone()), false);
+            let access = &mut self.accesses.all[key];
+            (access.error, access.is_refused) = (Some(error.clone()), access.is_on_rail);
             self.end_access(key, port);
         }
         self.accesses.backlogs.remove(&link);
@@ -293,10 +323,24 @@ impl Transport {
                 bounce.give(slot);
             }
         }
+        let mut is_refused = access.is_refused;
+        if let Some((left, worst)) = self.accesses.shared.get_mut(&request) {
+            if let (Err(error), true) = (result, worst.as_ref().is_none_or(|&(_, is_refused)| is_refused)) {
+                *worst = Some((error, is_refused));
+            }
+            *left -= 1;
+            if *left > 0 {
+                return;
+            }
+            let worst = self.accesses.shared.remove(&request).and_then(|(_, worst)| worst);
+            (result, is_refused) = worst.map_or((Ok(()), false), |(error, is_refused)| (Err(error), is_refused));
+        }
         match (access.fallback, &result) {
-            (Some(fallback), Err(cause)) if access.is_refused => {
-                self.context.0.warn_once("an adapter refused an access, so its target must poll", cause);
-                self.events.push(Event::AccessRefused(self.links[access.link].endpoint, request, fallback));
+            (Some(fallback), Err(cause)) if is_refused => {
+                if let Error::Failed(_) = cause {
+                    self.context.0.warn_once("an adapter refused an access, so its target must poll", cause);
+                }
+                self.events.push(Event::AccessRefused(access.endpoint, request, fallback));
             }
             _ if access.is_close => self.requests.finish(request, Ok(())),
             _ if access.is_get => self.requests.finish(request, result),

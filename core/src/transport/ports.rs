@@ -4,7 +4,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use laneway_plugin_api::abi::MAX_ADDRESS;
-use laneway_plugin_api::{Class, Code, DeviceFlags, LinkId, Operation, Posted, Result, Span, Token, host};
+use laneway_plugin_api::{Code, DeviceFlags, LinkId, Operation, Posted, Result, Token, host};
 
 use slotmap::Key;
 
@@ -16,7 +16,7 @@ use crate::context::{Context, OpenDevice};
 use crate::key::{
     AccessKey, BatchKey, CallKey, EndpointKey, FetchKey, FetchPieceKey, JobKey, LinkKey, SendKey, SendPieceKey, id_of,
 };
-use crate::memory::{Cache, Registered};
+use crate::memory::{Cache, Registered, Use};
 use crate::planner::DeviceModel;
 
 pub(crate) struct Port {
@@ -43,10 +43,10 @@ pub(crate) struct Port {
 impl Port {
     /// # Safety
     /// The memory must stay valid as long as the result is held.
-    pub unsafe fn register(&self, span: Span, class: Class, access: u32) -> Result<Arc<Registered>> {
+    pub unsafe fn register(&self, what: Use) -> Result<Arc<Registered>> {
         let device = (self.plugin.domain(), DeviceFlags(self.model.flags));
         // SAFETY: the caller vouches for the memory.
-        unsafe { Cache::register((&self.context.0.engines, self.context.0.cache_limit), device, span, class, access) }
+        unsafe { Cache::register((&self.context.0.engines, self.context.0.cache_limits), device, what) }
     }
 }
 

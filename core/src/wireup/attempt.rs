@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use laneway_plugin_api::DeviceFlags;
 
 use super::race::Verdict;
-use super::{Pair, Wiring};
+use super::{Handshake, Pair, Wiring};
 use crate::clock::{self, Time};
-use crate::endpoint::{Origin, RETRIES};
+use crate::endpoint::{Origin, PATIENCE, RETRIES};
 use crate::event::Timer;
 use crate::key::{EndpointId, EndpointKey, LinkKey};
 use crate::transport::{Lost, Phase};
@@ -151,7 +151,7 @@ impl Wiring<'_> {
     }
 
     /// A candidate's link has ended before the endpoint opened.
-    pub(super) fn on_candidate_lost(&mut self, Lost { key: lost, link, reason, .. }: &Lost, was_known: bool) {
+    pub(super) fn on_candidate_lost(&mut self, Lost { key: lost, link, reason, .. }: &Lost, handshake: &Handshake) {
         let key = link.endpoint;
         if link.opened_here && self.attempt(key).is_some_and(|attempt| attempt.awaits_dialler) {
             // It was a check on the dialler, which another lane may still reach.
@@ -163,12 +163,13 @@ impl Wiring<'_> {
                 .endpoints
                 .fail(key, Error::PeerLost(format!("it went away while connecting: {reason}").into()));
         }
-        if was_known || (link.opened_here && link.phase != Phase::Opening) {
+        if handshake.is_known || (link.opened_here && link.phase != Phase::Opening && !handshake.was_relayed) {
             self.give_up_setups(key);
         }
         let Some(attempt) = self.attempt(key) else { return };
-        // An acceptor drops a link that stays silent, as one does while this side is not polling.
-        let try_again = link.opened_here && link.phase == Phase::Handshake && attempt.retries < RETRIES;
+        // An acceptor drops a link that stays silent, as one does while this side is not polling, unless it was relayed.
+        let was_greeting = link.opened_here && link.phase == Phase::Handshake && !handshake.was_relayed;
+        let try_again = was_greeting && attempt.retries < RETRIES;
         attempt.retries += u8::from(try_again);
         if *lost == attempt.dialled {
             attempt.dialled = LinkKey::default();
@@ -212,7 +213,13 @@ impl Wiring<'_> {
         for link in self.endpoints[key].links.clone() {
             let it = self.link(link);
             if link != control && !it.is_bulk && (it.opened_here || !self.endpoints[key].is_loop) {
-                if let Some(slow) = it.lane().filter(|&other| it.phase == Phase::Opening && other != lane) {
+                // A relayed link that was started later has had no fair chance.
+                let is_slow =
+                    match self.link_has(link, DeviceFlags::RELAYED) && self.link_has(control, DeviceFlags::RELAYED) {
+                        true => self.silent_since(link).is_some_and(|since| since + PATIENCE <= clock::now()),
+                        false => it.phase == Phase::Opening,
+                    };
+                if let Some(slow) = it.lane().filter(|&other| is_slow && other != lane) {
                     self.endpoints.disable_loser(key, slow, "it did not answer as soon as another lane", false);
                 }
                 self.endpoints.discard_link(link, "another link became the control lane");

@@ -23,7 +23,7 @@ use listener::Listener;
 use shared_key::Proving;
 use slotmap::SecondaryMap;
 
-use crate::clock;
+use crate::clock::{self, Time};
 use crate::endpoint::Endpoints;
 use crate::error::printable;
 use crate::event::{Events, Timer};
@@ -59,6 +59,8 @@ struct Handshake {
     proving: Option<Box<Proving>>,
     /// It has a set-up message behind it, so the peer knows its name.
     was_relayed: bool,
+    /// When the peer first answered its set-up. From then on, silence speaks against the lane.
+    answered: Option<Time>,
 }
 
 pub(crate) struct Wireup {
@@ -202,6 +204,8 @@ impl Wiring<'_> {
     pub fn on_silence(&mut self, link: LinkKey) {
         match self.endpoints.transport.get(link).map(|it| (it.phase, it.opened_here)) {
             Some((Phase::Opening, true)) => self.endpoints.on_slow_link(link),
+            // Its plugin may call it up before anything has crossed it.
+            Some((Phase::Handshake, true)) if self.silent_since(link).is_some() => self.endpoints.on_slow_link(link),
             Some((Phase::Opening | Phase::Handshake, false) | (Phase::Draining | Phase::Closing, _)) => {
                 self.abort(link, "it stayed silent")
             }
@@ -215,7 +219,7 @@ impl Wiring<'_> {
             self.relay_loss(&lost.link, &lost.reason);
         }
         if self.attempt(lost.link.endpoint).is_some() {
-            self.on_candidate_lost(lost, handshake.is_known);
+            self.on_candidate_lost(lost, &handshake);
         }
     }
 

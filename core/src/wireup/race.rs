@@ -6,11 +6,16 @@ use super::Wiring;
 use crate::clock::{MILLISECOND, Time};
 use crate::endpoint::PATIENCE;
 use crate::key::{EndpointKey, LinkKey};
-use crate::planner::Lane;
+use crate::planner::{DeviceModel, Lane};
 use crate::transport::{Link, Phase};
 
 /// How long a candidate has to itself before the next one starts.
 const HEAD_START: Time = 50 * MILLISECOND;
+
+/// Lanes are compared by a frame of this many bytes.
+const TYPICAL_FRAME: f64 = 4096.0;
+/// Between adapters of different names, a packet passes more switches, if it arrives at all.
+const ACROSS_RAILS_NS: f64 = 400.0;
 
 /// What a pass over the candidates found.
 pub(super) enum Verdict {
@@ -28,6 +33,8 @@ impl Wiring<'_> {
         let patience_ends = has_answer.then(|| *attempt.first_answer.get_or_insert(now) + PATIENCE);
         let mut verdict = Verdict::Hopeless;
         let mut answered = None;
+        // When the last of the relayed links was set up that have stayed silent since.
+        let mut silent_since = None;
 
         for lane in self.candidates(key) {
             if has_answer && !self.endpoints.carries_data(key, lane) {
@@ -40,6 +47,22 @@ impl Wiring<'_> {
             let links = self.endpoints.links_of(key).filter(|&(link, it)| link != dialled && on_lane(it));
             let furthest = links.max_by_key(|(_, it)| it.is_ready()).map(|(link, it)| (link, it.phase));
             let is_pending = matches!(verdict, Verdict::Wait(_));
+            let since = furthest.and_then(|(link, _)| self.silent_since(link)).filter(|_| !is_pending);
+            if since.is_some() {
+                silent_since = silent_since.max(since);
+                continue;
+            }
+            // Only other relayed lanes race with a silent one, and the rest wait for its plugin to give up.
+            match silent_since {
+                Some(_) if !model.has(DeviceFlags::RELAYED) => return Verdict::Wait(None),
+                Some(since) if furthest.is_none() && now < since + HEAD_START => {
+                    return Verdict::Wait(Some(since + HEAD_START));
+                }
+                Some(since) if matches!(furthest, Some((_, Phase::Ready))) && now < since + PATIENCE => {
+                    return Verdict::Wait(Some(since + PATIENCE));
+                }
+                _ => {}
+            }
             match furthest {
                 Some((link, Phase::Ready)) => {
                     answered = Some(link);
@@ -69,6 +92,9 @@ impl Wiring<'_> {
                 }
             }
         }
+        if silent_since.is_some() && answered.is_none() {
+            return Verdict::Wait(None);
+        }
         if let Some(attempt) = self.attempt(key) {
             attempt.next_start = next_start;
         }
@@ -87,17 +113,32 @@ impl Wiring<'_> {
         }
     }
 
-    /// The lanes that are not disabled, cheapest first.
+    /// The lanes that are not disabled, cheapest first. Workers differ in which of equal adapters they put first.
     pub(super) fn candidates(&self, key: EndpointKey) -> Vec<Lane> {
-        let cost = |lane: &Lane| {
-            let frames = self.endpoints.transport.ports[lane.sender.into()].model.on_host(Operation::FRAMES);
-            frames.map_or((f64::MAX, 0.0), |it| {
-                (it.latency_ns + it.overhead_ns + it.per_peer_ns * self.endpoints.count() as f64, -it.bandwidth_gbs)
+        let (endpoints, peers) = (&*self.endpoints, self.endpoints.count() as f64);
+        let ours = |lane: &Lane| &endpoints.transport.ports[lane.sender.into()].model;
+        let price = |device: &DeviceModel| {
+            let bytes = if device.has(DeviceFlags::RELAYED) { TYPICAL_FRAME } else { 0.0 };
+            device.on_host(Operation::FRAMES).map_or((f64::MAX, 0.0), |it| {
+                (it.latency_ns + it.overhead_ns + it.per_peer_ns * peers + bytes / it.bandwidth_gbs, -it.bandwidth_gbs)
             })
         };
-        let mut lanes = self.endpoints.lanes(key);
-        lanes.retain(|&lane| !self.endpoints[key].is_disabled(lane));
+        let cost = |lane: &Lane| {
+            let (own, tie) = price(ours(lane));
+            let theirs =
+                endpoints[key].peer.side.as_ref().and_then(|side| side.devices.get(usize::from(lane.receiver)));
+            let far_end = theirs.filter(|it| it.has(DeviceFlags::RELAYED)).map_or(own, |it| price(it).0);
+            (own.max(far_end) + if endpoints.crosses_rails(key, *lane) { ACROSS_RAILS_NS } else { 0.0 }, tie)
+        };
+        let mut lanes = endpoints.lanes(key);
+        lanes.retain(|&lane| !endpoints[key].is_disabled(lane));
         lanes.sort_by(|a, b| cost(a).partial_cmp(&cost(b)).unwrap_or(std::cmp::Ordering::Equal));
+        let are_equal = |a: &Lane, b: &Lane| {
+            ours(a).has(DeviceFlags::RELAYED) && ours(a).plugin == ours(b).plugin && cost(a) == cost(b)
+        };
+        for equals in lanes.chunk_by_mut(are_equal) {
+            equals.rotate_left((endpoints.contact().worker % equals.len() as u64) as usize);
+        }
         lanes
     }
 }

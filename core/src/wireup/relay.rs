@@ -3,7 +3,10 @@
 use laneway_plugin_api::DeviceFlags;
 
 use super::Wiring;
+use crate::clock::{self, Time};
+use crate::endpoint::PATIENCE;
 use crate::error::printable;
+use crate::event::Timer;
 use crate::key::{EndpointKey, LinkKey};
 use crate::transport::{Link, Packet, Phase};
 use crate::wire::{Control, Setup, SetupStep, Violation};
@@ -38,6 +41,24 @@ impl Wiring<'_> {
                 self.endpoints.discard_link(link, REASON);
             }
         }
+    }
+
+    /// The peer has done its part for a link, which should now come up soon.
+    fn on_answer(&mut self, key: EndpointKey, link: LinkKey) {
+        let is_awaited = self.endpoints.transport.get(link).is_some_and(|it| it.opened_here && it.phase < Phase::Ready);
+        if is_awaited && self.handshake(link).answered.is_none() {
+            let now = clock::now();
+            self.handshake(link).answered = Some(now);
+            match self.link(link).is_bulk {
+                true => self.state.events.set_timer(Timer::Link(link), Some(now + PATIENCE)),
+                false => self.advance(key),
+            }
+        }
+    }
+
+    /// When the peer answered the set-up of a link that is not ready yet.
+    pub(super) fn silent_since(&self, link: LinkKey) -> Option<Time> {
+        self.state.handshakes.get(link)?.answered.filter(|_| self.link(link).phase < Phase::Ready)
     }
 
     /// Says whether that could be done, or was needless.
@@ -83,6 +104,7 @@ impl Wiring<'_> {
                 if let Err(cause) = transport.ports.used(port).setup(Some(id), &message) {
                     transport.fail(link, &cause);
                 }
+                self.on_answer(key, link);
             }
             (SetupStep::Failed(reason), Some((link, _))) => {
                 self.abort(link, &format!("at the peer: {}", printable(reason)))

@@ -26,6 +26,8 @@ impl Class {
     pub const EXPORTABLE: u32 = 1;
     /// This memory is locked in place for a device's copies.
     pub const PINNED: u32 = 2;
+    /// The flag of the first [seat](Class::seat). Each higher bit is the next one's. Since version 1.1.
+    pub const FIRST_SEAT: u32 = 256;
 
     /// Device 0 of the kind `name`, cut to 16 bytes, with no flags.
     pub const fn named(name: &str) -> Class {
@@ -46,6 +48,22 @@ impl Class {
     /// The same class with more flags.
     pub const fn with(self, flags: u32) -> Class {
         Class { flags: self.flags | flags, ..self }
+    }
+
+    /// The flag that says that memory is on the host's accelerator with this [number](crate::seats). Unlike a device's
+    /// number, that is the same in every process. Only the first 24 have one.
+    pub const fn seat(number: usize) -> u32 {
+        if number < 24 { Class::FIRST_SEAT << number } else { 0 }
+    }
+
+    /// The number of its [seat](Class::seat), if it has one.
+    pub fn seat_number(&self) -> Option<usize> {
+        (self.flags / Class::FIRST_SEAT).checked_ilog2().map(|number| number as usize)
+    }
+
+    /// The same class with no seat.
+    pub const fn anywhere(self) -> Class {
+        Class { flags: self.flags % Class::FIRST_SEAT, ..self }
     }
 
     /// Whether the CPU can read and write this memory.
@@ -76,6 +94,8 @@ impl fmt::Display for Class {
         write!(out, "{}", name.escape_ascii())?;
         if !self.is_host() && self.device != Class::ANY_DEVICE {
             write!(out, ":{}", self.device)?;
+        } else if let Some(seat) = self.seat_number() {
+            write!(out, " in seat {seat}")?;
         }
         for (flag, word) in [(Class::PINNED, "pinned"), (Class::EXPORTABLE, "exportable")] {
             if self.flags & flag != 0 {
@@ -119,11 +139,14 @@ impl Operation {
     /// Puts and gets on a peer's granted memory, with no link and no help from that peer. The source is the class of that
     /// memory and the destination the class of this side's, whichever way the bytes go. Since version 1.1.
     pub const DIRECT: Operation = Operation(10);
+    /// Not a call, but the way from a transport's device to this side's memory of the source class. Its puts and gets on
+    /// that memory take `latency_ns` longer, and reach `bandwidth_gbs` at most. The first that fits counts. Since version 1.1.
+    pub const REACH: Operation = Operation(11);
 
     /// The operation's name in output and settings.
     pub fn name(self) -> &'static str {
-        const NAMES: [&str; 10] =
-            ["frames", "bulk", "put", "get", "offer", "atomic", "map", "copy", "reduce", "direct"];
+        const NAMES: [&str; 11] =
+            ["frames", "bulk", "put", "get", "offer", "atomic", "map", "copy", "reduce", "direct", "reach"];
         NAMES.get((self.0 as usize).wrapping_sub(1)).copied().unwrap_or("unknown")
     }
 }
@@ -142,7 +165,7 @@ impl fmt::Debug for Operation {
 pub struct Capability {
     /// The operation.
     pub operation: Operation,
-    /// Any of [`Capability::REGISTERED`], [`Capability::MANY_OFFERS`] and [`Capability::LOGIC`].
+    /// Any of [`Capability::REGISTERED`], [`Capability::MANY_OFFERS`], [`Capability::LOGIC`] and [`Capability::TWO_LINKS`].
     pub flags: u32,
     /// The memory that bytes leave.
     pub source: Class,
@@ -180,6 +203,8 @@ impl Capability {
     pub const MANY_OFFERS: u32 = 2;
     /// Reductions of integers may be bitwise or logical. Since version 1.1.
     pub const LOGIC: u32 = 4;
+    /// It takes two links at once to reach the bandwidth. Since version 1.1.
+    pub const TWO_LINKS: u32 = 8;
 
     /// `operation` between host memories, with no limit on size and one list entry.
     pub const fn new(operation: Operation, latency_ns: f64, overhead_ns: f64, bandwidth_gbs: f64) -> Capability {

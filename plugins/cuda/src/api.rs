@@ -106,6 +106,7 @@ functions! {
     cuDeviceGet(device: *mut CUdevice, ordinal: i32);
     cuDeviceGetCount(count: *mut i32);
     cuDeviceGetP2PAttribute(value: *mut i32, name: CUdevice_P2PAttribute, from: CUdevice, to: CUdevice);
+    cuDeviceGetPCIBusId(address: *mut std::ffi::c_char, room: i32, device: CUdevice);
     cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice);
     cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut u32, is_active: *mut i32);
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);

@@ -1,10 +1,11 @@
 //! A GPU, and borrowing the calling thread for its context.
 
+use std::ffi::CStr;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{process, ptr};
 
 use cudarc::driver::sys::{CUcontext, CUuuid};
-use laneway_plugin_api::{Code, Result};
+use laneway_plugin_api::{Class, Code, Result, seats};
 
 use crate::Driver;
 use crate::driver::{beside_captures, call};
@@ -123,6 +124,19 @@ pub(crate) fn id_of(device: i32) -> Result<u32> {
     // SAFETY: the call writes only the UUID.
     unsafe { call!(cuDeviceGetUuid_v2(&mut uuid, device)) }?;
     Ok(uuid.bytes.iter().fold(0, |all: u32, byte| all.rotate_left(8) ^ u32::from(byte.to_ne_bytes()[0])))
+}
+
+/// The flag of a GPU's [seat](Class::seat), or none if sysfs does not show it.
+pub(crate) fn seat(ordinal: u32) -> u32 {
+    static SEATS: [OnceLock<u32>; MAX_GPUS] = [const { OnceLock::new() }; MAX_GPUS];
+    let find = || {
+        let mut address = [0_u8; 32];
+        // SAFETY: the call writes at most as many bytes as it is told.
+        unsafe { call!(cuDeviceGetPCIBusId(address.as_mut_ptr().cast(), 31, ordinal as i32)) }.ok()?;
+        let address = CStr::from_bytes_until_nul(&address).ok()?.to_str().ok()?.to_lowercase();
+        seats().iter().position(|folder| folder.ends_with(&address))
+    };
+    SEATS.get(ordinal as usize).map_or(0, |known| *known.get_or_init(|| find().map_or(0, Class::seat)))
 }
 
 /// The id of the current context. Unlike its handle, that is never used again, not even after a reset.

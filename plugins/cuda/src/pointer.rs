@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUmemorytype;
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
 use laneway_plugin_api::Class;
 
+use crate::gpu::seat;
 use crate::share::{BY_DESCRIPTOR, BY_FABRIC};
 use crate::{Driver, api, host};
 
@@ -54,7 +55,7 @@ impl Allocation {
 
     /// Its class.
     pub fn class(&self) -> Class {
-        CUDA.on(self.gpu).with(if self.sharing == Sharing::Private { 0 } else { Class::EXPORTABLE })
+        CUDA.on(self.gpu).with(seat(self.gpu) | if self.sharing == Sharing::Private { 0 } else { Class::EXPORTABLE })
     }
 }
 

@@ -104,6 +104,12 @@ functions! {
         require(driver.peer_access.insert((from, to)), PEER_ACCESS_ALREADY_ENABLED)?;
     }
 
+    // The GPUs of the software adapter's DGX, in capitals as the driver has them.
+    fn cuDeviceGetPCIBusId(driver, address: &mut [u8; 13], _room: u32, device: u32) {
+        let bus = [0x14, 0x24, 0x34, 0x44, 0x94, 0xa4, 0xb4, 0xc4][driver.gpu(device)? as usize % 8];
+        address.copy_from_slice(format!("0000:{bus:02X}:00.0\0").as_bytes());
+    }
+
     fn cuDeviceGetUuid_v2(driver, uuid: &mut [u8; 16], device: u32) {
         *uuid = Machine::uuid(driver.gpu(device)?);
     }

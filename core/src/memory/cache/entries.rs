@@ -4,25 +4,43 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use laneway_plugin_api::Result;
 use laneway_plugin_api::host::Domain;
 
 use super::Registered;
 use super::watcher::{Watcher, mappings_of};
 
-const MAX_ENTRIES: usize = 1024;
+/// An adapter has room for millions.
+const MAX_ENTRIES: usize = 1 << 17;
 /// How many entries that start at or before a range are looked at for one that covers it.
 const NEIGHBOURS: usize = 8;
-const REMEMBERED_MAPPINGS: usize = 32;
+/// How many mappings and refusals are remembered.
+const REMEMBERED: usize = 32;
 
 /// How the cache learns that an entry has gone stale.
+#[derive(Clone)]
 pub(super) enum Proof {
     /// It never does.
     Paging,
-    /// From the watcher, or from Laneway's freeing of its own memory.
+    /// From the watcher, or from Laneway's freeing of its own memory. Only such memory is locked.
     Pages,
     /// This engine no longer gives the address this buffer id.
     Buffer(Arc<Domain>, u64),
+}
+
+/// A registration that is wanted.
+#[derive(Clone)]
+pub(super) struct Wanted<'a> {
+    pub domain: &'a Arc<Domain>,
+    pub access: u32,
+    pub range: Range<usize>,
+    pub proof: Proof,
+}
+
+pub(super) enum Lookup {
+    Found(Arc<Registered>),
+    /// It can be [added](Entries::add) once it is made.
+    Missing,
+    CannotKeep,
 }
 
 struct Entry {
@@ -31,14 +49,24 @@ struct Entry {
     last_used: u64,
 }
 
-/// A domain's address, the rights, and the range's start and end.
-type Key = (usize, u32, usize, usize);
+/// A domain's address, the rights, and the [kind](Proof::kind) of proof.
+type Label = (usize, u32, u8);
+
+/// The entries with one label, by their starts and ends.
+#[derive(Default)]
+struct Shelf {
+    entries: BTreeMap<(usize, usize), Entry>,
+    /// None has ever been longer.
+    longest: usize,
+    bytes: usize,
+}
 
 #[derive(Default)]
 pub(super) struct Entries {
-    all: BTreeMap<Key, Entry>,
-    bytes: usize,
+    shelves: BTreeMap<Label, Shelf>,
     lookups: u64,
+    /// What a domain would not register lately. To ask again can take as long as to succeed.
+    refused: VecDeque<(Label, Range<usize>, u64)>,
     /// Laneway's own allocations: their ends, by their starts.
     owned: BTreeMap<usize, usize>,
     /// Started on first use; then absent if that failed.
@@ -47,43 +75,119 @@ pub(super) struct Entries {
     mappings: VecDeque<(Range<usize>, bool)>,
 }
 
+impl Proof {
+    const PAGES: u8 = 1;
+    const BUFFER: u8 = 2;
+
+    fn kind(&self) -> u8 {
+        match self {
+            Proof::Paging => 0,
+            Proof::Pages => Proof::PAGES,
+            Proof::Buffer(..) => Proof::BUFFER,
+        }
+    }
+
+    fn id(&self) -> u64 {
+        if let Proof::Buffer(_, id) = self { *id } else { 0 }
+    }
+}
+
+impl Wanted<'_> {
+    fn label(&self) -> Label {
+        (Arc::as_ptr(self.domain).addr(), self.access, self.proof.kind())
+    }
+
+    fn as_refusal(&self) -> (Label, Range<usize>, u64) {
+        (self.label(), self.range.clone(), self.proof.id())
+    }
+}
+
+impl Shelf {
+    /// One that is in use lasts until its holder lets go.
+    fn drop_if(&mut self, is_doomed: impl Fn(usize, &Entry) -> bool) {
+        self.entries.retain(|&(start, end), entry| {
+            let stays = !is_doomed(start, entry);
+            self.bytes -= if stays { 0 } else { end - start };
+            stays
+        });
+    }
+
+    fn drop_touched(&mut self, range: &Range<usize>) {
+        let near = self.entries.range((range.start.saturating_sub(self.longest), 0)..(range.end.max(range.start), 0));
+        for key in near.map(|(&key, _)| key).filter(|&(_, end)| range.start < end).collect::<Vec<_>>() {
+            self.entries.remove(&key);
+            self.bytes -= key.1 - key.0;
+        }
+    }
+}
+
 impl Entries {
-    /// `None` means that the range cannot be cached now.
-    pub fn find_or_add(
-        &mut self,
-        (domain, access): (&Arc<Domain>, u32),
-        range: Range<usize>,
-        proof: Proof,
-        limit: usize,
-        register: impl FnOnce() -> Result<Arc<Registered>>,
-    ) -> Option<Result<Arc<Registered>>> {
+    /// On a miss, it makes room within `limit` locked bytes.
+    pub fn find(&mut self, wanted: &Wanted, limit: usize) -> Lookup {
+        let (range, is_locked) = (&wanted.range, matches!(wanted.proof, Proof::Pages));
         let is_owned = self.owned.range(..=range.start).next_back().is_some_and(|(_, &end)| range.end <= end);
-        let needs_watching = matches!(proof, Proof::Pages) && !is_owned;
-        if range.len() > limit || (needs_watching && !self.watcher()?.is_settled()) {
-            return None;
+        let needs_watching = is_locked && !is_owned;
+        if needs_watching && !self.watcher().is_some_and(Watcher::is_settled) {
+            return Lookup::CannotKeep;
         }
         self.take_changes();
         self.lookups += 1;
-        let key = (Arc::as_ptr(domain).addr(), access, range.start, range.end);
-        let before = self.all.range_mut((key.0, access, 0, 0)..=(key.0, access, range.start, usize::MAX));
-        let is_it = |(key, entry): &(&Key, &mut Entry)| range.end <= key.3 && entry.proof.id() == proof.id();
-        if let Some((_, entry)) = before.rev().take(NEIGHBOURS).find(is_it) {
+        let shelf = self.shelves.get_mut(&wanted.label());
+        let before = shelf.into_iter().flat_map(|shelf| shelf.entries.range_mut(..=(range.start, usize::MAX)).rev());
+        let mut covering = before.take(NEIGHBOURS).filter(|((_, end), _)| range.end <= *end);
+        if let Some((_, entry)) = covering.find(|(_, entry)| entry.proof.id() == wanted.proof.id()) {
             entry.last_used = self.lookups;
-            return Some(Ok(entry.registered.clone()));
+            return Lookup::Found(entry.registered.clone());
         }
         // Watching comes first, so that no change falls between the two.
-        if needs_watching {
-            self.watch(&range)?;
+        if self.refused.contains(&wanted.as_refusal()) || (needs_watching && self.watch(range).is_none()) {
+            return Lookup::CannotKeep;
         }
-        self.remove(&key);
-        while self.all.len() == MAX_ENTRIES || self.bytes + range.len() > limit {
-            let oldest = *self.all.iter().min_by_key(|(_, entry)| entry.last_used)?.0;
-            self.remove(&oldest);
+        self.make_room(if is_locked { limit.saturating_sub(range.len()) } else { usize::MAX });
+        Lookup::Missing
+    }
+
+    pub fn add(&mut self, wanted: Wanted, registered: Arc<Registered>) {
+        let (shelf, Wanted { range, proof, .. }) = (self.shelves.entry(wanted.label()).or_default(), wanted);
+        if shelf
+            .entries
+            .insert((range.start, range.end), Entry { registered, proof, last_used: self.lookups })
+            .is_none()
+        {
+            (shelf.bytes, shelf.longest) = (shelf.bytes + range.len(), shelf.longest.max(range.len()));
         }
-        Some(register().inspect(|registered| {
-            self.bytes += range.len();
-            self.all.insert(key, Entry { registered: registered.clone(), proof, last_used: self.lookups });
-        }))
+    }
+
+    pub fn note_refusal(&mut self, wanted: &Wanted) {
+        self.refused.truncate(REMEMBERED - 1);
+        self.refused.push_front(wanted.as_refusal());
+    }
+
+    fn of_kind(&mut self, kind: u8) -> impl Iterator<Item = &mut Shelf> {
+        self.shelves.iter_mut().filter(move |(label, _)| label.2 == kind).map(|(_, shelf)| shelf)
+    }
+
+    /// Drops the least recently used until at most `most` bytes are locked, and there is room for an entry.
+    fn make_room(&mut self, most: usize) {
+        let mut excess = self.of_kind(Proof::PAGES).map(|shelf| shelf.bytes).sum::<usize>().saturating_sub(most);
+        let is_full = self.shelves.values().map(|shelf| shelf.entries.len()).sum::<usize>() >= MAX_ENTRIES;
+        if excess == 0 && !is_full {
+            return;
+        }
+        let shelves = || self.shelves.iter().filter(|(label, _)| is_full || label.2 == Proof::PAGES);
+        let age = |(&(start, end), entry): (&(usize, usize), &Entry)| {
+            (entry.last_used, if matches!(entry.proof, Proof::Pages) { end - start } else { 0 })
+        };
+        let mut ages: Vec<_> = shelves().flat_map(|(_, shelf)| shelf.entries.iter().map(age)).collect();
+        ages.sort_unstable();
+        // A share goes at once, so that a miss does not cost a look at every entry.
+        let is_enough = |&(dropped, &(_, bytes)): &(usize, &(u64, usize))| {
+            excess = excess.saturating_sub(bytes);
+            excess == 0 && dropped >= ages.len() / 32
+        };
+        let newest = ages.iter().enumerate().find(is_enough).map_or(u64::MAX, |(_, &(last_used, _))| last_used);
+        let shelves = self.shelves.iter_mut().filter(|(label, _)| is_full || label.2 == Proof::PAGES);
+        shelves.for_each(|(_, shelf)| shelf.drop_if(|_, entry| entry.last_used <= newest));
     }
 
     fn watcher(&mut self) -> Option<&Watcher> {
@@ -98,46 +202,36 @@ impl Entries {
         }
         let (whole, is_private) = mappings_of(range).ok()?;
         let is_watched = is_private && self.watcher()?.watch(&whole).is_ok();
-        self.mappings.truncate(REMEMBERED_MAPPINGS - 1);
+        self.mappings.truncate(REMEMBERED - 1);
         self.mappings.push_front((whole, is_watched));
         is_watched.then_some(())
     }
 
-    fn remove(&mut self, key: &Key) {
-        if self.all.remove(key).is_some() {
-            self.bytes -= key.3 - key.2;
-        }
-    }
-
-    /// Drops entries, and says whether there were any. One that is in use lasts until its holder lets go.
-    fn drop_if(&mut self, is_doomed: impl Fn(Range<usize>, &Entry) -> bool) -> bool {
-        let before = self.all.len();
-        self.all.retain(|&(.., start, end), entry| {
-            let stays = !is_doomed(start..end, entry);
-            self.bytes -= if stays { 0 } else { end - start };
-            stays
-        });
-        self.all.len() < before
-    }
-
     fn take_changes(&mut self) {
-        if let Some(changes) = self.watcher.iter().flatten().find_map(|watcher| watcher.take_changes()) {
-            self.mappings.retain(|(mappings, _)| !changes.touch(mappings));
-            self.drop_if(|range, entry| matches!(entry.proof, Proof::Pages) && changes.touch(&range));
+        let changes = self.watcher.iter().flatten().find_map(|watcher| watcher.take_changes());
+        for range in changes.iter().flat_map(|changes| changes.ranges()) {
+            self.mappings.retain(|(known, _)| known.end <= range.start || range.end <= known.start);
+            self.of_kind(Proof::PAGES).for_each(|shelf| shelf.drop_touched(&range));
         }
     }
 
     pub fn sweep(&mut self) {
         self.take_changes();
         self.mappings.clear();
-        self.drop_if(|range, entry| match &entry.proof {
-            Proof::Buffer(engine, id) => engine.query(range.start as u64, false).is_none_or(|now| now.buffer_id != *id),
+        let is_freed = |start: usize, entry: &Entry| match &entry.proof {
+            Proof::Buffer(engine, id) => engine.query(start as u64, false).is_none_or(|now| now.buffer_id != *id),
             _ => false,
-        });
+        };
+        self.of_kind(Proof::BUFFER).for_each(|shelf| shelf.drop_if(is_freed));
     }
 
+    /// Drops all that is not in use, and says whether there was any.
     pub fn shed(&mut self) -> bool {
-        self.drop_if(|_, entry| Arc::strong_count(&entry.registered) == 1)
+        self.shelves.values_mut().fold(false, |has_dropped, shelf| {
+            let before = shelf.entries.len();
+            shelf.drop_if(|_, entry| Arc::strong_count(&entry.registered) == 1);
+            has_dropped || shelf.entries.len() < before
+        })
     }
 
     pub fn own(&mut self, allocation: Range<usize>) {
@@ -146,17 +240,12 @@ impl Entries {
 
     pub fn disown(&mut self, start: usize) {
         if let Some(end) = self.owned.remove(&start) {
-            self.drop_if(|range, _| range.start < end && start < range.end);
+            self.shelves.values_mut().for_each(|shelf| shelf.drop_touched(&(start..end)));
         }
     }
 
     pub fn forget(&mut self, domain: &Arc<Domain>) {
-        self.drop_if(|_, entry| Arc::ptr_eq(&entry.registered.domain, domain));
-    }
-}
-
-impl Proof {
-    fn id(&self) -> u64 {
-        if let Proof::Buffer(_, id) = self { *id } else { 0 }
+        self.shelves.retain(|label, _| label.0 != Arc::as_ptr(domain).addr());
+        self.refused.retain(|(label, ..)| label.0 != Arc::as_ptr(domain).addr());
     }
 }

@@ -6,15 +6,17 @@
 mod entries;
 mod watcher;
 
+use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use entries::{Entries, Proof};
+use entries::{Entries, Lookup, Proof, Wanted};
 use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{self as plugin, Class, DeviceFlags, Pointer, Registration, Span};
 use rustix::process::{Pid, getpid};
+use serde::{Deserialize, Serialize};
 use watcher::Watcher;
 
 use super::Engines;
@@ -23,6 +25,7 @@ use super::Engines;
 pub(crate) struct Registered {
     domain: Arc<Domain>,
     access: u32,
+    range: Range<usize>,
     pub made: Registration,
 }
 
@@ -50,12 +53,52 @@ impl Registered {
         // SAFETY: the descriptor was asked for, and so belongs to this side.
         let _dmabuf = (about.dmabuf >= 0).then(|| unsafe { OwnedFd::from_raw_fd(about.dmabuf) });
         // SAFETY: the caller vouches for the memory.
-        Ok(Registered { made: unsafe { domain.register(span, &about, access) }?, domain: domain.clone(), access })
+        let made = unsafe { domain.register(span, &about, access) }?;
+        Ok(Registered { made, domain: domain.clone(), access, range: addresses(span) })
+    }
+
+    pub fn covers(&self, span: Span) -> bool {
+        self.range.start <= span.address.addr() && addresses(span).end <= self.range.end
     }
 
     /// Whether it is of this domain, and has one of the rights in `access` unless that is zero.
     pub fn serves(&self, domain: &Arc<Domain>, access: u32) -> bool {
         Arc::ptr_eq(&self.domain, domain) && (access == 0 || self.access & access != 0)
+    }
+}
+
+fn addresses(span: Span) -> Range<usize> {
+    span.address.addr()..span.address.addr() + span.length
+}
+
+/// What a context lets the cache keep. Its peers plan by this too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CacheLimits {
+    pub is_on: bool,
+    /// The kernel tells of changes to ordinary memory.
+    pub can_watch: bool,
+    /// The most bytes of host memory that stay locked, in all and for one buffer on one device.
+    pub locked: u64,
+    pub longest: u64,
+}
+
+/// What is to be registered, and what for.
+#[derive(Clone, Copy)]
+pub(crate) struct Use {
+    pub span: Span,
+    /// The memory round it that the same transfer moves.
+    pub whole: Span,
+    pub class: Class,
+    pub access: u32,
+    /// A peer gets the key.
+    pub is_shown: bool,
+}
+
+impl CacheLimits {
+    /// Whether a registration may outlast its transfer. A key that a peer has seen must then give it no right to write, nor
+    /// reach memory that is mapped later.
+    pub fn may_keep(&self, flags: DeviceFlags, class: Class, is_shown: bool, is_written: bool) -> bool {
+        self.is_on && !(is_shown && (is_written || (class.is_host() && flags.has(DeviceFlags::ON_DEMAND))))
     }
 }
 
@@ -84,51 +127,57 @@ impl Cache {
         }
     }
 
-    /// The most bytes to keep registered, given the setting. The program needs locked memory too.
-    pub fn limit(setting: u64) -> usize {
-        let lockable = crate::limits::locked_memory().filter(|_| !rustix::process::geteuid().is_root());
-        usize::try_from(setting.min(lockable.map_or(u64::MAX, |bytes| bytes / 2))).unwrap_or(usize::MAX)
-    }
-
     /// Fails, with the reason, if the kernel will not tell of changes to ordinary memory.
     pub fn can_watch() -> std::io::Result<()> {
         Watcher::open().map(drop)
     }
 
-    /// A registration that covers `span`, from the cache if it has a sound one.
+    /// A registration that covers a span, from the cache if it has a sound one.
     ///
     /// # Safety
-    /// The memory must stay valid as long as the result is held.
+    /// The whole must stay valid as long as the result is held.
     pub unsafe fn register(
-        (engines, limit): (&Engines, usize),
+        (engines, limits): (&Engines, CacheLimits),
         (domain, flags): (&Arc<Domain>, DeviceFlags),
-        span: Span,
-        class: Class,
-        access: u32,
+        Use { span, whole, class, access, is_shown }: Use,
     ) -> plugin::Result<Arc<Registered>> {
-        // SAFETY: the caller vouches for the span. What is registered round it is in the same pages or allocation, and a
+        // SAFETY: the caller vouches for the whole. What is registered round it is in the same pages or allocation, and a
         // kept registration is handed out again only while those are the same.
         let register = |span| unsafe { Registered::new(engines, domain, span, class, access) }.map(Arc::new);
-        if limit == 0 {
-            return register(span);
-        }
-        let (range, proof) = if class.is_host() {
-            let page = rustix::param::page_size();
-            let range = span.address.addr() / page * page..(span.address.addr() + span.length).next_multiple_of(page);
-            (range, if flags.has(DeviceFlags::ON_DEMAND) { Proof::Paging } else { Proof::Pages })
+        let page = rustix::param::page_size();
+        let pages = |span| addresses(span).start / page * page..addresses(span).end.next_multiple_of(page);
+        let kept = if !limits.may_keep(flags, class, is_shown, access & Registration::WRITE != 0) {
+            None
+        } else if !class.is_host() {
+            let found = engines.query(span.address, false).filter(|(_, about)| about.buffer_id != 0);
+            let found = found.filter(|(_, about)| addresses(span).end <= addresses(about.allocation).end);
+            found.map(|(engine, about)| (addresses(about.allocation), Proof::Buffer(engine.clone(), about.buffer_id)))
+        } else if flags.has(DeviceFlags::ON_DEMAND) {
+            Some((pages(whole), Proof::Paging))
         } else {
-            let Some((engine, about)) = engines.query(span.address, false) else { return register(span) };
-            let range = about.allocation.address.addr()..about.allocation.address.addr() + about.allocation.length;
-            if about.buffer_id == 0 || range.end < span.address.addr() + span.length {
-                return register(span);
-            }
-            (range, Proof::Buffer(engine.clone(), about.buffer_id))
+            (whole.length as u64 <= limits.longest).then(|| (pages(whole), Proof::Pages))
         };
-        let mut entries = Cache::lock();
-        let whole = Span { address: span.address.with_addr(range.start), length: range.len() };
-        let kept = entries.find_or_add((domain, access), range, proof, limit, || register(whole));
-        // The cache may hold the very locked memory that is lacking.
-        kept.unwrap_or_else(|| register(span)).or_else(|cause| if entries.shed() { register(span) } else { Err(cause) })
+        if let Some((range, proof)) = kept {
+            let wanted = Wanted { domain, access, range, proof };
+            let all = Span { address: span.address.with_addr(wanted.range.start), length: wanted.range.len() };
+            // Pinning takes long, so the lock is not held for it.
+            let lookup = Cache::lock().find(&wanted, limits.locked.try_into().unwrap_or(usize::MAX));
+            match lookup {
+                Lookup::Found(registered) => return Ok(registered),
+                Lookup::Missing => match Cache::with_room(|| register(all)) {
+                    Ok(registered) => return (Cache::lock().add(wanted, registered.clone()), Ok(registered)).1,
+                    Err(_) => Cache::lock().note_refusal(&wanted),
+                },
+                Lookup::CannotKeep => {}
+            }
+        }
+        Cache::with_room(|| register(span))
+    }
+
+    /// The cache may hold the very locked memory that is lacking.
+    fn with_room<T>(register: impl Fn() -> plugin::Result<T>) -> plugin::Result<T> {
+        let has_shed = || Cache::lock().shed();
+        register().or_else(|cause| if has_shed() { register() } else { Err(cause) })
     }
 
     /// Drops what has gone stale, since a registration keeps freed memory from the system.
@@ -138,7 +187,7 @@ impl Cache {
 
     /// Notes host memory that Laneway has allocated, and will [disown](Cache::disown) before it frees it.
     pub fn own(span: Span) {
-        Cache::lock().own(span.address.addr()..span.address.addr() + span.length);
+        Cache::lock().own(addresses(span));
     }
 
     pub fn disown(span: Span) {

@@ -43,9 +43,8 @@ impl Changes {
         self.count = self.count.saturating_add(1);
     }
 
-    pub fn touch(&self, range: &Range<usize>) -> bool {
-        let overlaps = |&(start, end): &(usize, usize)| start < range.end && range.start < end;
-        self.ranges.get(..self.count).is_none_or(|ranges| ranges.iter().any(overlaps))
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.ranges.get(..self.count).unwrap_or(&[(0, usize::MAX)]).iter().map(|&(start, end)| start..end)
     }
 }
 

@@ -1,10 +1,10 @@
 //! Every figure that the planner is told. They are estimates for typical adapters, and none was measured on one.
 
-use laneway_plugin_api::{Capability, Class, Operation};
+use laneway_plugin_api::{Capability, Class, Operation, seats};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::Site;
-use super::topology::Seat;
+use super::topology::{Between, Seat};
 use crate::memory::Registrar;
 use crate::port::MAX_FRAME;
 use crate::wire::Network;
@@ -19,6 +19,11 @@ const SWITCH_LATENCY_NS: f64 = 150.0;
 /// What crossing to another NUMA node adds, and what it leaves of the bandwidth.
 const FAR_LATENCY_NS: f64 = 300.0;
 const FAR_SHARE: f64 = 0.7;
+/// What a GPU's traffic gains in latency, and gets of bandwidth, through a processor and between two.
+const THROUGH_PROCESSOR: (f64, f64) = (300.0, 17.0);
+const BETWEEN_SOCKETS: (f64, f64) = (900.0, 8.0);
+/// From this bandwidth on, one queue pair does not fill a port.
+const TWO_LINKS_GBS: f64 = 40.0;
 /// What packet headers leave of the wire.
 const PAYLOAD_SHARE: f64 = 0.96;
 /// What a core copies into or out of registered buffers, and the part of the wire's bandwidth that frames reach.
@@ -36,7 +41,12 @@ pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar
     let allowed = sched_getaffinity(None).ok();
     let runs_on = |cpu| allowed.is_none_or(|allowed| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu));
     let wire_gbs = wire_gbs(site.attributes.active_width, site.attributes.active_speed);
-    let (latency_ns, gbs) = reach(site.address.network, wire_gbs, Seat::of(&site.adapter.folder, runs_on));
+    let seat = Seat::of(&site.adapter.folder, runs_on);
+    let (latency_ns, gbs) = reach(site.address.network, wire_gbs, Seat { is_far: false, ..seat });
+    let (host_ns, host_gbs) = reach(site.address.network, wire_gbs, seat);
+    // A bond gives each queue pair one of its ports.
+    let is_bond = site.adapter.folder.file_name().is_some_and(|name| name.to_string_lossy().contains("bond"));
+    let links = if is_bond || gbs >= TWO_LINKS_GBS { Capability::TWO_LINKS } else { 0 };
     let price = |operation, crossings: f64, gbs| Capability {
         per_peer_ns: profile.per_peer_ns,
         ..Capability::new(operation, crossings * latency_ns + profile.extra_latency_ns, profile.overhead_ns, gbs)
@@ -48,11 +58,13 @@ pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar
         ..price(operation, crossings, gbs)
     };
 
-    let frames = price(Operation::FRAMES, 1.0, (gbs * COPIED_SHARE).min(COPY_GBS));
-    let mut all = vec![Capability { max_size: MAX_FRAME as u64, ..frames }];
+    let frames = price(Operation::FRAMES, 1.0, (host_gbs * COPIED_SHARE).min(COPY_GBS));
+    let far_ns = host_ns - latency_ns;
+    let mut all = vec![Capability { max_size: MAX_FRAME as u64, latency_ns: frames.latency_ns + far_ns, ..frames }];
     let classes: &[Class] = if registrar.reaches_gpus() { &[Class::HOST, GPU] } else { &[Class::HOST] };
     for (&source, &destination) in classes.iter().flat_map(|source| classes.iter().map(move |to| (source, to))) {
         all.extend([(Operation::GET, 2.0), (Operation::PUT, 1.0)].map(|(operation, crossings)| Capability {
+            flags: Capability::REGISTERED | links,
             source,
             destination,
             max_size: site.attributes.max_msg_sz.clamp(1, 1 << 30).into(),
@@ -63,6 +75,22 @@ pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar
     }
     let atomic = Capability { min_size: 8, max_size: 8, alignment: 8, ..registered(Operation::ATOMIC, 2.0) };
     all.extend(site.adapter.has_atomics().then_some(atomic));
+
+    let way = |source, (ns, gbs)| Capability {
+        source,
+        destination: source,
+        ..Capability::new(Operation::REACH, ns, 0.0, gbs)
+    };
+    all.extend(seat.is_far.then(|| way(Class::HOST, (far_ns, host_gbs))));
+    let seated = seats().into_iter().enumerate().filter(|&(number, _)| Class::seat(number) != 0);
+    all.extend(seated.filter(|_| registrar.reaches_gpus()).filter_map(|(number, folder)| {
+        let (ns, most_gbs) = match Between::of(&site.adapter.folder, &folder)? {
+            Between::Switches => (0.0, gbs),
+            Between::Processor => THROUGH_PROCESSOR,
+            Between::Sockets => BETWEEN_SOCKETS,
+        };
+        Some(way(GPU.with(Class::seat(number)), (ns, most_gbs.min(gbs))))
+    }));
     all
 }
 

@@ -29,6 +29,30 @@ impl Seat {
     }
 }
 
+/// What lies between an adapter and an accelerator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Between {
+    Switches,
+    Processor,
+    Sockets,
+}
+
+impl Between {
+    /// From their folders. Nothing is known of an adapter that has no place on a bus.
+    pub fn of(adapter: &Path, accelerator: &Path) -> Option<Between> {
+        let ends = [adapter.join("device").canonicalize().ok()?, accelerator.canonicalize().ok()?];
+        let [Some(ours), theirs] = ends.each_ref().map(|end| fs::read_to_string(end.join("numa_node")).ok()) else {
+            return None;
+        };
+        let is_shared_bridge = |it: &Path| ends[1].starts_with(it) && it.join("vendor").exists();
+        Some(match ends[0].ancestors().any(is_shared_bridge) {
+            true => Between::Switches,
+            false if Some(ours) == theirs => Between::Processor,
+            false => Between::Sockets,
+        })
+    }
+}
+
 fn link_gbs(function: &Path) -> Option<f64> {
     /// What packet headers leave of a link.
     const PAYLOAD_SHARE: f64 = 0.88;

@@ -9,7 +9,10 @@ mod matrix;
 mod memory;
 mod ports;
 mod pretend_gpu;
+mod rails;
+mod registration;
 mod setup;
+mod topology;
 
 #[path = "../../../api/layouts.rs"]
 mod layouts;

@@ -18,27 +18,33 @@ const CUDA: Class = Class::named("cuda");
 /// Where an allocation starts in its file.
 const OFFSET: u64 = 8192;
 
-/// Each allocation, which lasts for ever, and its file.
-static ALLOCATIONS: Mutex<Vec<(Span, &File)>> = Mutex::new(Vec::new());
+/// Each allocation, which lasts for ever, its file, and its seat.
+static ALLOCATIONS: Mutex<Vec<(Span, &File, usize)>> = Mutex::new(Vec::new());
 /// How many bytes the engine has copied.
 pub static COPIED: AtomicUsize = AtomicUsize::new(0);
 
 /// Device memory that holds these bytes.
 pub fn allocate(bytes: &[u8]) -> *mut u8 {
+    allocate_in(0, bytes, bytes.len())
+}
+
+/// Memory of the GPU in a seat that starts with these bytes. The rest takes no room until it is written.
+pub fn allocate_in(seat: usize, bytes: &[u8], length: usize) -> *mut u8 {
     // SAFETY: the file and the mapping are new.
     let (file, address) = unsafe {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        let address = libc::mmap(ptr::null_mut(), bytes.len(), libc::PROT_NONE, flags, -1, 0).cast();
+        let address = libc::mmap(ptr::null_mut(), length, libc::PROT_NONE, flags, -1, 0).cast();
         (File::from_raw_fd(libc::memfd_create(c"gpu".as_ptr(), libc::MFD_CLOEXEC)), address)
     };
+    file.set_len(OFFSET + length as u64).unwrap();
     file.write_all_at(bytes, OFFSET).unwrap();
-    ALLOCATIONS.lock().unwrap().push((Span { address, length: bytes.len() }, Box::leak(Box::new(file))));
+    ALLOCATIONS.lock().unwrap().push((Span { address, length }, Box::leak(Box::new(file)), seat));
     address
 }
 
 /// The allocation at an address, its file, and the address's place in that.
 fn find(address: u64) -> Option<(Span, &'static File, u64)> {
-    ALLOCATIONS.lock().unwrap().iter().find_map(|&(span, file)| {
+    ALLOCATIONS.lock().unwrap().iter().find_map(|&(span, file, _)| {
         let within = address.checked_sub(span.address as u64).filter(|&within| within < span.length as u64)?;
         Some((span, file, OFFSET + within))
     })
@@ -47,6 +53,13 @@ fn find(address: u64) -> Option<(Span, &'static File, u64)> {
 pub fn read(address: u64, into: &mut [u8]) {
     let (_, file, place) = find(address).unwrap();
     file.read_exact_at(into, place).unwrap();
+}
+
+/// A worker that has this engine.
+pub fn worker(changes: &[(&str, &str)]) -> laneway::Worker {
+    let (settings, plugins) = (laneway_testing::pair::settings(changes), [&laneway::BUNDLED[..], &[entry]].concat());
+    // SAFETY: all are built with this very ABI.
+    unsafe { laneway::Context::with_plugins(settings, &plugins) }.unwrap().worker().unwrap()
 }
 
 struct Gpu;
@@ -70,7 +83,10 @@ impl Domain for Gpu {
     fn query(&self, address: u64, wants_dmabuf: bool) -> Option<Pointer> {
         let (allocation, file, _) = find(address)?;
         let dmabuf = if wants_dmabuf { file.try_clone().unwrap().into_raw_fd() } else { -1 };
-        Some(Pointer { class: CUDA, allocation, buffer_id: allocation.address as u64, dmabuf_offset: OFFSET, dmabuf })
+        let (.., seat) = *ALLOCATIONS.lock().unwrap().iter().find(|it| it.0.address == allocation.address)?;
+        // As under `CUDA_VISIBLE_DEVICES`, its number says nothing of its place.
+        let class = CUDA.with(Class::seat(seat));
+        Some(Pointer { class, allocation, buffer_id: allocation.address as u64, dmabuf_offset: OFFSET, dmabuf })
     }
 }
 
