@@ -8,6 +8,7 @@ mod explain;
 mod info;
 mod output;
 mod perf;
+mod qualify;
 mod run;
 mod setup;
 mod size;
@@ -39,6 +40,8 @@ enum Command {
     Tune(tune::Options),
     /// Hold a plugin to the contract of each capability that it claims
     Conform(conform::Options),
+    /// Put every RDMA plugin to the test on real adapters, and write a report
+    Qualify(Box<qualify::Options>),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Command::Run(options) => return run::run(&options),
         Command::Tune(options) => tune::run(&options),
         Command::Conform(options) => conform::run(&options),
+        Command::Qualify(options) => qualify::run(&options),
     };
     outcome.map_or_else(|error| output::report(&error).into(), |()| ExitCode::SUCCESS)
 }

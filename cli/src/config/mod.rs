@@ -47,6 +47,20 @@ pub fn run(options: &Options) -> Result<()> {
     }
 }
 
+/// A line for each setting that differs from its default, and for each cost. A secret's line hides its value.
+pub fn changed(settings: &Settings, context: &Context) -> Vec<String> {
+    let Listing { tables, costs } = Listing::new(settings, context);
+    let lines = tables.iter().flat_map(|(plugin, settings)| {
+        let changed = settings.iter().filter(|it| it.value != it.default);
+        changed.map(move |it| format!("{} = {}", full_name(plugin.as_deref(), it), it.value))
+    });
+    lines.chain(costs.iter().map(|cost| cost.to_string().trim_end().replace('\n', " "))).collect()
+}
+
+fn full_name(plugin: Option<&str>, setting: &SettingInfo) -> String {
+    plugin.map_or(setting.name.clone(), |plugin| format!("{plugin}.{}", setting.name))
+}
+
 /// Settings as a file holds them.
 struct Listing {
     /// The core's, whose table has no name, and then each plugin's.
@@ -85,7 +99,7 @@ impl Listing {
     fn object(&self) -> Value {
         let settings = self.tables.iter().flat_map(|(plugin, settings)| {
             settings.iter().map(move |it| {
-                let name = plugin.as_ref().map_or(it.name.clone(), |plugin| format!("{plugin}.{}", it.name));
+                let name = full_name(plugin.as_deref(), it);
                 json!({ "name": name, "value": it.value, "default": it.default, "origin": it.origin })
             })
         });

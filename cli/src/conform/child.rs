@@ -12,7 +12,7 @@ use laneway_plugin_api::host::Plugin;
 use laneway_plugin_api::{Capability, DeviceFlags};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::{Answer, Found, Mark, Options, Question};
+use super::{Answer, Found, Mark, Options, Question, Survey};
 
 /// Answers the parent.
 pub fn serve(options: &Options, settings: &Settings, question: &Question) -> Result<()> {
@@ -41,12 +41,14 @@ pub fn answer(options: &Options, settings: &Settings, question: &Question) -> An
     let answer = find(&options.plugin, settings).and_then(|(plugin, file)| {
         let subject = |device| Subject::new(plugin.clone(), device).with_settings(settings.clone());
         match question {
-            Question::Survey => Ok(Answer::Survey {
+            Question::Survey => Ok(Answer::Survey(Survey {
                 name: plugin.name().into(),
                 source: file.map_or("built in".into(), |file| file.display().to_string()),
-                devices: survey(&subject(""), options.device.as_deref(), settings)
+                is_transport: plugin.is_transport(),
+                devices: survey(&plugin, &subject(""), options.device.as_deref())
                     .with_context(|| format!("{} cannot be tried here", plugin.name()))?,
-            }),
+                libraries: libraries(),
+            })),
             Question::Case { device, case } => {
                 let subject = subject(device).with_patience(options.timeout);
                 let subject = if options.in_process { subject } else { subject.with_pulse(pulse) };
@@ -63,17 +65,17 @@ pub fn answer(options: &Options, settings: &Settings, question: &Question) -> An
     answer.unwrap_or_else(|error| Answer::Refused(format!("{error:#}")))
 }
 
-fn survey(subject: &Subject, chosen: Option<&str>, settings: &Settings) -> Result<Vec<Found>> {
+fn survey(plugin: &Plugin, subject: &Subject, chosen: Option<&str>) -> Result<Vec<Found>> {
     let devices = subject.devices()?;
     let mut found = Vec::new();
     for device in devices.iter().filter(|device| chosen.is_none_or(|name| name == device.name)) {
-        let is_left_out =
-            chosen.is_none() && device.flags.has(DeviceFlags::NETWORK) && !settings.devices().allows(&device.name);
-        let left_out = || format!("the setting `devices` ({}) leaves it out", settings.devices());
-        let problem = device.domain.as_ref().err().cloned().or(is_left_out.then(left_out));
+        let (name, problem) = (device.name.clone(), device.domain.as_ref().err().cloned());
+        let is_network = device.flags.has(DeviceFlags::NETWORK);
+        let uses_ip = plugin.listens() || Path::new("/sys/class/net").join(&name).exists();
+        let is_rdma = is_network && !uses_ip && !device.flags.has(DeviceFlags::SAME_HOST);
         let mut claims: Vec<_> = device.capabilities.iter().map(claim).collect();
         claims.dedup();
-        found.push(Found { name: device.name.clone(), problem, claims });
+        found.push(Found { name, problem, is_network, is_rdma, claims });
     }
     let names: Vec<_> = devices.iter().map(|device| device.name.as_str()).collect();
     match chosen {
@@ -81,6 +83,12 @@ fn survey(subject: &Subject, chosen: Option<&str>, settings: &Settings) -> Resul
         Some(name) if found.is_empty() => bail!("it has no device {name:?}, only {}", names.join(", ")),
         _ => Ok(found),
     }
+}
+
+fn libraries() -> Vec<String> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let files = maps.lines().filter_map(|line| line.rsplit('/').next()).filter(|name| name.starts_with("libibverbs."));
+    files.take(1).map(String::from).collect()
 }
 
 fn claim(&Capability { operation, source, destination, .. }: &Capability) -> String {
@@ -106,7 +114,7 @@ fn bundled() -> impl Iterator<Item = Plugin> {
 }
 
 /// The names of the plugins on the path, and of those that are linked in.
-fn names(settings: &Settings) -> Vec<String> {
+pub fn names(settings: &Settings) -> Vec<String> {
     let files = settings.plugin_path().iter().filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
     let mut names: Vec<_> =
         files.filter_map(|file| Some(Plugin::name_in(file.file_name().to_str()?)?.into())).collect();

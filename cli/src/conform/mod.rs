@@ -7,10 +7,13 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use laneway::Settings;
+use laneway_config::NameList;
 use laneway_conformance::CASES;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+pub use self::child::names;
 use self::watch::{End, ask};
 use crate::output::{self, Usage, printable};
 use crate::{setup, size};
@@ -56,24 +59,50 @@ enum Question {
 enum Answer {
     /// The plugin cannot be tested, for this reason.
     Refused(String),
-    Survey {
-        name: String,
-        source: String,
-        devices: Vec<Found>,
-    },
+    Survey(Survey),
     Case(Mark, String),
 }
 
+/// A plugin and its devices, whatever the settings `transports` and `devices` say.
 #[derive(Serialize, Deserialize)]
-struct Found {
-    name: String,
+pub struct Survey {
+    pub name: String,
+    pub source: String,
+    pub is_transport: bool,
+    pub devices: Vec<Found>,
+    /// The files of rdma-core that it loaded, whose names hold their versions.
+    pub libraries: Vec<String>,
+}
+
+/// Why a plugin has no survey.
+pub enum Unsurveyed {
+    /// It cannot be loaded, or finds no device.
+    Refused(String),
+    /// It crashed or hung.
+    Broken(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Found {
+    pub name: String,
     problem: Option<String>,
+    is_network: bool,
+    /// Whether it reaches other hosts by something other than the kernel's IP sockets.
+    pub is_rdma: bool,
     claims: Vec<String>,
+}
+
+impl Found {
+    /// Why it cannot be used where the setting `devices` is this list.
+    pub fn obstacle(&self, devices: &NameList) -> Option<String> {
+        let is_left_out = self.is_network && !devices.allows(&self.name);
+        self.problem.clone().or_else(|| is_left_out.then(|| format!("the setting `devices` ({devices}) leaves it out")))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Mark {
+pub enum Mark {
     Passed,
     NotApplicable,
     Untried,
@@ -83,7 +112,7 @@ enum Mark {
 }
 
 impl Mark {
-    fn is_failure(self) -> bool {
+    pub fn is_failure(self) -> bool {
         matches!(self, Mark::Failed | Mark::Crashed | Mark::Hung)
     }
 
@@ -102,38 +131,26 @@ pub fn run(options: &Options) -> Result<()> {
     if cases.is_empty() {
         bail!(Usage("--case: no case has that in its name; run them all to see their names".into()));
     }
-    let ask = |question: Question| match options.in_process {
-        true => Ok(End::Answered(child::answer(options, &settings, &question))),
-        false => ask(options, &question),
-    };
-    let (name, source, devices) = match ask(Question::Survey)? {
-        End::Answered(Answer::Survey { name, source, devices }) => (name, source, devices),
-        End::Answered(Answer::Refused(why)) => bail!("{why}"),
-        end => bail!(
-            "{} does not conform: as it loaded and listed its devices, {}",
-            options.plugin.display(),
-            end.mark().1
-        ),
+    let Survey { name, source, devices, .. } = match options.survey(&settings)? {
+        Ok(survey) => survey,
+        Err(Unsurveyed::Refused(why)) => bail!("{why}"),
+        Err(Unsurveyed::Broken(why)) => bail!("{} does not conform: {why}", options.plugin.display()),
     };
     options.say(format!("{name}   {source}"))?;
+    let allowed = if options.device.is_some() { &NameList::default() } else { settings.devices() };
     let mut marks = Vec::new();
-    for Found { name: device, problem, claims } in &devices {
-        if let Some(problem) = problem {
+    for found @ Found { name: device, claims, .. } in &devices {
+        if let Some(problem) = found.obstacle(allowed) {
             options.say(format!("device {device} is not tried: {problem}"))?;
             continue;
         }
         options.say(format!("device {device} claims {}", claims.join(", ")))?;
-        let mut failures = 0;
-        for &case in &cases {
-            if failures == MOST_FAILURES && !options.keep_going {
-                options.say("  the other cases are left out; --keep-going runs them".into())?;
-                break;
-            }
-            output::progress(CASES[case].0);
-            let (mark, why) = ask(Question::Case { device: device.clone(), case })?.mark();
-            options.show(device, CASES[case].0, mark, &why)?;
-            failures += usize::from(mark.is_failure());
-            marks.push((mark, device, CASES[case].0));
+        let is_complete = options.try_cases(&settings, device, &cases, |case, mark, why| {
+            marks.push((mark, device, case));
+            options.show(device, case, mark, &why)
+        })?;
+        if !is_complete {
+            options.say("  the other cases are left out; --keep-going runs them".into())?;
         }
     }
     conclude(options, &name, &marks)
@@ -162,6 +179,54 @@ fn conclude(options: &Options, name: &str, marks: &[(Mark, &String, &str)]) -> R
 }
 
 impl Options {
+    /// For another command, which asks about one plugin.
+    pub fn of(plugin: &str, timeout: Duration) -> Options {
+        let plugin = plugin.into();
+        Options {
+            plugin,
+            device: None,
+            case: None,
+            timeout,
+            keep_going: false,
+            in_process: false,
+            json: false,
+            question: None,
+        }
+    }
+
+    pub fn survey(&self, settings: &Settings) -> Result<Result<Survey, Unsurveyed>> {
+        Ok(match self.ask(settings, &Question::Survey)? {
+            End::Answered(Answer::Survey(survey)) => Ok(survey),
+            End::Answered(Answer::Refused(why)) => Err(Unsurveyed::Refused(why)),
+            end => Err(Unsurveyed::Broken(format!("as it loaded and listed its devices, {}", end.mark().1))),
+        })
+    }
+
+    /// Runs these of [`CASES`] on a device, and says whether it got through them before too many had failed.
+    pub fn try_cases(
+        &self,
+        settings: &Settings,
+        device: &str,
+        cases: &[usize],
+        mut judged: impl FnMut(&'static str, Mark, String) -> Result<()>,
+    ) -> Result<bool> {
+        let mut failures = 0;
+        for &case in cases {
+            if failures == MOST_FAILURES && !self.keep_going {
+                return Ok(false);
+            }
+            output::progress(CASES[case].0);
+            let (mark, why) = self.ask(settings, &Question::Case { device: device.into(), case })?.mark();
+            failures += usize::from(mark.is_failure());
+            judged(CASES[case].0, mark, why)?;
+        }
+        Ok(true)
+    }
+
+    fn ask(&self, settings: &Settings, question: &Question) -> Result<End> {
+        if self.in_process { Ok(End::Answered(child::answer(self, settings, question))) } else { ask(self, question) }
+    }
+
     fn say(&self, text: String) -> Result<()> {
         if self.json { Ok(()) } else { output::line(printable(text)) }
     }

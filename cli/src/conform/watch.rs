@@ -28,7 +28,7 @@ impl End {
         match self {
             End::Answered(Answer::Case(mark, why)) => (mark, why),
             End::Answered(Answer::Refused(why)) => (Mark::Failed, why),
-            End::Answered(Answer::Survey { .. }) => (Mark::Failed, "the answer is to another question".into()),
+            End::Answered(Answer::Survey(_)) => (Mark::Failed, "the answer is to another question".into()),
             End::Silent(time) => (Mark::Hung, format!("a call did not return within {time:?}; no call may block")),
             End::Died(status) => (Mark::Crashed, death(status)),
         }

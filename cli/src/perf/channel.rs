@@ -1,31 +1,23 @@
 //! The socket between the two processes. It carries orders, never data, and tells each when the other has gone.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::BufReader;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, bail};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::lines::{self, Line};
 use crate::output;
 
-const GREETING: &str = concat!("laneway perf ", env!("CARGO_PKG_VERSION"));
+const COMMAND: &str = "perf";
 const GREETING_LIMIT: Duration = Duration::from_secs(10);
-const LONGEST_LINE: u64 = 4 << 20;
-
-#[derive(Serialize, Deserialize)]
-enum Line {
-    Say(Value),
-    Failed(String),
-    Goodbye,
-}
 
 /// One end of the socket. Any error ends the process on the spot: a thread may be spinning on memory that a dead peer
 /// will never write, and unwinding would free buffers that requests still use.
@@ -45,15 +37,9 @@ struct Exit {
 
 impl Channel {
     /// Starts the second process.
-    pub fn to_child(cpus: &[usize]) -> Result<Channel> {
-        let (ours, theirs) = UnixStream::pair().context("cannot make a socket pair")?;
-        let child = Command::new(std::env::current_exe().context("cannot find the command's own file")?)
-            .args(["perf", "--follow"])
-            .args(cpus.iter().map(|cpu| format!("--cpus={cpu}")))
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .spawn()
-            .context("cannot start the second process")?;
+    pub fn to_child(devices: &str, cpus: &[usize]) -> Result<Channel> {
+        let arguments = ["perf".into(), format!("--follow={devices}")].into_iter();
+        let (child, ours) = lines::start(arguments.chain(cpus.iter().map(|cpu| format!("--cpus={cpu}"))))?;
         Channel::new(ours.into(), Some(child), false)
     }
 
@@ -89,12 +75,9 @@ impl Channel {
     }
 
     fn greet(&self) -> Result<()> {
-        self.say(&GREETING)?;
-        match self.heard.lock().unwrap_or_else(PoisonError::into_inner).recv_timeout(GREETING_LIMIT) {
-            Ok(greeting) if greeting == GREETING => Ok(()),
-            Ok(greeting) => bail!("the other side is {greeting}, and this is {GREETING}; run one version on both"),
-            Err(_) => bail!("the other side did not greet within {GREETING_LIMIT:?}; is it `laneway perf`?"),
-        }
+        self.say(&lines::greeting(COMMAND))?;
+        let heard = self.heard.lock().unwrap_or_else(PoisonError::into_inner).recv_timeout(GREETING_LIMIT);
+        lines::check_greeting(COMMAND, heard.ok(), GREETING_LIMIT)
     }
 
     pub fn say(&self, what: &impl Serialize) -> Result<()> {
@@ -120,18 +103,14 @@ impl Channel {
 
 impl Exit {
     fn write(&self, line: &Line) -> Result<()> {
-        Ok((&self.socket).write_all((serde_json::to_string(line)? + "\n").as_bytes())?)
+        line.write(&self.socket)
     }
 
     /// Passes on what the other side says, until its goodbye.
     fn watch(&self, tell: &mpsc::SyncSender<Value>) -> Result<()> {
         let mut socket = BufReader::new(&self.socket);
         loop {
-            let mut line = Vec::new();
-            if socket.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).context("lost the other process")? == 0 {
-                bail!("lost the other process: it ended before the run did");
-            }
-            match serde_json::from_slice(&line).map_err(|_| anyhow!("the other side is not `laneway perf`"))? {
+            match Line::read(&mut socket, COMMAND)? {
                 Line::Say(what) => drop(tell.send(what)),
                 Line::Failed(why) => bail!("the other process failed: {why}"),
                 Line::Goodbye => return Ok(()),

@@ -10,6 +10,10 @@ use super::session::{Order, Session};
 
 /// Carries out orders until told to leave. Its own `transports`, if it has any, win over the leader's.
 pub fn follow(channel: &Channel, settings: &Settings, transports: Option<&str>, placement: &Placement) -> Result<()> {
+    channel.conduct(|| obey(channel, settings, transports, placement))
+}
+
+fn obey(channel: &Channel, settings: &Settings, transports: Option<&str>, placement: &Placement) -> Result<()> {
     loop {
         let mut setup = match channel.hear()? {
             Order::Open(setup) => setup,
@@ -28,6 +32,7 @@ fn serve(channel: &Channel, session: &mut Session) -> Result<()> {
         match channel.hear()? {
             Order::Prepare(job) => session.prepare(job)?,
             Order::Play(count) => drop(session.play(count)?),
+            Order::Count => channel.say(&session.carried()?)?,
             Order::Close => return Ok(()),
             _ => bail!("the other side is out of step"),
         }

@@ -9,11 +9,11 @@ use super::channel::Channel;
 use super::cpus::Placement;
 use super::figures::Figures;
 use super::job::{Job, Side};
-use super::network;
-use super::session::{Order, Session, Setup};
+use super::session::{Carried, Order, Session, Setup};
+use super::{network, ports};
 
 pub struct Leader {
-    channel: Channel,
+    pub channel: Channel,
     pub placement: Placement,
 }
 
@@ -27,11 +27,19 @@ pub enum Length {
 impl Leader {
     /// Runs `work` against the host that listens at `connect`, or else a second process.
     pub fn with<T>(connect: Option<&str>, cpus: &[usize], work: impl FnOnce(&Leader) -> Result<T>) -> Result<T> {
-        let placement = Placement::new(cpus, connect.is_none())?;
-        let channel = match connect {
-            Some(address) => Channel::over_network(network::connect(address)?)?,
-            None => Channel::to_child(cpus)?,
-        };
+        let Some(address) = connect else { return Leader::with_child(ports::LOOPBACK, cpus, work) };
+        let placement = Placement::new(cpus, false)?;
+        Leader::over(Channel::over_network(network::connect(address, "perf")?)?, placement, work)
+    }
+
+    /// Runs `work` against a second process, which has these `devices`.
+    pub fn with_child<T>(devices: &str, cpus: &[usize], work: impl FnOnce(&Leader) -> Result<T>) -> Result<T> {
+        let placement = Placement::new(cpus, true)?;
+        Leader::over(Channel::to_child(devices, cpus)?, placement, work)
+    }
+
+    /// Runs `work` against whichever follower is at the channel's other end.
+    pub fn over<T>(channel: Channel, placement: Placement, work: impl FnOnce(&Leader) -> Result<T>) -> Result<T> {
         let leader = Leader { channel, placement };
         leader.channel.conduct(|| work(&leader).and_then(|outcome| leader.channel.say(&Order::Leave).map(|()| outcome)))
     }
@@ -51,6 +59,12 @@ impl Leader {
         let outcome = channel.or_fail(work(&mut session));
         channel.or_fail(channel.say(&Order::Close));
         session.close().map(|()| outcome)
+    }
+
+    /// The bytes of payload that each lane has carried so far: as this side counts them, and then as the other does.
+    pub fn carried(&self, session: &Session) -> Result<[Carried; 2]> {
+        self.channel.say(&Order::Count)?;
+        Ok([session.carried()?, self.channel.hear()?])
     }
 
     pub fn measure(&self, session: &mut Session, job: Job, length: Length) -> Result<Figures> {

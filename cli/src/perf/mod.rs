@@ -1,19 +1,21 @@
 //! `laneway perf`. The `leader` goes through a `plan`, and gives orders over a `channel` to the `follower`: a child
 //! process, or the command on another host. Each holds a `session`, and both play their halves of the same `round`.
 
-mod channel;
+pub mod channel;
 pub mod cpus;
-mod figures;
-mod follower;
+pub mod figures;
+pub mod follower;
 pub mod job;
 pub mod kinds;
 pub mod leader;
+pub mod lines;
 mod loops;
 pub mod memory;
 mod messages;
-mod network;
+pub mod network;
 mod pattern;
 mod plan;
+pub mod ports;
 mod remote;
 pub mod report;
 mod round;
@@ -31,6 +33,7 @@ use self::job::{MAX_PIECES, MAX_THREADS, MAX_WINDOW, Test};
 use self::kinds::Kinds;
 use self::leader::Leader;
 use self::plan::Plan;
+use self::ports::Ports;
 use crate::{setup, size};
 
 /// An alias, so that clap reads the whole list from one argument.
@@ -47,6 +50,9 @@ pub struct Options {
     /// The plugins that may be used, such as mm, tcp or ^mm
     #[arg(long, value_name = "LIST", alias = "transports")]
     transport: Option<String>,
+    /// On one host, the RDMA port for both sides, or this side's and then the other's [default: the first usable]
+    #[arg(long, value_name = "PORT[,PORT]", conflicts_with_all = ["listen", "connect"])]
+    device: Option<Ports>,
     /// The buffers' memory, such as cuda or cuda:1; or this side's and then the other's, as in host,cuda
     #[arg(long, value_name = "KIND[,KIND]", default_value = "host")]
     memory: Kinds,
@@ -92,9 +98,9 @@ pub struct Options {
     /// Measure against the host that listens on this address
     #[arg(long, value_name = "ADDR")]
     connect: Option<String>,
-    /// Be the second process, with the channel on standard input.
+    /// Be the second process, with the channel on standard input, and these for the setting `devices`.
     #[arg(long, hide = true)]
-    follow: bool,
+    follow: Option<String>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -102,21 +108,24 @@ pub fn run(options: &Options) -> Result<()> {
         return crate::collective::run(collective);
     }
     let mut settings = setup::settings()?;
-    let is_local = options.listen.is_none() && options.connect.is_none();
-    if is_local {
-        settings.set("devices", "lo")?;
+    let transports = options.transport.as_deref();
+    if let Some(devices) = &options.follow {
+        settings.set("devices", devices)?;
+        let placement = Placement::new(&options.cpus, true)?;
+        return follower::follow(&Channel::to_parent()?, &settings, transports, &placement);
     }
-    if options.follow || options.listen.is_some() {
-        let placement = Placement::new(&options.cpus, is_local)?;
-        let channel = match &options.listen {
-            Some(address) => {
-                laneway::open_with(setup::with_transports(&settings, options.transport.as_deref())?)?;
-                Channel::over_network(network::accept(address)?)?
-            }
-            None => Channel::to_parent()?,
-        };
-        return channel.conduct(|| follower::follow(&channel, &settings, options.transport.as_deref(), &placement));
+    if let Some(address) = &options.listen {
+        let placement = Placement::new(&options.cpus, false)?;
+        laneway::open_with(setup::with_transports(&settings, transports)?)?;
+        let channel = Channel::over_network(network::accept(network::listen(address)?, None)?)?;
+        return follower::follow(&channel, &settings, transports, &placement);
     }
+    if options.connect.is_some() {
+        let plan = Plan::new(options, &settings)?;
+        return Leader::with(options.connect.as_deref(), &options.cpus, |leader| plan.lead(leader));
+    }
+    let [ours, theirs] = ports::devices(&setup::with_transports(&settings, transports)?, options.device.as_ref())?;
+    settings.set("devices", &ours)?;
     let plan = Plan::new(options, &settings)?;
-    Leader::with(options.connect.as_deref(), &options.cpus, |leader| plan.lead(leader))
+    Leader::with_child(&theirs, &options.cpus, |leader| plan.lead(leader))
 }

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 
 use crate::output::{self, Usage};
@@ -23,14 +24,22 @@ fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
     Ok(found.map_err(advise)?.collect())
 }
 
-/// Waits for one connection.
-pub fn accept(address: &str) -> Result<TcpStream> {
+pub fn listen(address: &str) -> Result<TcpListener> {
     let listener = TcpListener::bind(&*resolve(address)?).with_context(|| format!("cannot listen on {address}"))?;
     output::note(format_args!("listening on {}", listener.local_addr()?));
+    Ok(listener)
+}
+
+/// Waits for one connection.
+pub fn accept(listener: TcpListener, limit: Option<Duration>) -> Result<TcpStream> {
+    let timeout = limit.map(Timespec::try_from).transpose()?;
+    let ready = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&listener, PollFlags::IN)], timeout.as_ref()))?;
+    ensure!(ready > 0, "nobody connected in time");
     tune(listener.accept().context("cannot accept a connection")?.0)
 }
 
-pub fn connect(address: &str) -> Result<TcpStream> {
+/// Connects to the listener of `command`.
+pub fn connect(address: &str, command: &str) -> Result<TcpStream> {
     let (candidates, start) = (resolve(address)?, Instant::now());
     loop {
         let mut cause = std::io::ErrorKind::NotFound.into();
@@ -41,7 +50,7 @@ pub fn connect(address: &str) -> Result<TcpStream> {
             }
         }
         if cause.kind() != std::io::ErrorKind::ConnectionRefused || start.elapsed() > PATIENCE {
-            return Err(cause).context(format!("cannot reach `laneway perf --listen` at {address}"));
+            return Err(cause).context(format!("cannot reach `laneway {command} --listen` at {address}"));
         }
         std::thread::sleep(Duration::from_millis(50));
     }

@@ -16,12 +16,16 @@ use super::round::{self, Card, Player, Timing};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 
+/// Lanes, each with the bytes of payload that it has carried.
+pub type Carried = Vec<(String, u64)>;
+
 /// What the leader tells the follower, and then does itself.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Open(Setup),
     Prepare(Job),
     Play(u64),
+    Count,
     Close,
     Leave,
 }
@@ -154,6 +158,20 @@ impl<'c> Session<'c> {
     pub fn explain(&self) -> Result<Explanation> {
         let Seat { worker, peer, .. } = &self.seats[0];
         Ok(worker.endpoint(*peer).explain(Class::HOST, Class::HOST)?)
+    }
+
+    /// What the first thread has counted.
+    pub fn carried(&self) -> Result<Carried> {
+        let Seat { worker, peer, .. } = &self.seats[0];
+        let lanes = worker.endpoint(*peer).counters()?.lanes.into_iter();
+        Ok(lanes.map(|it| (it.lane, it.sent_bytes + it.received_bytes)).collect())
+    }
+
+    /// Waits for the first thread's endpoint to fail, and returns why it did, or that the time is up.
+    pub fn wait_for_loss(&self, limit: Duration) -> Result<()> {
+        let Seat { worker, peer, .. } = &self.seats[0];
+        let driver = Driver { worker, peer: worker.endpoint(*peer), idle: self.idle };
+        driver.finish(driver.peer.lost().timeout(limit))
     }
 
     pub fn close(self) -> Result<()> {

@@ -3,7 +3,7 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -136,4 +136,24 @@ impl StandIn {
     pub fn add_to<'c>(&self, command: &'c mut Command) -> &'c mut Command {
         command.env("LD_LIBRARY_PATH", self.0.path())
     }
+}
+
+pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// Builds the plugin `name` from C, into `folder`.
+pub fn compile(folder: &Path, name: &str, source: &str, definitions: &[String]) -> PathBuf {
+    let library = folder.join(format!("liblaneway_{name}.so"));
+    let mut cc = Command::new("cc");
+    cc.current_dir(ROOT).args([
+        "-shared",
+        "-fPIC",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-Iplugin-api/include",
+        source,
+        "-o",
+    ]);
+    run(cc.arg(&library).args(definitions)).text();
+    library
 }

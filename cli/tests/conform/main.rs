@@ -6,28 +6,8 @@ mod common;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use common::{COMMAND, Ended, StandIn, laneway, run};
+use common::{COMMAND, Ended, StandIn, compile, laneway, run};
 use tempfile::TempDir;
-
-const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-
-/// Builds the plugin `name` from C, into `folder`.
-fn compile(folder: &Path, name: &str, source: &str, definitions: &[String]) -> PathBuf {
-    let library = folder.join(format!("liblaneway_{name}.so"));
-    let mut cc = Command::new("cc");
-    cc.current_dir(ROOT).args([
-        "-shared",
-        "-fPIC",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-Iplugin-api/include",
-        source,
-        "-o",
-    ]);
-    run(cc.arg(&library).args(definitions)).text();
-    library
-}
 
 fn example(folder: &Path) -> PathBuf {
     compile(folder, "unix", "examples/plugins/unix/unix.c", &[])
