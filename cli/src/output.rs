@@ -71,8 +71,19 @@ pub fn report(error: &Error) -> u8 {
 
 /// Text from elsewhere, such as a file's name, with escapes for whatever could steer a terminal.
 pub fn printable(text: impl Display) -> String {
-    let escape = |letter: char| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() };
+    let escape = |letter: char| if steers(letter) { letter.escape_default().to_string() } else { letter.into() };
     text.to_string().chars().map(escape).collect()
+}
+
+/// The same for JSON, which reads back as it was.
+pub fn printable_json(value: &serde_json::Value) -> String {
+    let escape = |letter: char| if steers(letter) { format!("\\u{:04x}", u32::from(letter)) } else { letter.into() };
+    value.to_string().chars().map(escape).collect()
+}
+
+/// Whether a letter is a control, breaks the line, or changes the direction of the text.
+fn steers(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Writes rows in aligned columns. `alignment` has a `<` or a `>` for each column.

@@ -108,6 +108,12 @@ struct Plugin {
     checks: Vec<Check>,
 }
 
+impl Plugin {
+    fn is_idle(&self) -> bool {
+        self.checks.iter().all(|it| it.verdict == Verdict::Untried)
+    }
+}
+
 pub struct Report {
     is_quick: bool,
     is_local: bool,
@@ -168,7 +174,7 @@ impl Report {
     pub fn print(&self, is_json: bool) -> Result<()> {
         let ([passed, failed, untried], outcome) = (self.counts(), self.conclude());
         if is_json {
-            return output::line(json!({
+            return output::line(output::printable_json(&json!({
                 "qualified": outcome.is_ok(),
                 "passed": passed,
                 "failed": failed,
@@ -177,16 +183,25 @@ impl Report {
                 "host": self.host,
                 "peer": self.peer,
                 "plugins": self.plugins,
-            }));
+            })));
         }
         let between = if self.is_local { "between two processes on one host" } else { "with a listener" };
         let mut lines = vec![format!("laneway qualify{}, {between}", if self.is_quick { " --quick" } else { "" })];
         lines.extend(describe("This host", &self.host));
         lines.extend(self.peer.iter().flat_map(|peer| describe("The peer", peer)));
-        for (name, Plugin { file, checks }) in &self.plugins {
+        let (idle, tried): (Vec<_>, Vec<_>) = self.plugins.iter().partition(|(_, plugin)| plugin.is_idle());
+        for (name, Plugin { file, checks }) in tried {
             lines.push(String::new());
             lines.push(format!("Plugin {name}   {}", file.as_deref().unwrap_or_default()));
             lines.extend(checks.iter().map(|check| format!("  {check}")));
+        }
+        if !idle.is_empty() {
+            lines.extend([String::new(), "Other plugins".into()]);
+        }
+        for (name, Plugin { checks, .. }) in idle {
+            lines.extend(
+                checks.iter().map(|it| format!("  {}", Check::untried(&format!("{} of {name}", it.check), &it.reason))),
+            );
         }
         let verdict =
             outcome.map_or_else(|why| format!("NOT QUALIFIED: {why}"), |()| "Qualified, as far as tried".into());

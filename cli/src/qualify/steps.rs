@@ -27,7 +27,7 @@ pub const TRANSFERS: [(&str, Test); 6] = [
     ("atomics", Test::Fadd),
 ];
 const KEEPALIVE: &str = "keepalive";
-const QUICK_KEEPALIVE: &str = "3s";
+const QUICK_KEEPALIVE: Duration = Duration::from_secs(3);
 /// For a plugin that has no such setting.
 const USUAL_KEEPALIVE: Duration = Duration::from_secs(10);
 /// How far an adapter may stretch its timers.
@@ -73,8 +73,8 @@ pub fn lead(channel: Channel, seat: &Seat, steps: &[Step], is_quick: bool) -> Re
     Leader::over(channel, seat.placement()?, |leader| {
         if is_quick && steps.contains(&Step::Kill) {
             let unopened = laneway::open_with(setup::with_transports(&settings, Some("^all"))?)?;
-            if keepalive(&unopened, &seat.plugin).is_some() {
-                settings.set(&format!("{}.{KEEPALIVE}", seat.plugin), QUICK_KEEPALIVE)?;
+            if keepalive(&unopened, &seat.plugin).is_some_and(|it| it > QUICK_KEEPALIVE) {
+                settings.set(&format!("{}.{KEEPALIVE}", seat.plugin), &format!("{QUICK_KEEPALIVE:?}"))?;
             }
         }
         leader.session(&settings, &setup, |session| {
@@ -120,18 +120,23 @@ impl Runner<'_, '_> {
             (_, true) => &[(8, 20), (256 << 10, 2)],
             (_, false) => &[(8, 2000), (8 << 10, 500), (4 << 20, 4)],
         };
-        let (mut sizes, mut lanes) = (Vec::new(), Vec::new());
+        let (mut sizes, mut lanes, mut route) = (Vec::new(), Vec::new(), String::new());
         for &(size, count) in runs {
             let window = test.default_window().min(count as usize);
             let job = Job { check: true, window, memory, ..Job::plain(test, size) };
-            lanes.extend(self.measure(job, Length::Iterations(count))?.1);
+            let (figures, carriers) = self.measure(job, Length::Iterations(count))?;
+            lanes.extend(carriers);
+            route = figures.route;
             sizes.push(size::display(size as u64));
         }
         lanes.sort();
         lanes.dedup();
-        let [ours, theirs] = memory.0;
-        let place = if memory.are_host() { String::new() } else { format!(" between {ours} and {theirs}") };
-        Ok(Told::Passed(format!("{} checked{place}, by {}", sizes.join(", "), lanes.join(" + ")), Vec::new()))
+        let mut reason = format!("{} checked, by {}", sizes.join(", "), lanes.join(" + "));
+        if !memory.are_host() {
+            // The route shows whether the adapter reached the GPU, or the bytes were staged.
+            reason += &format!(", between {} and {}; the largest as {route}", memory.0[0], memory.0[1]);
+        }
+        Ok(Told::Passed(reason, Vec::new()))
     }
 
     fn speed(&mut self, memory: Kinds) -> Result<Told> {
