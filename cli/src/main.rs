@@ -6,6 +6,7 @@ mod conform;
 mod doctor;
 mod explain;
 mod info;
+mod map;
 mod output;
 mod perf;
 mod qualify;

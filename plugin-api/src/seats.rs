@@ -10,7 +10,11 @@ use std::{env, fs};
 pub fn seats() -> Vec<PathBuf> {
     let root = PathBuf::from(env::var_os("SYSFS_PATH").unwrap_or_else(|| "/sys".into()));
     let is_accelerator = |function: &PathBuf| {
-        fs::read_to_string(function.join("class")).is_ok_and(|it| it.starts_with("0x03") || it.starts_with("0x12"))
+        let has = |file, any: [&str; 2]| {
+            fs::read_to_string(function.join(file)).is_ok_and(|text| any.iter().any(|start| text.starts_with(start)))
+        };
+        // ASPEED and Matrox make the displays of servers' management controllers.
+        has("class", ["0x03", "0x12"]) && !has("vendor", ["0x1a03", "0x102b"])
     };
     let functions = fs::read_dir(root.join("bus/pci/devices")).into_iter().flatten().flatten();
     let mut seats: Vec<_> = functions.map(|function| function.path()).filter(is_accelerator).collect();

@@ -11,6 +11,7 @@ use clap::builder::TypedValueParser;
 use laneway::{Access, Class, Context, Explanation, Measurement, Settings, Threshold};
 use serde_json::{Value, json};
 
+use crate::map::{self, Place};
 use crate::output::{self, printable};
 use crate::perf::job::{Job, Test};
 use crate::perf::kinds::Kinds;
@@ -46,7 +47,8 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let mut settings = setup::with_transports(&setup::settings()?, options.transport.as_deref())?;
-    if settings.devices().to_string() == "all" {
+    let allowed = settings.devices().clone();
+    if allowed.to_string() == "all" {
         settings.set("devices", "lo")?;
     }
     let context = laneway::open_with(settings.clone())?;
@@ -60,7 +62,8 @@ pub fn run(options: &Options) -> Result<()> {
     if let Some(file) = &options.svg {
         std::fs::write(file, plot::draw(&explanation, title)).with_context(|| format!("cannot write {file:?}"))?;
     }
-    if options.json { output::line(object(&explanation)) } else { print(&explanation, title) }
+    let places = map::places(&context, &allowed);
+    if options.json { output::line(object(&explanation, &places)) } else { print(&explanation, &places, title) }
 }
 
 /// Routes depend on what the driver says of an allocation, such as whether it can be exported.
@@ -110,7 +113,7 @@ fn measure(settings: &Settings, test: Test) -> Result<Explanation> {
     })
 }
 
-fn print(explanation: &Explanation, title: &str) -> Result<()> {
+fn print(explanation: &Explanation, places: &[Place], title: &str) -> Result<()> {
     output::line(title)?;
     output::line(format_args!("Control lane: {}\n", printable(&explanation.control_lane)))?;
     let head = ["sizes", "route", "fixed cost", "bandwidth"].map(String::from);
@@ -121,6 +124,10 @@ fn print(explanation: &Explanation, title: &str) -> Result<()> {
         let head = ["size", "route", "claimed", "measured", ""].map(String::from);
         let rows: Vec<_> = [head].into_iter().chain(explanation.measured.iter().map(measured_row)).collect();
         output::table(2, "><>><", &rows)?;
+    }
+    if !places.is_empty() {
+        output::line("\nNearest adapters")?;
+        output::table(2, "<<<", &Vec::from_iter(places.iter().map(Place::row)))?;
     }
     if !explanation.rejected.is_empty() {
         output::line("\nRejected")?;
@@ -145,7 +152,7 @@ fn measured_row(it: &Measurement) -> [String; 5] {
     [size::display(it.size), it.route.clone(), claimed, measured, if it.is_chosen { "chosen" } else { "" }.into()]
 }
 
-fn object(explanation: &Explanation) -> Value {
+fn object(explanation: &Explanation, places: &[Place]) -> Value {
     let row = |it: &Threshold| {
         json!({
             "first": it.first,
@@ -173,6 +180,7 @@ fn object(explanation: &Explanation) -> Value {
         "routes": explanation.routes.iter().map(row).collect::<Vec<_>>(),
         "rejected": rejected.collect::<Vec<_>>(),
         "notes": explanation.notes,
+        "nearest": places,
         "measured": measured.collect::<Vec<_>>(),
     })
 }
