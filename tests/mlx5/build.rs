@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use devices::{Device, GPUS, MANAGEMENT, Machine, RAILS};
+use devices::{Device, GPUS, MANAGEMENT, Machine, RAILS, ROCE};
 
 #[allow(dead_code, reason = "only the adapter looks devices up")]
 #[path = "src/devices.rs"]
@@ -28,7 +28,14 @@ const GEN3_X8: Link = (8, 8);
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=src/devices.rs");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
-    Sysfs::new(out.join("sys"))?.plain()?;
+    for (machine, file, line) in [
+        ("sys", "system/cpu/modalias", "cpu:type:x86,ven0000fam0006mod008F:feature:,0000,0001"),
+        ("epyc", "system/cpu/modalias", "cpu:type:x86,ven0002fam0019mod0011:feature:,0000,0001"),
+        ("grace", "soc0/soc_id", "jep106:036b:0241"),
+    ] {
+        Sysfs::new(out.join(machine))?.plain()?;
+        put(&out.join(machine).join("devices").join(file), line)?;
+    }
     Sysfs::new(out.join("dgx"))?.dgx()
 }
 
@@ -48,6 +55,9 @@ impl Sysfs {
             let home = self.0.join("class/infiniband").join(device.name());
             put(&home.join("device/modalias"), &modalias(CONNECTX_5))?;
             self.adapter(Machine::Plain, device, &home)?;
+            if device == ROCE[1] {
+                put(&home.join("tc/1/traffic_class"), "Global tclass=160")?;
+            }
         }
         Ok(())
     }

@@ -2,12 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use crate::adapter::{Backing, Kind};
 use crate::devices::{Device, RAILS};
 use crate::fabric::Fabric;
 use crate::kernel::event;
-use crate::usage::{Registration, Usage};
+use crate::usage::{Registration, Route, Usage};
 
 /// A request that is about to be executed.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +25,8 @@ pub struct Packet {
     pub opcode: u8,
     /// The bytes that it moves.
     pub length: usize,
+    /// Whether they are in the request itself.
+    pub is_inline: bool,
 }
 
 /// What exists on one device.
@@ -45,6 +48,7 @@ type Watcher = Box<dyn FnMut(&Packet) -> Option<u8> + Send>;
 
 /// Outside the fabric's lock, so that reading the clock costs a benchmark next to nothing.
 pub static IS_HELD: AtomicBool = AtomicBool::new(false);
+pub static IS_OLD_KERNEL: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 pub struct Interference {
@@ -53,6 +57,12 @@ pub struct Interference {
     pub lacks_doorbell_pages: bool,
     pub lacks_dc: bool,
     pub offers_paging: bool,
+    pub refuses_paging: bool,
+    pub keeps_hardware_time: bool,
+    pub delays_gpu_writes: bool,
+    pub flush_delay: Option<Duration>,
+    pub is_broadcom: bool,
+    pub most_dc_reads: Option<u8>,
     pub watcher: Option<Watcher>,
 }
 
@@ -131,6 +141,58 @@ impl Control {
         self.with(|fabric| fabric.interference.offers_paging = true);
     }
 
+    /// Has registrations that are to be paged on demand fail, whatever the devices offer.
+    pub fn refuse_paging(&self) {
+        self.with(|fabric| fabric.interference.refuses_paging = true);
+    }
+
+    /// Has queue pairs that are connected from now on retry for as long as hardware does, and not 100 ms at most.
+    pub fn keep_hardware_time(&self) {
+        self.with(|fabric| fabric.interference.keeps_hardware_time = true);
+    }
+
+    /// Keeps what an adapter writes to a dma-buf on its way, until that adapter reads from one or deregisters one.
+    pub fn delay_gpu_writes(&self) {
+        self.with(|fabric| fabric.interference.delays_gpu_writes = true);
+    }
+
+    /// Has each connected queue pair fail amid a message, whose receive it flushes only after `delay`.
+    pub fn delay_flushes(&self, delay: Duration) {
+        self.with(|fabric| fabric.interference.flush_delay = Some(delay));
+    }
+
+    /// Has devices that are opened from now on give Broadcom as their vendor, and take 128 bytes inline at most. Each
+    /// connected queue pair fails amid a message, whose receive is dropped with no completion.
+    pub fn pose_as_broadcom(&self) {
+        self.with(|fabric| fabric.interference.is_broadcom = true);
+    }
+
+    /// Allows DC initiators fewer reads in flight than connected queue pairs.
+    pub fn limit_dc_reads(&self, most: u8) {
+        self.with(|fabric| fabric.interference.most_dc_reads = Some(most));
+    }
+
+    /// Has the kernel give its release as one that does not copy pinned pages at a fork.
+    pub fn age_kernel(&self) {
+        IS_OLD_KERNEL.store(true, SeqCst);
+    }
+
+    /// Where the rings of all queues start.
+    pub fn rings(&self) -> Vec<usize> {
+        self.with(|fabric| {
+            (fabric.queue_pairs.values().map(|pair| pair.ring))
+                .chain(fabric.completion_queues.values().map(|queue| queue.ring))
+                .chain(fabric.receive_queues.values().map(|queue| queue.ring))
+                .filter_map(|ring| (ring.length > 0).then_some(ring.start))
+                .collect()
+        })
+    }
+
+    /// The global headers that were set since this was taken, or since [`Control::forget_usage`].
+    pub fn routes(&self) -> Vec<Route> {
+        self.with(|fabric| fabric.routes.clone())
+    }
+
     /// What a device has done since this was taken, or since [`Control::forget_usage`].
     pub fn usage(&self, device: Device) -> Usage {
         self.with(|fabric| *fabric.usage(device))
@@ -140,6 +202,7 @@ impl Control {
     pub fn forget_usage(&self) {
         self.with(|fabric| {
             fabric.usage.clear();
+            fabric.routes.clear();
             fabric.queue_pairs.values_mut().for_each(|pair| pair.carried = 0);
         });
     }
@@ -169,7 +232,7 @@ impl Control {
                 connected: count(|kind| matches!(kind, Kind::Connected)),
                 initiators: count(|kind| matches!(kind, Kind::Initiator)),
                 targets: count(|kind| matches!(kind, Kind::Target { .. })),
-                paged: regions(|it| matches!(it, Backing::Paged)).count(),
+                paged: regions(|it| matches!(it, Backing::Paged(_))).count(),
                 pinned: pinned.filter(|(context, _)| is_here(context)).map(|(_, bytes)| bytes).sum(),
             }
         })
@@ -180,5 +243,6 @@ impl Drop for Control {
     fn drop(&mut self) {
         self.with(|fabric| fabric.interference = Interference::default());
         self.hold(false);
+        IS_OLD_KERNEL.store(false, SeqCst);
     }
 }

@@ -9,7 +9,7 @@ pub struct Device(pub u8);
 
 /// The plain machine's two devices on an InfiniBand fabric.
 pub const INFINIBAND: [Device; 2] = [Device(0), Device(1)];
-/// The plain machine's two devices on an Ethernet fabric.
+/// The plain machine's two devices on an Ethernet fabric. The second has the global traffic class 160.
 pub const ROCE: [Device; 2] = [Device(2), Device(3)];
 /// All devices of the plain machine.
 pub const DEVICES: [Device; 4] = [INFINIBAND[0], INFINIBAND[1], ROCE[0], ROCE[1]];
@@ -35,6 +35,10 @@ pub const GPUS: [&str; 8] = [
 pub enum Machine {
     /// The four [`DEVICES`], with no place on a bus.
     Plain,
+    /// `epyc`: the plain machine, with AMD's CPUs.
+    Epyc,
+    /// `grace`: the plain machine, with NVIDIA's.
+    Grace,
     /// `dgx`: the [`RAILS`] and [`MANAGEMENT`], all on one InfiniBand fabric.
     Dgx,
     /// `dgx-rails`: the same, but each device reaches only itself, and retries take as long as on hardware.
@@ -50,20 +54,26 @@ impl Machine {
             let name = unsafe { getenv(c"LANEWAY_TEST_MACHINE".as_ptr()).as_ref().map(|name| CStr::from_ptr(name)) };
             match name.map_or(&[][..], CStr::to_bytes) {
                 b"" => Machine::Plain,
+                b"epyc" => Machine::Epyc,
+                b"grace" => Machine::Grace,
                 b"dgx" => Machine::Dgx,
                 b"dgx-rails" => Machine::DgxRails,
-                _ => panic!("LANEWAY_TEST_MACHINE is {name:?}; expected dgx or dgx-rails"),
+                _ => panic!("LANEWAY_TEST_MACHINE is {name:?}; expected epyc, grace, dgx or dgx-rails"),
             }
         })
     }
 
     /// Its devices.
     pub fn devices(self) -> impl Iterator<Item = Device> {
-        (0..if self == Machine::Plain { DEVICES.len() } else { RAILS.len() + 1 } as u8).map(Device)
+        (0..if self.is_dgx() { RAILS.len() + 1 } else { DEVICES.len() } as u8).map(Device)
+    }
+
+    fn is_dgx(self) -> bool {
+        matches!(self, Machine::Dgx | Machine::DgxRails)
     }
 
     pub(crate) fn is_roce(self, device: Device) -> bool {
-        self == Machine::Plain && ROCE.contains(&device)
+        !self.is_dgx() && ROCE.contains(&device)
     }
 
     pub(crate) fn gid(self, device: Device) -> [u8; 16] {
@@ -108,8 +118,8 @@ impl Device {
         const FOUR_LANES: u8 = 2;
         const EDR: u8 = 32;
         const NDR: u8 = 128;
-        match (Machine::chosen(), self) {
-            (Machine::Plain, _) => [FOUR_LANES, EDR],
+        match (Machine::chosen().is_dgx(), self) {
+            (false, _) => [FOUR_LANES, EDR],
             (_, MANAGEMENT) => [ONE_LANE, EDR],
             _ => [FOUR_LANES, NDR],
         }

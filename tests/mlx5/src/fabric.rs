@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 use std::sync::{Mutex, PoisonError};
 
-use crate::adapter::{CompletionQueue, QueuePair, ReceiveQueue, Region};
+use crate::adapter::{CompletionQueue, Delayed, QueuePair, ReceiveQueue, Region};
 use crate::control::Interference;
 use crate::devices::Device;
 use crate::kernel::EventFile;
-use crate::usage::Usage;
+use crate::usage::{Route, Usage};
 
 /// Names an object to the library. It is also a queue's number and a region's key, and is never used again.
 pub type Handle = u32;
@@ -37,7 +37,9 @@ pub struct Fabric {
     /// The queue pairs that have requests to execute.
     pub busy: BTreeSet<Handle>,
     pub interference: Interference,
+    pub delayed: Delayed,
     pub usage: BTreeMap<Device, Usage>,
+    pub routes: Vec<Route>,
 }
 
 static FABRIC: Mutex<Option<Fabric>> = Mutex::new(None);

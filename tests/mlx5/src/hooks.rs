@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use std::{ptr, slice, thread};
 
-use crate::control::IS_HELD;
+use crate::control::{IS_HELD, IS_OLD_KERNEL};
 use crate::devices::{Device, Machine};
 use crate::fabric::Fabric;
 
@@ -55,6 +55,8 @@ unsafe extern "C" fn getenv(name: *const c_char) -> *const c_char {
     }
     match Machine::chosen() {
         Machine::Plain => concat!(env!("OUT_DIR"), "/sys\0").as_ptr().cast(),
+        Machine::Epyc => concat!(env!("OUT_DIR"), "/epyc\0").as_ptr().cast(),
+        Machine::Grace => concat!(env!("OUT_DIR"), "/grace\0").as_ptr().cast(),
         Machine::Dgx | Machine::DgxRails => concat!(env!("OUT_DIR"), "/dgx\0").as_ptr().cast(),
     }
 }
@@ -79,6 +81,15 @@ unsafe extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_in
         return fail(libc::EPROTONOSUPPORT);
     }
     pass!(socket(family, kind, protocol))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn uname(names: *mut libc::utsname) -> c_int {
+    let status = pass!(uname(names));
+    let release = if IS_OLD_KERNEL.load(SeqCst) { c"5.4.0-216-generic" } else { return status };
+    // SAFETY: the caller passes a whole structure, whose field is longer than the text.
+    unsafe { libc::strcpy((&raw mut (*names).release).cast(), release.as_ptr()) };
+    status
 }
 
 #[unsafe(no_mangle)]

@@ -19,4 +19,4 @@ mod usage;
 pub use adapter::syndrome;
 pub use control::{Census, Control, Packet};
 pub use devices::{DEVICES, Device, GPUS, INFINIBAND, MANAGEMENT, Machine, RAILS, ROCE};
-pub use usage::{Registration, Usage};
+pub use usage::{Registration, Route, Usage};

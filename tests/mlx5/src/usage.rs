@@ -22,6 +22,23 @@ pub struct Usage {
     pub registrations: usize,
     /// Their lengths.
     pub registered_bytes: usize,
+    /// The queue pairs that it refused for what they would take inline.
+    pub queue_pairs_refused: usize,
+    /// The pages that it had to wait for amid a request.
+    pub page_faults: usize,
+    /// The messages that it has put in their completions.
+    pub scattered: usize,
+}
+
+/// The global header of a connected queue pair or an address handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The device that sends with it.
+    pub from: Device,
+    /// What RoCE v2 makes the source port from.
+    pub flow_label: u32,
+    /// The traffic class.
+    pub traffic_class: u8,
 }
 
 /// A live registration.
@@ -39,6 +56,8 @@ pub struct Registration {
     pub remote_atomic: bool,
     /// Whether it is of a dma-buf.
     pub is_dmabuf: bool,
+    /// Whether PCIe may reorder its accesses. The library tells that only of a dma-buf.
+    pub is_relaxed: bool,
 }
 
 impl Registration {
@@ -50,6 +69,7 @@ impl Registration {
             remote_read: has(access::READ),
             remote_write: has(access::WRITE),
             remote_atomic: has(access::ATOMIC),
+            is_relaxed: has(access::RELAXED),
             is_dmabuf: matches!(region.backing, Backing::Buffer { .. }),
         }
     }

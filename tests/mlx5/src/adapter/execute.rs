@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::memory::{Checked, copy, scatter};
+use super::memory::{Checked, scatter};
 use super::request::{Action, Request};
 use super::{Kind, Progress, QueuePair, State, access, syndrome};
 use crate::control::Packet;
@@ -24,7 +24,9 @@ impl Fabric {
         let pair = self.queue_pairs[&handle];
         let request = Request::decode(&pair, handle);
         let since = pair.progress.since.unwrap_or_else(Instant::now);
-        let failure = match self.attempt(handle, &pair, &request) {
+        let is_overtaken = self.let_write_overtake(handle, &pair, &request);
+        let outcome = if pair.progress.has_overtaken { Ok(()) } else { self.attempt(handle, &pair, &request) };
+        let failure = match outcome {
             Ok(()) => None,
             Err(Setback::Syndrome(syndrome)) => Some(syndrome),
             Err(Setback::Silence) if since.elapsed() > pair.attributes.patience => Some(syndrome::RETRIES_EXCEEDED),
@@ -43,12 +45,29 @@ impl Fabric {
             self.complete_request(handle, &request, failure);
         }
         self.queue_pairs.entry(handle).and_modify(|QueuePair { progress, .. }| {
-            *progress = Progress { next: progress.next.wrapping_add(request.blocks), since: None, ..*progress };
+            let (next, has_overtaken) = (progress.next.wrapping_add(request.blocks), is_overtaken && failure.is_none());
+            *progress = Progress { next, since: None, has_overtaken, ..*progress };
             if progress.next == progress.rung {
                 self.busy.remove(&handle);
             }
         });
         true
+    }
+
+    /// A write with no fence need not wait for the read before it. Tells whether one has gone first. Requests that
+    /// may fail keep their order.
+    fn let_write_overtake(&mut self, handle: Handle, pair: &QueuePair, read: &Request) -> bool {
+        let next = pair.progress.next.wrapping_add(read.blocks);
+        let is_followed = read.action == Action::Read && next != pair.progress.rung;
+        if !is_followed || self.interference.watcher.is_some() || !self.is_answered(handle, pair, read) {
+            return false;
+        }
+        let ahead = QueuePair { progress: Progress { next, since: None, ..pair.progress }, ..*pair };
+        let (write, domain) = (Request::decode(&ahead, handle), self.queue_pairs[&read.to].domain);
+        (write.action, write.to, write.is_fenced) == (Action::Write, read.to, false)
+            && self.check(&[read.remote], domain, access::READ).is_some()
+            && self.check(&[write.remote], domain, access::WRITE).is_some()
+            && self.attempt(handle, &ahead, &write).is_ok()
     }
 
     fn attempt(&mut self, handle: Handle, pair: &QueuePair, request: &Request) -> Result<(), Setback> {
@@ -58,7 +77,15 @@ impl Fabric {
         if let Some(watcher) = self.interference.watcher.as_mut().filter(|_| pair.progress.since.is_none()) {
             let (opcode, length) = (request.opcode, request.remote.length);
             let (from, to) = (pair.device, request.to_device.unwrap_or(pair.device));
-            let packet = Packet { from, to, sender: handle, receiver: request.to, opcode, length };
+            let packet = Packet {
+                from,
+                to,
+                sender: handle,
+                receiver: request.to,
+                opcode,
+                length,
+                is_inline: !request.inline.is_empty(),
+            };
             watcher(&packet).map_or(Ok(()), |syndrome| Err(Setback::Syndrome(syndrome)))?;
         }
         let right = match request.action {
@@ -71,19 +98,26 @@ impl Fabric {
         if !self.is_answered(handle, pair, request) {
             return Err(Setback::Silence);
         }
+        let peer = self.queue_pairs[&request.to].device;
         let outgoing = || local.iter().fold(request.inline.clone(), |bytes, part| [bytes, part.read()].concat());
         match request.action {
             Action::Nothing => {}
             Action::Send { immediate } => self.receive(request.to, immediate, outgoing)?,
             Action::Write if local.is_empty() => scatter(&request.inline, &self.reach(request, access::WRITE)?),
-            Action::Write => copy(&local, &self.reach(request, access::WRITE)?),
-            Action::Read => copy(&self.reach(request, access::READ)?, &local),
+            Action::Write => {
+                let remote = self.reach(request, access::WRITE)?;
+                self.transfer((pair.device, &local), (peer, &remote));
+            }
+            Action::Read => {
+                let remote = self.reach(request, access::READ)?;
+                self.transfer((peer, &remote), (pair.device, &local));
+            }
             Action::CompareSwap { expected, new } => {
                 scatter(&self.update(request, |old| if old == expected { new } else { old })?, &local)
             }
             Action::Add(operand) => scatter(&self.update(request, |old| old.wrapping_add(operand))?, &local),
         }
-        self.count_payload(handle, self.queue_pairs[&request.to].device, request.remote.length);
+        self.count_payload(handle, peer, request.remote.length);
         Ok(())
     }
 
@@ -107,7 +141,7 @@ impl Fabric {
 
     /// The peer's memory that a request names.
     fn reach(&mut self, request: &Request, right: u32) -> Result<Vec<Checked>, Setback> {
-        let to = &self.queue_pairs[&request.to];
+        let to = self.queue_pairs[&request.to];
         let memory = self.check(&[request.remote], to.domain, right).filter(|_| to.attributes.rights & right != 0);
         memory.ok_or_else(|| self.reject(request.to, syndrome::REMOTE_ACCESS, event::ACCESS_ERROR))
     }

@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
 
+use super::paging::Present;
 use crate::fabric::{Fabric, Handle, refuse};
 
 /// As `enum ibv_access_flags`.
@@ -17,6 +18,7 @@ pub mod access {
     pub const READ: u32 = 4;
     pub const ATOMIC: u32 = 8;
     pub const ON_DEMAND: u32 = 64;
+    pub const RELAXED: u32 = 1 << 20;
 }
 
 /// A big-endian word of a doorbell record.
@@ -51,7 +53,7 @@ pub fn take_doorbell(register: usize) -> bool {
 
 #[derive(Clone, Copy)]
 pub struct Ring {
-    start: usize,
+    pub start: usize,
     pub length: usize,
     pub stride: usize,
 }
@@ -69,8 +71,8 @@ impl Ring {
     pub fn read(self, entry: usize, length: usize) -> Vec<u8> {
         let offset = entry * self.stride % self.length;
         let first = length.min(self.length - offset);
-        let mut bytes = Checked { start: self.start + offset, length: first }.read();
-        bytes.append(&mut Checked { start: self.start, length: length - first }.read());
+        let mut bytes = Checked::host(self.start + offset, first).read();
+        bytes.append(&mut Checked::host(self.start, length - first).read());
         bytes
     }
 
@@ -80,7 +82,7 @@ impl Ring {
         let Some((&last, rest)) = bytes.split_last().filter(|_| bytes.len() <= self.stride) else {
             refuse(format_args!("{} bytes do not fit an entry", bytes.len()));
         };
-        Checked { start: end - bytes.len(), length: rest.len() }.write(rest);
+        Checked::host(end - bytes.len(), rest.len()).write(rest);
         // SAFETY: the byte is within the ring.
         unsafe { AtomicU8::from_ptr((end - 1) as _) }.store(last, SeqCst);
     }
@@ -98,7 +100,7 @@ pub struct Region {
 pub enum Backing {
     Pinned,
     /// Paged on demand.
-    Paged,
+    Paged(Present),
     /// Our mapping of a dma-buf, up to the region's end, and where in it the region starts.
     Buffer {
         mapping: usize,
@@ -140,9 +142,14 @@ pub struct Named {
 pub struct Checked {
     start: usize,
     pub length: usize,
+    pub is_on_gpu: bool,
 }
 
 impl Checked {
+    fn host(start: usize, length: usize) -> Checked {
+        Checked { start, length, is_on_gpu: false }
+    }
+
     pub fn read(self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.length);
         // SAFETY: the memory is valid, as the module says, and the copy initialises the whole vector.
@@ -170,7 +177,7 @@ pub fn scatter(mut bytes: &[u8], list: &[Checked]) {
 
 /// Copies one list to another, with no buffer between them.
 pub fn copy(from: &[Checked], to: &[Checked]) {
-    let (mut sources, mut source) = (from.iter(), Checked { start: 0, length: 0 });
+    let (mut sources, mut source) = (from.iter(), Checked::host(0, 0));
     for mut sink in to.iter().copied() {
         while sink.length > 0 {
             if source.length == 0 {
@@ -180,23 +187,29 @@ pub fn copy(from: &[Checked], to: &[Checked]) {
             let length = source.length.min(sink.length);
             // SAFETY: the memory is valid, as the module says.
             unsafe { ptr::copy(source.start as *const u8, sink.start as *mut u8, length) };
-            [source, sink] = [source, sink].map(|it| Checked { start: it.start + length, length: it.length - length });
+            [source, sink] =
+                [source, sink].map(|it| Checked { start: it.start + length, length: it.length - length, ..it });
         }
     }
 }
 
 impl Fabric {
     /// Checks the key, its domain, the bounds and the rights of each entry of a list. An empty one needs no key.
-    pub fn check(&self, list: &[Named], domain: Handle, right: u32) -> Option<Vec<Checked>> {
+    pub fn check(&mut self, list: &[Named], domain: Handle, right: u32) -> Option<Vec<Checked>> {
         let check = |&Named { key, start, length }| {
-            let region = self.regions.get(&key)?;
+            let region = self.regions.get_mut(&key)?;
             let is_inside = start >= region.start && start.checked_add(length)? <= region.start + region.length;
             let is_allowed = is_inside && region.domain == domain && region.rights & right == right;
-            is_allowed.then(|| match region.backing {
+            is_allowed.then(|| match &mut region.backing {
                 Backing::Buffer { mapping, offset, .. } => {
-                    Checked { start: mapping + offset + (start - region.start), length }
+                    Checked { start: *mapping + *offset + (start - region.start), length, is_on_gpu: true }
                 }
-                _ => Checked { start, length },
+                Backing::Paged(present) => {
+                    let device = self.contexts[&region.context].device;
+                    self.usage.entry(device).or_default().page_faults += present.map(start, length);
+                    Checked::host(start, length)
+                }
+                Backing::Pinned => Checked::host(start, length),
             })
         };
         list.iter().filter(|named| named.length > 0).map(check).collect()

@@ -1,8 +1,10 @@
 //! The software adapter: it notices doorbells, executes requests in turn, and writes completions.
 
 mod completions;
+mod delays;
 mod execute;
 mod memory;
+mod paging;
 mod receives;
 mod request;
 
@@ -10,12 +12,12 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 pub use completions::{CompletionQueue, syndrome};
+pub use delays::Delayed;
 pub use memory::{Backing, Region, Ring, Word, access};
 pub use receives::ReceiveQueue;
 
 use crate::devices::Device;
 use crate::fabric::{Fabric, Handle, refuse};
-use crate::kernel::event;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -56,6 +58,8 @@ pub struct Progress {
     rung: u16,
     /// When the request at `next` was first tried.
     since: Option<Instant>,
+    /// That request has overtaken the one before it, and has only to complete.
+    has_overtaken: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -122,6 +126,7 @@ impl Fabric {
     /// Executes one request of each busy queue pair in turn, so that no order holds between them, until all wait.
     pub fn run(&mut self) {
         self.notice_doorbells();
+        self.flush_receives();
         while self.busy.clone().into_iter().rev().filter(|&handle| self.advance(handle)).count() > 0 {}
     }
 
@@ -150,9 +155,7 @@ impl Fabric {
         if pair.read_record() {
             self.busy.insert(handle);
         }
-        if pair.receives.is_some() {
-            self.raise(handle, event::LAST_REQUEST_REACHED);
-        }
+        self.stop_receiving(handle);
     }
 
     fn raise(&mut self, handle: Handle, kind: u32) {

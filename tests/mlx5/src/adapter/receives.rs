@@ -27,7 +27,7 @@ impl ReceiveQueue {
     }
 
     /// Takes a receive: its index and its list. The link to the next is read now, so it must be there by now.
-    fn take(&mut self) -> Option<(u16, Vec<Named>)> {
+    pub(super) fn take(&mut self) -> Option<(u16, Vec<Named>)> {
         let posted = (self.record.load() as u16).wrapping_sub(self.taken);
         if usize::from(posted.max(self.next)) >= self.ring.entries() {
             refuse(format_args!("{posted} receives start at {} in a ring of {}", self.next, self.ring.entries()));
@@ -63,6 +63,7 @@ impl Fabric {
                 let stride = self.completion_queues[&pair.receive_completions].ring.stride;
                 if pair.scatters && (1..=stride / 2).contains(&message.len()) {
                     entry.payload = &message;
+                    self.usage(pair.device).scattered += 1;
                 } else {
                     scatter(&message, &room);
                 }

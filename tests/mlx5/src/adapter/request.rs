@@ -20,6 +20,8 @@ pub struct Request {
     pub action: Action,
     pub blocks: u16,
     pub is_signalled: bool,
+    /// It waits for earlier reads and atomics to end.
+    pub is_fenced: bool,
     pub to_device: Option<Device>,
     pub to: Handle,
     /// An initiator's key to the target.
@@ -72,6 +74,7 @@ impl Request {
             action: Action::Nothing,
             blocks,
             is_signalled: control[11] & 8 != 0,
+            is_fenced: control[11] & 0x80 != 0,
             to_device: pair.attributes.peer_device,
             to: pair.attributes.peer,
             key: None,

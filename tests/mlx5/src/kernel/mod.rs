@@ -15,6 +15,7 @@ pub use events::{EventFile, event};
 
 use crate::devices::Device;
 use crate::fabric::{Context, Fabric, refuse};
+use crate::usage::Route;
 
 /// A failure is an `errno`.
 type Answer = Result<(), i32>;
@@ -32,6 +33,7 @@ impl Fabric {
     pub fn close(&mut self, descriptor: RawFd) {
         self.event_files.remove(&descriptor);
         let Some(context) = self.contexts.remove(&descriptor) else { return };
+        self.land_writes(context.device);
         let owners = (self.queue_pairs.values().map(|pair| (pair.context, "a queue pair")))
             .chain(self.completion_queues.values().map(|queue| (queue.context, "a completion queue")))
             .chain(self.receive_queues.values().map(|queue| (queue.context, "a receive queue")));
@@ -76,7 +78,7 @@ impl Fabric {
             code::CREATE_AH => self.create_address(&command),
             code::DEALLOC_PD | code::DESTROY_AH => Ok(()),
             code::REG_MR => self.register(&command),
-            code::DEREG_MR => self.regions.remove(&command.get(0)).map(drop).ok_or(libc::EINVAL),
+            code::DEREG_MR => self.deregister(command.get(0)),
             code::CREATE_COMP_CHANNEL => command.reply(&self.new_event_file()),
             code::CREATE_CQ => self.create_completion_queue(&command),
             code::DESTROY_CQ => self.destroy_completion_queue(&command),
@@ -91,7 +93,9 @@ impl Fabric {
 
     /// Resolves a global identifier to an Ethernet address.
     fn create_address(&mut self, command: &Command) -> Answer {
-        let to = self.contexts[&command.context].device.route(0, Some(command.get(16))).ok_or(libc::ETIMEDOUT)?;
+        let from = self.contexts[&command.context].device;
+        let to = from.route(0, Some(command.get(16))).ok_or(libc::ETIMEDOUT)?;
+        self.routes.push(Route { from, flow_label: command.get(32), traffic_class: command.get(38) });
         command.reply(&[self.new_handle(), 16])?;
         command.reply_at(8, &to.mac())
     }

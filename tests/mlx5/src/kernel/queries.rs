@@ -34,8 +34,9 @@ impl Fabric {
         let guid = u128::from_be_bytes(self.contexts[&command.context].device.gid()) as u64;
         // Two identifiers, the largest region, and page sizes.
         command.reply_at(8, &[guid.to_be(), guid.to_be(), u64::MAX, !0xfff])?;
+        let vendor: u32 = if self.interference.is_broadcom { 0x14e4 } else { 0x02c9 };
         // Vendor, part, revision, queue pairs, their depth, flags, and list entries in general and for reads.
-        command.reply_at(40, &[0x02c9_u32, 0x1017, 0, 1 << 18, 32768, 0, 30, 30])?;
+        command.reply_at(40, &[vendor, 0x1017, 0, 1 << 18, 32768, 0, 30, 30])?;
         // Completion queues, their depth, regions and domains.
         command.reply_at(72, &[1_u32 << 24, (1 << 22) - 1, 1 << 24, 1 << 23])?;
         // Five limits on reads in flight, and atomics that are so within the adapter.

@@ -104,6 +104,10 @@ impl Fabric {
     pub(super) fn create_queue_pair(&mut self, command: &Command) -> Answer {
         use CreateQueuePair as Asked;
         let asked: Asked = command.get(0);
+        if self.interference.is_broadcom && asked.limits[4] > 128 {
+            self.usage(self.contexts[&command.context].device).queue_pairs_refused += 1;
+            return Err(libc::EINVAL);
+        }
         let kind = match (asked.kind, asked.flags & (Asked::TARGET | Asked::INITIATOR), asked.has_receives) {
             _ if asked.own_receives[0] != 0 => return Err(libc::EOPNOTSUPP),
             (Asked::CONNECTED, 0, _) => Kind::Connected,

@@ -19,11 +19,13 @@ pub struct Call {
 #[repr(C)]
 struct Attribute {
     id: u16,
-    _about: [u16; 3],
+    length: u16,
+    _about: [u16; 2],
     data: u64,
 }
 
 impl Call {
+    const ADVISE: [u16; 2] = [7, 2];
     const REGISTER_DMABUF: [u16; 2] = [7, 4];
 }
 
@@ -34,26 +36,69 @@ impl Fabric {
         let backing = match rights & access::ON_DEMAND {
             _ if start != address => return Err(libc::EINVAL),
             0 => Backing::Pinned,
-            _ if self.interference.offers_paging => Backing::Paged,
+            _ if self.interference.offers_paging && !self.interference.refuses_paging => {
+                Backing::Paged(Default::default())
+            }
             _ => return Err(libc::EOPNOTSUPP),
         };
         let key = self.add_region(Region { context: command.context, domain, start, length, rights, backing })?;
         command.reply(&[key, key, key])
     }
 
-    /// Answers the one ioctl that has no command to fall back on, which registers a dma-buf. Any file passes for one.
-    /// Refused the others, the library writes its commands.
+    pub(super) fn deregister(&mut self, key: u32) -> Answer {
+        let region = self.regions.remove(&key).ok_or(libc::EINVAL)?;
+        if matches!(region.backing, Backing::Buffer { .. }) {
+            self.land_writes(self.contexts[&region.context].device);
+        }
+        Ok(())
+    }
+
+    /// Answers the ioctls that have no command to fall back on. Refused the others, the library writes its commands.
     ///
     /// # Safety
     /// The call is as the kernel's interface demands.
     pub unsafe fn call(&mut self, context: RawFd, call: *mut Call) -> Answer {
         // SAFETY: the caller vouches for the header and for the attributes behind it.
-        let attributes = unsafe {
-            if (*call).object_and_method != Call::REGISTER_DMABUF {
-                return Err(libc::ENOTTY);
+        unsafe {
+            let attributes = std::slice::from_raw_parts_mut(call.add(1).cast::<Attribute>(), (*call).attributes.into());
+            match (*call).object_and_method {
+                Call::ADVISE => self.prefetch(attributes),
+                Call::REGISTER_DMABUF => self.register_dmabuf(context, attributes),
+                _ => Err(libc::ENOTTY),
             }
-            std::slice::from_raw_parts_mut(call.add(1).cast::<Attribute>(), (*call).attributes.into())
-        };
+        }
+    }
+
+    /// A prefetch that the caller does not wait for loses the race with the first request.
+    ///
+    /// # Safety
+    /// As for [`Fabric::call`].
+    unsafe fn prefetch(&mut self, attributes: &[Attribute]) -> Answer {
+        const NO_FAULT: u32 = 2;
+        const FLUSH: u32 = 1;
+        let get = |id| attributes.iter().find(|it| it.id == id).ok_or(libc::EINVAL);
+        let (advice, flags, list) = (get(1)?.data as u32, get(2)?.data as u32, get(3)?);
+        // SAFETY: the caller vouches for the list, of `struct ibv_sge`.
+        let list = unsafe { std::slice::from_raw_parts(list.data as *const [u64; 2], usize::from(list.length) / 16) };
+        for &[start, rest] in list {
+            let (start, length, key) = (start as usize, rest as u32 as usize, (rest >> 32) as u32);
+            let Some(Region { backing: Backing::Paged(present), .. }) = self.regions.get_mut(&key) else {
+                return Err(libc::EINVAL);
+            };
+            match (flags, advice) {
+                (FLUSH, NO_FAULT) => present.map_resident(start, length),
+                (FLUSH, _) => _ = present.map(start, length),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Any file passes for a dma-buf.
+    ///
+    /// # Safety
+    /// As for [`Fabric::call`].
+    unsafe fn register_dmabuf(&mut self, context: RawFd, attributes: &mut [Attribute]) -> Answer {
         let get = |id| attributes.iter().find(|it| it.id == id).map_or(0, |it| it.data as usize);
         let [domain, offset, length, start, file, rights, local_key, remote_key] = [1, 2, 3, 4, 5, 6, 7, 8].map(get);
         let backing = Backing::map(file as RawFd, offset, length)?;

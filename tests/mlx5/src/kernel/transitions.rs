@@ -6,6 +6,7 @@ use super::{Answer, Command};
 use crate::adapter::{Attributes, Kind, State};
 use crate::devices::Machine;
 use crate::fabric::{Fabric, Handle};
+use crate::usage::Route;
 
 const STATE: u32 = 1;
 const ACCESS: u32 = 1 << 3;
@@ -30,7 +31,9 @@ struct Modify {
     gid: [u8; 16],
     flow_label: u32,
     lid: u16,
-    _route: [u8; 8],
+    _before_class: [u8; 4],
+    traffic_class: u8,
+    _after_class: [u8; 3],
     is_global: u8,
     address_port: u8,
     _alternative: [u8; 32],
@@ -97,11 +100,12 @@ impl Fabric {
             .ok_or(libc::EINVAL)?;
         let (needed, allowed) = rule(pair.kind, pair.state, to).ok_or(libc::EINVAL)?;
         let has = |attribute| asked.mask & attribute != 0;
+        let most_reads = self.interference.most_dc_reads.filter(|_| pair.kind == Kind::Initiator).unwrap_or(16);
         let is_wrong = asked.mask & !allowed != needed | STATE
             || has(PORT) && asked.port != 1
             || has(MTU) && !(1..=5).contains(&asked.mtu)
             || has(ADDRESS) && (asked.address_port != 1 || pair.device.is_roce() && asked.is_global == 0)
-            || has(READS_OUT) && asked.reads_out > 16
+            || has(READS_OUT) && asked.reads_out > most_reads
             || has(READS_IN) && asked.reads_in > 16;
         if is_wrong {
             return Err(libc::EINVAL);
@@ -112,11 +116,14 @@ impl Fabric {
             set.rights = asked.rights;
         }
         if has(PEER) {
+            let route = Route { from: pair.device, flow_label: asked.flow_label, traffic_class: asked.traffic_class };
+            self.routes.extend((asked.is_global != 0).then_some(route));
             set.peer_device = pair.device.route(asked.lid, (asked.is_global != 0).then_some(asked.gid));
             (set.peer, set.receive_sequence) = (asked.peer, asked.receive_sequence & 0xff_ffff);
         }
         if has(TIMEOUT) {
-            set.patience = patience(asked.timeout & 31, asked.retries.into(), Machine::chosen() == Machine::DgxRails);
+            let is_as_hardware = self.interference.keeps_hardware_time || Machine::chosen() == Machine::DgxRails;
+            set.patience = patience(asked.timeout & 31, asked.retries.into(), is_as_hardware);
             (set.waits_for_receives, set.send_sequence) =
                 (asked.not_ready_retries == 7, asked.send_sequence & 0xff_ffff);
         }

@@ -164,3 +164,21 @@ fn a_transition_takes_exactly_its_attributes() {
     assert!(!enter(IBV_QPS_INIT, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS));
     assert!(enter(IBV_QPS_INIT, IBV_QP_PORT | IBV_QP_PKEY_INDEX));
 }
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn a_write_with_no_fence_overtakes_the_read_before_it() {
+    let control = Control::take();
+    for link in every_link() {
+        let Link { near, far, .. } = &link;
+        near.write(0, &[1; 8]);
+        control.hold(true);
+        link.post(&[
+            signalled(Action::Read(far.remote(0)), Data::At(near.local(8, 8))),
+            signalled(Action::Write(far.remote(0)), Data::At(near.local(0, 8))),
+        ]);
+        control.hold(false);
+        assert_eq!([(); 2].map(|()| near.wait(&near.sent).status), [IBV_WC_SUCCESS; 2]);
+        assert_eq!(near.read(8, 8), [1; 8]);
+    }
+}
