@@ -10,6 +10,8 @@ pub(crate) struct Initiator {
     pub(crate) inline_limit: usize,
     /// False from a stop until the next start that succeeds.
     pub(crate) is_ready: bool,
+    /// How many reads and atomics it may have under way.
+    reads: u8,
     object: Owned<ibv_qp>,
 }
 
@@ -18,8 +20,12 @@ impl Initiator {
         let (object, inline_limit) = rings.make_queue_pair(Role::Initiator).map_err(crate::not_made)?;
         // SAFETY: the rings made the queue pair, which is kept beside its ring.
         let ring = unsafe { rings.send_queue(object.as_ptr()) }?;
-        let mut initiator = Initiator { ring, inline_limit, is_ready: false, object };
-        initiator.start(&rings.queues().site)?;
+        let site = &rings.queues().site;
+        let mut initiator = Initiator { ring, inline_limit, is_ready: false, reads: site.own_path().reads, object };
+        // An adapter has a limit of its own on an initiator's reads, which only newer libraries tell.
+        while let Err(why) = initiator.start(site) {
+            initiator.reads = Some(initiator.reads / 2).filter(|&reads| reads > 0).ok_or(why)?;
+        }
         Ok(initiator)
     }
 
@@ -54,9 +60,9 @@ impl Initiator {
             path_mtu: path.mtu,
             ah_attr: path.vector,
             timeout: site.settings.timeout(),
-            retry_cnt: Settings::RETRIES,
+            retry_cnt: site.settings.retry_count(),
             rnr_retry: Settings::NOT_READY_RETRIES,
-            max_rd_atomic: path.reads,
+            max_rd_atomic: self.reads,
             ..Default::default()
         };
         // SAFETY: the object is live, and of the site's adapter.

@@ -35,7 +35,10 @@ const PROFILE: Profile = Profile {
 
 struct Dynamic {
     pool: Pool,
-    initiators: Box<[Initiator]>,
+    /// One for each link, up to the most.
+    initiators: Vec<Initiator>,
+    most_initiators: usize,
+    links: usize,
     inline_limit: usize,
     target: Target,
     /// Last, since the queue pairs are made on it.
@@ -84,7 +87,7 @@ impl Dynamic {
 
 impl DataPath for Dynamic {
     type Queue = Queue;
-    /// How many initiators.
+    /// The most initiators.
     type Options = usize;
 
     const IS_CONNECTIONLESS: bool = true;
@@ -92,7 +95,7 @@ impl DataPath for Dynamic {
     const SETTINGS: &'static [Setting] = laneway_verbs::settings![Setting::new(
         "initiators",
         SettingKind::Count,
-        "8",
+        "32",
         "How many peers a worker can send to at the same moment, up to 64."
     )];
 
@@ -107,16 +110,31 @@ impl DataPath for Dynamic {
         }
     }
 
-    fn open(queues: &Arc<Queues>, &count: &usize) -> Result<Dynamic> {
+    fn make_queues(site: &Arc<Site>) -> Result<Queues> {
+        laneway_mlx5::make_queues(site)
+    }
+
+    fn open(queues: &Arc<Queues>, &most_initiators: &usize) -> Result<Dynamic> {
         // SAFETY: the site was assessed, and the port leaves its queues to the data path.
         let rings = unsafe { Rings::open(queues) }?;
         let target = Target::open(&rings)?;
-        let initiators: Box<[Initiator]> = (0..count).map(|_| Initiator::open(&rings)).collect::<Result<_>>()?;
-        let inline_limit = initiators.iter().map(|initiator| initiator.inline_limit).min().unwrap_or(0);
-        Ok(Dynamic { pool: Pool::new(count), initiators, inline_limit, target, rings })
+        let first = Initiator::open(&rings)?;
+        let (inline_limit, initiators) = (first.inline_limit, vec![first]);
+        Ok(Dynamic { pool: Pool::new(1), initiators, most_initiators, links: 0, inline_limit, target, rings })
     }
 
     fn open_queue(&mut self, name: Name) -> Result<(Queue, Introduction)> {
+        self.links += 1;
+        if self.initiators.len() < self.links.min(self.most_initiators) {
+            match Initiator::open(&self.rings) {
+                Ok(initiator) => {
+                    self.initiators.push(initiator);
+                    self.pool.grow();
+                }
+                // The links share those that there are.
+                Err(_) => self.most_initiators = self.initiators.len(),
+            }
+        }
         Ok((Queue { member: Member::new(name), vector: AddressVector::default() }, self.target.introduction()))
     }
 
@@ -133,6 +151,7 @@ impl DataPath for Dynamic {
 
     fn close_queue(&mut self, mut queue: Queue) {
         self.abort(&mut queue);
+        self.links -= 1;
     }
 
     #[inline(always)]

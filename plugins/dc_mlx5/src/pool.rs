@@ -45,7 +45,7 @@ struct Seat {
 const _: () = assert!(SEND_DEPTH <= u128::BITS as usize);
 
 pub(crate) struct Pool {
-    seats: Box<[Seat]>,
+    seats: Vec<Seat>,
     /// It is empty while anybody is in line.
     free: Vec<usize>,
     line: BTreeMap<u64, Name>,
@@ -56,8 +56,14 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub(crate) fn new(initiators: usize) -> Pool {
-        let (seats, free) = (vec![Seat::default(); initiators].into(), (0..initiators).rev().collect());
+        let (seats, free) = (vec![Seat::default(); initiators], (0..initiators).rev().collect());
         Pool { seats, free, line: BTreeMap::new(), tickets: 0, has_grace: false }
+    }
+
+    /// Counts one more initiator.
+    pub(crate) fn grow(&mut self) {
+        self.seats.push(Seat::default());
+        self.offer(self.seats.len() - 1);
     }
 
     #[inline]
@@ -112,6 +118,13 @@ impl Pool {
     #[inline]
     pub(crate) fn vacate(&mut self, initiator: usize) -> Option<Name> {
         let former = std::mem::take(&mut self.seats[initiator]).holder?;
+        self.offer(initiator);
+        Some(former)
+    }
+
+    /// Gives an initiator that nobody holds to the first in line.
+    #[inline]
+    fn offer(&mut self, initiator: usize) {
         match self.line.pop_first() {
             Some((_, next)) => {
                 self.seats[initiator] = Seat { holder: Some(next), grace: GRACE_POLLS, ..Seat::default() };
@@ -119,7 +132,6 @@ impl Pool {
             }
             None => self.free.push(initiator),
         }
-        Some(former)
     }
 
     /// Takes a link out of the pool. If it had posts pending, this gives their initiator, which must be reset.

@@ -17,6 +17,6 @@ mod thread_domain;
 pub use completion_queue::{Completion, CompletionQueue};
 pub use doorbell::Turn;
 pub use receive_queue::ReceiveQueue;
-pub use rings::{Rings, Role, drives};
+pub use rings::{Rings, Role, drives, make_queues};
 pub use send_queue::{AddressVector, SendQueue};
 pub use thread_domain::ThreadDomain;

@@ -22,6 +22,19 @@ pub fn drives(site: &Site) -> bool {
     bus::IS_KNOWN && Library::get().is_ok_and(is_supported)
 }
 
+/// A port's queues, whose receive completions have room for a message of 64 bytes if the library can make them so.
+pub fn make_queues(site: &Arc<Site>) -> Result<Queues> {
+    let mut own =
+        mlx5dv_cq_init_attr { comp_mask: MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE, cqe_size: 128, ..Default::default() };
+    // SAFETY: the context is open, and the library gives null for another vendor's. An extended queue starts as a plain one.
+    unsafe {
+        Queues::with_received(site, |wanted| match Library::get() {
+            Ok(library) => (library.mlx5dv_create_cq)(site.adapter.context.as_ptr(), wanted, &mut own),
+            Err(_) => std::ptr::null_mut(),
+        })
+    }
+}
+
 /// What a queue pair is for.
 #[derive(Clone, Copy, Debug)]
 pub enum Role {

@@ -8,7 +8,9 @@ use std::io;
 use std::mem::offset_of;
 
 pub use constants::*;
-use laneway_verbs::sys::{Fact, ibv_context, ibv_device, ibv_qp, ibv_qp_init_attr_ex, ibv_sge};
+use laneway_verbs::sys::{
+    Fact, ibv_context, ibv_cq, ibv_cq_init_attr_ex, ibv_device, ibv_qp, ibv_qp_init_attr_ex, ibv_sge,
+};
 pub use types::*;
 
 /// Every size, offset and constant that this module relies on.
@@ -26,6 +28,7 @@ laneway_verbs::c_library! {
     Library = "libmlx5.so.1" {
         fn mlx5dv_is_supported(*mut ibv_device) -> bool;
         fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> i32;
+        fn mlx5dv_create_cq(*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut mlx5dv_cq_init_attr) -> *mut ibv_cq;
         fn mlx5dv_create_qp(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut mlx5dv_qp_init_attr) -> *mut ibv_qp;
     }
     optional {}
@@ -86,6 +89,7 @@ mod types {
         }
         struct mlx5dv_srq { buf: *mut u8, dbrec: *mut u32, stride: u32, head: u32, tail: u32, comp_mask: u64, srqn: u32 }
         struct mlx5dv_ah { av: *mut mlx5_wqe_av, comp_mask: u64 }
+        struct mlx5dv_cq_init_attr { comp_mask: u64, cqe_comp_res_format: u8, flags: u32, cqe_size: u16 }
         struct mlx5dv_dc_init_attr { dc_type: u32, dct_access_key: u64 }
         struct mlx5dv_qp_init_attr {
             comp_mask: u64, create_flags: u32, dc_init_attr: mlx5dv_dc_init_attr, send_ops_flags: u64,
@@ -109,7 +113,7 @@ mod constants {
     laneway_verbs::c_constants! {
         u64 {
             MLX5DV_OBJ_QP = 1, MLX5DV_OBJ_CQ = 1 << 1, MLX5DV_OBJ_SRQ = 1 << 2, MLX5DV_OBJ_AH = 1 << 5,
-            MLX5DV_QP_INIT_ATTR_MASK_DC = 1 << 1,
+            MLX5DV_QP_INIT_ATTR_MASK_DC = 1 << 1, MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE = 1 << 2,
         }
         u32 {
             MLX5DV_DCTYPE_DCT = 1, MLX5DV_DCTYPE_DCI = 2,

@@ -41,6 +41,10 @@ impl DataPath for Connected {
         Ok(laneway_mlx5::drives(site).then_some((profile, ())))
     }
 
+    fn make_queues(site: &Arc<Site>) -> Result<Queues> {
+        laneway_mlx5::make_queues(site)
+    }
+
     fn open(queues: &Arc<Queues>, (): &()) -> Result<Connected> {
         // SAFETY: the site was assessed, and the port leaves its queues to the data path.
         Ok(Connected { rings: unsafe { Rings::open(queues) }?, names: BTreeMap::new() })
@@ -63,6 +67,10 @@ impl DataPath for Connected {
 
     fn abort(&mut self, queue: &mut Queue) {
         queue.pair.abort();
+    }
+
+    fn is_drained(&self, queue: &Queue) -> bool {
+        queue.pair.is_drained()
     }
 
     fn close_queue(&mut self, queue: Queue) {

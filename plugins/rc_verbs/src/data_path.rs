@@ -76,6 +76,10 @@ impl DataPath for Verbs {
         queue.pair.abort();
     }
 
+    fn is_drained(&self, queue: &Queue) -> bool {
+        queue.pair.is_drained()
+    }
+
     #[inline(always)]
     fn inline_limit(&self, queue: &Queue) -> usize {
         queue.pair.inline_limit()

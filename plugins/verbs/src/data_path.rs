@@ -39,6 +39,11 @@ pub trait DataPath: Sized + Send + 'static {
     /// An error lists the device as unusable.
     fn assess(site: &Site, settings: &Values) -> Result<Option<(Profile, Self::Options)>>;
 
+    /// Makes a port's queues, on a site that has been assessed.
+    fn make_queues(site: &Arc<Site>) -> Result<Queues> {
+        Queues::open(site)
+    }
+
     /// Opens a worker's data path on the port's empty queues.
     fn open(queues: &Arc<Queues>, options: &Self::Options) -> Result<Self>;
 
@@ -51,8 +56,13 @@ pub trait DataPath: Sized + Send + 'static {
     /// Stops a queue, connected or not. Nothing more is posted, and its requests need not be reported.
     fn abort(&mut self, queue: &mut Self::Queue);
 
+    /// Whether an aborted queue has completed every receive that it took from the shared queue.
+    fn is_drained(&self, _queue: &Self::Queue) -> bool {
+        true
+    }
+
     /// Ends an aborted queue, after which the adapter must not touch the memory of its requests. Unless the port is
-    /// closing, a millisecond has passed since the abort, and both completion queues have been drained since.
+    /// closing, it [is drained](DataPath::is_drained) or has had its time, and both completion queues were read since.
     fn close_queue(&mut self, queue: Self::Queue) {
         drop(queue);
     }

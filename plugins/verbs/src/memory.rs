@@ -16,9 +16,12 @@ const PEER_MEMORY: [&str; 3] =
 
 /// A registration, which ends when this is dropped.
 pub(crate) struct Registered {
-    region: Owned<ibv_mr>,
+    _region: Owned<ibv_mr>,
     pub local_key: u32,
     pub remote_key: u32,
+    pub is_on_gpu: bool,
+    /// Opens one byte to reads, for GPU memory that peers may write and not read.
+    readable: Option<Box<Registered>>,
 }
 
 impl Registered {
@@ -45,7 +48,13 @@ impl Registered {
         // SAFETY: the caller vouches for the region, which is read only once it is known not to be null.
         unsafe {
             let owned = Owned::new(region, adapter.library.ibv_dereg_mr)?;
-            Ok(Registered { region: owned, local_key: (*region).lkey, remote_key: (*region).rkey })
+            Ok(Registered {
+                _region: owned,
+                local_key: (*region).lkey,
+                remote_key: (*region).rkey,
+                is_on_gpu: false,
+                readable: None,
+            })
         }
     }
 
@@ -55,8 +64,17 @@ impl Registered {
     /// The handle is zero, or that of a live registration.
     pub unsafe fn local_key_of(handle: u64) -> Result<u32> {
         // SAFETY: the caller vouches for the handle.
-        let registered = unsafe { ptr::with_exposed_provenance::<Registered>(handle as usize).as_ref() };
+        let registered = unsafe { Registered::of(handle) };
         registered.map(|it| it.local_key).ok_or_else(|| Code::Invalid.because("the local memory is not registered"))
+    }
+
+    /// What a [`Registration::handle`] stands for.
+    ///
+    /// # Safety
+    /// The handle is zero, or that of a registration which lasts for `'a`.
+    pub unsafe fn of<'a>(handle: u64) -> Option<&'a Registered> {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { ptr::with_exposed_provenance::<Registered>(handle as usize).as_ref() }
     }
 }
 
@@ -89,7 +107,7 @@ impl Registrar {
         let gpu_direct = site.settings.gpu_direct;
         Registrar {
             site: site.clone(),
-            pages_on_demand: profile.pages_on_demand && site.settings.on_demand_paging,
+            pages_on_demand: profile.pages_on_demand && site.settings.on_demand_paging && takes_paging(&site.adapter),
             has_dmabuf: gpu_direct && takes_dmabuf(&site.adapter),
             has_peer_memory: gpu_direct && PEER_MEMORY.iter().any(|file| Path::new(file).exists()),
         }
@@ -109,12 +127,20 @@ impl Registrar {
                 true if self.pages_on_demand => Registered::new(adapter, memory, rights | IBV_ACCESS_ON_DEMAND)
                     .inspect(|registered| prefetch(adapter, registered, memory, rights)),
                 true => Registered::new(adapter, memory, rights),
-                false => Ok(self.register_gpu(memory, about, rights)?),
+                false => {
+                    let mut registered = self.register_gpu(memory, about, rights)?;
+                    if access & (Registration::READ | Registration::WRITE) == Registration::WRITE {
+                        let byte = self.register_gpu(Span { length: 1, ..memory }, about, IBV_ACCESS_REMOTE_READ)?;
+                        registered.readable = Some(byte.into());
+                    }
+                    Ok(Registered { is_on_gpu: true, ..registered })
+                }
             }
         };
         let registered = registered.map_err(|cause| not_locked(Code::RefusedBuffer, "register memory", cause))?;
         let start = Remote { address: memory.address.addr() as u64, key: registered.remote_key };
-        let key = Window { start, length: memory.length as u64, access: access as u8 }.to_key();
+        let gpu_key = registered.is_on_gpu.then(|| registered.readable.as_deref().unwrap_or(&registered).remote_key);
+        let key = Window { start, length: memory.length as u64, access: access as u8, gpu_key }.to_key();
         Ok(Registration { handle: Box::into_raw(Box::new(registered)).expose_provenance() as u64, key })
     }
 
@@ -171,19 +197,33 @@ fn takes_dmabuf(adapter: &Adapter) -> bool {
     })
 }
 
-/// Has the kernel map the first pages in the background, since a fault in the adapter takes far longer.
+/// Whether the kernel makes a registration that is paged on demand, which a driver may offer and then refuse.
+fn takes_paging(adapter: &Adapter) -> bool {
+    static BYTE: u8 = 0;
+    let memory = Span { address: (&raw const BYTE).cast_mut(), length: 1 };
+    // SAFETY: the byte lasts for ever, and nothing gets a right to write it.
+    unsafe { Registered::new(adapter, memory, IBV_ACCESS_ON_DEMAND) }.is_ok()
+}
+
+/// Maps pages for the adapter before a transfer needs them, since a fault in the adapter takes far longer.
 fn prefetch(adapter: &Adapter, registered: &Registered, memory: Span, rights: u32) {
-    /// A huge region may be sparse on purpose.
-    const MOST: usize = 64 << 20;
-    let advice = if rights & IBV_ACCESS_LOCAL_WRITE == 0 {
-        IBV_ADVISE_MR_ADVICE_PREFETCH
-    } else {
-        IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE
+    /// A huge region may be sparse on purpose, so beyond this only the pages that the process has are mapped.
+    const FAULTED: usize = 64 << 20;
+    const MOST_AT_ONCE: usize = 1 << 30;
+    let advise = |advice, offset, most: usize| {
+        let (addr, length) = ((memory.address.addr() + offset) as u64, most.min(memory.length - offset) as u32);
+        // SAFETY: the adapter keeps its protection domain.
+        unsafe {
+            adapter.library.advise(
+                adapter.protection.as_ptr(),
+                advice,
+                ibv_sge { addr, length, lkey: registered.local_key },
+            )
+        };
     };
-    let (addr, length) = (memory.address.addr() as u64, memory.length.min(MOST) as u32);
-    // SAFETY: the region is live, and so is its protection domain.
-    unsafe {
-        let protection = (*registered.region.as_ptr()).pd;
-        adapter.library.advise(protection, advice, ibv_sge { addr, length, lkey: registered.local_key });
+    let is_written = rights & IBV_ACCESS_LOCAL_WRITE != 0;
+    advise(if is_written { IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE } else { IBV_ADVISE_MR_ADVICE_PREFETCH }, 0, FAULTED);
+    for offset in (FAULTED..memory.length).step_by(MOST_AT_ONCE) {
+        advise(IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT, offset, MOST_AT_ONCE);
     }
 }

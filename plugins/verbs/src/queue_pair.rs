@@ -1,6 +1,8 @@
 //! A reliable connected queue pair, from its making to its end.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use laneway_plugin_api::{Code, Result};
 use rustix::io::retry_on_intr;
@@ -13,10 +15,13 @@ use crate::{Introduction, Owned, Path, Queues, SEND_DEPTH, Settings, Site};
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 const NUMBER_MASK: u32 = 0xff_ffff;
+const INLINE_STEP: u32 = 16;
 
 /// A link's queue pair, which receives through its port's shared queue.
 pub struct QueuePair {
     object: Owned<ibv_qp>,
+    /// The object's `qp_context`, which whoever reads the adapter's events sets.
+    is_drained: Arc<AtomicBool>,
     queues: Arc<Queues>,
     inline_limit: usize,
     /// Random, so that packets meant for an earlier queue pair of this number are not taken for this one's.
@@ -43,18 +48,26 @@ impl QueuePair {
             };
             object.map(|object| (object, wanted.cap.max_inline_data as usize))
         };
-        // No call tells how much an adapter takes inline.
-        let (object, inline_limit) = make(inline)
-            .or_else(|_| make(inline / 4))
-            .or_else(|_| make(0))
-            .map_err(|cause| not_locked(Code::Exhausted, "make a queue pair", cause))?;
+        // No call tells how much an adapter takes inline, so ask for less and less, and keep what it took.
+        let mut asked = inline.min(queues.most_inline.load(Relaxed));
+        let (object, inline_limit) = loop {
+            match make(asked) {
+                Ok(made) => break made,
+                Err(_) if asked > 0 => asked = (asked - 1) / INLINE_STEP * INLINE_STEP,
+                Err(cause) => return Err(not_locked(Code::Exhausted, "make a queue pair", cause)),
+            }
+        };
+        queues.most_inline.store(asked, Relaxed);
         QueuePair::adopt(queues, object, inline_limit)
     }
 
     /// Takes a queue pair that was just made on these queues, in a vendor's own way.
     pub fn adopt(queues: &Arc<Queues>, object: Owned<ibv_qp>, inline_limit: usize) -> Result<QueuePair> {
         let (site, first_sequence) = (&queues.site, random()? as u32 & NUMBER_MASK);
-        let pair = QueuePair { object, queues: queues.clone(), inline_limit, first_sequence };
+        let is_drained = Arc::new(AtomicBool::new(false));
+        // SAFETY: the object is live, and has no event before it leaves its first state. It is dropped before the flag.
+        unsafe { (*object.as_ptr()).qp_context = Arc::as_ptr(&is_drained).cast_mut().cast() };
+        let pair = QueuePair { object, is_drained, queues: queues.clone(), inline_limit, first_sequence };
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             pkey_index: site.pkey_index,
@@ -102,7 +115,7 @@ impl QueuePair {
             sq_psn: self.first_sequence,
             max_rd_atomic: path.reads,
             timeout: self.queues.site.settings.timeout(),
-            retry_cnt: Settings::RETRIES,
+            retry_cnt: self.queues.site.settings.retry_count(),
             rnr_retry: Settings::NOT_READY_RETRIES,
             ..Default::default()
         };
@@ -119,6 +132,22 @@ impl QueuePair {
     pub fn abort(&self) {
         // This fails only once the device has gone, which has stopped it too.
         let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, 0);
+    }
+
+    /// Whether the adapter has said that this has stopped, and has completed every receive that it took.
+    pub fn is_drained(&self) -> bool {
+        self.is_drained.load(Acquire)
+    }
+
+    /// Takes `IBV_EVENT_QP_LAST_WQE_REACHED`.
+    ///
+    /// # Safety
+    /// `pair` is live, and has no `qp_context` unless it is the object of one of these.
+    pub(crate) unsafe fn note_last_receive(pair: *mut ibv_qp) {
+        // SAFETY: the caller vouches for the object, whose flag outlives it.
+        if let Some(is_drained) = unsafe { (*pair).qp_context.cast::<AtomicBool>().as_ref() } {
+            is_drained.store(true, Release);
+        }
     }
 
     fn modify(&self, attributes: ibv_qp_attr, mask: u32) -> Result<()> {

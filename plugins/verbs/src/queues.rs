@@ -3,6 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use laneway_plugin_api::{Code, Result};
 use rustix::fs::{OFlags, fcntl_setfl};
@@ -20,6 +21,8 @@ pub struct Queues {
     /// The completion queue for receives.
     pub received: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
+    /// The most that is worth asking a queue pair to take inline.
+    pub(crate) most_inline: AtomicU32,
     /// The port of an adapter that they are on.
     pub site: Arc<Site>,
 }
@@ -31,6 +34,18 @@ impl Queues {
     pub const SEND_DEPTH: usize = 4095;
 
     pub(crate) fn open(site: &Arc<Site>) -> Result<Queues> {
+        // SAFETY: null is always allowed.
+        unsafe { Queues::with_received(site, |_| ptr::null_mut()) }
+    }
+
+    /// Opens them with a completion queue for receives that `make` makes in a vendor's own way.
+    ///
+    /// # Safety
+    /// `make` gives a new completion queue of the site's adapter as it is asked for, or null for an ordinary one.
+    pub unsafe fn with_received(
+        site: &Arc<Site>,
+        make: impl FnOnce(&mut ibv_cq_init_attr_ex) -> *mut ibv_cq,
+    ) -> Result<Queues> {
         let adapter = &site.adapter;
         let (library, context) = (adapter.library, adapter.context.as_ptr());
         let attr = ibv_srq_attr { max_wr: Queues::RECEIVE_DEPTH as u32, max_sge: 1, srq_limit: 0 };
@@ -44,11 +59,13 @@ impl Queues {
                 Owned::new(queue, library.ibv_destroy_cq)
                     .map_err(|cause| not_locked(Code::Exhausted, "make a completion queue", cause))
             };
-            let (sent, received) = (completions(Queues::SEND_DEPTH)?, completions(Queues::RECEIVE_DEPTH)?);
+            let (sent, cqe) = (completions(Queues::SEND_DEPTH)?, Queues::RECEIVE_DEPTH as u32);
+            let own = make(&mut ibv_cq_init_attr_ex { cqe, channel: channel.as_ptr(), ..Default::default() });
+            let received = Owned::new(own, library.ibv_destroy_cq).or_else(|_| completions(Queues::RECEIVE_DEPTH))?;
             let receives =
                 Owned::new((library.ibv_create_srq)(adapter.protection.as_ptr(), &mut wanted), library.ibv_destroy_srq)
                     .map_err(|cause| not_locked(Code::Exhausted, "make a shared receive queue", cause))?;
-            Queues { receives, sent, received, channel, site: site.clone() }
+            Queues { receives, sent, received, channel, most_inline: u32::MAX.into(), site: site.clone() }
         };
         fcntl_setfl(queues.channel(), OFlags::NONBLOCK)
             .map_err(|cause| Code::Failed.while_doing("watch a completion channel", cause))?;

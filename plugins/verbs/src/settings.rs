@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use laneway_plugin_api::{Code, Result, Values};
 
+use crate::device::{Retries, Timer, platform};
+
 /// Declares the settings of every RDMA transport, followed by any that are given.
 #[macro_export]
 macro_rules! settings {
@@ -14,11 +16,11 @@ macro_rules! settings {
             Setting::new("gid_index", Text, "auto", "The port's GID to send from; auto prefers RoCE v2, then IPv4."),
             Setting::new("pkey", Count, "0", "The partition to join; 0 means the first of which the port is a full member."),
             Setting::new("service_level", Count, "0", "The service level of all traffic, up to 15."),
-            Setting::new("traffic_class", Count, "0", "The traffic class, up to 255; on RoCE v2, four times the DSCP."),
+            Setting::new("traffic_class", Text, "auto", "The traffic class, up to 255; on RoCE v2, auto is the port's or else 106."),
             Setting::new("keepalive", Duration, "10s", "The time within which a dead peer or a cut link is noticed."),
-            Setting::new("on_demand_paging", Switch, "on", "Registers memory without pinning it, if the adapter can."),
+            Setting::new("on_demand_paging", Text, "auto", "Registers memory without pinning it, if the adapter can; auto is on for Grace."),
             Setting::new("gpu_direct", Switch, "on", "Lets the adapter reach GPU memory, if the drivers offer that."),
-            Setting::new("relaxed_ordering", Switch, "off", "Lets PCIe reorder the adapter's writes to user memory."),
+            Setting::new("relaxed_ordering", Text, "auto", "Lets PCIe reorder the adapter's writes to user memory; auto is on for AMD."),
             $($own,)*
         ]
     }};
@@ -30,15 +32,16 @@ pub struct Settings {
     pub(crate) gid_index: Option<u8>,
     pub(crate) pkey: Option<u16>,
     pub(crate) service_level: u8,
-    pub(crate) traffic_class: u8,
+    pub(crate) traffic_class: Option<u8>,
     pub(crate) keepalive: Duration,
+    pub(crate) retries: Retries,
     pub(crate) on_demand_paging: bool,
     pub(crate) gpu_direct: bool,
     pub(crate) relaxed_ordering: bool,
 }
 
 impl Settings {
-    /// A queue pair's `retry_cnt`. Adapters allow 7, but soft-RoCE takes that to mean for ever.
+    /// The most retries after a first try. Adapters allow 7, but soft-RoCE takes that to mean for ever.
     pub const RETRIES: u8 = 6;
     /// A queue pair's `rnr_retry`: for ever, since a peer that says "not ready" is alive.
     pub const NOT_READY_RETRIES: u8 = 7;
@@ -53,35 +56,50 @@ impl Settings {
             number if number <= most => Ok(number),
             number => Err(refuse(name, &number, &format!("at most {most}"))),
         };
-        let gid_index = match values.text("gid_index").trim() {
-            text if text.eq_ignore_ascii_case("auto") => None,
-            text => Some(text.parse().map_err(|_| refuse("gid_index", &text, "auto or a number up to 255"))?),
+        let unless_auto = |name| Some(values.text(name).trim().to_ascii_lowercase()).filter(|text| text != "auto");
+        let byte = |name| {
+            let parse = |text: String| {
+                let digits = text.replace('_', "");
+                let (digits, radix) = digits.strip_prefix("0x").map_or((&*digits, 10), |digits| (digits, 16));
+                u8::from_str_radix(digits, radix).map_err(|_| refuse(name, &text, "auto or a number up to 255"))
+            };
+            unless_auto(name).map(parse).transpose()
+        };
+        let switch = |name, by_platform: fn() -> bool| match unless_auto(name).as_deref() {
+            None => Ok(by_platform()),
+            Some("on" | "yes" | "y" | "true" | "1") => Ok(true),
+            Some("off" | "no" | "n" | "false" | "0") => Ok(false),
+            Some(text) => Err(refuse(name, &text, "auto, on or off")),
         };
         let keepalive = values.duration("keepalive");
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&keepalive) {
             return Err(refuse("keepalive", &keepalive, "a time from 100ms to 1h"));
         }
         Ok(Settings {
-            gid_index,
+            gid_index: byte("gid_index")?,
             pkey: Some(up_to("pkey", u16::MAX.into())? as u16).filter(|&pkey| pkey != 0),
             service_level: up_to("service_level", 15)? as u8,
-            traffic_class: up_to("traffic_class", u8::MAX.into())? as u8,
+            traffic_class: byte("traffic_class")?,
             keepalive,
-            on_demand_paging: values.switch("on_demand_paging"),
+            retries: Retries::within(keepalive, Timer::Standard),
+            on_demand_paging: switch("on_demand_paging", platform::wants_paging)?,
             gpu_direct: values.switch("gpu_direct"),
-            relaxed_ordering: values.switch("relaxed_ordering"),
+            relaxed_ordering: switch("relaxed_ordering", platform::wants_relaxed_ordering)?,
         })
     }
 
-    /// A queue pair's `timeout`, which stands for 4.096 µs times two to its power. All tries take at most 0.6 of the
-    /// keepalive.
+    /// A queue pair's `timeout`.
     pub fn timeout(&self) -> u8 {
-        let one_try = self.keepalive.mul_f64(0.6) / (u32::from(Settings::RETRIES) + 1);
-        (one_try.as_nanos() / 4096).ilog2() as u8
+        self.retries.timeout
+    }
+
+    /// A queue pair's `retry_cnt`.
+    pub fn retry_count(&self) -> u8 {
+        self.retries.count
     }
 
     /// How often idle links are probed.
     pub(crate) fn probe_interval(&self) -> Duration {
-        self.keepalive / 3
+        self.retries.probe_interval(self.keepalive)
     }
 }

@@ -5,15 +5,20 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::{env, io, slice};
+use std::{io, slice};
 
 use laneway_plugin_api::{Code, Result};
 use rustix::fs::{OFlags, fcntl_setfl};
 
-use super::fork::Uninherited;
+use super::fork::{Uninherited, protect_pinned_pages};
 use super::health::Health;
+use super::{Timer, platform};
 use crate::Owned;
 use crate::sys::*;
+
+/// What adapters give as their `vendor_id`.
+const MELLANOX: u32 = 0x02c9;
+const BROADCOM: u32 = 0x14e4;
 
 /// An adapter, with the protection domain that its ports share.
 pub struct Adapter {
@@ -36,13 +41,12 @@ pub struct Adapter {
 impl Adapter {
     /// Opens every adapter, and names each. Where the kernel has none, this costs one look at a folder.
     pub(crate) fn all() -> Result<Vec<(String, Result<Arc<Adapter>>)>> {
-        // The library lets this variable move sysfs.
-        let sysfs = PathBuf::from(env::var_os("SYSFS_PATH").unwrap_or_else(|| "/sys".into()));
-        if !sysfs.join("class/infiniband_verbs").exists() {
+        if !platform::sysfs().join("class/infiniband_verbs").exists() {
             return Ok(Vec::new());
         }
         let library =
             Library::get().map_err(|cause| Code::Unsupported.because(format!("{cause}; install rdma-core")))?;
+        protect_pinned_pages(library);
         let mut count = 0;
         // SAFETY: the list holds `count` devices until it is freed, and those that are open outlive it.
         unsafe {
@@ -111,6 +115,15 @@ impl Adapter {
 
     pub(crate) fn has_atomics(&self) -> bool {
         self.attributes.orig_attr.atomic_cap != IBV_ATOMIC_NONE
+    }
+
+    pub(super) fn timer(&self) -> Timer {
+        if self.attributes.orig_attr.vendor_id == MELLANOX { Timer::ConnectX } else { Timer::Standard }
+    }
+
+    /// Whether its driver frees a flushed entry of a shared receive queue with no completion.
+    pub(crate) fn drops_flushed_receives(&self) -> bool {
+        self.attributes.orig_attr.vendor_id == BROADCOM
     }
 
     /// Whether a kind of queue pair with these `ibv_odp_transport_cap_bits` can page in all that registrations serve.

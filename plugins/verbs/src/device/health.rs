@@ -1,8 +1,9 @@
 //! An adapter's events. Whichever worker reads one must tell the others, so each becomes a count that all can see.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use super::Adapter;
+use crate::QueuePair;
 use crate::sys::*;
 
 pub(crate) struct Health {
@@ -12,6 +13,8 @@ pub(crate) struct Health {
     doubts: AtomicU32,
     /// How often the addresses of any port have changed.
     changes: AtomicU32,
+    /// False from a wait in vain for a stopped queue pair's last receive, until the driver does tell of one.
+    pub tells_of_last_receives: AtomicBool,
 }
 
 /// What has happened so far to one port of an adapter. Only a change means anything.
@@ -28,7 +31,13 @@ pub(crate) struct Condition {
 impl Health {
     pub(super) fn new() -> Health {
         let [faults, doubts, changes] = Default::default();
-        Health { outages: [const { AtomicU32::new(0) }; 256], faults, doubts, changes }
+        Health {
+            outages: [const { AtomicU32::new(0) }; 256],
+            faults,
+            doubts,
+            changes,
+            tells_of_last_receives: true.into(),
+        }
     }
 
     /// Whether nothing has happened that could have taken a port down or changed its address.
@@ -57,6 +66,12 @@ impl Adapter {
                 IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => Some(&self.health.faults),
                 IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => Some(&self.health.doubts),
                 IBV_EVENT_LID_CHANGE | IBV_EVENT_GID_CHANGE | IBV_EVENT_PKEY_CHANGE => Some(&self.health.changes),
+                IBV_EVENT_QP_LAST_WQE_REACHED => {
+                    // SAFETY: the element is a queue pair, which lasts until the event is acknowledged.
+                    unsafe { QueuePair::note_last_receive(event.element.cast()) };
+                    self.health.tells_of_last_receives.store(true, Relaxed);
+                    None
+                }
                 _ => None,
             };
             count.map(|count| count.fetch_add(1, Relaxed));

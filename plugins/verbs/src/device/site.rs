@@ -1,18 +1,20 @@
 //! One port of an adapter: whether it works, its address, and its way to a peer's.
 
-use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
+use std::{fs, io};
 
-use laneway_plugin_api::{Code, Error, Result};
+use laneway_plugin_api::{Code, Error, Level, Result, log};
 
-use super::Adapter;
 use super::tables::{Gid, choose_gid, choose_pkey, gid, pkeys};
+use super::{Adapter, Retries};
 use crate::Settings;
 use crate::sys::*;
 use crate::wire::{Address, Network};
 
 /// The most reads and atomics that a link has under way in each direction.
 const READS: i32 = 16;
+/// DSCP 26 with ECN, which is the class that lossless fabrics are usually set up for.
+const ROCE_CLASS: u8 = 106;
 
 /// A port of an adapter, as the settings have it used.
 pub struct Site {
@@ -26,6 +28,7 @@ pub struct Site {
     pub settings: Settings,
     pub(super) attributes: ibv_port_attr,
     gid_index: u8,
+    traffic_class: u8,
     pub(crate) address: Address,
 }
 
@@ -59,8 +62,16 @@ impl Site {
             pkey,
             gid: value,
         };
-        let (adapter, settings) = (adapter.clone(), settings.clone());
-        Ok(Site { adapter, port, pkey_index, settings, attributes, gid_index, address })
+        let traffic_class = settings.traffic_class.unwrap_or_else(|| usual_class(adapter, port, network));
+        let (adapter, settings) =
+            (adapter.clone(), Settings { retries: retries(adapter, settings), ..settings.clone() });
+        Ok(Site { adapter, port, pkey_index, settings, attributes, gid_index, traffic_class, address })
+    }
+
+    /// What each lane of the port's wire carries after line coding, in gigabits a second. An Ethernet port gives the
+    /// nearest of InfiniBand's speeds.
+    pub fn lane_gigabits(&self) -> f64 {
+        lane_gigabits(&self.attributes)
     }
 
     /// Fails unless the port is up, with the address that peers are told. Queue pairs name their GID and their partition
@@ -91,7 +102,7 @@ impl Site {
 
     /// Links with different `flow`s may take different ways through an Ethernet fabric.
     pub(crate) fn path_to(&self, peer: &Address, flow: u32) -> Path {
-        let Settings { service_level, traffic_class, .. } = self.settings;
+        let (service_level, traffic_class) = (self.settings.service_level, self.traffic_class);
         let mut vector = ibv_ah_attr { dlid: peer.lid, sl: service_level, port_num: self.port, ..Default::default() };
         if self.address.needs_header || peer.needs_header {
             vector.is_global = 1;
@@ -107,6 +118,33 @@ impl Site {
     }
 }
 
+fn retries(adapter: &Adapter, &Settings { keepalive, .. }: &Settings) -> Retries {
+    static WARNING: Once = Once::new();
+    let retries = Retries::within(keepalive, adapter.timer());
+    if !retries.fit(keepalive) {
+        let (name, least) = (&adapter.name, retries.least_keepalive());
+        let text = format!("{name} cannot keep a keepalive of {keepalive:?}; its firmware needs about {least:.1?}");
+        WARNING.call_once(|| log(Level::WARN, &text));
+    }
+    retries
+}
+
+/// The traffic class where the settings give none. NVIDIA's driver lets an administrator set one for a whole port.
+fn usual_class(adapter: &Adapter, port: u8, network: Network) -> u8 {
+    if !matches!(network, Network::RoceV2OverIpv4 | Network::RoceV2OverIpv6) {
+        return 0;
+    }
+    let rules = fs::read_to_string(adapter.folder.join(format!("tc/{port}/traffic_class"))).unwrap_or_default();
+    rules.lines().find_map(|rule| rule.strip_prefix("Global tclass=")?.trim().parse().ok()).unwrap_or(ROCE_CLASS)
+}
+
+fn lane_gigabits(port: &ibv_port_attr) -> f64 {
+    /// From SDR to XDR, which does not fit the older field. An older library leaves the newer one zero.
+    const GIGABITS: [f64; 9] = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0, 200.0];
+    let speed = port.active_speed_ex.max(port.active_speed.into());
+    GIGABITS.get(speed.trailing_zeros() as usize).copied().unwrap_or(25.0)
+}
+
 fn active_port(adapter: &Adapter, port: u8) -> Result<ibv_port_attr> {
     // SAFETY: the context is open.
     let attributes = unsafe { adapter.library.query_port(adapter.context.as_ptr(), port) }
@@ -120,4 +158,17 @@ fn active_port(adapter: &Adapter, port: u8) -> Result<ibv_port_attr> {
 
 pub(super) fn unreachable(why: impl Into<String>) -> Error {
     Code::Unreachable.because(why.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lanes_speed_comes_from_the_newer_field_where_that_is_filled() {
+        let of = |active_speed, active_speed_ex| {
+            lane_gigabits(&ibv_port_attr { active_speed, active_speed_ex, ..Default::default() })
+        };
+        assert_eq!([of(128, 0), of(128, 256), of(64, 64), of(0, 0)], [100.0, 200.0, 50.0, 25.0]);
+    }
 }

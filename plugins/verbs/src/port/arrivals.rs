@@ -19,11 +19,13 @@ pub(super) struct Arrivals {
     backlog: VecDeque<Received>,
     /// How many bytes of that bundle have been reported.
     unpacked: usize,
+    /// How many buffers the driver may have dropped with no completion.
+    pub at_risk: usize,
 }
 
 impl Arrivals {
     pub fn new(buffers: Pool) -> Arrivals {
-        Arrivals { buffers, backlog: VecDeque::new(), unpacked: 0 }
+        Arrivals { buffers, backlog: VecDeque::new(), unpacked: 0, at_risk: 0 }
     }
 
     #[inline(always)]

@@ -105,7 +105,14 @@ fn follow_up<Q>(links: &mut Links<Q>, id: LinkId, then: Then, value: u64) -> Opt
         Then::CheckPresence(flush) if value.to_ne_bytes()[..2] == link.to.generation().to_le_bytes() => {
             return flush.map(|token| (token, 0));
         }
-        Then::CheckPresence(_) => links.stop(id, Code::LinkDown.because("the peer has ended the link")),
+        Then::CheckPresence(_) => {
+            link.is_broken = true;
+            links.stop(id, Code::LinkDown.because("the peer has ended the link"));
+        }
+        Then::Land(_) => {
+            link.landings.arrive();
+            links.schedule(id);
+        }
         Then::CheckSwap => match link.swap.take_if(|swap| swap.is_settled_by(value)) {
             Some(swap) => return Some((swap.token, value)),
             None => links.schedule(id),
@@ -121,7 +128,7 @@ fn on_failed_request<Q>(links: &mut Links<Q>, id: LinkId, status: u32) -> Option
     let link = links.get(id)?;
     link.is_broken = true;
     let token = match link.awaited.front().map(|awaited| awaited.then) {
-        Some(Then::Complete(token) | Then::AwaitProof(token)) => Some(token),
+        Some(Then::Complete(token) | Then::AwaitProof(token) | Then::Land(token)) => Some(token),
         Some(Then::CheckSwap) => link.swap.as_ref().map(|swap| swap.token),
         _ => None,
     };

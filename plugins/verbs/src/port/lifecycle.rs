@@ -12,12 +12,14 @@ use super::{News, Port, RECEIVES_PER_LINK};
 use crate::pool::Pinned;
 use crate::sys::IBV_ACCESS_REMOTE_READ;
 use crate::wire::{Address, Greeting};
-use crate::{Adapter, DataPath, Name, Remote};
+use crate::{Adapter, DataPath, Name, Remote, random};
 
 /// How long a forced close waits for its goodbye to arrive. A peer that misses it finds out by a probe.
 const GRACE: Duration = Duration::from_millis(50);
-/// How long the adapter has to flush an aborted queue. Not every driver says when it has.
+/// How long an aborted queue is left alone before each look at whether it is flushed, and how long it has in all. Not
+/// every driver says when it is.
 const LINGER: Duration = Duration::from_millis(1);
+const LONGEST_LINGER: Duration = Duration::from_millis(100);
 
 /// The generation of each link that lasts, or zero, for peers to read with no help from this process.
 pub(super) struct Presence(Pinned);
@@ -70,12 +72,16 @@ impl<P: DataPath> Port<P> {
         let presence = self.presence.set(name, name.generation());
         match greeting.map_or(Ok(()), |greeting| self.join(id, greeting)) {
             Ok(()) => {
-                let ours = Greeting { address: self.queues.site.address, name, presence, introduction };
+                let sink = Remote {
+                    address: self.sink.memory.as_mut_ptr().addr() as u64,
+                    key: self.sink.registered.remote_key,
+                };
+                let ours = Greeting { address: self.queues.site.address, name, presence, sink, introduction };
                 self.tell(id, News::Setup(ours.to_bytes()));
             }
             Err(why) => self.links.stop(id, why),
         }
-        if self.arrivals.buffers.len() < self.links.len() * RECEIVES_PER_LINK {
+        if self.arrivals.buffers.len() < self.links.len() * RECEIVES_PER_LINK + self.arrivals.at_risk {
             self.arrivals.buffers.grow();
         }
         Ok(id)
@@ -99,10 +105,8 @@ impl<P: DataPath> Port<P> {
     fn join(&mut self, id: LinkId, greeting: &Greeting) -> Result<()> {
         self.check_reach(&greeting.address)?;
         let Some(link) = self.links.get(id) else { return Ok(()) };
-        (link.to, link.presence) = (greeting.name, greeting.presence);
-        // Both ends compute the same flow, which differs from link to link.
-        let flow = (link.name.0 ^ link.to.0).wrapping_add(link.name.0.wrapping_mul(link.to.0));
-        let path = self.queues.site.path_to(&greeting.address, flow.wrapping_mul(0x9e37_79b9) >> 12);
+        (link.to, link.presence, link.sink) = (greeting.name, greeting.presence, greeting.sink);
+        let path = self.queues.site.path_to(&greeting.address, random()? as u32);
         self.path.connect(&mut link.queue, &path, &greeting.introduction)
     }
 
@@ -134,8 +138,9 @@ impl<P: DataPath> Port<P> {
         let Some(link) = self.links.get(id) else { return };
         self.presence.set(link.name, 0);
         self.path.abort(&mut link.queue);
-        link.state = State::Lingering;
-        self.links.set_deadline(id, Instant::now() + LINGER);
+        let now = Instant::now();
+        link.state = State::Lingering(now + LONGEST_LINGER);
+        self.links.set_deadline(id, now + LINGER);
     }
 
     /// Takes the next step of a link that is on its way out by the clock, and says whether it has gone.
@@ -144,7 +149,16 @@ impl<P: DataPath> Port<P> {
         match link.state {
             _ if link.deadline.is_some_and(|deadline| now < deadline) => {}
             State::Parting { .. } => self.links.stop(id, Code::LinkDown.because("the link was closed")),
-            State::Lingering => link.state = State::Draining(self.tally),
+            State::Lingering(_) if self.path.is_drained(&link.queue) => link.state = State::Draining(self.tally),
+            State::Lingering(until) => {
+                let is_told = &self.queues.site.adapter.health.tells_of_last_receives;
+                if now < until && is_told.load(Ordering::Relaxed) {
+                    link.deadline = Some(now + LINGER);
+                } else {
+                    is_told.store(false, Ordering::Relaxed);
+                    link.state = State::Draining(self.tally);
+                }
+            }
             State::Draining(since) if self.tally.has_passed(since) && events.room() > 0 => {
                 self.destroy(id).into_iter().for_each(|why| events.link_down(id, &why));
                 return true;
@@ -160,7 +174,11 @@ impl<P: DataPath> Port<P> {
         // Nothing takes from the stock before the queue is closed too.
         self.stock.reclaim(&mut link);
         self.path.close_queue(link.queue);
-        link.why
+        let site = &self.queues.site;
+        self.arrivals.at_risk += usize::from(site.adapter.drops_flushed_receives());
+        // A request that fails while this port is down, or has lost its address, fails for that reason.
+        let trouble = (link.is_broken && self.ruin.is_none()).then(|| site.check_unchanged().err()).flatten();
+        trouble.map(|why| Code::LinkDown.because(why.text().to_owned()).into()).or(link.why)
     }
 
     /// Ends every link as the port closes, with a goodbye to each peer that takes one at once.

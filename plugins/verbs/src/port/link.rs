@@ -8,6 +8,7 @@ use laneway_plugin_api::{Code, Error, LinkId, Result};
 use super::WINDOW;
 use super::bundling::Burst;
 use super::completions::Tally;
+use super::landing::Landings;
 use super::remote::Swap;
 use super::stock::Awaited;
 use crate::{Name, Remote};
@@ -29,8 +30,8 @@ pub(super) enum State {
     },
     /// Its queue is to be aborted.
     Stopping,
-    /// The adapter has a moment to flush the queue.
-    Lingering,
+    /// The adapter has until then to flush the queue.
+    Lingering(Instant),
     /// Completions may be waiting for it until the port's tally passes this one.
     Draining(Tally),
 }
@@ -60,6 +61,9 @@ pub(super) struct Link<Q> {
     pub burst: Burst,
     /// The peer's word that holds `to`'s generation.
     pub presence: Remote,
+    /// The peer's sink.
+    pub sink: Remote,
+    pub landings: Landings,
     /// An atomic that is a loop of compare-and-swaps.
     pub swap: Option<Box<Swap>>,
     pub owes_ready: bool,
@@ -88,6 +92,8 @@ impl<Q> Link<Q> {
             buffers: 0,
             burst: Burst::default(),
             presence: Remote::default(),
+            sink: Remote::default(),
+            landings: Landings::default(),
             swap: None,
             owes_ready: false,
             owes_probe: false,
@@ -99,7 +105,7 @@ impl<Q> Link<Q> {
     }
 
     pub fn is_ending(&self) -> bool {
-        matches!(self.state, State::Stopping | State::Lingering | State::Draining(_))
+        matches!(self.state, State::Stopping | State::Lingering(_) | State::Draining(_))
     }
 
     /// Turns the allowance back into credits. The next signalled request retires the room that it took.

@@ -7,6 +7,7 @@ mod arrivals;
 mod bundling;
 mod completions;
 mod frames;
+mod landing;
 mod lifecycle;
 mod link;
 mod remote;
@@ -23,7 +24,8 @@ use laneway_plugin_api::{self as plugin, Armed, Code, Error, Events, Head, LinkI
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use crate::device::Condition;
-use crate::pool::Pool;
+use crate::pool::{Pinned, Pool};
+use crate::sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE};
 use crate::{DataPath, Queues};
 use arrivals::Arrivals;
 use completions::Tally;
@@ -60,6 +62,8 @@ pub struct Port<P: DataPath> {
     arrivals: Arrivals,
     stock: Stock,
     presence: Presence,
+    /// Takes the bytes that are read from GPU memory, here or at a peer, only to push writes ahead of them.
+    sink: Pinned,
 
     /// The send buffer that `reserve` lends.
     reserved: Option<u32>,
@@ -72,6 +76,8 @@ pub struct Port<P: DataPath> {
     condition: Condition,
     /// Why the port's queues are of no more use.
     ruin: Option<Error>,
+    /// When the links end, unless the port has come back up by then.
+    end_of_patience: Option<Instant>,
     next_probe: Instant,
     next_look_at_events: Instant,
     address: Vec<u8>,
@@ -91,7 +97,7 @@ impl<P: DataPath> Port<P> {
         let adapter = &site.adapter;
         let arrivals = Arrivals::new(Pool::new(adapter, BUFFER, RECEIVES_PER_LINK, Queues::RECEIVE_DEPTH)?);
         let (stock, presence) = (Stock::new(adapter)?, Presence::new(adapter)?);
-        let queues = Arc::new(Queues::open(site)?);
+        let queues = Arc::new(P::make_queues(site)?);
         let watch = || -> rustix::io::Result<OwnedFd> {
             let epoll = epoll::create(CreateFlags::CLOEXEC)?;
             epoll::add(&epoll, queues.channel(), EventData::new_u64(COMPLETIONS), EventFlags::IN)?;
@@ -106,6 +112,7 @@ impl<P: DataPath> Port<P> {
             arrivals,
             stock,
             presence,
+            sink: Pinned::new(adapter, 1, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)?,
             reserved: None,
             bursting: Vec::new(),
             news: VecDeque::new(),
@@ -113,6 +120,7 @@ impl<P: DataPath> Port<P> {
             sends_go_first: false,
             condition: adapter.health.of(site.port),
             ruin: None,
+            end_of_patience: None,
             next_probe: Instant::now(),
             next_look_at_events: Instant::now(),
             address: site.address.to_bytes(),

@@ -3,6 +3,7 @@
 use laneway_plugin_api::{Atomic, Code, Key, LinkId, Piece, Posted, Registration, Result, Token};
 
 use super::Port;
+use super::landing::Landing;
 use super::stock::{Hold, Then};
 use crate::memory::Registered;
 use crate::sys::ibv_sge;
@@ -56,7 +57,7 @@ impl<P: DataPath> Port<P> {
         let (window, is_put) = (Window::parse(key)?, right == Registration::WRITE);
         let too_much = || Code::Invalid.because("the list, or a piece of it, is longer than the capability allows");
         let mut chain = [Request { action: Action::Read(window.start), local: ibv_sge::default() }; MAX_CHAIN];
-        let mut count = 0;
+        let (mut count, mut gpu_byte) = (0, None);
         // To some adapters, a length of zero means 2 GiB.
         for piece in pieces.iter().filter(|piece| piece.length > 0) {
             let (addr, there) =
@@ -65,6 +66,10 @@ impl<P: DataPath> Port<P> {
             let length = i32::try_from(piece.length).map_err(|_| too_much())? as u32;
             // SAFETY: the caller vouches for the registration.
             let local = ibv_sge { addr, length, lkey: unsafe { Registered::local_key_of(piece.registration) }? };
+            // SAFETY: as above.
+            if !is_put && unsafe { Registered::of(piece.registration) }.is_some_and(|it| it.is_on_gpu) {
+                gpu_byte = Some(ibv_sge { length: 1, ..local });
+            }
             let action = if is_put { Action::Write(there) } else { Action::Read(there) };
             *chain.get_mut(count).ok_or_else(too_much)? = Request { action, local };
             count += 1;
@@ -74,19 +79,41 @@ impl<P: DataPath> Port<P> {
         }
         // A peer whose end has gone has its buffer back, so what was read counts only if that end was there after it.
         let needs_proof = P::IS_CONNECTIONLESS && !is_put;
-        if !self.admits_access(id, count + usize::from(needs_proof))? {
+        // Only a read from a GPU pushes writes into its memory. It cannot wait for a flush, when the key may be revoked.
+        let gpu_key = window.gpu_key.filter(|_| is_put);
+        let has_sequel = needs_proof || gpu_key.is_some();
+        let (true, Some(link)) = (self.admits_access(id, count + usize::from(has_sequel))?, self.links.get(id)) else {
             return Ok(Posted::Busy);
-        }
-        // A chain that is refused may be partly under way, so it ends only with its link, which the refusal stops.
-        let then = if needs_proof { Then::AwaitProof(token) } else { Then::Complete(token) };
+        };
+        let presence = link.presence;
+        let then = match gpu_byte {
+            Some(byte) => {
+                link.landings.push(Landing::Get(token, byte));
+                Then::Land(token)
+            }
+            None if has_sequel => Then::AwaitProof(token),
+            None => Then::Complete(token),
+        };
         // SAFETY: the caller vouches for the memory.
-        let posted = unsafe { self.post(id, &chain[..count], Hold::Nothing, then) };
-        if let Some(link) = self.links.get(id).filter(|_| needs_proof && posted.is_ok()) {
-            let read = Action::Read(link.presence);
-            self.post_cell(id, read, [0; 8], Then::CheckPresence(Some(token)))
-                .unwrap_or_else(|why| self.links.stop(id, why));
-        }
+        let posted = unsafe { self.post(id, &chain[..count], Hold::Nothing, then) }.and_then(|()| match gpu_key {
+            Some(key) => self.read_to_sink(id, Remote { key, ..window.start }, token),
+            None if needs_proof => {
+                let then = Then::CheckPresence(gpu_byte.is_none().then_some(token));
+                self.post_cell(id, Action::Read(presence), [0; 8], then)
+            }
+            None => Ok(()),
+        });
+        // A chain that is refused may be partly under way, so it ends only with its link.
+        posted.unwrap_or_else(|why| self.links.stop(id, why));
         Ok(Posted::Pending)
+    }
+
+    /// Posts an admitted read of one byte that nobody needs, which completes an operation.
+    fn read_to_sink(&mut self, id: LinkId, byte: Remote, token: Token) -> Result<()> {
+        let (addr, lkey) = (self.sink.memory.as_mut_ptr().expose_provenance() as u64, self.sink.registered.local_key);
+        let read = Request { action: Action::Read(byte), local: ibv_sge { addr, length: 1, lkey } };
+        // SAFETY: the sink outlives the links.
+        unsafe { self.post(id, &[read], Hold::Nothing, Then::Complete(token)) }
     }
 
     pub(super) fn apply(&mut self, id: LinkId, atomic: &Atomic, key: &Key, token: Token) -> Result<Posted> {
@@ -120,6 +147,10 @@ impl<P: DataPath> Port<P> {
             return Ok(Posted::Done);
         }
         let (true, Some(link)) = (self.admits_access(id, 1)?, self.links.get(id)) else { return Ok(Posted::Busy) };
+        if !link.landings.is_empty() {
+            link.landings.push(Landing::Flush(token));
+            return Ok(Posted::Pending);
+        }
         let read = Action::Read(link.presence);
         self.post_cell(id, read, [0; 8], Then::CheckPresence(Some(token))).map(|()| Posted::Pending)
     }

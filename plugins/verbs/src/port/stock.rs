@@ -42,8 +42,10 @@ pub(super) enum Then {
     Nothing,
     /// The operation is complete, with the cell's value if there is one.
     Complete(Token),
-    /// A get has its data, and the next request will complete it.
+    /// The next request will complete the operation.
     AwaitProof(Token),
+    /// A get's data is on its way to GPU memory, so its landing is due.
+    Land(Token),
     /// The cell says whether the peer still has the link. If so, a flush or a get is complete.
     CheckPresence(Option<Token>),
     /// The cell says whether the link's swap has taken.

@@ -3,15 +3,16 @@
 use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
-use laneway_plugin_api::{Armed, Code, Events, LinkId};
+use laneway_plugin_api::{Armed, Code, Events, LinkId, Result};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventFlags};
 
+use super::landing::Landing;
 use super::link::{Link, Links, State};
-use super::stock::Then;
+use super::stock::{Hold, Then};
 use super::{ADAPTER_EVENTS, GRANT, News, Port, REFILL};
 use crate::wire::Notice;
-use crate::{Action, DataPath};
+use crate::{Action, DataPath, Request};
 
 /// How often a port that is awake makes the system call that asks for its adapter's events.
 const EVENTS_INTERVAL: Duration = Duration::from_millis(10);
@@ -21,6 +22,7 @@ const EVENTS_INTERVAL: Duration = Duration::from_millis(10);
 enum Chore {
     Goodbye,
     Credit,
+    Land,
     Swap,
     Probe,
 }
@@ -28,32 +30,13 @@ enum Chore {
 impl<Q> Link<Q> {
     fn next_chore(&self) -> Option<Chore> {
         match self.state {
-            State::Parting { has_said_so: false } => Some(Chore::Goodbye),
             State::Open if self.owes_ready || self.owed >= GRANT => Some(Chore::Credit),
+            State::Open | State::Parting { .. } if self.landings.is_due() => Some(Chore::Land),
+            State::Parting { has_said_so: false } if self.landings.is_empty() => Some(Chore::Goodbye),
             State::Open if self.swap.as_ref().is_some_and(|swap| !swap.is_posted) => Some(Chore::Swap),
             State::Open if self.owes_probe => Some(Chore::Probe),
             _ => None,
         }
-    }
-
-    /// Counts a chore as done, and says what to post for it.
-    fn take_chore(&mut self, chore: Chore) -> Option<(Action, [u8; 8], Then)> {
-        Some(match chore {
-            Chore::Goodbye => {
-                self.state = State::Parting { has_said_so: true };
-                (Action::Send(self.to), Notice::Goodbye.to_bytes(), Then::Part)
-            }
-            Chore::Credit => {
-                self.owes_ready = false;
-                (Action::Send(self.to), Notice::Credit(std::mem::take(&mut self.owed)).to_bytes(), Then::Nothing)
-            }
-            Chore::Swap => (self.swap.as_mut()?.attempt(), [0; 8], Then::CheckSwap),
-            Chore::Probe => {
-                self.owes_probe = false;
-                self.recall_allowance();
-                (Action::Read(self.presence), [0; 8], Then::CheckPresence(None))
-            }
-        })
     }
 }
 
@@ -111,22 +94,57 @@ impl<P: DataPath> Port<P> {
             if !self.stock.admits_chore(link) || !self.path.has_room(&mut link.queue, 1) {
                 return self.links.schedule(id);
             }
-            let Some((action, bytes, then)) = link.take_chore(chore) else { return };
-            if let Err(why) = self.post_cell(id, action, bytes, then) {
+            if let Some(Err(why)) = self.post_chore(id, chore) {
                 self.links.stop(id, why);
             }
         }
+    }
+
+    /// Counts an admitted chore as done, and posts its request.
+    fn post_chore(&mut self, id: LinkId, chore: Chore) -> Option<Result<()>> {
+        let link = self.links.get(id)?;
+        let (action, bytes, then) = match chore {
+            Chore::Goodbye => {
+                link.state = State::Parting { has_said_so: true };
+                (Action::Send(link.to), Notice::Goodbye.to_bytes(), Then::Part)
+            }
+            Chore::Credit => {
+                link.owes_ready = false;
+                (Action::Send(link.to), Notice::Credit(std::mem::take(&mut link.owed)).to_bytes(), Then::Nothing)
+            }
+            Chore::Land => match link.landings.take()? {
+                Landing::Flush(token) => (Action::Read(link.presence), [0; 8], Then::CheckPresence(Some(token))),
+                Landing::Get(token, local) => {
+                    let write = Request { action: Action::Write(link.sink), local };
+                    // SAFETY: the byte is the get's, which does not end before this request.
+                    return Some(unsafe { self.post(id, &[write], Hold::Nothing, Then::Complete(token)) });
+                }
+            },
+            Chore::Swap => (link.swap.as_mut()?.attempt(), [0; 8], Then::CheckSwap),
+            Chore::Probe => {
+                link.owes_probe = false;
+                link.recall_allowance();
+                (Action::Read(link.presence), [0; 8], Then::CheckPresence(None))
+            }
+        };
+        Some(self.post_cell(id, action, bytes, then))
     }
 
     /// The thorough part of a poll.
     #[inline(never)]
     pub(super) fn keep_time(&mut self, events: &mut Events<'_>) {
         let now = Instant::now();
-        if now >= self.next_look_at_events {
+        // A link that is ending waits for an event.
+        if now >= self.next_look_at_events || !self.links.timed.is_empty() {
             self.next_look_at_events = now + EVENTS_INTERVAL;
             self.queues.site.adapter.read_events();
         }
         self.heed_adapter();
+        if self.end_of_patience.take_if(|end| now >= *end).is_some()
+            && let Err(why) = self.queues.site.check_unchanged()
+        {
+            self.links.stop_all(&Code::LinkDown.because(why.text().to_owned()));
+        }
         if now >= self.next_probe {
             self.next_probe = now + self.queues.site.settings.probe_interval();
             self.links.probe_idle();
@@ -146,9 +164,11 @@ impl<P: DataPath> Port<P> {
         let before = std::mem::replace(&mut self.condition, now);
         if now.faults != before.faults {
             self.give_up(Code::LinkDown.because("the adapter has failed; see the kernel's log"));
-        } else if now.outages != before.outages {
-            self.links.stop_all(&Code::LinkDown.because("the port went down; check its cable"));
-        } else if now.doubts != before.doubts {
+        } else if now != before {
+            if now.outages != before.outages {
+                // Requests need not fail while the port is down, so its links get as long as if they did.
+                self.end_of_patience = Some(Instant::now() + site.settings.retries.total);
+            }
             self.links.probe_idle();
         }
     }
@@ -182,7 +202,11 @@ impl<P: DataPath> Port<P> {
             return Armed::Busy;
         }
         let deadlines = (0..self.links.timed.len()).filter_map(|at| self.links.get(self.links.timed[at])?.deadline);
-        match deadlines.fold(self.next_probe, Instant::min).checked_duration_since(Instant::now()) {
+        match deadlines
+            .chain(self.end_of_patience)
+            .fold(self.next_probe, Instant::min)
+            .checked_duration_since(Instant::now())
+        {
             Some(wait) => Armed::Asleep(Some(wait)),
             None => Armed::Busy,
         }

@@ -4,10 +4,12 @@ use std::ffi::{c_char, c_void};
 use std::mem::offset_of;
 use std::ptr;
 
+use super::IBV_ADVISE_MR_FLAG_FLUSH;
 use super::types::*;
 
 crate::c_library! {
     Library = "libibverbs.so.1" {
+        fn ibv_fork_init() -> i32;
         fn ibv_get_device_list(*mut i32) -> *mut *mut ibv_device;
         fn ibv_free_device_list(*mut *mut ibv_device);
         fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
@@ -38,6 +40,7 @@ crate::c_library! {
         fn ibv_wc_status_str(u32) -> *const c_char;
     }
     optional {
+        fn ibv_is_fork_initialized() -> u32;
         fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
         fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, i32, u32) -> *mut ibv_mr;
         fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> i32;
@@ -75,7 +78,7 @@ impl Library {
         if status == 0 { Ok(found) } else { Err(status) }
     }
 
-    /// The header's `ibv_advise_mr`, as a hint whose failure does not matter.
+    /// The header's `ibv_advise_mr`, which waits for the pages. It is a hint, whose failure does not matter.
     ///
     /// # Safety
     /// `protection` is live.
@@ -83,7 +86,7 @@ impl Library {
         // SAFETY: the domain's context is open, and the list has one entry.
         unsafe {
             if let Some(advise) = extension::<Advise>((*protection).context, offset_of!(verbs_context, advise_mr)) {
-                advise(protection, advice, 0, &mut memory, 1);
+                advise(protection, advice, IBV_ADVISE_MR_FLAG_FLUSH, &mut memory, 1);
             }
         }
     }

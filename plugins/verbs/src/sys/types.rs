@@ -58,7 +58,7 @@ crate::c_structures! {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: i32, port_cap_flags: u32, max_msg_sz: u32,
         bad_pkey_cntr: u32, qkey_viol_cntr: u32, pkey_tbl_len: u16, lid: u16, sm_lid: u16, lmc: u8, max_vl_num: u8,
         sm_sl: u8, subnet_timeout: u8, init_type_reply: u8, active_width: u8, active_speed: u8, phys_state: u8,
-        link_layer: u8, flags: u8, port_cap_flags2: u16, _rest: (),
+        link_layer: u8, flags: u8, port_cap_flags2: u16, active_speed_ex: u32, _rest: (),
     }
     struct ibv_gid_entry { gid: ibv_gid, gid_index: u32, port_num: u32, gid_type: u32, ndev_ifindex: u32 }
     struct ibv_async_event { element: *mut c_void, event_type: u32 }
@@ -74,6 +74,10 @@ crate::c_structures! {
     struct ibv_cq {
         context: *mut ibv_context, channel: *mut ibv_comp_channel, cq_context: *mut c_void, handle: u32, cqe: i32,
         _rest: (),
+    }
+    struct ibv_cq_init_attr_ex {
+        cqe: u32, cq_context: *mut c_void, channel: *mut ibv_comp_channel, comp_vector: u32, wc_flags: u64,
+        comp_mask: u32, flags: u32, parent_domain: *mut ibv_pd,
     }
     struct ibv_srq { context: *mut ibv_context, srq_context: *mut c_void, pd: *mut ibv_pd, handle: u32, _rest: () }
     struct ibv_ah { context: *mut ibv_context, pd: *mut ibv_pd, handle: u32 }

@@ -12,18 +12,22 @@ pub(crate) struct Window {
     pub length: u64,
     /// The rights, as in [`Registration`](laneway_plugin_api::Registration).
     pub access: u8,
+    /// For GPU memory, a remote key with which its first byte can be read.
+    pub gpu_key: Option<u32>,
 }
 
 impl Window {
     pub fn to_key(self) -> Key {
-        let bytes = [&[VERSION, self.access][..], &remote_bytes(self.start), &self.length.to_le_bytes()].concat();
+        let (lead, gpu_key) = ([VERSION, self.access, self.gpu_key.is_some().into()], self.gpu_key.unwrap_or(0));
+        let bytes = [&lead[..], &remote_bytes(self.start), &self.length.to_le_bytes(), &gpu_key.to_le_bytes()].concat();
         Key::new(&bytes).unwrap_or(Key::EMPTY)
     }
 
     pub fn parse(key: &Key) -> Result<Window> {
         parse("key", key.as_bytes(), |from| {
-            let [access] = from.bytes()?;
-            Some(Window { access, start: from.remote()?, length: u64::from_le_bytes(from.bytes()?) })
+            let ([access, is_on_gpu], start) = (from.bytes()?, from.remote()?);
+            let (length, gpu_key) = (u64::from_le_bytes(from.bytes()?), u32::from_le_bytes(from.bytes()?));
+            Some(Window { access, start, length, gpu_key: (is_on_gpu != 0).then_some(gpu_key) })
         })
     }
 
@@ -48,7 +52,12 @@ mod tests {
 
     #[test]
     fn a_key_opens_only_its_bytes_with_its_rights() {
-        let window = Window { start: Remote { address: 100, key: 1 }, length: 50, access: Registration::READ as u8 };
+        let window = Window {
+            start: Remote { address: 100, key: 1 },
+            length: 50,
+            access: Registration::READ as u8,
+            gpu_key: None,
+        };
         let window = Window::parse(&window.to_key()).unwrap();
         assert_eq!(window.open(120, 30, Registration::READ).unwrap().address, 120);
         assert!(window.open(120, 30, Registration::WRITE).is_err());

@@ -13,7 +13,7 @@ pub(crate) use traffic::{Bundled, Notice};
 use crate::Remote;
 
 /// It covers all of this module, and the sizes of buffers and windows.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// Takes fields from the front of a peer's bytes.
 struct Reader<'a>(&'a [u8]);

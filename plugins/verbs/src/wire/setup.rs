@@ -95,19 +95,27 @@ pub(crate) struct Greeting {
     pub name: Name,
     /// Where the link's generation can be read for as long as the sender's end lasts.
     pub presence: Remote,
+    /// A byte that may be written, and that nobody looks at.
+    pub sink: Remote,
     pub introduction: Introduction,
 }
 
 impl Greeting {
     pub fn to_bytes(self) -> Vec<u8> {
-        let name = self.name.0.to_le_bytes();
-        [&self.address.to_bytes()[..], &name, &remote_bytes(self.presence), &self.introduction].concat()
+        let (name, [presence, sink]) = (self.name.0.to_le_bytes(), [self.presence, self.sink].map(remote_bytes));
+        [&self.address.to_bytes()[..], &name, &presence, &sink, &self.introduction].concat()
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Greeting> {
         parse("set-up message", bytes, |from| {
             let (address, name) = (Address::read(from)?, Name(u32::from_le_bytes(from.bytes()?)));
-            Some(Greeting { address, name, presence: from.remote()?, introduction: from.bytes()? })
+            Some(Greeting {
+                address,
+                name,
+                presence: from.remote()?,
+                sink: from.remote()?,
+                introduction: from.bytes()?,
+            })
         })
     }
 }
@@ -128,11 +136,11 @@ mod tests {
 
     #[test]
     fn a_greeting_survives_the_trip_and_no_truncation_of_it_does() {
-        let presence = Remote { address: 1 << 40, key: 9 };
-        let bytes = Greeting { address: HERE, name: Name::new(3, 4), presence, introduction: [5; 16] }.to_bytes();
+        let (presence, sink) = (Remote { address: 1 << 40, key: 9 }, Remote { address: 8, key: 7 });
+        let bytes = Greeting { address: HERE, name: Name::new(3, 4), presence, sink, introduction: [5; 16] }.to_bytes();
         assert_eq!(Greeting::parse(&bytes).unwrap().to_bytes(), bytes);
         assert!((0..bytes.len()).all(|length| Greeting::parse(&bytes[..length]).is_err()));
-        assert!(Greeting::parse(&[9]).unwrap_err().text().contains("version 9, and this side speaks 1"));
+        assert!(Greeting::parse(&[9]).unwrap_err().text().contains("version 9, and this side speaks 2"));
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::setup::*;
 fn two_hundred_and_fifty_six_peers_share_eight_initiators_fairly_in_fixed_memory() {
     const MESSAGES: u64 = 100;
     let control = Control::take();
-    let (peers, hub) = (crowd(256, DC), worker_on(NEAR, DC, &[]));
+    let (peers, hub) = (crowd(256, DC), worker_on(NEAR, DC, &[("dc_mlx5.initiators", "8")]));
     let mut endpoints: Vec<_> = peers[..16].iter().map(|peer| meet(&hub, peer)).collect();
     let with_few = control.census(NEAR);
     endpoints.extend(peers[16..].iter().map(|peer| meet(&hub, peer)));
@@ -120,4 +120,23 @@ fn an_active_message_of_exactly_two_frames_arrives_once_and_can_be_answered_with
         }
     }
     assert!(has_met_two_full_frames);
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn a_worker_has_an_initiator_for_each_peer_up_to_thirty_two() {
+    let control = Control::take();
+    let (peers, hub) = (crowd(34, DC), worker_on(NEAR, DC, &[]));
+    for (count, peer) in (1..).zip(&peers) {
+        meet(&hub, peer);
+        assert_eq!(control.census(NEAR).initiators, count.min(32));
+    }
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
+fn an_adapter_that_allows_initiators_fewer_reads_is_asked_for_fewer() {
+    let control = Control::take();
+    control.limit_dc_reads(4);
+    pair_on(INFINIBAND, DC, &[]).assert_works();
 }

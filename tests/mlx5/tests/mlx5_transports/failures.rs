@@ -1,5 +1,7 @@
 //! Error completions, and peers that go away.
 
+mod endings;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;

@@ -1,9 +1,11 @@
 //! Cables that are pulled.
 
-use laneway::{Class, Error};
-use laneway_testing::pair::{pattern, worker};
+use std::time::{Duration, Instant};
 
-use crate::guest::{Guest, RXE0, WARY, refusal};
+use laneway::{Class, Error};
+use laneway_testing::pair::{pattern, step_until, worker};
+
+use crate::guest::{BEYOND_KEEPALIVE, Guest, RXE0, WARY, refusal};
 use crate::processes::{MIB, assert_says};
 use crate::rig::{Pair, assert_matches, assert_same, end, error};
 
@@ -11,7 +13,7 @@ use crate::rig::{Pair, assert_matches, assert_same, end, error};
 #[ignore = "needs the soft-RoCE guest"]
 fn a_transfer_outlives_the_rail_that_is_not_its_control_lane() {
     let guest = Guest::enter();
-    let both = || worker(&[RXE0, &[("devices", "rxe0,rxe1,lo")]].concat());
+    let both = || worker(&[RXE0, WARY, &[("devices", "rxe0,rxe1,lo")]].concat());
     let pair = Pair::join(both(), Some(both()));
     let table = pair.out().explain(Class::HOST, Class::HOST).unwrap();
     assert!(!table.control_lane.contains("rxe1"), "{}", table.control_lane);
@@ -23,7 +25,7 @@ fn a_transfer_outlives_the_rail_that_is_not_its_control_lane() {
     let payload = pattern(1, 16 * MIB);
     let post = || (pair.out().send(1, payload.clone()), pair.receiver().receive(1, vec![0; payload.len()]));
     // A rail's link opens on first use, and a transfer does not wait for it.
-    let start = std::time::Instant::now();
+    let start = Instant::now();
     while carried("rxe1") == 0 {
         assert!(start.elapsed() < laneway_testing::pair::DEADLINE, "the second rail never opens");
         let (send, receive) = (pair.out().send(1, payload[..MIB].to_vec()), pair.receiver().receive(1, vec![0; MIB]));
@@ -34,7 +36,9 @@ fn a_transfer_outlives_the_rail_that_is_not_its_control_lane() {
     let (before, (send, receive)) = (carried("rxe1"), post());
     pair.until(|| carried("rxe1") > before || receive.is_done());
     assert!(!receive.is_done(), "the second rail was never used");
-    let _pulled = guest.pull(1);
+    // Within one device packets need no cable, so the transfer waits until the sender has given the port up.
+    let (_pulled, start) = (guest.pull(1), Instant::now());
+    step_until(&[&pair.sender], || start.elapsed() > BEYOND_KEEPALIVE);
     assert_same(&end!(pair, receive).unwrap().buffer, &payload);
     end!(pair, send).unwrap();
     assert!(carried("rxe0") > carried("rxe1"));
@@ -56,4 +60,19 @@ fn a_pulled_cable_ends_an_idle_link_at_both_ends_and_the_port_works_again_later(
     drop(pulled);
     let [(sender, _), (receiver, _)] = pair.split();
     Pair::join(sender, Some(receiver)).assert_works();
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn a_cable_that_is_put_back_in_time_loses_nothing() {
+    let guest = Guest::enter();
+    let pair = guest.pair(&[]);
+    let (pulled, start) = (guest.pull(0), Instant::now());
+    let sends = [pair.out(), pair.back()].map(|from| from.send(1, pattern(1, MIB)));
+    let receives = [pair.out(), pair.back()].map(|at| at.receive(1, vec![0; MIB]));
+    pair.until(|| start.elapsed() > Duration::from_millis(1500));
+    assert!(!receives.iter().any(|receive| receive.is_done()));
+    drop(pulled);
+    receives.into_iter().for_each(|receive| assert_same(&end!(pair, receive).unwrap().buffer, &pattern(1, MIB)));
+    sends.into_iter().for_each(|send| drop(end!(pair, send).unwrap()));
 }
