@@ -194,6 +194,11 @@ impl DataPath for Dynamic {
     }
 
     #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.rings.is_idle() && !self.pool.has_grace
+    }
+
+    #[inline(always)]
     fn poll_sent(&mut self, mut most: usize, mut each: impl FnMut(Sent)) {
         self.pool.tick();
         while most > 0

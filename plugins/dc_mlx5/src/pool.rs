@@ -51,7 +51,7 @@ pub(crate) struct Pool {
     line: BTreeMap<u64, Name>,
     tickets: u64,
     /// Whether a seat may be waiting for its holder to post.
-    has_grace: bool,
+    pub(crate) has_grace: bool,
 }
 
 impl Pool {

@@ -70,6 +70,12 @@ impl CompletionQueue {
         })
     }
 
+    /// Whether no completion is waiting.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.entry(self.consumed).is_none()
+    }
+
     /// Gives the next completion, if there is one, to `read`, and then hands its entry back to the adapter.
     #[inline(always)]
     pub fn take<T>(&mut self, read: impl FnOnce(Completion) -> T) -> Option<T> {
@@ -95,7 +101,7 @@ impl CompletionQueue {
 
     /// Asks for an event at the next completion, unless one is waiting. One that comes meanwhile raises it at once.
     pub fn arm(&mut self) -> bool {
-        if self.entry(self.consumed).is_some() {
+        if !self.is_empty() {
             return false;
         }
         let command = (self.events & 3) << 28 | MLX5_CQ_DB_REQ_NOT | self.consumed & LOW_24;

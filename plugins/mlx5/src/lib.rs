@@ -18,5 +18,5 @@ pub use completion_queue::{Completion, CompletionQueue};
 pub use doorbell::Turn;
 pub use receive_queue::ReceiveQueue;
 pub use rings::{Rings, Role, drives, make_queues};
-pub use send_queue::{AddressVector, SendQueue};
+pub use send_queue::{AddressVector, SHORT_DATA, SendQueue};
 pub use thread_domain::ThreadDomain;

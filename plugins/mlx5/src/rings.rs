@@ -177,6 +177,12 @@ impl Rings {
         }
     }
 
+    /// As [`DataPath::is_idle`](laneway_verbs::DataPath::is_idle).
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.received.is_empty() && self.sent.is_empty()
+    }
+
     /// As [`DataPath::arm`](laneway_verbs::DataPath::arm).
     pub fn arm(&mut self) -> bool {
         self.received.arm() && self.sent.arm()

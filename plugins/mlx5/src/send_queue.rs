@@ -17,7 +17,7 @@ const SEGMENT: usize = 16;
 /// What precedes a frame's data in an inline segment: the length and the head.
 const INLINE_START: usize = size_of::<u32>() + size_of::<Head>();
 /// The most data with which a connected queue pair's inline send fits one block.
-const SHORT_DATA: usize = BLOCK - SEGMENT - INLINE_START;
+pub const SHORT_DATA: usize = BLOCK - SEGMENT - INLINE_START;
 
 /// The way to a DC target, which each of an initiator's requests carries.
 #[derive(Clone, Copy, Default)]

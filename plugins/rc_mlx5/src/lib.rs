@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use laneway_mlx5::{Rings, Role, SendQueue};
+use laneway_mlx5::{Rings, Role, SHORT_DATA, SendQueue};
 use laneway_plugin_api::{Code, DeviceFlags, Head, Result, Setting, Values, export_plugin};
 use laneway_verbs::sys::ibv_cq;
 use laneway_verbs::{
@@ -99,6 +99,12 @@ impl DataPath for Connected {
         Ok(())
     }
 
+    #[inline(always)]
+    fn try_send(&mut self, queue: &mut Queue, to: Name, head: Head, data: &[u8]) -> bool {
+        // Every queue pair takes a request of one block.
+        data.len() <= SHORT_DATA && self.send_inline(queue, to, head, data, false).is_ok()
+    }
+
     #[inline]
     unsafe fn post(&mut self, queue: &mut Queue, chain: &[Request]) -> io::Result<()> {
         // SAFETY: the port keeps to the ring's depth, and vouches for the memory.
@@ -110,6 +116,11 @@ impl DataPath for Connected {
     unsafe fn post_receives(&mut self, buffers: &[Receive]) -> io::Result<()> {
         // SAFETY: the port vouches for the buffers.
         unsafe { self.rings.post_receives(buffers) }
+    }
+
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.rings.is_idle()
     }
 
     #[inline(always)]

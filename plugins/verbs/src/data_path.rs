@@ -90,6 +90,13 @@ pub trait DataPath: Sized + Send + 'static {
         is_signalled: bool,
     ) -> io::Result<()>;
 
+    /// As an unsignalled [`DataPath::send_inline`], if that takes no call and cannot fail.
+    /// Says whether it has sent. A data path that bundles leaves this out.
+    #[inline(always)]
+    fn try_send(&mut self, _queue: &mut Self::Queue, _to: Name, _head: Head, _data: &[u8]) -> bool {
+        false
+    }
+
     /// Posts 1 to [`MAX_CHAIN`] requests, of which only the last is signalled, and rings the doorbell once.
     ///
     /// # Safety
@@ -102,11 +109,17 @@ pub trait DataPath: Sized + Send + 'static {
     /// Their memory stays valid and registered until they are reported, or the shared receive queue has ended.
     unsafe fn post_receives(&mut self, buffers: &[Receive]) -> io::Result<()>;
 
+    /// Whether polling either completion queue would do nothing, if that can be told with no call.
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        false
+    }
+
     /// Reports at most `most` send completions, and fewer only if there are no more.
     ///
     /// A success is reported for each request that was posted as signalled and for no other, in each link's order.
     /// A failure is reported for any request, and nothing more is posted on its link. The port ignores the names of
-    /// links that have ended. It calls this in at least every other poll.
+    /// links that have ended. It calls this in at least every other poll, unless it [is idle](DataPath::is_idle).
     fn poll_sent(&mut self, most: usize, each: impl FnMut(Sent));
 
     /// Reports at most `most` receive completions, and fewer only if there are no more. Their data is in place.

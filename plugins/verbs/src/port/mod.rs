@@ -128,6 +128,12 @@ impl<P: DataPath> Port<P> {
         port.arrivals.refill(&mut port.path).map(|()| port)
     }
 
+    /// Whether a poll has more to do than to take completions.
+    #[inline(always)]
+    fn is_behind(&self) -> bool {
+        self.links.needs_care || self.arrivals.buffers.free.len() >= REFILL
+    }
+
     fn tell(&mut self, id: LinkId, news: News) {
         self.news.push_back((id, news));
         self.links.needs_care = true;
@@ -137,13 +143,18 @@ impl<P: DataPath> Port<P> {
 impl<P: DataPath> plugin::Port for Port<P> {
     #[inline]
     fn poll(&mut self, events: &mut Events<'_>, thorough: bool) {
-        if self.links.needs_care || self.arrivals.buffers.free.len() >= REFILL {
+        if self.is_behind() {
             self.catch_up(events);
         }
         self.take_completions(events);
         if thorough && !self.links.is_empty() {
             self.keep_time(events);
         }
+    }
+
+    #[inline(always)]
+    fn try_poll(&mut self, _: &mut Events<'_>) -> bool {
+        !P::BUNDLES && self.path.is_idle() && !self.is_behind()
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

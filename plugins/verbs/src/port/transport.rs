@@ -42,6 +42,14 @@ impl<P: DataPath> Transport for Port<P> {
         }
     }
 
+    #[inline(always)]
+    fn try_send(&mut self, link: LinkId, head: Head, data: &[u8]) -> bool {
+        let Some(link) = self.links.get(link).filter(|link| link.allowance > 0) else { return false };
+        let has_sent = self.path.try_send(&mut link.queue, link.to, head, data);
+        link.allowance -= u32::from(has_sent);
+        has_sent
+    }
+
     fn reserve(&mut self, link: LinkId, _wanted: usize) -> Result<Option<&mut [u8]>> {
         self.reserve_buffer(link)
     }

@@ -52,7 +52,7 @@ impl Profile {
     fn within(&self, function: &str) -> f64 {
         let (mut lines, mut sum) = (self.0.lines(), 0);
         // A call is three lines: the function's name, how often it was called, and a position with the cost.
-        while lines.any(|line| line.strip_prefix("cfn=").is_some_and(|name| name.starts_with(function))) {
+        while lines.any(|line| line.strip_prefix("cfn=").is_some_and(|name| name == function)) {
             sum += lines.nth(1).and_then(|line| line.split(' ').nth(1)?.parse::<u64>().ok()).unwrap_or(0);
         }
         assert!(sum > 0, "{function} was never called");
