@@ -7,8 +7,11 @@ use crate::error::{Error, Origin, quoted};
 use crate::spelling::advice;
 use crate::{SettingInfo, Settings, declared, forms};
 
-fn parse(kind: SettingKind, text: &str) -> Result<Value, &'static str> {
-    let (number, last) = match kind {
+fn parse(setting: &Setting, text: &str) -> Result<Value, &'static str> {
+    let (number, last) = match setting.kind {
+        SettingKind::Switch | SettingKind::Count if setting.default == "auto" && text.eq_ignore_ascii_case("auto") => {
+            return Ok(Value { text: "auto".into(), ..Value::default() });
+        }
         SettingKind::Switch => (forms::switch(text)?.into(), 0),
         SettingKind::Count => (forms::count(text)?, 0),
         SettingKind::Size => (forms::size(text)?, 0),
@@ -22,6 +25,8 @@ fn parse(kind: SettingKind, text: &str) -> Result<Value, &'static str> {
 /// The kind's name, and the value in its usual form.
 fn show(kind: SettingKind, value: &Value) -> (&'static str, String) {
     match kind {
+        SettingKind::Switch if value.text == "auto" => ("switch", value.text.clone()),
+        SettingKind::Count if value.text == "auto" => ("count", value.text.clone()),
         SettingKind::Switch => ("switch", forms::show_switch(value.number != 0).into()),
         SettingKind::Count => ("count", value.number.to_string()),
         SettingKind::Size => ("size", forms::show_size(value.number)),
@@ -38,14 +43,14 @@ impl Settings {
         let plugin = canonical(plugin);
         let default = |setting: &Setting| {
             let value = Raw::One(setting.default.to_string());
-            Assignment::new(Some(&plugin), &setting.name, value, Origin::Default).read(|text| parse(setting.kind, text))
+            Assignment::new(Some(&plugin), &setting.name, value, Origin::Default).read(|text| parse(setting, text))
         };
         let mut values = declared.iter().map(default).collect::<Result<Vec<_>, _>>()?;
         for given in &self.for_plugins {
             let Some(name) = given.name_within(&plugin) else { continue };
             let found = declared.iter().zip(&mut values).find(|(setting, _)| canonical(&setting.name) == name);
             match found {
-                Some((setting, value)) => *value = given.read(|text| parse(setting.kind, text))?,
+                Some((setting, value)) => *value = given.read(|text| parse(setting, text))?,
                 None if given.origin.is_ucx() => {}
                 None => return Err(undeclared(given, &plugin, name, declared)),
             }

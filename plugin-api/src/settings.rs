@@ -67,7 +67,7 @@ pub struct Value {
     pub number: u64,
     /// The last port of a range.
     pub last: u64,
-    /// The text of a [`SettingKind::Text`].
+    /// The text of a [`SettingKind::Text`]. A switch or a count whose default is `auto` takes that word, and has it here.
     pub text: String,
 }
 

@@ -16,11 +16,11 @@ macro_rules! settings {
             Setting::new("gid_index", Text, "auto", "The port's GID to send from; auto prefers RoCE v2, then IPv4."),
             Setting::new("pkey", Count, "0", "The partition to join; 0 means the first of which the port is a full member."),
             Setting::new("service_level", Count, "0", "The service level of all traffic, up to 15."),
-            Setting::new("traffic_class", Text, "auto", "The traffic class, up to 255; on RoCE v2, auto is the port's or else 106."),
+            Setting::new("traffic_class", Count, "auto", "The traffic class, up to 255; on RoCE v2, auto is the port's or else 106."),
             Setting::new("keepalive", Duration, "10s", "The time within which a dead peer or a cut link is noticed."),
-            Setting::new("on_demand_paging", Text, "auto", "Registers memory without pinning it, if the adapter can; auto is on for Grace."),
+            Setting::new("on_demand_paging", Switch, "auto", "Registers memory without pinning it, if the adapter can; auto is on for Grace."),
             Setting::new("gpu_direct", Switch, "on", "Lets the adapter reach GPU memory, if the drivers offer that."),
-            Setting::new("relaxed_ordering", Text, "auto", "Lets PCIe reorder the adapter's writes to user memory; auto is on for AMD."),
+            Setting::new("relaxed_ordering", Switch, "auto", "Lets PCIe reorder the adapter's writes to user memory; auto is on for AMD."),
             $($own,)*
         ]
     }};
@@ -56,35 +56,29 @@ impl Settings {
             number if number <= most => Ok(number),
             number => Err(refuse(name, &number, &format!("at most {most}"))),
         };
-        let unless_auto = |name| Some(values.text(name).trim().to_ascii_lowercase()).filter(|text| text != "auto");
-        let byte = |name| {
-            let parse = |text: String| {
-                let digits = text.replace('_', "");
-                let (digits, radix) = digits.strip_prefix("0x").map_or((&*digits, 10), |digits| (digits, 16));
-                u8::from_str_radix(digits, radix).map_err(|_| refuse(name, &text, "auto or a number up to 255"))
-            };
-            unless_auto(name).map(parse).transpose()
-        };
-        let switch = |name, by_platform: fn() -> bool| match unless_auto(name).as_deref() {
-            None => Ok(by_platform()),
-            Some("on" | "yes" | "y" | "true" | "1") => Ok(true),
-            Some("off" | "no" | "n" | "false" | "0") => Ok(false),
-            Some(text) => Err(refuse(name, &text, "auto, on or off")),
+        let is_auto = |name| values.text(name).trim().eq_ignore_ascii_case("auto");
+        let switch = |name, by_platform: fn() -> bool| if is_auto(name) { by_platform() } else { values.switch(name) };
+        let gid_index = match values.text("gid_index").trim() {
+            _ if is_auto("gid_index") => None,
+            text => Some(text.parse().map_err(|_| refuse("gid_index", &text, "auto or a number up to 255"))?),
         };
         let keepalive = values.duration("keepalive");
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&keepalive) {
             return Err(refuse("keepalive", &keepalive, "a time from 100ms to 1h"));
         }
         Ok(Settings {
-            gid_index: byte("gid_index")?,
+            gid_index,
             pkey: Some(up_to("pkey", u16::MAX.into())? as u16).filter(|&pkey| pkey != 0),
             service_level: up_to("service_level", 15)? as u8,
-            traffic_class: byte("traffic_class")?,
+            traffic_class: (!is_auto("traffic_class"))
+                .then(|| up_to("traffic_class", u8::MAX.into()))
+                .transpose()?
+                .map(|it| it as u8),
             keepalive,
             retries: Retries::within(keepalive, Timer::Standard),
-            on_demand_paging: switch("on_demand_paging", platform::wants_paging)?,
+            on_demand_paging: switch("on_demand_paging", platform::wants_paging),
             gpu_direct: values.switch("gpu_direct"),
-            relaxed_ordering: switch("relaxed_ordering", platform::wants_relaxed_ordering)?,
+            relaxed_ordering: switch("relaxed_ordering", platform::wants_relaxed_ordering),
         })
     }
 
