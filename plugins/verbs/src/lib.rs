@@ -2,8 +2,10 @@
 //!
 //! [`sys`] declares libibverbs, `device` finds the ports of adapters and prices them, and `port` turns a data path
 //! into links with ordered frames, flow control and one-sided access. `docs/rdma.md` describes the mechanism.
+//! [`datagram`] is the counterpart of `port` for transports that have no connections.
 
 mod data_path;
+pub mod datagram;
 mod device;
 mod domain;
 mod memory;

@@ -1,10 +1,12 @@
-//! `rc_verbs` on real verbs: soft-RoCE, in the guest that `with-soft-roce` boots. `tests/rdma/run` runs these.
+//! `rc_verbs` and `ud_verbs` on real verbs: soft-RoCE, in the guest that `with-soft-roce` boots. `tests/rdma/run` runs these.
 //!
 //! They take turns, since some pull a cable.
 
 mod absent;
+mod across;
 mod command;
 mod conformance;
+mod datagrams;
 mod guest;
 mod matrix;
 mod memory;

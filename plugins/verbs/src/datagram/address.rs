@@ -1,0 +1,68 @@
+//! Where a datagram queue pair is, and the way to it.
+
+use std::sync::Arc;
+
+use laneway_plugin_api::{Code, Result};
+
+use super::sys::DatagramTarget;
+use crate::sys::ibv_ah;
+use crate::wire::Address;
+use crate::{Adapter, Owned, Site, random};
+
+#[derive(Clone, Copy)]
+pub(super) struct QueueAddress {
+    pub number: u32,
+    /// The adapter drops datagrams that lack it, such as those for an earlier queue pair of this number.
+    pub qkey: u32,
+    pub port: Address,
+}
+
+impl QueueAddress {
+    /// A queue key with its top bit set is a privileged one.
+    pub const QKEY_MASK: u32 = u32::MAX >> 1;
+    const NUMBER_MASK: u32 = 0xff_ffff;
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        [&self.number.to_le_bytes()[..], &self.qkey.to_le_bytes(), &self.port.to_bytes()].concat()
+    }
+
+    /// Reads a peer's address. Fails if no datagram from `site` can reach it.
+    pub fn parse(site: &Site, bytes: &[u8]) -> Result<QueueAddress> {
+        let (words, port) =
+            bytes.split_first_chunk().ok_or_else(|| Code::Invalid.because("the peer's address is damaged"))?;
+        let (words, port) = (u64::from_le_bytes(*words), Address::parse(port)?);
+        site.address.reaches(&port)?;
+        Ok(QueueAddress {
+            number: words as u32 & Self::NUMBER_MASK,
+            qkey: (words >> 32) as u32 & Self::QKEY_MASK,
+            port,
+        })
+    }
+}
+
+/// An address handle, with the queue pair that it leads to.
+pub struct Route {
+    handle: Owned<ibv_ah>,
+    peer: QueueAddress,
+    _adapter: Arc<Adapter>,
+}
+
+impl Route {
+    /// The way to an address, and the longest datagram that both ports allow.
+    pub(super) fn new(site: &Site, address: &[u8]) -> Result<(Route, usize)> {
+        let (peer, adapter) = (QueueAddress::parse(site, address)?, &site.adapter);
+        site.check_unchanged()?;
+        let mut path = site.path_to(&peer.port, random()? as u32);
+        // SAFETY: the protection domain is live, and the result keeps it.
+        let handle = unsafe {
+            let made = (adapter.library.ibv_create_ah)(adapter.protection.as_ptr(), &mut path.vector);
+            Owned::new(made, adapter.library.ibv_destroy_ah)
+        };
+        let handle = handle.map_err(|cause| Code::Unreachable.while_doing("find a path to the peer's port", cause))?;
+        Ok((Route { handle, peer, _adapter: adapter.clone() }, 128 << path.mtu))
+    }
+
+    pub(super) fn target(&self) -> DatagramTarget {
+        DatagramTarget { ah: self.handle.as_ptr(), remote_qpn: self.peer.number, remote_qkey: self.peer.qkey }
+    }
+}

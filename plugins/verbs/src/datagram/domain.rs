@@ -1,0 +1,75 @@
+//! A datagram device for each port of each adapter.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use laneway_plugin_api::{self as plugin, Device, DeviceFlags, Operation, Result, Setting, SettingKind, Values};
+
+use super::protocol::MAX_FRAME;
+use super::{Driver, Port};
+use crate::device::capabilities;
+use crate::memory::Registrar;
+use crate::{Adapter, Settings, Site};
+
+/// An empty poll: a lock, and a look at one completion queue.
+const POLL_NS: u32 = 40;
+/// What a core moves when it copies each byte twice and handles each datagram.
+const CORE_GBS: f64 = 3.0;
+/// What the headers and the acknowledgements leave of the bandwidth of a connected queue pair's frames.
+const PAYLOAD_SHARE: f64 = 0.9;
+
+/// What the workers on one port of an adapter share: `export_plugin!(transport "name": Domain<MyDriver>)`.
+pub struct Domain<D> {
+    site: Arc<Site>,
+    early_thread: bool,
+    driver: PhantomData<fn() -> D>,
+}
+
+impl<D: Driver> Domain<D> {
+    fn device(name: &str, site: Site, values: &Values) -> Device<Self> {
+        let site = Arc::new(site);
+        let mut claims = capabilities(&site, &D::PROFILE, &Registrar::new(&site, &D::PROFILE));
+        claims.retain(|claim| claim.operation == Operation::FRAMES);
+        for frames in &mut claims {
+            frames.max_size = MAX_FRAME as u64;
+            frames.bandwidth_gbs = (frames.bandwidth_gbs * PAYLOAD_SHARE).min(CORE_GBS);
+        }
+        Device::usable(name, Domain { site, early_thread: values.switch("early_thread"), driver: PhantomData }, claims)
+    }
+}
+
+impl<D: Driver> plugin::Domain for Domain<D> {
+    type Port = Port<D>;
+
+    const SETTINGS: &'static [Setting] = crate::settings!(Setting::new(
+        "early_thread",
+        SettingKind::Switch,
+        "off",
+        "Starts the thread with the first worker, which can then be connected to before it has ever polled."
+    ));
+
+    fn discover(values: &Values) -> Result<Vec<Device<Self>>> {
+        let settings = Settings::read(values)?;
+        let mut devices = Vec::new();
+        for (name, adapter) in Adapter::all()? {
+            match adapter {
+                Err(cause) => devices.push(Device::unusable(name, cause.text())),
+                Ok(adapter) => devices.extend((1..=adapter.attributes.orig_attr.phys_port_cnt).map(|port| {
+                    let name = format!("{name}:{port}");
+                    match Site::new(&adapter, port, &settings) {
+                        Ok(site) => Self::device(&name, site, values),
+                        Err(cause) => Device::unusable(name, cause.text()),
+                    }
+                })),
+            }
+        }
+        for device in &mut devices {
+            (device.flags, device.poll_ns) = (D::PROFILE.flags | DeviceFlags::NETWORK, POLL_NS);
+        }
+        Ok(devices)
+    }
+
+    fn open_port(&self) -> Result<Port<D>> {
+        Port::open(&self.site, self.early_thread)
+    }
+}

@@ -1,0 +1,105 @@
+//! A datagram queue pair, with its completion queues and their channel.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use laneway_plugin_api::{Code, Result};
+use rustix::fs::{OFlags, fcntl_setfl};
+
+use super::address::QueueAddress;
+use super::sys::{IBV_QP_QKEY, IBV_QPT_UD};
+use crate::sys::*;
+use crate::{Owned, Site, modify, not_locked, random};
+
+/// The most sends and receives that are posted. Some drivers add one entry and round up to a power of two.
+pub(super) const SEND_DEPTH: usize = 63;
+pub(super) const RECEIVE_DEPTH: usize = 1023;
+
+pub(super) struct QueuePair {
+    // Fields drop in this order, each before what it was made from.
+    pub object: Owned<ibv_qp>,
+    pub sent: Owned<ibv_cq>,
+    /// Only this one makes events.
+    pub received: Owned<ibv_cq>,
+    channel: Owned<ibv_comp_channel>,
+    pub site: Arc<Site>,
+    pub address: QueueAddress,
+    pub inline_limit: usize,
+}
+
+impl QueuePair {
+    /// Makes one that takes `inline` bytes in a request, if the adapter allows as many.
+    pub fn new(site: &Arc<Site>, inline: u32) -> Result<QueuePair> {
+        let adapter = &site.adapter;
+        let (library, context) = (adapter.library, adapter.context.as_ptr());
+        let qkey = random()? as u32 & QueueAddress::QKEY_MASK;
+        // SAFETY: each object is made from live ones, and dropped before them.
+        let pair = unsafe {
+            let channel = Owned::new((library.ibv_create_comp_channel)(context), library.ibv_destroy_comp_channel)
+                .map_err(|cause| Code::Exhausted.while_doing("make a completion channel", cause))?;
+            let completions = |depth: usize, channel| {
+                let queue = (library.ibv_create_cq)(context, depth as i32, ptr::null_mut(), channel, 0);
+                Owned::new(queue, library.ibv_destroy_cq)
+                    .map_err(|cause| not_locked(Code::Exhausted, "make a completion queue", cause))
+            };
+            let sent = completions(SEND_DEPTH, ptr::null_mut())?;
+            let received = completions(RECEIVE_DEPTH, channel.as_ptr())?;
+            let make = |max_inline_data| {
+                let (max_send_wr, max_recv_wr) = (SEND_DEPTH as u32, RECEIVE_DEPTH as u32);
+                let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data };
+                let (send_cq, recv_cq) = (sent.as_ptr(), received.as_ptr());
+                let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type: IBV_QPT_UD, ..Default::default() };
+                Owned::new((library.ibv_create_qp)(adapter.protection.as_ptr(), &mut wanted), library.ibv_destroy_qp)
+                    .map(|object| (object, wanted.cap.max_inline_data as usize))
+            };
+            let (object, inline_limit) = make(inline)
+                .or_else(|_| make(0))
+                .map_err(|cause| not_locked(Code::Exhausted, "make a datagram queue pair", cause))?;
+            let address = QueueAddress { number: (*object.as_ptr()).qp_num, qkey, port: site.address };
+            QueuePair { object, sent, received, channel, site: site.clone(), address, inline_limit }
+        };
+        fcntl_setfl(pair.channel(), OFlags::NONBLOCK)
+            .map_err(|cause| Code::Failed.while_doing("watch a completion channel", cause))?;
+        pair.start().map(|()| pair)
+    }
+
+    /// Makes a new or a reset one ready to receive and to send.
+    pub fn start(&self) -> Result<()> {
+        self.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
+        self.enter(IBV_QPS_RTR, 0)?;
+        self.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN)
+    }
+
+    /// Empties its queues. The adapter then touches none of their buffers.
+    pub fn reset(&self) -> Result<()> {
+        self.enter(IBV_QPS_RESET, 0)
+    }
+
+    fn enter(&self, qp_state: u32, mask: u32) -> Result<()> {
+        let (pkey_index, port_num, qkey) = (self.site.pkey_index, self.site.port, self.address.qkey);
+        let attributes = ibv_qp_attr { qp_state, pkey_index, port_num, qkey, ..Default::default() };
+        // SAFETY: the object is live, and of this site's adapter.
+        unsafe { modify(&self.site, self.object.as_ptr(), attributes, mask) }
+    }
+
+    pub fn channel(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps the descriptor open.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
+    }
+
+    /// Takes the channel's event, and says whether there was one. Fails once the adapter has gone.
+    pub fn take_event(&self) -> io::Result<bool> {
+        let (library, mut queue, mut context) = (self.site.adapter.library, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live and does not block, and an event names the live queue for receives.
+        unsafe {
+            if (library.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut context) == 0 {
+                (library.ibv_ack_cq_events)(queue, 1);
+                return Ok(true);
+            }
+        }
+        Some(io::Error::last_os_error())
+            .filter(|cause| cause.kind() != io::ErrorKind::WouldBlock)
+            .map_or(Ok(false), Err)
+    }
+}

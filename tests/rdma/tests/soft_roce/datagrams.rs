@@ -1,0 +1,257 @@
+//! `ud_verbs`: alone, on a bad network, and as the carrier of set-up.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use laneway::{Class, Error};
+use laneway_conformance::Subject;
+use laneway_plugin_api::abi::Entry;
+use laneway_testing::finish;
+use laneway_testing::pair::{DEADLINE, step_until, worker};
+use laneway_testing::sandbox::{Child, PATIENCE, alone};
+
+use crate::guest::{BEYOND_KEEPALIVE, Guest, run};
+use crate::operations::{self, run_up_to};
+use crate::processes::*;
+use crate::rig::{Pair, assert_matches, error};
+
+const KEEPALIVE: Duration = Duration::from_secs(3);
+const WARY: (&str, &str) = ("ud_verbs.keepalive", "3s");
+const NEAR: Changes = &[("transports", "ud_verbs"), ("devices", "rxe0,lo")];
+const FAR: Changes = &[("transports", "ud_verbs"), ("devices", "rxe1,lo")];
+
+fn wary(side: Changes<'static>) -> Vec<(&'static str, &'static str)> {
+    [side, &[WARY]].concat()
+}
+
+const FAULTS: &str = "loss 5% duplicate 5% delay 500us reorder 75%";
+
+/// Has the switch mistreat packets both ways, as netem is told, until this is dropped.
+struct BadNetwork;
+
+impl BadNetwork {
+    fn start(_: &Guest, faults: &str) -> BadNetwork {
+        for port in ["port0", "port1"] {
+            let command = format!("qdisc add dev {port} root netem {faults}");
+            run("tc", &command.split(' ').collect::<Vec<_>>());
+        }
+        BadNetwork
+    }
+
+    fn assert_it_lost_packets(&self) {
+        for port in ["port0", "port1"] {
+            let counts = run("tc", &["-s", "qdisc", "show", "dev", port]);
+            assert!(counts.contains("dropped ") && !counts.contains("dropped 0,"), "{counts}");
+        }
+    }
+}
+
+impl Drop for BadNetwork {
+    fn drop(&mut self) {
+        ["port0", "port1"].into_iter().for_each(|port| drop(run("tc", &["qdisc", "delete", "dev", port, "root"])));
+    }
+}
+
+fn assert_conforms(entry: Entry, keepalive: &str) {
+    // SAFETY: the plugin is built with this very ABI.
+    let subject = unsafe { Subject::link(entry, "rxe0:1") }.unwrap();
+    // One case waits out the keepalive.
+    let report = subject.with(keepalive, WARY.1).with_patience(DEADLINE).run();
+    println!("{report}");
+    assert!(report.conforms());
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn ud_verbs_conforms() {
+    let _guest = Guest::enter();
+    assert_conforms(laneway_ud_verbs::entry, "ud_verbs.keepalive");
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn ud_verbs_conforms_on_a_bad_network() {
+    let guest = Guest::enter();
+    let network = BadNetwork::start(&guest, FAULTS);
+    assert_conforms(crate::across::entry, "across.keepalive");
+    network.assert_it_lost_packets();
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn every_operation_works() {
+    let _guest = Guest::enter();
+    operations::run(&Pair::join(worker(NEAR), Some(worker(FAR))), "ud_verbs/");
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn every_operation_works_on_a_bad_network() {
+    let guest = Guest::enter();
+    let network = BadNetwork::start(&guest, FAULTS);
+    run_up_to(&Pair::join(worker(NEAR), Some(worker(FAR))), "ud_verbs/", 64 << 10);
+    network.assert_it_lost_packets();
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn with_no_ip_socket_it_works_alone_and_sets_rc_verbs_up() {
+    let _guest = Guest::enter();
+    alone(|| {
+        for (transports, carrier) in [("ud_verbs", "ud_verbs/"), ("rc_verbs,ud_verbs", "rc_verbs/")] {
+            let [near, far] = [NEAR, FAR].map(|side| worker(&[side, &[("transports", transports)]].concat()));
+            let pair = Pair::join(near, Some(far));
+            pair.assert_works();
+            assert_says(pair.out().explain(Class::HOST, Class::HOST).unwrap().control_lane, &[carrier]);
+            let lanes = pair.back().counters().unwrap().lanes;
+            let carried = lanes.iter().filter(|it| it.lane.contains(carrier)).map(|it| it.received_bytes);
+            assert!(carried.sum::<u64>() >= 100_000, "{lanes:?}");
+            assert_eq!(tcp_sockets(), 0);
+        }
+        let _with_tcp = worker(&[("transports", "tcp")]);
+        assert!(tcp_sockets() > 0);
+    });
+}
+
+/// How many of this process's descriptors are tcp sockets, in any state.
+fn tcp_sockets() -> usize {
+    let is_tcp = |descriptor: &i32| {
+        let (mut protocol, mut length) = (0, size_of::<i32>() as libc::socklen_t);
+        // SAFETY: the call writes no more than `length` bytes, and only asks about the descriptor.
+        unsafe {
+            libc::getsockopt(*descriptor, libc::SOL_SOCKET, libc::SO_PROTOCOL, (&raw mut protocol).cast(), &mut length)
+        };
+        protocol == libc::IPPROTO_TCP
+    };
+    (0..1024).filter(is_tcp).count()
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn by_default_mm_and_rc_verbs_come_before_it() {
+    let _guest = Guest::enter();
+    for (transports, chosen) in [("all", "mm/"), ("^mm", "rc_verbs/"), ("^mm,rc_verbs", "ud_verbs/")] {
+        let [near, far] = ["rxe0", "rxe1"].map(|device| worker(&[("transports", transports), ("devices", device)]));
+        let pair = Pair::join(near, Some(far));
+        for size in [8, 1 << 20] {
+            assert_says(pair.out().route(size).unwrap(), &[chosen]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn a_peer_that_computes_is_not_dead_and_what_it_sent_arrives_despite_loss() {
+    const MESSAGES: u64 = 40;
+    let guest = Guest::enter();
+    alone(|| {
+        let ours = worker(&wary(NEAR));
+        let (mut peer, endpoint) = connected_peer(&ours, &wary(FAR), |worker, endpoint, line| {
+            serve_and_hear(worker, line);
+            (0..MESSAGES).for_each(|tag| send_pattern(endpoint, tag, 100));
+            line.say(b"sent");
+            line.hear();
+            receive_pattern(worker, 0, 100);
+        });
+        let cut = BadNetwork::start(&guest, "loss 100%");
+        peer.line.say(b"send");
+        peer.line.hear();
+        drop(cut);
+        (0..MESSAGES).for_each(|tag| _ = receive_pattern(&ours, tag, 100));
+        send_pattern(endpoint, 0, 100);
+        serve_for(&ours, BEYOND_KEEPALIVE);
+        assert!(endpoint.error().is_none());
+        peer.line.say(b"go on");
+        drop(ours);
+        peer.join();
+    });
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn a_sleeper_notices_a_kill_in_time_though_the_peers_forked_child_lives_on() {
+    let _guest = Guest::enter();
+    alone(|| {
+        let ours = worker(&wary(NEAR));
+        let (mut victim, endpoint) = connected_peer(&ours, &wary(FAR), |worker, _, line| {
+            // It ends with the test, which holds the other end of the line.
+            let _heir = Child::fork(|_| drop(line.hear()));
+            line.say(b"forked");
+            serve_for(worker, PATIENCE);
+        });
+        serve_and_hear(&ours, &mut victim.line);
+        victim.kill();
+        let start = Instant::now();
+        assert_matches!(error(end(endpoint.receive(1, ()))), Error::PeerLost(why) if why.contains("does not answer"));
+        // The margin is for an emulator that stalls.
+        assert!(start.elapsed() < 2 * KEEPALIVE);
+    });
+}
+
+/// The file `status` of each of this process's threads that serve datagrams.
+fn threads() -> Vec<String> {
+    let status = |task: std::io::Result<fs::DirEntry>| fs::read_to_string(task.ok()?.path().join("status")).ok();
+    fs::read_dir("/proc/self/task").unwrap().filter_map(status).filter(|it| it.contains("laneway-ud")).collect()
+}
+
+fn field<'a>(status: &'a str, name: &str) -> &'a str {
+    status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim()
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn one_thread_starts_with_the_first_link_takes_no_signal_sleeps_and_ends() {
+    let _guest = Guest::enter();
+    alone(|| {
+        let (near, far) = (worker(NEAR), worker(FAR));
+        serve_for(&near, Duration::from_millis(50));
+        assert_eq!(threads().len(), 0);
+        let locked = field(&fs::read_to_string("/proc/self/status").unwrap(), "VmPin:").to_owned();
+        println!("two idle workers pin {locked}");
+
+        let pair = Pair::join(near, Some(far));
+        step_until(&[], || threads().len() == 1);
+        let blocked = u64::from_str_radix(field(&threads()[0], "SigBlk:"), 16).unwrap();
+        assert!(
+            (1..32).all(|signal| blocked >> (signal - 1) & 1 == 1 || [libc::SIGKILL, libc::SIGSTOP].contains(&signal))
+        );
+        let wakings = || field(&threads()[0], "voluntary_ctxt_switches:").parse::<u64>().unwrap();
+        step_until(&[], || {
+            let before = wakings();
+            std::thread::sleep(Duration::from_millis(500));
+            wakings() == before && field(&threads()[0], "State:").starts_with('S')
+        });
+
+        let mut inherited = Some(pair);
+        let child = Child::fork(|_| {
+            drop(inherited.take());
+            Pair::join(worker(NEAR), Some(worker(FAR))).assert_works();
+        });
+        child.join();
+        inherited.take().unwrap().assert_works();
+        step_until(&[], || threads().is_empty());
+    });
+}
+
+#[test]
+#[ignore = "needs the soft-RoCE guest"]
+fn with_an_early_thread_a_peer_that_has_never_polled_is_not_dead() {
+    let _guest = Guest::enter();
+    alone(|| {
+        let start = |early| {
+            spawn(&[FAR, &[WARY, ("ud_verbs.early_thread", early)]].concat(), |worker, line| {
+                line.hear();
+                serve_and_hear(worker, line);
+            })
+        };
+        let ([(mut early, there), (_late, absent)], ours) = (["on", "off"].map(start), worker(&wary(NEAR)));
+        let [endpoint, refused] = [there, absent].map(|address| ours.connect(&address).unwrap());
+        assert_says(error(end(refused.connected())), &["early_thread"]);
+        serve_for(&ours, KEEPALIVE / 4);
+        early.line.say(b"poll");
+        finish!([&ours], endpoint.connected()).unwrap();
+        early.line.say(b"done");
+        drop(ours);
+        early.join();
+    });
+}
