@@ -33,29 +33,43 @@ fn from_file(text: impl AsRef<[u8]>) -> Result<Config, Error> {
 fn transport_lists_mean_what_they_do_to_ucx() {
     let cases = [
         ("all", "transports=all"),
-        ("rc,sm,self", "transports=rc_verbs,rc_mlx5,mm,self"),
-        ("rc_x", "transports=rc_mlx5"),
-        ("knem,dc_x", "transports=dc_mlx5"),
-        ("mm,knem,cma,dc_mlx5,dc_x,self", "transports=mm,dc_mlx5,self"),
-        ("posix,cma,ib", "transports=mm,rc_verbs,rc_mlx5,dc_mlx5"),
+        ("rc,sm,self", "transports=rc_verbs,ud_verbs,mm,self"),
+        ("rc_x", "transports=rc_verbs,ud_verbs"),
+        ("ud_x,sm,self", "transports=ud_verbs,mm,self"),
+        ("ud,ud_v,ud_verbs,ud_mlx5", "transports=ud_verbs"),
+        ("^ud", "transports=^ud_verbs"),
+        ("^rc", "transports=^rc_verbs,^rc_mlx5"),
+        ("^rc_x,dc,ud_x", "transports=^rc_mlx5,^dc_mlx5"),
+        ("knem,dc_x", "transports=rc_verbs,ud_verbs"),
+        ("mm,knem,cma,dc_mlx5,dc_x,self", "transports=mm,rc_verbs,ud_verbs,self"),
+        ("posix,cma,ib", "transports=mm,rc_verbs,ud_verbs"),
         ("posix,self", "transports=mm,self mm.cross_memory=off"),
-        ("tcp,sockcm,cuda_copy,rc,cuda_ipc", "transports=tcp,cuda_copy,rc_verbs,rc_mlx5,cuda_ipc"),
+        ("tcp,sockcm,cuda_copy,rc,cuda_ipc", "transports=tcp,cuda_copy,rc_verbs,ud_verbs,cuda_ipc"),
         ("tcp,cuda,cuda_copy", "transports=tcp,cuda_copy,cuda_ipc,gdr_copy"),
         ("^posix", "transports=^mm"),
         ("^cma", "transports=all mm.cross_memory=off"),
         ("^xpmem,knem", "transports=all"),
         ("^cuda_ipc,cuda_copy", "transports=^cuda_ipc,^cuda_copy"),
-        ("^ib,ud:aux", "transports=^rc_verbs,^rc_mlx5,^dc_mlx5"),
+        ("^ib,ud:aux", "transports=^rc_verbs,^rc_mlx5,^dc_mlx5,^ud_verbs"),
         ("sockcm", "transports=^all"),
     ];
     assert_meanings("UCX_TLS", &cases);
 }
 
 #[test]
+fn no_transport_list_opts_into_a_plugin_that_has_met_no_adapter() {
+    for name in "all ib rc rc_v rc_verbs rc_x rc_mlx5 dc dc_x dc_mlx5 ud ud_x ud_mlx5 \\rc_mlx5 RC-MLX5".split(' ') {
+        let settings = read(&[("UCX_TLS", name)]).unwrap().settings_alone().unwrap();
+        assert!(settings.transports().allows("ud_verbs"), "{name}");
+        assert!(!["rc_mlx5", "dc_mlx5", "ud_mlx5"].iter().any(|plugin| settings.transports().names(plugin)), "{name}");
+    }
+}
+
+#[test]
 fn transport_lists_that_ucx_misreads_mean_what_was_meant() {
     let cases = [
         ("^posix,^tcp", "transports=^mm,^tcp"),
-        ("rc_v,sm,^cuda_ipc", "transports=rc_verbs,mm,^cuda_ipc"),
+        ("rc_v,sm,^cuda_ipc", "transports=rc_verbs,ud_verbs,mm,^cuda_ipc"),
         ("sm,^cma", "transports=mm mm.cross_memory=off"),
         ("tcp, sm", "transports=tcp,mm"),
         ("TCP", "transports=tcp"),
@@ -67,9 +81,10 @@ fn transport_lists_that_ucx_misreads_mean_what_was_meant() {
 
 #[test]
 fn what_has_no_plugin_here_is_noted_once_and_is_no_error() {
-    let config = read(&[("UCX_TLS", "ud,rocm,tcp"), ("UCX_IB_SL", "3"), ("UCX_TCP_PORT_RANGE", "5000:5100")]).unwrap();
+    let config =
+        read(&[("UCX_TLS", "ugni,rocm,tcp"), ("UCX_IB_SL", "3"), ("UCX_TCP_PORT_RANGE", "5000:5100")]).unwrap();
     let settings = config.settings_alone().unwrap();
-    assert_eq!(settings.check_plugins(&["tcp", "mm"]).unwrap(), ["UCX_TLS: no plugin here is named ud or rocm"]);
+    assert_eq!(settings.check_plugins(&["tcp", "mm"]).unwrap(), ["UCX_TLS: no plugin here is named ugni or rocm"]);
     assert!(settings.transports().allows("rocm"));
     assert_eq!(settings.plugin_values("rc_verbs", &[]), Ok(Vec::new()));
     let ports = settings.plugin_values("tcp", &[Setting::new("port_range", SettingKind::Ports, "0", "")]);
@@ -100,14 +115,18 @@ fn values_are_read_as_people_type_them() {
     }
     assert_meanings("UCX_RNDV_THRESH", &[("AUTO", "rendezvous_threshold=auto")]);
     for (typed, time) in [("20", "20s"), ("1.5s", "1500ms"), ("1h", "3600s"), ("20000000.00us", "20s")] {
-        let meant = ["tcp", "rc_verbs", "rc_mlx5", "dc_mlx5"].map(|plugin| format!("{plugin}.keepalive={time}"));
+        let meant =
+            ["tcp", "rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs"].map(|plugin| format!("{plugin}.keepalive={time}"));
         assert_meanings("UCX_KEEPALIVE_INTERVAL", &[(typed, &meant.join(" ")), ("inf", "")]);
     }
     assert_meanings("UCX_LOG_LEVEL", &[("DIAG", "log=info"), ("req", "log=trace")]);
     assert_meanings("UCX_MAX_RNDV_LANES", &[("2", "max_rails=2")]);
     assert_meanings("UCX_RNDV_FRAG_MEM_TYPE", &[("cuda", "staging_memory=cuda"), ("host,cuda", "staging_memory=auto")]);
-    assert_meanings("UCX_IB_PKEY", &[("0x10", "rc_verbs.pkey=16 rc_mlx5.pkey=16 dc_mlx5.pkey=16"), ("auto", "")]);
-    let off = "rc_verbs.gpu_direct=off rc_mlx5.gpu_direct=off dc_mlx5.gpu_direct=off";
+    assert_meanings(
+        "UCX_IB_PKEY",
+        &[("0x10", "rc_verbs.pkey=16 rc_mlx5.pkey=16 dc_mlx5.pkey=16 ud_verbs.pkey=16"), ("auto", "")],
+    );
+    let off = "rc_verbs.gpu_direct=off rc_mlx5.gpu_direct=off dc_mlx5.gpu_direct=off ud_verbs.gpu_direct=off";
     assert_meanings("UCX_IB_GPU_DIRECT_RDMA", &[("n", off), ("FALSE", off), ("try", "")]);
 }
 

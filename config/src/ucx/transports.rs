@@ -4,7 +4,7 @@ use super::meanings::Meaning;
 use crate::assignment::canonical;
 use crate::names::items;
 
-pub(super) const RDMA: [&str; 3] = ["rc_verbs", "rc_mlx5", "dc_mlx5"];
+pub(super) const RDMA: [&str; 4] = ["rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs"];
 
 const FORMS: &str = "all, or names such as rc,sm,self, with ^ before those to deny";
 
@@ -16,11 +16,16 @@ fn expand(name: &str, denied: bool) -> (Vec<&str>, bool) {
         "sm" | "shm" | "all" | "*" => return (vec![if name.starts_with('s') { "mm" } else { "all" }], true),
         "cma" | "knem" => return (Vec::new(), true),
         "mm" | "posix" | "sysv" | "xpmem" => &["mm"],
-        "ib" => &RDMA,
-        "rc" => &["rc_verbs", "rc_mlx5"],
-        "rc_v" => &["rc_verbs"],
-        "rc_x" => &["rc_mlx5"],
-        "dc" | "dc_x" => &["dc_mlx5"],
+        // Denying a name spares the plugins that stand in for it.
+        "ib" if denied => &RDMA,
+        "rc" if denied => &["rc_verbs", "rc_mlx5"],
+        "rc_v" | "rc_verbs" if denied => &["rc_verbs"],
+        "rc_x" | "rc_mlx5" if denied => &["rc_mlx5"],
+        "dc" | "dc_x" | "dc_mlx5" if denied => &["dc_mlx5"],
+        "ud_x" | "ud_mlx5" if denied => &[],
+        // Naming an mlx5 plugin would opt into it, and none has run on an adapter. Datagrams carry the set-up.
+        "ib" | "rc" | "rc_v" | "rc_verbs" | "rc_x" | "rc_mlx5" | "dc" | "dc_x" | "dc_mlx5" => &["rc_verbs", "ud_verbs"],
+        "ud" | "ud_v" | "ud_verbs" | "ud_x" | "ud_mlx5" => &["ud_verbs"],
         "cuda" => &["cuda_copy", "cuda_ipc", "gdr_copy"],
         "sockcm" | "rdmacm" => &[],
         _ if name.ends_with(":aux") => &[],
