@@ -130,18 +130,18 @@ fn ucx_settings_become_a_file_that_checks() {
     let home = tempfile::tempdir().unwrap();
     fs::write(home.path().join("ucx.conf"), "export UCX_TCP_PORT_RANGE=5000:5100\nUCX_MAX_RNDV_RAILS=1\n").unwrap();
     let variables = [
-        ("UCX_TLS", "posix,ud,TCP"),
+        ("UCX_TLS", "posix,ugni,TCP"),
         ("UCX_MPI_MAX_RNDV_RAILS", "3"),
         ("UCX_NEW_THING", "a\nlog = \"off\""),
         ("LANEWAY_MAX_RAILS", "9"),
     ];
     let text = run(laneway("config --from-ucx --prefix MPI").env("HOME", home.path()).envs(variables)).text();
-    assert!(text.contains("# UCX_NEW_THING=") && text.contains("no plugin here has the name: ud\n"), "{text}");
+    assert!(text.contains("# UCX_NEW_THING=") && text.contains("no plugin here has the name: ugni\n"), "{text}");
     let expected =
         json!({ "transports": "mm,tcp", "max_rails": "3", "mm.cross_memory": "off", "tcp.port_range": "5000-5100" });
     assert_eq!(values(&check(text, "--json").object()), expected);
 
-    for (list, meant) in [("ud", "^all"), ("^ud", "all"), ("ud,^tcp", "^all"), ("^ud,tcp", "^tcp")] {
+    for (list, meant) in [("ugni", "^all"), ("^ugni", "all"), ("ugni,^tcp", "^all"), ("^ugni,tcp", "^tcp")] {
         let listing = run(laneway("config --from-ucx --json").env("UCX_TLS", list)).object();
         assert_eq!(values(&listing)["transports"], meant, "{list}");
     }
