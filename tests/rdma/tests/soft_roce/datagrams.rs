@@ -24,18 +24,29 @@ fn wary(side: Changes<'static>) -> Vec<(&'static str, &'static str)> {
     [side, &[WARY]].concat()
 }
 
-const FAULTS: &str = "loss 5% duplicate 5% delay 500us reorder 75%";
+const FAULTS: &str = "loss 5% duplicate 5% corrupt 1% delay 500us reorder 75%";
 
 /// Has the switch mistreat packets both ways, as netem is told, until this is dropped.
 struct BadNetwork;
 
+/// Runs a command line that must succeed.
+fn shell(line: String) -> String {
+    run("sh", &["-c", &line])
+}
+
 impl BadNetwork {
     fn start(_: &Guest, faults: &str) -> BadNetwork {
-        for port in ["port0", "port1"] {
-            let command = format!("qdisc add dev {port} root netem {faults}");
-            run("tc", &command.split(' ').collect::<Vec<_>>());
-        }
+        // The faults must not hit ARP, which has no checksum and few retries.
+        BadNetwork::set_neighbours("permanent");
+        (0..2).for_each(|at| drop(shell(format!("tc qdisc add dev port{at} root netem {faults}"))));
         BadNetwork
+    }
+
+    fn set_neighbours(state: &str) {
+        for (here, there) in [(0, 1), (1, 0)] {
+            let entry = format!("192.0.2.{} lladdr $(cat /sys/class/net/roce{there}/address)", there + 1);
+            shell(format!("ip neighbour replace {entry} dev roce{here} nud {state}"));
+        }
     }
 
     fn assert_it_lost_packets(&self) {
@@ -49,6 +60,7 @@ impl BadNetwork {
 impl Drop for BadNetwork {
     fn drop(&mut self) {
         ["port0", "port1"].into_iter().for_each(|port| drop(run("tc", &["qdisc", "delete", "dev", port, "root"])));
+        BadNetwork::set_neighbours("stale");
     }
 }
 
@@ -95,7 +107,7 @@ fn every_operation_works_on_a_bad_network() {
 
 #[test]
 #[ignore = "needs the soft-RoCE guest"]
-fn with_no_ip_socket_it_works_alone_and_sets_rc_verbs_up() {
+fn with_no_tcp_socket_it_works_alone_and_sets_rc_verbs_up() {
     let _guest = Guest::enter();
     alone(|| {
         for (transports, carrier) in [("ud_verbs", "ud_verbs/"), ("rc_verbs,ud_verbs", "rc_verbs/")] {
@@ -128,15 +140,22 @@ fn tcp_sockets() -> usize {
 
 #[test]
 #[ignore = "needs the soft-RoCE guest"]
-fn by_default_mm_and_rc_verbs_come_before_it() {
+fn it_comes_after_mm_and_rc_verbs_and_leaves_to_tcp_what_it_cannot_reach() {
     let _guest = Guest::enter();
-    for (transports, chosen) in [("all", "mm/"), ("^mm", "rc_verbs/"), ("^mm,rc_verbs", "ud_verbs/")] {
-        let [near, far] = ["rxe0", "rxe1"].map(|device| worker(&[("transports", transports), ("devices", device)]));
-        let pair = Pair::join(near, Some(far));
-        for size in [8, 1 << 20] {
-            assert_says(pair.out().route(size).unwrap(), &[chosen]);
-        }
+    let routes = |transports: &str, gid| {
+        let near = worker(&[NEAR, &[("transports", transports), ("ud_verbs.gid_index", gid)]].concat());
+        let pair = Pair::join(near, Some(worker(&[FAR, &[("transports", transports)]].concat())));
+        [8, 16 << 10, 1 << 20].map(|size| pair.out().route(size).unwrap().to_string())
+    };
+    // The far port's GID is on IPv4, and the GID 0 on IPv6.
+    for (transports, gid, chosen) in
+        [("all", "auto", "mm/"), ("^mm", "auto", "rc_verbs/"), ("^mm,rc_verbs", "0", "tcp/")]
+    {
+        let with_it = routes(transports, gid);
+        assert_says(&with_it[0], &[chosen]);
+        assert_eq!(with_it, routes(&format!("{transports},^ud_verbs"), gid));
     }
+    assert_says(&routes("^mm,rc_verbs", "auto")[0], &["ud_verbs/"]);
 }
 
 #[test]
@@ -206,8 +225,9 @@ fn one_thread_starts_with_the_first_link_takes_no_signal_sleeps_and_ends() {
         let (near, far) = (worker(NEAR), worker(FAR));
         serve_for(&near, Duration::from_millis(50));
         assert_eq!(threads().len(), 0);
-        let locked = field(&fs::read_to_string("/proc/self/status").unwrap(), "VmPin:").to_owned();
-        println!("two idle workers pin {locked}");
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let pinned_kib: u32 = field(&status, "VmPin:").trim_end_matches(" kB").parse().unwrap();
+        assert!((1..2 * 200).contains(&pinned_kib), "two idle workers pin {pinned_kib} KiB");
 
         let pair = Pair::join(near, Some(far));
         step_until(&[], || threads().len() == 1);
