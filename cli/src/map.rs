@@ -40,7 +40,10 @@ fn of(adapters: &BTreeMap<&str, &[Capability]>, seats: &[String]) -> Vec<Place> 
                 |way| Some((way.latency_ns, way.bandwidth_gbs)),
             )
         };
-        let best = adapters.values().filter_map(|all| price(all)).reduce(|a, b| if (b.1, -b.0) > (a.1, -a.0) { b } else { a })?;
+        let best = adapters
+            .values()
+            .filter_map(|all| price(all))
+            .reduce(|a, b| if (b.1, -b.0) > (a.1, -a.0) { b } else { a })?;
         let nearest = adapters.iter().filter(|(_, all)| price(all) == Some(best)).map(|(&name, _)| name.into());
         let memory = match class.seat_number().and_then(|seat| seats.get(seat)) {
             Some(address) => format!("{} at {address}", class.anywhere()),

@@ -124,6 +124,8 @@ typedef struct lwp_class {
 #define LWP_CLASS_EXPORTABLE 1
 /* This memory is locked in place for a device's copies. */
 #define LWP_CLASS_PINNED 2
+/* The flag of the first seat. Each higher bit is the next one's. Since version 1.1. */
+#define LWP_CLASS_FIRST_SEAT 256
 
 /* What a lwp_capability describes. A host ignores numbers that it does not know. */
 typedef uint32_t lwp_operation;
@@ -150,6 +152,12 @@ typedef uint32_t lwp_operation;
  * memory and the destination the class of this side's, whichever way the bytes go. Since version 1.1.
  */
 #define LWP_OPERATION_DIRECT 10
+/*
+ * Not a call, but the way from a transport's device to this side's memory of the source class. Its puts and gets on
+ * that memory take `latency_ns` longer, and reach `bandwidth_gbs` at most. The first that fits counts. Since version
+ * 1.1.
+ */
+#define LWP_OPERATION_REACH 11
 
 /*
  * One operation in one direction: its limits and its cost.
@@ -159,7 +167,10 @@ typedef uint32_t lwp_operation;
 typedef struct lwp_capability {
     /* The operation. */
     lwp_operation operation;
-    /* Any of LWP_CAPABILITY_REGISTERED, LWP_CAPABILITY_MANY_OFFERS and LWP_CAPABILITY_LOGIC. */
+    /*
+     * Any of LWP_CAPABILITY_REGISTERED, LWP_CAPABILITY_MANY_OFFERS, LWP_CAPABILITY_LOGIC and
+     * LWP_CAPABILITY_TWO_LINKS.
+     */
     uint32_t flags;
     /* The memory that bytes leave. */
     lwp_class source;
@@ -197,6 +208,8 @@ typedef struct lwp_capability {
 #define LWP_CAPABILITY_MANY_OFFERS 2
 /* Reductions of integers may be bitwise or logical. Since version 1.1. */
 #define LWP_CAPABILITY_LOGIC 4
+/* It takes two links at once to reach the bandwidth. Since version 1.1. */
+#define LWP_CAPABILITY_TWO_LINKS 8
 
 /* A port's number for one of its links. It is free again at the poll after the one that reports the link down. */
 typedef uint32_t lwp_link_id;

@@ -151,11 +151,11 @@ fn paging() -> Spec {
 }
 
 #[test]
-fn an_adapter_that_pages_on_demand_keeps_its_registrations_within_the_limit() {
+fn an_adapter_that_pages_on_demand_locks_nothing_and_so_has_no_limit() {
     with_cache(paging(), "300k", |rig, put| {
         let ([a, b, c], before) = ([(); 3].map(|()| island()), registrations(rig));
-        assert_eq!([put(a), put(b), put(map_at(a, LENGTH)), put(c), put(a), put(b)], [1, 1, 0, 1, 0, 1]);
-        assert_eq!(registrations(rig), before + 2);
+        assert_eq!([put(a), put(b), put(map_at(a, LENGTH)), put(c), put(a), put(b)], [1, 1, 0, 1, 0, 0]);
+        assert_eq!(registrations(rig), before + 3);
     });
 }
 
@@ -165,7 +165,7 @@ fn a_refused_registration_empties_the_cache_and_is_tried_again() {
         let before = registrations(rig);
         put(island());
         rig.world.refuse(Fault::next(Call::Register, Code::Exhausted));
-        assert_eq!((put(island()), registrations(rig)), (1, before));
+        assert_eq!((put(island()), registrations(rig)), (1, before + 1));
     });
 }
 

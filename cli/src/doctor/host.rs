@@ -17,15 +17,25 @@ const RDMA_PLUGINS: [&str; 3] = ["rc_verbs", "rc_mlx5", "dc_mlx5"];
 pub fn examine(report: &mut Report, context: &Context) -> Result<()> {
     let adapters = entries(Path::new("/sys/class/infiniband"));
     let findings = [settings(context)?, plugins(context), vec![open_files(), memory(context)], interfaces(context)];
-    findings.into_iter().flatten().chain(rdma(context, &adapters)).chain(nearest(context)).try_for_each(|finding| report.add(finding))
+    findings
+        .into_iter()
+        .flatten()
+        .chain(rdma(context, &adapters))
+        .chain(nearest(context))
+        .try_for_each(|finding| report.add(finding))
 }
 
 fn nearest(context: &Context) -> Option<Finding> {
     let places = map::places(context, context.settings().devices());
     let found = Vec::from_iter(places.iter().map(|place| place.row().join(": "))).join("\n");
-    let remedy = "Run on the GPUs and the socket that have an adapter beside them, and let `devices` name those adapters.";
+    let remedy =
+        "Run on the GPUs and the socket that have an adapter beside them, and let `devices` name those adapters.";
     let is_far = places.iter().map(|place| place.is_far).reduce(|any, is_far| any || is_far)?;
-    Some(if is_far { Finding::warning("nearest adapters", found, remedy) } else { Finding::ok("nearest adapters", found) })
+    Some(if is_far {
+        Finding::warning("nearest adapters", found, remedy)
+    } else {
+        Finding::ok("nearest adapters", found)
+    })
 }
 
 /// A small file's text, or nothing.

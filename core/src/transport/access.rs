@@ -1,6 +1,6 @@
 //! One-sided calls on a link, which an adapter carries out with no help from the target's worker.
 //!
-//! A link runs them in the order in which they were posted, so a flush on it vouches for all before.
+//! A flush on a link vouches for the puts before it. Nothing else is ordered: a put may overtake a get or an atomic.
 
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -73,7 +73,8 @@ fn a_gpu_out_of_reach_shows_with_no_elements(rank: &Rank) {
     assert_ne!(devices[0], devices[1]);
     if party.is_first() {
         let trial = party.worker.combine((Reduce::Sum, Element::U8, 0), region.class(), &[(&near, 0)], &[(&far, 0)]);
-        assert!(trial.wait().unwrap_err().error.to_string().contains("cannot be mapped"));
+        let error = trial.wait().unwrap_err().error.to_string();
+        assert!(error.contains("cuIpcOpenMemHandle"), "{error}");
     }
     rank.meet(&[]);
 }
