@@ -70,7 +70,7 @@ pub(crate) const CORE: &[Core] = &[
         "The most bytes of unexpected messages that a worker holds. \
          Under libucp it holds senders up only if it is set."),
     setting!("registration_cache", "size", registration_cache, forms::size, show_size,
-        "The most bytes of memory that stay registered with adapters between transfers; 0 for none. \
+        "The most bytes of host memory that stay pinned for each rail between transfers; 0 for no cache. \
          At most half of the locked-memory limit is used."),
     setting!("handshake_timeout", "time", handshake_timeout, values::positive_time, time,
         "How long a new connection may stay silent before it is dropped. Above zero."),

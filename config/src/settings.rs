@@ -152,7 +152,7 @@ impl Settings {
         self.unexpected_limit
     }
 
-    /// The most bytes of memory that stay registered with adapters between transfers.
+    /// The most bytes of host memory that stay pinned for each rail between transfers.
     pub fn registration_cache(&self) -> u64 {
         self.registration_cache
     }
