@@ -160,7 +160,10 @@ impl Endpoints {
         // If both sides opened one at once, both choose the same.
         let ready = on_lane().filter(|(_, link)| link.is_ready() && endpoint.may_use(link, end));
         let ready = ready.map(|(key, link)| (key, link.name)).min_by_key(|&(_, name)| name);
-        if on_lane().next().is_none() && self.open_link(key, lane, true).is_none() {
+        // A relayed link that the peer has opened may be dead, which only the peer would notice soon.
+        let is_relayed = self.transport.ports[lane.sender.into()].model.has(DeviceFlags::RELAYED);
+        let has_link = on_lane().any(|(_, link)| link.opened_here || link.is_ready() || !is_relayed);
+        if !has_link && self.open_link(key, lane, true).is_none() {
             self.disable_lane(key, lane, "the peer has no such port", false);
         }
         ready

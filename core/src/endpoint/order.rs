@@ -307,6 +307,11 @@ impl Endpoints {
     /// Says whether what follows a fence may start. If all before it went in order, only mapped accesses have to wait.
     pub(super) fn pass_fence(&mut self, key: EndpointKey) -> bool {
         let passes = self.confirm_up_to(key, self.all[key].order.unordered);
+        // What follows would tell the peer of puts that were lost with their rail.
+        if let (true, Some(Error::PeerLost(cause))) = (passes, &self.all[key].order.error) {
+            self.transport.abort(self.all[key].control, &format!("accesses before a fence may be lost: {cause}"));
+            return false;
+        }
         if passes {
             fence(Ordering::SeqCst);
             let order = &mut self.all[key].order;

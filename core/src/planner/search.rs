@@ -78,7 +78,7 @@ impl<'a> Problem<'a> {
             return routes;
         }
         let (lanes, mut edges_tried) = (self.lanes(reject), 0);
-        for exit in self.nodes(End::Sender, reject) {
+        'search: for exit in self.nodes(End::Sender, reject) {
             for entry in &entries {
                 let can_share = exit.is_shareable && entry.is_shareable;
                 let suits = |&it: &Operation| {
@@ -87,7 +87,7 @@ impl<'a> Problem<'a> {
                 for operation in CROSSINGS.into_iter().filter(suits) {
                     edges_tried += lanes.len().max(1);
                     if routes.len() >= MAX_ROUTES || edges_tried > MAX_EDGES {
-                        return routes;
+                        break 'search;
                     }
                     let edges = self.crossings(&lanes, operation, [&exit, entry], reject);
                     let path = Path { stage_out: exit.copy, operation, lanes: smallvec![], stage_in: entry.copy };

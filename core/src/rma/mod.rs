@@ -282,10 +282,13 @@ fn start_remote(
             },
             _ => rails::shares(endpoints, key, adapters, access),
         };
-        let prepare = |share: &rails::Share| endpoints.transport.prepare_access(share.clone(), adapters, access);
-        if let Some(parts) =
-            shares.iter().map(prepare).collect::<Option<SmallVec<[_; 1]>>>().filter(|it| !it.is_empty())
-        {
+        // One link may manage what several cannot register.
+        let alone = (shares.len() > 1).then(|| smallvec![(shares[0].0, shares[0].1, 0..access.local().length)]);
+        let mut prepare = |shares: SmallVec<[rails::Share; 1]>| {
+            let parts = shares.iter().map(|share| endpoints.transport.prepare_access(share.clone(), adapters, access));
+            Some((parts.collect::<Option<SmallVec<[_; 1]>>>().filter(|it| !it.is_empty())?, shares))
+        };
+        if let Some((parts, shares)) = prepare(shares).or_else(|| prepare(alone?)) {
             endpoints.count_access(key, Some(request), false);
             for (link, _, range) in shares {
                 endpoints.note_adapter_bytes(key, link, matches!(access.action, Action::Put(..)), range.len());

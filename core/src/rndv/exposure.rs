@@ -69,10 +69,10 @@ impl Exposure {
             .and_then(|(range, held)| Some((*data.first_spans(range.start, range.len(), 1).first()?, held)))
             .unzip();
         let known = held.iter().flat_map(|held| held.iter()).find(|it| it.serves(port.plugin.domain(), access));
-        if let Some(known) = known.filter(|_| access != Registration::WRITE || hops.operation == Operation::GET) {
+        let is_shown = (end == End::Sender) == (hops.operation == Operation::GET);
+        if let Some(known) = known.filter(|_| port.may_keep(class, is_shown, access == Registration::WRITE)) {
             return Ok(Exposure { span, end, registered: Some(known.clone()) });
         }
-        let is_shown = (end == End::Sender) == (hops.operation == Operation::GET);
         let what = Use { span, whole: whole.unwrap_or(span), class, access, is_shown };
         // SAFETY: the caller keeps the memory valid as long as the registration is held.
         let registered = unsafe { port.register(what) }.map_err(|cause| Refusal::by_memory(false, cause))?;

@@ -29,8 +29,9 @@ pub(crate) struct Access {
     request: RequestKey,
     link: LinkKey,
     endpoint: EndpointKey,
-    /// Its link is not the control lane, and may end without the endpoint.
-    is_on_rail: bool,
+    /// It is a get on a link other than the control lane, which the target may serve if that ends. A put could be overtaken
+    /// by its own first copy, and an atomic may have taken effect.
+    outlives_link: bool,
     key: Option<plugin::Key>,
     steps: VecDeque<Step>,
     /// The memory at this end is registered, or if it is short passes through a slot once one is free.
@@ -53,13 +54,14 @@ impl Access {
     fn fail(&mut self, cause: &plugin::Error) -> bool {
         let is_refused =
             matches!(cause.code(), Code::RefusedBuffer | Code::RefusedClasses | Code::Unsupported | Code::Exhausted);
-        self.is_refused = is_refused && (self.is_refused || self.error.is_none());
+        let is_fatal = !is_refused && cause.code() != Code::Denied;
+        self.is_refused = (is_refused || (is_fatal && self.outlives_link)) && (self.is_refused || self.error.is_none());
         self.error.get_or_insert(match cause.code() {
             Code::Denied => Error::Denied(cause.text().into()),
             _ if is_refused => Error::failed(cause),
             _ => Error::PeerLost(cause.text().into()),
         });
-        !is_refused && cause.code() != Code::Denied
+        is_fatal
     }
 }
 
@@ -83,29 +85,24 @@ impl Accesses {
 }
 
 /// The parts of a list of starts and lengths that lie in a range of its bytes.
-fn within<T>(runs: impl Iterator<Item = (u64, u64, T)>, range: &Range<usize>) -> impl Iterator<Item = (u64, u64, T)> {
+fn within(runs: &[(u64, u64)], range: &Range<usize>) -> impl Iterator<Item = (u64, u64)> {
     let (first, last, mut end) = (range.start as u64, range.end as u64, 0);
-    runs.filter_map(move |(start, length, more)| {
+    runs.iter().filter_map(move |&(start, length)| {
         let begin = end;
         end += length;
         let (from, to) = (begin.max(first), end.min(last));
-        (from < to).then(|| (start.wrapping_add(from - begin), to - from, more))
+        (from < to).then(|| (start + (from - begin), to - from))
     })
 }
 
-/// Cuts a range of an access into calls within a capability's limits. `local` has each run's address and registration.
-fn cut(
-    it: &Capability,
-    local: &[(Span, u64)],
-    remote: impl Iterator<Item = (u64, u64, ())>,
-    range: &Range<usize>,
-) -> Option<VecDeque<Step>> {
+/// Cuts an access into calls within a capability's limits. `local` has each run's address and registration.
+fn cut(it: &Capability, local: &[(Span, u64)], remote: impl Iterator<Item = (u64, u64)>) -> Option<VecDeque<Step>> {
     let is_put = it.operation == Operation::PUT;
-    let run = |&(span, handle): &(Span, u64)| (span.address.expose_provenance() as u64, span.length as u64, handle);
-    let mut local = within(local.iter().map(run), range);
+    let mut local =
+        local.iter().map(|&(span, handle)| (span.address.expose_provenance() as u64, span.length as u64, handle));
     let (mut calls, mut room) = (Vec::<Vec<Piece>>::new(), 0);
     let (mut near, mut near_left, mut registration) = (0, 0, 0);
-    for (mut far, mut far_left, ()) in within(remote, range) {
+    for (mut far, mut far_left) in remote {
         while far_left > 0 {
             if near_left == 0 {
                 (near, near_left, registration) = local.next()?;
@@ -169,24 +166,26 @@ impl Transport {
             // Its pieces count from zero until it has a slot.
             (Vec::new(), vec![(Span { address: std::ptr::null_mut(), length: data.length }, 0)])
         } else if let Some(named) = named {
-            let runs = data.spans(0, data.length).iter().map(|&span| (span, named.made.handle)).collect();
+            let runs = data.spans(range.start, range.len()).iter().map(|&span| (span, named.made.handle)).collect();
             (vec![named], runs)
         } else {
             // Registering each short run of a list would cost more than the target's help.
-            let spans = (!buffer.scattered).then(|| data.spans(0, data.length))?;
+            let spans = (!buffer.scattered).then(|| data.spans(range.start, range.len()))?;
+            let whole = |span| data.run().and(data.first_spans(0, data.length, 1).first().copied()).unwrap_or(span);
             let access = if is_get { into } else { Registration::READ };
             // SAFETY: the request keeps its memory valid until the access ends, and with it the registrations.
             let register =
-                |&span| unsafe { port.register(Use { span, whole: span, class, access, is_shown: false }) }.ok();
+                |&span| unsafe { port.register(Use { span, whole: whole(span), class, access, is_shown: false }) }.ok();
             let registered = spans.iter().map(register).collect::<Option<Vec<_>>>()?;
             let runs = spans.iter().zip(&registered).map(|(&span, it)| (span, it.made.handle)).collect();
             (registered, runs)
         };
-        let remote = access.pieces.iter().map(|&(offset, length)| (adapters.base.wrapping_add(offset), length, ()));
-        let (steps, bounced) = (cut(capability, &runs, remote, &range)?, is_bounced.then_some((data, None)));
+        let remote =
+            within(&access.pieces, &range).map(|(offset, length)| (adapters.base.wrapping_add(offset), length));
+        let (steps, bounced) = (cut(capability, &runs, remote)?, is_bounced.then_some((data, None)));
         let fallback = Some(access.to_kept());
-        let (endpoint, is_on_rail) = (self.links[link].endpoint, self.links[link].is_bulk);
-        let access = Access { link, endpoint, is_on_rail, key: Some(key), steps, ..Access::default() };
+        let (endpoint, outlives_link) = (self.links[link].endpoint, is_get && self.links[link].is_bulk);
+        let access = Access { link, endpoint, outlives_link, key: Some(key), steps, ..Access::default() };
         Some(Access { registered, bounced, is_get, fallback, ..access })
     }
 
@@ -301,12 +300,11 @@ impl Transport {
         }
     }
 
-    /// A link has ended and is quiet. The target may still serve a put or a get that has lost a rail, but an atomic may
-    /// have taken effect.
+    /// A link has ended and is quiet.
     pub(super) fn fail_accesses(&mut self, link: LinkKey, port: usize, error: &Error) {
         for key in self.accesses.all.of(link) {
             let access = &mut self.accesses.all[key];
-            (access.error, access.is_refused) = (Some(error.clone()), access.is_on_rail);
+            (access.error, access.is_refused) = (Some(error.clone()), access.outlives_link);
             self.end_access(key, port);
         }
         self.accesses.backlogs.remove(&link);

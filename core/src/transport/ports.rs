@@ -4,7 +4,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use laneway_plugin_api::abi::MAX_ADDRESS;
-use laneway_plugin_api::{Code, DeviceFlags, LinkId, Operation, Posted, Result, Token, host};
+use laneway_plugin_api::{Class, Code, DeviceFlags, LinkId, Operation, Posted, Result, Token, host};
 
 use slotmap::Key;
 
@@ -41,6 +41,11 @@ pub(crate) struct Port {
 }
 
 impl Port {
+    /// See [`CacheLimits::may_keep`](crate::memory::CacheLimits::may_keep).
+    pub fn may_keep(&self, class: Class, is_shown: bool, is_written: bool) -> bool {
+        self.context.0.cache_limits.may_keep(DeviceFlags(self.model.flags), class, is_shown, is_written)
+    }
+
     /// # Safety
     /// The memory must stay valid as long as the result is held.
     pub unsafe fn register(&self, what: Use) -> Result<Arc<Registered>> {

@@ -16,6 +16,9 @@ const NEIGHBOURS: usize = 8;
 /// How many mappings and refusals are remembered.
 const REMEMBERED: usize = 32;
 
+/// Refusals are forgotten once in this many sweeps, since their cause may pass.
+const REFUSAL_SWEEPS: u32 = 50;
+
 /// How the cache learns that an entry has gone stale.
 #[derive(Clone)]
 pub(super) enum Proof {
@@ -67,6 +70,7 @@ pub(super) struct Entries {
     lookups: u64,
     /// What a domain would not register lately. To ask again can take as long as to succeed.
     refused: VecDeque<(Label, Range<usize>, u64)>,
+    sweeps: u32,
     /// Laneway's own allocations: their ends, by their starts.
     owned: BTreeMap<usize, usize>,
     /// Started on first use; then absent if that failed.
@@ -218,6 +222,10 @@ impl Entries {
     pub fn sweep(&mut self) {
         self.take_changes();
         self.mappings.clear();
+        self.sweeps = (self.sweeps + 1) % REFUSAL_SWEEPS;
+        if self.sweeps == 0 {
+            self.refused.clear();
+        }
         let is_freed = |start: usize, entry: &Entry| match &entry.proof {
             Proof::Buffer(engine, id) => engine.query(start as u64, false).is_none_or(|now| now.buffer_id != *id),
             _ => false,
