@@ -40,8 +40,6 @@ pub struct Buffer {
     pub is_known_as_host: bool,
     /// Its bytes for each rank, if the client has placed those. Others must not be touched.
     blocks: Option<Box<[Range<usize>]>>,
-    /// The bytes that each of its blocks, or all of it, takes in a copy. With none they lie end to end.
-    padded: Option<usize>,
 }
 
 pub struct Call {
@@ -104,18 +102,11 @@ fn reduction(operation: u32, datatype: u64) -> Option<(Reduce, Element)> {
 }
 
 impl Buffer {
-    const EMPTY: Buffer =
-        Buffer { address: std::ptr::null_mut(), length: 0, is_known_as_host: true, blocks: None, padded: None };
+    const EMPTY: Buffer = Buffer { address: std::ptr::null_mut(), length: 0, is_known_as_host: true, blocks: None };
 
     fn of(Run { buffer, count, datatype, mem_type }: Run) -> Option<Buffer> {
         let length = usize::try_from(count).ok()?.checked_mul(parts(datatype)?.0)?;
-        Some(Buffer {
-            address: buffer,
-            length,
-            is_known_as_host: mem_type == UCC_MEMORY_TYPE_HOST,
-            blocks: None,
-            padded: None,
-        })
+        Some(Buffer { address: buffer, length, is_known_as_host: mem_type == UCC_MEMORY_TYPE_HOST, blocks: None })
     }
 
     /// It reaches from the first byte of any block to the last.
@@ -131,11 +122,12 @@ impl Buffer {
         };
         let ranges = all().map(range).collect::<Option<Box<_>>>()?;
         let (address, length) = (blocks.buffer.wrapping_offset(first), ranges.iter().map(|it| it.end).max()?);
-        // New counts need a new schedule, which takes longer than a short collective. So short blocks are made equal.
-        let padded =
-            ranges.iter().map(Range::len).max().filter(|&longest| longest <= 2048).map(usize::next_power_of_two);
-        let is_known_as_host = blocks.mem_type == UCC_MEMORY_TYPE_HOST;
-        Some(Buffer { address, length, is_known_as_host, blocks: Some(ranges), padded })
+        Some(Buffer {
+            address,
+            length,
+            is_known_as_host: blocks.mem_type == UCC_MEMORY_TYPE_HOST,
+            blocks: Some(ranges),
+        })
     }
 
     /// Its blocks, or else all of it.
@@ -143,17 +135,15 @@ impl Buffer {
         self.blocks.iter().flatten().cloned().chain(self.blocks.is_none().then_some(0..self.length))
     }
 
-    /// The room of each of those in a copy.
+    /// Where those would be if they lay end to end.
     pub fn packed(&self) -> impl Iterator<Item = Range<usize>> {
-        self.places()
-            .scan(0, |end, block| Some(std::mem::replace(end, *end + self.padded.unwrap_or(block.len()))..*end))
+        self.places().scan(0, |end, block| Some(std::mem::replace(end, *end + block.len())..*end))
     }
 
-    /// Whether it is laid out as its copy would be.
     #[inline]
     pub fn is_dense(&self) -> bool {
         self.blocks.is_none()
-            || self.places().zip(self.packed()).all(|(place, packed)| packed.is_empty() || place == packed)
+            || self.places().zip(self.packed()).all(|(place, packed)| place.is_empty() || place == packed)
     }
 }
 
@@ -212,8 +202,7 @@ impl Call {
             }
             UCC_COLL_TYPE_ALLGATHER => (Kind::Allgather, both()?),
             UCC_COLL_TYPE_ALLGATHERV => {
-                let [input, output] = or_in_place(Buffer::placed(arguments.destination_blocks()?, flags, size)?)?;
-                (Kind::Allgather, [Buffer { padded: output.padded, ..input }, output])
+                (Kind::Allgather, or_in_place(Buffer::placed(arguments.destination_blocks()?, flags, size)?)?)
             }
             UCC_COLL_TYPE_ALLTOALL => (Kind::AllToAll, both()?),
             UCC_COLL_TYPE_BCAST => (Kind::Broadcast(root()?), [source()?, source()?]),
@@ -237,7 +226,7 @@ impl Call {
         Some(Call { kind, element, input, output, number, block, is_written, is_read })
     }
 
-    /// The output's blocks must be [packed](Buffer::packed) in `buffers`.
+    /// The output's blocks must lie end to end in `buffers`.
     #[inline]
     pub fn start<'g>(&self, group: &'g Group, buffers: RawBuffers) -> Collective<'g, RawBuffers> {
         match self.kind {
@@ -245,7 +234,7 @@ impl Call {
             Kind::Reduce(reduce, root) => group.reduce(root, reduce, buffers),
             Kind::ReduceScatter(reduce, None) => group.reduce_scatter(reduce, buffers),
             Kind::ReduceScatter(reduce, Some(ref counts)) => group.reduce_scatter_varying(reduce, counts, buffers),
-            Kind::Allgather if self.output.blocks.is_none() || self.output.padded.is_some() => group.allgather(buffers),
+            Kind::Allgather if self.output.blocks.is_none() => group.allgather(buffers),
             Kind::Allgather => {
                 group.allgather_varying(&Vec::from_iter(self.output.places().map(|it| it.len())), buffers)
             }

@@ -36,11 +36,11 @@ fn replace(buffer: &Buffer, room: &mut Vec<u64>) -> Result<(*mut u8, usize)> {
 /// Copies between a client's buffer and its stand-in.
 fn copy(worker: &Worker, theirs: &Buffer, ours: *mut u8, is_outward: bool) -> Result<()> {
     let mut copies = Vec::new();
-    for (block, Range { start, .. }) in theirs.places().zip(theirs.packed()).filter(|(block, _)| !block.is_empty()) {
+    for (block, Range { start, end }) in theirs.places().zip(theirs.packed()).filter(|(block, _)| !block.is_empty()) {
         let ends = [theirs.address.wrapping_add(block.start), ours.wrapping_add(start)];
         let [from, to] = if is_outward { [ends[1], ends[0]] } else { ends };
         // SAFETY: the client's blocks are valid until its request ends, and the stand-in has room for them all.
-        copies.push(unsafe { worker.copy(Raw::new(from, block.len()), Raw::new(to, block.len())) });
+        copies.push(unsafe { worker.copy(Raw::new(from, end - start), Raw::new(to, end - start)) });
     }
     // Each is waited for, whatever becomes of the others.
     Vec::from_iter(copies.into_iter().map(|copy| copy.wait()))

@@ -64,6 +64,8 @@ impl Team {
             UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV;
         match self.spread {
             _ if runs_ahead(kind, block) => false,
+            // New counts need a new schedule, which takes longer than a short collective.
+            _ if kind == UCC_COLL_TYPE_ALLGATHERV && block < 8 << 10 => false,
             // Two ranks need one exchange, which Open MPI makes with less ado.
             Spread::Together if self.members.len() == 2 && is_blocking => kind & BOTH_COMBINE != 0 && block >= 4 << 10,
             Spread::Together => true,

@@ -17,7 +17,7 @@ pub const SENDS: usize = 6400;
 /// How many sends one completion retires on a connected link.
 pub const BURST: usize = 32;
 /// Long enough for a worker to learn how often it is polled, and to stop polling the port that carried its set-up.
-const SETTLING_STEPS: usize = 400_000;
+const SETTLING_STEPS: usize = 40_000;
 
 // Callgrind counts within these two, which is each closure and a jump.
 #[unsafe(no_mangle)]
@@ -104,7 +104,11 @@ fn tagged(control: &Control, transport: &str) {
     endpoint.send_copy(1, &[7; 8]).detach();
     finish!([&sender, &receiver], endpoint.flush()).unwrap();
     take();
-    (0..SETTLING_STEPS).for_each(|_| _ = sender.progress());
+    for _ in 0..SETTLING_STEPS {
+        sender.progress();
+        // This is what moves the clock on.
+        std::thread::yield_now();
+    }
 
     let (tag, data): (_, &'static [u8]) = black_box((1, &[7; 8]));
     control.hold(true);
