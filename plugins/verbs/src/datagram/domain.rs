@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use laneway_plugin_api::{self as plugin, Device, DeviceFlags, Operation, Result, Setting, SettingKind, Values};
+use laneway_plugin_api::{self as plugin, Device, DeviceFlags, Operation, Result, Setting, Values};
 
 use super::protocol::MAX_FRAME;
 use super::{Driver, Port};
@@ -21,12 +21,11 @@ const PAYLOAD_SHARE: f64 = 0.9;
 /// What the workers on one port of an adapter share: `export_plugin!(transport "name": Domain<MyDriver>)`.
 pub struct Domain<D> {
     site: Arc<Site>,
-    early_thread: bool,
     driver: PhantomData<fn() -> D>,
 }
 
 impl<D: Driver> Domain<D> {
-    fn device(name: &str, site: Site, values: &Values) -> Device<Self> {
+    fn device(name: &str, site: Site) -> Device<Self> {
         let site = Arc::new(site);
         let mut claims = capabilities(&site, &D::PROFILE, &Registrar::new(&site, &D::PROFILE));
         claims.retain(|claim| claim.operation == Operation::FRAMES);
@@ -34,19 +33,14 @@ impl<D: Driver> Domain<D> {
             frames.max_size = MAX_FRAME as u64;
             frames.bandwidth_gbs = (frames.bandwidth_gbs * PAYLOAD_SHARE).min(CORE_GBS);
         }
-        Device::usable(name, Domain { site, early_thread: values.switch("early_thread"), driver: PhantomData }, claims)
+        Device::usable(name, Domain { site, driver: PhantomData }, claims)
     }
 }
 
 impl<D: Driver> plugin::Domain for Domain<D> {
     type Port = Port<D>;
 
-    const SETTINGS: &'static [Setting] = crate::settings!(Setting::new(
-        "early_thread",
-        SettingKind::Switch,
-        "off",
-        "Starts the thread with the first worker, which can then be connected to before it has ever polled."
-    ));
+    const SETTINGS: &'static [Setting] = crate::settings!();
 
     fn discover(values: &Values) -> Result<Vec<Device<Self>>> {
         let settings = Settings::read(values)?;
@@ -57,7 +51,7 @@ impl<D: Driver> plugin::Domain for Domain<D> {
                 Ok(adapter) => devices.extend((1..=adapter.attributes.orig_attr.phys_port_cnt).map(|port| {
                     let name = format!("{name}:{port}");
                     match Site::new(&adapter, port, &settings) {
-                        Ok(site) => Self::device(&name, site, values),
+                        Ok(site) => Self::device(&name, site),
                         Err(cause) => Device::unusable(name, cause.text()),
                     }
                 })),
@@ -70,6 +64,6 @@ impl<D: Driver> plugin::Domain for Domain<D> {
     }
 
     fn open_port(&self) -> Result<Port<D>> {
-        Port::open(&self.site, self.early_thread)
+        Port::open(&self.site)
     }
 }

@@ -28,7 +28,6 @@ pub struct Port<D: Driver> {
     room: Vec<u8>,
     address: Vec<u8>,
     epoll: OwnedFd,
-    has_thread: bool,
     process: u32,
 }
 
@@ -117,7 +116,7 @@ impl<D: Driver> Served for Shared<D> {
 }
 
 impl<D: Driver> Port<D> {
-    pub(super) fn open(site: &Arc<Site>, early_thread: bool) -> Result<Port<D>> {
+    pub(super) fn open(site: &Arc<Site>) -> Result<Port<D>> {
         let (path, doorbell) = (D::open(site)?, Doorbell::new()?);
         let watch = || -> rustix::io::Result<OwnedFd> {
             let epoll = epoll::create(CreateFlags::CLOEXEC)?;
@@ -130,31 +129,9 @@ impl<D: Driver> Port<D> {
         let address = links.contact().to_bytes();
         let state = Mutex::new(State { links, worker: Sleep::Awake, thread: None, most_links: 0 });
         let shared = Arc::new(Shared { state, was_polled: AtomicBool::new(false), doorbell });
-        thread::enrol(shared.clone());
+        thread::enrol(shared.clone())?;
         let (lent, room, process) = (Vec::new(), Vec::new(), std::process::id());
-        let mut port = Port { shared, site: site.clone(), lent, room, address, epoll, has_thread: false, process };
-        if early_thread {
-            port.start_thread()?;
-        }
-        Ok(port)
-    }
-
-    fn start_thread(&mut self) -> Result<()> {
-        if !self.has_thread {
-            thread::start()?;
-            self.has_thread = true;
-        }
-        Ok(())
-    }
-
-    /// Starts the thread for the first link that was accepted. No link can keep its promises without it.
-    fn start_thread_if_linked(&mut self) {
-        if !self.has_thread
-            && self.shared.lock().links.count() > 0
-            && let Err(why) = self.start_thread()
-        {
-            self.shared.call(|links, now| links.end_all(&why, now));
-        }
+        Ok(Port { shared, site: site.clone(), lent, room, address, epoll, process })
     }
 }
 
@@ -191,8 +168,6 @@ impl<D: Driver> plugin::Port for Port<D> {
         }
         state.links.transmit();
         state.remind_thread(now);
-        drop(state);
-        self.start_thread_if_linked();
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -210,9 +185,7 @@ impl<D: Driver> plugin::Port for Port<D> {
             let _ = epoll::delete(&self.epoll, state.links.path.descriptor());
         }
         state.remind_thread(now);
-        drop(state);
-        self.start_thread_if_linked();
-        if self.shared.lock().links.has_news() || wait.deadline.is_some_and(|deadline| deadline <= now) {
+        if state.links.has_news() || wait.deadline.is_some_and(|deadline| deadline <= now) {
             return Armed::Busy;
         }
         Armed::Asleep(wait.deadline.map(|deadline| deadline - now))
@@ -233,7 +206,6 @@ impl<D: Driver> plugin::Transport for Port<D> {
         self.site.adapter.read_events();
         // This may block, and the thread must be free to serve the other links meanwhile.
         let route = D::route_from(&self.site, contact.path)?;
-        self.start_thread()?;
         self.shared.call(|links, now| links.connect(route, contact.secret, now))
     }
 

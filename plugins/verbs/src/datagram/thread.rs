@@ -74,11 +74,15 @@ fn roster() -> MutexGuard<'static, Roster> {
     }
 }
 
-/// Has a port served whenever the thread runs.
-pub(super) fn enrol(port: Arc<dyn Served>) {
+/// Has a port served, and starts the thread unless it runs. A peer may connect before the port's worker has ever polled.
+pub(super) fn enrol(port: Arc<dyn Served>) -> Result<()> {
     let mut roster = roster();
+    match &roster.doorbell {
+        Some(doorbell) => doorbell.ring(),
+        None => roster.doorbell = Some(start()?),
+    }
     roster.ports.push((port, Instant::now()));
-    roster.doorbell.iter().for_each(|doorbell| doorbell.ring());
+    Ok(())
 }
 
 /// After this the thread does not touch the port. It ends with the last one.
@@ -88,17 +92,13 @@ pub(super) fn withdraw(port: &dyn Served) {
     roster.doorbell.iter().for_each(|doorbell| doorbell.ring());
 }
 
-/// Starts the thread, unless it runs.
-pub(super) fn start() -> Result<()> {
-    let mut roster = roster();
-    if roster.doorbell.is_none() {
-        let doorbell = Arc::new(Doorbell::new()?);
-        let (its_own, builder) = (doorbell.clone(), std::thread::Builder::new().name("laneway-ud".into()));
-        with_signals_blocked(|| builder.spawn(move || while serve_and_sleep(&its_own) {}))
-            .map_err(|cause| Code::Exhausted.while_doing("start the thread that resends datagrams", cause))?;
-        roster.doorbell = Some(doorbell);
-    }
-    Ok(())
+/// Starts the thread, and gives its doorbell.
+fn start() -> Result<Arc<Doorbell>> {
+    let doorbell = Arc::new(Doorbell::new()?);
+    let (its_own, builder) = (doorbell.clone(), std::thread::Builder::new().name("laneway-ud".into()));
+    with_signals_blocked(|| builder.spawn(move || while serve_and_sleep(&its_own) {}))
+        .map_err(|cause| Code::Exhausted.while_doing("start the thread that resends datagrams", cause))?;
+    Ok(doorbell)
 }
 
 /// One round of the thread. False means that no port is left.

@@ -219,18 +219,18 @@ fn field<'a>(status: &'a str, name: &str) -> &'a str {
 
 #[test]
 #[ignore = "needs the soft-RoCE guest"]
-fn one_thread_starts_with_the_first_link_takes_no_signal_sleeps_and_ends() {
+fn one_thread_starts_with_the_first_worker_takes_no_signal_sleeps_and_ends() {
     let _guest = Guest::enter();
     alone(|| {
-        let (near, far) = (worker(NEAR), worker(FAR));
-        serve_for(&near, Duration::from_millis(50));
         assert_eq!(threads().len(), 0);
+        let (near, far) = (worker(NEAR), worker(FAR));
+        step_until(&[], || threads().len() == 1);
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let pinned_kib: u32 = field(&status, "VmPin:").trim_end_matches(" kB").parse().unwrap();
         assert!((1..2 * 200).contains(&pinned_kib), "two idle workers pin {pinned_kib} KiB");
 
         let pair = Pair::join(near, Some(far));
-        step_until(&[], || threads().len() == 1);
+        assert_eq!(threads().len(), 1);
         let blocked = u64::from_str_radix(field(&threads()[0], "SigBlk:"), 16).unwrap();
         assert!(
             (1..32).all(|signal| blocked >> (signal - 1) & 1 == 1 || [libc::SIGKILL, libc::SIGSTOP].contains(&signal))
@@ -255,23 +255,20 @@ fn one_thread_starts_with_the_first_link_takes_no_signal_sleeps_and_ends() {
 
 #[test]
 #[ignore = "needs the soft-RoCE guest"]
-fn with_an_early_thread_a_peer_that_has_never_polled_is_not_dead() {
+fn a_peer_that_has_never_polled_is_not_dead() {
     let _guest = Guest::enter();
     alone(|| {
-        let start = |early| {
-            spawn(&[FAR, &[WARY, ("ud_verbs.early_thread", early)]].concat(), |worker, line| {
-                line.hear();
-                serve_and_hear(worker, line);
-            })
-        };
-        let ([(mut early, there), (_late, absent)], ours) = (["on", "off"].map(start), worker(&wary(NEAR)));
-        let [endpoint, refused] = [there, absent].map(|address| ours.connect(&address).unwrap());
-        assert_says(error(end(refused.connected())), &["early_thread"]);
-        serve_for(&ours, KEEPALIVE / 4);
-        early.line.say(b"poll");
+        let (mut peer, address) = spawn(&wary(FAR), |worker, line| {
+            line.hear();
+            serve_and_hear(worker, line);
+        });
+        let ours = worker(&wary(NEAR));
+        let endpoint = ours.connect(&address).unwrap();
+        serve_for(&ours, BEYOND_KEEPALIVE);
+        peer.line.say(b"poll");
         finish!([&ours], endpoint.connected()).unwrap();
-        early.line.say(b"done");
+        peer.line.say(b"done");
         drop(ours);
-        early.join();
+        peer.join();
     });
 }

@@ -17,8 +17,7 @@ const REPORT_EVERY: u64 = WINDOW / 4;
 const MAX_FLUSHES: usize = 64;
 
 const NO_ANSWER: &str = "the peer does not answer; it has died or is stopped, or the way to it is cut";
-const NEVER_ANSWERED: &str = "the peer does not answer; it has gone, the way to it is cut, or it has no link yet \
-                              and does not poll, which needs its setting early_thread";
+const NEVER_ANSWERED: &str = "the peer does not answer; it has gone or is stopped, or no way leads to it";
 
 enum State {
     /// This end asks for the link, with the secret of the peer's port.
