@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::adapter::{Backing, Kind};
+use crate::adapter::{Backing, Fate, Kind};
 use crate::devices::{Device, RAILS};
 use crate::fabric::Fabric;
 use crate::kernel::event;
@@ -34,6 +34,8 @@ pub struct Packet {
 pub struct Census {
     /// Reliably connected queue pairs.
     pub connected: usize,
+    /// Datagram queue pairs.
+    pub datagram: usize,
     /// DC initiators.
     pub initiators: usize,
     /// DC targets.
@@ -45,6 +47,7 @@ pub struct Census {
 }
 
 type Watcher = Box<dyn FnMut(&Packet) -> Option<u8> + Send>;
+type Network = Box<dyn FnMut(&Packet) -> Fate + Send>;
 
 /// Outside the fabric's lock, so that reading the clock costs a benchmark next to nothing.
 pub static IS_HELD: AtomicBool = AtomicBool::new(false);
@@ -64,6 +67,7 @@ pub struct Interference {
     pub is_broadcom: bool,
     pub most_dc_reads: Option<u8>,
     pub watcher: Option<Watcher>,
+    pub network: Option<Network>,
 }
 
 /// The sole right to interfere with the fabric. Dropping it ends all interference.
@@ -98,6 +102,11 @@ impl Control {
     /// [syndrome](crate::syndrome) fails with that.
     pub fn watch(&self, watcher: impl FnMut(&Packet) -> Option<u8> + Send + 'static) {
         self.with(|fabric| fabric.interference.watcher = Some(Box::new(watcher)));
+    }
+
+    /// Has `network` decide what becomes of each datagram that has a route.
+    pub fn mistreat_datagrams(&self, network: impl FnMut(&Packet) -> Fate + Send + 'static) {
+        self.with(|fabric| fabric.interference.network = Some(Box::new(network)));
     }
 
     /// Pulls a device's cable, or puts it back.
@@ -225,11 +234,13 @@ impl Control {
                 fabric.regions.values().filter(move |region| is_here(&region.context) && is_kind(&region.backing))
             };
             let pinned = (pairs().map(|pair| (&pair.context, pair.ring.length)))
+                .chain(pairs().filter_map(|pair| Some((&pair.context, pair.own_receives?.ring.length))))
                 .chain(regions(|it| matches!(it, Backing::Pinned)).map(|region| (&region.context, region.length)))
                 .chain(fabric.completion_queues.values().map(|queue| (&queue.context, queue.ring.length)))
                 .chain(fabric.receive_queues.values().map(|queue| (&queue.context, queue.ring.length)));
             Census {
                 connected: count(|kind| matches!(kind, Kind::Connected)),
+                datagram: count(|kind| matches!(kind, Kind::Datagram)),
                 initiators: count(|kind| matches!(kind, Kind::Initiator)),
                 targets: count(|kind| matches!(kind, Kind::Target { .. })),
                 paged: regions(|it| matches!(it, Backing::Paged(_))).count(),

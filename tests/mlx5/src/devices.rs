@@ -112,6 +112,11 @@ impl Device {
         [2, 0, 0, 0, 0, self.0]
     }
 
+    /// Its port's `ibv_mtu`.
+    pub(crate) fn mtu(self) -> u8 {
+        if self.is_roce() { 3 } else { 5 }
+    }
+
     /// Its port's `active_width` and `active_speed`.
     pub(crate) fn width_and_speed(self) -> [u8; 2] {
         const ONE_LANE: u8 = 1;

@@ -4,8 +4,9 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
-use crate::adapter::{CompletionQueue, Delayed, QueuePair, ReceiveQueue, Region};
+use crate::adapter::{CompletionQueue, Delayed, InFlight, QueuePair, ReceiveQueue, Region};
 use crate::control::Interference;
 use crate::devices::Device;
 use crate::kernel::EventFile;
@@ -38,6 +39,8 @@ pub struct Fabric {
     pub busy: BTreeSet<Handle>,
     pub interference: Interference,
     pub delayed: Delayed,
+    /// Each with the time at which it arrives.
+    pub late_datagrams: Vec<(Instant, InFlight)>,
     pub usage: BTreeMap<Device, Usage>,
     pub routes: Vec<Route>,
 }

@@ -16,7 +16,7 @@ mod hooks;
 mod kernel;
 mod usage;
 
-pub use adapter::syndrome;
+pub use adapter::{Fate, syndrome};
 pub use control::{Census, Control, Packet};
 pub use devices::{DEVICES, Device, GPUS, INFINIBAND, MANAGEMENT, Machine, RAILS, ROCE};
 pub use usage::{Registration, Route, Usage};

@@ -28,6 +28,12 @@ pub struct Usage {
     pub page_faults: usize,
     /// The messages that it has put in their completions.
     pub scattered: usize,
+    /// The datagrams that it has sent.
+    pub datagrams_sent: usize,
+    /// Those of them whose address led nowhere.
+    pub datagrams_unrouted: usize,
+    /// The datagrams that reached it, and found no queue pair with their key and a receive.
+    pub datagrams_dropped: usize,
 }
 
 /// The global header of a connected queue pair or an address handle.

@@ -16,8 +16,10 @@ const INDEX_MASK: u32 = 0xff_ffff;
 
 /// Why a request failed, as its completion says.
 pub mod syndrome {
-    /// A message was longer than its receive.
+    /// A message was longer than its receive, or a datagram than the MTU.
     pub const LOCAL_LENGTH: u8 = 0x01;
+    /// The queue pair does not take this kind of request.
+    pub const LOCAL_OPERATION: u8 = 0x02;
     /// A local key was wrong.
     pub const LOCAL_PROTECTION: u8 = 0x04;
     /// The queue had failed before.

@@ -5,7 +5,6 @@ use std::time::Instant;
 use super::memory::{Checked, scatter};
 use super::request::{Action, Request};
 use super::{Kind, Progress, QueuePair, State, access, syndrome};
-use crate::control::Packet;
 use crate::fabric::{Fabric, Handle};
 use crate::kernel::event;
 
@@ -38,8 +37,12 @@ impl Fabric {
                 return false;
             }
         };
-        if failure.is_some() {
-            self.fail(handle);
+        match (failure, pair.kind, pair.state) {
+            (None, ..) | (_, _, State::SendFailed) => {}
+            (_, Kind::Datagram, State::Sending) => {
+                self.queue_pairs.entry(handle).and_modify(|pair| pair.state = State::SendFailed);
+            }
+            _ => self.fail(handle),
         }
         if failure.is_some() || request.is_signalled {
             self.complete_request(handle, &request, failure);
@@ -71,22 +74,12 @@ impl Fabric {
     }
 
     fn attempt(&mut self, handle: Handle, pair: &QueuePair, request: &Request) -> Result<(), Setback> {
-        if pair.state == State::Failed {
+        if matches!(pair.state, State::SendFailed | State::Failed) {
             return Err(Setback::Syndrome(syndrome::FLUSHED));
         }
         if let Some(watcher) = self.interference.watcher.as_mut().filter(|_| pair.progress.since.is_none()) {
-            let (opcode, length) = (request.opcode, request.remote.length);
-            let (from, to) = (pair.device, request.to_device.unwrap_or(pair.device));
-            let packet = Packet {
-                from,
-                to,
-                sender: handle,
-                receiver: request.to,
-                opcode,
-                length,
-                is_inline: !request.inline.is_empty(),
-            };
-            watcher(&packet).map_or(Ok(()), |syndrome| Err(Setback::Syndrome(syndrome)))?;
+            watcher(&request.packet(handle, pair.device))
+                .map_or(Ok(()), |syndrome| Err(Setback::Syndrome(syndrome)))?;
         }
         let right = match request.action {
             Action::Nothing => return Ok(()),
@@ -95,11 +88,14 @@ impl Fabric {
         };
         let local =
             self.check(&request.list, pair.domain, right).ok_or(Setback::Syndrome(syndrome::LOCAL_PROTECTION))?;
+        let outgoing = || local.iter().fold(request.inline.clone(), |bytes, part| [bytes, part.read()].concat());
+        if pair.kind == Kind::Datagram {
+            return self.send_datagram(handle, request, outgoing());
+        }
         if !self.is_answered(handle, pair, request) {
             return Err(Setback::Silence);
         }
         let peer = self.queue_pairs[&request.to].device;
-        let outgoing = || local.iter().fold(request.inline.clone(), |bytes, part| [bytes, part.read()].concat());
         match request.action {
             Action::Nothing => {}
             Action::Send { immediate } => self.receive(request.to, immediate, outgoing)?,
@@ -127,7 +123,7 @@ impl Fabric {
         let is_cut = [from, to].iter().any(|end| self.interference.is_unplugged[usize::from(end.device.0)]);
         let is_known = match to.kind {
             Kind::Target { key } => request.key == Some(key),
-            Kind::Initiator => false,
+            Kind::Initiator | Kind::Datagram => false,
             Kind::Connected => {
                 (to.attributes.peer, to.attributes.peer_device) == (handle, Some(from.device))
                     && to.attributes.receive_sequence == from.attributes.send_sequence

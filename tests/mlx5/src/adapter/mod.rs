@@ -1,6 +1,7 @@
 //! The software adapter: it notices doorbells, executes requests in turn, and writes completions.
 
 mod completions;
+mod datagrams;
 mod delays;
 mod execute;
 mod memory;
@@ -12,6 +13,7 @@ use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 pub use completions::{CompletionQueue, syndrome};
+pub use datagrams::{Fate, InFlight, OwnReceives};
 pub use delays::Delayed;
 pub use memory::{Backing, Region, Ring, Word, access};
 pub use receives::ReceiveQueue;
@@ -22,6 +24,7 @@ use crate::fabric::{Fabric, Handle, refuse};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Connected,
+    Datagram,
     Initiator,
     Target { key: u64 },
 }
@@ -33,6 +36,8 @@ pub enum State {
     Init = 1,
     Receiving = 2,
     Sending = 3,
+    /// A datagram queue pair's request has failed. It still receives.
+    SendFailed = 5,
     Failed = 6,
 }
 
@@ -40,6 +45,7 @@ pub enum State {
 #[derive(Clone, Copy, Default)]
 pub struct Attributes {
     pub rights: u32,
+    pub queue_key: u32,
     pub peer_device: Option<Device>,
     pub peer: Handle,
     pub receive_sequence: u32,
@@ -77,6 +83,7 @@ pub struct QueuePair {
     pub send_completions: Handle,
     pub receive_completions: Handle,
     pub receives: Option<Handle>,
+    pub own_receives: Option<OwnReceives>,
     /// Whether short messages land in their completions.
     pub scatters: bool,
     pub state: State,
@@ -100,6 +107,7 @@ impl QueuePair {
             send_completions: 0,
             receive_completions: 0,
             receives: None,
+            own_receives: None,
             scatters: false,
             state: State::Reset,
             attributes: Attributes::default(),
@@ -111,7 +119,7 @@ impl QueuePair {
     /// Reads the doorbell record, and tells whether there is work.
     fn read_record(&mut self) -> bool {
         // A queue that was reset may be rung for its neighbours before the library has cleared its record.
-        if matches!(self.state, State::Sending | State::Failed) {
+        if matches!(self.state, State::Sending | State::SendFailed | State::Failed) {
             self.progress.rung = self.record.next().load() as u16;
         }
         let blocks = self.progress.rung.wrapping_sub(self.progress.next);
@@ -127,6 +135,7 @@ impl Fabric {
     pub fn run(&mut self) {
         self.notice_doorbells();
         self.flush_receives();
+        self.deliver_late_datagrams();
         while self.busy.clone().into_iter().rev().filter(|&handle| self.advance(handle)).count() > 0 {}
     }
 
@@ -156,6 +165,7 @@ impl Fabric {
             self.busy.insert(handle);
         }
         self.stop_receiving(handle);
+        self.flush_own_receives(handle);
     }
 
     fn raise(&mut self, handle: Handle, kind: u32) {

@@ -12,6 +12,11 @@ use crate::fabric::{Fabric, Handle, refuse};
 /// The key that ends a list early.
 const NO_KEY: u32 = 0x100;
 
+/// The list of a receive.
+pub(super) fn buffers(segments: &[u8]) -> Vec<Named> {
+    segments.chunks(16).map(data_segment).take_while(|part| part.key != NO_KEY).collect()
+}
+
 pub struct ReceiveQueue {
     pub context: RawFd,
     domain: Handle,
@@ -34,7 +39,7 @@ impl ReceiveQueue {
         }
         let (index, entry) = (self.next, (posted > 0).then(|| self.ring.read(self.next.into(), self.ring.stride))?);
         (self.next, self.taken) = (u16::from_be_bytes([entry[2], entry[3]]), self.taken.wrapping_add(1));
-        Some((index, entry[16..].chunks(16).map(data_segment).take_while(|part| part.key != NO_KEY).collect()))
+        Some((index, buffers(&entry[16..])))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::memory::Named;
 use super::{Kind, QueuePair};
+use crate::control::Packet;
 use crate::devices::Device;
 use crate::fabric::{Handle, refuse};
 
@@ -15,6 +16,13 @@ pub enum Action {
     Add(u64),
 }
 
+#[derive(Clone, Copy)]
+pub struct Global {
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub flow_label: u32,
+}
+
 pub struct Request {
     pub opcode: u8,
     pub action: Action,
@@ -24,8 +32,10 @@ pub struct Request {
     pub is_fenced: bool,
     pub to_device: Option<Device>,
     pub to: Handle,
-    /// An initiator's key to the target.
+    /// An initiator's key to the target. A datagram's queue key is its upper half.
     pub key: Option<u64>,
+    /// What its address vector says of a global header, if it asks for one.
+    pub global: Option<Global>,
     /// The peer's memory, whose length is that of the whole request.
     pub remote: Named,
     pub inline: Vec<u8>,
@@ -78,6 +88,7 @@ impl Request {
             to_device: pair.attributes.peer_device,
             to: pair.attributes.peer,
             key: None,
+            global: None,
             remote: Named::default(),
             inline: Vec::new(),
             list: Vec::new(),
@@ -86,7 +97,7 @@ impl Request {
             return request;
         }
         let mut at = 16;
-        if pair.kind == Kind::Initiator {
+        if matches!(pair.kind, Kind::Initiator | Kind::Datagram) {
             at += request.read_address(pair.device, &bytes[at..]);
         }
         let (action, length) = match opcode {
@@ -106,6 +117,12 @@ impl Request {
         request
     }
 
+    /// What a test is shown of it.
+    pub fn packet(&self, sender: Handle, from: Device) -> Packet {
+        let (to, opcode, length) = (self.to_device.unwrap_or(from), self.opcode, self.remote.length);
+        Packet { from, to, sender, receiver: self.to, opcode, length, is_inline: !self.inline.is_empty() }
+    }
+
     /// Reads an address vector, and gives its length.
     fn read_address(&mut self, from: Device, vector: &[u8]) -> usize {
         if word(vector, 8) >> 31 == 0 {
@@ -114,6 +131,8 @@ impl Request {
         let is_global = from.is_roce() || word(vector, 28) >> 30 & 1 != 0;
         let to = from.route(word(vector, 12) as u16, is_global.then(|| array(vector, 32)));
         self.to_device = to.filter(|to| !from.is_roce() || to.mac() == array(vector, 20));
+        let ([traffic_class, hop_limit], flow_label) = (array(vector, 26), word(vector, 28) & 0xf_ffff);
+        self.global = is_global.then_some(Global { traffic_class, hop_limit, flow_label });
         (self.key, self.to) = (Some(long(vector, 0)), word(vector, 8) & 0xff_ffff);
         48
     }

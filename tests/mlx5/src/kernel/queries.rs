@@ -63,13 +63,13 @@ impl Fabric {
         let device = self.contexts[&command.context].device;
         let (state, physical_state) =
             if self.interference.is_unplugged[usize::from(device.0)] { (1, 3) } else { (4, 5) };
-        let (mtu, link_layer, needs_global_route) = if device.is_roce() { (3, 2, 1) } else { (5, 1, 0) };
+        let (link_layer, needs_global_route) = if device.is_roce() { (2, 1) } else { (1, 0) };
         // The longest message, two error counters, and global identifiers.
         command.reply_at(4, &[1_u32 << 30, 0, 0, 1])?;
         // Partition keys, and the local identifier.
         let shift = if self.interference.is_renumbered[usize::from(device.0)] { 0x1000 } else { 0 };
         command.reply_at(20, &[1, device.lid() + shift])?;
-        command.reply_at(26, &[state, 5_u8, mtu])?;
+        command.reply_at(26, &[state, 5_u8, device.mtu()])?;
         let [width, speed] = device.width_and_speed();
         command.reply_at(34, &[width, speed, physical_state, link_layer, needs_global_route])
     }

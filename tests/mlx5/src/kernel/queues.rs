@@ -2,7 +2,7 @@
 
 use super::queries::{REGISTER, SHARED_REGISTERS};
 use super::{Answer, Command, PAGES_ON_DEMAND};
-use crate::adapter::{CompletionQueue, Kind, QueuePair, ReceiveQueue, Ring, Word};
+use crate::adapter::{CompletionQueue, Kind, OwnReceives, QueuePair, ReceiveQueue, Ring, Word};
 use crate::fabric::{Fabric, Handle};
 
 /// Where a page's doorbell registers start.
@@ -48,7 +48,9 @@ struct CreateQueuePair {
     ring: usize,
     record: usize,
     blocks: u32,
-    own_receives: [u32; 2],
+    own_receives: u32,
+    /// The logarithm of each one's size.
+    own_receive_shift: u32,
     flags: u32,
     user_index: u32,
     register: u32,
@@ -57,6 +59,7 @@ struct CreateQueuePair {
 
 impl CreateQueuePair {
     const CONNECTED: u8 = 2;
+    const DATAGRAM: u8 = 4;
     const DRIVER: u8 = 0xff;
 
     const SCATTERS: u32 = 1 << 1;
@@ -109,7 +112,8 @@ impl Fabric {
             return Err(libc::EINVAL);
         }
         let kind = match (asked.kind, asked.flags & (Asked::TARGET | Asked::INITIATOR), asked.has_receives) {
-            _ if asked.own_receives[0] != 0 => return Err(libc::EOPNOTSUPP),
+            (Asked::DATAGRAM, 0, 0) if asked.own_receives != 0 => Kind::Datagram,
+            _ if asked.own_receives != 0 || asked.kind == Asked::DATAGRAM => return Err(libc::EOPNOTSUPP),
             (Asked::CONNECTED, 0, _) => Kind::Connected,
             _ if self.interference.lacks_dc => return Err(libc::EOPNOTSUPP),
             (Asked::DRIVER, Asked::INITIATOR, _) => Kind::Initiator,
@@ -128,7 +132,10 @@ impl Fabric {
             let address = context.pages.get(&page).ok_or(libc::EINVAL)? + FIRST_REGISTER + within * REGISTER;
             context.registers.entry(address).or_default().push(handle);
         }
+        // The receive ring comes first in the buffer.
+        let receive_ring = Ring::new(asked.ring, asked.own_receives, 1 << asked.own_receive_shift);
         let pair = QueuePair {
+            own_receives: (asked.own_receives != 0).then_some(OwnReceives { ring: receive_ring, taken: 0 }),
             kind,
             subject: asked.subject,
             domain: asked.domain,
@@ -140,7 +147,7 @@ impl Fabric {
             ..QueuePair::new(
                 command.context,
                 context.device,
-                Ring::new(asked.ring, asked.blocks, 64),
+                Ring::new(asked.ring + receive_ring.length, asked.blocks, 64),
                 Word(asked.record),
             )
         };

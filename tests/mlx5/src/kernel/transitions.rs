@@ -12,6 +12,7 @@ const STATE: u32 = 1;
 const ACCESS: u32 = 1 << 3;
 const PARTITION: u32 = 1 << 4;
 const PORT: u32 = 1 << 5;
+const QUEUE_KEY: u32 = 1 << 6;
 const ADDRESS: u32 = 1 << 7;
 const MTU: u32 = 1 << 8;
 const TIMEOUT: u32 = 1 << 9;
@@ -39,7 +40,7 @@ struct Modify {
     _alternative: [u8; 32],
     handle: Handle,
     mask: u32,
-    _datagram_key: u32,
+    queue_key: u32,
     receive_sequence: u32,
     send_sequence: u32,
     peer: u32,
@@ -64,6 +65,10 @@ fn rule(kind: Kind, from: State, to: State) -> Option<(u32, u32)> {
     const TO_SEND: u32 = TIMEOUT | RETRIES | NOT_READY_RETRIES | READS_OUT | SEND_SEQUENCE;
     Some(match (kind, from, to) {
         (Connected | Target { .. }, Reset, Init) => (PARTITION | PORT | ACCESS, 0),
+        (Datagram, Reset, Init) => (PARTITION | PORT | QUEUE_KEY, 0),
+        (Datagram, Init, Receiving) => (0, PARTITION | QUEUE_KEY),
+        (Datagram, Receiving, Sending) => (SEND_SEQUENCE, QUEUE_KEY),
+        (Datagram, SendFailed, Sending) => (0, QUEUE_KEY),
         (Initiator, Reset, Init) => (PARTITION | PORT, 0),
         (Connected, Init, Receiving) => {
             (ADDRESS | MTU | PEER | RECEIVE_SEQUENCE | READS_IN | NOT_READY_DELAY, ACCESS | PARTITION)
@@ -72,9 +77,7 @@ fn rule(kind: Kind, from: State, to: State) -> Option<(u32, u32)> {
         (Target { .. }, Init, Receiving) => (ADDRESS | MTU | NOT_READY_DELAY, 0),
         (Connected, Receiving, Sending) => (TO_SEND, ACCESS | NOT_READY_DELAY),
         (Initiator, Receiving, Sending) => (TO_SEND, NOT_READY_DELAY),
-        (Connected | Initiator, _, Reset) | (Connected | Initiator, Init | Receiving | Sending | Failed, Failed) => {
-            (0, 0)
-        }
+        (Connected | Initiator | Datagram, _, Reset | Failed) if (from, to) != (Reset, Failed) => (0, 0),
         _ => return None,
     })
 }
@@ -115,6 +118,9 @@ impl Fabric {
         if has(ACCESS) {
             set.rights = asked.rights;
         }
+        if has(QUEUE_KEY) {
+            set.queue_key = asked.queue_key;
+        }
         if has(PEER) {
             let route = Route { from: pair.device, flow_label: asked.flow_label, traffic_class: asked.traffic_class };
             self.routes.extend((asked.is_global != 0).then_some(route));
@@ -131,6 +137,7 @@ impl Fabric {
             (_, State::Failed) => self.fail(asked.handle),
             (_, State::Reset) => {
                 (pair.state, pair.attributes, pair.progress) = (to, Attributes::default(), Default::default());
+                pair.own_receives.iter_mut().for_each(|queue| queue.taken = 0);
                 self.busy.remove(&asked.handle);
             }
             (Kind::Target { .. }, State::Receiving) => {
