@@ -37,9 +37,9 @@ fn transport_lists_mean_what_they_do_to_ucx() {
         ("rc_x", "transports=rc_verbs,ud_verbs"),
         ("ud_x,sm,self", "transports=ud_verbs,mm,self"),
         ("ud,ud_v,ud_verbs,ud_mlx5", "transports=ud_verbs"),
-        ("^ud", "transports=^ud_verbs"),
+        ("^ud", "transports=^ud_verbs,^ud_mlx5"),
         ("^rc", "transports=^rc_verbs,^rc_mlx5"),
-        ("^rc_x,dc,ud_x", "transports=^rc_mlx5,^dc_mlx5"),
+        ("^rc_x,dc,ud_x", "transports=^rc_mlx5,^dc_mlx5,^ud_mlx5"),
         ("knem,dc_x", "transports=rc_verbs,ud_verbs"),
         ("mm,knem,cma,dc_mlx5,dc_x,self", "transports=mm,rc_verbs,ud_verbs,self"),
         ("posix,cma,ib", "transports=mm,rc_verbs,ud_verbs"),
@@ -50,7 +50,7 @@ fn transport_lists_mean_what_they_do_to_ucx() {
         ("^cma", "transports=all mm.cross_memory=off"),
         ("^xpmem,knem", "transports=all"),
         ("^cuda_ipc,cuda_copy", "transports=^cuda_ipc,^cuda_copy"),
-        ("^ib,ud:aux", "transports=^rc_verbs,^rc_mlx5,^dc_mlx5,^ud_verbs"),
+        ("^ib,ud:aux", "transports=^rc_verbs,^rc_mlx5,^dc_mlx5,^ud_verbs,^ud_mlx5"),
         ("sockcm", "transports=^all"),
     ];
     assert_meanings("UCX_TLS", &cases);
@@ -115,8 +115,8 @@ fn values_are_read_as_people_type_them() {
     }
     assert_meanings("UCX_RNDV_THRESH", &[("AUTO", "rendezvous_threshold=auto")]);
     for (typed, time) in [("20", "20s"), ("1.5s", "1500ms"), ("1h", "3600s"), ("20000000.00us", "20s")] {
-        let meant =
-            ["tcp", "rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs"].map(|plugin| format!("{plugin}.keepalive={time}"));
+        let meant = ["tcp", "rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs", "ud_mlx5"]
+            .map(|plugin| format!("{plugin}.keepalive={time}"));
         assert_meanings("UCX_KEEPALIVE_INTERVAL", &[(typed, &meant.join(" ")), ("inf", "")]);
     }
     assert_meanings("UCX_LOG_LEVEL", &[("DIAG", "log=info"), ("req", "log=trace")]);
@@ -124,9 +124,10 @@ fn values_are_read_as_people_type_them() {
     assert_meanings("UCX_RNDV_FRAG_MEM_TYPE", &[("cuda", "staging_memory=cuda"), ("host,cuda", "staging_memory=auto")]);
     assert_meanings(
         "UCX_IB_PKEY",
-        &[("0x10", "rc_verbs.pkey=16 rc_mlx5.pkey=16 dc_mlx5.pkey=16 ud_verbs.pkey=16"), ("auto", "")],
+        &[("0x10", "rc_verbs.pkey=16 rc_mlx5.pkey=16 dc_mlx5.pkey=16 ud_verbs.pkey=16 ud_mlx5.pkey=16"), ("auto", "")],
     );
-    let off = "rc_verbs.gpu_direct=off rc_mlx5.gpu_direct=off dc_mlx5.gpu_direct=off ud_verbs.gpu_direct=off";
+    let off = "rc_verbs.gpu_direct=off rc_mlx5.gpu_direct=off dc_mlx5.gpu_direct=off ud_verbs.gpu_direct=off \
+               ud_mlx5.gpu_direct=off";
     assert_meanings("UCX_IB_GPU_DIRECT_RDMA", &[("n", off), ("FALSE", off), ("try", "")]);
 }
 

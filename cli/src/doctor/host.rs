@@ -12,7 +12,7 @@ use crate::{config, info, map};
 /// Two for each peer on the host, in a job of 256 ranks a host with several workers each.
 const ENOUGH_FILES: u64 = 4096;
 const ENOUGH_LOCKED: u64 = 1 << 30;
-const RDMA_PLUGINS: [&str; 3] = ["rc_verbs", "rc_mlx5", "dc_mlx5"];
+const RDMA_PLUGINS: [&str; 5] = ["rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs", "ud_mlx5"];
 
 pub fn examine(report: &mut Report, context: &Context) -> Result<()> {
     let adapters = entries(Path::new("/sys/class/infiniband"));

@@ -4,7 +4,7 @@ use super::meanings::Meaning;
 use crate::assignment::canonical;
 use crate::names::items;
 
-pub(super) const RDMA: [&str; 4] = ["rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs"];
+pub(super) const RDMA: [&str; 5] = ["rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs", "ud_mlx5"];
 
 const FORMS: &str = "all, or names such as rc,sm,self, with ^ before those to deny";
 
@@ -22,7 +22,8 @@ fn expand(name: &str, denied: bool) -> (Vec<&str>, bool) {
         "rc_v" | "rc_verbs" if denied => &["rc_verbs"],
         "rc_x" | "rc_mlx5" if denied => &["rc_mlx5"],
         "dc" | "dc_x" | "dc_mlx5" if denied => &["dc_mlx5"],
-        "ud_x" | "ud_mlx5" if denied => &[],
+        "ud" if denied => &["ud_verbs", "ud_mlx5"],
+        "ud_x" | "ud_mlx5" if denied => &["ud_mlx5"],
         // Naming an mlx5 plugin would opt into it, and none has run on an adapter. Datagrams carry the set-up.
         "ib" | "rc" | "rc_v" | "rc_verbs" | "rc_x" | "rc_mlx5" | "dc" | "dc_x" | "dc_mlx5" => &["rc_verbs", "ud_verbs"],
         "ud" | "ud_v" | "ud_verbs" | "ud_x" | "ud_mlx5" => &["ud_verbs"],

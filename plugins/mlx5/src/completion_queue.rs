@@ -101,9 +101,11 @@ impl CompletionQueue {
 
     /// Asks for an event at the next completion, unless one is waiting. One that comes meanwhile raises it at once.
     pub fn arm(&mut self) -> bool {
-        if !self.is_empty() {
-            return false;
-        }
+        self.is_empty().then(|| self.request_event()).is_some()
+    }
+
+    /// Asks for an event at the next completion. One that is waiting raises it at once.
+    pub fn request_event(&mut self) {
         let command = (self.events & 3) << 28 | MLX5_CQ_DB_REQ_NOT | self.consumed & LOW_24;
         // SAFETY: the record and the register live as long as the queue. Others may share the register, which is
         // why it is written by one store.
@@ -113,7 +115,6 @@ impl CompletionQueue {
             self.register.write_volatile((u64::from(command) << 32 | u64::from(self.number)).to_be());
         }
         bus::flush_stores();
-        true
     }
 
     /// Notes that an event of this queue has been taken from its channel.

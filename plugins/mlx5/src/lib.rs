@@ -8,6 +8,7 @@ mod bus;
 mod completion_queue;
 mod copy;
 mod doorbell;
+mod own_receives;
 mod receive_queue;
 mod rings;
 mod send_queue;
@@ -16,6 +17,7 @@ mod thread_domain;
 
 pub use completion_queue::{Completion, CompletionQueue};
 pub use doorbell::Turn;
+pub use own_receives::OwnReceives;
 pub use receive_queue::ReceiveQueue;
 pub use rings::{Rings, Role, drives, make_queues};
 pub use send_queue::{AddressVector, SHORT_DATA, SendQueue};

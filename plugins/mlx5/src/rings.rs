@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use laneway_plugin_api::{Code, Level, Result, log};
+use laneway_plugin_api::{Code, Result};
 use laneway_verbs::sys::{
     IBV_ACCESS_REMOTE_ATOMIC, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
     IBV_QP_EX_WITH_RDMA_READ, IBV_QP_EX_WITH_RDMA_WRITE, IBV_QP_EX_WITH_SEND_WITH_IMM, IBV_QP_INIT_ATTR_PD,
@@ -67,16 +67,12 @@ impl Rings {
         let adapter = &queues.site.adapter;
         // SAFETY: the caller vouches for the queues, which are kept here, and keep their protection domain.
         let open = || unsafe {
-            let thread_domain = ThreadDomain::new(adapter.library, adapter.protection.as_ptr()).inspect_err(|cause| {
-                let name = &adapter.name;
-                log(Level::INFO, &format!("{name}: sending without BlueFlame, for lack of a thread domain: {cause}"));
-            });
             io::Result::Ok(Rings {
                 sent: CompletionQueue::new(queues.sent.as_ptr())?,
                 turn: Turn::default(),
                 received: CompletionQueue::new(queues.received.as_ptr())?,
                 receives: ReceiveQueue::new(queues.receives.as_ptr())?,
-                thread_domain: thread_domain.ok(),
+                thread_domain: ThreadDomain::if_available(adapter),
                 queues: queues.clone(),
             })
         };

@@ -1,11 +1,13 @@
 //! Writing work requests.
 //!
-//! A request is a row of 16-byte segments: control, an initiator's address vector, the peer's memory, an atomic's
-//! operands, and the local memory or inline data. It starts on a 64-byte block, and may wrap round the ring's end.
+//! A request is a row of 16-byte segments: control, the address vector of an initiator or a datagram, the peer's
+//! memory, an atomic's operands, and the local memory or inline data. It starts on a 64-byte block, and may wrap round
+//! the ring's end.
 
 use std::{io, ptr};
 
 use laneway_plugin_api::Head;
+use laneway_verbs::datagram::Destination;
 use laneway_verbs::sys::{ibv_ah, ibv_qp};
 use laneway_verbs::{Action, Name, Remote, Request};
 
@@ -19,7 +21,7 @@ const INLINE_START: usize = size_of::<u32>() + size_of::<Head>();
 /// The most data with which a connected queue pair's inline send fits one block.
 pub const SHORT_DATA: usize = BLOCK - SEGMENT - INLINE_START;
 
-/// The way to a DC target, which each of an initiator's requests carries.
+/// The way to a DC target or a datagram queue pair, which each request to it carries.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct AddressVector(mlx5_wqe_av);
@@ -35,9 +37,18 @@ impl AddressVector {
         let dqp_dct = (MLX5_EXTENDED_UD_AV | target & 0xff_ffff).to_be();
         Ok(AddressVector(mlx5_wqe_av { key: key.to_be(), dqp_dct, ..vector }))
     }
+
+    /// The datagram queue pair at a destination.
+    ///
+    /// # Safety
+    /// Its address handle is a live one of an mlx5 adapter.
+    pub unsafe fn for_datagrams(to: Destination) -> io::Result<AddressVector> {
+        // SAFETY: the caller vouches for the handle. A queue key takes the first half of a DC key's place.
+        unsafe { AddressVector::new(to.ah, to.remote_qpn, u64::from(to.remote_qkey) << 32) }
+    }
 }
 
-/// The send ring of a connected queue pair, or of a DC initiator, whose requests each need an [`AddressVector`].
+/// The send ring of a queue pair. Unless that is a connected one, each request needs an [`AddressVector`].
 ///
 /// It does not count completions: its user keeps to the depth that the queue pair was made with.
 pub struct SendQueue {

@@ -20,6 +20,7 @@ const NESTED_FACTS: &[Fact] = &[
     Fact::Field("mlx5dv_qp", "sq.buf", offset_of!(mlx5dv_qp, sq.buf), size_of::<usize>()),
     Fact::Field("mlx5dv_qp", "sq.wqe_cnt", offset_of!(mlx5dv_qp, sq.wqe_cnt), 4),
     Fact::Field("mlx5dv_qp", "sq.stride", offset_of!(mlx5dv_qp, sq.stride), 4),
+    Fact::Field("mlx5dv_qp", "rq.buf", offset_of!(mlx5dv_qp, rq.buf), size_of::<usize>()),
     Fact::Field("mlx5dv_qp", "bf.reg", offset_of!(mlx5dv_qp, bf.reg), size_of::<usize>()),
     Fact::Field("mlx5dv_qp", "bf.size", offset_of!(mlx5dv_qp, bf.size), 4),
 ];
@@ -119,7 +120,7 @@ mod constants {
             MLX5DV_DCTYPE_DCT = 1, MLX5DV_DCTYPE_DCI = 2,
             MLX5_INLINE_SEG = 1 << 31, MLX5_EXTENDED_UD_AV = 1 << 31, MLX5_CQ_DB_REQ_NOT = 0,
         }
-        usize { MLX5_SND_DBR = 1, MLX5_SEND_WQE_BB = 64, MLX5_CQ_DOORBELL = 0x20 }
+        usize { MLX5_RCV_DBR = 0, MLX5_SND_DBR = 1, MLX5_SEND_WQE_BB = 64, MLX5_CQ_DOORBELL = 0x20 }
         u8 {
             MLX5_OPCODE_RDMA_WRITE = 0x08, MLX5_OPCODE_SEND_IMM = 0x0b, MLX5_OPCODE_RDMA_READ = 0x10,
             MLX5_OPCODE_ATOMIC_CS = 0x11, MLX5_OPCODE_ATOMIC_FA = 0x12, MLX5_WQE_CTRL_CQ_UPDATE = 8,

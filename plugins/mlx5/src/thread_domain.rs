@@ -3,8 +3,9 @@
 use std::io;
 use std::mem::offset_of;
 
-use laneway_verbs::Owned;
+use laneway_plugin_api::{Level, log};
 use laneway_verbs::sys::*;
+use laneway_verbs::{Adapter, Owned};
 
 /// Queue pairs made on it share one register with each other and with no others, so BlueFlame needs no lock.
 pub struct ThreadDomain {
@@ -35,6 +36,20 @@ impl ThreadDomain {
                 _threads: threads,
             })
         }
+    }
+
+    /// One on the adapter's protection domain, or else a line in the log.
+    ///
+    /// # Safety
+    /// The adapter outlives the result.
+    pub unsafe fn if_available(adapter: &Adapter) -> Option<ThreadDomain> {
+        // SAFETY: the adapter keeps its protection domain.
+        let made = unsafe { ThreadDomain::new(adapter.library, adapter.protection.as_ptr()) };
+        let name = &adapter.name;
+        made.inspect_err(|cause| {
+            log(Level::INFO, &format!("{name}: sending without BlueFlame, for lack of a thread domain: {cause}"));
+        })
+        .ok()
     }
 
     /// What to make queue pairs on, in place of the protection domain.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use laneway_plugin_api::{Code, Result};
 
-use super::sys::DatagramTarget;
+use super::{Destination, Driver};
 use crate::sys::ibv_ah;
 use crate::wire::Address;
 use crate::{Adapter, Owned, Site, random};
@@ -40,29 +40,32 @@ impl QueueAddress {
     }
 }
 
-/// An address handle, with the queue pair that it leads to.
-pub struct Route {
-    handle: Owned<ibv_ah>,
-    peer: QueueAddress,
+/// The way to a peer's queue pair.
+pub(super) struct Route<D: Driver> {
+    pub target: D::Target,
+    _handle: Owned<ibv_ah>,
     _adapter: Arc<Adapter>,
 }
 
-impl Route {
-    /// The way to an address, and the longest datagram that both ports allow.
-    pub(super) fn new(site: &Site, address: &[u8]) -> Result<(Route, usize)> {
+impl<D: Driver> Route<D> {
+    /// The way to an address, with a flow label of its own, and the longest datagram that both ports allow. On RoCE
+    /// this blocks while the kernel looks for the peer.
+    ///
+    /// # Safety
+    /// `D` drives the site.
+    pub unsafe fn new(site: &Site, address: &[u8]) -> Result<(Arc<Route<D>>, usize)> {
         let (peer, adapter) = (QueueAddress::parse(site, address)?, &site.adapter);
         site.check_unchanged()?;
         let mut path = site.path_to(&peer.port, random()? as u32);
-        // SAFETY: the protection domain is live, and the result keeps it.
-        let handle = unsafe {
+        // SAFETY: the protection domain is live, and the result keeps it and the handle. The caller vouches for `D`.
+        let route = unsafe {
             let made = (adapter.library.ibv_create_ah)(adapter.protection.as_ptr(), &mut path.vector);
-            Owned::new(made, adapter.library.ibv_destroy_ah)
+            Owned::new(made, adapter.library.ibv_destroy_ah).and_then(|handle| {
+                let destination = Destination { ah: handle.as_ptr(), remote_qpn: peer.number, remote_qkey: peer.qkey };
+                Ok(Route { target: D::target(destination)?, _handle: handle, _adapter: adapter.clone() })
+            })
         };
-        let handle = handle.map_err(|cause| Code::Unreachable.while_doing("find a path to the peer's port", cause))?;
-        Ok((Route { handle, peer, _adapter: adapter.clone() }, 128 << path.mtu))
-    }
-
-    pub(super) fn target(&self) -> DatagramTarget {
-        DatagramTarget { ah: self.handle.as_ptr(), remote_qpn: self.peer.number, remote_qkey: self.peer.qkey }
+        let route = route.map_err(|cause| Code::Unreachable.while_doing("find a path to the peer's port", cause))?;
+        Ok((Arc::new(route), 128 << path.mtu))
     }
 }

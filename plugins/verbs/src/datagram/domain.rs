@@ -48,11 +48,11 @@ impl<D: Driver> plugin::Domain for Domain<D> {
         for (name, adapter) in Adapter::all()? {
             match adapter {
                 Err(cause) => devices.push(Device::unusable(name, cause.text())),
-                Ok(adapter) => devices.extend((1..=adapter.attributes.orig_attr.phys_port_cnt).map(|port| {
+                Ok(adapter) => devices.extend((1..=adapter.attributes.orig_attr.phys_port_cnt).filter_map(|port| {
                     let name = format!("{name}:{port}");
                     match Site::new(&adapter, port, &settings) {
-                        Ok(site) => Self::device(&name, site),
-                        Err(cause) => Device::unusable(name, cause.text()),
+                        Ok(site) => D::drives(&site).then(|| Self::device(&name, site)),
+                        Err(cause) => Some(Device::unusable(name, cause.text())),
                     }
                 })),
             }
@@ -64,6 +64,7 @@ impl<D: Driver> plugin::Domain for Domain<D> {
     }
 
     fn open_port(&self) -> Result<Port<D>> {
-        Port::open(&self.site)
+        // SAFETY: only the sites that `D` drives become devices.
+        unsafe { Port::open(&self.site) }
     }
 }

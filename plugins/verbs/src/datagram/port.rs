@@ -10,7 +10,8 @@ use laneway_plugin_api::{self as plugin, Armed, Code, Events, Head, LinkId, Post
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::Driver;
-use super::address::QueueAddress;
+use super::address::{QueueAddress, Route};
+use super::buffers::Buffers;
 use super::protocol::{Contact, Event, Frame, Links, MAX_FRAME};
 use super::thread::{self, Doorbell, Served, Wait};
 use crate::{Site, random};
@@ -40,7 +41,7 @@ struct Shared<D: Driver> {
 }
 
 struct State<D: Driver> {
-    links: Links<D>,
+    links: Links<Buffers<D>>,
     worker: Sleep,
     /// The thread's doorbell, while it sleeps until a datagram arrives for this port or until that deadline.
     thread: Option<(Arc<Doorbell>, Option<Instant>)>,
@@ -91,7 +92,7 @@ impl<D: Driver> Shared<D> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn call<T>(&self, work: impl FnOnce(&mut Links<D>, Instant) -> T) -> T {
+    fn call<T>(&self, work: impl FnOnce(&mut Links<Buffers<D>>, Instant) -> T) -> T {
         let (mut state, now) = (self.lock(), Instant::now());
         let outcome = work(&mut state.links, now);
         state.remind_thread(now);
@@ -116,8 +117,11 @@ impl<D: Driver> Served for Shared<D> {
 }
 
 impl<D: Driver> Port<D> {
-    pub(super) fn open(site: &Arc<Site>) -> Result<Port<D>> {
-        let (path, doorbell) = (D::open(site)?, Doorbell::new()?);
+    /// # Safety
+    /// `D` drives the site.
+    pub(super) unsafe fn open(site: &Arc<Site>) -> Result<Port<D>> {
+        // SAFETY: the caller vouches for the site.
+        let (path, doorbell) = (unsafe { Buffers::open(site) }?, Doorbell::new()?);
         let watch = || -> rustix::io::Result<OwnedFd> {
             let epoll = epoll::create(CreateFlags::CLOEXEC)?;
             epoll::add(&epoll, path.descriptor(), EventData::new_u64(0), EventFlags::IN)?;
@@ -205,7 +209,8 @@ impl<D: Driver> plugin::Transport for Port<D> {
         let contact = Contact::parse(address)?;
         self.site.adapter.read_events();
         // This may block, and the thread must be free to serve the other links meanwhile.
-        let route = D::route_from(&self.site, contact.path)?;
+        // SAFETY: `open` was promised that `D` drives the site.
+        let route = unsafe { Route::new(&self.site, contact.path) }?;
         self.shared.call(|links, now| links.connect(route, contact.secret, now))
     }
 

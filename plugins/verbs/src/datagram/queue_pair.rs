@@ -12,25 +12,33 @@ use super::sys::{IBV_QP_QKEY, IBV_QPT_UD};
 use crate::sys::*;
 use crate::{Owned, Site, modify, not_locked, random};
 
-/// The most sends and receives that are posted. Some drivers add one entry and round up to a power of two.
-pub(super) const SEND_DEPTH: usize = 63;
-pub(super) const RECEIVE_DEPTH: usize = 1023;
-
-pub(super) struct QueuePair {
+/// A datagram queue pair that is ready to send and to receive.
+pub struct QueuePair {
     // Fields drop in this order, each before what it was made from.
+    /// The library's object.
     pub object: Owned<ibv_qp>,
+    /// The completion queue for sends, which makes no events.
     pub sent: Owned<ibv_cq>,
-    /// Only this one makes events.
+    /// The completion queue for receives.
     pub received: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
-    pub site: Arc<Site>,
-    pub address: QueueAddress,
+    pub(super) site: Arc<Site>,
+    pub(super) address: QueueAddress,
+    /// The most bytes that a request takes inline.
     pub inline_limit: usize,
 }
 
 impl QueuePair {
+    /// The most sends that are posted. Some drivers add one entry and round up to a power of two.
+    pub const SEND_DEPTH: usize = 63;
+    /// The most receives that are posted.
+    pub const RECEIVE_DEPTH: usize = 1023;
+
     /// Makes one that takes `inline` bytes in a request, if the adapter allows as many.
-    pub fn new(site: &Arc<Site>, inline: u32) -> Result<QueuePair> {
+    ///
+    /// # Safety
+    /// `protection` is the adapter's protection domain, or a parent domain of it that outlives the result.
+    pub unsafe fn new(site: &Arc<Site>, protection: *mut ibv_pd, inline: u32) -> Result<QueuePair> {
         let adapter = &site.adapter;
         let (library, context) = (adapter.library, adapter.context.as_ptr());
         let qkey = random()? as u32 & QueueAddress::QKEY_MASK;
@@ -43,14 +51,14 @@ impl QueuePair {
                 Owned::new(queue, library.ibv_destroy_cq)
                     .map_err(|cause| not_locked(Code::Exhausted, "make a completion queue", cause))
             };
-            let sent = completions(SEND_DEPTH, ptr::null_mut())?;
-            let received = completions(RECEIVE_DEPTH, channel.as_ptr())?;
+            let sent = completions(Self::SEND_DEPTH, ptr::null_mut())?;
+            let received = completions(Self::RECEIVE_DEPTH, channel.as_ptr())?;
             let make = |max_inline_data| {
-                let (max_send_wr, max_recv_wr) = (SEND_DEPTH as u32, RECEIVE_DEPTH as u32);
+                let (max_send_wr, max_recv_wr) = (Self::SEND_DEPTH as u32, Self::RECEIVE_DEPTH as u32);
                 let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: 1, max_recv_sge: 1, max_inline_data };
                 let (send_cq, recv_cq) = (sent.as_ptr(), received.as_ptr());
                 let mut wanted = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type: IBV_QPT_UD, ..Default::default() };
-                Owned::new((library.ibv_create_qp)(adapter.protection.as_ptr(), &mut wanted), library.ibv_destroy_qp)
+                Owned::new((library.ibv_create_qp)(protection, &mut wanted), library.ibv_destroy_qp)
                     .map(|object| (object, wanted.cap.max_inline_data as usize))
             };
             let (object, inline_limit) = make(inline)
@@ -65,14 +73,14 @@ impl QueuePair {
     }
 
     /// Makes a new or a reset one ready to receive and to send.
-    pub fn start(&self) -> Result<()> {
+    pub(super) fn start(&self) -> Result<()> {
         self.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
         self.enter(IBV_QPS_RTR, 0)?;
         self.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN)
     }
 
     /// Empties its queues. The adapter then touches none of their buffers.
-    pub fn reset(&self) -> Result<()> {
+    pub(super) fn reset(&self) -> Result<()> {
         self.enter(IBV_QPS_RESET, 0)
     }
 
@@ -83,13 +91,13 @@ impl QueuePair {
         unsafe { modify(&self.site, self.object.as_ptr(), attributes, mask) }
     }
 
-    pub fn channel(&self) -> BorrowedFd<'_> {
+    pub(super) fn channel(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps the descriptor open.
         unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
     }
 
     /// Takes the channel's event, and says whether there was one. Fails once the adapter has gone.
-    pub fn take_event(&self) -> io::Result<bool> {
+    pub(super) fn take_event(&self) -> io::Result<bool> {
         let (library, mut queue, mut context) = (self.site.adapter.library, ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live and does not block, and an event names the live queue for receives.
         unsafe {

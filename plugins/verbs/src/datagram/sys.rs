@@ -19,18 +19,27 @@ pub(super) const GRH: usize = 40;
 const POST_RECEIVE: usize = offset_of!(ibv_context_ops, post_send) + size_of::<usize>();
 const TARGET: usize = offset_of!(ibv_send_wr, wr);
 
-/// The member `ud` of the nameless union in `ibv_send_wr`.
+/// Where a datagram goes: the member `ud` of the nameless union in `ibv_send_wr`.
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct DatagramTarget {
+pub struct Destination {
+    /// The way to the peer's port.
     pub ah: *mut ibv_ah,
+    /// The number of its queue pair.
     pub remote_qpn: u32,
+    /// That queue pair's key.
     pub remote_qkey: u32,
 }
 
-impl DatagramTarget {
-    pub fn put_in(self, request: &mut ibv_send_wr) {
+// SAFETY: an address handle never changes, and is tied to no thread.
+unsafe impl Send for Destination {}
+// SAFETY: as above.
+unsafe impl Sync for Destination {}
+
+impl Destination {
+    pub(super) fn put_in(self, request: &mut ibv_send_wr) {
         // SAFETY: this is a member of that union, which is at least as large and as aligned.
-        unsafe { (&raw mut request.wr).cast::<DatagramTarget>().write(self) }
+        unsafe { (&raw mut request.wr).cast::<Destination>().write(self) }
     }
 }
 
@@ -46,8 +55,8 @@ pub const FACTS: [&[Fact]; 2] = [
     &[
         Fact::Size("ibv_grh", GRH, &[]),
         Fact::Field("ibv_context_ops", "post_recv", POST_RECEIVE, size_of::<PostReceive>()),
-        Fact::Field("ibv_send_wr", "wr.ud.ah", TARGET + offset_of!(DatagramTarget, ah), size_of::<usize>()),
-        Fact::Field("ibv_send_wr", "wr.ud.remote_qpn", TARGET + offset_of!(DatagramTarget, remote_qpn), 4),
-        Fact::Field("ibv_send_wr", "wr.ud.remote_qkey", TARGET + offset_of!(DatagramTarget, remote_qkey), 4),
+        Fact::Field("ibv_send_wr", "wr.ud.ah", TARGET + offset_of!(Destination, ah), size_of::<usize>()),
+        Fact::Field("ibv_send_wr", "wr.ud.remote_qpn", TARGET + offset_of!(Destination, remote_qpn), 4),
+        Fact::Field("ibv_send_wr", "wr.ud.remote_qkey", TARGET + offset_of!(Destination, remote_qkey), 4),
     ],
 ];

@@ -3,6 +3,7 @@
 mod bundling;
 mod choosing;
 mod conformance;
+mod datagrams;
 mod dynamic;
 mod failures;
 mod matrix;

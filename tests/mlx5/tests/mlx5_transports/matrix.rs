@@ -4,6 +4,7 @@ use laneway::{Access, AtomicOp};
 use laneway_testing::finish;
 use mlx5_stand_in::{Control, INFINIBAND, ROCE};
 
+use crate::datagrams::{UD_MLX5, UD_VERBS};
 use crate::operations::run;
 use crate::rig::{Backing, Pair, end};
 use crate::setup::*;
@@ -29,6 +30,11 @@ matrix! {
     on_dc_eagerly: DC, ROCE, " eager", ["rendezvous_threshold" = "inf"];
     on_dc_by_frames: DC, INFINIBAND, " rendezvous frames", ["route" = "frames", "rendezvous_threshold" = "0"];
     on_dc_by_gets: DC, ROCE, " rendezvous get", ["route" = "get", "rendezvous_threshold" = "0"];
+    on_ud_verbs: UD_VERBS, INFINIBAND, "", [];
+    on_ud_verbs_eagerly: UD_VERBS, ROCE, " eager", ["rendezvous_threshold" = "inf"];
+    on_ud_mlx5: UD_MLX5, INFINIBAND, "", [];
+    on_ud_mlx5_eagerly: UD_MLX5, ROCE, " eager", ["rendezvous_threshold" = "inf"];
+    on_ud_mlx5_by_frames: UD_MLX5, INFINIBAND, " rendezvous frames", ["rendezvous_threshold" = "0"];
 }
 
 /// Both ends of the link compete for the one initiator.

@@ -37,7 +37,7 @@ const BATCH: usize = 64;
 const FULL_WAIT: Duration = Duration::from_micros(100);
 
 /// Sends and receives datagrams, which may be lost, repeated or reordered. One that was damaged on its way is lost.
-pub trait DataPath {
+pub(super) trait DataPath {
     /// The way to one peer.
     type Route: Clone;
 
