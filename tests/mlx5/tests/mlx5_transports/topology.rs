@@ -107,7 +107,7 @@ fn so_do_puts_and_gets() {
                 end!(pair, pair.out().put(&remote, 0, raw(source))).unwrap();
                 end!(pair, pair.out().flush()).unwrap();
             };
-            let get = || drop(end!(pair, pair.out().get(&remote, 0, raw(back))).unwrap());
+            let get = || _ = end!(pair, pair.out().get(&remote, 0, raw(back))).unwrap();
             let expected = [evenly(near..near + 1), evenly(far..far + 1)];
             assert_eq!(
                 [carried(&control, &pair, put), carried(&control, &pair, get)],
