@@ -15,7 +15,7 @@ use laneway_testing::finish;
 use laneway_testing::pair::{pattern, step_until};
 use laneway_testing::sandbox::alone;
 use laneway_verbs::sys::{IBV_FORK_DISABLED, Library};
-use mlx5_stand_in::{Control, Fate, INFINIBAND, RAILS, ROCE, syndrome};
+use mlx5_stand_in::{Control, Fate, INFINIBAND, MANAGEMENT, RAILS, ROCE, syndrome};
 
 use crate::operations::run_up_to;
 use crate::rig::{Pair, assert_same, bytes, end};
@@ -109,7 +109,19 @@ fn ud_mlx5_is_used_only_if_named_and_then_before_ud_verbs() {
     }
 }
 
-/// The core starts a lane every 50 ms until one answers, so ten take half a second. There are 81.
+#[test]
+#[ignore = "needs libmlx5"]
+fn connections_come_first_on_a_slow_port_too() {
+    on_machine("dgx", || {
+        let _control = Control::take();
+        for (transports, chosen) in [("rc_verbs,ud_verbs", VERBS), ("rc_mlx5,ud_mlx5", RC)] {
+            let lane = control_lane(&pair_on([MANAGEMENT, RAILS[0]], transports, &[]));
+            assert!(lane.starts_with(chosen), "{lane}");
+        }
+    });
+}
+
+/// The core starts a lane every 50 ms until one answers, so six take 0.3 s. There are 81.
 #[test]
 #[ignore = "needs libmlx5"]
 fn on_isolated_rails_few_lanes_are_tried_before_one_answers() {
@@ -129,7 +141,7 @@ fn on_isolated_rails_few_lanes_are_tried_before_one_answers() {
                 let pair = Pair::join(ours, Some(theirs));
                 let lanes = ways.lock().unwrap().len();
                 println!("{transports} between the sockets {sockets:?} tried {lanes} lanes in {:?}", start.elapsed());
-                assert!((1..=10).contains(&lanes));
+                assert!((1..=6).contains(&lanes));
                 assert!(control_lane(&pair).starts_with(chosen) && !has_tcp_socket());
                 pair.assert_works();
             }
