@@ -3,6 +3,7 @@
 use laneway_plugin_api::{DeviceFlags, Operation};
 
 use super::Wiring;
+use crate::Map;
 use crate::clock::{MILLISECOND, Time};
 use crate::endpoint::PATIENCE;
 use crate::key::{EndpointKey, LinkKey};
@@ -118,7 +119,7 @@ impl Wiring<'_> {
         let (endpoints, peers) = (&*self.endpoints, self.endpoints.count() as f64);
         let ours = |lane: &Lane| &endpoints.transport.ports[lane.sender.into()].model;
         let price = |device: &DeviceModel| {
-            let bytes = if device.has(DeviceFlags::RELAYED) { TYPICAL_FRAME } else { 0.0 };
+            let bytes = if device.has(DeviceFlags::NETWORK) { TYPICAL_FRAME } else { 0.0 };
             device.on_host(Operation::FRAMES).map_or((f64::MAX, 0.0), |it| {
                 (it.latency_ns + it.overhead_ns + it.per_peer_ns * peers + bytes / it.bandwidth_gbs, -it.bandwidth_gbs)
             })
@@ -127,8 +128,11 @@ impl Wiring<'_> {
             let (own, tie) = price(ours(lane));
             let theirs =
                 endpoints[key].peer.side.as_ref().and_then(|side| side.devices.get(usize::from(lane.receiver)));
-            let far_end = theirs.filter(|it| it.has(DeviceFlags::RELAYED)).map_or(own, |it| price(it).0);
-            (own.max(far_end) + if endpoints.crosses_rails(key, *lane) { ACROSS_RAILS_NS } else { 0.0 }, tie)
+            let far_end = theirs.filter(|it| it.has(DeviceFlags::NETWORK)).map_or(own, |it| price(it).0);
+            let port = endpoints[key].peer.contact.port(lane.receiver);
+            let is_across =
+                ours(lane).has(DeviceFlags::NETWORK) && port.is_some_and(|it| *it.device != *ours(lane).name);
+            (own.max(far_end) + if is_across { ACROSS_RAILS_NS } else { 0.0 }, tie)
         };
         let mut lanes = endpoints.lanes(key);
         lanes.retain(|&lane| !endpoints[key].is_disabled(lane));
@@ -139,6 +143,14 @@ impl Wiring<'_> {
         for equals in lanes.chunk_by_mut(are_equal) {
             equals.rotate_left((endpoints.contact().worker % equals.len() as u64) as usize);
         }
+        // The networks that connect by address take turns, so that one that drops everything holds no other up for long.
+        let takes_turns = |lane: &Lane| ours(lane).has(DeviceFlags::NETWORK) && !ours(lane).has(DeviceFlags::RELAYED);
+        let (mut counts, mut in_turn) = (Map::<&str, usize>::default(), Vec::new());
+        for lane in lanes.iter().filter(|lane| takes_turns(lane)) {
+            in_turn.push((*counts.entry(&ours(lane).plugin).and_modify(|count| *count += 1).or_default(), *lane));
+        }
+        in_turn.sort_by_key(|&(turn, _)| turn);
+        lanes.iter_mut().filter(|lane| takes_turns(lane)).zip(in_turn).for_each(|(place, (_, lane))| *place = lane);
         lanes
     }
 }

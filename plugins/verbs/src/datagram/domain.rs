@@ -17,9 +17,6 @@ const POLL_NS: u32 = 40;
 const CORE_GBS: f64 = 3.0;
 /// What the headers and the acknowledgements leave of the bandwidth of a connected queue pair's frames.
 const PAYLOAD_SHARE: f64 = 0.9;
-/// The time for this many bytes counts as latency. The core adds as much to a connected transport's when it chooses a
-/// control lane, so without it datagrams would win on a slow port, and a slow port would look as good as a fast one.
-const TYPICAL_DATAGRAM: f64 = 4096.0;
 
 /// What the workers on one port of an adapter share: `export_plugin!(transport "name": Domain<MyDriver>)`.
 pub struct Domain<D> {
@@ -34,7 +31,6 @@ impl<D: Driver> Domain<D> {
         claims.retain(|claim| claim.operation == Operation::FRAMES);
         for frames in &mut claims {
             frames.max_size = MAX_FRAME as u64;
-            frames.latency_ns += TYPICAL_DATAGRAM / frames.bandwidth_gbs;
             frames.bandwidth_gbs = (frames.bandwidth_gbs * PAYLOAD_SHARE).min(CORE_GBS);
         }
         Device::usable(name, Domain { site, driver: PhantomData }, claims)

@@ -16,7 +16,9 @@ fn a_transfer_outlives_the_rail_that_is_not_its_control_lane() {
     let both = || worker(&[RXE0, WARY, &[("devices", "rxe0,rxe1,lo")]].concat());
     let pair = Pair::join(both(), Some(both()));
     let table = pair.out().explain(Class::HOST, Class::HOST).unwrap();
-    assert!(!table.control_lane.contains("rxe1"), "{}", table.control_lane);
+    let cable = usize::from(table.control_lane.contains("rxe0"));
+    let (first, second) = (&format!("rxe{}", 1 - cable), &format!("rxe{cable}"));
+    assert!(!table.control_lane.contains(second), "{}", table.control_lane);
     let carried = |device: &str| -> u64 {
         let lanes = pair.back().counters().unwrap().lanes;
         lanes.iter().filter(|it| it.lane.contains(device)).map(|it| it.received_bytes).sum()
@@ -26,24 +28,24 @@ fn a_transfer_outlives_the_rail_that_is_not_its_control_lane() {
     let post = || (pair.out().send(1, payload.clone()), pair.receiver().receive(1, vec![0; payload.len()]));
     // A rail's link opens on first use, and a transfer does not wait for it.
     let start = Instant::now();
-    while carried("rxe1") == 0 {
+    while carried(second) == 0 {
         assert!(start.elapsed() < laneway_testing::pair::DEADLINE, "the second rail never opens");
         let (send, receive) = (pair.out().send(1, payload[..MIB].to_vec()), pair.receiver().receive(1, vec![0; MIB]));
         end!(pair, receive).and(end!(pair, send)).unwrap();
     }
     pair.assert_works();
 
-    let (before, (send, receive)) = (carried("rxe1"), post());
-    pair.until(|| carried("rxe1") > before || receive.is_done());
+    let (before, (send, receive)) = (carried(second), post());
+    pair.until(|| carried(second) > before || receive.is_done());
     assert!(!receive.is_done(), "the second rail was never used");
     // Within one device packets need no cable, so the transfer waits until the sender has given the port up.
-    let (_pulled, start) = (guest.pull(1), Instant::now());
+    let (_pulled, start) = (guest.pull(cable as _), Instant::now());
     step_until(&[&pair.sender], || start.elapsed() > BEYOND_KEEPALIVE);
     assert_same(&end!(pair, receive).unwrap().buffer, &payload);
     end!(pair, send).unwrap();
-    assert!(carried("rxe0") > carried("rxe1"));
+    assert!(carried(first) > carried(second));
     let rejected = pair.back().explain(Class::HOST, Class::HOST).unwrap().rejected;
-    assert!(rejected.iter().any(|it| it.candidate.contains("rxe1") && it.reason.contains("cable")), "{rejected:?}");
+    assert!(rejected.iter().any(|it| it.candidate.contains(second) && it.reason.contains("cable")), "{rejected:?}");
     pair.assert_works();
 }
 

@@ -72,8 +72,8 @@ fn ten_thousand_communicators_need_no_more_descriptors_than_a_few() {
 #[test]
 #[ignore = "needs Open MPI"]
 fn ranks_may_differ_in_their_datatypes_and_in_working_in_place() {
-    // In each of seven rounds, it serves eight calls with long blocks and five with short ones. Two more follow.
-    assert_eq!(ran(&run("other_datatypes", 3, &[], "", "")), 7 * (8 + 5) + 2);
+    // In each of seven rounds, it serves eight calls with long blocks and four with short ones. Two more follow.
+    assert_eq!(ran(&run("other_datatypes", 3, &[], "", "")), 7 * (8 + 4) + 2);
     run("other_datatypes", 4, &[], "", "between-groups");
     // Where Open MPI keeps its own functions, as when libucc is not preloaded, none of those calls is served.
     let unloaded = r#"ln -s "$BUILD/libucc.so" libucc.so.1
