@@ -173,6 +173,19 @@ fn tcp_sets_rc_verbs_up_where_only_that_has_the_fabrics_settings() {
 
 #[test]
 #[ignore = "needs libmlx5"]
+fn tcp_does_not_wait_for_every_pair_of_ports_that_drops_datagrams() {
+    on_machine("dgx", || {
+        let control = Control::take();
+        control.mistreat_datagrams(|_| Fate::Lost);
+        let [ours, theirs] = [0, 0].map(|socket| worker_in(socket, &[("transports", "rc_verbs,ud_verbs,tcp")]));
+        let rejected = meet(&ours, &theirs).explain(Class::HOST, Class::HOST).unwrap().rejected;
+        let tried = rejected.iter().filter(|it| it.candidate.starts_with(UD_VERBS) && it.reason.contains("as soon as"));
+        assert!((1..40).contains(&tried.count()), "{rejected:#?}");
+    });
+}
+
+#[test]
+#[ignore = "needs libmlx5"]
 fn they_claim_only_frames_though_an_adapter_is_far() {
     on_machine("dgx", || {
         let _control = Control::take();
