@@ -121,12 +121,13 @@ impl Registrar {
     /// `memory` stays valid until it is deregistered.
     pub unsafe fn register(&self, memory: Span, about: &Pointer, access: u32) -> Result<Registration> {
         let (adapter, rights) = (&self.site.adapter, self.rights(access));
-        // SAFETY: the caller vouches for the memory.
+        let words = if access & Registration::ATOMIC != 0 { with_whole_words(memory) } else { memory };
+        // SAFETY: the caller vouches for the memory, and whole words reach no other page.
         let registered = unsafe {
             match about.class.is_host() {
-                true if self.pages_on_demand => Registered::new(adapter, memory, rights | IBV_ACCESS_ON_DEMAND)
-                    .inspect(|registered| prefetch(adapter, registered, memory, rights)),
-                true => Registered::new(adapter, memory, rights),
+                true if self.pages_on_demand => Registered::new(adapter, words, rights | IBV_ACCESS_ON_DEMAND)
+                    .inspect(|registered| prefetch(adapter, registered, words, rights)),
+                true => Registered::new(adapter, words, rights),
                 false => {
                     let mut registered = self.register_gpu(memory, about, rights)?;
                     if access & (Registration::READ | Registration::WRITE) == Registration::WRITE {
@@ -186,6 +187,14 @@ impl Registrar {
         };
         registered.map_err(|cause| Code::RefusedBuffer.while_doing("register GPU memory", cause))
     }
+}
+
+/// Widens memory to the 8-byte word round each aligned 4 bytes of it, which an atomic on those swaps as a whole.
+/// The key still opens only the memory itself.
+fn with_whole_words(memory: Span) -> Span {
+    let (start, end) = (memory.address.addr(), memory.address.addr() + memory.length);
+    let (start, end) = (start.min(start.next_multiple_of(4) & !7), end.max((end & !3).next_multiple_of(8)));
+    Span { address: memory.address.with_addr(start), length: end - start }
 }
 
 /// An adapter that takes dma-bufs gets as far as finding that this descriptor is bad.

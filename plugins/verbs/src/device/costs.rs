@@ -73,7 +73,7 @@ pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar
             ..registered(operation, crossings)
         }));
     }
-    let atomic = Capability { min_size: 8, max_size: 8, alignment: 8, ..registered(Operation::ATOMIC, 2.0) };
+    let atomic = Capability { min_size: 4, max_size: 8, alignment: 4, ..registered(Operation::ATOMIC, 2.0) };
     all.extend(site.adapter.has_atomics().then_some(atomic));
 
     let way = |source, (ns, gbs)| Capability {

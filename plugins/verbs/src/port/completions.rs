@@ -114,7 +114,7 @@ fn follow_up<Q>(links: &mut Links<Q>, id: LinkId, then: Then, value: u64) -> Opt
             links.schedule(id);
         }
         Then::CheckSwap => match link.swap.take_if(|swap| swap.is_settled_by(value)) {
-            Some(swap) => return Some((swap.token, value)),
+            Some(swap) => return Some((swap.token, swap.part_of(value))),
             None => links.schedule(id),
         },
         _ => links.stop(id, Code::LinkDown.because("the link was closed")),

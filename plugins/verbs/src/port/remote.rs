@@ -11,10 +11,16 @@ use crate::wire::Window;
 use crate::{Action, DataPath, MAX_CHAIN, Remote, Request};
 
 /// An atomic that verbs lacks, as a loop of compare-and-swaps. A link's other one-sided operations wait for it.
+///
+/// An adapter swaps only 8 bytes. For an atomic of 4, each attempt stores the other half as it expects to find it.
 pub(super) struct Swap {
     word: Remote,
-    combine: fn(u64, u64) -> u64,
-    operand: u64,
+    atomic: Atomic,
+    /// The new value, given the old one.
+    combine: fn(u64, &Atomic) -> u64,
+    /// Where the atomic's bits start in the word, and as many low ones as it has.
+    shift: u32,
+    ones: u64,
     /// What the word is thought to hold.
     guess: u64,
     pub token: Token,
@@ -22,15 +28,44 @@ pub(super) struct Swap {
 }
 
 impl Swap {
+    /// `at` is where the atomic is, which must be aligned and of 4 or 8 bytes.
+    fn new(at: Remote, atomic: &Atomic, token: Token) -> Result<Swap> {
+        let combine: fn(u64, &Atomic) -> u64 = match atomic.operation {
+            Atomic::ADD => |old, it| old.wrapping_add(it.operand),
+            Atomic::AND => |old, it| old & it.operand,
+            Atomic::OR => |old, it| old | it.operand,
+            Atomic::XOR => |old, it| old ^ it.operand,
+            Atomic::SWAP => |_, it| it.operand,
+            Atomic::COMPARE_SWAP => |old, it| if old == it.expected { it.operand } else { old },
+            unknown => return Err(Code::Unsupported.because(format!("atomic operation {unknown} is unknown"))),
+        };
+        let (before, spare) = (8 * (at.address % 8) as u32, 64 - 8 * atomic.width);
+        let (shift, ones) = (if cfg!(target_endian = "little") { before } else { spare - before }, u64::MAX >> spare);
+        let (word, atomic) =
+            (Remote { address: at.address & !7, ..at }, Atomic { expected: atomic.expected & ones, ..*atomic });
+        let guess = if atomic.operation == Atomic::COMPARE_SWAP { atomic.expected << shift } else { 0 };
+        Ok(Swap { word, atomic, combine, shift, ones, guess, token, is_posted: false })
+    }
+
+    /// The atomic's part of a word.
+    pub fn part_of(&self, word: u64) -> u64 {
+        word >> self.shift & self.ones
+    }
+
+    fn applied_to(&self, word: u64) -> u64 {
+        let new = (self.combine)(self.part_of(word), &self.atomic) & self.ones;
+        word & !(self.ones << self.shift) | new << self.shift
+    }
+
     pub fn attempt(&mut self) -> Action {
         self.is_posted = true;
-        Action::CompareSwap { word: self.word, expected: self.guess, new: (self.combine)(self.guess, self.operand) }
+        Action::CompareSwap { word: self.word, expected: self.guess, new: self.applied_to(self.guess) }
     }
 
     /// Takes what an attempt found, and says whether that settles it: the swap took, or would change nothing.
     pub fn is_settled_by(&mut self, found: u64) -> bool {
         self.is_posted = false;
-        std::mem::replace(&mut self.guess, found) == found || (self.combine)(found, self.operand) == found
+        std::mem::replace(&mut self.guess, found) == found || self.applied_to(found) == found
     }
 }
 
@@ -118,22 +153,17 @@ impl<P: DataPath> Port<P> {
 
     pub(super) fn apply(&mut self, id: LinkId, atomic: &Atomic, key: &Key, token: Token) -> Result<Posted> {
         let Atomic { operation, width, address, operand, expected } = *atomic;
-        if width != 8 || !address.is_multiple_of(8) || !self.queues.site.adapter.has_atomics() {
+        if !matches!(width, 4 | 8) || !address.is_multiple_of(width.into()) || !self.queues.site.adapter.has_atomics() {
             return Err(Code::Unsupported.because("this adapter has no atomics for such a word"));
         }
-        let word = Window::parse(key)?.open(address, 8, Registration::ATOMIC)?;
-        let looping = |combine| {
-            let mut swap = Box::new(Swap { word, combine, operand, guess: 0, token, is_posted: false });
-            (swap.attempt(), Some(swap))
-        };
-        let (action, swap) = match operation {
-            Atomic::ADD => (Action::Add(word, operand), None),
-            Atomic::COMPARE_SWAP => (Action::CompareSwap { word, expected, new: operand }, None),
-            Atomic::AND => looping(|old, operand| old & operand),
-            Atomic::OR => looping(|old, operand| old | operand),
-            Atomic::XOR => looping(|old, operand| old ^ operand),
-            Atomic::SWAP => looping(|_, operand| operand),
-            _ => return Err(Code::Unsupported.because(format!("atomic operation {operation} is unknown"))),
+        let word = Window::parse(key)?.open(address, width.into(), Registration::ATOMIC)?;
+        let (action, swap) = match (operation, width) {
+            (Atomic::ADD, 8) => (Action::Add(word, operand), None),
+            (Atomic::COMPARE_SWAP, 8) => (Action::CompareSwap { word, expected, new: operand }, None),
+            _ => {
+                let mut swap = Box::new(Swap::new(word, atomic, token)?);
+                (swap.attempt(), Some(swap))
+            }
         };
         let (true, Some(link)) = (self.admits_access(id, 1)?, self.links.get(id)) else { return Ok(Posted::Busy) };
         let then = if swap.is_some() { Then::CheckSwap } else { Then::Complete(token) };

@@ -1,5 +1,6 @@
 //! The RDMA transports, as they are shipped, on the software adapter.
 
+mod atomics;
 mod bundling;
 mod choosing;
 mod conformance;
