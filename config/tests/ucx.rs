@@ -208,6 +208,15 @@ fn a_section_applies_only_where_its_conditions_hold() {
 }
 
 #[test]
+fn only_the_device_mode_asks_for_an_adapters_atomics() {
+    let wants = |mode| read(&[("UCX_ATOMIC_MODE", mode)]).ok().map(|config| config.wants_adapter_atomics());
+    assert_eq!(
+        ["Device", "cpu", "guess", "", "nic"].map(wants),
+        [Some(true), Some(false), Some(false), Some(false), None]
+    );
+}
+
+#[test]
 fn the_layer_learns_where_to_log_and_whether_to_print_tables() {
     let config = read(&[("UCX_LOG_FILE", "/logs/%p.txt"), ("UCX_PROTO_INFO", "used")]).unwrap();
     assert_eq!(config.log_file().as_deref(), Some(Path::new(&format!("/logs/{}.txt", std::process::id()))));

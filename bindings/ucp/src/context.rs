@@ -26,6 +26,8 @@ pub struct Context {
     pub prints_tables: bool,
     /// The operator has set `unexpected_limit`. UCX has none, and its clients count on that.
     pub has_limit: bool,
+    /// An adapter is to do the atomics on this context's regions, where one can.
+    pub has_adapter_atomics: bool,
     name: Name,
 }
 
@@ -98,13 +100,14 @@ extern "C" fn ucp_init_version(
     context: Place<*mut Context>,
 ) -> Status {
     status(|| {
-        given(params.features().get(), "features")?;
+        let features = given(params.features().get(), "features")?;
         let config = config.map_or_else(|| Config::read(None, None), |config| Ok(config.clone()))?;
         let settings = config.settings()?;
         log::start(settings.log(), config.log_file());
         let has_limit = settings.describe().iter().any(|it| it.name == "unexpected_limit" && it.origin.is_some());
-        let made = Context {
+        let mut made = Context {
             has_limit,
+            has_adapter_atomics: false,
             inner: laneway::open_with(settings)?,
             area: ClientArea::new(params)?,
             prints_tables: config.prints_tables(),
@@ -114,6 +117,9 @@ extern "C" fn ucp_init_version(
             let cause = "no transport can be used; `laneway config --from-ucx` and `laneway info` show why";
             return Err(Failure::new(UCS_ERR_NO_DEVICE, cause));
         }
+        made.has_adapter_atomics = config.wants_adapter_atomics()
+            && features & (UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64) != 0
+            && made.capabilities().any(|it| it.operation == laneway::Operation::ATOMIC);
         tracing::info!(target: "laneway", "libucp is Laneway {} in process {}", env!("CARGO_PKG_VERSION"), std::process::id());
         context.set(Box::into_raw(Box::new(made)));
         Ok(())

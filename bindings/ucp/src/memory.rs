@@ -34,18 +34,18 @@ impl Mapped {
     }
 
     /// Allocates at `address`, in place of whatever the client has there.
-    fn place(context: &laneway::Context, address: *mut u8, length: usize, access: Access) -> Result<Mapped> {
+    fn place(context: &laneway::Context, address: *mut u8, length: usize, rights: Rights) -> Result<Mapped> {
         if address.is_null() || !address.addr().is_multiple_of(rustix::param::page_size()) {
             return Err(invalid(format_args!("the fixed address {address:p} is not that of a page")));
         }
         // This comes first, so that the range cannot be given to anything else.
-        let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
         let refused = |cause: std::io::Error| {
             Failure::new(UCS_ERR_NO_MEMORY, format_args!("cannot map {length} bytes at {address:p}: {cause}"))
         };
         // SAFETY: the client has given the range up.
-        unsafe { mmap_anonymous(address.cast(), length, rights, flags) }.map_err(|cause| refused(cause.into()))?;
-        let (placed, mut region) = (Placed(address, length), context.allocate(length, access)?);
+        unsafe { mmap_anonymous(address.cast(), length, protection, flags) }.map_err(|cause| refused(cause.into()))?;
+        let (placed, mut region) = (Placed(address, length), rights.open(|it| context.allocate(length, it))?);
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         if context.open_remote(&region.key())?.mapped().is_some() {
             // SAFETY: with an old length of zero this maps shared pages a second time, in the range that is ours.
@@ -54,13 +54,38 @@ impl Mapped {
             }
         } else {
             // SAFETY: the pages stay until the region is revoked, and a client unmaps only what peers have done with.
-            region = unsafe { context.register_raw(address, length, access) }?;
+            region = rights.open(|it| unsafe { context.register_raw(address, length, it) })?;
         }
         Ok(Mapped { region, address, _placed: Some(placed) })
     }
 
     pub fn lend_key(&self, buffer: Place<Opaque>, length: Place<usize>) -> Result<()> {
         KEY.wrap(&[&(self.address.addr() as u64).to_le_bytes()[..], &self.region.key()].concat(), buffer, length)
+    }
+}
+
+/// What peers may do to a region, and who does their atomics.
+#[derive(Clone, Copy)]
+struct Rights {
+    access: Access,
+    has_adapter_atomics: bool,
+}
+
+impl Rights {
+    /// Makes the region. If no adapter takes it for atomics, the CPU does them, and its key tells peers so.
+    fn open(self, make: impl Fn(Access) -> laneway::Result<Region>) -> laneway::Result<Region> {
+        if self.has_adapter_atomics && self.access == Access::ALL {
+            make(self.access | Access::ADAPTER_ATOMIC).or_else(|_| make(self.access))
+        } else {
+            make(self.access)
+        }
+    }
+
+    /// The rights to a client's own memory. For an atomic of 4 bytes an adapter rewrites 8, which can undo a CPU's store
+    /// to the rest. So the CPU does the atomics on a range where that rest could be some other variable.
+    fn within(self, address: *mut u8, length: usize) -> Rights {
+        let shares_a_word = matches!(address.addr() % 8, 1..=4) || address.addr().wrapping_add(length) % 8 >= 4;
+        Rights { has_adapter_atomics: self.has_adapter_atomics && !shares_a_word, ..self }
     }
 }
 
@@ -80,25 +105,30 @@ extern "C" fn ucp_mem_map(context: Option<&Context>, params: Masked<MapParams>, 
         if params.exported_memh_buffer().exists() {
             return Err(unsupported("exported memory handles"));
         }
-        let (context, length) = (&given(context, "context")?.inner, given(params.length().get(), "length to map")?);
+        let &Context { inner: ref context, has_adapter_atomics, .. } = given(context, "context")?;
+        let length = given(params.length().get(), "length to map")?;
         let address = params.address().get().map_or(ptr::null_mut(), |memory| memory.0);
-        let (flags, access) = (params.flags().get().unwrap_or(0), access(params.prot().get()));
+        let flags = params.flags().get().unwrap_or(0);
+        let rights = Rights { access: access(params.prot().get()), has_adapter_atomics };
         if flags & UCP_MEM_MAP_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
             return Err(invalid("memory cannot be both locked and mapped lazily"));
         }
         let mapped = match (flags & UCP_MEM_MAP_ALLOCATE != 0 && length > 0, flags & UCP_MEM_MAP_FIXED != 0) {
-            (true, true) => Mapped::place(context, address, length, access)?,
+            (true, true) => Mapped::place(context, address, length, rights)?,
             (true, false) => {
                 let memory_type = params.memory_type().get().filter(|&it| it != UCS_MEMORY_TYPE_UNKNOWN);
                 let class = context::class_to_allocate(memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST));
                 let class = class.ok_or_else(|| unsupported("allocating this type of memory"))?;
-                Mapped::of(context.allocate_on(class, length, access)?)
+                Mapped::of(rights.open(|it| context.allocate_on(class, length, it))?)
             }
             (false, true) if length > 0 => {
                 return Err(invalid("only memory that is allocated can have a fixed address"));
             }
-            // SAFETY: a client keeps its memory until it has unmapped it, and unmaps only what peers have done with.
-            (false, _) => Mapped { address, ..Mapped::of(unsafe { context.register_raw(address, length, access) }?) },
+            (false, _) => {
+                // SAFETY: a client keeps its memory until it has unmapped it, and unmaps only what peers have done with.
+                let register = |it| unsafe { context.register_raw(address, length, it) };
+                Mapped { address, ..Mapped::of(rights.within(address, length).open(register)?) }
+            }
         };
         handle.set(Box::into_raw(Box::new(mapped)));
         Ok(())

@@ -44,7 +44,7 @@ pub(super) fn current_name(key: &str) -> &str {
 type Reader = fn(&str, &Settings) -> Outcome;
 
 /// Each name that has a meaning, the value that stands for leaving it unset, and its reader.
-const KNOWN: [(&str, &str, Reader); 17] = [
+const KNOWN: [(&str, &str, Reader); 18] = [
     ("TLS", "all", |text, _| transports::meaning(text)),
     ("NET_DEVICES", "all", |text, _| Ok(Meaning::one("devices", NameList::of_devices(text)?))),
     ("LOG_LEVEL", "WARN", |text, _| log_level(text)),
@@ -54,6 +54,7 @@ const KNOWN: [(&str, &str, Reader); 17] = [
     ("RNDV_SCHEME", "auto", scheme),
     ("MAX_RNDV_RAILS", "4", |text, _| rails(text)),
     ("RNDV_FRAG_MEM_TYPES", "host,cuda", |text, _| staging_memory(text)),
+    ("ATOMIC_MODE", "guess", |text, _| atomic_mode(text)),
     ("TCP_PORT_RANGE", "0", |text, _| Ok(Meaning::one("tcp.port_range", forms::show_ports(forms::ports(text)?)))),
     ("KEEPALIVE_INTERVAL", "auto", |text, _| keepalive(text)),
     ("IB_GID_INDEX", "auto", |text, _| rdma("gid_index", number(text)?)),
@@ -196,6 +197,14 @@ fn staging_memory(text: &str) -> Outcome {
     let [(false, kind)] = kinds.as_slice() else { return Ok(Meaning::one("staging_memory", "auto")) };
     Settings::default().set("staging_memory", kind).or(Err(FORMS))?;
     Ok(Meaning::one("staging_memory", kind))
+}
+
+fn atomic_mode(text: &str) -> Outcome {
+    Ok(Meaning::none(match text.to_ascii_lowercase().as_str() {
+        "device" => "the libucp layer has an RDMA adapter do the atomics on this process's memory",
+        "cpu" | "guess" => "the CPU does the atomics on this process's memory",
+        _ => return Err("cpu, device or guess"),
+    }))
 }
 
 fn keepalive(text: &str) -> Outcome {

@@ -147,6 +147,11 @@ impl Config {
         }
     }
 
+    /// Whether `UCX_ATOMIC_MODE` asks for an RDMA adapter to do atomics.
+    pub fn wants_adapter_atomics(&self) -> bool {
+        self.value("ATOMIC_MODE").is_some_and(|mode| mode.eq_ignore_ascii_case("device"))
+    }
+
     fn value(&self, key: &str) -> Option<&str> {
         self.typed.iter().rfind(|typed| typed.key == key).map(|typed| typed.value.as_str())
     }

@@ -82,6 +82,9 @@ constants! {
         UCP_ATOMIC_FETCH_OP_FXOR = 5,
     }
     u64 {
+        UCP_FEATURE_AMO32 = 1 << 2,
+        UCP_FEATURE_AMO64 = 1 << 3,
+
         UCP_DATATYPE_CONTIG = 0,
         UCP_DATATYPE_IOV = 2,
         UCP_DATATYPE_SGL = 4,
