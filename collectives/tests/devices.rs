@@ -105,7 +105,7 @@ fn varying_blocks_pass_between_hosts_and_devices(rank: &Rank) {
     let has_private_counts =
         |case: &Case| case.is_varying && !matches!(case.which, Which::ReduceScatter | Which::Allgather);
     for case in [5, 9000].into_iter().flat_map(|count| Case::all(count, rank.index)).filter(has_private_counts) {
-        check_on::<u32>(if rank.index % 2 == 0 { Kind::Plain } else { Kind::Host }, &group, case);
+        check_on::<u32>(if rank.index.is_multiple_of(2) { Kind::Plain } else { Kind::Host }, &group, case);
     }
 }
 

@@ -1,12 +1,12 @@
-//! A device for each port of each adapter.
+//! The domain of a connected transport.
 
 use std::sync::Arc;
 
 use laneway_plugin_api::{self as plugin, Device, DeviceFlags, Pointer, Registration, Result, Setting, Span, Values};
 
-use crate::device::{POLL_NS, capabilities};
+use crate::device::{POLL_NS, capabilities, discover};
 use crate::memory::Registrar;
-use crate::{Adapter, DataPath, Port, Settings, Site};
+use crate::{DataPath, Port, Site};
 
 /// What the workers on one port of an adapter share: `export_plugin!(transport "name": Domain<MyDataPath>)`.
 pub struct Domain<P: DataPath> {
@@ -34,19 +34,7 @@ impl<P: DataPath> plugin::Domain for Domain<P> {
     const SETTINGS: &'static [Setting] = P::SETTINGS;
 
     fn discover(values: &Values) -> Result<Vec<Device<Self>>> {
-        let settings = Settings::read(values)?;
-        let mut devices = Vec::new();
-        for (name, adapter) in Adapter::all()? {
-            match adapter {
-                Err(cause) => devices.push(Device::unusable(name, cause.text())),
-                Ok(adapter) => devices.extend((1..=adapter.attributes.orig_attr.phys_port_cnt).filter_map(|port| {
-                    let name = format!("{name}:{port}");
-                    let device =
-                        Site::new(&adapter, port, &settings).and_then(|site| Self::device(&name, site, values));
-                    device.unwrap_or_else(|cause| Some(Device::unusable(name, cause.text())))
-                })),
-            }
-        }
+        let mut devices = discover(values, |name, site| Self::device(name, site, values))?;
         for device in &mut devices {
             device.flags = device.flags | DeviceFlags::NETWORK | DeviceFlags::RELAYED;
         }

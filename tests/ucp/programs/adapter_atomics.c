@@ -19,7 +19,8 @@ static struct side open_side(char *setting, uint64_t features) {
     OK(ucp_config_read(NULL, NULL, &config));
     OK(ucp_config_modify(config, name, setting));
     OK(ucp_init(&wanted, config, &side.context));
-    OK(ucp_worker_create(side.context, &(ucp_worker_params_t){0}, &side.worker));
+    ucp_worker_params_t usual = {0};
+    OK(ucp_worker_create(side.context, &usual, &side.worker));
     ucp_config_release(config);
     return side;
 }

@@ -157,7 +157,10 @@ macro_rules! entries {
                 };
                 $(let $original = original;)?
                 // SAFETY: the arguments are those of a call that is under way.
-                unsafe { (|| $body)().unwrap_or_else(|| original($($argument),*)) }
+                unsafe {
+                    let serve = || $body;
+                    serve().unwrap_or_else(|| original($($argument),*))
+                }
             }
         )*
     };

@@ -7,9 +7,9 @@ use laneway_plugin_api::{self as plugin, Device, DeviceFlags, Operation, Result,
 
 use super::protocol::MAX_FRAME;
 use super::{Driver, Port};
-use crate::device::capabilities;
+use crate::Site;
+use crate::device::{capabilities, discover};
 use crate::memory::Registrar;
-use crate::{Adapter, Settings, Site};
 
 /// An empty poll: a lock, and a look at one completion queue.
 const POLL_NS: u32 = 40;
@@ -43,20 +43,7 @@ impl<D: Driver> plugin::Domain for Domain<D> {
     const SETTINGS: &'static [Setting] = crate::settings!();
 
     fn discover(values: &Values) -> Result<Vec<Device<Self>>> {
-        let settings = Settings::read(values)?;
-        let mut devices = Vec::new();
-        for (name, adapter) in Adapter::all()? {
-            match adapter {
-                Err(cause) => devices.push(Device::unusable(name, cause.text())),
-                Ok(adapter) => devices.extend((1..=adapter.attributes.orig_attr.phys_port_cnt).filter_map(|port| {
-                    let name = format!("{name}:{port}");
-                    match Site::new(&adapter, port, &settings) {
-                        Ok(site) => D::drives(&site).then(|| Self::device(&name, site)),
-                        Err(cause) => Some(Device::unusable(name, cause.text())),
-                    }
-                })),
-            }
-        }
+        let mut devices = discover(values, |name, site| Ok(D::drives(&site).then(|| Self::device(name, site))))?;
         for device in &mut devices {
             (device.flags, device.poll_ns) = (D::PROFILE.flags | DeviceFlags::NETWORK, POLL_NS);
         }

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod costs;
+mod discovery;
 mod fork;
 mod health;
 pub(crate) mod platform;
@@ -12,6 +13,7 @@ mod topology;
 
 pub use adapter::Adapter;
 pub(crate) use costs::{POLL_NS, capabilities};
+pub(crate) use discovery::discover;
 pub(crate) use health::Condition;
 pub(crate) use retries::{Retries, Timer};
 pub use site::{Path, Site};
