@@ -130,13 +130,17 @@ fn host_memory_goes_by_the_four_adapters_of_its_socket() {
         };
         let get =
             || assert_same(&end!(pair, pair.out().get(&remote, 0, vec![0; LONG])).unwrap().buffer, &pattern(1, LONG));
+        assert_eq!(carried(&control, &pair, put), [evenly(4..8), evenly(0..4)]);
+        assert_same(&contents(&region), &pattern(1, LONG));
+        assert_eq!(carried(&control, &pair, get), [evenly(4..8), evenly(0..4)]);
+
+        // Under a low `ulimit -l` the cache keeps little, and the planner would rather copy a message.
+        let [sender, receiver] = [1, 0].map(|socket| worker_in(socket, &[("route", "get")]));
+        let pair = Pair::join(sender, Some(receiver));
         let send = || {
             pair.out().send(1, pattern(2, LONG)).detach();
             assert_same(&end!(pair, pair.back().receive(1, vec![0; LONG])).unwrap().buffer, &pattern(2, LONG));
         };
-        assert_eq!(carried(&control, &pair, put), [evenly(4..8), evenly(0..4)]);
-        assert_same(&contents(&region), &pattern(1, LONG));
-        assert_eq!(carried(&control, &pair, get), [evenly(4..8), evenly(0..4)]);
         assert_eq!(carried(&control, &pair, send), [evenly(0..4), evenly(4..8)]);
     });
 }
