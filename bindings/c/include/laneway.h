@@ -677,7 +677,7 @@ typedef uint32_t laneway_element;
 /* `double`. */
 #define LANEWAY_ELEMENT_F64 12
 
-/* How a collective combines elements. The bitwise and the logical ones take only integers in host memory. */
+/* How a collective combines elements. The bitwise and the logical ones take only integers. */
 typedef uint32_t laneway_reduction;
 /* The sum. Integers wrap round. */
 #define LANEWAY_REDUCTION_SUM 1

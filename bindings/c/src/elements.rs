@@ -31,7 +31,7 @@ pub const ELEMENT_F32: Element = 11;
 /// `double`.
 pub const ELEMENT_F64: Element = 12;
 
-/// How a collective combines elements. The bitwise and the logical ones take only integers in host memory.
+/// How a collective combines elements. The bitwise and the logical ones take only integers.
 pub type Reduction = u32;
 /// The sum. Integers wrap round.
 pub const REDUCTION_SUM: Reduction = 1;

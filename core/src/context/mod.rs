@@ -37,7 +37,6 @@ pub(crate) struct Shared {
     pub devices: Vec<OpenDevice>,
     pub engines: Engines,
     pub regions: Regions,
-    /// The most bytes that the registration cache may hold; zero if no device registers.
     pub cache_limits: CacheLimits,
     next_sweep: AtomicU64,
     plugins: Vec<PluginInfo>,
