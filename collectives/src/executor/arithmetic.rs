@@ -5,6 +5,7 @@ use std::ops::{Add, Mul, Range};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use laneway::{Element, Reduce};
+use laneway_local::system::copy_crawls;
 
 /// Combines `length` bytes at each operand, from the first to the last, into `into`. That is the same as an operand, or apart.
 ///
@@ -85,14 +86,13 @@ pub(super) fn kernel(reduce: Reduce, element: Element) -> Option<Kernel> {
 }
 
 /// The C library's `rep movsb` writes whole lines without taking them from their last reader, which is up to four times as
-/// fast. But AMD's Zen 3 crawls if the destination lies just after the source within a page, so vectors copy that.
+/// fast. Where it would crawl, vectors copy instead.
 ///
 /// # Safety
 /// The source must be readable, the destination writable, and the two apart.
 #[inline(always)]
 pub(super) unsafe fn copy(from: *const u8, into: *mut u8, length: usize) {
-    let crawls = (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096));
-    let most = if crawls { length / 256 * 256 } else { 0 };
+    let most = if copy_crawls(from, into) { length / 256 * 256 } else { 0 };
     // SAFETY: arrays of bytes need no alignment, and the caller vouches for the memory.
     unsafe {
         if most > 0 {

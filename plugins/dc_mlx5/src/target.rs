@@ -49,11 +49,10 @@ pub(crate) fn vector_to(site: &Site, path: &Path, peer: &Introduction) -> Result
         let why = "the peer's port has a smaller MTU, which dynamic connections cannot adapt to; use rc_mlx5";
         return Err(Code::Unreachable.because(why));
     }
-    let (adapter, mut route, peer) = (&site.adapter, path.vector, u128::from_le_bytes(*peer));
-    // SAFETY: the handle is made from a live domain, and outlives the copying of its vector.
+    let peer = u128::from_le_bytes(*peer);
+    // SAFETY: the handle is dropped here, and outlives the copying of its vector.
     let vector = unsafe {
-        let handle = (adapter.library.ibv_create_ah)(adapter.protection.as_ptr(), &mut route);
-        Owned::new(handle, adapter.library.ibv_destroy_ah)
+        site.address_handle(path)
             .and_then(|handle| AddressVector::new(handle.as_ptr(), (peer >> 64) as u32, peer as u64))
     };
     vector.map_err(|cause| Code::Unreachable.while_doing("find a path to the peer's port", cause))

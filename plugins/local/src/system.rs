@@ -23,6 +23,13 @@ pub fn last_errno() -> Errno {
     Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
 
+/// Whether the C library's copy may crawl, as on AMD's Zen 3 when the destination lies just further into its page
+/// than the source.
+#[inline(always)]
+pub fn copy_crawls(from: *const u8, into: *const u8) -> bool {
+    (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096))
+}
+
 /// An unguessable number.
 pub fn random() -> Result<u64> {
     let mut bytes = [0; 8];

@@ -10,6 +10,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
+use laneway_local::system::copy_crawls;
+
 use super::LINE;
 
 /// Up to this length, C libraries copy by a loop. Streaming ends with a wait for memory, which takes longer than that.
@@ -102,8 +104,7 @@ impl Copier {
 
 fn copy(way: Way, data: &[u8], room: &mut [u8]) {
     if way != Way::Stream {
-        // In one piece, Zen 3 crawls if the room lies just further into its page than the data.
-        let crawls = (1..32).contains(&(room.as_ptr().addr().wrapping_sub(data.as_ptr().addr()) % 4096));
+        let crawls = copy_crawls(data.as_ptr(), room.as_ptr());
         let piece = if crawls || (way == Way::Loop && data.len() <= LONGEST_LOOP) { SHORTEST } else { usize::MAX };
         return data
             .chunks(piece)

@@ -56,11 +56,10 @@ impl<D: Driver> Route<D> {
     pub unsafe fn new(site: &Site, address: &[u8]) -> Result<(Arc<Route<D>>, usize)> {
         let (peer, adapter) = (QueueAddress::parse(site, address)?, &site.adapter);
         site.check_unchanged()?;
-        let mut path = site.path_to(&peer.port, random()? as u32);
-        // SAFETY: the protection domain is live, and the result keeps it and the handle. The caller vouches for `D`.
+        let path = site.path_to(&peer.port, random()? as u32);
+        // SAFETY: the result keeps the adapter and the handle. The caller vouches for `D`.
         let route = unsafe {
-            let made = (adapter.library.ibv_create_ah)(adapter.protection.as_ptr(), &mut path.vector);
-            Owned::new(made, adapter.library.ibv_destroy_ah).and_then(|handle| {
+            site.address_handle(&path).and_then(|handle| {
                 let destination = Destination { ah: handle.as_ptr(), remote_qpn: peer.number, remote_qkey: peer.qkey };
                 Ok(Route { target: D::target(destination)?, _handle: handle, _adapter: adapter.clone() })
             })

@@ -82,8 +82,9 @@ pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar
         ..Capability::new(Operation::REACH, ns, 0.0, gbs)
     };
     all.extend(seat.is_far.then(|| way(Class::HOST, (far_ns, host_gbs))));
-    let seated = seats().into_iter().enumerate().filter(|&(number, _)| Class::seat(number) != 0);
-    all.extend(seated.filter(|_| registrar.reaches_gpus()).filter_map(|(number, folder)| {
+    let seats = if registrar.reaches_gpus() { seats() } else { Vec::new() };
+    let seated = seats.into_iter().enumerate().filter(|&(number, _)| Class::seat(number) != 0);
+    all.extend(seated.filter_map(|(number, folder)| {
         let (ns, most_gbs) = match Between::of(&site.adapter.folder, &folder)? {
             Between::Switches => (0.0, gbs),
             Between::Processor => THROUGH_PROCESSOR,

@@ -7,9 +7,9 @@ use laneway_plugin_api::{Code, Error, Level, Result, log};
 
 use super::tables::{Gid, choose_gid, choose_pkey, gid, pkeys};
 use super::{Adapter, Retries};
-use crate::Settings;
 use crate::sys::*;
 use crate::wire::{Address, Network};
+use crate::{Owned, Settings};
 
 /// The most reads and atomics that a link has under way in each direction.
 const READS: i32 = 16;
@@ -66,6 +66,19 @@ impl Site {
         let (adapter, settings) =
             (adapter.clone(), Settings { retries: retries(adapter, settings), ..settings.clone() });
         Ok(Site { adapter, port, pkey_index, settings, attributes, gid_index, traffic_class, address })
+    }
+
+    /// An address handle for a path from this port. On RoCE this blocks while the kernel looks for the peer.
+    ///
+    /// # Safety
+    /// The handle must be dropped before the adapter.
+    pub unsafe fn address_handle(&self, path: &Path) -> io::Result<Owned<ibv_ah>> {
+        let (adapter, mut vector) = (&self.adapter, path.vector);
+        // SAFETY: the protection domain is live, and the caller keeps it so.
+        unsafe {
+            let handle = (adapter.library.ibv_create_ah)(adapter.protection.as_ptr(), &mut vector);
+            Owned::new(handle, adapter.library.ibv_destroy_ah)
+        }
     }
 
     /// What each lane of the port's wire carries after line coding, in gigabits a second. An Ethernet port gives the
