@@ -7,6 +7,7 @@ use super::Site;
 use super::topology::{Between, Seat};
 use crate::memory::Registrar;
 use crate::port::MAX_FRAME;
+use crate::sys::ibv_port_attr;
 use crate::wire::Network;
 use crate::{MAX_CHAIN, Profile};
 
@@ -40,7 +41,7 @@ const GPU: Class = Class::named("cuda").on(Class::ANY_DEVICE);
 pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar) -> Vec<Capability> {
     let allowed = sched_getaffinity(None).ok();
     let runs_on = |cpu| allowed.is_none_or(|allowed| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu));
-    let wire_gbs = wire_gbs(site.attributes.active_width, site.attributes.active_speed);
+    let wire_gbs = wire_gbs(&site.attributes);
     let seat = Seat::of(&site.adapter.folder, runs_on);
     let (latency_ns, gbs) = reach(site.address.network, wire_gbs, Seat { is_far: false, ..seat });
     let (host_ns, host_gbs) = reach(site.address.network, wire_gbs, seat);
@@ -103,13 +104,15 @@ fn reach(network: Network, wire_gbs: f64, seat: Seat) -> (f64, f64) {
     (base_ns + seat.switches as f64 * SWITCH_LATENCY_NS + far_ns, gbs * share)
 }
 
-/// What a port's `active_width` and `active_speed` stand for. Ethernet ports give the nearest such pair.
-fn wire_gbs(width: u8, speed: u8) -> f64 {
+/// What a port's width and speed stand for. Ethernet ports give the nearest such pair.
+fn wire_gbs(port: &ibv_port_attr) -> f64 {
     const LANES: [f64; 5] = [1.0, 4.0, 8.0, 12.0, 2.0];
-    /// From SDR to NDR, after line coding.
-    const GIGABITS: [f64; 8] = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0];
-    let by_bit = |table: &[f64], bits: u8| table.get(bits.trailing_zeros() as usize).copied();
-    by_bit(&LANES, width).unwrap_or(4.0) * by_bit(&GIGABITS, speed).unwrap_or(25.0) / 8.0
+    /// From SDR to XDR, after line coding.
+    const GIGABITS: [f64; 9] = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0, 200.0];
+    // XDR does not fit the older field, and an older library leaves the newer one zero.
+    let speed = port.active_speed_ex.max(port.active_speed.into());
+    let by_bit = |table: &[f64], bits: u32| table.get(bits.trailing_zeros() as usize).copied();
+    by_bit(&LANES, port.active_width.into()).unwrap_or(4.0) * by_bit(&GIGABITS, speed).unwrap_or(25.0) / 8.0
 }
 
 #[cfg(test)]
@@ -117,10 +120,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_ports_speed_comes_from_the_newer_field_where_that_is_filled() {
+        let of = |active_speed, active_speed_ex| {
+            wire_gbs(&ibv_port_attr { active_width: 2, active_speed, active_speed_ex, ..Default::default() })
+        };
+        assert_eq!([of(128, 0), of(128, 256), of(64, 64), of(0, 0)], [50.0, 100.0, 25.0, 12.5]);
+    }
+
+    #[test]
     fn distance_and_a_narrow_bus_make_a_rail_dearer() {
-        let hdr = wire_gbs(2, 64);
-        assert_eq!(hdr, 25.0);
-        let at = |seat| reach(Network::InfiniBand, hdr, seat);
+        let at = |seat| reach(Network::InfiniBand, 25.0, seat);
         let (latency, gbs) = at(Seat::default());
         let (far_latency, far_gbs) = at(Seat { is_far: true, ..Seat::default() });
         assert!(far_latency > latency && far_gbs < gbs);

@@ -81,12 +81,6 @@ impl Site {
         }
     }
 
-    /// What each lane of the port's wire carries after line coding, in gigabits a second. An Ethernet port gives the
-    /// nearest of InfiniBand's speeds.
-    pub fn lane_gigabits(&self) -> f64 {
-        lane_gigabits(&self.attributes)
-    }
-
     /// Fails unless the port is up, with the address that peers are told. Queue pairs name their GID and their partition
     /// by a place in a table, which may since have been given to another.
     pub(crate) fn check_unchanged(&self) -> Result<()> {
@@ -151,13 +145,6 @@ fn usual_class(adapter: &Adapter, port: u8, network: Network) -> u8 {
     rules.lines().find_map(|rule| rule.strip_prefix("Global tclass=")?.trim().parse().ok()).unwrap_or(ROCE_CLASS)
 }
 
-fn lane_gigabits(port: &ibv_port_attr) -> f64 {
-    /// From SDR to XDR, which does not fit the older field. An older library leaves the newer one zero.
-    const GIGABITS: [f64; 9] = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0, 200.0];
-    let speed = port.active_speed_ex.max(port.active_speed.into());
-    GIGABITS.get(speed.trailing_zeros() as usize).copied().unwrap_or(25.0)
-}
-
 fn active_port(adapter: &Adapter, port: u8) -> Result<ibv_port_attr> {
     // SAFETY: the context is open.
     let attributes = unsafe { adapter.library.query_port(adapter.context.as_ptr(), port) }
@@ -171,17 +158,4 @@ fn active_port(adapter: &Adapter, port: u8) -> Result<ibv_port_attr> {
 
 pub(super) fn unreachable(why: impl Into<String>) -> Error {
     Code::Unreachable.because(why.into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_lanes_speed_comes_from_the_newer_field_where_that_is_filled() {
-        let of = |active_speed, active_speed_ex| {
-            lane_gigabits(&ibv_port_attr { active_speed, active_speed_ex, ..Default::default() })
-        };
-        assert_eq!([of(128, 0), of(128, 256), of(64, 64), of(0, 0)], [100.0, 200.0, 50.0, 25.0]);
-    }
 }
