@@ -74,6 +74,8 @@ pub(crate) enum Interceptor {
     Staged,
     /// It serves a peer's put or get.
     Target,
+    /// It passes a peer's atomic on to an adapter.
+    Relay,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

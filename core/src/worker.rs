@@ -36,6 +36,7 @@ pub(crate) struct Core {
     pub streams: Streams,
     pub batches: rma::Batches,
     target: rma::Target,
+    relays: rma::Relays,
     devices: Devices,
     wireup: Wireup,
     pub requests: Rc<Requests>,
@@ -53,6 +54,7 @@ impl Core {
             streams: Streams::default(),
             batches: rma::Batches::new(context.clone()),
             target: rma::Target::new(context.clone()),
+            relays: rma::Relays::default(),
             devices: Devices::new(context.clone(), requests.clone(), events.clone()),
             wireup: Wireup::new(context.clone(), requests.clone(), events.clone())?,
             requests,
@@ -584,7 +586,11 @@ impl Core {
             Control::Withdraw { send, fault } => transfers.on_withdraw(key, send, fault.into()),
             Control::Get { id, region, access } => self.target.on_get(transfers, key, id, region, &access),
             Control::Atomic { id, region, secret, request } => {
-                self.target.on_atomic(transfers, key, id, (region, secret), &request)
+                if let Some(region) = self.target.on_atomic(endpoints, (key, id), (region, secret), &request) {
+                    let contact = endpoints.contact().clone();
+                    let own = self.wireup().connect(&contact, rma::Relays::CHANNEL);
+                    self.relays.start(&mut self.transfers, (key, id), own, &region, request);
+                }
             }
         }
         Ok(())
@@ -653,6 +659,7 @@ impl Core {
             Event::Finished(Interceptor::Target, request, result) => {
                 target.on_finished(transfers, tags, request, result)
             }
+            Event::Finished(Interceptor::Relay, request, result) => self.relays.on_finished(transfers, request, result),
             Event::Finished(Interceptor::Flush(key, flush), request, result) => {
                 requests.finish(request, Ok(()));
                 endpoints.on_member_flushed(flush, key, result);

@@ -145,11 +145,41 @@ fn an_adapters_atomics_fail_clearly_where_there_is_none() {
         let error = rig.workers[0].context().allocate(64, Access::ADAPTER_ATOMIC).unwrap_err();
         assert!(error.to_string().contains("no adapter here"), "{error}");
     });
+}
+
+#[test]
+fn the_target_relays_the_atomics_of_a_peer_that_lacks_its_adapter() {
     with_unlike_rig(Spec::rdma().relayed(), [&[("devices", "setup")], &[]], |rig| {
-        let region = rig.workers[1].context().allocate(64, Access::ADAPTER_ATOMIC).unwrap();
-        let remote = rig.workers[0].context().open_remote(&region.key()).unwrap();
-        let ended = rig.finish(Box::new(rig.connect(0).atomic(&remote, 0, AtomicOp::Add(1_u64))));
-        assert!(matches!(ended.error, Some(Error::NoRoute(text)) if text.contains("adapter sim0")));
+        let region = rig.workers[1].context().register(vec![0; 64], Access::ALL | Access::ADAPTER_ATOMIC).unwrap();
+        let (out, remote) = (rig.connect(0), rig.workers[0].context().open_remote(&region.key()).unwrap());
+        let read = || rig.succeed(Box::new(out.fetch_atomic(&remote, 0, AtomicOp::Or(0_u64)))).value;
+        (0..50).for_each(|_| out.atomic(&remote, 0, AtomicOp::Add(2_u64)).detach());
+        // The target serves this get by itself, and would be done long before its adapter.
+        out.fence().unwrap();
+        let get = out.get(&remote, 0, vec![0; 8]);
+        step_until(&[&rig.workers[0], &rig.workers[1]], || get.is_done());
+        assert_eq!(get.wait().unwrap().buffer, 100_u64.to_ne_bytes());
+        assert_eq!(read(), 100);
+        assert_eq!(rig.world.calls(Call::Atomic), 51);
+
+        // The link through which it relays is made again after a failure.
+        rig.world.refuse(Fault::next(Call::Atomic, Code::Failed));
+        let failed = rig.finish(Box::new(out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64))));
+        assert!(matches!(failed.error, Some(Error::Failed(text)) if text.contains("to its adapter")));
+        assert_eq!(read(), 100);
+    });
+}
+
+#[test]
+fn the_cpu_can_keep_the_atomics_of_four_bytes() {
+    with_rig(Spec::rdma(), &[], |rig| {
+        let region = rig.workers[1].context().register(vec![0; 64], Access::WIDE_ADAPTER_ATOMIC).unwrap();
+        let ([out, _], remote) = (rig.connected(), rig.workers[0].context().open_remote(&region.key()).unwrap());
+        assert_eq!(region.atomic(8, AtomicOp::Add(3_u32)), Ok(0));
+        assert_eq!(rig.succeed(Box::new(out.fetch_atomic(&remote, 8, AtomicOp::Add(1_u32)))).value, 3);
+        assert_eq!(rig.world.calls(Call::Atomic), 0);
+        assert_eq!(alone(rig, Box::new(out.fetch_atomic(&remote, 0, AtomicOp::Add(1_u64)))).value, 0);
+        assert_eq!(rig.world.calls(Call::Atomic), 1);
     });
 }
 

@@ -103,7 +103,8 @@ impl Context {
         // SAFETY: the region lingers, with any memory that it owns, until its grant has ended.
         let (grant, granted) =
             mappable.is_none().then(|| unsafe { self.0.grant(backing.span(), class, access) }).flatten().unzip();
-        let (adapters, access) = ((!adapters.is_empty()).then(|| Arc::new(adapters)), access.0 & Access::ALL.0);
+        let (adapters, access) =
+            ((!adapters.is_empty()).then(|| Arc::new(adapters)), access.0 & !Access::WITHIN_HOST.0);
         let key = Key { id, secret, length: length as u64, access, class, misalignment, mappable, granted, adapters };
         let (registrations, buffer, revoked) = (Mutex::new(registrations), Mutex::new(buffer), AtomicBool::new(false));
         let exposed = Arc::new(Exposed { key, registrations, grant, backing, buffer, revoked });
@@ -202,7 +203,7 @@ impl Region {
 
     /// Applies an atomic, atomically with peers', and returns the word's old value.
     pub fn atomic<W: Word>(&self, offset: usize, operation: AtomicOp<W>) -> Result<u64> {
-        if self.exposed.key.atomic_adapters().is_some() {
+        if self.exposed.key.atomic_adapters(size_of::<W>() as u8).is_some() {
             return Err(Error::invalid("this region's atomics go through its adapter; apply them by an endpoint"));
         }
         let word = self.locate_on_host(offset, size_of::<W>())?;

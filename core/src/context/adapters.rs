@@ -1,6 +1,7 @@
 //! Opening a region to the plugins by which peers reach it with no help from its owner.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use laneway_plugin_api::{Capability, Class, Operation, Pointer, Registration, Span};
 
@@ -76,6 +77,7 @@ impl Shared {
         {
             let (plugin, name) = (&device.model.plugin, &device.model.name);
             let does_atomics = has(device, &|it| it.operation == Operation::ATOMIC)
+                && !device.lacks_a_port.load(Ordering::Relaxed)
                 && adapters.atomics.as_ref().is_none_or(|chosen| chosen == name);
             let rights = access.0 & (Registration::READ | Registration::WRITE);
             let rights = rights | if does_atomics { Registration::ATOMIC } else { 0 };

@@ -1,6 +1,7 @@
 //! Discovering a plugin's devices, and checking what they claim.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use laneway_config::Settings;
 use laneway_plugin_api::host::{Domain, Logger, Plugin};
@@ -9,7 +10,6 @@ use laneway_plugin_api::{Capability, Device, Level, Operation};
 use crate::planner::DeviceModel;
 
 /// A device on which workers open ports.
-#[derive(Clone)]
 pub(crate) struct OpenDevice {
     pub model: DeviceModel,
     pub domain: Arc<Domain>,
@@ -17,6 +17,8 @@ pub(crate) struct OpenDevice {
     pub listens: bool,
     /// The settings leave it out, but relayed links need it to carry their set-up.
     pub only_sets_up: bool,
+    /// Some worker could not open its port, as happens when locked memory runs out.
+    pub lacks_a_port: AtomicBool,
 }
 
 impl OpenDevice {
@@ -38,7 +40,8 @@ impl OpenDevice {
         if is_transport && model.on_host(Operation::FRAMES).is_none() {
             return Err("it claims no frames, which every transport needs for its handshake".into());
         }
-        Ok(OpenDevice { model, domain, poll_ns, listens: plugin.listens(), only_sets_up: false })
+        let (only_sets_up, lacks_a_port) = Default::default();
+        Ok(OpenDevice { model, domain, poll_ns, listens: plugin.listens(), only_sets_up, lacks_a_port })
     }
 }
 

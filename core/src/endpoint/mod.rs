@@ -23,6 +23,7 @@ use std::collections::VecDeque;
 use std::ops::Index;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use answers::Acks;
 pub(crate) use answers::Answer;
@@ -206,7 +207,10 @@ impl Endpoints {
                     let capabilities = if device.only_sets_up { Vec::new() } else { device.model.capabilities.clone() };
                     side.devices.push(DeviceModel { capabilities, ..device.model.clone() });
                 }
-                Err(cause) => unopened.push(Rejection::new(format!("{plugin}/{name}"), cause.text())),
+                Err(cause) => {
+                    device.lacks_a_port.store(true, Ordering::Relaxed);
+                    unopened.push(Rejection::new(format!("{plugin}/{name}"), cause.text()));
+                }
             }
         }
         // One limit of the system often stops many devices, in every worker.

@@ -100,7 +100,7 @@ impl Endpoints {
         Started::Pending(request)
     }
 
-    pub(super) fn enqueue(&mut self, key: EndpointKey, request: RequestKey, operation: Operation) {
+    pub fn enqueue(&mut self, key: EndpointKey, request: RequestKey, operation: Operation) {
         let endpoint = &mut self.all[key];
         endpoint.order.fences_queued += usize::from(matches!(operation, Operation::Fence));
         endpoint.queue.push_back((request, operation));

@@ -271,7 +271,7 @@ impl Endpoints {
         self.pose(key, (goal, Buffer::HOST, Buffer::HOST, false), &[], |problem, _| problem.name(Part::Hop(hop)))
     }
 
-    fn warn_of_fall(&self, what: &str, reason: &str) {
+    pub fn warn_of_fall(&self, what: &str, reason: &str) {
         self.context.0.warn_once(&format!("{what} is out of use, and a slower route may serve"), &reason);
     }
 }

@@ -30,8 +30,11 @@ impl Access {
     /// Those three.
     pub const ALL: Access = Access(Registration::READ | Registration::WRITE | Registration::ATOMIC);
     /// Apply atomics through one RDMA adapter, for which the owner need not poll. They are not atomic with the CPU's, so
-    /// everyone must then reach that adapter, the owner too by an endpoint to itself.
+    /// the owner applies its own by an endpoint to itself, and its worker does so for a peer that cannot reach the adapter.
     pub const ADAPTER_ATOMIC: Access = Access(Registration::ATOMIC | 1 << 8);
+    /// The same for words of 8 bytes. The CPU does those of 4, for which an adapter may rewrite the 4 bytes beside them.
+    #[doc(hidden)]
+    pub const WIDE_ADAPTER_ATOMIC: Access = Access(Access::ADAPTER_ATOMIC.0 | 1 << 10);
     /// Not a right: the key is meant for peers on this host, so no adapter registers the region.
     pub const WITHIN_HOST: Access = Access(1 << 9);
 
@@ -161,10 +164,11 @@ impl Key {
         self.access & needed.0 != 0 && offset.checked_add(length).is_some_and(|end| end <= self.length)
     }
 
-    /// The adapters, if one of them has to do every atomic.
+    /// The adapters, if one of them has to do every atomic of this width.
     #[inline]
-    pub fn atomic_adapters(&self) -> Option<&Arc<Adapters>> {
-        self.adapters.as_ref().filter(|adapters| adapters.atomics.is_some())
+    pub fn atomic_adapters(&self, width: u8) -> Option<&Arc<Adapters>> {
+        let is_theirs = || width == 8 || !Access(self.access).has(Access::WIDE_ADAPTER_ATOMIC);
+        self.adapters.as_ref().filter(|adapters| adapters.atomics.is_some() && is_theirs())
     }
 
     pub fn check(&self, needed: Access, offset: u64, length: u64) -> Result<()> {
@@ -186,7 +190,7 @@ impl Key {
     #[inline]
     pub fn check_word(&self, offset: u64, width: u8) -> Result<()> {
         self.check(Access::ATOMIC, offset, width.into())?;
-        if !self.class.is_host() && self.atomic_adapters().is_none() {
+        if !self.class.is_host() && self.atomic_adapters(width).is_none() {
             return Err(Error::Denied(format!("atomics need host memory, and the region is {}", self.class).into()));
         }
         if !offset.wrapping_add(self.misalignment.into()).is_multiple_of(width.into()) {

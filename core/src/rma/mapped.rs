@@ -62,9 +62,9 @@ impl Initiator<'_> {
     pub fn atomic(self, remote: &Arc<Remote>, atomic: AtomicRequest, fetches: bool) -> Started {
         let range = (atomic.offset, atomic.width.into());
         let first = open(self.transfers, self.endpoint, remote, Access::ATOMIC, range);
+        let first = first.filter(|_| remote.key.atomic_adapters(atomic.width).is_none());
         // SAFETY: as for a put.
-        match first.filter(|_| remote.key.atomic_adapters().is_none()).and_then(|first| unsafe { atomic.apply(first) })
-        {
+        match first.and_then(|first| unsafe { atomic.apply(first) }) {
             Some(_) if !fetches => Started::Done(0),
             Some(old) if is_still_mapped(remote) => Started::Done(old),
             _ => self.rebuilt().post(remote, &[range], Action::Atomic(atomic, fetches)),

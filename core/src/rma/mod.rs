@@ -5,6 +5,7 @@ mod batches;
 mod direct;
 mod mapped;
 mod rails;
+mod relay;
 mod staged;
 mod target;
 
@@ -15,6 +16,7 @@ use std::sync::atomic::{Ordering, fence};
 use batch::{Group, LONGEST_MEMBER, Next, Path};
 pub(crate) use batches::Batches;
 use laneway_plugin_api::{self as plugin, Class, Operation as Hop};
+pub(crate) use relay::Relays;
 use smallvec::{SmallVec, smallvec};
 pub(crate) use target::{Target, on_reply, place_reply};
 
@@ -71,7 +73,7 @@ impl OneSided<'_> {
         match self.action {
             Action::Put(_, Some(_)) => None,
             Action::Put(..) | Action::Get(_) => self.remote.key.adapters.as_ref(),
-            Action::Atomic(..) => self.remote.key.atomic_adapters(),
+            Action::Atomic(atomic, _) => self.remote.key.atomic_adapters(atomic.width),
         }
     }
 
@@ -278,7 +280,13 @@ fn start_remote(
             Action::Atomic(atomic, _) => match link_for_atomics(endpoints, key, adapters, atomic.width) {
                 Ok(None) => return false,
                 Ok(Some((link, remote_key))) => smallvec![(link, remote_key, 0..0)],
-                Err(error) => return (transfers.requests.finish(request, Err(error)), true).1,
+                Err(error) if endpoints[key].is_loop => {
+                    return (transfers.requests.finish(request, Err(error)), true).1;
+                }
+                Err(cause) => {
+                    endpoints.warn_of_fall("the adapter that does a peer's atomics", &cause.to_string());
+                    smallvec![]
+                }
             },
             _ => rails::shares(endpoints, key, adapters, access),
         };
@@ -302,13 +310,8 @@ fn start_remote(
             return transfers.start(key, request, access.message(data, notify), may_hold).is_none();
         }
         Action::Get(_) => cost_of_pieces(access.pieces.len()),
-        Action::Atomic(_, fetches) => {
-            if fetches {
-                cost_of(0)
-            } else {
-                0
-            }
-        }
+        Action::Atomic(_, false) if access.adapters().is_none() => 0,
+        Action::Atomic(..) => cost_of(0),
     };
     endpoints.enter_window(key, cost).then(|| ask(endpoints, key, request, access, may_hold)).is_some()
 }
@@ -318,7 +321,9 @@ fn ask(endpoints: &mut Endpoints, key: EndpointKey, request: RequestKey, access:
     let (id, region, secret) = (request.0, access.remote.key.id, access.remote.key.secret);
     let (control, answer) = match access.action {
         Action::Atomic(request, fetches) => {
-            (Control::Atomic { id: fetches.then_some(id), region, secret, request }, fetches.then_some(Answer::Word))
+            let answer =
+                if access.adapters().is_some() { Some(Answer::Relayed) } else { fetches.then_some(Answer::Word) };
+            (Control::Atomic { id: answer.is_some().then_some(id), region, secret, request }, answer)
         }
         _ => (Control::Get { id, region, access: access.range(None) }, Some(Answer::Data(access.local()))),
     };

@@ -1,10 +1,10 @@
 //! Put, get and atomics, at the target, and the replies to gets at their initiator.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use slotmap::SecondaryMap;
 
-use crate::endpoint::{Message, WINDOW, Way, cost_of_pieces};
+use crate::endpoint::{Endpoints, Message, WINDOW, Way, cost_of_pieces};
 use crate::event::Interceptor;
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::memory::{Access, Data, Exposed, Served};
@@ -153,31 +153,34 @@ impl Target {
         transfers.send_as(key, request, reply, way, false);
     }
 
+    /// Applies an atomic, unless an adapter has to. Then it returns the region, for [`Relays::start`](super::Relays::start).
     pub fn on_atomic(
         &mut self,
-        transfers: &mut Transfers,
-        key: EndpointKey,
-        id: Option<u64>,
+        endpoints: &mut Endpoints,
+        (key, id): (EndpointKey, Option<u64>),
         (region, secret): (u64, u64),
         atomic: &AtomicRequest,
-    ) {
-        let result = self.context.0.regions.find(region, secret, &mut self.last_region).and_then(|region| {
-            region.key.check_word(atomic.offset, atomic.width)?;
-            if region.key.atomic_adapters().is_some() {
-                return Err(Error::Denied("the region's atomics go through its adapter".into()));
-            }
+    ) -> Option<Arc<Exposed>> {
+        endpoints.count_message(key, true, 0);
+        let region = self.context.0.regions.find(region, secret, &mut self.last_region);
+        let result = match region.and_then(|it| it.key.check_word(atomic.offset, atomic.width).map(|()| it)) {
+            Ok(region) if region.key.atomic_adapters(atomic.width).is_some() => return Some(region),
             // SAFETY: the word was checked against the region, which is held.
-            unsafe { atomic.apply(region.backing.span().address) }
-                .ok_or_else(|| Error::failed("the atomic is of no known kind"))
-        });
-        transfers.endpoints.count_message(key, true, 0);
-        match id {
-            Some(id) => transfers
-                .endpoints
-                .send_control(key, &Control::Answer { id, result: result.map_err(|it| Fault::from(&it)) }),
-            None if result.is_err() => transfers.endpoints.on_served(key, None, result.map(drop)),
-            None => {}
-        }
+            Ok(region) => unsafe { atomic.apply(region.backing.span().address) }
+                .ok_or_else(|| Error::failed("the atomic is of no known kind")),
+            Err(error) => Err(error),
+        };
+        answer_atomic(endpoints, (key, id), result);
+        None
+    }
+}
+
+/// Answers the peer's atomic with this id. If it has none, only a flush can report a failure.
+pub(super) fn answer_atomic(endpoints: &mut Endpoints, (key, id): (EndpointKey, Option<u64>), result: Result<u64>) {
+    match id {
+        Some(id) => endpoints.send_control(key, &Control::Answer { id, result: result.map_err(|it| Fault::from(&it)) }),
+        None if result.is_err() => endpoints.on_served(key, None, result.map(drop)),
+        None => {}
     }
 }
 
