@@ -12,13 +12,20 @@
 //! | `rndv` | moving a payload, eagerly or by rendezvous |
 //! | `endpoint` | queue, credit, lanes, routes, flush and close |
 //! | `transport` | ports and links |
-//! | `request`, `event`, `message` | what all of those share |
+//! | `request`, `event`, `message`, `inspect` | what all of those share, and what they show an operator |
 //! | `context`, `memory`, `planner`, `wire` | plugins and devices, buffers and regions, threshold tables, formats |
 
-/// Emits a `tracing` event. A subscriber that panics must not unwind through a protocol step.
+/// Emits a `tracing` event that names this process. A subscriber that panics must not unwind through a protocol step.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! log {
+    ($level:ident, target: $target:expr, $($message:tt)*) => {
+        drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            tracing::$level!(target: $target, "{}: {}", $crate::inspect::Process::here(), format_args!($($message)*))
+        })))
+    };
     ($level:ident, $($message:tt)*) => {
-        drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| tracing::$level!($($message)*))))
+        $crate::log!($level, target: "laneway", $($message)*)
     };
 }
 
@@ -32,12 +39,15 @@ mod device;
 mod endpoint;
 mod error;
 mod event;
+#[doc(hidden)]
+pub mod inspect;
 mod key;
 mod limits;
 mod memory;
 mod message;
 mod node;
 mod planner;
+mod process;
 mod request;
 mod rma;
 mod rndv;

@@ -9,6 +9,13 @@ pub(crate) fn is_tight() -> bool {
     false
 }
 
+pub(crate) fn is_simulated() -> bool {
+    #[cfg(feature = "simulation")]
+    return crate::simulation::coarse().is_some();
+    #[cfg(not(feature = "simulation"))]
+    false
+}
+
 /// A bound of the core's own.
 pub(crate) fn bound(usual: u64) -> u64 {
     if is_tight() { usual >> 12 } else { usual }
@@ -22,6 +29,11 @@ pub(crate) fn descriptors() -> Option<u64> {
 /// The most bytes that it may lock.
 pub(crate) fn locked_memory() -> Option<u64> {
     soft(libc::RLIMIT_MEMLOCK as _)
+}
+
+/// The length of the longest file that it may write.
+pub(crate) fn file_size() -> Option<u64> {
+    soft(libc::RLIMIT_FSIZE as _)
 }
 
 /// `None` if there is no limit, or if seccomp forbids asking, at which rustix would panic.

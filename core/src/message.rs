@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use laneway_plugin_api::Span;
 
+use crate::clock::Time;
 use crate::collections::{BoxList, Linked, Next};
 use crate::key::EndpointId;
 use crate::memory::{Data, copy};
@@ -156,6 +157,8 @@ pub(crate) struct Arrival {
     /// What it takes of the worker's cap.
     charge: u64,
     header: u32,
+    /// The worker's last tick before it began to wait for the user.
+    pub since: Time,
 }
 
 // SAFETY: its node is in use only while a list of its worker's owns it.
@@ -175,6 +178,10 @@ impl Arrival {
     pub fn header(&self) -> &[u8] {
         // SAFETY: the bytes begin with the whole header.
         unsafe { self.bytes.get_unchecked(..self.header as usize) }
+    }
+
+    pub fn charge(&self) -> u64 {
+        self.charge
     }
 
     /// The payload, unless it waits at the sender.
@@ -276,7 +283,7 @@ impl Store {
     #[cold]
     fn allocate(room: usize) -> Box<Arrival> {
         let (envelope, bytes) = (Envelope::eager(EndpointId::default(), Kind::TAGGED, 0, 0), Vec::with_capacity(room));
-        Box::new(Arrival { node: Node::default(), envelope, bytes, charge: 0, header: 0 })
+        Box::new(Arrival { node: Node::default(), envelope, bytes, charge: 0, header: 0, since: 0 })
     }
 
     #[inline(always)]

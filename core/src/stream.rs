@@ -5,10 +5,11 @@ use std::collections::VecDeque;
 use slotmap::SecondaryMap;
 
 use crate::event::Interceptor;
+use crate::inspect::{Census, Entry};
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::memory::{Data, copy};
 use crate::message::{Arrival, Body, Incoming};
-use crate::request::{Started, State};
+use crate::request::{Pooled, Started, State};
 use crate::rndv::{Part, Source, Transfers};
 use crate::{Error, Map, Result};
 
@@ -122,6 +123,19 @@ impl Stream {
 }
 
 impl Streams {
+    pub fn list_waits(&self, transfers: &Transfers, census: &mut Census) {
+        for (key, stream) in &self.all {
+            for read in
+                stream.reads.iter().filter(|it| matches!(transfers.requests.state(it.request), State::Reading(_)))
+            {
+                let entry = |request: Pooled| Entry::new(&request, "read", key, "the peer has not written enough");
+                let entry = transfers.requests.get(read.request).map(entry);
+                entry.into_iter().for_each(|entry| census.add_request(Entry { bytes: read.sink.length, ..entry }));
+            }
+            stream.segments.iter().for_each(|segment| census.add_message(segment, "no read has taken it"));
+        }
+    }
+
     #[inline]
     fn stream(&mut self, key: EndpointKey) -> Option<&mut Stream> {
         if !self.all.contains_key(key) {
@@ -198,7 +212,7 @@ impl Streams {
     fn append(&mut self, transfers: &mut Transfers, message: Incoming, room: usize) {
         let mut segment = message.hold(&transfers.store, room);
         let (key, length) = (segment.envelope.source.key, segment.envelope.length);
-        segment.envelope.word = length as u64;
+        (segment.envelope.word, segment.since) = (length as u64, transfers.requests.now.get());
         match transfers.endpoints.get(key).map(|endpoint| endpoint.is_abandoned()) {
             // Its writer's own close may be waiting for it.
             Some(true) => transfers.decline(segment, Some(&Error::Closed)),

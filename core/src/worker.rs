@@ -8,10 +8,11 @@ use std::rc::Rc;
 use laneway_plugin_api::abi::Event as PortEvent;
 use laneway_plugin_api::{self as plugin, Code, Span};
 
-use crate::clock::{self, NEVER};
+use crate::clock::{self, NEVER, Time};
 use crate::device::{Devices, Work};
 use crate::endpoint::{Endpoints, Operation};
 use crate::event::{Event, Events, Interceptor, Timer};
+use crate::inspect::{Census, Inspector};
 use crate::key::{CallKey, EndpointKey, LinkKey, RequestKey, key_of};
 use crate::memory::Data;
 use crate::message::{Body, Envelope, Incoming, span_of};
@@ -39,6 +40,7 @@ pub(crate) struct Core {
     relays: rma::Relays,
     devices: Devices,
     wireup: Wireup,
+    pub inspector: Inspector,
     pub requests: Rc<Requests>,
     events: Rc<Events>,
     context: Context,
@@ -48,8 +50,10 @@ impl Core {
     pub fn new(context: Context) -> Result<Core> {
         let events = Rc::<Events>::default();
         let requests = Rc::new(Requests::new(crate::secret()? as u32, events.clone()));
-        Ok(Core {
-            transfers: Transfers::new(&context, requests.clone(), events.clone())?,
+        let (transfers, now) = (Transfers::new(&context, requests.clone(), events.clone())?, clock::now());
+        let mut core = Core {
+            inspector: Inspector::new(transfers.endpoints.contact().worker, now),
+            transfers,
             tags: Matcher::default(),
             streams: Streams::default(),
             batches: rma::Batches::new(context.clone()),
@@ -60,7 +64,9 @@ impl Core {
             requests,
             events,
             context,
-        })
+        };
+        core.tick(now);
+        Ok(core)
     }
 
     #[inline]
@@ -161,7 +167,34 @@ impl Core {
         self.endpoints().narrow_windows();
         self.endpoints().unblock_senders();
         self.ports().reschedule(now);
+        self.tick(now);
         moved
+    }
+
+    /// Sets the time with which what waits is stamped, and answers a tool that has asked.
+    fn tick(&mut self, now: Time) {
+        self.tags.now = now;
+        self.requests.now.set(now);
+        if self.inspector.tick(now) {
+            self.publish(false);
+        }
+    }
+
+    #[cold]
+    fn publish(&mut self, is_closed: bool) {
+        let mut census = Census::default();
+        self.tags.list_waits(&mut census);
+        self.streams.list_waits(&self.transfers, &mut census);
+        self.transfers.list_waits(&mut census);
+        self.transfers.endpoints.list_waits(&mut census);
+        self.inspector.publish(&self.transfers.endpoints, census, is_closed);
+    }
+
+    /// Leaves a last snapshot for `laneway run --report`.
+    pub fn report_end(&mut self) {
+        if self.inspector.is_reporting() {
+            self.publish(true);
+        }
     }
 
     fn is_stalled(&self) -> bool {
@@ -190,7 +223,9 @@ impl Core {
     pub fn arm(&mut self) -> Result<bool> {
         let was_held = usize::from(self.batches.release(&mut self.transfers));
         let moved = was_held + self.endpoints().unblock_senders() + self.catch_up(true, true, true);
-        let deadline = self.requests.next_deadline(clock::now()).map_or(NEVER, |(time, _)| time);
+        let now = clock::now();
+        self.tick(now);
+        let deadline = self.requests.next_deadline(now).map_or(NEVER, |(time, _)| time);
         let until = self.events.next_timer().map_or(deadline, |(time, _)| time.min(deadline));
         self.ports().arm((moved == 0).then_some(until))
     }
@@ -796,6 +831,11 @@ impl Core {
 
     /// Gives up every request, and closes every link so that what was reported as sent still arrives.
     pub fn leave(&mut self) {
+        if let Some((count, Envelope { word, length, source, .. })) = self.tags.unreceived() {
+            let peer = self.transfers.endpoints.peer_name(source.key);
+            let oldest = format!("the oldest has the tag {word:#x} and {length} bytes, and is from {peer}");
+            log!(warn, "a worker closes with messages that it has not received, {count} in all; {oldest}");
+        }
         self.wireup().close_listeners();
         self.settle();
         self.endpoints().leave();

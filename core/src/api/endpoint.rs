@@ -257,6 +257,23 @@ impl<'w> Endpoint<'w> {
         self.worker.core().endpoints().route(self.id, size)
     }
 
+    /// How a put of `size` bytes of host memory reaches a region now.
+    pub fn route_of_put(self, region: &RemoteRegion, size: u64) -> Result<String> {
+        let core = &mut *self.worker.core();
+        core.batches.route(&mut core.transfers, self.id, &region.0, true, size)
+    }
+
+    /// The same for a get.
+    pub fn route_of_get(self, region: &RemoteRegion, size: u64) -> Result<String> {
+        let core = &mut *self.worker.core();
+        core.batches.route(&mut core.transfers, self.id, &region.0, false, size)
+    }
+
+    /// Who the peer says that it is, such as `rank 3 (pid 1234 on node7)`. Until it has answered, its worker's number.
+    pub fn peer_name(self) -> String {
+        self.worker.core().endpoints().peer_name(self.id.key)
+    }
+
     /// The threshold table for sending from one class of memory to another, with what was rejected and why.
     pub fn explain(self, source: Class, destination: Class) -> Result<Explanation> {
         self.worker.core().endpoints().explain(self.id, source, destination)
@@ -264,7 +281,8 @@ impl<'w> Endpoint<'w> {
 
     /// What the endpoint and each of its lanes have carried.
     pub fn counters(self) -> Result<Counters> {
-        self.worker.core().endpoints().counters(self.id)
+        let endpoints = &self.worker.core().transfers.endpoints;
+        Ok(endpoints.counters_of(endpoints.find(self.id)?))
     }
 }
 

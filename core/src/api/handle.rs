@@ -1,7 +1,6 @@
 //! Posting from other threads.
 
 use std::fmt;
-use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::sync::{Arc, OnceLock};
@@ -12,7 +11,7 @@ use super::buffer::sealed::Buffer;
 use super::request::outcome;
 use super::{Pending, Reply, Request, Sink, Source, Worker};
 use crate::request::Status;
-use crate::transport::Sleeper;
+use crate::transport::Doorbell;
 use crate::{EndpointId, Error, Result, Selector};
 
 /// Runs on the worker's thread, or with no worker if that has closed.
@@ -25,7 +24,7 @@ pub(super) struct Commands {
     has_work: AtomicBool,
     is_armed: AtomicBool,
     is_closed: AtomicBool,
-    doorbell: OnceLock<Arc<OwnedFd>>,
+    doorbell: OnceLock<Arc<Doorbell>>,
 }
 
 impl Commands {
@@ -52,10 +51,10 @@ impl Commands {
 
     #[cold]
     pub fn ring(&self) {
-        self.doorbell.get().inspect(|doorbell| Sleeper::ring(doorbell));
+        self.doorbell.get().inspect(|doorbell| doorbell.ring());
     }
 
-    pub fn install_doorbell(&self, doorbell: Arc<OwnedFd>) {
+    pub fn install_doorbell(&self, doorbell: Arc<Doorbell>) {
         self.doorbell.get_or_init(|| doorbell);
     }
 

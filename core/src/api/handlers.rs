@@ -3,10 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::ManuallyDrop;
+use std::rc::Rc;
 
 use super::{Message, Worker};
 use crate::Map;
 use crate::collections::Ptr;
+use crate::inspect::Census;
 use crate::message::Arrival;
 
 pub(super) type Handler = Box<dyn for<'w> FnMut(&'w Worker, Message<'w>) + Send>;
@@ -28,7 +30,7 @@ struct Entry {
 #[derive(Default)]
 pub(super) struct Handlers {
     /// It owns the entries, and removes none.
-    by_id: RefCell<Map<u64, Ptr<Entry>>>,
+    by_id: Rc<RefCell<Map<u64, Ptr<Entry>>>>,
     /// The last that was used of the ids with each remainder.
     recent: [Cell<Recent>; 32],
     /// Those whose backlog may have a handler to go to, by the place of its first message.
@@ -49,6 +51,18 @@ impl Handlers {
         match self.recent[id as usize % self.recent.len()].get() {
             Some((known, entry)) if known == id => entry,
             _ => self.look_up(id),
+        }
+    }
+
+    /// A function that lists the messages in the backlogs.
+    pub fn lister(&self) -> impl Fn(&mut Census) + use<> {
+        let by_id = self.by_id.clone();
+        move |census| {
+            for entry in by_id.borrow().values() {
+                let stage =
+                    if entry.is_running.get() { "its handler has not returned" } else { "its id has no handler" };
+                entry.backlog.borrow().iter().for_each(|(_, message)| census.add_message(message, stage));
+            }
         }
     }
 
@@ -144,7 +158,9 @@ impl Worker {
     fn add_to_backlog(&self, entry: Ptr<Entry>, mut message: Message) {
         let place = self.handlers.places.replace(self.handlers.places.get() + 1);
         message.charge();
-        entry.backlog.borrow_mut().push_back((place, message.into_arrival()));
+        let mut arrival = message.into_arrival();
+        arrival.since = self.requests.now.get();
+        entry.backlog.borrow_mut().push_back((place, arrival));
     }
 
     #[inline(always)]

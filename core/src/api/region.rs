@@ -123,9 +123,8 @@ impl Context {
                     .iter()
                     .filter(|it| it.model.plugin == *plugin && it.model.on_host(Operation::MAP).is_some());
                 let mut mapped = able.map(|device| RegionMapping::new(&device.domain, bytes, &key));
-                mapped.find_map(|mapped| {
-                    mapped.inspect_err(|error| tracing::debug!("a region is not mapped: {error}")).ok()
-                })
+                mapped
+                    .find_map(|mapped| mapped.inspect_err(|error| log!(debug, "a region is not mapped: {error}")).ok())
             });
         Ok(RemoteRegion(Arc::new(Remote { attachment: self.0.attachment(&key), key, mapping: mapping.map(Arc::new) })))
     }

@@ -120,6 +120,10 @@ impl<T: Linked> List<T> {
         self.first.get().inspect(|&first| self.first.set(after(first)))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = Ptr<T>> {
+        std::iter::successors(self.first(), |&item| after(item))
+    }
+
     /// Takes out the first item that is `wanted`, if it `suits`. The error says whether the search stopped at `limit`.
     #[inline(always)]
     pub fn take(
@@ -177,6 +181,10 @@ impl<T: Linked> BoxList<T> {
     pub fn pop(&self) -> Option<Box<T>> {
         // SAFETY: it came from a box, and has left the list.
         self.0.pop().map(|item| unsafe { item.into_box() })
+    }
+
+    pub fn for_each(&self, mut visit: impl FnMut(&T)) {
+        self.0.iter().for_each(|item| visit(&item));
     }
 
     /// See [`List::take`].

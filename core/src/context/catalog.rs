@@ -21,7 +21,7 @@ pub(super) struct Catalog {
 pub(super) fn open(settings: &Settings, found: Vec<Found>) -> Result<Catalog> {
     let names: Vec<_> = found.iter().map(|it| it.name.as_str()).collect();
     for warning in settings.check_plugins(&names)? {
-        tracing::warn!("{warning}");
+        log!(warn, "{warning}");
     }
     let mut catalog = Catalog::default();
     for Found { name, file, plugin } in &found {
@@ -43,7 +43,7 @@ pub(super) fn open(settings: &Settings, found: Vec<Found>) -> Result<Catalog> {
                     let text = format!("the setting `transports` asks for the plugin {name} ({place}), but: {problem}");
                     return Err(Error::Settings(text.into()));
                 }
-                tracing::warn!("skipping the plugin {name} ({place}): {problem}");
+                log!(warn, "skipping the plugin {name} ({place}): {problem}");
                 Some(problem.clone())
             }
         };

@@ -62,9 +62,9 @@ struct Tracing;
 impl Logger for Tracing {
     fn log(level: Level, text: &str) {
         match level {
-            Level::DEBUG => tracing::debug!(target: "laneway::plugin", "{text}"),
-            Level::INFO => tracing::info!(target: "laneway::plugin", "{text}"),
-            _ => tracing::warn!(target: "laneway::plugin", "{text}"),
+            Level::DEBUG => log!(debug, target: "laneway::plugin", "{text}"),
+            Level::INFO => log!(info, target: "laneway::plugin", "{text}"),
+            _ => log!(warn, target: "laneway::plugin", "{text}"),
         }
     }
 }

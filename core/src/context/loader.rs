@@ -22,7 +22,7 @@ pub(super) unsafe fn find(folders: &[PathBuf], built_in: &[Entry]) -> Vec<Found>
     let is_taken = |found: &[Found], name: &str| found.iter().any(|it| it.name == name && it.plugin.is_ok());
     for folder in folders {
         let entries = std::fs::read_dir(folder)
-            .inspect_err(|cause| tracing::warn!("cannot read {folder:?}, which is on the plugin path: {cause}"));
+            .inspect_err(|cause| log!(warn, "cannot read {folder:?}, which is on the plugin path: {cause}"));
         for entry in entries.into_iter().flatten().flatten() {
             let file_name = entry.file_name();
             let Some(name) = file_name.to_str().and_then(Plugin::name_in).filter(|name| !is_taken(&found, name)) else {

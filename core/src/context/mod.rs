@@ -8,7 +8,7 @@ mod info;
 mod loader;
 mod registration;
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -43,7 +43,8 @@ pub(crate) struct Shared {
     /// Transports that may not carry data, but can set up a connection through a listener.
     standby: Vec<Plugin>,
     standby_device: OnceLock<Option<OpenDevice>>,
-    warned: Mutex<HashSet<String>>,
+    /// Each warning, with its first reason.
+    warned: Mutex<BTreeMap<String, String>>,
 }
 
 impl Context {
@@ -117,10 +118,16 @@ impl Shared {
     pub fn warn_once(&self, what: &str, reason: &dyn Display) {
         const MOST_WARNINGS: usize = 256;
         let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
-        if warned.len() < MOST_WARNINGS && warned.insert(what.into()) {
+        if warned.len() < MOST_WARNINGS && !warned.contains_key(what) {
+            warned.insert(what.into(), reason.to_string());
             drop(warned);
             log!(warn, "{what}: {reason}");
         }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
+        warned.iter().map(|(what, reason)| format!("{what}: {reason}")).collect()
     }
 
     /// Every so often, has the calling worker drop the registrations that have gone stale, and the regions that linger.

@@ -16,8 +16,8 @@ pub(crate) enum Answer {
     Word,
     /// The same, from the adapter to which the target passes it on.
     Relayed,
-    /// The match of an eager synchronous send.
-    Match,
+    /// The match of an eager synchronous send with this tag.
+    Match(u64),
 }
 
 /// The peers' sends that were matched, and whose offers were fetched, in the current call. They are told at its end.
@@ -71,7 +71,7 @@ impl Endpoints {
         self.touch(key);
         let result = match (answer, result) {
             (_, Some(Err(error))) => Err(error),
-            (Answer::Match, _) => Ok(()),
+            (Answer::Match(_), _) => Ok(()),
             (Answer::Word | Answer::Relayed, Some(Ok(old))) => {
                 self.requests.set_word(request, old);
                 Ok(())
@@ -88,13 +88,14 @@ impl Endpoints {
 
     pub fn cancel_unanswered(&mut self, key: EndpointKey, request: RequestKey, why: Error) {
         let answer = self.all.get_mut(key).and_then(|endpoint| endpoint.unanswered.remove(&request));
-        let may_take_effect = matches!(answer, Some(Answer::Word | Answer::Relayed | Answer::Match));
+        let may_take_effect = matches!(answer, Some(Answer::Word | Answer::Relayed | Answer::Match(_)));
         self.requests.finish(request, Err(if may_take_effect { Error::Abandoned } else { why }));
     }
 
     /// Fails the synchronous sends, and unless `only_matches` the gets and atomics.
     pub(super) fn fail_unanswered(&mut self, key: EndpointKey, only_matches: bool, error: &Error) {
-        for (request, _) in self.all[key].unanswered.extract_if(|_, it| !only_matches || matches!(it, Answer::Match)) {
+        for (request, _) in self.all[key].unanswered.extract_if(|_, it| !only_matches || matches!(it, Answer::Match(_)))
+        {
             self.requests.finish(request, Err(error.clone()));
         }
     }

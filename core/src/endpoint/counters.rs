@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Endpoint, Endpoints};
-use crate::Result;
-use crate::key::{EndpointId, EndpointKey};
+use crate::key::EndpointKey;
 use crate::planner::Lane;
 
 /// What an endpoint has carried.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Counters {
     /// Messages, puts, gets and atomics sent. Accesses that need no help from the target are not counted.
@@ -24,7 +25,7 @@ pub struct Counters {
 }
 
 /// The payloads that one lane has carried.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LaneCounters {
     /// The lane, as routes name it.
@@ -33,6 +34,26 @@ pub struct LaneCounters {
     pub sent_bytes: u64,
     /// Bytes received.
     pub received_bytes: u64,
+}
+
+impl Counters {
+    /// Adds another's counts to these.
+    #[doc(hidden)]
+    pub fn add(&mut self, other: &Counters) {
+        self.sent_messages = self.sent_messages.saturating_add(other.sent_messages);
+        self.sent_bytes = self.sent_bytes.saturating_add(other.sent_bytes);
+        self.received_messages = self.received_messages.saturating_add(other.received_messages);
+        self.received_bytes = self.received_bytes.saturating_add(other.received_bytes);
+        other.lanes.iter().for_each(|lane| self.add_lane(lane.clone()));
+    }
+
+    fn add_lane(&mut self, other: LaneCounters) {
+        let Some(known) = self.lanes.iter_mut().find(|known| known.lane == other.lane) else {
+            return self.lanes.push(other);
+        };
+        known.sent_bytes = known.sent_bytes.saturating_add(other.sent_bytes);
+        known.received_bytes = known.received_bytes.saturating_add(other.received_bytes);
+    }
 }
 
 /// One direction's count.
@@ -97,27 +118,19 @@ impl Endpoints {
         self.count_piece(key, lane, is_received, bytes as usize);
     }
 
-    pub fn counters(&self, id: EndpointId) -> Result<Counters> {
-        let endpoint = self.find(id)?;
+    pub fn counters_of(&self, endpoint: &Endpoint) -> Counters {
         let (sent, received) = (&endpoint.outbound.sent, &endpoint.received);
-        let eager = endpoint.lane.map(|lane| (lane, [sent.eager_bytes.get(), received.eager_bytes.get()]));
-        let mut lanes: Vec<LaneCounters> = Vec::new();
-        for &(lane, [sent_bytes, received_bytes]) in eager.iter().chain(&endpoint.lane_bytes) {
-            let lane = self.lane_name(endpoint, lane);
-            match lanes.iter_mut().find(|known| known.lane == lane) {
-                Some(known) => {
-                    known.sent_bytes += sent_bytes;
-                    known.received_bytes += received_bytes;
-                }
-                None => lanes.push(LaneCounters { lane, sent_bytes, received_bytes }),
-            }
-        }
-        Ok(Counters {
+        let mut counters = Counters {
             sent_messages: sent.messages.get(),
             sent_bytes: sent.bytes(),
             received_messages: received.messages.get(),
             received_bytes: received.bytes(),
-            lanes,
-        })
+            lanes: Vec::new(),
+        };
+        let eager = endpoint.lane.map(|lane| (lane, [sent.eager_bytes.get(), received.eager_bytes.get()]));
+        for &(lane, [sent_bytes, received_bytes]) in eager.iter().chain(&endpoint.lane_bytes) {
+            counters.add_lane(LaneCounters { lane: self.lane_name(endpoint, lane), sent_bytes, received_bytes });
+        }
+        counters
     }
 }

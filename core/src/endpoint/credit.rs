@@ -30,7 +30,7 @@ const FEW_RTS: usize = 4;
 /// The sender's side, apart from the credit that it has left.
 #[derive(Default)]
 pub(super) struct Credit {
-    has_asked: bool,
+    pub has_asked: bool,
     pub receiver_is_full: bool,
     pub receiver_is_behind: bool,
 }
@@ -73,6 +73,10 @@ pub(super) struct Budget {
 }
 
 impl Budget {
+    pub fn held(&self) -> u64 {
+        self.store.held()
+    }
+
     pub fn new(cap: u64, store: Rc<Store>) -> Budget {
         Budget { cap, granted: 0, store, blocked: Vec::new(), running_low: None, is_short: false, is_soft: false }
     }
@@ -336,7 +340,9 @@ impl Endpoints {
             self.wake(key);
         }
         if full && !was_full {
-            let advice = "they end only as it receives; have it receive sooner, or raise its `unexpected_limit`";
+            let peer = self.peer_name(key);
+            let advice =
+                format!("they end only as {peer} receives; have it receive sooner, or raise its `unexpected_limit`");
             self.context.0.warn_once("a peer that is full of unreceived messages holds sends up", &advice);
         }
     }

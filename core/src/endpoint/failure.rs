@@ -98,8 +98,15 @@ impl Endpoints {
 
     /// Ends an endpoint's links and its queue. The modules above then end what they have under way on it.
     pub fn fail(&mut self, key: EndpointKey, error: Error) {
-        let Some(endpoint) = self.all.get_mut(key).filter(|endpoint| !endpoint.has_failed()) else { return };
-        log!(debug, "an endpoint has ended: {error}");
+        if self.all.get(key).is_none_or(Endpoint::has_failed) {
+            return;
+        }
+        // A peer that closes by force looks lost too, and some runtimes close no other way. So that is no warning.
+        match error {
+            Error::PeerLost(_) => log!(info, "the endpoint to {} has ended: {error}", self.peer_name(key)),
+            _ => log!(debug, "the endpoint to {} has ended: {error}", self.peer_name(key)),
+        }
+        let endpoint = &mut self.all[key];
         let was_idle = endpoint.is_idle() && endpoint.order.is_confirmed();
         endpoint.phase = Phase::Failed(error.clone());
         self.budget.dismiss(&mut endpoint.window);
@@ -143,7 +150,9 @@ impl Endpoints {
 
     /// No link may name it afterwards, since a message's way [trusts](Endpoints::admit) its link's endpoint to exist.
     pub fn free(&mut self, key: EndpointKey) {
-        for link in self.all.remove(key).map(|endpoint| endpoint.links).unwrap_or_default() {
+        let Some(endpoint) = self.all.remove(key) else { return };
+        self.ended.add(&self.counters_of(&endpoint));
+        for link in endpoint.links {
             self.transport.detach(link, None);
         }
     }

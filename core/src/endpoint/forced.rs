@@ -44,7 +44,7 @@ impl Endpoint {
         self.queue.len() == self.cancelled
             && self.order.is_idle()
             && self.activity.transfers == self.activity.unmatched
-            && self.unanswered.values().all(|answer| matches!(answer, Answer::Match))
+            && self.unanswered.values().all(|answer| matches!(answer, Answer::Match(_)))
     }
 }
 

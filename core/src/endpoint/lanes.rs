@@ -206,6 +206,7 @@ impl Endpoints {
         self.on_working_lane(key, lane);
         self.all[key].routes.forget_drops(lane);
         if self.all[key].routes.enable(lane) {
+            self.forget_fall(key, &self.lane_name(&self.all[key], lane));
             self.plan_short_sends(key);
         }
         self.events.push(Event::LanesChanged(key));

@@ -9,6 +9,7 @@ mod counters;
 mod credit;
 mod failure;
 mod forced;
+mod inspect;
 mod lanes;
 mod measured;
 mod order;
@@ -46,6 +47,7 @@ use crate::event::Events;
 use crate::key::{EndpointId, EndpointKey, LinkKey, RequestKey};
 use crate::message::Store;
 use crate::planner::{DeviceModel, Lane, Side};
+use crate::process::Process;
 use crate::request::Requests;
 use crate::transport::Transport;
 use crate::wire::{Contact, PortAddress};
@@ -65,7 +67,8 @@ enum Phase {
 #[derive(Default)]
 pub(crate) struct Peer {
     pub contact: Contact,
-    /// These two come with its hello or welcome.
+    /// These three come with its hello or welcome.
+    pub process: Option<Box<Process>>,
     pub side: Option<Arc<Side>>,
     pub number: Option<u64>,
     /// From its listener's user.
@@ -165,6 +168,8 @@ pub(crate) struct Endpoints {
     /// Those on which something has happened since the closes were last looked at, if there are many closes.
     touched: Vec<EndpointKey>,
     recent: Recent,
+    /// What those that were freed had carried.
+    ended: Counters,
     /// Where a header and its payload are put together, to go as one frame.
     joined: Vec<u8>,
     context: Context,
@@ -236,6 +241,7 @@ impl Endpoints {
             just_closed: Vec::new(),
             touched: Vec::new(),
             recent: Recent::new(),
+            ended: Counters::default(),
             joined: Vec::new(),
             context: context.clone(),
             requests: requests.clone(),
@@ -326,8 +332,8 @@ impl Endpoints {
             return;
         }
         let is_news = endpoint.peer.contact != from.contact;
-        endpoint.peer =
-            Peer { contact: from.contact, side, number: Some(from.number), private_data: from.private_data };
+        let (process, number) = (Some(Box::new(from.process)), Some(from.number));
+        endpoint.peer = Peer { contact: from.contact, process, side, number, private_data: from.private_data };
         endpoint.credit = Credit::default();
         endpoint.outbound.credit.set(from.credit);
         endpoint.closing.has_told |= from.recalls_close;
@@ -347,7 +353,10 @@ impl Endpoints {
         if !endpoint.is_loop {
             self.listen_on(key, control);
         }
-        log!(debug, "connected by {}", self.lane_name(&self.all[key], lane));
+        let name = self.lane_name(&self.all[key], lane);
+        log!(debug, "connected by {name} to {}", self.peer_name(key));
+        self.forget_fall(key, &name);
+        self.all[key].routes.falls.iter().for_each(|fall| self.warn_of(key, fall));
         self.on_working_lane(key, lane);
         self.keep_to_rails(key);
         self.plan_short_sends(key);

@@ -115,6 +115,11 @@ impl Order {
         }
     }
 
+    /// The user's flushes that are under way, each with whether it waits for the peer's answer.
+    pub fn flushes(&self) -> impl Iterator<Item = (RequestKey, bool)> {
+        self.epochs.closed.iter().filter_map(|epoch| Some((epoch.request?, epoch.awaits_answer)))
+    }
+
     pub fn is_confirmed(&self) -> bool {
         self.confirmed == self.issued
     }

@@ -251,7 +251,7 @@ impl Endpoints {
         self.count_sent(key, request, &message, Way::Eager { as_bulk });
         match state {
             Some(state) => self.requests.set_state(request, state),
-            None => self.await_answer(key, request, Answer::Match),
+            None => self.await_answer(key, request, Answer::Match(word)),
         }
         self.transport.send(control, packet);
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use laneway_plugin_api::{Class, Operation};
 use smallvec::SmallVec;
 
+use super::inspect::Fall;
 use super::measured::Ranges;
 use super::{Endpoint, Endpoints, RETRIES};
 use crate::error::printable;
@@ -35,6 +36,7 @@ pub(super) struct Routes {
     pub one_frame_below: usize,
     /// A second link on a lane has failed, so no more are tried.
     pub lacks_twins: bool,
+    pub falls: Vec<Fall>,
     /// Counts changes, so that a transfer knows when to route again.
     revision: u32,
 }
@@ -186,19 +188,22 @@ impl Endpoints {
         self.wake(key);
     }
 
-    fn query_for(&self, id: EndpointId, from: Class, to: Class) -> Result<Query> {
+    /// Fails unless the endpoint has routes.
+    pub fn check_routes(&self, id: EndpointId) -> Result<()> {
         if self.find(id)?.is_connecting() {
             return Err(Error::invalid("the endpoint has no routes until it is connected; wait for `connected`"));
         }
-        self.all[id.key].failure().cloned().map_or(Ok((Goal::Send, Buffer::of(from), Buffer::of(to), false)), Err)
+        self.all[id.key].failure().cloned().map_or(Ok(()), Err)
     }
 
     pub fn explain(&self, id: EndpointId, from: Class, to: Class) -> Result<Explanation> {
-        let mut explanation = self.pose(id.key, self.query_for(id, from, to)?, &[], |problem, _| {
-            let is_timed = from == Class::HOST && to == Class::HOST;
-            let measured = if is_timed { self.measurements(id.key, problem) } else { Vec::new() };
-            Explanation { measured, ..problem.explain() }
-        });
+        self.check_routes(id)?;
+        let mut explanation =
+            self.pose(id.key, (Goal::Send, Buffer::of(from), Buffer::of(to), false), &[], |problem, _| {
+                let is_timed = from == Class::HOST && to == Class::HOST;
+                let measured = if is_timed { self.measurements(id.key, problem) } else { Vec::new() };
+                Explanation { measured, ..problem.explain() }
+            });
         for rejection in self.unusable_lanes(id.key) {
             if !explanation.rejected.contains(&rejection) {
                 explanation.rejected.push(rejection);
@@ -208,10 +213,20 @@ impl Endpoints {
     }
 
     pub fn route(&mut self, id: EndpointId, size: u64) -> Result<String> {
-        let query = self.query_for(id, Class::HOST, Class::HOST)?;
-        let (table, measured) = (self.table(id.key, query, &[]), self.measured_route(id.key, size));
+        self.check_routes(id)?;
+        self.route_name(
+            id.key,
+            (Goal::Send, Buffer::HOST, Buffer::HOST, false),
+            self.measured_route(id.key, size),
+            size,
+        )
+    }
+
+    /// The name of a `measured` route, or else of the table's.
+    pub fn route_name(&mut self, key: EndpointKey, query: Query, measured: Option<Route>, size: u64) -> Result<String> {
+        let table = self.table(key, query, &[]);
         let route = measured.as_ref().or(table.route(size));
-        self.pose(id.key, query, &[], |it, _| route.map(|route| it.route_name(route)).ok_or_else(|| it.no_route(size)))
+        self.pose(key, query, &[], |it, _| route.map(|route| it.route_name(route)).ok_or_else(|| it.no_route(size)))
     }
 
     pub fn enable_lane(&mut self, key: EndpointKey, lane: Lane) {
@@ -224,7 +239,7 @@ impl Endpoints {
         endpoint.routes.lanes.push((lane, reason.into()));
         endpoint.routes.revise();
         if is_a_fall {
-            self.warn_of_fall(&self.lane_name(&self.all[key], lane), reason);
+            self.note_fall(key, self.lane_name(&self.all[key], lane), reason);
         }
     }
 
@@ -255,23 +270,18 @@ impl Endpoints {
         if is_new {
             routes.hops.push((end, Disabled { what: Part::Hop(hop), reason: reason.into() }));
             routes.revise();
-            self.warn_of_fall(&self.hop_name(key, end, hop), reason);
+            self.note_fall(key, self.hop_name(key, end, hop), reason);
         }
         is_new
     }
 
     /// Logs, once, that a hop has turned one buffer down.
-    pub fn warn_of_refusal(&self, key: EndpointKey, hop: Hop, reason: &str) {
-        let name = self.hop_name(key, End::Receiver, hop);
-        self.context.0.warn_once(&format!("{name} refused a buffer, and a slower route may serve"), &reason);
+    pub fn warn_of_refusal(&mut self, key: EndpointKey, hop: Hop, reason: &str) {
+        self.note_refusal(key, self.hop_name(key, End::Receiver, hop), reason);
     }
 
     fn hop_name(&self, key: EndpointKey, end: End, hop: Hop) -> String {
         let goal = if end == End::Sender { Goal::Send } else { Goal::Fetch(None) };
         self.pose(key, (goal, Buffer::HOST, Buffer::HOST, false), &[], |problem, _| problem.name(Part::Hop(hop)))
-    }
-
-    pub fn warn_of_fall(&self, what: &str, reason: &str) {
-        self.context.0.warn_once(&format!("{what} is out of use, and a slower route may serve"), &reason);
     }
 }

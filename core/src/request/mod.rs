@@ -20,6 +20,7 @@ pub(crate) use pool::{Pooled, Slot};
 pub(crate) use upcalls::Upcall;
 use upcalls::Upcalls;
 
+use crate::clock::Time;
 use crate::event::{Event, Events, Interceptor};
 use crate::key::{BatchKey, EndpointKey, FetchKey, JobKey, LinkKey, RequestKey, SendKey};
 use crate::memory::Data;
@@ -80,13 +81,15 @@ pub(crate) struct Requests {
     deadlines: Deadlines,
     /// How many have a buffer that a scope lent.
     loans: Cell<usize>,
+    /// The worker's last tick.
+    pub now: Cell<Time>,
     events: Rc<Events>,
 }
 
 impl Requests {
     pub fn new(random: u32, events: Rc<Events>) -> Requests {
-        let (upcalls, deadlines, loans) = Default::default();
-        Requests { pool: Pool::new(random), upcalls, deadlines, loans, events }
+        let (upcalls, deadlines, loans, now) = Default::default();
+        Requests { pool: Pool::new(random), upcalls, deadlines, loans, now, events }
     }
 
     /// The most requests that the pool has held at once.
@@ -108,6 +111,7 @@ impl Requests {
         slot.data.set(Data::EMPTY.of_unknown_class());
         slot.node.stage.set(Stage::Pending);
         slot.state.set(state);
+        slot.since.set(self.now.get());
         slot
     }
 
@@ -144,7 +148,10 @@ impl Requests {
     pub fn adopt(&self, op: Op) -> RequestKey {
         op.node.stage.set(Stage::Pending);
         match self.pool.find(op.key()) {
-            Some(slot) => slot.state.set(State::Detached),
+            Some(slot) => {
+                slot.state.set(State::Detached);
+                slot.since.set(self.now.get());
+            }
             None => self.hand_over(self.start(State::Detached, 0), op),
         }
         op.key()
@@ -210,7 +217,12 @@ impl Requests {
         self.pool.select(|slot| !slot.is_done() && wanted(slot)).into_iter().map(|slot| slot.key()).collect()
     }
 
-    /// The same for the sends and remote accesses on an endpoint.
+    /// The requests that a module holds by their key.
+    pub fn pending(&self) -> impl Iterator<Item = Pooled> {
+        self.pool.select(|slot| slot.stage() == Stage::Pending).into_iter()
+    }
+
+    /// The unfinished sends and remote accesses on an endpoint.
     pub fn sent_on(&self, endpoint: EndpointKey) -> Vec<RequestKey> {
         self.select(|slot| slot.sender.get().is_some_and(|(sender, _)| sender == endpoint))
     }

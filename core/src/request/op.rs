@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicI8;
 
 use crate::Error;
+use crate::clock::Time;
 use crate::collections::{Linked, Next, Ptr};
 use crate::key::{EndpointId, RequestKey};
 use crate::memory::Data;
@@ -33,6 +34,8 @@ pub struct RawRequest {
     pub(crate) source: Cell<EndpointId>,
     /// A receive's buffer. Any other request has its own here only after waiting for work on a device.
     pub(crate) data: Cell<Data>,
+    /// The worker's last tick before it was posted, or matched.
+    pub(crate) since: Cell<Time>,
 }
 
 /// What a request reports, whether or not it succeeded.
@@ -60,6 +63,7 @@ impl RawRequest {
             data: Data::EMPTY.into(),
             length: Cell::default(),
             error: Cell::default(),
+            since: Cell::default(),
         }
     }
 
@@ -119,7 +123,8 @@ impl RawRequest {
     }
 
     #[inline]
-    pub(crate) fn set_posted(&self, tags: Tags) {
+    pub(crate) fn set_posted(&self, tags: Tags, now: Time) {
+        self.since.set(now);
         self.node.stage.set(Stage::Posted(tags));
     }
 

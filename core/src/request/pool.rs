@@ -79,6 +79,11 @@ impl Pooled {
         self.flush.get()
     }
 
+    /// The endpoint that it was sent on, if that was noted, and whether it is a remote access.
+    pub fn endpoint(self) -> Option<(EndpointKey, bool)> {
+        self.flush.get().map(|(endpoint, _)| (endpoint, true)).or(self.sender.get())
+    }
+
     /// Who holds it, unless it is a posted receive.
     #[inline]
     pub fn state(self) -> State {

@@ -6,6 +6,7 @@ mod direct;
 mod mapped;
 mod rails;
 mod relay;
+mod route;
 mod staged;
 mod target;
 
@@ -284,7 +285,7 @@ fn start_remote(
                     return (transfers.requests.finish(request, Err(error)), true).1;
                 }
                 Err(cause) => {
-                    endpoints.warn_of_fall("the adapter that does a peer's atomics", &cause.to_string());
+                    endpoints.note_fall(key, "the adapter that does a peer's atomics".into(), &cause.to_string());
                     smallvec![]
                 }
             },

@@ -8,7 +8,7 @@ use crate::key::{CallKey, EndpointKey, FetchKey, LinkKey, RequestKey};
 use crate::memory::Data;
 use crate::planner::{Buffer, Wish};
 use crate::request::State;
-use crate::wire::{Control, Fault};
+use crate::wire::{Control, Fault, Kind};
 use crate::{Error, Result};
 
 pub(crate) enum Source {
@@ -36,9 +36,9 @@ pub(super) struct Fetch {
     pub length: usize,
     pub buffers: (Buffer, Buffer),
     pub wish: Option<Wish>,
-    /// It is of a put or a get.
-    pub is_access: bool,
-    request: RequestKey,
+    /// Its message's, if that is a rendezvous.
+    pub kind: Kind,
+    pub request: RequestKey,
     /// It is a stream's, so its sender goes on waiting if it is cancelled, or stops short of the payload's end.
     is_resumable: bool,
     is_short: bool,
@@ -76,7 +76,7 @@ impl Transfers {
         let remote = self.peers.get_mut(endpoint).zip(send).and_then(|(peer, send)| peer.sends.get_mut(&send));
         let (buffer, whole) = remote.as_ref().map_or((Buffer::HOST, from + length), |it| (it.buffer, it.length));
         let (buffers, is_short) = ((buffer, self.endpoints.transport.classes.buffer(&sink)), from + length < whole);
-        let is_access = remote.as_ref().is_some_and(|it| it.kind.is_access());
+        let kind = remote.as_ref().map_or(Kind::TAGGED, |it| it.kind);
         // The sender has timed its route into plain host memory.
         let wish = remote.as_ref().and_then(|it| it.wish).filter(|_| buffers.1 == Buffer::HOST);
         let fetch = |_| Fetch {
@@ -88,7 +88,7 @@ impl Transfers {
             length,
             buffers,
             wish,
-            is_access,
+            kind,
             request,
             is_resumable,
             is_short,

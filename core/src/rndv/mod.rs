@@ -20,6 +20,7 @@ mod fetch;
 mod fetch_lane;
 mod fetch_piece;
 mod hops;
+mod inspect;
 mod offer;
 mod refusal;
 mod schedule;

@@ -24,7 +24,7 @@ pub(super) struct Schedule {
     /// Ranges that no piece covers.
     missing: SmallVec<[Range<usize>; 1]>,
     /// The table and the length that give the route of the first, as of this revision of the endpoint's plans.
-    route: Option<(Arc<Table>, usize)>,
+    pub route: Option<(Arc<Table>, usize)>,
     revision: u32,
     /// Hops that have refused this transfer.
     disabled: Vec<Disabled>,
@@ -63,7 +63,7 @@ impl Schedule {
 impl Fetch {
     pub(super) fn query(&self) -> Query {
         let goal = if matches!(self.source, Source::Peer(_)) { Goal::Fetch(self.wish) } else { Goal::Unload };
-        (goal, self.buffers.0, self.buffers.1, self.is_access)
+        (goal, self.buffers.0, self.buffers.1, self.kind.is_access())
     }
 }
 

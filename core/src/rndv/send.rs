@@ -13,10 +13,11 @@ use crate::{Error, Result};
 
 pub(super) struct Send {
     pub endpoint: EndpointKey,
-    request: RequestKey,
+    pub request: RequestKey,
     pub data: Data,
     pub class: Class,
-    is_put: bool,
+    /// Its message's kind and word.
+    pub what: (Kind, u64),
     /// Its early offer, until that ends.
     pub early: Option<(LinkKey, CallKey)>,
     pub pieces: SmallVec<[SendPieceKey; 4]>,
@@ -24,7 +25,7 @@ pub(super) struct Send {
     /// Once this is known, the send ends as soon as its memory is quiet.
     pub outcome: Option<Result<()>>,
     /// It needs a match, and nothing shows yet that it has one.
-    is_unmatched: bool,
+    pub is_unmatched: bool,
     /// The receiver may have what it needs, so cancelling can no longer promise that nothing was delivered.
     pub is_committed: bool,
     /// The receiver reads none of it any more.
@@ -82,7 +83,7 @@ impl Transfers {
             request,
             data,
             class: buffer.class,
-            is_put: kind == Kind::PUT,
+            what: (message.kind, message.word),
             early: None,
             pieces: SmallVec::new(),
             held: Vec::new(),
@@ -175,7 +176,9 @@ impl Transfers {
         let Some(send) = self.sends.get_mut(key).filter(|it| it.early.is_none() && it.pieces.is_empty()) else {
             return;
         };
-        let (Some(outcome), request, is_put) = (send.outcome.take(), send.request, send.is_put) else { return };
+        let (Some(outcome), request, is_put) = (send.outcome.take(), send.request, send.what.0 == Kind::PUT) else {
+            return;
+        };
         if let Some(activity) = self.endpoints.activity(send.endpoint) {
             activity.transfers -= 1;
             activity.unmatched -= usize::from(send.is_unmatched);

@@ -18,7 +18,9 @@ use posted::Posted;
 use unexpected::Unexpected;
 
 use crate::Error;
+use crate::clock::Time;
 use crate::endpoint::Answer;
+use crate::inspect::{Census, Entry};
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::memory::Data;
 use crate::message::{Arrival, Body, Envelope, Incoming};
@@ -40,6 +42,8 @@ pub(crate) struct Matcher {
     has_named: bool,
     /// The newest groups whose library messages nobody will receive.
     retired_groups: VecDeque<u64>,
+    /// The worker's last tick. This copy spares a receive a look at the requests.
+    pub now: Time,
 }
 
 /// Sends a message that ends only once it is matched.
@@ -55,7 +59,7 @@ pub(crate) fn send_synchronous(transfers: &mut Transfers, id: EndpointId, tag: u
     };
     // The lane has its own copy, so only the match is waited for.
     transfers.requests.disown(frame);
-    transfers.endpoints.await_answer(id.key, request.key(), Answer::Match);
+    transfers.endpoints.await_answer(id.key, request.key(), Answer::Match(tag));
     Started::Pending(request)
 }
 
@@ -85,7 +89,7 @@ impl Matcher {
     pub fn try_post(&self, op: Op, tags: Tags) -> bool {
         let is_clear = self.unexpected[tags as usize].is_empty();
         if is_clear {
-            op.set_posted(tags);
+            op.set_posted(tags, self.now);
             self.posted[tags as usize].push(op);
         }
         is_clear
@@ -103,7 +107,7 @@ impl Matcher {
                 return transfers.requests.fail_receive(op, error);
             }
         }
-        op.set_posted(tags);
+        op.set_posted(tags, self.now);
         self.posted[tags as usize].push(op);
     }
 
@@ -112,7 +116,7 @@ impl Matcher {
         match self.posted[tags as usize].take_near(message.envelope.word, message.envelope.source.origin, |_| true) {
             Ok(op) => deliver(transfers, op, message),
             Err(false) if tags == Tags::Caller => {
-                self.unexpected[tags as usize].push(message.hold(&transfers.store, 0))
+                self.unexpected[tags as usize].push(message.hold(&transfers.store, 0), self.now)
             }
             Err(_) => self.search_or_keep(transfers, tags, message.rebuilt()),
         }
@@ -129,7 +133,7 @@ impl Matcher {
         if tags == Tags::Library && arrival.header().try_into().is_ok_and(is_retired) {
             return transfers.decline(arrival, Some(&Error::Cancelled));
         }
-        self.unexpected[tags as usize].push(arrival);
+        self.unexpected[tags as usize].push(arrival, self.now);
     }
 
     /// The receive that waits for a message of several frames, if all of that can land in its buffer.
@@ -191,6 +195,23 @@ impl Matcher {
         if let Some(arrival) = self.unexpected[tags as usize].take_send(send) {
             transfers.decline(arrival, Some(error));
         }
+    }
+
+    pub fn list_waits(&self, census: &mut Census) {
+        for (posted, kind) in self.posted.iter().zip([Kind::TAGGED, Kind::LIBRARY]) {
+            for op in posted.iter() {
+                let entry = Entry::receive(&op, kind, op.source.get().key, "no message has matched it");
+                census.add_request(Entry { mask: Some(op.mask.get()), bytes: op.data.get().length, ..entry });
+            }
+        }
+        self.unexpected.iter().for_each(|all| all.for_each(|it| census.add_message(it, "no receive has matched it")));
+    }
+
+    /// How many of the caller's messages nobody has received, and the oldest.
+    pub fn unreceived(&self) -> Option<(usize, Envelope)> {
+        let mut found = None;
+        self.unexpected[Tags::Caller as usize].for_each(|it| found.get_or_insert((0, it.envelope)).0 += 1);
+        found
     }
 
     /// Drops a group's messages that no receive waits for: those that are held, and those that come later.

@@ -57,6 +57,10 @@ impl Posted {
         found.filter(|&op| suits(op)).inspect(|&op| _ = self.unindex(op))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = Op> {
+        self.indexed.values().map(|&(_, op)| op).chain(self.recent.iter())
+    }
+
     /// Whether any receive matches.
     pub fn awaits(&mut self, tag: u64, origin: u64) -> bool {
         self.index_recent();

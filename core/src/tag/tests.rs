@@ -98,7 +98,7 @@ fn a_receive_takes_the_oldest_message_that_matches() {
                         (EndpointId { origin, ..EndpointId::default() }, Body::Rendezvous(step as u64));
                     let envelope = Envelope { source, word, length: step, body, kind: Kind::TAGGED };
                     // SAFETY: both spans are empty.
-                    unexpected.push(unsafe { Incoming::new(envelope, span_of(&[]), span_of(&[])) }.hold(&store, 0));
+                    unexpected.push(unsafe { Incoming::new(envelope, span_of(&[]), span_of(&[])) }.hold(&store, 0), 0);
                     model.push((step, (word, origin)));
                 }
                 0 if !model.is_empty() => {

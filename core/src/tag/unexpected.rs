@@ -6,6 +6,7 @@ use slotmap::{DefaultKey, SlotMap};
 
 use super::{NEAR, Pattern};
 use crate::Map;
+use crate::clock::Time;
 use crate::collections::{BoxList, Chains};
 use crate::key::EndpointKey;
 use crate::message::{Arrival, Body, Envelope};
@@ -32,8 +33,15 @@ impl Unexpected {
     }
 
     #[inline]
-    pub fn push(&mut self, arrival: Box<Arrival>) {
+    pub fn push(&mut self, mut arrival: Box<Arrival>, now: Time) {
+        arrival.since = now;
         self.recent.push(arrival);
+    }
+
+    /// Visits each, the oldest first.
+    pub fn for_each(&self, mut visit: impl FnMut(&Arrival)) {
+        self.in_order.iter(&()).for_each(|key| visit(&self.indexed[key]));
+        self.recent.for_each(visit);
     }
 
     /// Takes the oldest message that matches.

@@ -21,7 +21,7 @@ pub(crate) use receive::{Received, Target};
 pub(crate) use schedule::Round;
 use send::Leaving;
 pub(crate) use send::{Owner, Packet};
-pub(crate) use sleep::Sleeper;
+pub(crate) use sleep::{Doorbell, Sleeper};
 use slotmap::{Key, SlotMap};
 
 use crate::event::{Events, Timer};

@@ -157,6 +157,12 @@ impl Transport {
         found.and_then(|at| link.take_packet(at)).is_some()
     }
 
+    /// The kind and word of a request's message, if that is among the next to be written to a link.
+    pub fn sending(&self, key: LinkKey, request: RequestKey) -> Option<(Kind, u64)> {
+        let packet = self.links.get(key)?.queue.iter().take(64).find(|it| it.owner == Owner::Request(request))?;
+        packet.header.kind.is_message().then_some((packet.header.kind, packet.header.word))
+    }
+
     /// Queues a packet, to be written before the current call on the worker returns.
     pub fn send(&mut self, key: LinkKey, packet: Packet) {
         let Some(link) = self.links.get_mut(key) else {

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use laneway_plugin_api::{Armed, host};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
@@ -18,19 +19,40 @@ use crate::{Error, Result};
 pub(crate) struct Sleeper {
     /// Readable when any of the others is.
     pub epoll: Arc<OwnedFd>,
-    /// Other threads ring this.
-    pub doorbell: Arc<OwnedFd>,
+    pub doorbell: Arc<Doorbell>,
     timer: OwnedFd,
     timer_ends: Time,
     is_armed: bool,
 }
 
+/// Other threads ring it, and so does a tool that inspects the worker, which could not open an eventfd. It is a pipe's two ends.
+pub(crate) struct Doorbell(pub OwnedFd, OwnedFd);
+
+impl Doorbell {
+    fn new() -> rustix::io::Result<Doorbell> {
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        // Each user has only so much room for pipes. It works at any size.
+        let _ = fcntl_setpipe_size(&reader, 1);
+        Ok(Doorbell(reader, writer))
+    }
+
+    pub fn ring(&self) {
+        // It fails only if the pipe is full, and then the doorbell is ringing already.
+        let _ = rustix::io::write(&self.1, &[0]);
+    }
+
+    fn silence(&self) {
+        let mut rings = [0; 64];
+        while rustix::io::read(&self.0, &mut rings) == Ok(rings.len()) {}
+    }
+}
+
 impl Sleeper {
     fn new<'a>(mut ports: impl Iterator<Item = &'a host::Port>) -> rustix::io::Result<Sleeper> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let doorbell = Doorbell::new()?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
-        epoll::add(&epoll, &doorbell, EventData::new_u64(0), EventFlags::IN)?;
+        epoll::add(&epoll, &doorbell.0, EventData::new_u64(0), EventFlags::IN)?;
         epoll::add(&epoll, &timer, EventData::new_u64(0), EventFlags::IN)?;
         let sleeper =
             Sleeper { epoll: epoll.into(), doorbell: doorbell.into(), timer, timer_ends: NEVER, is_armed: false };
@@ -44,11 +66,6 @@ impl Sleeper {
     pub(super) fn forget(&self, port: &host::Port) {
         // It fails only if the descriptor was never added.
         let _ = port.descriptor().map(|descriptor| epoll::delete(&self.epoll, descriptor));
-    }
-
-    pub fn ring(doorbell: &OwnedFd) {
-        // It fails only if the counter is full, and then the doorbell is ringing already.
-        let _ = rustix::io::write(doorbell, &1_u64.to_ne_bytes());
     }
 
     fn set_timer(&mut self, ends: Time) -> Result<()> {
@@ -94,8 +111,7 @@ impl Ports {
     pub fn wake_up(&mut self) {
         if let Some(sleeper) = self.sleeper.as_mut().filter(|sleeper| sleeper.is_armed) {
             sleeper.is_armed = false;
-            // It fails only if the doorbell has not rung.
-            let _ = rustix::io::read(&sleeper.doorbell, &mut [0; 8]);
+            sleeper.doorbell.silence();
         }
     }
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Contact;
 use crate::planner::Side;
+use crate::process::Process;
 
 const MAGIC: u64 = u32::from_be_bytes(*b"Lane") as u64;
 const VERSION: u32 = 2;
@@ -26,6 +27,7 @@ pub(crate) fn check_version(word: u64) -> Result<(), String> {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Introduction {
     pub contact: Contact,
+    pub process: Process,
     pub side: Side,
     /// This side's number for the connection. Each that a worker makes has a higher one.
     pub number: u64,
@@ -43,7 +45,10 @@ pub(crate) struct Introduction {
 
 impl Introduction {
     pub fn is_sane(&self) -> bool {
-        self.contact.is_sane() && self.side.is_sane() && self.private_data.len() <= super::MAX_PRIVATE_DATA
+        self.contact.is_sane()
+            && self.process.is_sane()
+            && self.side.is_sane()
+            && self.private_data.len() <= super::MAX_PRIVATE_DATA
     }
 }
 

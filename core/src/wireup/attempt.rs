@@ -134,9 +134,16 @@ impl Wiring<'_> {
             Verdict::Wait(until) => self.state.events.set_timer(Timer::Wireup(key), until),
             Verdict::Hopeless => {
                 let dials = self.attempt(key).map(|attempt| attempt.failed_dials.clone()).unwrap_or_default();
-                let reasons = Rejection::list(&[dials, self.endpoints.unusable_lanes(key)].concat());
-                self.endpoints
-                    .fail(key, Error::Unreachable(format!("no transport connects the two workers:{reasons}").into()));
+                let cause = match &dials[..] {
+                    [_, ..] if self.endpoints[key].peer.contact.worker == 0 => {
+                        dials.iter().map(|it| format!("{}: {}", it.candidate, it.reason)).collect::<Vec<_>>().join("; ")
+                    }
+                    _ => {
+                        let reasons = Rejection::list(&[dials, self.endpoints.unusable_lanes(key)].concat());
+                        format!("no transport connects the two workers:{reasons}")
+                    }
+                };
+                self.endpoints.fail(key, Error::Unreachable(cause.into()));
             }
         }
     }

@@ -51,6 +51,7 @@ impl Wiring<'_> {
         let endpoint = &self.endpoints[key];
         Introduction {
             contact: self.endpoints.contact().clone(),
+            process: crate::process::Process::here(),
             side: self.endpoints.side().clone(),
             number: self.state.pairs[key].number,
             channel: endpoint.channel(),

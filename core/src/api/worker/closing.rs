@@ -45,6 +45,7 @@ impl Worker {
         // A callback that posts again, whatever its outcome, must not keep the worker alive.
         self.requests.cancel_reservations();
         self.run_upcalls(|message| self.handle_active(message));
+        self.core().report_end();
         has_delivered
     }
 }

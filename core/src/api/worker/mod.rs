@@ -93,13 +93,14 @@ impl Context {
     /// Makes a worker, with a port on every usable device.
     pub fn worker(&self) -> Result<Worker> {
         let context = self.clone();
-        let core = Core::new(context.clone())?;
+        let (mut core, handlers) = (Core::new(context.clone())?, Handlers::default());
+        core.inspector.list_unhandled = Box::new(handlers.lister());
         Ok(Worker {
             requests: core.requests.clone(),
             store: core.transfers.store.clone(),
             core: ManuallyDrop::new(RefCell::new(core)),
             tokens: List::default(),
-            handlers: Handlers::default(),
+            handlers,
             host: HostRanges::new(context.0.engines.clone()),
             last_region: Cell::default(),
             commands: Arc::default(),

@@ -72,8 +72,10 @@ impl Worker {
         }
         let mut core = self.core();
         let sleeper = core.ports().sleeper()?;
-        self.commands.install_doorbell(sleeper.doorbell.clone());
-        Ok(self.descriptor.get_or_init(|| sleeper.epoll.clone()))
+        let (doorbell, epoll) = (sleeper.doorbell.clone(), sleeper.epoll.clone());
+        core.inspector.set_doorbell(doorbell.0.as_fd());
+        self.commands.install_doorbell(doorbell);
+        Ok(self.descriptor.get_or_init(|| epoll))
     }
 
     /// The descriptor to sleep on after [`Worker::arm`]: wait until it is readable, and never read it.
