@@ -50,7 +50,13 @@ fn transport_lists_mean_what_they_do_to_ucx() {
         ("^cma", "transports=all mm.cross_memory=off"),
         ("^xpmem,knem", "transports=all"),
         ("^cuda_ipc,cuda_copy", "transports=^cuda_ipc,^cuda_copy"),
-        ("^ib,ud:aux", "transports=^rc_verbs,^rc_mlx5,^dc_mlx5,^ud_verbs,^ud_mlx5"),
+        ("^ib,ud:aux", "transports=^rc_verbs,^rc_mlx5,^dc_mlx5,^ud_verbs,^ud_mlx5,^libfabric"),
+        ("srd,sm", "transports=libfabric,mm"),
+        ("ib,srd", "transports=rc_verbs,ud_verbs,libfabric"),
+        ("^srd", "transports=^libfabric"),
+        ("rocm,rocm_gdr,tcp", "transports=rocm_copy,rocm_ipc,tcp"),
+        ("^rocm", "transports=^rocm_copy,^rocm_ipc"),
+        ("^rocm_ipc,rocm_gdr", "transports=^rocm_ipc"),
         ("sockcm", "transports=^all"),
     ];
     assert_meanings("UCX_TLS", &cases);
@@ -81,11 +87,10 @@ fn transport_lists_that_ucx_misreads_mean_what_was_meant() {
 
 #[test]
 fn what_has_no_plugin_here_is_noted_once_and_is_no_error() {
-    let config =
-        read(&[("UCX_TLS", "ugni,rocm,tcp"), ("UCX_IB_SL", "3"), ("UCX_TCP_PORT_RANGE", "5000:5100")]).unwrap();
+    let config = read(&[("UCX_TLS", "ugni,ze,tcp"), ("UCX_IB_SL", "3"), ("UCX_TCP_PORT_RANGE", "5000:5100")]).unwrap();
     let settings = config.settings_alone().unwrap();
-    assert_eq!(settings.check_plugins(&["tcp", "mm"]).unwrap(), ["UCX_TLS: no plugin here is named ugni or rocm"]);
-    assert!(settings.transports().allows("rocm"));
+    assert_eq!(settings.check_plugins(&["tcp", "mm"]).unwrap(), ["UCX_TLS: no plugin here is named ugni or ze"]);
+    assert!(settings.transports().allows("ze"));
     assert_eq!(settings.plugin_values("rc_verbs", &[]), Ok(Vec::new()));
     let ports = settings.plugin_values("tcp", &[Setting::new("port_range", SettingKind::Ports, "0", "")]);
     assert_eq!(ports.map(|it| (it[0].number, it[0].last)), Ok((5000, 5100)));

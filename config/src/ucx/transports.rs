@@ -17,7 +17,7 @@ fn expand(name: &str, denied: bool) -> (Vec<&str>, bool) {
         "cma" | "knem" => return (Vec::new(), true),
         "mm" | "posix" | "sysv" | "xpmem" => &["mm"],
         // Denying a name spares the plugins that stand in for it.
-        "ib" if denied => &RDMA,
+        "ib" if denied => return ([&RDMA[..], &["libfabric"]].concat(), false),
         "rc" if denied => &["rc_verbs", "rc_mlx5"],
         "rc_v" | "rc_verbs" if denied => &["rc_verbs"],
         "rc_x" | "rc_mlx5" if denied => &["rc_mlx5"],
@@ -27,12 +27,20 @@ fn expand(name: &str, denied: bool) -> (Vec<&str>, bool) {
         // Naming an mlx5 plugin would opt into it, and none has run on an adapter. Datagrams carry the set-up.
         "ib" | "rc" | "rc_v" | "rc_verbs" | "rc_x" | "rc_mlx5" | "dc" | "dc_x" | "dc_mlx5" => &["rc_verbs", "ud_verbs"],
         "ud" | "ud_v" | "ud_verbs" | "ud_x" | "ud_mlx5" => &["ud_verbs"],
+        // UCX's `ib` covers this too, but naming libfabric opens all of its providers.
+        "srd" => &["libfabric"],
         "cuda" => &["cuda_copy", "cuda_ipc", "gdr_copy"],
-        "sockcm" | "rdmacm" => &[],
+        "rocm" => &["rocm_copy", "rocm_ipc"],
+        "sockcm" | "rdmacm" | "rocm_gdr" => &[],
         _ if name.ends_with(":aux") => &[],
         _ => return (vec![name], false),
     };
     (plugins.to_vec(), false)
+}
+
+/// The plugins that one of UCX's names allows.
+pub(crate) fn plugins_of(name: &str) -> Vec<&str> {
+    expand(name, false).0
 }
 
 pub(super) fn meaning(text: &str) -> Result<Meaning, &'static str> {
