@@ -68,6 +68,11 @@ fn a_check_finds_mistakes_in_the_cores_settings_and_in_plugins_tables() {
         ("transports = [mm, tpc]", ":1: in transports, no plugin is named \"tpc\"; did you mean tcp?"),
         ("[tcp]\nport_rnage = 1", ":2: tcp has no setting named \"port_rnage\"; did you mean port_range?"),
         ("[mm]\ncross_memory = maybe", ":2: mm.cross_memory cannot be \"maybe\""),
+        ("[laneway]\nmax_rails = 0", ":2: max_rails cannot be \"0\""),
+        ("[laneway]\ntransports = ib", ":2: in transports, no plugin is named \"ib\"; did you mean rc_verbs,ud_verbs?"),
+        ("[general]\nlog = info", ":2: no plugin here is named \"general\""),
+        ("[site]\nUCX_TLS = sm", "`laneway config --from-ucx`"),
+        ("devices = ^10.0.0.0/33", ":1: in devices, \"10.0.0.0/33\" is no subnet"),
         ("[tcp]\nkeepalive = 0", "with this file, tcp does not start: tcp.keepalive is zero"),
     ];
     for (text, words) in cases {
@@ -81,12 +86,16 @@ fn a_check_warns_of_what_may_be_meant_for_other_hosts() {
     let cases = [
         ("[elsewhere]\ndepth = 1", "no plugin here is named \"elsewhere\""),
         ("devices = no_such_0", "devices (no_such_0) matches no network device here"),
+        ("[elsewhere]\ndepth = 1\nlog = on", "move log above the first table"),
         ("plugin_path = /no/such", "is no folder here"),
         ("transports = ^all", "no plugin that these settings allow"),
     ];
     for (text, words) in cases {
-        check(text, "").assert_fails(0, words);
+        let checked = check(text, "");
+        checked.assert_fails(0, words);
+        assert!(!checked.stderr.contains("is valid"), "{checked:?}");
     }
+    check("[laneway]\ndevices = 127.0.0.0/8", "").assert_fails(0, "is valid");
     assert_eq!(check("devices = ^docker0", "--json").object()["warnings"], json!([]));
 }
 

@@ -35,7 +35,7 @@ pub(crate) const CORE: &[Core] = &[
     setting!("transports", "list", transports, NameList::of_transports, text,
         "The plugins that may be used, memory engines included."),
     setting!("devices", "list", devices, NameList::of_devices, text,
-        "The network devices that may be used."),
+        "The network devices that may be used, by name, pattern or subnet."),
     Core {
         name: "plugin_path",
         kind: "paths",
@@ -44,8 +44,8 @@ pub(crate) const CORE: &[Core] = &[
         show: |settings| settings.plugin_path.iter().map(|it| it.to_string_lossy()).collect::<Vec<_>>().join(":"),
     },
     setting!("log", "word", log, values::log_level, text,
-        "`off`, `error`, `warn`, `info`, `debug` or `trace`: what the `laneway` command and libucp print. \
-         The Rust library only emits `tracing` events."),
+        "`off`, `error`, `warn`, `info`, `debug` or `trace`: what the `laneway` command and libucp print, and \
+         the C library once this is set. The Rust library only emits `tracing` events."),
     setting!("route", "word", route, ForcedRoute::parse, auto,
         "Forces a transport (`tcp`), an operation (`frames`, `bulk`, `offer`, `get`, `put` or `map`) or both \
          (`mm/frames`), wherever that is possible. `pull` is `get`, `offer` or `map`, and `push` is `put`, `offer` or \

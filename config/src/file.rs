@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
+
 const MAX_SIZE: u64 = 1 << 20;
 
 /// The file's text, with plain line ends and spaces. Fails with the cause.
@@ -29,11 +31,13 @@ pub(crate) fn read(path: &Path) -> Result<String, String> {
 
 /// What cannot be decoded becomes U+FFFD, which is harmless in a comment and refused in a value.
 fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
+    // A byte-order mark overrules this.
+    let unmarked = match bytes {
+        [1..=255, 0, ..] => UTF_16LE,
+        [0, 1..=255, ..] => UTF_16BE,
+        _ => UTF_8,
     };
-    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units)
+    let (text, encoding, _) = unmarked.decode(bytes);
+    // `echo >> FILE` leaves half a character at the end of UTF-16.
+    text.strip_suffix(char::REPLACEMENT_CHARACTER).filter(|_| encoding != UTF_8).unwrap_or(&text).into()
 }

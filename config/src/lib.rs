@@ -30,6 +30,7 @@ mod plugins;
 mod route;
 mod settings;
 mod spelling;
+mod subnets;
 mod syntax;
 pub mod ucx;
 mod unknown;

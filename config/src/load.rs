@@ -11,6 +11,8 @@ use crate::{Settings, file, syntax};
 
 const PREFIX: &str = "LANEWAY_";
 const FILE_VARIABLE: &str = "LANEWAY_CONFIG";
+/// A table that holds the core's settings, as the top of a file does.
+const HEADING: &str = "laneway";
 pub(crate) const SYSTEM_FILE: &str = "/etc/laneway/laneway.toml";
 
 pub(crate) type Variables = BTreeMap<OsString, OsString>;
@@ -76,6 +78,12 @@ impl Settings {
         let path = std::path::absolute(path).map_err(|cause| Origin::File(path.into()).error(cause.to_string()))?;
         let text = file::read(&path).map_err(|cause| Origin::File(path.clone()).error(cause))?;
         syntax::items(&path, &text)?.into_iter().try_for_each(|item| match item {
+            Item::Setting(given) if given.table.as_deref() == Some(HEADING) => {
+                self.headed.push(given.origin.clone());
+                let mistake = self.apply(Assignment { table: None, ..given }).err();
+                self.skipped.extend(mistake);
+                Ok(())
+            }
             Item::Setting(given) => self.apply(given),
             Item::Cost(keys, origin) => self.apply_cost(&keys, origin),
         })

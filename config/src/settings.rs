@@ -38,6 +38,10 @@ pub struct Settings {
     pub(crate) later_cost: Option<Origin>,
     /// Whatever may belong to a plugin, weakest source first.
     pub(crate) for_plugins: Vec<Assignment>,
+    /// The lines under a `[laneway]` heading, where no mistake keeps a file from opening.
+    pub(crate) headed: Vec<Origin>,
+    /// Why some of those were not applied.
+    pub(crate) skipped: Vec<Error>,
 }
 
 impl Default for Settings {
@@ -64,6 +68,8 @@ impl Default for Settings {
             costs: Vec::new(),
             later_cost: None,
             for_plugins: Vec::new(),
+            headed: Vec::new(),
+            skipped: Vec::new(),
         }
     }
 }

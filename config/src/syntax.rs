@@ -9,8 +9,9 @@ use toml::Spanned;
 
 use crate::assignment::{Assignment, Raw, canonical};
 use crate::error::{Error, Origin, quoted};
+use crate::spelling::{FROM_UCX, is_ucx};
 
-const COST: &str = "cost";
+pub(crate) const COST: &str = "cost";
 
 pub(crate) enum Item {
     Setting(Assignment),
@@ -34,10 +35,10 @@ pub(crate) fn items(path: &Path, text: &str) -> Result<Vec<Item>, Error> {
     let root = parsed.map_err(|error: toml::de::Error| {
         let line = line_of(error.span().map_or(0, |span| span.start).min(text.trim_end().len()));
         let words = text.lines().nth(line - 1).unwrap_or_default().trim();
+        let remedy = if text.lines().any(is_ucx) { FROM_UCX } else { "lines are [plugin] or name = value" };
         let words = if may_hold_a_secret(text) { "this line".into() } else { quoted(words) };
         let cause = error.message();
-        Origin::Line(path.into(), line)
-            .error(format!("cannot read {words}: {cause}; lines are [plugin] or name = value"))
+        Origin::Line(path.into(), line).error(format!("cannot read {words}: {cause}; {remedy}"))
     })?;
 
     let Node::Table(entries) = root else { return Ok(Vec::new()) };

@@ -10,7 +10,7 @@ use laneway_config::{Error, Settings};
 use laneway_plugin_api::{Setting, SettingKind};
 use tempfile::{TempDir, tempdir};
 
-const KNOWN: [&str; 4] = ["self", "mm", "tcp", "rc_mlx5"];
+const KNOWN: [&str; 6] = ["self", "mm", "tcp", "rc_mlx5", "rc_verbs", "ud_verbs"];
 const TCP: [Setting; 2] =
     [Setting::new("port_range", SettingKind::Ports, "0", ""), Setting::new("buffer", SettingKind::Size, "1k", "")];
 
@@ -84,7 +84,7 @@ fn files_as_people_save_them_read_like_clean_ones() {
     let clean = "# café\ntransports = [\"mm\", \"tcp\"]\nrendezvous_threshold = 8192\n[tcp]\nport_range = \"50-51\"\n";
     let utf16 =
         |mark: &str, bytes: fn(u16) -> [u8; 2]| (mark.to_owned() + clean).encode_utf16().flat_map(bytes).collect();
-    let variants: [Vec<u8>; 10] = [
+    let variants: [Vec<u8>; 13] = [
         clean.into(),
         format!("\u{feff}{}", clean.replace('\n', "\r\n")).into(),
         clean.replace('\n', "\r").replace(' ', "\u{a0}").into(),
@@ -92,6 +92,9 @@ fn files_as_people_save_them_read_like_clean_ones() {
         utf16("\u{feff}", u16::to_le_bytes),
         utf16("\u{feff}", u16::to_be_bytes),
         utf16("", u16::to_le_bytes),
+        utf16("", u16::to_be_bytes),
+        [utf16("\u{feff}", u16::to_le_bytes), b"\n".to_vec()].concat(),
+        format!("[Laneway]\n{clean}").into(),
         clean.to_uppercase().replace('_', "-").into(),
         "transports = mm, tcp\n  rendezvous_threshold=8KiB # small\ntcp.port_range = 50:51".into(),
         "transports = [mm, tcp]\nrendezvous_threshold = “8k”\ntcp = { port_range = '50-51' }".into(),
@@ -120,6 +123,14 @@ fn a_mistake_in_a_file_names_its_line() {
         ("[tpc]\nbuffer = 1", 2, "did you mean tcp?"),
         ("[log]\nlevel = 'info'", 2, "not a table"),
         ("\ntransports = 'tcp,shm'", 2, "did you mean mm?"),
+        ("transports = 'ib'", 1, "did you mean rc_verbs,ud_verbs?"),
+        ("transports = 'RoCE'", 1, "did you mean rc_verbs,ud_verbs?"),
+        ("route = 'ud'", 1, "did you mean ud_verbs?"),
+        ("UCX_TLS=rc,sm", 1, "`laneway config --from-ucx`"),
+        ("\nexport UCX_TLS=rc,sm", 2, "`laneway config --from-ucx`"),
+        ("[tcp]\nUCX_TCP_PORT_RANGE=5000", 2, "`laneway config --from-ucx`"),
+        ("[Grace]\nCPU model=Grace\nUCX_TLS=sm", 2, "`laneway config --from-ucx`"),
+        ("LANEWAY_LOG=info", 1, "did you mean log?"),
         ("route = 'ofer'", 1, "did you mean offer?"),
         ("plugin_path = '~/plugins'", 1, "not expanded"),
     ] {
@@ -132,7 +143,7 @@ fn a_mistake_in_a_file_names_its_line() {
 fn a_mistake_in_a_variable_names_it() {
     for (name, value, words) in [
         ("LANEWAY_LOG", "loud", "off, error"),
-        ("LANEWAY_TRANSPORTS", "verbs", "there are self, mm, tcp"),
+        ("LANEWAY_TRANSPORTS", "pigeon", "there are self, mm, tcp"),
         ("LANEWAY_TRANSPORT", "tcp", "did you mean LANEWAY_TRANSPORTS?"),
         ("LANEWAY_TCP_PORT_RANGE", "9-1", "5000-5100"),
         ("LANEWAY_TCP_PORTRANGE", "1", "did you mean port_range?"),
@@ -151,6 +162,40 @@ fn names_of_plugins_that_are_not_here_are_warnings() {
     let variables = [("LANEWAY_CUDA_IPC_CACHE", "n"), ("LANEWAY_TEST_LOG", "x"), ("LANEWAY_LOG", ""), ("LOG", "x")];
     let warnings = checked(from_variables(&variables)).unwrap();
     assert!(matches!(&warnings[..], [only] if only.starts_with("LANEWAY_CUDA_IPC_CACHE: ")), "{warnings:?}");
+}
+
+#[test]
+fn a_mistake_under_the_heading_is_a_warning_and_the_rest_is_read() {
+    for (line, words) in [
+        ("max_rails = 0", "max_rails cannot be"),
+        ("transport = tcp", "did you mean transports?"),
+        ("transports = 'tcp,tpc'", "did you mean tcp?"),
+        ("route = ofer", "did you mean offer?"),
+    ] {
+        let settings = from_file(format!("[laneway]\n{line}\nlog = info"));
+        assert_eq!(settings.as_ref().unwrap().log(), "info");
+        let warnings = checked(settings).unwrap();
+        assert!(
+            matches!(&warnings[..], [only] if only.contains("site.toml:2: ") && only.contains(words)),
+            "{warnings:?}"
+        );
+    }
+}
+
+#[test]
+fn a_table_that_no_plugin_owns_opens_and_is_told_what_was_probably_meant() {
+    for (text, words) in [
+        ("[general]\nlog = info\nmax_rails = 1", "move log, max_rails above the first table"),
+        ("[lanway]\ntransports = tcp\nother = 1", "move transports above the first table"),
+        ("[ib]\ngid_index = 3", "did you mean [rc_verbs] and [ud_verbs]?"),
+        ("[costs]\nplugin = mm", "[[cost]]"),
+        ("[Grace]\nUCX_TLS = sm", "`laneway config --from-ucx`"),
+    ] {
+        let settings = from_file(text);
+        assert_eq!(settings.as_ref().unwrap().log(), "warn");
+        let warnings = checked(settings).unwrap();
+        assert!(matches!(&warnings[..], [only] if only.contains(words)), "{warnings:?}");
+    }
 }
 
 #[test]

@@ -24,6 +24,7 @@ pub fn run(file: &Path, as_json: bool) -> Result<()> {
             bail!(Usage(format!("{}: with this file, {} does not start: {problem}", file.display(), plugin.name)));
         }
     }
+    settings.check_strictly(&names(&context)).map_err(laneway::Error::from)?;
 
     let (listing, warnings) = (Listing::new(&settings, &context).without_defaults(), warnings(&context)?);
     if as_json {
@@ -33,15 +34,15 @@ pub fn run(file: &Path, as_json: bool) -> Result<()> {
     }
     listing.print()?;
     warnings.iter().for_each(|warning| output::note(format_args!("warning: {}", printable(warning))));
-    output::note(format_args!("{} is valid", printable(file.display())));
+    let verdict = if warnings.is_empty() { "is valid" } else { "opens, but may not do here what it is meant to" };
+    output::note(format_args!("{} {verdict}", printable(file.display())));
     Ok(())
 }
 
 /// What is no error in a context's settings, but is probably not meant.
 pub fn warnings(context: &Context) -> Result<Vec<String>> {
     let (settings, plugins) = (context.settings(), context.plugins());
-    let names: Vec<_> = plugins.iter().map(|plugin| plugin.name.as_str()).collect();
-    let mut warnings = settings.check_plugins(&names).map_err(laneway::Error::from)?;
+    let mut warnings = settings.check_plugins(&names(context)).map_err(laneway::Error::from)?;
     let folders = settings.plugin_path().iter().filter(|folder| !folder.is_dir());
     warnings.extend(folders.map(|folder| format!("{folder:?} is in plugin_path, but is no folder here")));
 
@@ -55,6 +56,10 @@ pub fn warnings(context: &Context) -> Result<Vec<String>> {
         warnings.push("no plugin that these settings allow has a usable device here".into());
     }
     Ok(warnings)
+}
+
+fn names(context: &Context) -> Vec<&str> {
+    context.plugins().iter().map(|plugin| plugin.name.as_str()).collect()
 }
 
 fn is_in_use(plugin: &PluginInfo) -> bool {
