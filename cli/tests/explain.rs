@@ -1,4 +1,4 @@
-//! `laneway explain --svg` and `--memory`.
+//! `laneway explain`: its picture, its measurements, kinds of memory, and UCX's settings.
 
 mod common;
 
@@ -59,6 +59,26 @@ fn measured_costs_stand_beside_the_claimed_ones() {
 
     let mut forced = laneway("explain --transport mm --measure --json");
     assert_eq!(names(&run(forced.env("LANEWAY_RENDEZVOUS_THRESHOLD", "1k")).object()["measured"]), [""; 0]);
+}
+
+#[test]
+fn ucx_settings_count_as_they_do_under_run() {
+    let explain = |flags: &str, variables: &[(&str, &str)]| {
+        run(laneway(&format!("explain --json {flags}")).envs(variables.iter().copied())).object()
+    };
+    let variables = [("UCX_TLS", "tcp,ugni"), ("UCX_RNDV_THRESH", "4k"), ("UCX_MPI_TLS", "sm")];
+    for flags in ["", "--measure tag_bw"] {
+        let explanation = explain(flags, &variables);
+        assert_eq!(explanation["control_lane"], "tcp/lo");
+        assert_eq!(explanation["thresholds"][1]["first"], 4096, "{explanation}");
+        assert!(explanation["notes"].to_string().contains("UCX_RNDV_THRESH, UCX_TLS"), "{explanation}");
+    }
+    let plain = explain("", &[]);
+    assert_eq!(explain("--native", &variables), plain);
+    assert_eq!(explain("", &[("UCX_MEMTYPE_CACHE", "n")]), plain);
+    assert_eq!(explain("--prefix MPI --measure tag_bw", &variables)["control_lane"], plain["control_lane"]);
+    assert_eq!(explain("", &[variables[0], ("LANEWAY_TRANSPORTS", "mm")])["control_lane"], plain["control_lane"]);
+    run(laneway("explain").env("UCX_RNDV_THRESH", "big")).assert_fails(2, "UCX_RNDV_THRESH cannot be");
 }
 
 #[test]

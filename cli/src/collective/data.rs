@@ -1,5 +1,7 @@
 //! One rank's buffers, what goes into them, and what must come out.
 
+use std::cell::Cell;
+
 use anyhow::{Context as _, Result, bail};
 use laneway::{Access, Raw, Region};
 use laneway_collectives::{Group, RawSlice};
@@ -18,6 +20,8 @@ pub struct Data<'a> {
     /// In place, the input is empty and the output is the whole.
     input: Memory,
     output: Memory,
+    /// How often it has been filled. The elements differ each time, so that a stale result is a wrong one.
+    fills: Cell<u64>,
 }
 
 struct Memory {
@@ -51,11 +55,6 @@ impl Memory {
     }
 }
 
-/// A whole number so small that any sum of them is exact.
-fn element(rank: usize, index: usize) -> f32 {
-    (((index as u64 + 1) ^ ((rank as u64) << 40)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as f32
-}
-
 impl<'a> Data<'a> {
     pub fn new(command: &'a Command, group: &'a Group<'a>, block: usize) -> Result<Data<'a>> {
         let (options, all) = (command.options(), block.checked_mul(group.size()).context("the buffer is too large")?);
@@ -78,6 +77,7 @@ impl<'a> Data<'a> {
             block,
             input: Memory::new(command, group, input)?,
             output: Memory::new(command, group, output)?,
+            fills: Cell::new(0),
         })
     }
 
@@ -89,36 +89,43 @@ impl<'a> Data<'a> {
         self.command.options().in_place
     }
 
+    /// A whole number so small that any sum of them is exact.
+    fn element(&self, rank: usize, index: usize) -> f32 {
+        let place = (index as u64 + self.fills.get()) ^ ((rank as u64) << 40);
+        (place.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as f32
+    }
+
     /// What is in the output before the collective.
     fn before(&self, index: usize) -> f32 {
         match self.command {
             _ if !self.is_in_place() => -1.0,
-            Command::Allgather(_) => element(self.group.rank(), index % self.block),
-            _ => element(self.group.rank(), index),
+            Command::Allgather(_) => self.element(self.group.rank(), index % self.block),
+            _ => self.element(self.group.rank(), index),
         }
     }
 
     fn after(&self, index: usize) -> f32 {
         let (rank, block, within) = (self.group.rank(), index / self.block, index % self.block);
-        let sum = |index| (0..self.group.size()).map(|rank| element(rank, index)).sum();
+        let sum = |index| (0..self.group.size()).map(|rank| self.element(rank, index)).sum();
         match self.command {
-            Command::Broadcast(_) => element(0, index),
+            Command::Broadcast(_) => self.element(0, index),
             Command::Reduce(_) | Command::Gather(_) if rank != 0 => self.before(index),
-            Command::Scatter(_) => element(0, rank * self.block + index),
+            Command::Scatter(_) => self.element(0, rank * self.block + index),
             Command::ReduceScatter(_) if self.is_in_place() && block != rank => self.before(index),
             Command::ReduceScatter(_) => sum(rank * self.block + within),
-            Command::Allgather(_) | Command::Gather(_) => element(block, within),
-            Command::AllToAll(_) => element(block, rank * self.block + within),
+            Command::Allgather(_) | Command::Gather(_) => self.element(block, within),
+            Command::AllToAll(_) => self.element(block, rank * self.block + within),
             _ => sum(index),
         }
     }
 
     pub fn fill(&self) -> Result<()> {
+        self.fills.update(|fills| fills + 1);
         let fill = |memory: &Memory, value: &dyn Fn(usize) -> f32| {
             let bytes: Vec<_> = (0..memory.count).flat_map(|index| value(index).to_ne_bytes()).collect();
             self.group.worker().copy(bytes, memory.raw()).wait().map(drop).map_err(|failed| failed.error)
         };
-        fill(&self.input, &|index| element(self.group.rank(), index))?;
+        fill(&self.input, &|index| self.element(self.group.rank(), index))?;
         Ok(fill(&self.output, &|index| self.before(index))?)
     }
 

@@ -23,24 +23,37 @@ pub fn measure(command: &Command, group: &Group, size: usize) -> Result<Figures>
         true => play(command, group, pair.1, explains),
         false => play(command, group, pair, explains),
     };
-    let time = |iterations: u64| -> Result<f64> {
+    let burst = |iterations: u64| -> Result<f64> {
         group.barrier().wait()?;
         let start = Instant::now();
         (0..iterations).try_for_each(|_| once(false).map(drop))?;
-        Ok(group.allreduce(Reduce::Maximum, vec![start.elapsed().as_secs_f64()]).wait()?[0])
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let checked = |_| -> Result<f64> {
+        data.fill()?;
+        let seconds = burst(1)?;
+        data.check().map(|()| seconds)
+    };
+    // The slowest rank's seconds in the collective, and those with the checks, which must fit in `--time` too.
+    let time = |iterations: u64| -> Result<(f64, f64)> {
+        let start = Instant::now();
+        let seconds = if options.check { (0..iterations).map(checked).sum() } else { burst(iterations) }?;
+        let in_all = if options.check { start.elapsed().as_secs_f64() } else { seconds };
+        let slowest = group.allreduce(Reduce::Maximum, vec![seconds, in_all]).wait()?;
+        Ok((slowest[0], slowest[1]))
     };
     data.fill()?;
     let (wanted, mut warm_up) = (options.time.as_secs_f64(), options.iterations.unwrap_or(1).div_ceil(10));
     // The first pays for connections and page faults.
     time(1)?;
     let iterations = loop {
-        match (time(warm_up)?, options.iterations) {
+        match (time(warm_up)?.1, options.iterations) {
             (_, Some(iterations)) => break iterations,
             (seconds, None) if seconds >= wanted / 10.0 => break (warm_up as f64 * wanted / seconds).ceil() as u64,
             _ => warm_up *= 2,
         }
     };
-    let seconds = time(iterations)?;
+    let (seconds, _) = time(iterations)?;
     data.fill()?;
     let algorithm = once(true)?.unwrap_or_default();
     data.check()?;

@@ -30,16 +30,21 @@ pub enum Command {
     /// Every rank waits for all
     Barrier(Options),
     /// Rank 0 sends a buffer to all
+    #[command(alias = "bcast")]
     Broadcast(Options),
     /// Rank 0 gets the sum of all ranks' buffers
     Reduce(Options),
     /// Every rank gets the sum of all ranks' buffers
+    #[command(aliases = ["all_reduce", "all-reduce"])]
     Allreduce(Options),
     /// Each rank gets one block of that sum
+    #[command(aliases = ["reducescatter", "reduce-scatter"])]
     ReduceScatter(Options),
     /// Every rank gets a block from each
+    #[command(aliases = ["all_gather", "all-gather"])]
     Allgather(Options),
     /// Every rank sends a different block to each
+    #[command(aliases = ["alltoall", "all-to-all"])]
     AllToAll(Options),
     /// Rank 0 gets a block from each
     Gather(Options),
@@ -76,6 +81,9 @@ pub struct Options {
     /// The CPUs to pin the ranks to, in turn [default: the first free cores]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     cpus: Vec<usize>,
+    /// Verify the result of every iteration, not only of one. Each is then timed by itself, after a barrier
+    #[arg(long)]
+    check: bool,
     /// Print a JSON object for each size, one a line
     #[arg(long)]
     json: bool,
@@ -162,5 +170,6 @@ fn report(command: &Command, group: &Group) -> Result<()> {
             }))?;
         }
     }
-    if is_table { output::line("\nData checked: every element on every rank, once for each size.") } else { Ok(()) }
+    let when = if options.check { "in every iteration" } else { "once for each size" };
+    if is_table { output::line(format_args!("\nData checked: every element on every rank, {when}.")) } else { Ok(()) }
 }

@@ -1,6 +1,7 @@
 //! `laneway explain`.
 
 mod plot;
+pub mod ucx;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -13,9 +14,12 @@ use serde_json::{Value, json};
 
 use crate::map::{self, Place};
 use crate::output::{self, printable};
+use crate::perf::channel::Channel;
+use crate::perf::cpus::Placement;
 use crate::perf::job::{Job, Test};
 use crate::perf::kinds::Kinds;
 use crate::perf::leader::{Leader, Length};
+use crate::perf::ports::LOOPBACK;
 use crate::perf::session::Setup;
 use crate::{setup, size};
 
@@ -37,6 +41,12 @@ pub struct Options {
     #[arg(value_parser = clap::builder::PossibleValuesParser::new(["tag_lat", "tag_bw", "tag_bibw"])
         .try_map(|name| Test::from_str(&name, false)))]
     measure: Option<Test>,
+    /// Ignore UCX_* variables and ucx.conf, as a program on Laneway's own API does
+    #[arg(long)]
+    native: bool,
+    /// Read UCX's settings as the client with this prefix does, such as MPI
+    #[arg(long, value_name = "NAME", conflicts_with = "native")]
+    prefix: Option<String>,
     /// Also draw each route's cost by size in this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -46,18 +56,26 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let mut settings = setup::with_transports(&setup::settings()?, options.transport.as_deref())?;
+    let prefix = (!options.native).then(|| options.prefix.as_deref().unwrap_or_default());
+    let (settings, from_ucx) = prefix.map_or_else(|| Ok((setup::settings()?, Vec::new())), ucx::settings)?;
+    let mut settings = setup::with_transports(&settings, options.transport.as_deref())?;
     let allowed = settings.devices().clone();
     if allowed.to_string() == "all" {
-        settings.set("devices", "lo")?;
+        settings.set("devices", LOOPBACK)?;
     }
     let context = laneway::open_with(settings.clone())?;
     let [source, destination] = options.memory.0.map(|kind| class_of(&context, kind));
     let (source, destination) = (source?, destination?);
-    let explanation = match options.measure {
-        Some(test) => measure(&settings, test)?,
+    let mut explanation = match options.measure {
+        Some(test) => measure(&settings, options.transport.clone(), prefix, test)?,
         None => explain(&context, source, destination)?,
     };
+    if !from_ucx.is_empty() {
+        let names = from_ucx.join(", ");
+        explanation
+            .notes
+            .push(format!("this counts {names}, as `laneway run` does; --native leaves UCX's settings out"));
+    }
     let title = &format!("From {source} memory to {destination} memory, between two workers on this host");
     if let Some(file) = &options.svg {
         std::fs::write(file, plot::draw(&explanation, title)).with_context(|| format!("cannot write {file:?}"))?;
@@ -100,10 +118,12 @@ fn explain(context: &Context, source: Class, destination: Class) -> Result<Expla
     Ok(explanation)
 }
 
-/// The table between two processes, once they have run a test.
-fn measure(settings: &Settings, test: Test) -> Result<Explanation> {
-    let setup = Setup { transports: Some(settings.transports().to_string()), threads: 1, sleep: false, forced: None };
-    Leader::with(None, &[], |leader| {
+/// The table between two processes, once they have run a test. Given a prefix, the second reads UCX's settings too.
+fn measure(settings: &Settings, transports: Option<String>, prefix: Option<&str>, test: Test) -> Result<Explanation> {
+    let setup = Setup { transports, threads: 1, sleep: false, forced: None };
+    let placement = Placement::new(&[], true)?;
+    let channel = Channel::to_child(LOOPBACK, prefix.map(|prefix| format!("--follow-ucx={prefix}")))?;
+    Leader::over(channel, placement, |leader| {
         leader.session(settings, &setup, |session| {
             for power in MEASURED_SIZES {
                 leader.measure(session, Job::plain(test, 1 << power), Length::Iterations(MEASURED_MESSAGES))?;

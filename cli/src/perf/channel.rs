@@ -36,10 +36,10 @@ struct Exit {
 }
 
 impl Channel {
-    /// Starts the second process.
-    pub fn to_child(devices: &str, cpus: &[usize]) -> Result<Channel> {
+    /// Starts the second process, with these `devices` and further flags of `laneway perf`.
+    pub fn to_child(devices: &str, flags: impl IntoIterator<Item = String>) -> Result<Channel> {
         let arguments = ["perf".into(), format!("--follow={devices}")].into_iter();
-        let (child, ours) = lines::start(arguments.chain(cpus.iter().map(|cpu| format!("--cpus={cpu}"))))?;
+        let (child, ours) = lines::start(arguments.chain(flags))?;
         Channel::new(ours.into(), Some(child), false)
     }
 

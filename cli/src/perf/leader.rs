@@ -35,7 +35,7 @@ impl Leader {
     /// Runs `work` against a second process, which has these `devices`.
     pub fn with_child<T>(devices: &str, cpus: &[usize], work: impl FnOnce(&Leader) -> Result<T>) -> Result<T> {
         let placement = Placement::new(cpus, true)?;
-        Leader::over(Channel::to_child(devices, cpus)?, placement, work)
+        Leader::over(Channel::to_child(devices, cpus.iter().map(|cpu| format!("--cpus={cpu}")))?, placement, work)
     }
 
     /// Runs `work` against whichever follower is at the channel's other end.

@@ -12,6 +12,7 @@ pub mod lines;
 mod loops;
 pub mod memory;
 mod messages;
+mod mistakes;
 pub mod network;
 mod pattern;
 mod plan;
@@ -32,6 +33,7 @@ use self::cpus::Placement;
 use self::job::{MAX_PIECES, MAX_THREADS, MAX_WINDOW, Test};
 use self::kinds::Kinds;
 use self::leader::Leader;
+use self::mistakes::{CollectiveFlags, TestName};
 use self::plan::Plan;
 use self::ports::Ports;
 use crate::{setup, size};
@@ -46,6 +48,7 @@ pub struct Options {
     #[command(subcommand)]
     collective: Option<crate::collective::Command>,
     /// The test [default: tag_lat and tag_bw, over mm and then tcp]
+    #[arg(value_parser = TestName)]
     test: Option<Test>,
     /// The plugins that may be used, such as mm, tcp or ^mm
     #[arg(long, value_name = "LIST", alias = "transports")]
@@ -101,13 +104,22 @@ pub struct Options {
     /// Be the second process, with the channel on standard input, and these for the setting `devices`.
     #[arg(long, hide = true)]
     follow: Option<String>,
+    /// Have the second process read UCX's settings, as the client with this prefix does.
+    #[arg(long, hide = true, requires = "follow")]
+    follow_ucx: Option<String>,
+    #[command(flatten)]
+    misplaced: CollectiveFlags,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     if let Some(collective) = &options.collective {
         return crate::collective::run(collective);
     }
-    let mut settings = setup::settings()?;
+    options.misplaced.refuse()?;
+    let mut settings = match &options.follow_ucx {
+        Some(prefix) => crate::explain::ucx::settings(prefix)?.0,
+        None => setup::settings()?,
+    };
     let transports = options.transport.as_deref();
     if let Some(devices) = &options.follow {
         settings.set("devices", devices)?;
