@@ -4,6 +4,7 @@ mod common;
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::process::CommandExt;
 
 use common::{Running, eventually, laneway, run};
 use rustix::process::{Pid, Signal, kill_process};
@@ -19,7 +20,16 @@ fn status(pid: i32) -> Option<(String, u32)> {
 }
 
 fn start_endless() -> (Running, Pid) {
-    let leader = Running::start(&mut laneway(ENDLESS));
+    let mut command = laneway(ENDLESS);
+    // A shell's background job ignores SIGINT, and its children inherit that.
+    // SAFETY: the closure makes one system call, which is safe between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            Ok(())
+        })
+    };
+    let leader = Running::start(&mut command);
     eventually("the table", || leader.stdout().contains("GB/s").then_some(()));
     let mut pids = std::fs::read_dir("/proc").unwrap().filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
     let child = pids.find(|&pid| status(pid).is_some_and(|(_, parent)| parent == leader.child.id())).unwrap();
