@@ -8,6 +8,7 @@ mod liveness;
 mod outbox;
 mod send;
 mod serve;
+mod strangers;
 mod wire;
 
 use std::net::SocketAddr;
@@ -23,6 +24,7 @@ use liveness::Pulse;
 use outbox::Outbox;
 use rustix::event::epoll::{self, EventData, EventFlags};
 pub use serve::{Served, Turn};
+use strangers::Strangers;
 use wire::Greeting;
 pub use wire::{MAX_BODY, MAX_FRAME, MAX_LIST, Refusal};
 
@@ -36,6 +38,7 @@ pub struct Shared {
     pub keepalive: Keepalive,
     /// The number of the latest poll.
     pub polls: u64,
+    strangers: Strangers,
     inboxes: Pool<Inbox>,
     outboxes: Pool<Outbox>,
     /// Emptied inboxes that the latest poll's frames point into.
@@ -45,7 +48,15 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(epoll: Descriptor, keepalive: Keepalive) -> Shared {
-        Shared { epoll, keepalive, polls: 0, inboxes: Pool::new(), outboxes: Pool::new(), lent: Vec::new() }
+        Shared {
+            epoll,
+            keepalive,
+            polls: 0,
+            strangers: Strangers::default(),
+            inboxes: Pool::new(),
+            outboxes: Pool::new(),
+            lent: Vec::new(),
+        }
     }
 
     #[inline]
@@ -79,6 +90,8 @@ enum Phase {
 pub struct Link {
     socket: Socket,
     peer: SocketAddr,
+    /// Whether the peer made the connection.
+    is_accepted: bool,
     phase: Phase,
     input: Input,
     /// This side's, until it is queued.
@@ -115,7 +128,22 @@ impl Link {
         let greeting = Some(Greeting { beat: if is_direct { shared.keepalive.beat() } else { 0 } });
         let (input, outbox, written, flushes, is_input_waiting, burst, pulse) = Default::default();
         let watched = EventFlags::empty();
-        Link { socket, peer, phase, input, greeting, outbox, written, flushes, is_input_waiting, burst, pulse, watched }
+        let is_accepted = matches!(phase, Phase::Open);
+        Link {
+            socket,
+            peer,
+            is_accepted,
+            phase,
+            input,
+            greeting,
+            outbox,
+            written,
+            flushes,
+            is_input_waiting,
+            burst,
+            pulse,
+            watched,
+        }
     }
 
     fn open(&mut self, shared: &Shared) {

@@ -1,6 +1,8 @@
 //! A link's turn in a poll.
 
-use laneway_plugin_api::{Code, Events, LinkId};
+use std::time::Instant;
+
+use laneway_plugin_api::{Code, Error, Events, Level, LinkId, log};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
@@ -120,9 +122,26 @@ impl Link {
             (Ok(Intake::End(Some(Errno::TIMEDOUT))), _) => cut(peer),
             (Ok(Intake::End(Some(cause))), _) => Code::LinkDown.while_doing(format_args!("receive from {peer}"), cause),
             (Ok(intake), _) => return intake,
-            (Err(error), _) => error.code().because(format!("cannot receive from {peer}: {error}")),
+            (Err(error), _) => {
+                self.tell_if_stranger(&error, shared);
+                error.code().because(format!("cannot receive from {peer}: {error}"))
+            }
         };
         self.phase = Phase::Ended(why);
         Intake::Nothing
+    }
+
+    /// Logs an error in the greeting of a peer that made the connection.
+    #[cold]
+    fn tell_if_stranger(&self, error: &Error, shared: &mut Shared) {
+        if !self.is_accepted || self.input.greeting.is_some() || error.code() != Code::Invalid {
+            return;
+        }
+        let (peer, own) = (self.peer, self.local_address().map_or("this worker".into(), |own| own.to_string()));
+        if let Some(line) =
+            shared.strangers.note(Instant::now(), format_args!("dropped a connection from {peer} to {own}: {error}"))
+        {
+            log(Level::WARN, &line);
+        }
     }
 }

@@ -75,9 +75,17 @@ impl Greeting {
                 "the peer speaks version {theirs} of the tcp transport and this side version {VERSION}; \
                  run the same release on both"
             ))),
+            _ if resembles_ucx(u64::from_le_bytes(*bytes)) => Err(Code::Invalid.because(
+                "the peer is not Laneway, and probably UCX, whose wire format differs; start both sides with `laneway run`",
+            )),
             _ => Err(Code::Invalid.because(format!("the peer is not Laneway: it sent \"{}\"", bytes.escape_ascii()))),
         }
     }
+}
+
+/// UCX's connection manager starts with the length of a short request, and its tcp transport with a magic number.
+fn resembles_ucx(first: u64) -> bool {
+    matches!(first, 1..=0xffff | 0xcafe_babe_1234_5678)
 }
 
 /// The host's two words, and the lengths of what follows.

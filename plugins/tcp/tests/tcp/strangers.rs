@@ -2,9 +2,10 @@
 
 use std::io::Write;
 
-use laneway_plugin_api::{Code, Head};
+use laneway_plugin_api::{Code, Head, Level};
+use laneway_sandbox::alone;
 
-use crate::support::{Side, assert_says, deliver, noise, pair};
+use crate::support::{LOG, Side, assert_says, deliver, noise, pair};
 
 const GREETING: &[u8] = b"LWtcp\x01\0\0";
 
@@ -59,4 +60,26 @@ fn a_frame_may_arrive_a_byte_at_a_time() {
     }
     side.sleep_until(|side| !side.frames.is_empty());
     assert_eq!((side.frames[0].head, &side.frames[0].data[..]), (Head(3, 4), &b"drips"[..]));
+}
+
+#[test]
+fn a_client_of_ucx_is_logged_with_its_address_and_a_crowd_only_once() {
+    // A request of UCX's connection manager is its length, a status and padding. Its tcp transport sends a magic number.
+    alone(|| {
+        for first in [[57u64.to_le_bytes(), [0; 8]].concat(), 0xcafe_babe_1234_5678_u64.to_le_bytes().into()] {
+            let mut side = Side::new();
+            let listener = side.listen();
+            LOG.take();
+            let mut addresses = Vec::new();
+            for before in 0..20 {
+                let (mut stream, _) = side.meet_stranger(listener);
+                stream.write_all(&first).unwrap();
+                side.sleep_until(|side| side.down.len() > before);
+                addresses.push(stream.local_addr().unwrap().to_string());
+            }
+            let log = LOG.take();
+            let words = [&addresses[0], &listener.to_string(), "UCX", "`laneway run`"];
+            assert!(matches!(&log[..], [(Level::WARN, only)] if words.iter().all(|it| only.contains(it))), "{log:?}");
+        }
+    });
 }

@@ -1,5 +1,6 @@
 //! A port with a record of its events, and ways to drive a few of them.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::net::{SocketAddr, TcpStream};
 use std::ops::RangeInclusive;
@@ -25,11 +26,17 @@ impl Default for Settings {
     }
 }
 
+thread_local! {
+    /// What the plugin has logged, in a test that runs `alone`. Elsewhere another test may have set its logger.
+    pub static LOG: RefCell<Vec<(Level, String)>> = const { RefCell::new(Vec::new()) };
+}
+
 struct Print;
 
 impl Logger for Print {
-    fn log(_: Level, text: &str) {
+    fn log(level: Level, text: &str) {
         println!("{text}");
+        LOG.with_borrow_mut(|log| log.push((level, text.into())));
     }
 }
 
