@@ -143,6 +143,22 @@ module laneway
         integer(c_int64_t) :: expected = 0
     end type
 
+    type, bind(c) :: laneway_counters
+        integer(c_int64_t) :: sent_messages = 0
+        integer(c_int64_t) :: sent_bytes = 0
+        integer(c_int64_t) :: received_messages = 0
+        integer(c_int64_t) :: received_bytes = 0
+        integer(c_size_t) :: lanes = 0
+        integer(c_int64_t) :: reserved(7) = 0
+    end type
+
+    type, bind(c) :: laneway_lane
+        type(c_ptr) :: name = c_null_ptr
+        integer(c_int64_t) :: sent_bytes = 0
+        integer(c_int64_t) :: received_bytes = 0
+        integer(c_int64_t) :: reserved(5) = 0
+    end type
+
     type(laneway_endpoint), parameter :: LANEWAY_ANYONE = laneway_endpoint()
 
     interface
@@ -311,21 +327,20 @@ module laneway
             integer(c_int32_t) :: laneway_abort
         end function
 
-        function laneway_private_data(worker, endpoint, data) bind(c)
+        function laneway_endpoint_set_user(worker, endpoint, user) bind(c)
             import
             type(c_ptr), value :: worker
             type(laneway_endpoint), value :: endpoint
-            type(laneway_bytes), intent(inout) :: data
-            integer(c_int32_t) :: laneway_private_data
+            type(c_ptr), value :: user
+            integer(c_int32_t) :: laneway_endpoint_set_user
         end function
 
-        function laneway_route(worker, endpoint, size, text) bind(c)
+        function laneway_endpoint_user(worker, endpoint, kept) bind(c)
             import
             type(c_ptr), value :: worker
             type(laneway_endpoint), value :: endpoint
-            integer(c_int64_t), value :: size
-            type(c_ptr), intent(inout) :: text
-            integer(c_int32_t) :: laneway_route
+            type(c_ptr), intent(inout) :: kept
+            integer(c_int32_t) :: laneway_endpoint_user
         end function
 
         function laneway_listen(worker, address, listener, bound) bind(c)
@@ -642,6 +657,68 @@ module laneway
             integer(c_int32_t) :: laneway_flush
         end function
 
+        function laneway_peer_name(worker, endpoint, text) bind(c)
+            import
+            type(c_ptr), value :: worker
+            type(laneway_endpoint), value :: endpoint
+            type(c_ptr), intent(inout) :: text
+            integer(c_int32_t) :: laneway_peer_name
+        end function
+
+        function laneway_private_data(worker, endpoint, data) bind(c)
+            import
+            type(c_ptr), value :: worker
+            type(laneway_endpoint), value :: endpoint
+            type(laneway_bytes), intent(inout) :: data
+            integer(c_int32_t) :: laneway_private_data
+        end function
+
+        function laneway_route(worker, endpoint, size, text) bind(c)
+            import
+            type(c_ptr), value :: worker
+            type(laneway_endpoint), value :: endpoint
+            integer(c_int64_t), value :: size
+            type(c_ptr), intent(inout) :: text
+            integer(c_int32_t) :: laneway_route
+        end function
+
+        function laneway_route_of_put(worker, endpoint, remote, size, text) bind(c)
+            import
+            type(c_ptr), value :: worker
+            type(laneway_endpoint), value :: endpoint
+            type(c_ptr), value :: remote
+            integer(c_int64_t), value :: size
+            type(c_ptr), intent(inout) :: text
+            integer(c_int32_t) :: laneway_route_of_put
+        end function
+
+        function laneway_route_of_get(worker, endpoint, remote, size, text) bind(c)
+            import
+            type(c_ptr), value :: worker
+            type(laneway_endpoint), value :: endpoint
+            type(c_ptr), value :: remote
+            integer(c_int64_t), value :: size
+            type(c_ptr), intent(inout) :: text
+            integer(c_int32_t) :: laneway_route_of_get
+        end function
+
+        function laneway_endpoint_counters(worker, endpoint, counters) bind(c)
+            import
+            type(c_ptr), value :: worker
+            type(laneway_endpoint), value :: endpoint
+            type(laneway_counters), intent(inout) :: counters
+            integer(c_int32_t) :: laneway_endpoint_counters
+        end function
+
+        function laneway_endpoint_lane(worker, endpoint, index, lane) bind(c)
+            import
+            type(c_ptr), value :: worker
+            type(laneway_endpoint), value :: endpoint
+            integer(c_size_t), value :: index
+            type(laneway_lane), intent(inout) :: lane
+            integer(c_int32_t) :: laneway_endpoint_lane
+        end function
+
         function laneway_group_join(worker, address, rank, size, group) bind(c)
             import
             type(c_ptr), value :: worker
@@ -650,6 +727,15 @@ module laneway
             integer(c_size_t), value :: size
             integer(c_int64_t), intent(inout) :: group
             integer(c_int32_t) :: laneway_group_join
+        end function
+
+        function laneway_group_host(worker, listener, size, group) bind(c)
+            import
+            type(c_ptr), value :: worker
+            integer(c_int64_t), value :: listener
+            integer(c_size_t), value :: size
+            integer(c_int64_t), intent(inout) :: group
+            integer(c_int32_t) :: laneway_group_host
         end function
 
         function laneway_group_from_env(worker, group) bind(c)

@@ -86,7 +86,10 @@ typedef void (*laneway_logger)(uint32_t level, const char *text, void *user);
 /* Detail for whoever debugs. */
 #define LANEWAY_LOG_DEBUG 4
 
-/* Has `logger` called for each line up to `level`. A process sets one logger, once. Without one Laneway is silent. */
+/*
+ * Has `logger` called for each line up to `level`. A process sets one logger, once. Without one Laneway is silent,
+ * unless the setting `log` is given: then it writes to standard error.
+ */
 laneway_status laneway_set_logger(uint32_t level, laneway_logger logger, void *user);
 
 /* The plugins and their devices. Any thread may use it. */
@@ -192,7 +195,7 @@ typedef struct laneway_outcome {
     size_t length;
     /* A received message's tag, or the word's old value after a fetching atomic. */
     uint64_t value;
-    /* Where a received message came from; LANEWAY_ANYONE for anything else. */
+    /* Where a received message came from, or the endpoint of laneway_lost; LANEWAY_ANYONE for anything else. */
     laneway_endpoint source;
     /* Zero. */
     uint64_t reserved[2];
@@ -309,7 +312,10 @@ laneway_status laneway_connect(laneway_worker *worker, const void *address, size
 laneway_status laneway_connected(laneway_worker *worker, laneway_endpoint endpoint, const laneway_options *options,
     laneway_request *request);
 
-/* Fails, with the reason, once the endpoint can no longer send. It never succeeds. */
+/*
+ * Fails, with the reason, once the endpoint can no longer send. It never succeeds. The outcome's `source` is the
+ * endpoint.
+ */
 laneway_status laneway_lost(laneway_worker *worker, laneway_endpoint endpoint, const laneway_options *options,
     laneway_request *request);
 
@@ -326,17 +332,11 @@ laneway_status laneway_endpoint_close(laneway_worker *worker, laneway_endpoint e
  */
 laneway_status laneway_abort(laneway_worker *worker, laneway_endpoint endpoint);
 
-/*
- * What the other side passed as it dialled, accepted or rejected; empty before that. It is valid until the next call
- * on the worker.
- */
-laneway_status laneway_private_data(laneway_worker *worker, laneway_endpoint endpoint, laneway_bytes *data);
+/* Keeps a pointer of the caller's with an endpoint, until this side closes or aborts that. It outlasts the peer. */
+laneway_status laneway_endpoint_set_user(laneway_worker *worker, laneway_endpoint endpoint, void *user);
 
-/*
- * Describes the route that `size` bytes of host memory take now, for a person to read. The text is valid until the
- * next call on the worker.
- */
-laneway_status laneway_route(laneway_worker *worker, laneway_endpoint endpoint, uint64_t size, const char **text);
+/* The pointer that laneway_endpoint_set_user keeps with an endpoint, or else null. */
+laneway_status laneway_endpoint_user(laneway_worker *worker, laneway_endpoint endpoint, void **kept);
 
 /* Names a listener on its worker. */
 typedef uint64_t laneway_listener;
@@ -579,6 +579,68 @@ laneway_status laneway_fence(laneway_worker *worker, laneway_endpoint endpoint);
 laneway_status laneway_flush(laneway_worker *worker, laneway_endpoint endpoint, const laneway_options *options,
     laneway_request *request);
 
+/* What an endpoint has carried. Accesses that need no help from their target are not counted. */
+typedef struct laneway_counters {
+    /* Messages, puts, gets and atomics sent. */
+    uint64_t sent_messages;
+    /* The bytes of their payloads. */
+    uint64_t sent_bytes;
+    /* Messages, puts, gets and atomics received. */
+    uint64_t received_messages;
+    /* The bytes of their payloads. */
+    uint64_t received_bytes;
+    /* How many lanes laneway_endpoint_lane can tell of. */
+    size_t lanes;
+    /* Zero. */
+    uint64_t reserved[7];
+} laneway_counters;
+
+/* The payloads that one lane of an endpoint has carried. */
+typedef struct laneway_lane {
+    /* The lane, as routes name it. It is valid until the next call on the worker. */
+    const char *name;
+    /* Bytes sent. */
+    uint64_t sent_bytes;
+    /* Bytes received. */
+    uint64_t received_bytes;
+    /* Zero. */
+    uint64_t reserved[5];
+} laneway_lane;
+
+/*
+ * Names the peer for a person to read, as in "rank 3 (pid 1234 on node7)". The text is valid until the next call on
+ * the worker.
+ */
+laneway_status laneway_peer_name(laneway_worker *worker, laneway_endpoint endpoint, const char **text);
+
+/*
+ * What the other side passed as it dialled, accepted or rejected; empty before that. It is valid until the next call
+ * on the worker.
+ */
+laneway_status laneway_private_data(laneway_worker *worker, laneway_endpoint endpoint, laneway_bytes *data);
+
+/*
+ * Describes the route that a message of `size` bytes of host memory takes now, for a person to read. The text is
+ * valid until the next call on the worker.
+ */
+laneway_status laneway_route(laneway_worker *worker, laneway_endpoint endpoint, uint64_t size, const char **text);
+
+/* Like laneway_route, for a put into a region of the peer's. */
+laneway_status laneway_route_of_put(laneway_worker *worker, laneway_endpoint endpoint, const laneway_remote *remote,
+    uint64_t size, const char **text);
+
+/* Like laneway_route, for a get from a region of the peer's. */
+laneway_status laneway_route_of_get(laneway_worker *worker, laneway_endpoint endpoint, const laneway_remote *remote,
+    uint64_t size, const char **text);
+
+/* What an endpoint has carried so far. */
+laneway_status laneway_endpoint_counters(laneway_worker *worker, laneway_endpoint endpoint,
+    laneway_counters *counters);
+
+/* One of the lanes that have carried an endpoint's payloads. The control lane is at `index` 0. */
+laneway_status laneway_endpoint_lane(laneway_worker *worker, laneway_endpoint endpoint, size_t index,
+    laneway_lane *lane);
+
 /*
  * Names, on one of them, workers that run collectives together. Each has a rank, counted from 0.
  *
@@ -594,6 +656,13 @@ typedef uint64_t laneway_group;
  * names those that have not. Only the same user on one host is admitted, and those who hold the job's key.
  */
 laneway_status laneway_group_join(laneway_worker *worker, const char *address, size_t rank, size_t size,
+    laneway_group *group);
+
+/*
+ * Like laneway_group_join for rank 0, with a listener whose port the system may have picked. The other ranks join at
+ * its address. The listener ends, even if the group does not form.
+ */
+laneway_status laneway_group_host(laneway_worker *worker, laneway_listener listener, size_t size,
     laneway_group *group);
 
 /* Like laneway_group_join, for the processes that torchrun, mpiexec or srun started with this one. */

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use laneway::Settings;
 
 use crate::arguments::{array, output, owned, text};
+use crate::logging;
 use crate::status::{OK, Status, guard, invalid};
 
 /// The plugins and their devices. Any thread may use it.
@@ -38,6 +39,7 @@ pub unsafe extern "C" fn laneway_open(
             settings.set(name.trim(), value)?;
         }
         settings.extend_plugin_path(own_folder());
+        logging::print_if_asked(&settings);
         context.write(Box::into_raw(Box::new(Context(laneway::open_with(settings)?))));
         Ok(OK)
     })

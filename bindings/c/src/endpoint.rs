@@ -1,18 +1,19 @@
 //! Endpoints.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_void;
 
 use laneway::{Address, EndpointId, Error, Result};
 
-use crate::arguments::{Bytes, bytes, output};
+use crate::arguments::{bytes, output};
+use crate::inquiries::tell;
 use crate::options::{Kind, Options, Post};
-use crate::request::Request;
-use crate::status::{OK, Status, c_string, invalid};
+use crate::request::{Outcome, Request};
+use crate::status::{OK, Status, invalid};
 use crate::worker::Worker;
 
 /// Names a worker's way to one peer. Copy it freely, and compare it with memcmp. Once it is closed, its operations fail.
 #[repr(C)]
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     /// These mean nothing outside Laneway.
     pub words: [u64; 4],
@@ -42,6 +43,12 @@ impl Endpoint {
     pub(crate) fn unless_anyone(self, worker: &Worker) -> Result<Option<laneway::Endpoint<'static>>> {
         if self == Endpoint::default() { Ok(None) } else { self.on(worker).map(Some) }
     }
+
+    /// The same as [`Endpoint::on`], for an endpoint that is about to be closed.
+    fn give_up(self, worker: &Worker) -> Result<laneway::Endpoint<'static>> {
+        worker.users.borrow_mut().remove(&self);
+        self.on(worker)
+    }
 }
 
 /// Gives the endpoint to a worker, which may be this one. It never blocks: operations queue until a lane is up, and
@@ -65,19 +72,6 @@ pub unsafe extern "C" fn laneway_connect(
     }
 }
 
-/// Posts an operation that takes nothing but an endpoint.
-unsafe fn post(
-    worker: *mut Worker,
-    endpoint: Endpoint,
-    options: *const Options,
-    request: *mut Request,
-    start: fn(laneway::Endpoint<'static>) -> laneway::Request<'static, ()>,
-) -> Status {
-    let start = |post: &Post| Ok(post.keep(start(endpoint.on(post.worker)?), None));
-    // SAFETY: the caller vouches for its pointers.
-    unsafe { Post::run(worker, options, request, Kind::Input(0), start) }
-}
-
 /// Ends once the endpoint has its lanes, and fails if it cannot get them. Nothing needs to wait for this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_connected(
@@ -86,11 +80,13 @@ pub unsafe extern "C" fn laneway_connected(
     options: *const Options,
     request: *mut Request,
 ) -> Status {
+    let start = |post: &Post| Ok(post.keep(endpoint.on(post.worker)?.connected(), None));
     // SAFETY: the caller vouches for its pointers.
-    unsafe { post(worker, endpoint, options, request, laneway::Endpoint::connected) }
+    unsafe { Post::run(worker, options, request, Kind::Input(0), start) }
 }
 
-/// Fails, with the reason, once the endpoint can no longer send. It never succeeds.
+/// Fails, with the reason, once the endpoint can no longer send. It never succeeds. The outcome's `source` is the
+/// endpoint.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_lost(
     worker: *mut Worker,
@@ -98,8 +94,16 @@ pub unsafe extern "C" fn laneway_lost(
     options: *const Options,
     request: *mut Request,
 ) -> Status {
+    let start = |post: &Post| {
+        let name = move |outcome| Outcome { source: endpoint, ..outcome };
+        let number = post.keep_and_amend(endpoint.on(post.worker)?.lost(), None, name);
+        if post.options.callback.is_none() {
+            post.worker.watched.borrow_mut().insert(number, endpoint);
+        }
+        Ok(number)
+    };
     // SAFETY: the caller vouches for its pointers.
-    unsafe { post(worker, endpoint, options, request, laneway::Endpoint::lost) }
+    unsafe { Post::run(worker, options, request, Kind::Input(0), start) }
 }
 
 /// Closes an endpoint, and ends once its operations have. Receives that name it fail at once, and the peer's from this
@@ -111,51 +115,44 @@ pub unsafe extern "C" fn laneway_endpoint_close(
     options: *const Options,
     request: *mut Request,
 ) -> Status {
+    let start = |post: &Post| Ok(post.keep(endpoint.give_up(post.worker)?.close(), None));
     // SAFETY: the caller vouches for its pointers.
-    unsafe { post(worker, endpoint, options, request, laneway::Endpoint::close) }
+    unsafe { Post::run(worker, options, request, Kind::Input(0), start) }
 }
 
 /// Closes an endpoint at once. Its requests fail with [`ERROR_CLOSED`], and the peer's with [`ERROR_PEER_LOST`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_abort(worker: *mut Worker, endpoint: Endpoint) -> Status {
     // SAFETY: the caller vouches for the worker.
-    unsafe { Worker::call(worker, |worker| endpoint.on(worker).map(laneway::Endpoint::abort).map(|()| OK)) }
+    unsafe { Worker::call(worker, |worker| endpoint.give_up(worker).map(laneway::Endpoint::abort).map(|()| OK)) }
 }
 
-/// What the other side passed as it dialled, accepted or rejected; empty before that. It is valid until the next call
-/// on the worker.
+/// Keeps a pointer of the caller's with an endpoint, until this side closes or aborts that. It outlasts the peer.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn laneway_private_data(worker: *mut Worker, endpoint: Endpoint, data: *mut Bytes) -> Status {
-    // SAFETY: the caller vouches for its pointers.
-    unsafe {
-        Worker::call(worker, |worker| {
-            let (endpoint, data) = (endpoint.on(worker)?, output(data, "data")?);
-            worker.lent.replace(match endpoint.error() {
-                Some(Error::Rejected(reason)) => reason.to_vec(),
-                _ => endpoint.private_data(),
-            });
-            data.write(Bytes::of(&worker.lent.borrow()));
-            Ok(OK)
-        })
-    }
-}
-
-/// Describes the route that `size` bytes of host memory take now, for a person to read. The text is valid until the
-/// next call on the worker.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn laneway_route(
+pub unsafe extern "C" fn laneway_endpoint_set_user(
     worker: *mut Worker,
     endpoint: Endpoint,
-    size: u64,
-    text: *mut *const c_char,
+    user: *mut c_void,
 ) -> Status {
+    let set = |worker: &Worker| {
+        if let Some(Error::Closed) = endpoint.on(worker)?.error() {
+            return Err(Error::Closed);
+        }
+        worker.users.borrow_mut().insert(endpoint, user);
+        Ok(OK)
+    };
+    // SAFETY: the caller vouches for the worker.
+    unsafe { Worker::call(worker, set) }
+}
+
+/// The pointer that [`laneway_endpoint_set_user`] keeps with an endpoint, or else null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn laneway_endpoint_user(
+    worker: *mut Worker,
+    endpoint: Endpoint,
+    kept: *mut *mut c_void,
+) -> Status {
+    let ask = |worker: &Worker, _| Ok(worker.users.borrow().get(&endpoint).copied().unwrap_or_default());
     // SAFETY: the caller vouches for its pointers.
-    unsafe {
-        Worker::call(worker, |worker| {
-            let (endpoint, text) = (endpoint.on(worker)?, output(text, "text")?);
-            worker.lent.replace(c_string(endpoint.route(size)?).into_bytes_with_nul());
-            text.write(worker.lent.borrow().as_ptr().cast());
-            Ok(OK)
-        })
-    }
+    unsafe { tell(worker, endpoint, (kept, "kept"), ask) }
 }

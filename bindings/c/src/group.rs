@@ -11,6 +11,7 @@ use laneway_collectives::Member;
 
 use crate::arguments::{Bytes, array, bytes, output, text};
 use crate::endpoint::Endpoint;
+use crate::listener::Listener;
 use crate::status::{ERROR_TIMED_OUT, OK, Status, last_text, record_as, status_of};
 use crate::worker::Worker;
 
@@ -80,6 +81,21 @@ pub unsafe extern "C" fn laneway_group_join(
     }
 }
 
+/// Like [`laneway_group_join`] for rank 0, with a listener whose port the system may have picked. The other ranks join
+/// at its address. The listener ends, even if the group does not form.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn laneway_group_host(
+    worker: *mut Worker,
+    listener: Listener,
+    size: usize,
+    group: *mut Group,
+) -> Status {
+    let host =
+        |worker: &Worker| Ok(Inner::host(worker.inner(), worker.listeners.remove(listener, "listener")?.0, size));
+    // SAFETY: the caller vouches for its pointers.
+    unsafe { form(worker, (group, "group"), host) }
+}
+
 /// Like [`laneway_group_join`], for the processes that torchrun, mpiexec or srun started with this one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_group_from_env(worker: *mut Worker, group: *mut Group) -> Status {
@@ -94,9 +110,7 @@ pub unsafe extern "C" fn laneway_worker_member(worker: *mut Worker, member: *mut
     // SAFETY: the caller vouches for its pointers.
     unsafe {
         Worker::call(worker, |worker| {
-            let member = output(member, "member")?;
-            worker.lent.replace(Member::of(worker.inner()).to_bytes());
-            member.write(Bytes::of(&worker.lent.borrow()));
+            output(member, "member")?.write(worker.lend(Member::of(worker.inner()).to_bytes()));
             Ok(OK)
         })
     }

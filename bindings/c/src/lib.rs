@@ -12,6 +12,7 @@ mod context;
 mod elements;
 mod endpoint;
 mod group;
+mod inquiries;
 mod listener;
 mod logging;
 mod messages;

@@ -157,8 +157,19 @@ impl Post<'_> {
     #[inline(always)]
     pub fn keep(
         &self,
+        request: laneway::Request<'static, impl Buffer + Copy + Send + 'static>,
+        owner: Owner,
+    ) -> Request {
+        self.keep_and_amend(request, owner, |outcome| outcome)
+    }
+
+    /// The same, with a change to the outcome that a callback gets.
+    #[inline(always)]
+    pub fn keep_and_amend(
+        &self,
         mut request: laneway::Request<'static, impl Buffer + Copy + Send + 'static>,
         owner: Owner,
+        amend: impl FnOnce(Outcome) -> Outcome + Send + 'static,
     ) -> Request {
         let Options { timeout_ns, callback, .. } = self.options;
         if self.is_output && callback.is_none() && request.id() == RequestId::default() {
@@ -173,7 +184,7 @@ impl Post<'_> {
         request.then(move |_, ended| {
             drop(owner);
             // SAFETY: callbacks run only within a call on the worker.
-            unsafe { reporter.report(|worker| Outcome::of(worker, ended)) };
+            unsafe { reporter.report(|worker| amend(Outcome::of(worker, ended))) };
         });
         number
     }

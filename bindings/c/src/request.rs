@@ -25,7 +25,7 @@ pub struct Outcome {
     pub length: usize,
     /// A received message's tag, or the word's old value after a fetching atomic.
     pub value: u64,
-    /// Where a received message came from; [`ANYONE`] for anything else.
+    /// Where a received message came from, or the endpoint of [`laneway_lost`]; [`ANYONE`] for anything else.
     pub source: Endpoint,
     /// Zero.
     pub reserved: [u64; 2],
@@ -57,6 +57,12 @@ fn look_up(worker: &Worker, request: Request) -> Result<(RequestId, Result<bool>
     Ok((id, is_done.ok_or_else(spoken_for)))
 }
 
+/// The endpoint of a request of `laneway_lost` that is being given up.
+#[cold]
+fn take_watched(worker: &Worker, request: Request) -> Option<Endpoint> {
+    worker.watched.borrow_mut().remove(&request)
+}
+
 /// How much progress to make for a request that has not ended.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Manner {
@@ -85,6 +91,9 @@ unsafe fn collect(worker: *mut Worker, request: Request, outcome: *mut Outcome, 
             }
             if let Some((request, _owner)) = worker.inner().resume(request) {
                 ended = Outcome::of(worker, request.wait());
+            }
+            if ended.status != OK {
+                ended.source = take_watched(worker, request).unwrap_or(ended.source);
             }
         }
         if !outcome.is_null() {
@@ -149,6 +158,7 @@ pub unsafe extern "C" fn laneway_detach(worker: *mut Worker, request: Request) -
             worker.running.detach(request)?;
         } else if request != NO_REQUEST {
             look_up(worker, request)?.1?;
+            take_watched(worker, request);
             if let Some((request, owner)) = worker.inner().resume(request) {
                 request.leave_unobserved();
                 request.then(|_, _| drop(owner));

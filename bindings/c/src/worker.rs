@@ -1,7 +1,8 @@
 //! Workers, which own everything that borrows them.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::CString;
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,7 +12,9 @@ use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use crate::arguments::{Bytes, input, output, owned};
 use crate::context::Context;
+use crate::endpoint::Endpoint;
 use crate::group;
+use crate::request::Request;
 use crate::running::Running;
 use crate::status::{OK, PENDING, Status, guard, invalid};
 
@@ -30,8 +33,12 @@ pub struct Worker {
     pub(crate) incoming: Table<(Box<laneway::Incoming<'static>>, CString)>,
     pub(crate) groups: Table<Rc<group::Inner>>,
     pub(crate) running: Running,
+    /// The caller's pointer for each endpoint that has one.
+    pub(crate) users: RefCell<HashMap<Endpoint, *mut c_void>>,
+    /// The endpoint of each request of `laneway_lost` that has no callback.
+    pub(crate) watched: RefCell<HashMap<Request, Endpoint>>,
     /// What the last call that lends bytes returned.
-    pub(crate) lent: RefCell<Vec<u8>>,
+    lent: RefCell<Vec<u8>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,6 +105,12 @@ impl Worker {
         unsafe { &*self.inner }
     }
 
+    /// Keeps bytes for the caller to read, until the next are lent.
+    pub(crate) fn lend(&self, bytes: Vec<u8>) -> Bytes {
+        self.lent.replace(bytes);
+        Bytes::of(&self.lent.borrow())
+    }
+
     /// Runs the body of a function on a worker.
     ///
     /// # Safety
@@ -144,10 +157,23 @@ pub unsafe extern "C" fn laneway_worker_open(context: *mut Context, worker: *mut
         let (context, worker) = unsafe { (input(context, "context")?, output(worker, "worker")?) };
         let inner = context.0.worker()?;
         let (handle, address) = (inner.handle(), inner.address().to_bytes());
-        let (depth, messages, listeners, incoming, groups, running, lent) = Default::default();
+        let (depth, messages, listeners, incoming, groups, running, users, watched, lent) = Default::default();
         let (inner, stage) = (Box::into_raw(Box::new(inner)), Cell::new(Stage::Open));
-        let opened =
-            Worker { inner, handle, address, stage, depth, messages, listeners, incoming, groups, running, lent };
+        let opened = Worker {
+            inner,
+            handle,
+            address,
+            stage,
+            depth,
+            messages,
+            listeners,
+            incoming,
+            groups,
+            running,
+            users,
+            watched,
+            lent,
+        };
         worker.write(Box::into_raw(Box::new(opened)));
         Ok(OK)
     })

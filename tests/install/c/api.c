@@ -1,6 +1,7 @@
 /* The behaviour of each function of liblaneway, on the one transport that LANEWAY_TRANSPORTS names. */
 #include <poll.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include "rig.h"
 
@@ -169,6 +170,12 @@ static void access_region(laneway_region *region, unsigned char *memory) {
         REQUIRE(finish(near, receiving).length == size && finish(near, sending).status == LANEWAY_OK);
         ARRIVED(size);
     }
+    const char *route;
+    SUCCEEDS(laneway_route_of_put(near.worker, near.peer, remote, LARGE, &route));
+    REQUIRE(strstr(route, transport) || !strcmp(route, "mapped"));
+    SUCCEEDS(laneway_route_of_get(near.worker, near.peer, remote, LARGE, &route));
+    REQUIRE(strstr(route, transport) || !strcmp(route, "mapped"));
+
     laneway_region *own;
     SUCCEEDS(laneway_register(near.context, got, 100, LANEWAY_ACCESS_ALL, &own));
     laneway_options in_own = {.size = sizeof in_own, .region = own};
@@ -326,6 +333,65 @@ static void a_sleeper_wakes_for_a_message_or_another_thread(void) {
     pthread_join(thread, NULL);
 }
 
+static void an_endpoint_tells_its_peer_and_what_it_carried(void) {
+    laneway_counters counters;
+    laneway_lane lane;
+    const char *text;
+    char pid[32];
+    EACH_SIZE(size) post_receive(1, size, NULL), post_send(1, size, NULL), finish_both();
+    uint64_t total = 8 + 70000 + LARGE, on_lanes = 0;
+    SUCCEEDS(laneway_endpoint_counters(near.worker, near.peer, &counters));
+    REQUIRE(counters.sent_messages == 4 && counters.sent_bytes == total && counters.received_messages == 0);
+    SUCCEEDS(laneway_endpoint_counters(far.worker, far.peer, &counters));
+    REQUIRE(counters.received_messages == 4 && counters.received_bytes == total && counters.sent_bytes == 0);
+    for (size_t at = 0; at < counters.lanes; at++, on_lanes += lane.received_bytes) {
+        SUCCEEDS(laneway_endpoint_lane(far.worker, far.peer, at, &lane));
+        REQUIRE(strstr(lane.name, transport) && lane.sent_bytes == 0);
+    }
+    REQUIRE(on_lanes == total);
+    INVALID(laneway_endpoint_lane(far.worker, far.peer, counters.lanes, &lane), "`index`");
+
+    snprintf(pid, sizeof pid, "pid %d", getpid());
+    SUCCEEDS(laneway_peer_name(near.worker, near.peer, &text));
+    REQUIRE(strstr(text, pid));
+}
+
+static void *user_of(laneway_worker *worker, laneway_endpoint endpoint) {
+    void *kept;
+    SUCCEEDS(laneway_endpoint_user(worker, endpoint, &kept));
+    return kept;
+}
+
+static void find_the_lost(laneway_worker *worker, const laneway_outcome *outcome, void *found) {
+    *(void **)found = user_of(worker, outcome->source);
+}
+
+static void a_loss_names_its_endpoint_which_keeps_its_pointer_until_it_is_closed(void) {
+    void *found = NULL;
+    REQUIRE(!user_of(near.worker, near.peer));
+    SUCCEEDS(laneway_endpoint_set_user(near.worker, near.peer, &near));
+    SUCCEEDS(laneway_endpoint_set_user(far.worker, far.peer, &far));
+    post_receive(1, 8, NULL), post_send(1, 8, NULL);
+    REQUIRE(user_of(far.worker, finish(far, receiving).source) == &far);
+
+    SUCCEEDS(laneway_lost(near.worker, near.peer, LANEWAY_OPTIONS(.callback = find_the_lost, .user = &found), &sending));
+    SUCCEEDS(laneway_lost(near.worker, near.peer, NULL, &receiving));
+    SUCCEEDS(laneway_abort(far.worker, far.peer));
+    UNTIL(found == &near);
+    /* The second is posted after the loss. */
+    for (int at = 0; at < 2; at++) {
+        if (at) SUCCEEDS(laneway_lost(near.worker, near.peer, NULL, &receiving));
+        laneway_outcome outcome = finish(near, receiving);
+        REQUIRE(outcome.status == LANEWAY_ERROR_PEER_LOST);
+        IS_PEER(outcome.source, near);
+    }
+    SUCCEEDS(laneway_endpoint_close(near.worker, near.peer, NULL, &sending));
+    finish(near, sending);
+    REQUIRE(!user_of(near.worker, near.peer) && !user_of(far.worker, far.peer));
+    REQUIRE(laneway_endpoint_set_user(near.worker, near.peer, &near) == LANEWAY_ERROR_CLOSED);
+    REQUIRE(laneway_endpoint_set_user(far.worker, far.peer, &far) == LANEWAY_ERROR_CLOSED);
+}
+
 static void wrong_arguments_start_nothing(void) {
     laneway_context *context;
     const char *route, *unknown = "transprots=mm", *bare = "transports";
@@ -363,7 +429,8 @@ int main(void) {
         a_stream_is_read_in_any_parts_until_its_end, regions_take_puts_gets_and_atomics,
         requests_end_once_by_callback_cancel_or_time, closing_a_worker_ends_all_that_it_holds,
         a_listener_accepts_and_rejects_with_private_data, a_sleeper_wakes_for_a_message_or_another_thread,
-        wrong_arguments_start_nothing};
+        an_endpoint_tells_its_peer_and_what_it_carried,
+        a_loss_names_its_endpoint_which_keeps_its_pointer_until_it_is_closed, wrong_arguments_start_nothing};
     for (size_t at = 0; at < LARGE; at++) sent[at] = (unsigned char)(at % 251 + 1);
     for (size_t at = 0; at < sizeof tests / sizeof *tests; at++) {
         open_sides();

@@ -55,6 +55,29 @@ static void exchanged_members(void) {
     FAILS(laneway_group_among(worker, 8, rank, members, RANKS, &group), LANEWAY_ERROR_MALFORMED, "`members[1]`");
 }
 
+static void hosting(void) {
+    char address[64] = "";
+    laneway_listener listener;
+    laneway_group group;
+    const char *bound;
+    if (rank == 0) {
+        SUCCEEDS(laneway_listen(worker, "127.0.0.1:0", &listener, &bound));
+        strcpy(address, bound);
+    }
+    SUCCEEDS(laneway_broadcast(worker, world, address, address, sizeof address, LANEWAY_ELEMENT_U8, 0, NULL, &request));
+    SUCCEEDS(laneway_wait(worker, request, NULL));
+    if (rank == 0) {
+        SUCCEEDS(laneway_group_host(worker, listener, RANKS, &group));
+        INVALID(laneway_unlisten(worker, listener), "`listener` names nothing");
+    } else {
+        SUCCEEDS(laneway_group_join(worker, address, rank, RANKS, &group));
+    }
+    int32_t sum = 1 << rank;
+    SUCCEEDS(ENDED(add(group, &sum, NULL)));
+    REQUIRE(sum == (1 << RANKS) - 1);
+    SUCCEEDS(laneway_group_close(worker, group));
+}
+
 static void endpoints(void) {
     laneway_endpoint next, previous;
     laneway_request receiving;
@@ -211,7 +234,7 @@ static void closing(void) {
 }
 
 static void everything(void) {
-    splitting(), exchanged_members(), endpoints(), endings(), wrong_calls(), failures(), closing();
+    splitting(), exchanged_members(), hosting(), endpoints(), endings(), wrong_calls(), failures(), closing();
 }
 
 /* A rank whose peer never comes. */

@@ -38,6 +38,7 @@ pub fn generate() -> Vec<(PathBuf, String)> {
         "messages",
         "region",
         "remote",
+        "inquiries",
         "group",
         "elements",
         "collectives",
