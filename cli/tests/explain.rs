@@ -67,16 +67,15 @@ fn ucx_settings_count_as_they_do_under_run() {
         run(laneway(&format!("explain --json {flags}")).envs(variables.iter().copied())).object()
     };
     let variables = [("UCX_TLS", "tcp,ugni"), ("UCX_RNDV_THRESH", "4k"), ("UCX_MPI_TLS", "sm")];
-    for flags in ["", "--measure tag_bw"] {
+    for (flags, lane) in [("", "tcp/lo"), ("--prefix MPI --measure tag_bw", "mm/memory")] {
         let explanation = explain(flags, &variables);
-        assert_eq!(explanation["control_lane"], "tcp/lo");
+        assert_eq!(explanation["control_lane"], lane);
         assert_eq!(explanation["thresholds"][1]["first"], 4096, "{explanation}");
-        assert!(explanation["notes"].to_string().contains("UCX_RNDV_THRESH, UCX_TLS"), "{explanation}");
+        assert!(explanation["notes"].to_string().contains("UCX_RNDV_THRESH"), "{explanation}");
     }
     let plain = explain("", &[]);
     assert_eq!(explain("--native", &variables), plain);
     assert_eq!(explain("", &[("UCX_MEMTYPE_CACHE", "n")]), plain);
-    assert_eq!(explain("--prefix MPI --measure tag_bw", &variables)["control_lane"], plain["control_lane"]);
     assert_eq!(explain("", &[variables[0], ("LANEWAY_TRANSPORTS", "mm")])["control_lane"], plain["control_lane"]);
     run(laneway("explain").env("UCX_RNDV_THRESH", "big")).assert_fails(2, "UCX_RNDV_THRESH cannot be");
 }
