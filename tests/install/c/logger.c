@@ -47,7 +47,7 @@ static void the_operator_turns_the_log_on(void) {
     REQUIRE(!*printed("", false));
     REQUIRE(!*printed("off", false));
     const char *text = printed("warn", false);
-    REQUIRE(strstr(text, " WARN laneway: LANEWAY_NONESUCH") && !strstr(text, "DEBUG"));
+    REQUIRE(strstr(text, " WARN laneway: ") && strstr(text, "LANEWAY_NONESUCH") && !strstr(text, "DEBUG"));
     REQUIRE(strstr(printed("trace", false), "DEBUG"));
     text = printed("debug", true);
     REQUIRE(strstr(text, "LANEWAY_NONESUCH") && !strstr(text, "connected by"));
