@@ -213,11 +213,11 @@ fn a_section_applies_only_where_its_conditions_hold() {
 }
 
 #[test]
-fn only_the_device_mode_asks_for_an_adapters_atomics() {
+fn the_atomic_mode_chooses_who_does_atomics_or_leaves_that_open() {
     let wants = |mode| read(&[("UCX_ATOMIC_MODE", mode)]).ok().map(|config| config.wants_adapter_atomics());
     assert_eq!(
         ["Device", "cpu", "guess", "", "nic"].map(wants),
-        [Some(true), Some(false), Some(false), Some(false), None]
+        [Some(Some(true)), Some(Some(false)), Some(None), Some(None), None]
     );
 }
 

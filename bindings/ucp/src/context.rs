@@ -4,6 +4,7 @@ use laneway::{Capability, Class};
 use laneway_config::ucx::Config;
 
 use crate::abi::*;
+use crate::atomics::Atomics;
 use crate::log;
 use crate::request::{ClientArea, Request};
 use crate::status::{Failure, given, status};
@@ -26,8 +27,7 @@ pub struct Context {
     pub prints_tables: bool,
     /// The operator has set `unexpected_limit`. UCX has none, and its clients count on that.
     pub has_limit: bool,
-    /// An adapter is to do the atomics on this context's regions, where one can.
-    pub has_adapter_atomics: bool,
+    pub atomics: Atomics,
     name: Name,
 }
 
@@ -107,7 +107,7 @@ extern "C" fn ucp_init_version(
         let has_limit = settings.describe().iter().any(|it| it.name == "unexpected_limit" && it.origin.is_some());
         let mut made = Context {
             has_limit,
-            has_adapter_atomics: false,
+            atomics: Atomics::Cpu,
             inner: laneway::open_with(settings)?,
             area: ClientArea::new(params)?,
             prints_tables: config.prints_tables(),
@@ -117,10 +117,10 @@ extern "C" fn ucp_init_version(
             let cause = "no transport can be used; `laneway config --from-ucx` and `laneway info` show why";
             return Err(Failure::new(UCS_ERR_NO_DEVICE, cause));
         }
-        made.has_adapter_atomics = config.wants_adapter_atomics()
-            && features & (UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64) != 0
-            && made.capabilities().any(|it| it.operation == laneway::Operation::ATOMIC);
-        tracing::info!(target: "laneway", "libucp is Laneway {} in process {}", env!("CARGO_PKG_VERSION"), std::process::id());
+        if made.capabilities().any(|it| it.operation == laneway::Operation::ATOMIC) {
+            made.atomics = Atomics::choose(config.wants_adapter_atomics(), params);
+        }
+        laneway::log!(info, "libucp is Laneway {}", env!("CARGO_PKG_VERSION"));
         context.set(Box::into_raw(Box::new(made)));
         Ok(())
     })

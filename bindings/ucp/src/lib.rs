@@ -8,6 +8,7 @@
 
 mod abi;
 mod active;
+mod atomics;
 mod call;
 mod config;
 mod context;

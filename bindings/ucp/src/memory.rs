@@ -6,6 +6,7 @@ use laneway::{Access, Region, RemoteRegion};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use crate::abi::*;
+use crate::atomics::Rights;
 use crate::context::{self, Context};
 use crate::endpoint::Endpoint;
 use crate::packed::{self, KEY};
@@ -64,31 +65,6 @@ impl Mapped {
     }
 }
 
-/// What peers may do to a region, and who does their atomics.
-#[derive(Clone, Copy)]
-struct Rights {
-    access: Access,
-    has_adapter_atomics: bool,
-}
-
-impl Rights {
-    /// Makes the region. If no adapter takes it for atomics, the CPU does them, and its key tells peers so.
-    fn open(self, make: impl Fn(Access) -> laneway::Result<Region>) -> laneway::Result<Region> {
-        if self.has_adapter_atomics && self.access == Access::ALL {
-            make(self.access | Access::ADAPTER_ATOMIC).or_else(|_| make(self.access))
-        } else {
-            make(self.access)
-        }
-    }
-
-    /// The rights to a client's own memory. For an atomic of 4 bytes an adapter rewrites 8, which can undo a CPU's store
-    /// to the rest. So the CPU does the atomics on a range where that rest could be some other variable.
-    fn within(self, address: *mut u8, length: usize) -> Rights {
-        let shares_a_word = matches!(address.addr() % 8, 1..=4) || address.addr().wrapping_add(length) % 8 >= 4;
-        Rights { has_adapter_atomics: self.has_adapter_atomics && !shares_a_word, ..self }
-    }
-}
-
 fn access(protection: Option<u32>) -> Access {
     let allows = |right| protection.is_none_or(|protection| protection & right != 0);
     match (allows(UCP_MEM_MAP_PROT_REMOTE_READ), allows(UCP_MEM_MAP_PROT_REMOTE_WRITE)) {
@@ -105,11 +81,12 @@ extern "C" fn ucp_mem_map(context: Option<&Context>, params: Masked<MapParams>, 
         if params.exported_memh_buffer().exists() {
             return Err(unsupported("exported memory handles"));
         }
-        let &Context { inner: ref context, has_adapter_atomics, .. } = given(context, "context")?;
+        let &Context { inner: ref context, atomics, .. } = given(context, "context")?;
         let length = given(params.length().get(), "length to map")?;
         let address = params.address().get().map_or(ptr::null_mut(), |memory| memory.0);
         let flags = params.flags().get().unwrap_or(0);
-        let rights = Rights { access: access(params.prot().get()), has_adapter_atomics };
+        let access = access(params.prot().get());
+        let rights = atomics.on_allocated(access);
         if flags & UCP_MEM_MAP_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
             return Err(invalid("memory cannot be both locked and mapped lazily"));
         }
@@ -127,7 +104,7 @@ extern "C" fn ucp_mem_map(context: Option<&Context>, params: Masked<MapParams>, 
             (false, _) => {
                 // SAFETY: a client keeps its memory until it has unmapped it, and unmaps only what peers have done with.
                 let register = |it| unsafe { context.register_raw(address, length, it) };
-                Mapped { address, ..Mapped::of(rights.within(address, length).open(register)?) }
+                Mapped { address, ..Mapped::of(atomics.on_clients(access, address, length).open(register)?) }
             }
         };
         handle.set(Box::into_raw(Box::new(mapped)));

@@ -202,7 +202,8 @@ fn staging_memory(text: &str) -> Outcome {
 fn atomic_mode(text: &str) -> Outcome {
     Ok(Meaning::none(match text.to_ascii_lowercase().as_str() {
         "device" => "the libucp layer has an RDMA adapter do the atomics on this process's memory",
-        "cpu" | "guess" => "the CPU does the atomics on this process's memory",
+        "guess" => "an RDMA adapter, if there is one, does the 8-byte atomics on this process's memory",
+        "cpu" => "the CPU does the atomics on this process's memory",
         _ => return Err("cpu, device or guess"),
     }))
 }

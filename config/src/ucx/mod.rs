@@ -148,9 +148,10 @@ impl Config {
         }
     }
 
-    /// Whether `UCX_ATOMIC_MODE` asks for an RDMA adapter to do atomics.
-    pub fn wants_adapter_atomics(&self) -> bool {
-        self.value("ATOMIC_MODE").is_some_and(|mode| mode.eq_ignore_ascii_case("device"))
+    /// Whether an RDMA adapter is to do atomics, unless `UCX_ATOMIC_MODE` leaves that to a guess.
+    pub fn wants_adapter_atomics(&self) -> Option<bool> {
+        let mode = self.value("ATOMIC_MODE")?.to_ascii_lowercase();
+        ["cpu", "device"].contains(&&*mode).then_some(mode == "device")
     }
 
     fn value(&self, key: &str) -> Option<&str> {

@@ -13,6 +13,10 @@ static struct side target, initiator;
 
 static struct side open_side(char *setting, uint64_t features) {
     ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = features};
+    if (getenv("ONE_HOST")) {
+        wanted.field_mask |= UCP_PARAM_FIELD_ESTIMATED_NUM_EPS | UCP_PARAM_FIELD_ESTIMATED_NUM_PPN;
+        wanted.estimated_num_eps = wanted.estimated_num_ppn = 2;
+    }
     ucp_config_t *config;
     struct side side;
     const char *name = strsep(&setting, "=");
@@ -93,5 +97,6 @@ int main(int argc, char **argv) {
     try_word("whole", &words[0], 8, from_initiator, from_owner);
     try_word("half", &words[1], 4, from_initiator, from_owner);
     try_word("allocated", NULL, 4, from_initiator, from_owner);
+    try_word("wide", NULL, 8, from_initiator, from_owner);
     return 0;
 }

@@ -30,8 +30,8 @@ structures! {
         request_cleanup: Option<RequestHook> = UCP_PARAM_FIELD_REQUEST_CLEANUP @ 3,
         tag_sender_mask: u64,
         mt_workers_shared: c_int,
-        estimated_num_eps: usize,
-        estimated_num_ppn: usize,
+        estimated_num_eps: usize = UCP_PARAM_FIELD_ESTIMATED_NUM_EPS @ 6,
+        estimated_num_ppn: usize = UCP_PARAM_FIELD_ESTIMATED_NUM_PPN @ 7,
         name: Text = UCP_PARAM_FIELD_NAME @ 8,
         node_local_id: usize,
     }

@@ -62,18 +62,33 @@ fn an_atomics_operand_and_reply_may_be_on_a_device() {
 
 #[test]
 #[ignore = "needs UCX's headers, libmlx5, and the software adapter beside this test"]
-fn atomics_need_no_polling_target_in_the_device_mode() {
-    const ON_THE_CPU: &str = "whole waits\nhalf waits\nallocated waits\n";
+fn atomics_need_no_polling_target_where_an_adapter_does_them() {
+    const GUESSED: &str = "whole ends\nhalf waits\nallocated waits\nwide ends\n";
+    const ON_THE_CPU: &str = "whole waits\nhalf waits\nallocated waits\nwide waits\n";
+    const ON_THE_ADAPTER: &str = "whole ends\nhalf waits\nallocated ends\nwide ends\n";
     let stand_in = std::env::current_exe().unwrap().with_file_name("libmlx5_stand_in.so");
     for (variables, settings, expected) in [
-        ("UCX_TLS=rc,tcp,self", "ATOMIC_MODE=device TLS=rc,tcp", "whole ends\nhalf waits\nallocated ends\n"),
-        ("UCX_TLS=rc,tcp,sm,self", "ATOMIC_MODE=device TLS=rc,tcp,sm", "whole ends\nhalf waits\nallocated ends\n"),
+        ("UCX_TLS=rc,tcp,self", "ATOMIC_MODE=device TLS=rc,tcp", ON_THE_ADAPTER),
+        ("UCX_TLS=rc,tcp,sm,self", "ATOMIC_MODE=device TLS=rc,tcp,sm", ON_THE_ADAPTER),
         ("UCX_TLS=rc,tcp,self", "ATOMIC_MODE=cpu TLS=rc,tcp", ON_THE_CPU),
         ("UCX_TLS=rc,tcp,self WITHOUT_AMO=1", "ATOMIC_MODE=device TLS=rc,tcp", ON_THE_CPU),
         ("UCX_TLS=tcp,self", "ATOMIC_MODE=device TLS=tcp", ON_THE_CPU),
-        // By default a peer with no adapter is served, and one on the host maps what was allocated.
+        ("UCX_TLS=rc,tcp,self", "ATOMIC_MODE=guess TLS=rc,tcp", GUESSED),
+        // A peer with no adapter has its atomics relayed, and one on the host maps what was allocated.
         ("UCX_TLS=rc,tcp,self", "ATOMIC_MODE=guess TLS=tcp", ON_THE_CPU),
-        ("UCX_TLS=rc,tcp,sm,self", "ATOMIC_MODE=guess TLS=rc,tcp,sm", "whole waits\nhalf waits\nallocated ends\n"),
+        ("UCX_TLS=rc,tcp,self", "ATOMIC_MODE=device TLS=tcp", ON_THE_CPU),
+        ("UCX_TLS=rc,tcp,sm,self", "ATOMIC_MODE=guess TLS=rc,tcp,sm", ON_THE_ADAPTER),
+        // Only a job on one host has its CPUs keep that.
+        (
+            "UCX_TLS=rc,tcp,sm,self",
+            "ATOMIC_MODE=guess TLS=tcp,sm",
+            "whole waits\nhalf waits\nallocated ends\nwide waits\n",
+        ),
+        (
+            "UCX_TLS=rc,tcp,sm,self ONE_HOST=1",
+            "ATOMIC_MODE=guess TLS=tcp,sm",
+            "whole waits\nhalf waits\nallocated ends\nwide ends\n",
+        ),
     ] {
         let script = format!(
             r#"build "$OMPI" -Wall -Wextra -Werror "$PROGRAMS"/adapter_atomics.c -lucp -o atomics
