@@ -6,6 +6,7 @@ mod conform;
 mod doctor;
 mod explain;
 mod info;
+mod inspect;
 mod map;
 mod output;
 mod perf;
@@ -37,6 +38,10 @@ enum Command {
     Perf(Box<perf::Options>),
     /// Run a program that was built for UCX, such as mpirun, on Laneway
     Run(run::Options),
+    /// Watch every process on this host that uses Laneway, and its traffic with each peer
+    Top(inspect::top::Options),
+    /// Say what a process waits for, and which messages nobody has received
+    Why(inspect::why::Options),
     /// Measure the real costs of this machine's lanes, and print them as settings
     Tune(tune::Options),
     /// Hold a plugin to the contract of each capability that it claims
@@ -53,6 +58,8 @@ fn main() -> ExitCode {
         Command::Explain(options) => explain::run(&options),
         Command::Perf(options) => perf::run(&options),
         Command::Run(options) => return run::run(&options),
+        Command::Top(options) => inspect::top::run(&options),
+        Command::Why(options) => inspect::why::run(&options),
         Command::Tune(options) => tune::run(&options),
         Command::Conform(options) => conform::run(&options),
         Command::Qualify(options) => qualify::run(&options),

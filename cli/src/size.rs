@@ -43,6 +43,13 @@ pub fn display(bytes: u64) -> String {
     format!("{} {}", bytes >> (10 * power), UNITS[power])
 }
 
+/// A size to about three digits.
+pub fn approximate(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
+    let number = bytes as f64 / (1_u64 << (10 * power)) as f64;
+    format!("{number:.*} {}", usize::from(power > 0 && number < 100.0), UNITS[power])
+}
+
 /// An upper limit, unless it stands for none.
 pub fn bound(last: u64) -> Option<u64> {
     (last != u64::MAX).then_some(last)

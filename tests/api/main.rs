@@ -8,6 +8,7 @@ mod closing;
 mod connecting;
 mod layouts;
 mod listeners;
+mod logs;
 mod matrix;
 mod misuse;
 mod operations;

@@ -303,3 +303,21 @@ fn a_quarter_million_gets_end_in_a_thread_that_arms_at_every_step() {
         assert_same(&contents(&sink), &pattern(1, 4 * COUNT));
     }
 }
+
+#[test]
+fn the_route_of_an_access_follows_its_region() {
+    for (transport, backing, expected) in [
+        (MM, Backing::Allocated, "mapped"),
+        (MM, Backing::Registered, "direct mm/memory"),
+        (TCP, Backing::Registered, "target's worker, eager tcp/lo frames"),
+    ] {
+        let pair = Pair::new(transport);
+        let (out, (_region, remote)) = (pair.out(), pair.region(backing, 100, Access::ALL));
+        end!(pair, out.connected()).unwrap();
+        assert_eq!(
+            [out.route_of_put(&remote, 8), out.route_of_get(&remote, 8)],
+            [Ok(expected.into()), Ok(expected.into())]
+        );
+        assert_matches!(out.route_of_put(&remote, 101), Err(Error::Denied(_)));
+    }
+}

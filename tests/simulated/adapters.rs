@@ -221,3 +221,13 @@ fn a_peer_that_computes_in_mid_set_up_still_gets_the_adapter() {
         assert!(rig.connect(0).route(8).unwrap().contains("sim0"));
     });
 }
+
+#[test]
+fn the_route_of_an_access_names_its_adapter() {
+    with_rig(Spec::rdma(), &[], |rig| {
+        let region = rig.workers[1].context().register(vec![0; 64], Access::ALL).unwrap();
+        let ([out, _], remote) = (rig.connected(), rig.workers[0].context().open_remote(&region.key()).unwrap());
+        assert_eq!(out.route_of_put(&remote, 8).unwrap(), "adapter sim/sim0 put");
+        assert_eq!(out.route_of_get(&remote, 8).unwrap(), "adapter sim/sim0 get");
+    });
+}

@@ -50,7 +50,7 @@ fn a_plugin_that_panics_at_any_step_fails_what_was_on_it_and_another_device_take
             rig.until(|| receive.is_done());
             assert!(receive.wait().map_or(true, |received| received.buffer == pattern(1, 1 << 20)));
             carry(rig, 1 << 20);
-            assert_eq!(take_warnings().iter().filter(|line| line.starts_with("going on without")).count(), 2);
+            assert_eq!(take_warnings().iter().filter(|line| line.contains("going on without")).count(), 2);
         });
     }
 }

@@ -22,7 +22,7 @@ pub fn start(level: &str, file: Option<PathBuf>) {
     // It fails only if another thread has just started the log.
     let _ = tracing_subscriber::fmt().with_writer(writer).with_max_level(level).log_internal_errors(false).try_init();
     if let Some((path, cause)) = problem {
-        tracing::warn!(target: "laneway", "logging here, since {path:?} cannot be opened: {cause}");
+        laneway::log!(warn, "logging here, since {path:?} cannot be opened: {cause}");
     }
 }
 
@@ -33,8 +33,8 @@ pub fn fault(cause: &dyn Display) {
     static FAULTS: AtomicU64 = AtomicU64::new(0);
     start("warn", None);
     match FAULTS.fetch_add(1, Ordering::Relaxed) + 1 {
-        ..=ALWAYS_TOLD => tracing::warn!(target: "laneway", "{cause}"),
-        count if count.is_power_of_two() => tracing::warn!(target: "laneway", "{cause} ({count} failures so far)"),
-        _ => tracing::debug!(target: "laneway", "{cause}"),
+        ..=ALWAYS_TOLD => laneway::log!(warn, "{cause}"),
+        count if count.is_power_of_two() => laneway::log!(warn, "{cause} ({count} failures so far)"),
+        _ => laneway::log!(debug, "{cause}"),
     }
 }

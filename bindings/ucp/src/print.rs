@@ -35,7 +35,8 @@ extern "C" fn ucp_worker_print_info(worker: Option<&'static Worker>, file: File)
 
 /// The threshold table for host memory.
 pub fn describe_endpoint(endpoint: laneway::Endpoint) -> String {
-    let mut text = String::from("#\n# UCP endpoint of Laneway\n#\n");
+    let (here, peer) = (laneway::inspect::Process::here(), endpoint.peer_name());
+    let mut text = format!("#\n# UCP endpoint of Laneway, from {here} to {peer}\n#\n");
     // Writing to a string cannot fail.
     let _ = match endpoint.explain(Class::HOST, Class::HOST) {
         Ok(table) => writeln!(text, "#      control lane: {}", table.control_lane).and_then(|()| {
@@ -51,10 +52,16 @@ pub fn describe_endpoint(endpoint: laneway::Endpoint) -> String {
 /// Logs what an endpoint has carried, as it ends.
 pub fn log_traffic(endpoint: laneway::Endpoint) {
     if tracing::enabled!(target: "laneway", tracing::Level::INFO)
-        && let Ok(Counters { sent_messages, received_messages, lanes, .. }) = endpoint.counters()
+        && let Ok(Counters { sent_messages, sent_bytes, received_messages, received_bytes, lanes, .. }) =
+            endpoint.counters()
     {
         let lanes = lanes.iter().map(|it| it.lane.as_str()).collect::<Vec<_>>().join(", ");
-        tracing::info!(target: "laneway", "an endpoint sent {sent_messages} and received {received_messages} by [{lanes}]");
+        laneway::log!(
+            info,
+            "an endpoint sent {sent_messages} messages ({sent_bytes} bytes) and received {received_messages} \
+             ({received_bytes} bytes) by [{lanes}], with {}",
+            endpoint.peer_name()
+        );
     }
 }
 

@@ -28,14 +28,9 @@ impl From<Error> for Failure {
             Error::Settings(_) | Error::Invalid(_) => UCS_ERR_INVALID_PARAM,
             Error::Malformed(_) | Error::Denied(_) => UCS_ERR_INVALID_ADDR,
             Error::Unreachable(_) | Error::NoRoute(_) => UCS_ERR_UNREACHABLE,
-            // A peer that closes by force looks the same, and UCXX closes no other way.
-            Error::PeerLost(_) => {
-                tracing::info!(target: "laneway", "{error}");
-                return Failure(UCS_ERR_CONNECTION_RESET);
-            }
-            // These are events in the life of a correct program, and their statuses say it all.
+            // These are events in the life of a correct program, and their statuses say it all. The core logs a lost peer.
             Error::Rejected(_) => return Failure(UCS_ERR_REJECTED),
-            Error::PeerClosed => return Failure(UCS_ERR_CONNECTION_RESET),
+            Error::PeerClosed | Error::PeerLost(_) => return Failure(UCS_ERR_CONNECTION_RESET),
             Error::Closed | Error::Cancelled | Error::Abandoned | Error::CancelledByPeer => {
                 return Failure(UCS_ERR_CANCELED);
             }

@@ -29,6 +29,9 @@ pub struct Options {
     /// Start a rank for Open MPI 4, which has made its choices already
     #[arg(long, hide = true)]
     fork_agent: bool,
+    /// When it ends, say what Laneway carried on each lane, and what fell to a slower route
+    #[arg(long)]
+    report: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -41,7 +44,11 @@ pub fn run(options: &Options) -> ExitCode {
         Ok(command) => command,
         Err(error) => return output::report(&error).into(),
     };
-    let cause = command.arg0(program).args(arguments).exec();
+    command.arg0(program).args(arguments);
+    let cause = match if options.report { crate::inspect::report::run(&mut command) } else { Err(command.exec()) } {
+        Ok(status) => return status.into(),
+        Err(cause) => cause,
+    };
     // A shell's statuses for the same.
     let status = if cause.kind() == ErrorKind::NotFound { 127 } else { 126 };
     output::report(&Error::new(cause).context(format!("cannot run {program:?}")));

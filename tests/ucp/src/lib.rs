@@ -49,9 +49,10 @@ pub fn on_laneway(seconds: u32, processes: usize, script: &str) -> [String; 2] {
     TRANSPORTS.map(|(list, plugin)| {
         let text = shell(seconds, &[("UCX_TLS", list), ("LANEWAY_LOG", "info")], script);
         let after = |mark| text.lines().filter_map(move |line| Some(line.split_once(mark)?.1));
-        let loaded: BTreeSet<_> = after("libucp is Laneway").collect();
+        let before = |line| Some(str::split_once(line, ": libucp is Laneway")?.0.rsplit_once("pid ")?.1);
+        let loaded: BTreeSet<_> = text.lines().filter_map(before).collect();
         assert_eq!(loaded.len(), processes, "Laneway ran in {loaded:?}:\n{text}");
-        let used = after("an endpoint sent").filter(|rest| !rest.starts_with(" 0 and received 0 "));
+        let used = after("an endpoint sent").filter(|rest| !rest.starts_with(" 0 messages (0 bytes) and received 0 "));
         let lanes = used.flat_map(|rest| rest.split(['[', ' ']).filter_map(|word| Some(word.split_once('/')?.0)));
         assert_eq!(lanes.filter(|&lane| lane != "self").collect::<BTreeSet<_>>(), [plugin].into(), "{text}");
         text

@@ -144,7 +144,7 @@ fn the_logger_hears_the_log_and_a_panic_stays_inside() {
         "mkdir bad; touch bad/liblaneway_empty.so
         LANEWAY_PLUGIN_PATH=$PWD/bad ./program",
     );
-    assert_says(&output, &["2 skipping the plugin empty", "4 connected by mm/"]);
+    assert_says(&output, &["2 pid ", ": skipping the plugin empty", "4 pid ", ": connected by mm/"]);
 }
 
 #[test]

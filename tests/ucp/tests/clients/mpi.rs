@@ -172,3 +172,22 @@ fn open_mpi_passes_the_library_to_ranks_on_another_host() {
     let text = shell(60, &[], script);
     assert_eq!((text.matches("release/libucp.so").count(), text.matches("chose ucx, kept").count()), (4, 4), "{text}");
 }
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn a_stuck_rank_says_why_in_mpis_own_terms_and_the_job_leaves_a_report() {
+    for (prefix, launch) in [("$OMPI", r#""$OMPI/bin/mpiexec""#), ("$MPICH", MPICH_ALL_ON_UCX)] {
+        let script = format!(
+            r#"build "{prefix}" "$PROGRAMS/wrong_tag.c" -lmpi -Wall -Wextra -Werror -o program
+            laneway run --report -- {launch} -n 2 ./program &
+            until [[ -s pid ]]; do sleep 0.01; done
+            laneway why "$(<pid)"; laneway top --interval 0.1; touch go; wait $!"#
+        );
+        let text = shell(60, &[], &script);
+        let has_line = |parts: &[&str]| text.lines().any(|line| parts.iter().all(|part| line.contains(part)));
+        assert!(has_line(&["receive of 4 B from anyone, MPI tag 2, source any, context 0"]), "{text}");
+        assert!(has_line(&["message of 4 B from rank 0 (pid ", "MPI tag 1, source 0, context 0"]), "{text}");
+        assert!(has_line(&["rank 1 (pid ", "mm/"]) && has_line(&["laneway: 2 processes sent "]), "{text}");
+        assert!(has_line(&["laneway:   mm/", " sent, "]) && !text.contains("WARN"), "{text}");
+    }
+}

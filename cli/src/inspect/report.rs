@@ -1,0 +1,103 @@
+//! `laneway run --report`: running a command to its end, and then saying what Laneway carried for it.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus};
+
+use laneway::Counters;
+use laneway::inspect::{FORMAT, REPORT_FOLDER, Snapshot};
+
+use super::count;
+use crate::output::{self, printable};
+use crate::size;
+
+/// What a launcher, a scheduler or a terminal sends to end or to notify a job.
+const PASSED_ON: [libc::c_int; 6] =
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
+const MOST_WARNINGS: usize = 20;
+
+/// Returns the command's status, as a shell would give it.
+pub fn run(command: &mut Command) -> io::Result<u8> {
+    let folder = tempfile::Builder::new().prefix("laneway-report-").tempdir()?;
+    let status = wait(command.env(REPORT_FOLDER, folder.path()).spawn()?)?;
+    for line in report(&read(folder.path())?) {
+        output::note(format_args!("laneway: {}", printable(line)));
+    }
+    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
+
+/// Waits, and passes on the signals that a process sends. Those from a terminal reach the child by themselves.
+fn wait(mut child: Child) -> io::Result<ExitStatus> {
+    // SAFETY: both structures are valid when zeroed, and outlive the calls. The child's id is its own until it is reaped.
+    unsafe {
+        let (mut signals, mut info) = (std::mem::zeroed(), std::mem::zeroed::<libc::siginfo_t>());
+        PASSED_ON.iter().chain(&[libc::SIGCHLD]).for_each(|&signal| _ = libc::sigaddset(&mut signals, signal));
+        libc::sigprocmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+        loop {
+            if let Some(status) = child.try_wait()? {
+                return Ok(status);
+            }
+            if PASSED_ON.contains(&libc::sigwaitinfo(&signals, &mut info)) && info.si_code <= 0 {
+                libc::kill(child.id() as libc::pid_t, info.si_signo);
+            }
+        }
+    }
+}
+
+/// Each worker's last snapshot, unless that cannot be read.
+fn read(folder: &Path) -> io::Result<Vec<Option<Snapshot>>> {
+    let snapshot = |file: std::fs::DirEntry| {
+        let is_known = file.file_name().to_str()?.starts_with(&format!("{FORMAT}-"));
+        Snapshot::from_bytes(&std::fs::read(file.path()).ok().filter(|_| is_known)?)
+    };
+    Ok(std::fs::read_dir(folder)?.flatten().map(snapshot).collect())
+}
+
+fn report(workers: &[Option<Snapshot>]) -> Vec<String> {
+    let known = || workers.iter().flatten();
+    let mut total = Counters::default();
+    known().for_each(|worker| total.add(&worker.total));
+    let unclosed = workers.len() - known().filter(|worker| worker.is_closed).count();
+    let has_carried = total.sent_messages + total.received_messages > 0
+        || total.lanes.iter().any(|lane| lane.sent_bytes + lane.received_bytes > 0);
+    let processes = known().map(|worker| &worker.process).map(|it| (it.pid, &it.host)).collect::<HashSet<_>>().len();
+    let mut lines = vec![match (workers.len(), has_carried) {
+        (0, _) => "Laneway carried nothing on this host, where no process made a worker. The program may not use UCX, \
+                   may have it linked in statically, or may have chosen another network library."
+            .into(),
+        (_, false) if total.lanes.is_empty() => {
+            "Laneway carried nothing: its workers connected to no peer. The program may have had a single process, or \
+             may have tried UCX and then chosen another network library."
+                .into()
+        }
+        (_, false) => {
+            "Laneway carried no message, though its workers connected. Accesses to mapped memory are not counted."
+                .into()
+        }
+        (_, true) => format!(
+            "{processes} process{} sent {} and received {}",
+            if processes == 1 { "" } else { "es" },
+            count(total.sent_messages, "message"),
+            total.received_messages
+        ),
+    }];
+    total.lanes.sort_by_key(|lane| std::cmp::Reverse(lane.sent_bytes.max(lane.received_bytes)));
+    lines.extend(total.lanes.iter().filter(|_| has_carried).map(|it| {
+        let [sent, received] = [it.sent_bytes, it.received_bytes].map(size::approximate);
+        format!("  {}: {sent} sent, {received} received", it.lane)
+    }));
+    let warnings: BTreeSet<_> =
+        known().flat_map(|it| it.warnings.iter().map(move |text| (text, it.process.to_string()))).collect();
+    lines.extend(warnings.iter().take(MOST_WARNINGS).map(|(text, process)| format!("{process}: {text}")));
+    match warnings.len() {
+        0 if has_carried => lines.push("nothing fell to a slower route".into()),
+        0..=MOST_WARNINGS => {}
+        all => lines.push(format!("and {} more warnings", all - MOST_WARNINGS)),
+    }
+    if unclosed > 0 {
+        lines.push(format!("the last moments are missing for {} that did not close", count(unclosed as u64, "worker")));
+    }
+    lines
+}
