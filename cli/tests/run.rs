@@ -4,6 +4,7 @@ mod common;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -33,8 +34,8 @@ fn shell(program: &Path, script: &str) -> Command {
 }
 
 #[test]
-fn the_library_is_preloaded_from_a_build_or_an_archive_and_the_status_is_the_commands() {
-    for library in ["bin/libucp.so", "lib/laneway/libucp.so.0"] {
+fn the_library_is_preloaded_from_any_installation_and_the_status_is_the_commands() {
+    for library in ["bin/libucp.so", "bin/libucp-laneway", "lib/laneway/libucp.so.0"] {
         let (_root, program) = installed("run", &[library]);
         let ended = run(&mut shell(&program, "/bin/cat /proc/$$/maps; exit 42"));
         assert_eq!(ended.code, Some(42));
@@ -92,7 +93,7 @@ fn open_mpi_5_gets_libucc_unless_the_user_has_chosen_its_collectives() {
     let (root, program) = installed("run", &["bin/libucp.so", "lib/laneway/libucc.so.1"]);
     let launcher = |name: &str, file: &str| {
         let [link, file] = [name, file].map(|it| root.path().join("bin").join(it));
-        fs::hard_link(&program, &file).and_then(|()| std::os::unix::fs::symlink(file, &link)).unwrap();
+        fs::hard_link(&program, &file).and_then(|()| symlink(file, &link)).unwrap();
         link.to_str().unwrap().to_owned()
     };
     let (five, four) = (launcher("mpiexec", "mpirun"), launcher("mpiexec.four", "orterun"));
@@ -146,14 +147,88 @@ fn nixl_is_kept_from_binding_to_its_own_ucx() {
 }
 
 #[test]
-fn nothing_runs_without_a_library_that_can_be_preloaded() {
-    for (name, libraries, remedy) in [("run", &[][..], "cargo build --release"), ("a b", &["bin/libucp.so"], "move it")]
-    {
-        let (_root, program) = installed(name, libraries);
-        let ended = run(&mut shell(&program, "echo ran"));
-        assert_eq!((ended.code, ended.stdout.as_str()), (Some(1), ""));
-        assert!(ended.stderr.contains(remedy), "{}", ended.stderr);
+fn python_is_told_just_what_a_program_is_given() {
+    let (root, program) = installed("run", &["bin/libucp.so"]);
+    let given = [("LD_PRELOAD", "libm.so.6"), (AGENT, "nice\n-n=1")];
+    let said = run(command(&program, "run --describe -- python").env_clear().envs(given)).stdout;
+    let said = said.replace(root.path().to_str().unwrap(), "");
+    let fields: Vec<_> = said.split_terminator('\0').collect();
+    let variables = fields[1..].chunks(2).map(|pair| (pair[0].into(), pair[1].into()));
+    assert_eq!((fields[0], variables.collect()), ("/bin/libucp.so", changes(&program, &[], &given)));
+}
+
+#[track_caller]
+fn assert_refused(command: &mut Command, words: &str) {
+    let ended = run(command);
+    assert!(ended.code == Some(1) && ended.stdout.is_empty(), "{:?}: {}", ended.code, ended.stdout);
+    assert!(ended.stderr.contains(words), "{}", ended.stderr);
+}
+
+#[test]
+fn nothing_runs_without_a_library() {
+    let (_root, program) = installed("run", &[]);
+    assert_refused(&mut shell(&program, "echo ran"), "cargo build --release");
+}
+
+/// A folder with these rights, in one that is private.
+fn folder(mode: u32) -> (TempDir, PathBuf) {
+    let outer = TempDir::new().unwrap();
+    let folder = outer.path().join("folder");
+    fs::create_dir(&folder).and_then(|()| fs::set_permissions(&folder, PermissionsExt::from_mode(mode))).unwrap();
+    (outer, folder)
+}
+
+/// It starts a rank as Open MPI 4 does on another host: by the agent's words, with none of the launcher's variables.
+const ON_BOTH_HOSTS: &str = r#"echo "$LD_PRELOAD"; /bin/grep -m 1 libucp /proc/$$/maps
+    unset LD_PRELOAD; $OMPI_MCA_orte_fork_agent /bin/grep -m 1 libucp /proc/self/maps"#;
+
+#[test]
+fn a_path_that_the_loader_would_split_is_named_by_a_link() {
+    let (_outer, home) = folder(0o755);
+    let mut links = Vec::new();
+    for name in ["a b", "a:b", "$ORIGIN;'\"*"] {
+        let (root, program) = installed(name, &["lib/laneway/libucp.so.0"]);
+        let [first, second] = [(); 2].map(|()| run(shell(&program, ON_BOTH_HOSTS).env("HOME", &home)));
+        let library = format!("{}/lib/laneway/libucp.so.0", root.path().display());
+        assert_eq!((first.stdout.matches(&library).count(), &*first.stderr), (2, ""), "{}", first.stdout);
+        let [link, again] = [first, second].map(|it| PathBuf::from(it.stdout.lines().next().unwrap()));
+        assert!(link == again && link.starts_with(home.join(".cache/laneway")) && !links.contains(&link), "{link:?}");
+        links.push(link);
     }
+}
+
+#[test]
+fn the_link_goes_to_the_first_place_that_will_do() {
+    let (root, program) = installed("a b", &["bin/libucp.so"]);
+    let [(_a, cache), (_b, home), (_c, runtime), (_d, open)] = [0o700, 0o700, 0o700, 0o1777].map(folder);
+    for (given, expected) in [
+        ([&*cache, &home, &runtime], &cache),
+        ([&*open, &home, &runtime], &home),
+        ([Path::new("relative"), root.path(), &runtime], &runtime),
+    ] {
+        let variables = ["XDG_CACHE_HOME", "HOME", "XDG_RUNTIME_DIR"].into_iter().zip(given);
+        let link = run(shell(&program, "echo $LD_PRELOAD").envs(variables)).stdout;
+        assert!(Path::new(&link).starts_with(expected), "{given:?} gave {link}");
+    }
+}
+
+#[test]
+fn no_link_goes_where_a_stranger_could_replace_it() {
+    let (_root, program) = installed("a b", &["bin/libucp.so"]);
+    let refused = |cache: &Path, words| assert_refused(shell(&program, "echo ran").env("XDG_CACHE_HOME", cache), words);
+    assert_refused(&mut shell(&program, "echo ran"), "set XDG_CACHE_HOME");
+
+    let [(_a, sticky), (_b, open), (_c, home), (_d, shared)] = [0o1777, 0o777, 0o700, 0o770].map(folder);
+    refused(&sticky, "anyone can write");
+    refused(&open.join("mine"), "anyone can write");
+    symlink(open.join("mine"), home.join("behind")).unwrap();
+    refused(&home.join("behind"), "anyone can write");
+    symlink(shared, home.join("laneway")).unwrap();
+    refused(&home, "others can write");
+
+    let link = run(shell(&program, "printf %s $LD_PRELOAD").env("HOME", &home)).stdout;
+    fs::remove_file(&link).and_then(|()| symlink("/bin/sh", &link)).unwrap();
+    refused(&home.join(".cache"), "is in the way");
 }
 
 #[test]

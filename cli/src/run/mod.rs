@@ -4,10 +4,11 @@
 
 mod mca;
 mod open_mpi;
+mod plain;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -17,9 +18,9 @@ use anyhow::{Context, Error, Result, bail};
 
 use crate::output;
 
-/// Where each library is, from the command's folder: in a build, and in an unpacked archive.
-const LIBUCP: [&str; 2] = ["libucp.so", "../lib/laneway/libucp.so.0"];
-const LIBUCC: [&str; 2] = ["libucc.so", "../lib/laneway/libucc.so.1"];
+/// Where each library is, from the command's folder: in a build, as cargo or pip installs it, and in an archive.
+const LIBUCP: [&str; 3] = ["libucp.so", "libucp-laneway", "../lib/laneway/libucp.so.0"];
+const LIBUCC: [&str; 3] = ["libucc.so", "libucc-laneway", "../lib/laneway/libucc.so.1"];
 
 /// MPICH's names for its choice of network library.
 const NETMOD: [&str; 3] = ["MPIR_CVAR_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD", "MPICH_CH4_NETMOD"];
@@ -29,6 +30,9 @@ pub struct Options {
     /// Start a rank for Open MPI 4, which has made its choices already
     #[arg(long, hide = true)]
     fork_agent: bool,
+    /// Print the library and the variables for Python's `laneway.enable()`, and run nothing
+    #[arg(long, hide = true)]
+    describe: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -41,6 +45,9 @@ pub fn run(options: &Options) -> ExitCode {
         Ok(command) => command,
         Err(error) => return output::report(&error).into(),
     };
+    if options.describe {
+        return describe(&command).map_or_else(|error| output::report(&error).into(), |()| ExitCode::SUCCESS);
+    }
     let cause = command.arg0(program).args(arguments).exec();
     // A shell's statuses for the same.
     let status = if cause.kind() == ErrorKind::NotFound { 127 } else { 126 };
@@ -49,8 +56,7 @@ pub fn run(options: &Options) -> ExitCode {
 }
 
 fn prepare(options: &Options, program: &OsStr) -> Result<Command> {
-    let laneway = env::current_exe().context("cannot find this command's own file")?;
-    let library = find_library(&laneway, LIBUCP)?;
+    let library = find_library(LIBUCP)?;
     let file = options.fork_agent.then(|| open_mpi::find_rank(program)).flatten();
     let mut command = Command::new(file.as_ref().map_or(program, |file| file.as_os_str()));
     let mut preloads = preload(env::var_os("LD_PRELOAD").unwrap_or_default(), &library);
@@ -62,33 +68,36 @@ fn prepare(options: &Options, program: &OsStr) -> Result<Command> {
         let given = mca::Parameters::read(&options.command);
         let for_ucc = open_mpi::ucc_variables(&given, &options.command);
         if !for_ucc.is_empty() {
-            preloads = preload(preloads, &find_library(&laneway, LIBUCC)?);
+            preloads = preload(preloads, &find_library(LIBUCC)?);
         }
-        command.envs(for_ucc).envs(open_mpi::variables(&plain(&laneway)?, &given));
+        command.envs(for_ucc).envs(open_mpi::variables(&plain::path(&own_file()?)?, &given));
         command.envs(NETMOD.iter().all(|name| env::var_os(name).is_none()).then_some((NETMOD[0], "ucx")));
     }
     command.env("LD_PRELOAD", preloads);
     Ok(command)
 }
 
-fn find_library(laneway: &Path, places: [&str; 2]) -> Result<String> {
-    let places = places.map(|place| laneway.with_file_name(place));
-    let Some(found) = places.iter().find_map(|place| place.canonicalize().ok()) else {
-        bail!(
-            "Laneway's library is neither at {:?} nor at {:?}; `cargo build --release` builds it",
-            places[0],
-            places[1]
-        )
-    };
-    plain(&found)
+/// Prints libucp's path, and then the name and the value of each variable that is set. A zero ends each of them.
+fn describe(command: &Command) -> Result<()> {
+    let library = OsString::from(find_library(LIBUCP)?);
+    let variables = command.get_envs().flat_map(|(name, value)| [name, value.unwrap_or_default()]);
+    let fields = [&*library].into_iter().chain(variables).flat_map(|field| [field.as_encoded_bytes(), b"\0"]);
+    io::stdout().write_all(&fields.collect::<Vec<_>>().concat()).context("cannot write the output")
 }
 
-/// The loader splits its list at spaces and colons, and expands dollars. Launchers pass paths through a shell.
-fn plain(file: &Path) -> Result<String> {
-    match file.to_str().filter(|path| path.chars().all(|it| it.is_alphanumeric() || "/._+-@,".contains(it))) {
-        Some(path) => Ok(path.into()),
-        None => bail!("{file:?} cannot be preloaded; move it to a path of letters, digits and any of /._+-@,"),
-    }
+fn own_file() -> Result<PathBuf> {
+    env::current_exe().context("cannot find this command's own file")
+}
+
+fn find_library(places: [&str; 3]) -> Result<String> {
+    let laneway = own_file()?;
+    let Some(found) = places.iter().find_map(|place| laneway.with_file_name(place).canonicalize().ok()) else {
+        bail!(
+            "Laneway's library is at none of {places:?} beside {laneway:?}; install Laneway again, or in a checkout \
+             run `cargo build --release`"
+        )
+    };
+    plain::path(&found)
 }
 
 /// What is preloaded already stays first, as a sanitizer's library must.
