@@ -1,8 +1,10 @@
-//! Cargo's ways: from a git URL, and as packages.
+//! From a git URL by cargo and by pip, and as cargo's packages.
 
 use std::sync::LazyLock;
 
-use laneway_install_tests::{Folder, assert_says, checkout, quoted};
+use laneway_install_tests::{Folder, assert_says, checkout, quoted, read};
+
+use crate::with_client;
 
 /// What cargo keeps between these tests, and between runs.
 const KEPT: &str = env!("CARGO_TARGET_TMPDIR");
@@ -54,6 +56,29 @@ fn cargo_install_gives_a_working_command() {
     let folder = building();
     assert_says(&folder.run(&steps("docs/install.md", "The command alone")), &["mm/memory", "tcp/lo"]);
     assert_says(&folder.run("bin/laneway conform tcp --case frames"), &["tcp   built in", "passes"]);
+
+    let client = with_client(folder);
+    assert_says(&client.run("laneway run ./client"), &["bin/libucp-laneway has read its configuration"]);
+    // The command's own link of each layer must be the same to a client as the archive's.
+    for (file, name) in [("libucp-laneway", "libucp.so.0"), ("libucc-laneway", "libucc.so.1")] {
+        let listed = client.run(&format!(
+            "objdump --private-headers bin/{file} | sed -n 's/^ *SONAME */is named /p'
+            LC_ALL=C nm --dynamic --defined-only --just-symbols bin/{file}"
+        ));
+        let recorded = read("tests/install/frozen/recorded/symbols.txt");
+        let recorded: Vec<_> = recorded.lines().filter_map(|line| line.strip_prefix(&format!("{name}: "))).collect();
+        assert_eq!(listed.lines().collect::<Vec<_>>(), recorded);
+    }
+}
+
+#[test]
+#[ignore = "needs git, the registries and Python, and builds for a minute"]
+fn pip_builds_the_command_and_the_package() {
+    let folder = with_client(building()).with("export TOOLS_ARCHIVE_OPTIONS='--native --debug'");
+    folder.run("python3 -m venv .");
+    folder.run(&steps("docs/python.md", "Installing"));
+    let client = folder.run("python -c 'import laneway, os; laneway.enable(); os.system(\"./client\")'");
+    assert_says(&client, &["bin/libucp-laneway has read its configuration"]);
 }
 
 #[test]
