@@ -10,11 +10,13 @@ fn main() {
     let exports = format!("{}/exports.map", env::var("OUT_DIR").expect("cargo names a folder"));
     fs::write(&exports, EXPORTS).expect("cargo's folder is writable");
     for (program, name) in [("libucp-laneway", "libucp.so.0"), ("libucc-laneway", "libucc.so.1")] {
-        println!("cargo::rustc-link-arg-bin={program}=-shared");
+        let add = |argument: &str| println!("cargo::rustc-link-arg-bin={program}={argument}");
+        add("-shared");
         // The layers' own build scripts say why each needs its name, and must stay loaded.
-        for argument in ["-soname", name, "-z", "nodelete", "--version-script", &exports] {
-            println!("cargo::rustc-link-arg-bin={program}=-Wl,{argument}");
-        }
+        add(&format!("-Wl,-soname,{name},-z,nodelete"));
+        // `-Wl` would split a path at its commas.
+        add("-Xlinker");
+        add(&format!("--version-script={exports}"));
     }
     println!("cargo::rerun-if-changed=build.rs");
 }

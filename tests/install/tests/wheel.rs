@@ -129,18 +129,12 @@ fn mpi4py_runs_on_laneway_and_is_not_taken_for_a_bypass() {
     }
 }
 
-/// The other host is this one, behind an `ssh` that drops the environment but shares the home.
 #[test]
 #[ignore = "needs the wheel and both versions of Open MPI"]
 fn ranks_on_another_host_get_the_library_from_a_path_with_a_space() {
-    let script = r#"ip link add near type veth peer name far
-        ip address add 192.0.2.1/24 dev near
-        ip link set near up && ip link set far up
-        printf '%s\n' '#!/bin/sh' 'while [ "$1" != elsewhere ]; do shift; done; shift' \
-            'exec env -i PATH="$PATH" HOME="$HOME" TMPDIR="$TMPDIR" sh -c "$*"' >ssh
-        chmod +x ssh
+    let script = r#"add_host_elsewhere
         for launcher in mpiexec.openmpi "$OMPI/bin/mpiexec"; do
-            PATH=$PWD:$PATH laneway run -- "$launcher" -H localhost,elsewhere -n 2 grep -m 1 libucp /proc/self/maps
+            laneway run -- "$launcher" -H localhost,elsewhere -n 2 grep -m 1 libucp /proc/self/maps
         done"#;
     let said = shell(60, &[], &inside(script));
     assert_eq!(said.matches("an environment/bin/libucp-laneway").count(), 4, "{said}");

@@ -43,7 +43,7 @@ fn the_archive_runs_where_there_is_nothing_but_an_old_glibc() {
             cp -R "$old"/lib64/*.so* "$old/../../lib/libgcc_s.so.1" root/lib64
             for folder in dev proc sys; do mount --rbind /$folder root/$folder; done
             ip link set lo up
-            build() { cc --sysroot="$old" -B"$old/usr/lib64" -Wl,--no-as-needed,-rpath-link,root/lib64 "$@"; }
+            build() { cc --sysroot="$old" -B"$old/usr/lib64" -static-libgcc -Wl,--no-as-needed,-rpath-link,root/lib64 "$@"; }
             build client.c -ldl -o root/client
             build root/laneway/{share/laneway/examples/c/pair.c,lib/liblaneway.so,lib/laneway/libucc.so.1} \
                 -Iroot/laneway/include -Wl,-rpath,/laneway/lib:/laneway/lib/laneway -o root/pair

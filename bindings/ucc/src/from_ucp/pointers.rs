@@ -1,0 +1,1 @@
+../../../ucp/src/abi/pointers.rs
