@@ -21,6 +21,8 @@ const MOST_WARNINGS: usize = 20;
 /// Returns the command's status, as a shell would give it.
 pub fn run(command: &mut Command) -> io::Result<u8> {
     let folder = tempfile::Builder::new().prefix("laneway-report-").tempdir()?;
+    // SAFETY: this sets no handler. Were the signal ignored, the child's end and its status would be lost.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
     let status = wait(command.env(REPORT_FOLDER, folder.path()).spawn()?)?;
     for line in report(&read(folder.path())?) {
         output::note(format_args!("laneway: {}", printable(line)));
