@@ -7,6 +7,7 @@ mod doctor;
 mod explain;
 mod info;
 mod inspect;
+mod manual;
 mod map;
 mod output;
 mod perf;
@@ -18,7 +19,7 @@ mod tune;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Inspect and measure Laneway, a kernel-bypass data plane.
 ///
@@ -48,6 +49,9 @@ enum Command {
     Conform(conform::Options),
     /// Put every RDMA plugin to the test on real adapters, and write a report
     Qualify(Box<qualify::Options>),
+    /// Write the manual pages and the shell completions
+    #[command(hide = true)]
+    Manual(manual::Options),
 }
 
 fn main() -> ExitCode {
@@ -63,6 +67,7 @@ fn main() -> ExitCode {
         Command::Tune(options) => tune::run(&options),
         Command::Conform(options) => conform::run(&options),
         Command::Qualify(options) => qualify::run(&options),
+        Command::Manual(options) => manual::run(&options, Command::command()),
     };
     outcome.map_or_else(|error| output::report(&error).into(), |()| ExitCode::SUCCESS)
 }

@@ -49,6 +49,7 @@ fn check_block(page: &str, language: &str, code: &str) -> Verdict {
                 Command::new("cc").args(["-fsyntax-only", "-Wall", "-Wextra", "-xc"]).args(includes).arg(file.path()),
             )
         }
+        "python" => accepts(Command::new("python3").args(["-m", "ast"]).arg(file.path())),
         "toml" => accepts(laneway("config --check").arg(file.path())),
         "sh" => {
             accepts(Command::new("bash").arg("-n").arg(file.path()))?;

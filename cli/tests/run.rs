@@ -237,3 +237,35 @@ fn a_missing_program_is_named_with_a_shells_status() {
     let ended = run(&mut command(&program, "run /no/such/program --flag"));
     assert!(ended.code == Some(127) && ended.stderr.contains("/no/such/program"), "{}", ended.stderr);
 }
+
+#[test]
+fn a_report_has_the_bytes_of_each_lane_and_the_falls() {
+    let (_root, program) = installed("report", &["bin/libucp.so"]);
+    let perf = format!("run --report -- {COMMAND} perf tag_bw --transport tcp --size 1M -n 100");
+    let ended = run(&mut command(&program, &perf));
+    let says = |words: &str| ended.stderr.lines().any(|line| line.starts_with("laneway: ") && line.contains(words));
+    // A tenth as many warm up.
+    assert!(says("2 processes sent ") && says("tcp/lo: 110 MiB sent, 110 MiB received"), "{ended:?}");
+    assert!(says("nothing fell to a slower route") && !says("missing") && ended.code == Some(0), "{ended:?}");
+
+    let ended = run(command(&program, &perf.replace("1M", "2k")).env("LANEWAY_UNEXPECTED_LIMIT", "0"));
+    let is_fall = |line: &str| line.starts_with("laneway: pid ") && line.contains("holds sends up");
+    assert!(ended.stderr.lines().any(is_fall) && !ended.stderr.contains("nothing fell"), "{ended:?}");
+}
+
+#[test]
+fn a_report_says_why_nothing_was_carried_and_passes_signals_and_the_status_on() {
+    let (_root, program) = installed("report", &["bin/libucp.so"]);
+    let reported = |script: &str| {
+        let mut command = command(&program, "run --report -- /bin/sh -c");
+        Running::start(command.arg(script))
+    };
+    reported("exit 42").finish().assert_fails(42, "carried nothing on this host, where no process made a worker");
+    let sleeper = reported("exec /bin/sleep 60");
+    let is_waiting = || fs::read_to_string(format!("/proc/{}/syscall", sleeper.child.id())).unwrap();
+    eventually("the wait", || is_waiting().starts_with(&format!("{} ", libc::SYS_rt_sigtimedwait)).then_some(()));
+    rustix::process::kill_process(rustix::process::Pid::from_child(&sleeper.child), rustix::process::Signal::TERM)
+        .unwrap();
+    sleeper.finish().assert_fails(128 + libc::SIGTERM, "carried nothing");
+    run(&mut command(&program, "run --report -- /no/such/program")).assert_fails(127, "cannot run");
+}

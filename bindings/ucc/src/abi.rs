@@ -1,10 +1,10 @@
 //! The facts of UCC's binary interface. Names are those of the headers.
 
 #[macro_use]
-#[path = "../../ucp/src/abi/tables.rs"]
+#[path = "from_ucp/tables.rs"]
 mod tables;
 #[allow(dead_code, reason = "libucp has more kinds of pointer")]
-#[path = "../../ucp/src/abi/pointers.rs"]
+#[path = "from_ucp/pointers.rs"]
 mod pointers;
 
 use std::mem::offset_of;

@@ -8,7 +8,7 @@ mod call;
 mod context;
 mod devices;
 mod library;
-#[path = "../../ucp/src/log.rs"]
+#[path = "from_ucp/log.rs"]
 mod log;
 mod open_mpi;
 mod queue;

@@ -31,3 +31,15 @@ pair() {
     laneway run -- "$@" "${more[@]}"
     wait $!
 }
+
+# Has launchers reach this host under the name `elsewhere`, by an `ssh` that drops the environment as a real one does.
+add_host_elsewhere() {
+    ip link add near type veth peer name far
+    ip address add 192.0.2.1/24 dev near
+    ip link set near up && ip link set far up
+    # shellcheck disable=SC2016 # The script that is written expands them.
+    printf '%s\n' '#!/bin/sh' 'while [ "$1" != elsewhere ]; do shift; done; shift' \
+        'exec env -i PATH="$PATH" HOME="$HOME" TMPDIR="$TMPDIR" sh -c "$*"' >ssh
+    chmod +x ssh
+    PATH=$PWD:$PATH
+}

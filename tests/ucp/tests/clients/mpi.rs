@@ -152,21 +152,15 @@ fn the_osu_benchmarks_validate() {
     }
 }
 
-/// The other host is this one, behind an `ssh` that drops the environment as a real one does.
 #[test]
 #[ignore = "needs both versions of Open MPI"]
 fn open_mpi_passes_the_library_to_ranks_on_another_host() {
-    let script = r#"ip link add near type veth peer name far
-        ip address add 192.0.2.1/24 dev near
-        ip link set near up && ip link set far up
-        printf '%s\n' '#!/bin/sh' 'while [ "$1" != elsewhere ]; do shift; done; shift' \
-            'exec env -i PATH="$PATH" HOME="$HOME" TMPDIR="$TMPDIR" sh -c "$*"' >ssh
-        chmod +x ssh
+    let script = r#"add_host_elsewhere
         mkdir .openmpi .pmix
         echo 'orte_fork_agent = env MINE=kept' >.openmpi/mca-params.conf
         echo 'pmdl_ompi_include_envars = OMPI_*,MINE' >.pmix/mca-params.conf
         for launcher in mpiexec.openmpi "$OMPI/bin/mpiexec"; do
-            MINE=kept PATH=$PWD:$PATH laneway run -- "$launcher" -x HOME -H localhost,elsewhere -n 2 \
+            MINE=kept laneway run -- "$launcher" -x HOME -H localhost,elsewhere -n 2 \
                 sh -c 'grep -m 1 libucp /proc/$$/maps && echo "chose $OMPI_MCA_pml, $MINE"'
         done"#;
     let text = shell(60, &[], script);
