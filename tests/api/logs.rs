@@ -33,7 +33,7 @@ fn the_lanes_to_a_peer_that_has_gone_are_no_fall() {
 #[test]
 fn a_refused_dial_gives_its_cause_alone() {
     let (worker, closed) = (worker(&[]), std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
-    let failure = worker.dial(closed, &[]).and_then(|out| Ok(finish!([&worker], out.connected())?));
+    let failure = worker.dial(&closed.to_string(), &[]).and_then(|out| Ok(finish!([&worker], out.connected())?));
     let text = failure.map(drop).unwrap_err().to_string();
     assert!(text.starts_with(&format!("cannot reach the peer: {closed}: ")), "{text}");
     assert!(text.contains("refused") && !text.contains('\n'), "{text}");

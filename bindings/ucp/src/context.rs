@@ -100,7 +100,7 @@ extern "C" fn ucp_init_version(
     context: Place<*mut Context>,
 ) -> Status {
     status(|| {
-        let features = given(params.features().get(), "features")?;
+        given(params.features().get(), "features")?;
         let config = config.map_or_else(|| Config::read(None, None), |config| Ok(config.clone()))?;
         let settings = config.settings()?;
         log::start(settings.log(), config.log_file());
