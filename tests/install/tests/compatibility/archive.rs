@@ -4,7 +4,6 @@ use laneway_install_tests::{Folder, installed};
 use serde_json::Value;
 
 use crate::record::{Lines, hold};
-use crate::text::between;
 
 /// Runs that are quick, and print the same keys on any host.
 const RUNS: [&str; 8] = [
@@ -38,7 +37,8 @@ fn flags(folder: &Folder, command: &str) -> Lines {
         let (names, value) = usage.split_once(" <").map_or((usage, ""), |(names, _)| (names, " VALUE"));
         lines.extend(names.split(", ").map(|name| format!("{command} {name}{value}")));
     }
-    let words = between(&help, "[possible values: ", "]").flat_map(|words| words.split(", "));
+    let lists = help.split("[possible values: ").skip(1).filter_map(|rest| Some(rest.split_once(']')?.0));
+    let words = lists.flat_map(|words| words.split(", "));
     lines.extend(words.map(|word| format!("{command} takes {word}")));
     let is_list = |section: &&str| ["Commands:\n", "Collectives:\n"].iter().any(|it| section.starts_with(it));
     let listed = help.split("\n\n").filter(is_list).flat_map(|section| section.lines().skip(1));

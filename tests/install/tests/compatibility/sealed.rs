@@ -3,13 +3,13 @@
 use laneway::{Address, BUNDLED, Error, Settings};
 use laneway_plugin_api::host::{Logger, Plugin, Port};
 use laneway_plugin_api::{Code, Level};
-use laneway_testing::pair::{settings, worker};
+use laneway_testing::pair::settings;
 
-use crate::record::{Parts, sample};
+use crate::record::{part, sample};
 
 #[test]
 fn an_address_opens_whole() {
-    let text = sample("address.txt", || format!("{}\n", worker(&[("transports", "self,mm,tcp")]).address()));
+    let text = sample("address.txt");
     let address: Address = text.parse().unwrap();
     assert_eq!(address.to_string(), text.trim());
     assert_eq!(Address::from_bytes(&address.to_bytes()).as_ref(), Ok(&address));
@@ -32,23 +32,19 @@ fn port(plugin: &str, device: &str) -> Port {
 
 #[test]
 fn tcp_reads_its_part_of_an_address_and_mm_names_both_versions() {
-    let mut ports = [("mm", port("mm", "memory")), ("tcp", port("tcp", "lo"))];
-    let own = || Parts(ports.iter().map(|(name, port)| (name.to_string(), port.address().into())).collect());
-    let recorded = Parts::sample("ports.txt", own);
-    let [(_, mm), (_, tcp)] = &mut ports;
+    let (mut mm, mut tcp) = (port("mm", "memory"), port("tcp", "lo"));
     let mut is_damaged = |bytes| tcp.reaches(bytes).is_err_and(|error| error.code() == Code::Invalid);
-    let address = recorded.get("tcp").unwrap();
+    let address = &part("ports.txt", "tcp");
     assert!(!is_damaged(address) && is_damaged(&address[..3]));
-    let error = mm.reaches(recorded.get("mm").unwrap()).unwrap_err();
+    let error = mm.reaches(&part("ports.txt", "mm")).unwrap_err();
     assert!(error.text().contains("mm version 1 and this side 2"), "{error}");
 }
 
 #[test]
 fn a_remote_key_is_refused_naming_both_versions() {
-    let keys = Parts::sample("keys.txt", || unreachable!("only the first release could make these"));
     let context = laneway::open_with(settings(&[("transports", "self")])).unwrap();
     for name in ["registered", "allocated"] {
-        let error = context.open_remote(keys.get(name).unwrap()).unwrap_err();
+        let error = context.open_remote(&part("keys.txt", name)).unwrap_err();
         let says = |part| error.to_string().contains(part);
         assert!(matches!(error, Error::Malformed(_)) && says("version 1") && says("version 2"), "{error}");
     }

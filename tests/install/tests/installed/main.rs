@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod from_git;
+mod release;
 mod runtimes;
 mod vendors;
 
