@@ -5,7 +5,8 @@
 mod library;
 mod pages;
 
-use laneway_cuda::{CUDA, Driver};
+use laneway_cuda::{CUDA, Cuda};
+use laneway_gpu::Driver;
 use laneway_plugin_api::{
     Armed, Capability, Class, Code, Device, Domain, Events, MemoryEngine, Operation, Piece, Port, Posted, Result,
     Token, Values, export_plugin,
@@ -34,7 +35,7 @@ impl Domain for Gdr {
 
     fn discover(_: &Values) -> Result<Vec<Device<Gdr>>> {
         let library = Library::load()?;
-        Ok(vec![Device::usable("gpus", Gdr(Driver::load()?, library), vec![WRITE, READ])])
+        Ok(vec![Device::usable("gpus", Gdr(Driver::discover::<Cuda>()?, library), vec![WRITE, READ])])
     }
 
     fn open_port(&self) -> Result<Pages> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_cuda::{Allocation, Driver};
+use laneway_gpu::{Allocation, Driver};
 use laneway_plugin_api::{Code, Error, Result};
 
 use crate::library::{Direction, Library, Mapped, PAGE, Session};
@@ -72,7 +72,7 @@ impl Pages {
     /// # Safety
     /// Both are valid for `length` bytes during the call.
     pub unsafe fn transfer(&mut self, direction: Direction, host: u64, device: u64, length: u64) -> Result<()> {
-        self.driver.await_plain_copies();
+        self.driver.vendor().await_plain_copies();
         let (mut done, mut allocation) = (0, None::<Allocation>);
         while done < length {
             let address = device.wrapping_add(done);

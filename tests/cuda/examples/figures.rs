@@ -8,16 +8,16 @@ use laneway_plugin_api::host::{Logger, Plugin};
 use laneway_plugin_api::{Class, Key, Level, Piece, Pointer, Registration, Span};
 
 use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
-use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::job::{Platform, Rank};
 use laneway_cuda_rig::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC};
 
 fn main() {
-    laneway_cuda_rig::job::run("figures::rank", 2, false, measure);
+    laneway_cuda_rig::job::run("figures::rank", 2, Platform::Real, measure);
 }
 
 fn measure(rank: &Rank) {
     let party = Party::join(rank, WITH_IPC);
-    detection(&party, "CUDA not initialised");
+    detection(&party, "CUDA not loaded");
     use_gpu(0);
     detection(&party, "CUDA initialised");
     for length in [8, 64 << 10, 1 << 20] {
@@ -124,7 +124,8 @@ fn first_stream(party: &Party, label: &str, length: usize) {
 }
 
 fn detection(party: &Party, label: &str) {
-    let buffer = Buffer::new(Kind::Host, 64 * 8);
+    // One so long is a mapping of its own, which has to be asked about.
+    let buffer = Buffer::new(Kind::Host, 64 << 20);
     let unknown: Vec<_> = (0..64).map(|at| buffer.part(at * 8..at * 8 + 8)).collect();
     // SAFETY: the buffer outlives the requests.
     let declared: Vec<_> = (0..64).map(|at| unsafe { Raw::host((buffer.address + at * 8) as *const u8, 8) }).collect();

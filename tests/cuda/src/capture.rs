@@ -43,7 +43,7 @@ impl Driver {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> u32 {
+pub extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> u32 {
     *mode = MODE.replace(*mode);
     0
 }

@@ -50,6 +50,10 @@ impl Driver {
         self.contexts.iter().find(|(_, it)| it.is_primary && it.ordinal == ordinal).map(|(&handle, _)| handle)
     }
 
+    pub fn primary_or_new(&mut self, ordinal: u32) -> Result<u64> {
+        self.primary(ordinal).map_or_else(|| self.add_context(ordinal, true), Ok)
+    }
+
     fn set_flags(&mut self, context: u64, flags: u32) -> Result {
         if flags & !self.contexts[&context].flags & SYNC_MEMOPS != 0 {
             self.finish(&self.end_of_context(context))?;
@@ -57,6 +61,13 @@ impl Driver {
         self.contexts.get_mut(&context).unwrap().flags = flags;
         Ok(())
     }
+}
+
+pub fn within<T>(context: u64, work: impl FnOnce() -> T) -> T {
+    CURRENT.with_borrow_mut(|stack| stack.push(context));
+    let outcome = work();
+    CURRENT.with_borrow_mut(Vec::pop);
+    outcome
 }
 
 #[unsafe(no_mangle)]
@@ -115,7 +126,7 @@ functions! {
     }
 
     fn cuDevicePrimaryCtxRetain(driver, context: &mut u64, device: u32) {
-        *context = driver.primary(device).map_or_else(|| driver.add_context(device, true), Ok)?;
+        *context = driver.primary_or_new(device)?;
     }
 
     fn cuDevicePrimaryCtxRelease_v2(driver, device: u32) {

@@ -1,4 +1,4 @@
-//! Imitations of the plugins' kernels. The PTX is not run.
+//! Imitations of the plugins' kernels. Neither the PTX nor the source is run.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::slice;
@@ -65,6 +65,13 @@ impl Function {
 }
 
 impl Driver {
+    /// Takes PTX, or HIP's source.
+    pub fn load_module(&mut self, text: &CStr) -> Result<u64> {
+        let (context, module) = (self.current()?.0, self.new_handle());
+        self.modules.insert(module, (context, text.to_string_lossy().into()));
+        Ok(module)
+    }
+
     pub fn reduce(&self, work: &Reduction, ordinal: u32) -> Result {
         let (width, length) = (usize::from(work.width), work.count * u64::from(work.width));
         require(work.arrays.iter().all(|address| address.is_multiple_of(width as u64)), MISALIGNED_ADDRESS)?;
@@ -84,10 +91,11 @@ impl Driver {
     }
 
     /// Does a copying kernel's work and sets its flag, unless it has been revoked.
-    pub fn guarded(&self, launch: Launch, work: impl FnOnce() -> Result) -> Result {
+    pub fn guarded(&self, launch: Launch, ordinal: u32, work: impl FnOnce() -> Result) -> Result {
         if self.word(launch.guard + 4)?.load(SeqCst) == launch.epoch {
             work()?;
             if launch.flag != 0 {
+                self.check_reach(launch.flag, 4, ordinal)?;
                 self.word(launch.flag)?.store(launch.value, SeqCst);
             }
         }
@@ -131,16 +139,15 @@ functions! {
     }
 
     fn cuModuleGetGlobal_v2(driver, address: &mut u64, length: &mut usize, module: u64, _name: u64) {
-        require(driver.modules.get(&module).ok_or(INVALID_HANDLE)?.1.contains("guards[65536]"), NOT_FOUND)?;
+        let (_, text) = driver.modules.get(&module).ok_or(INVALID_HANDLE)?;
+        require(text.contains("guards[65536]") || text.contains("Guard guards[4096]"), NOT_FOUND)?;
         (*address, *length) = (driver.allocate(65536, Kind::Plain)?, 65536);
     }
 
     fn cuModuleLoadData(driver, module: &mut u64, text: *const c_char) {
-        let (context, _) = driver.current()?;
-        driver.finish(&driver.end_of_context(context))?;
-        *module = driver.new_handle();
+        driver.finish(&driver.end_of_context(driver.current()?.0))?;
         // SAFETY: PTX is a C string.
-        driver.modules.insert(*module, (context, unsafe { CStr::from_ptr(text) }.to_string_lossy().into()));
+        *module = driver.load_module(unsafe { CStr::from_ptr(text) })?;
     }
 
     fn cuModuleGetFunction(driver, function: &mut u64, module: u64, name: *const c_char) {
@@ -148,7 +155,7 @@ functions! {
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let &(context, ref text) = driver.modules.get(&module).ok_or(INVALID_HANDLE)?;
         let (found, _, size) = Function::ALL.into_iter().find(|it| it.1 == name).ok_or(NOT_FOUND)?;
-        require(text.contains(&format!("{name}_param_0[{size}]")), NOT_FOUND)?;
+        require([format!("{name}_param_0[{size}]"), format!("void {name}(")].iter().any(|it| text.contains(it)), NOT_FOUND)?;
         *function = driver.new_handle();
         driver.functions.insert(*function, (context, found));
     }

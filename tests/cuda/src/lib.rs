@@ -1,4 +1,5 @@
-//! A stand-in for `libcuda.so.1` and `libgdrapi.so.2`, so that the CUDA plugins are tested where there is no GPU.
+//! A stand-in for `libcuda.so.1`, `libgdrapi.so.2` and `libamdhip64.so.6`, so that the GPU plugins are tested where there is
+//! no GPU.
 //!
 //! It is stricter than the driver where that finds bugs. The CPU faults if it touches a device address. A stream's
 //! work runs late, on a thread of its own. A kernel that touches unpinned host memory or another GPU's memory kills
@@ -16,7 +17,7 @@
 macro_rules! functions {
     ($(fn $name:ident($driver:pat $(, $argument:ident: $type:ty)* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+        pub(crate) unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
             $crate::state::call(stringify!($name), |$driver| {
                 $body
                 Ok(())
@@ -30,6 +31,7 @@ mod capture;
 mod contexts;
 pub mod control;
 mod gdr;
+mod hip;
 mod kernels;
 mod machine;
 mod memory;

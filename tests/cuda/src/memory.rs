@@ -88,6 +88,8 @@ impl Drop for Physical {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Pinned,
+    /// The address by which kernels know the pinned memory at this one.
+    Alias(u64),
     Plain,
     Managed,
     /// From this pool.
@@ -110,6 +112,8 @@ pub struct Range {
     /// The GPU whose kernels reach it, unless it is pinned.
     pub ordinal: Option<u32>,
     pub memory: Option<Arc<Physical>>,
+    /// Where kernels reach it instead, if HIP has pinned it.
+    pub alias: Option<u64>,
     /// How often an IPC handle has been opened and not closed.
     pub opens: u32,
 }
@@ -122,7 +126,10 @@ impl Driver {
             .ok()
             .filter(|_| !matches!(kind, Kind::Pooled(_) | Kind::Imported(..) | Kind::Virtual))
             .map_or(0, |it| it.0);
-        self.ranges.insert(base, Range { kind, length, id, context, sync_memops: false, ordinal, memory, opens: 1 });
+        self.ranges.insert(
+            base,
+            Range { kind, length, id, context, sync_memops: false, ordinal, memory, alias: None, opens: 1 },
+        );
         base
     }
 
@@ -151,8 +158,10 @@ impl Driver {
         };
         let by_peer = |pair| range.kind == Kind::Plain && self.peer_access.contains(&pair);
         let is_reached = range.ordinal == kernel_on || kernel_on.zip(range.ordinal).is_some_and(by_peer);
-        require(kernel_on.is_none() || range.kind == Kind::Pinned || is_reached, ILLEGAL_ADDRESS)?;
-        let (first, offset) = (range.memory.as_ref().map_or(base, |memory| memory.shadow), address - base);
+        let is_mapped = matches!(range.kind, Kind::Pinned | Kind::Alias(_)) && range.alias.is_none();
+        require(kernel_on.is_none() || is_mapped || is_reached, ILLEGAL_ADDRESS)?;
+        let on_host = if let Kind::Alias(on_host) = range.kind { on_host } else { base };
+        let (first, offset) = (range.memory.as_ref().map_or(on_host, |memory| memory.shadow), address - base);
         Ok(((first + offset) as *mut u8, range.length - offset as usize))
     }
 

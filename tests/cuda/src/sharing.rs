@@ -23,13 +23,15 @@ pub struct Opaque {
     inode: u64,
     /// The memory's address in that process.
     pub address: u64,
-    unused: [u64; 4],
+    /// HIP's alone.
+    pub offset: u64,
+    unused: [u64; 3],
 }
 
 impl Opaque {
     pub fn of(file: &File, address: u64) -> Opaque {
         let (process, descriptor) = (process::id().into(), file.as_raw_fd() as u64);
-        Opaque { process, descriptor, inode: file.metadata().unwrap().ino(), address, unused: [0; 4] }
+        Opaque { process, descriptor, inode: file.metadata().unwrap().ino(), address, offset: 0, unused: [0; 3] }
     }
 
     pub fn open(&self) -> Result<File> {

@@ -54,6 +54,9 @@ pub struct Driver {
     pub pools: HashMap<u64, Pool>,
     /// The ordinals of each GPU that has been given access to another's plain memory, and of that other.
     pub peer_access: HashSet<(u32, u32)>,
+    /// The ordinals that HIP calls active, and what has been allocated through HSA.
+    pub active: HashSet<u32>,
+    pub arena: Vec<std::ops::Range<u64>>,
     pub pins: HashMap<u64, Pin>,
     pub calls: HashMap<String, u64>,
     /// The status with which each function fails, and how many more times.

@@ -30,6 +30,8 @@ pub enum Work {
     Store(u64, u32),
     AwaitValue(u64, u32),
     AwaitMark(Mark),
+    /// Until a kernel could start.
+    AwaitRoom,
 }
 
 /// A stream that is destroyed still finishes its work, so it is kept.
@@ -91,7 +93,7 @@ impl Driver {
             Work::Copy([source, destination, _]) => {
                 self.holder(source).is_some_and(|gpu| Some(gpu) == self.holder(destination))
             }
-            Work::Fill(..) | Work::Gather(..) | Work::GatherTable(..) | Work::Reduce(_) => true,
+            Work::Fill(..) | Work::Gather(..) | Work::GatherTable(..) | Work::Reduce(_) | Work::AwaitRoom => true,
             _ => false,
         }
     }
@@ -103,10 +105,10 @@ impl Driver {
             Work::Copy(piece) => self.copy(piece, None),
             Work::Fill(address, ref bytes) => self.copy([bytes.as_ptr() as u64, address, bytes.len() as u64], None),
             Work::Gather(launch, ref pieces) => {
-                self.guarded(launch, || pieces.iter().try_for_each(|&it| self.copy(it, Some(ordinal))))
+                self.guarded(launch, ordinal, || pieces.iter().try_for_each(|&it| self.copy(it, Some(ordinal))))
             }
             Work::GatherTable(launch, table, count) => {
-                self.guarded(launch, || self.gather_table(table, count, ordinal))
+                self.guarded(launch, ordinal, || self.gather_table(table, count, ordinal))
             }
             Work::Reduce(ref work) => self.reduce(work, ordinal),
             Work::Spin { word, until, .. } => {
@@ -115,6 +117,7 @@ impl Driver {
             Work::Store(address, value) => self.word(address).map(|word| word.store(value, SeqCst)),
             Work::AwaitValue(address, value) => require(self.word(address)?.load(SeqCst) == value, NOT_READY),
             Work::AwaitMark(ref mark) => self.has_reached(mark),
+            Work::AwaitRoom => Ok(()),
         }
     }
 
@@ -170,7 +173,7 @@ impl Driver {
 
 /// Other threads get into the driver while this waits.
 #[unsafe(no_mangle)]
-extern "C" fn cuCtxSynchronize() -> u32 {
+pub extern "C" fn cuCtxSynchronize() -> u32 {
     let mut end = None;
     let status = call("cuCtxSynchronize", |driver| driver.current().map(|it| end = Some(driver.end_of_context(it.0))));
     while end.as_ref().is_some_and(|end| lock().has_reached(end) == Err(NOT_READY)) {

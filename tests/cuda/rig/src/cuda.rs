@@ -10,6 +10,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use cudarc::driver::sys::{self, CUcontext, CUstream};
 use laneway::Raw;
 
+use crate::hip;
+use crate::vendor::is_amd;
+
 /// Calls the driver, which must succeed.
 #[macro_export]
 macro_rules! cu {
@@ -25,10 +28,27 @@ pub const CHUNK: usize = 6 << 20;
 
 /// Initialises CUDA, and makes a GPU's primary context current.
 pub fn use_gpu(ordinal: i32) {
-    let mut context = ptr::null_mut();
+    let (mut context, mut address) = (ptr::null_mut(), 0_u64);
+    if is_amd() {
+        // It becomes active by an allocation.
+        hip!(hipSetDevice(ordinal));
+        hip!(hipMalloc(&raw mut address, 1));
+        hip!(hipFree(address));
+    }
     cu!(cuInit(0));
     cu!(cuDevicePrimaryCtxRetain(&mut context, ordinal));
     cu!(cuCtxPushCurrent_v2(context));
+}
+
+/// Whether the process has a context on a GPU, or whatever HIP takes for one.
+pub fn is_active(ordinal: i32) -> bool {
+    let (mut flags, mut is_active) = (0, 0);
+    if is_amd() {
+        hip!(hipDevicePrimaryCtxGetState(ordinal, &raw mut flags, &raw mut is_active));
+    } else {
+        cu!(cuDevicePrimaryCtxGetState(ordinal, &mut flags, &mut is_active));
+    }
+    is_active != 0
 }
 
 pub fn current_context() -> CUcontext {
@@ -108,6 +128,18 @@ pub enum Kind {
     },
     /// Virtual, with fabric handles.
     Fabric,
+}
+
+impl Kind {
+    /// Whether the vendor's plugins let another process map it.
+    pub fn is_exportable(self) -> bool {
+        match self {
+            Kind::Plain => true,
+            Kind::Host | Kind::Pooled | Kind::Managed | Kind::OwnPool(Export::None) => false,
+            Kind::Virtual { is_exportable } => is_exportable && !is_amd(),
+            Kind::OwnPool(_) | Kind::Fabric => !is_amd(),
+        }
+    }
 }
 
 /// A `CUmemAllocationHandleType`. Fabric handles need a service that few hosts run.

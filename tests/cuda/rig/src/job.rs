@@ -10,8 +10,40 @@ use std::{env, thread};
 
 use laneway_testing::pair::DEADLINE;
 
+use crate::vendor::KIND;
+
 const RANK: &str = "LANEWAY_TEST_RANK";
 const FOLDER: &str = "LANEWAY_TEST_FOLDER";
+
+/// What a job runs on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Platform {
+    /// NVIDIA's own driver.
+    Real,
+    Cuda,
+    Hip,
+    /// A stand-in for each vendor, which are two machines.
+    Mixed,
+}
+
+impl Platform {
+    fn install(self, folder: &Path) {
+        let library = env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
+        let link =
+            |file: &Path, names: &[&str]| names.iter().for_each(|name| symlink(file, folder.join(name)).unwrap());
+        let (cuda, hip) = (["libcuda.so", "libcuda.so.1"], ["libamdhip64.so.6", "libhiprtc.so.6"]);
+        match self {
+            Platform::Real => {}
+            Platform::Cuda => link(&library, &cuda),
+            Platform::Hip => link(&library, &[cuda[0], hip[0], hip[1]]),
+            Platform::Mixed => {
+                fs::copy(&library, folder.join(hip[0])).unwrap();
+                link(Path::new(hip[0]), &hip[1..]);
+                link(&library, &cuda);
+            }
+        }
+    }
+}
 
 /// One process of a job.
 pub struct Rank {
@@ -66,7 +98,7 @@ impl Rank {
 }
 
 /// Runs `body` in `count` processes. `test` is the calling test's path, by which they find their way here.
-pub fn run(test: &str, count: usize, on_stand_in: bool, body: fn(&Rank)) {
+pub fn run(test: &str, count: usize, platform: Platform, body: fn(&Rank)) {
     if let (Ok(index), Some(folder)) = (env::var(RANK), env::var_os(FOLDER)) {
         let rank = Rank { index: index.parse().unwrap(), count, folder: folder.into(), round: Cell::new(0) };
         body(&rank);
@@ -74,11 +106,8 @@ pub fn run(test: &str, count: usize, on_stand_in: bool, body: fn(&Rank)) {
     }
     let folder = tempfile::tempdir().unwrap();
     let (folder, name) = (folder.path(), test.split_once("::").unwrap().1);
-    if on_stand_in {
-        let library = env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
-        ["libcuda.so", "libcuda.so.1"].iter().for_each(|name| symlink(&library, folder.join(name)).unwrap());
-    }
-    let mut ranks: Vec<_> = (0..count).map(|index| start(name, index, folder, on_stand_in)).collect();
+    platform.install(folder);
+    let mut ranks: Vec<_> = (0..count).map(|index| start(name, index, folder, platform)).collect();
     let is_done = |index| folder.join(format!("done-{index}")).exists();
     let deadline = Instant::now() + 3 * DEADLINE;
     while Instant::now() < deadline {
@@ -95,13 +124,14 @@ pub fn run(test: &str, count: usize, on_stand_in: bool, body: fn(&Rank)) {
     assert!((0..count).all(is_done), "a rank has failed");
 }
 
-fn start(test: &str, index: usize, folder: &Path, on_stand_in: bool) -> Child {
+fn start(test: &str, index: usize, folder: &Path, platform: Platform) -> Child {
     let mut command = Command::new(env::current_exe().unwrap());
     command
         .args([test, "--exact", "--include-ignored", "--nocapture"])
         .env(RANK, index.to_string())
         .env(FOLDER, folder);
-    if on_stand_in {
+    command.env(KIND, if platform == Platform::Hip { "rocm" } else { "cuda" });
+    if platform != Platform::Real {
         command.env("LD_LIBRARY_PATH", folder).env_remove("CUDA_VISIBLE_DEVICES");
     }
     let output = File::create(folder.join(format!("output-{index}"))).unwrap();

@@ -8,7 +8,9 @@ use laneway_testing::pair::{DEADLINE, pattern, worker};
 use crate::cuda::{Buffer, Kind};
 use crate::job::Rank;
 use crate::log;
+use crate::vendor::named;
 
+/// A [`Party`] takes the vendor's plugins for those that these name.
 pub const STAGED_MM: &str = "mm,cuda_copy";
 pub const STAGED_TCP: &str = "tcp,cuda_copy";
 /// GDRCopy, where it is installed, would carry the short messages.
@@ -27,7 +29,8 @@ impl Party<'_> {
 
     pub fn join_with<'r>(rank: &'r Rank, settings: &[(&str, &str)]) -> Party<'r> {
         log::record();
-        let worker = worker(settings);
+        let values: Vec<_> = settings.iter().map(|(_, value)| named(value)).collect();
+        let worker = worker(&Vec::from_iter(settings.iter().zip(&values).map(|(it, value)| (it.0, &value[..]))));
         let connect = |(index, address): (usize, &Vec<u8>)| {
             (index != rank.index).then(|| worker.connect(&Address::from_bytes(address).unwrap()).unwrap().id())
         };
@@ -94,8 +97,8 @@ pub fn finish_all<'w, B: Source>(requests: impl Iterator<Item = Request<'w, B>>)
     requests.collect::<Vec<_>>().into_iter().for_each(finish);
 }
 
-/// The bytes that cuda_ipc has carried for an endpoint, in both directions.
+/// The bytes that cuda_ipc or rocm_ipc has carried for an endpoint, in both directions.
 pub fn by_ipc(endpoint: Endpoint<'_>) -> usize {
-    let lanes = endpoint.counters().unwrap().lanes.into_iter().filter(|it| it.lane.starts_with("cuda_ipc"));
+    let lanes = endpoint.counters().unwrap().lanes.into_iter().filter(|it| it.lane.contains("_ipc/"));
     lanes.map(|it| (it.sent_bytes + it.received_bytes) as usize).sum()
 }

@@ -5,8 +5,8 @@ use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, WITH_IPC};
 
-on_both!(2: inputs_are_combined_in_order_into_every_output, bounds_rights_and_revocation_are_checked);
-on_stand_in!(2: a_gpu_out_of_reach_shows_with_no_elements);
+on_all!(2: inputs_are_combined_in_order_into_every_output, bounds_rights_and_revocation_are_checked);
+on_stand_ins!(2: a_gpu_out_of_reach_shows_with_no_elements);
 
 /// Opens this rank's buffer, and also returns both ranks'.
 fn share(party: &Party, buffer: &Buffer, access: Access) -> (Region, [RemoteRegion; 2]) {
@@ -74,7 +74,7 @@ fn a_gpu_out_of_reach_shows_with_no_elements(rank: &Rank) {
     if party.is_first() {
         let trial = party.worker.combine((Reduce::Sum, Element::U8, 0), region.class(), &[(&near, 0)], &[(&far, 0)]);
         let error = trial.wait().unwrap_err().error.to_string();
-        assert!(error.contains("cuIpcOpenMemHandle"), "{error}");
+        assert!(error.contains("IpcOpenMemHandle"), "{error}");
     }
     rank.meet(&[]);
 }

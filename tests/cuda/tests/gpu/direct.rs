@@ -1,4 +1,4 @@
-//! cuda_ipc's direct accesses, through the plugin ABI. Rank 0 owns the memory, and never opens a port.
+//! The transport's direct accesses, through the plugin ABI. Rank 0 owns the memory, and never opens a port.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,45 +8,52 @@ use cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE;
 use laneway_cuda_rig::cuda::{Buffer, CHUNK, Export, Kind, calls, descriptors, fail, free_memory, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::resident::{Resident, Size};
+use laneway_cuda_rig::vendor::{gpu, is_amd};
 use laneway_plugin_api::abi::Event;
 use laneway_plugin_api::host::{Domain, Port};
 use laneway_plugin_api::{Armed, Class, Code, Key, Piece, Pointer, Posted, Registration, Result, Span};
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use crate::engine::{GPU, completions, domain, poll};
+use crate::engine::{completions, domain, ipc_entry, poll};
 
-on_both!(1: a_process_reaches_its_own_grants, memory_that_cannot_be_exported_is_not_granted);
-on_both!(2:
+on_all!(1: a_process_reaches_its_own_grants, memory_that_cannot_be_exported_is_not_granted);
+on_all!(2:
     every_kind_needs_nothing_of_its_owner,
     lists_span_regions_of_every_kind,
     bounds_and_rights_are_checked,
     revoking_waits_for_a_copy_under_way,
     a_killed_initiator_lets_a_grant_end,
     a_killed_owner_fails_accesses,
-    a_stopped_owner_hangs_nobody,
     freed_memory_is_unmapped_and_its_address_carries_current_data,
-    thousands_of_chunks_take_no_descriptors,
     a_full_port_is_busy_and_a_sleeper_wakes,
-    accesses_pass_a_full_gpu,
     accesses_pass_during_a_capture,
 );
-on_stand_in!(2:
-    fabric_memory_needs_nothing_of_its_owner,
+on_stand_ins!(2:
     a_list_takes_one_launch_and_an_allocation_one_mapping,
     a_list_spans_gpus,
     memory_that_cannot_be_mapped_is_refused,
     a_process_without_a_context_gets_none,
 );
+on_both!(2: a_stopped_owner_hangs_nobody, thousands_of_chunks_take_no_descriptors, accesses_pass_a_full_gpu);
+on_stand_in!(2: fabric_memory_needs_nothing_of_its_owner);
 
 const CHUNKS: Kind = Kind::Virtual { is_exportable: true };
 const POOLED: Kind = Kind::OwnPool(Export::Descriptor);
-const EXPORTABLE: [Kind; 3] = [Kind::Plain, CHUNKS, POOLED];
 const BOTH: u32 = Registration::READ | Registration::WRITE;
+
+/// Plain memory, for a vendor that does not export this kind.
+fn or_plain(kind: Kind) -> Kind {
+    if kind.is_exportable() { kind } else { Kind::Plain }
+}
+
+fn exportable() -> [Kind; 3] {
+    [Kind::Plain, CHUNKS, POOLED].map(or_plain)
+}
 
 fn grant_part(domain: &Domain, address: u64, length: usize, access: u32) -> Result<Registration> {
     let memory = Span { address: address as *mut u8, length };
     // SAFETY: tests keep their buffers for as long as peers access them.
-    unsafe { domain.grant(memory, &Pointer::of(GPU, memory), access) }
+    unsafe { domain.grant(memory, &Pointer::of(gpu(), memory), access) }
 }
 
 fn grant(domain: &Domain, buffer: &Buffer) -> Registration {
@@ -88,7 +95,7 @@ impl Initiator {
             let (source, destination) = if is_put { (here, there) } else { (there, here) };
             Piece { source, destination, length: length as u64, registration }
         };
-        let class = if local.kind == Kind::Host { Class::HOST } else { GPU };
+        let class = if local.kind == Kind::Host { Class::HOST } else { gpu() };
         // SAFETY: tests keep their buffers until the accesses have ended.
         unsafe { self.0.access(&parts.iter().map(piece).collect::<Vec<_>>(), &class, is_put, token) }
     }
@@ -110,7 +117,7 @@ impl Initiator {
 }
 
 fn ipc() -> Arc<Domain> {
-    domain(laneway_cuda_ipc::entry)
+    domain(ipc_entry())
 }
 
 /// Gets a region that starts inside its allocation, and overwrites it, from each kind of local memory.
@@ -145,7 +152,7 @@ fn exchange(rank: &Rank, kinds: &[Kind]) {
 }
 
 fn every_kind_needs_nothing_of_its_owner(rank: &Rank) {
-    exchange(rank, &EXPORTABLE);
+    exchange(rank, &exportable());
 }
 
 fn fabric_memory_needs_nothing_of_its_owner(rank: &Rank) {
@@ -165,7 +172,7 @@ fn lists_span_regions_of_every_kind(rank: &Rank) {
     const BLOCK: usize = 2048;
     const BLOCKS: usize = 128;
     use_gpu(0);
-    let kinds = EXPORTABLE.repeat(10);
+    let kinds = exportable().repeat(10);
     if rank.index == 0 {
         return drop(serve(rank, &kinds, BLOCKS * BLOCK));
     }
@@ -197,7 +204,7 @@ fn lists_span_regions_of_every_kind(rank: &Rank) {
 fn a_process_reaches_its_own_grants(_: &Rank) {
     use_gpu(0);
     let (owner, mut initiator, bytes) = (ipc(), Initiator::new(), pattern(1, CHUNK + 100));
-    for kind in EXPORTABLE {
+    for kind in exportable() {
         let buffer = Buffer::holding(kind, &bytes);
         let made = grant(&owner, &buffer);
         let region = initiator.0.domain().attach(&made.key).unwrap();
@@ -213,7 +220,8 @@ fn memory_that_cannot_be_exported_is_not_granted(_: &Rank) {
     let (owner, threads) = (ipc(), || fs::read_dir("/proc/self/task").unwrap().flatten());
     let exporters =
         || threads().filter(|it| fs::read(it.path().join("comm")).is_ok_and(|it| it == b"laneway-export\n"));
-    for kind in [Kind::Host, Kind::Managed, Kind::Pooled, Kind::Virtual { is_exportable: false }] {
+    let kinds = [Kind::Host, Kind::Managed, Kind::Pooled, Kind::Virtual { is_exportable: false }, CHUNKS, POOLED];
+    for kind in kinds.into_iter().filter(|kind| !kind.is_exportable()) {
         let buffer = Buffer::new(kind, 5000);
         assert_eq!(grant_part(&owner, buffer.address, 5000, BOTH).unwrap_err().code(), Code::RefusedBuffer);
     }
@@ -221,6 +229,9 @@ fn memory_that_cannot_be_exported_is_not_granted(_: &Rank) {
     assert_eq!(grant_part(&owner, plain.address, CHUNK + 1, BOTH).unwrap_err().code(), Code::RefusedBuffer);
     grant(&owner, &plain);
     assert_eq!(exporters().count(), 0);
+    if is_amd() {
+        return;
+    }
     grant(&owner, &chunks);
     wait_until(|| exporters().count() == 1);
     drop(owner);
@@ -273,7 +284,7 @@ fn revoke_under_a_put(rank: &Rank, kind: Kind) -> (Arc<Domain>, Buffer, Registra
 
 fn revoking_waits_for_a_copy_under_way(rank: &Rank) {
     use_gpu(0);
-    for kind in EXPORTABLE {
+    for kind in exportable() {
         if rank.index == 0 {
             let (owner, buffer, made) = revoke_under_a_put(rank, kind);
             wait_until(|| revoke(&owner, &made));
@@ -286,9 +297,12 @@ fn revoking_waits_for_a_copy_under_way(rank: &Rank) {
             let (mut initiator, local, region, resident) = put_on_a_full_gpu(rank);
             rank.meet(&[]);
             assert_eq!(initiator.access(true, &local, &[(region, 0, 0, 8)]), Some(Code::Denied));
+            // On AMD's GPUs, nothing takes the copy over.
+            let mut resident = Some(resident);
+            resident.take_if(|_| is_amd()).into_iter().for_each(Resident::stop);
             assert_eq!(completions(&mut initiator.0, 1), [(1, None)]);
             rank.meet(&[]);
-            resident.stop();
+            resident.into_iter().for_each(Resident::stop);
             rank.meet(&[]);
         }
     }
@@ -311,7 +325,8 @@ fn a_killed_initiator_lets_a_grant_end(rank: &Rank) {
 fn a_killed_owner_fails_accesses(rank: &Rank) {
     use_gpu(0);
     if rank.index == 0 {
-        let (owner, buffers) = (ipc(), [Kind::Plain, CHUNKS, POOLED, CHUNKS].map(|it| Buffer::holding(it, b"still")));
+        let (owner, buffers) =
+            (ipc(), [Kind::Plain, CHUNKS, POOLED, CHUNKS].map(|it| Buffer::holding(or_plain(it), b"still")));
         buffers.iter().for_each(|buffer| _ = rank.meet(grant(&owner, buffer).key.as_bytes()));
         rank.meet(&[]);
         return rank.die();
@@ -356,7 +371,7 @@ fn freed_memory_is_unmapped_and_its_address_carries_current_data(rank: &Rank) {
     let (owner, mut initiator, mut free_at_first) = (ipc(), Initiator::new(), 0);
     // A pool never gives back memory that has been exported, so the count starts after its rounds.
     const FIRST_COUNTED: u64 = 12;
-    for (seed, kind) in (0..).zip([POOLED, Kind::Plain, CHUNKS].into_iter().flat_map(|it| [it; 12])) {
+    for (seed, kind) in (0..).zip([POOLED, Kind::Plain, CHUNKS].into_iter().flat_map(|it| [or_plain(it); 12])) {
         let length = if seed == FIRST_COUNTED { 100 } else { (1 + seed as usize % 3) * 6 * CHUNK };
         if rank.index == 0 {
             let buffer = Buffer::new(kind, length);
@@ -417,7 +432,7 @@ fn thousands_of_chunks_take_no_descriptors(rank: &Rank) {
 fn a_full_port_is_busy_and_a_sleeper_wakes(rank: &Rank) {
     use_gpu(0);
     if rank.index == 0 {
-        return drop(serve(rank, &[CHUNKS], 1000));
+        return drop(serve(rank, &[or_plain(CHUNKS)], 1000));
     }
     let (mut initiator, local) = (Initiator::new(), Buffer::new(Kind::Plain, 1000));
     let region = initiator.attach(rank);
@@ -439,7 +454,7 @@ fn a_full_port_is_busy_and_a_sleeper_wakes(rank: &Rank) {
 fn accesses_pass_a_full_gpu(rank: &Rank) {
     use_gpu(0);
     if rank.index == 0 {
-        return drop(serve(rank, &EXPORTABLE, 5000));
+        return drop(serve(rank, &exportable(), 5000));
     }
     let (mut initiator, locals) = (Initiator::new(), [Kind::Plain, Kind::Host].map(|kind| Buffer::new(kind, 15_000)));
     let parts = [0, 1, 2].map(|at| (initiator.attach(rank), 0, at * 5000, 5000));
@@ -453,7 +468,7 @@ fn accesses_pass_a_full_gpu(rank: &Rank) {
 fn accesses_pass_during_a_capture(rank: &Rank) {
     use_gpu(0);
     let (owner, mut initiator, mut stream) = (ipc(), Initiator::new(), ptr::null_mut());
-    let buffers = EXPORTABLE.map(|kind| Buffer::holding(kind, &pattern(rank.index as u64, 5000)));
+    let buffers = exportable().map(|kind| Buffer::holding(kind, &pattern(rank.index as u64, 5000)));
     let keys = buffers.each_ref().map(|buffer| grant(&owner, buffer).key);
     cu!(cuStreamCreateWithPriority(&mut stream, 1, 0));
     cu!(cuStreamBeginCapture_v2(stream, cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL));
@@ -474,7 +489,7 @@ fn a_list_takes_one_launch_and_an_allocation_one_mapping(rank: &Rank) {
     use_gpu(0);
     let bytes = pattern(1, 32 * 1000);
     if rank.index == 0 {
-        let (owner, buffers) = (ipc(), [Kind::Plain, CHUNKS].map(|kind| Buffer::holding(kind, &bytes)));
+        let (owner, buffers) = (ipc(), [Kind::Plain, or_plain(CHUNKS)].map(|kind| Buffer::holding(kind, &bytes)));
         for at in 0..32 {
             let made = grant_part(&owner, buffers[at % 2].address + at as u64 * 1000, 1000, BOTH).unwrap();
             rank.meet(made.key.as_bytes());
@@ -486,7 +501,10 @@ fn a_list_takes_one_launch_and_an_allocation_one_mapping(rank: &Rank) {
     let parts: Vec<_> = (0..3200).map(|at| (regions[at / 100], at % 100 * 10, at * 10, 10)).collect();
     assert_eq!(initiator.access(false, &local, &parts), None);
     assert!(local.read() == bytes);
-    assert_eq!([c"cuLaunchKernel", c"cuIpcOpenMemHandle_v2", c"cuMemMap"].map(calls), [1; 3]);
+    assert_eq!(
+        [c"cuLaunchKernel", c"cuIpcOpenMemHandle_v2", c"cuMemMap"].map(calls),
+        if is_amd() { [1, 2, 0] } else { [1; 3] }
+    );
     rank.meet(&[]);
 }
 
@@ -523,12 +541,12 @@ fn a_list_spans_gpus(rank: &Rank) {
 fn memory_that_cannot_be_mapped_is_refused(rank: &Rank) {
     use_gpu(0);
     if rank.index == 0 {
-        return drop(serve(rank, &EXPORTABLE, 100));
+        return drop(serve(rank, &exportable(), 100));
     }
     let (mut initiator, local) = (Initiator::new(), Buffer::new(Kind::Plain, 100));
     let regions = [(); 3].map(|()| initiator.attach(rank));
     let functions = [c"cuIpcOpenMemHandle_v2", c"cuMemSetAccess", c"cuMemPoolImportPointer"];
-    for ((seed, region), function) in (0..).zip(regions).zip(functions) {
+    for ((seed, region), function) in (0..).zip(regions).zip(functions).take(if is_amd() { 1 } else { 3 }) {
         fail(function, CUDA_ERROR_INVALID_VALUE, 1);
         assert_eq!(initiator.access(false, &local, &[(region, 0, 0, 100)]), Some(Code::RefusedClasses));
         assert!(initiator.get(region, 100) == pattern(seed, 100));

@@ -1,4 +1,4 @@
-//! cuda_copy, through the plugin ABI.
+//! The memory engine, through the plugin ABI.
 
 use std::fs::File;
 use std::os::fd::FromRawFd;
@@ -15,8 +15,9 @@ use laneway_testing::pair::{DEADLINE, pattern};
 
 use laneway_cuda_rig::cuda::{Buffer, CHUNK, Gate, Kind, calls, use_gpu};
 use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::vendor::{gpu, is_amd};
 
-on_both!(1:
+on_all!(1:
     both_plugins_conform,
     gathered_pieces_keep_their_bounds,
     uneven_pieces_are_copied_within_a_gpu,
@@ -24,15 +25,22 @@ on_both!(1:
     asking_for_a_dmabuf_does_no_harm,
     each_chunk_of_virtual_memory_is_an_allocation,
 );
-on_stand_in!(1: ready_pieces_share_a_launch, copies_cross_between_gpus, a_dmabuf_holds_the_allocation);
+on_stand_ins!(1: ready_pieces_share_a_launch, copies_cross_between_gpus, a_dmabuf_holds_the_allocation);
 
 const PINNED: Class = Class::HOST.with(Class::PINNED);
-pub const GPU: Class = Class::named("cuda").with(Class::EXPORTABLE);
 
 struct Silent;
 
 impl Logger for Silent {
     fn log(_: Level, _: &str) {}
+}
+
+pub fn copy_entry() -> Entry {
+    if is_amd() { laneway_rocm_copy::entry } else { laneway_cuda_copy::entry }
+}
+
+pub fn ipc_entry() -> Entry {
+    if is_amd() { laneway_rocm_ipc::entry } else { laneway_cuda_ipc::entry }
 }
 
 pub fn domain(entry: Entry) -> Arc<Domain> {
@@ -64,14 +72,14 @@ pub fn completions(port: &mut Port, count: usize) -> Vec<(Token, Option<Code>)> 
 }
 
 fn both_plugins_conform(_: &Rank) {
-    assert_conforms(laneway_cuda_copy::entry, "copies_wake_a_sleeper");
-    assert_conforms(laneway_cuda_ipc::entry, "room_wakes_a_busy_sender");
+    assert_conforms(copy_entry(), "copies_wake_a_sleeper");
+    assert_conforms(ipc_entry(), "room_wakes_a_busy_sender");
 }
 
-/// Runs the conformance suite, with cuda_copy to provide device memory.
+/// Runs the conformance suite, with the memory engine to provide device memory.
 pub fn assert_conforms(entry: Entry, telling_case: &'static str) {
     // SAFETY: the plugins are built with this ABI.
-    let (subject, engine) = unsafe { (Subject::link(entry, "gpus"), Plugin::link(laneway_cuda_copy::entry)) };
+    let (subject, engine) = unsafe { (Subject::link(entry, "gpus"), Plugin::link(copy_entry())) };
     let report = subject.unwrap().with_engine(engine.unwrap()).run();
     assert!(report.conforms() && report.0.contains(&(telling_case, Verdict::Passed)), "{report}");
 }
@@ -80,7 +88,7 @@ pub fn assert_conforms(entry: Entry, telling_case: &'static str) {
 fn copy_each(parts: &[(usize, usize, usize)]) {
     use_gpu(0);
     let length = parts.iter().map(|&(from, to, length)| from.max(to) + length).max().unwrap() + 64;
-    let (mut port, bytes, mut expected) = (open(laneway_cuda_copy::entry), pattern(1, length), vec![0; length]);
+    let (mut port, bytes, mut expected) = (open(copy_entry()), pattern(1, length), vec![0; length]);
     let (source, sink) = (port.domain().allocate(&PINNED, length).unwrap(), Buffer::holding(Kind::Plain, &expected));
     // SAFETY: the memory has that length.
     unsafe { source.address.copy_from(bytes.as_ptr(), length) };
@@ -89,7 +97,7 @@ fn copy_each(parts: &[(usize, usize, usize)]) {
         let (source, destination) = (source.address as u64 + from as u64, sink.address + to as u64);
         let piece = Piece { source, destination, length: length as u64, registration: 0 };
         // SAFETY: both buffers outlive the copy.
-        assert_eq!(unsafe { port.copy(&[piece], &PINNED, &GPU, token) }, Ok(Posted::Pending));
+        assert_eq!(unsafe { port.copy(&[piece], &PINNED, &gpu(), token) }, Ok(Posted::Pending));
     }
     assert!(completions(&mut port, parts.len()).iter().all(|(_, error)| error.is_none()));
     assert!(sink.read() == expected);
@@ -104,7 +112,7 @@ fn gathered_pieces_keep_their_bounds(_: &Rank) {
 
 fn uneven_pieces_are_copied_within_a_gpu(_: &Rank) {
     use_gpu(0);
-    let mut port = open(laneway_cuda_copy::entry);
+    let mut port = open(copy_entry());
     for lengths in [vec![(9 << 20) + 5], vec![3, (9 << 20) + 5, 70_000], [vec![40; 3001], vec![3 << 20]].concat()] {
         let total = lengths.iter().sum::<usize>() + lengths.len();
         let (bytes, mut expected, mut pieces, mut at) = (pattern(1, total), vec![0; total], Vec::new(), 0);
@@ -116,7 +124,7 @@ fn uneven_pieces_are_copied_within_a_gpu(_: &Rank) {
             at += length + 1;
         }
         // SAFETY: both buffers outlive the copy.
-        unsafe { port.copy(&pieces, &GPU, &GPU, 1) }.unwrap();
+        unsafe { port.copy(&pieces, &gpu(), &gpu(), 1) }.unwrap();
         assert_eq!(completions(&mut port, 1), [(1, None)]);
         assert!(sink.read() == expected);
     }
@@ -128,7 +136,7 @@ fn ready_pieces_share_a_launch(_: &Rank) {
 }
 
 fn copies_cross_between_gpus(_: &Rank) {
-    let (mut port, bytes) = (open(laneway_cuda_copy::entry), pattern(1, 300));
+    let (mut port, bytes) = (open(copy_entry()), pattern(1, 300));
     for gpus in [[2, 2], [2, 3], [0, 5]] {
         let [source, sink] = [(gpus[0], &bytes), (gpus[1], &vec![0; 300])].map(|(gpu, bytes)| {
             use_gpu(gpu as i32);
@@ -137,7 +145,7 @@ fn copies_cross_between_gpus(_: &Rank) {
         let piece =
             |at| Piece { source: source.address + at, destination: sink.address + at, length: 100, registration: 0 };
         // SAFETY: both buffers outlive the copy.
-        unsafe { port.copy(&[0, 100, 200].map(piece), &GPU.on(gpus[0]), &GPU.on(gpus[1]), 1) }.unwrap();
+        unsafe { port.copy(&[0, 100, 200].map(piece), &gpu().on(gpus[0]), &gpu().on(gpus[1]), 1) }.unwrap();
         assert_eq!(completions(&mut port, 1), [(1, None)]);
         assert!(sink.read() == bytes, "{gpus:?}");
     }
@@ -145,7 +153,7 @@ fn copies_cross_between_gpus(_: &Rank) {
 
 /// The dma-buf of an allocation that holds a pattern, and its offset there.
 fn dmabuf_of(kind: Kind) -> Option<(File, u64)> {
-    let (port, buffer) = (open(laneway_cuda_copy::entry), Buffer::holding(kind, &pattern(1, 5000)));
+    let (port, buffer) = (open(copy_entry()), Buffer::holding(kind, &pattern(1, 5000)));
     assert_eq!(port.domain().query(buffer.address + 77, false).unwrap().dmabuf, -1);
     let found = port.domain().query(buffer.address + 77, true).unwrap();
     assert!(found.allocation.address as u64 == buffer.address && buffer.read() == pattern(1, 5000));
@@ -166,14 +174,14 @@ fn a_dmabuf_holds_the_allocation(_: &Rank) {
     use_gpu(0);
     let ((file, offset), mut bytes) = (dmabuf_of(Kind::Plain).unwrap(), vec![0; 5000]);
     file.read_exact_at(&mut bytes, offset).unwrap();
-    assert!(bytes == pattern(1, 5000) && calls(c"cuPointerSetAttribute") == 1);
+    assert!(bytes == pattern(1, 5000) && calls(c"cuPointerSetAttribute") == u64::from(!is_amd()));
     assert!(dmabuf_of(Kind::Managed).is_none());
 }
 
 /// A registration is kept while its allocation's id stands, so that id must speak for all of it.
 fn each_chunk_of_virtual_memory_is_an_allocation(_: &Rank) {
     use_gpu(0);
-    let port = open(laneway_cuda_copy::entry);
+    let port = open(copy_entry());
     for is_exportable in [false, true] {
         let buffer = Buffer::new(Kind::Virtual { is_exportable }, 2 * CHUNK);
         let ids = [buffer.address, buffer.address + CHUNK as u64].map(|base| {
@@ -187,7 +195,7 @@ fn each_chunk_of_virtual_memory_is_an_allocation(_: &Rank) {
 
 fn a_wait_ends_after_the_callers_work(_: &Rank) {
     use_gpu(0);
-    let (mut port, mut stream, mut event) = (open(laneway_cuda_copy::entry), ptr::null_mut(), ptr::null_mut());
+    let (mut port, mut stream, mut event) = (open(copy_entry()), ptr::null_mut(), ptr::null_mut());
     cu!(cuStreamCreateWithPriority(&mut stream, 1, 0));
     cu!(cuEventCreate(&mut event, 2));
     for stream in [stream, ptr::null_mut()] {

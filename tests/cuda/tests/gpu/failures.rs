@@ -14,8 +14,8 @@ use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::log;
 use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish};
 
-on_both!(2: a_cancelled_receive_leaves_its_buffer_alone, a_dead_peer_fails_every_request);
-on_stand_in!(2:
+on_all!(2: a_cancelled_receive_leaves_its_buffer_alone, a_dead_peer_fails_every_request);
+on_stand_ins!(2:
     a_failed_call_costs_only_speed,
     handles_that_do_not_open_are_staged_round,
     a_pair_that_cannot_be_mapped_is_tried_once,

@@ -13,7 +13,8 @@ use laneway_cuda_rig::log;
 use laneway_cuda_rig::party::{Party, finish};
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use crate::engine::{GPU, assert_conforms};
+use crate::engine::assert_conforms;
+use laneway_cuda_rig::vendor::gpu;
 
 on_stand_in!(1: it_conforms);
 on_stand_in!(2:
@@ -69,7 +70,7 @@ fn writes_serve_longer_messages_than_reads(rank: &Rank) {
         let rows = party.peer().explain(from, to).unwrap().thresholds.into_iter();
         rows.filter(|row| row.route.as_ref().is_some_and(|it| it.contains("gdr_copy"))).map(|row| row.last).max()
     };
-    assert!((1 << 10..16 << 10).contains(&longest(GPU, Class::HOST).unwrap()));
+    assert!((1 << 10..16 << 10).contains(&longest(gpu(), Class::HOST).unwrap()));
     party.pass((0, 1), Kind::Plain, 1, &[32 << 10, 1 << 20]);
     assert_eq!([c"gdr_copy_from_mapping", c"gdr_copy_to_mapping"].map(calls), [0, rank.index as u64]);
 }

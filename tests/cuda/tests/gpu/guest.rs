@@ -6,20 +6,22 @@ use cudarc::driver::sys::{self, CUresult};
 use laneway::{After, Context};
 use laneway_testing::pair::{DEADLINE, pattern, settings, worker};
 
-use laneway_cuda_rig::cuda::{Buffer, Kind, calls, current_context, use_gpu};
+use laneway_cuda_rig::cuda::{Buffer, Kind, calls, current_context, is_active, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
+use laneway_cuda_rig::vendor::{kind, named};
 
-on_both!(2:
+on_all!(2:
     host_memory_initialises_nothing,
     a_thread_keeps_the_context_that_it_has,
     messages_pass_while_a_graph_is_captured,
     a_stream_that_is_being_captured_is_not_waited_for,
 );
-on_stand_in!(2: no_other_gpu_gets_a_context, host_memory_opens_no_gdrcopy);
+on_stand_ins!(2: no_other_gpu_gets_a_context);
+on_stand_in!(2: host_memory_opens_no_gdrcopy);
 
-fn problems(context: &Context) -> Vec<Option<String>> {
-    context.plugins().iter().filter(|it| it.name.starts_with("cuda")).map(|it| it.problem.clone()).collect()
+fn problems(context: &Context, kind: &str) -> Vec<Option<String>> {
+    context.plugins().iter().filter(|it| it.name.starts_with(kind)).map(|it| it.problem.clone()).collect()
 }
 
 #[test]
@@ -27,12 +29,12 @@ fn a_host_with_no_driver_has_no_device() {
     // SAFETY: the library is only loaded.
     let has_driver = unsafe { sys::is_culib_present() };
     let problem = (!has_driver).then(|| "it has no device here: libcuda.so.1 cannot be loaded".into());
-    assert_eq!(problems(&laneway::open_with(settings(&[])).unwrap()), [problem.clone(), problem]);
+    assert_eq!(problems(&laneway::open_with(settings(&[])).unwrap(), "cuda"), [problem.clone(), problem]);
 }
 
 fn host_memory_initialises_nothing(rank: &Rank) {
     let party = Party::join(rank, WITH_IPC);
-    assert_eq!(problems(party.worker.context()), [None, None]);
+    assert_eq!(problems(party.worker.context(), kind()), [None, None]);
     party.pass((0, 1), Kind::Host, 1, &[8, 4 << 20]);
     party.pass((1, 0), Kind::Host, 2, &[8, 4 << 20]);
     drop(party);
@@ -52,7 +54,7 @@ fn a_thread_keeps_the_context_that_it_has(rank: &Rank) {
     use_gpu(0);
     let own = current_context();
     for transports in [STAGED_MM, WITH_IPC] {
-        let (worker, bytes) = (worker(&[("transports", transports)]), pattern(1, 40_000));
+        let (worker, bytes) = (worker(&[("transports", &named(transports))]), pattern(1, 40_000));
         let addresses = rank.meet(&worker.address().to_bytes());
         let peer = worker.connect(&laneway::Address::from_bytes(&addresses[1 - rank.index]).unwrap()).unwrap().id();
         let is_sender = rank.index == 0;
@@ -106,7 +108,7 @@ fn a_stream_that_is_being_captured_is_not_waited_for(rank: &Rank) {
     let (party, buffer) = (Party::join(rank, WITH_IPC), Buffer::new(Kind::Plain, 8));
     capturing(|stream| {
         // SAFETY: the stream is never destroyed.
-        let request = party.peer().send(1, unsafe { After::stream("cuda", stream, buffer.whole()) });
+        let request = party.peer().send(1, unsafe { After::stream(kind(), stream, buffer.whole()) });
         let error = request.timeout(DEADLINE).wait().map(drop).unwrap_err().error;
         assert!(error.to_string().contains("being captured"), "{error}");
     });
@@ -118,9 +120,5 @@ fn no_other_gpu_gets_a_context(rank: &Rank) {
     for transports in [STAGED_MM, WITH_IPC] {
         Party::join(rank, transports).pass((0, 1), Kind::Plain, 1, &[8, 8, 3 << 20]);
     }
-    for gpu in 0..8 {
-        let mut is_active = 0;
-        cu!(cuDevicePrimaryCtxGetState(gpu, &mut 0, &mut is_active));
-        assert_eq!(is_active != 0, gpu == own);
-    }
+    (0..8).for_each(|gpu| assert_eq!(is_active(gpu), gpu == own));
 }

@@ -1,4 +1,4 @@
-//! Lists of device pieces over cuda_ipc.
+//! Lists of device pieces over IPC.
 
 use std::ops::Range;
 
@@ -8,8 +8,8 @@ use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, WITH_IPC, by_ipc, finish, finish_all};
 use laneway_testing::pair::pattern;
 
-on_both!(2: lists_that_are_cut_unlike_go_directly, many_long_lists_go_at_once, a_list_beyond_the_limit_is_staged);
-on_stand_in!(2: a_long_list_costs_one_launch_and_few_questions);
+on_all!(2: lists_that_are_cut_unlike_go_directly, many_long_lists_go_at_once, a_list_beyond_the_limit_is_staged);
+on_stand_ins!(2: a_long_list_costs_one_launch_and_few_questions);
 
 /// Parts of buffers, each as a buffer's number and a range.
 type Parts = Vec<(usize, Range<usize>)>;

@@ -11,17 +11,21 @@ use laneway_cuda_rig::cuda::{Buffer, CHUNK, Export, Kind, calls, descriptors, fr
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::log;
 use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
+use laneway_cuda_rig::vendor::is_amd;
 
-on_both!(2:
+on_all!(2:
     freed_addresses_carry_current_data,
+    interior_pointers_need_no_hint,
+    what_can_be_exported_goes_directly,
+);
+on_stand_ins!(2: mappings_are_cached);
+on_both!(2:
     freed_virtual_memory_carries_current_data,
     freed_pooled_memory_carries_current_data,
     a_message_spans_any_number_of_chunks,
-    interior_pointers_need_no_hint,
-    what_can_be_exported_goes_directly,
     memory_of_another_context_arrives,
 );
-on_stand_in!(2: mappings_are_cached, fabric_memory_goes_directly);
+on_stand_in!(2: fabric_memory_goes_directly);
 
 fn freed_addresses_carry_current_data(rank: &Rank) {
     allocate_send_and_free(rank, Kind::Plain, 1000);
@@ -109,9 +113,11 @@ fn mappings_are_cached(rank: &Rank) {
     };
     buffers[..10].iter().cycle().take(100).for_each(pass);
     // The first messages may go over a second link, which the two sides opened at once.
-    assert!(calls(c"cuIpcGetMemHandle") <= 20 && calls(c"cuIpcOpenMemHandle_v2") <= 20);
+    // HIP is asked for a handle whenever an allocation is described.
+    let probes = |allocations| if is_amd() { allocations } else { 0 };
+    assert!(calls(c"cuIpcGetMemHandle") <= 20 + probes(10) && calls(c"cuIpcOpenMemHandle_v2") <= 20);
     buffers.iter().chain(&buffers).for_each(pass);
-    assert!(calls(c"cuIpcGetMemHandle") <= 310 && calls(c"cuIpcOpenMemHandle_v2") <= 310);
+    assert!(calls(c"cuIpcGetMemHandle") <= 310 + probes(600) && calls(c"cuIpcOpenMemHandle_v2") <= 310);
     assert!((0..).zip(&buffers).all(|(seed, buffer)| buffer.read() == pattern(seed, 64)));
     assert_eq!(by_ipc(party.peer()), 700 * 64);
 }
@@ -147,22 +153,23 @@ fn what_can_be_exported_goes_directly(rank: &Rank) {
     use_gpu(0);
     let party = Party::join(rank, WITH_IPC);
     let [exportable, private] = [true, false].map(|is_exportable| Kind::Virtual { is_exportable });
-    for (kind, length, is_direct) in [
-        (Kind::Plain, 3 * CHUNK, true),
-        (exportable, CHUNK, true),
-        (exportable, 3 * CHUNK, true),
-        (private, CHUNK, false),
-        (private, 3 * CHUNK, false),
-        (Kind::OwnPool(Export::Descriptor), 100_000, true),
-        (Kind::OwnPool(Export::Descriptor), 7 * CHUNK, true),
-        (Kind::OwnPool(Export::None), 100_000, false),
-        (Kind::Pooled, 100_000, false),
-        (Kind::Managed, 100_000, false),
+    for (kind, length) in [
+        (Kind::Plain, 3 * CHUNK),
+        (exportable, CHUNK),
+        (exportable, 3 * CHUNK),
+        (private, CHUNK),
+        (private, 3 * CHUNK),
+        (Kind::OwnPool(Export::Descriptor), 100_000),
+        (Kind::OwnPool(Export::Descriptor), 7 * CHUNK),
+        (Kind::OwnPool(Export::None), 100_000),
+        (Kind::Pooled, 100_000),
+        (Kind::Managed, 100_000),
     ] {
         for ends in [(0, 1), (1, 0)] {
             let before = by_ipc(party.peer());
             party.pass(ends, kind, 1, &[length; 3]);
-            assert_eq!(by_ipc(party.peer()) - before, if is_direct { 3 * length } else { 0 }, "{length} of {kind:?}");
+            let direct = if kind.is_exportable() { 3 * length } else { 0 };
+            assert_eq!(by_ipc(party.peer()) - before, direct, "{length} of {kind:?}");
         }
         pass_scattered(&party, kind);
     }

@@ -1,4 +1,4 @@
-//! cuda_ipc's offers, through the plugin ABI.
+//! The transport's offers, through the plugin ABI.
 
 use std::os::fd::AsRawFd;
 use std::time::Instant;
@@ -8,11 +8,12 @@ use laneway_plugin_api::host::Port;
 use laneway_plugin_api::{Armed, Code, Key, LinkId, Posted, Result, Span, Token};
 use laneway_testing::pair::{DEADLINE, pattern};
 
-use crate::engine::{GPU, completions, open, poll};
+use crate::engine::{completions, ipc_entry, open, poll};
 use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
 use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::vendor::gpu;
 
-on_both!(1:
+on_all!(1:
     a_full_link_is_busy_until_offers_end,
     a_recall_ends_both_sides_alike,
     a_link_that_is_down_offers_nothing,
@@ -46,7 +47,7 @@ fn await_event(port: &mut Port, kind: u16) {
 impl Rig {
     fn new() -> Rig {
         use_gpu(0);
-        let (mut sender, mut receiver) = (open(laneway_cuda_ipc::entry), open(laneway_cuda_ipc::entry));
+        let (mut sender, mut receiver) = (open(ipc_entry()), open(ipc_entry()));
         assert_eq!(sender.connect(receiver.address()), Ok(LINK));
         await_event(&mut sender, Event::LINK_UP);
         await_event(&mut receiver, Event::ACCEPTED);
@@ -56,12 +57,12 @@ impl Rig {
 
     fn offer(&mut self, token: Token) -> Option<Key> {
         // SAFETY: the buffer outlives the port.
-        unsafe { self.sender.offer(LINK, &span(&self.source), &GPU, token) }.unwrap()
+        unsafe { self.sender.offer(LINK, &span(&self.source), &gpu(), token) }.unwrap()
     }
 
     fn fetch(&mut self, ticket: &Key, token: Token) -> Result<Posted> {
         // SAFETY: the buffer outlives the port.
-        unsafe { self.receiver.fetch(LINK, ticket, &span(&self.sink), &GPU, token) }
+        unsafe { self.receiver.fetch(LINK, ticket, &span(&self.sink), &gpu(), token) }
     }
 
     fn is_copied(&self) -> bool {
@@ -130,7 +131,7 @@ fn bad_tickets_and_buffers_are_refused(_: &Rank) {
         ([Span { length: 8, ..whole }], Code::Invalid),
     ] {
         // SAFETY: the call is refused, and so touches nothing.
-        assert_eq!(unsafe { rig.receiver.fetch(LINK, &current, &into, &GPU, 1) }.unwrap_err().code(), code);
+        assert_eq!(unsafe { rig.receiver.fetch(LINK, &current, &into, &gpu(), 1) }.unwrap_err().code(), code);
     }
     assert!(!rig.is_copied());
 }

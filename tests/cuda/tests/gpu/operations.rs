@@ -10,7 +10,7 @@ use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC, by_ipc, finish, finish_all};
 
-on_both!(2:
+on_all!(2:
     tagged_messages_arrive,
     active_messages_arrive,
     streams_arrive,
@@ -112,7 +112,8 @@ fn a_target_that_never_polls_is_read_and_written(rank: &Rank) {
     use_gpu(0);
     let (party, bytes) = (Party::join(rank, WITH_IPC), pattern(6, LENGTH));
     let (context, kinds) = (party.worker.context(), [Kind::Plain, Kind::Virtual { is_exportable: true }, Kind::Host]);
-    for (ours, theirs) in kinds.into_iter().flat_map(|ours| kinds.map(|theirs| (ours, theirs))) {
+    let mixes = kinds.into_iter().flat_map(|ours| kinds.map(|theirs| (ours, theirs)));
+    for (ours, theirs) in mixes.filter(|&(_, theirs)| theirs == Kind::Host || theirs.is_exportable()) {
         let (source, sink) =
             (Buffer::holding(ours, &bytes), Buffer::new(if party.is_first() { ours } else { theirs }, LENGTH));
         // SAFETY: the buffer outlives the region, and the peer has finished with it before it is read.

@@ -8,9 +8,10 @@ use laneway::{Access, After};
 use laneway_cuda_rig::cuda::{Buffer, Gate, Kind, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC, finish};
+use laneway_cuda_rig::vendor::kind;
 use laneway_testing::pair::{pattern, step_until};
 
-on_both!(2:
+on_all!(2:
     a_send_waits_for_the_work_that_fills_it,
     a_receive_waits_for_the_work_that_reads_it,
     a_put_waits_for_the_work_that_fills_it,
@@ -40,7 +41,7 @@ impl Work {
     fn after<B>(&self, buffer: B) -> After<B> {
         let after = if self.is_event { After::event } else { After::stream };
         // SAFETY: neither the stream nor the event is ever destroyed.
-        unsafe { after("cuda", self.object, buffer) }
+        unsafe { after(kind(), self.object, buffer) }
     }
 }
 

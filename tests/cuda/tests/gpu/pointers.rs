@@ -1,17 +1,16 @@
 //! Telling device memory from the host's.
 
-use std::ffi::CStr;
-use std::{mem, ptr, thread};
+use std::{ptr, thread};
 
 use laneway::Class;
 use laneway_cuda_rig::cuda::{Buffer, Kind, calls, use_gpu};
 use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::vendor::{self, gpu};
 use laneway_testing::pair::settings;
 
-use crate::engine::GPU;
-
-on_both!(1: device_memory_is_known_on_every_thread);
-on_stand_in!(1: the_heap_static_data_and_the_stack_cost_no_question, the_toolkits_stub_is_passed_over);
+on_all!(1: device_memory_is_known_on_every_thread);
+on_stand_ins!(1: the_heap_static_data_and_the_stack_cost_no_question);
+on_stand_in!(1: the_toolkits_stub_is_passed_over);
 
 fn the_heap_static_data_and_the_stack_cost_no_question(_: &Rank) {
     static CONSTANT: [u8; 4] = [1, 2, 3, 4];
@@ -37,7 +36,7 @@ fn device_memory_is_known_on_every_thread(_: &Rank) {
     for _ in 0..8 {
         buffers.push(Buffer::new(Kind::Plain, 2 << 20));
         let ends: Vec<_> = buffers.iter().flat_map(|it| [it.address, it.address + it.length as u64 - 1]).collect();
-        let check = || ends.iter().for_each(|&address| assert_eq!(context.class_of(address as *const u8), GPU));
+        let check = || ends.iter().for_each(|&address| assert_eq!(context.class_of(address as *const u8), gpu()));
         thread::scope(|scope| _ = scope.spawn(check));
         check();
     }
@@ -46,18 +45,12 @@ fn device_memory_is_known_on_every_thread(_: &Rank) {
 fn the_toolkits_stub_is_passed_over(rank: &Rank) {
     rank.install_stub();
     let (mut context, mut address) = (0_u64, 0_u64);
-    // A program is linked to the driver by this name. Each function takes up to two words.
-    let call = |name: &CStr, first: u64, second: u64| {
-        // SAFETY: the library is the stand-in, and each call below has the arguments that it expects.
-        let status = unsafe {
-            let function = libc::dlsym(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY), name.as_ptr());
-            mem::transmute::<*mut libc::c_void, extern "C" fn(u64, u64) -> u32>(function)(first, second)
-        };
-        assert_eq!(status, 0, "{name:?}");
-    };
+    // A program is linked to the driver by this name.
+    // SAFETY: the library is the stand-in, and each call below has the arguments that it expects.
+    let call = |name, first, second| assert_eq!(unsafe { vendor::call(c"libcuda.so.1", name, &[first, second]) }, 0);
     call(c"cuInit", 0, 0);
     call(c"cuDevicePrimaryCtxRetain", ptr::from_mut(&mut context) as u64, 0);
     call(c"cuCtxPushCurrent_v2", context, 0);
     call(c"cuMemAlloc_v2", ptr::from_mut(&mut address) as u64, 4096);
-    assert_eq!(laneway::open_with(settings(&[])).unwrap().class_of(address as *const u8), GPU);
+    assert_eq!(laneway::open_with(settings(&[])).unwrap().class_of(address as *const u8), gpu());
 }

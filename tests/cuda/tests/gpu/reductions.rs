@@ -1,4 +1,4 @@
-//! cuda_copy's reductions, through the plugin ABI.
+//! The memory engine's reductions, through the plugin ABI.
 
 use std::mem::ManuallyDrop;
 
@@ -6,13 +6,14 @@ use cuda_stand_in::arithmetic::combine;
 use cudarc::driver::sys::CUresult::{CUDA_ERROR_LAUNCH_FAILED, CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES};
 use laneway_cuda_rig::cuda::{Buffer, Kind, fail, use_gpu};
 use laneway_cuda_rig::job::Rank;
+use laneway_cuda_rig::vendor::gpu;
 use laneway_plugin_api::host::Port;
 use laneway_plugin_api::{Class, Code, Reduction};
 
-use crate::engine::{GPU, completions, open};
+use crate::engine::{completions, copy_entry, open};
 
-on_both!(1: every_format_equals_a_host_loop, ties_zeros_and_nans_follow_the_rules, senseless_reductions_are_refused);
-on_stand_in!(1: a_failed_kernel_is_reported);
+on_all!(1: every_format_equals_a_host_loop, ties_zeros_and_nans_follow_the_rules, senseless_reductions_are_refused);
+on_stand_ins!(1: a_failed_kernel_is_reported);
 
 /// An element's type and width.
 type Format = (u16, u16);
@@ -40,7 +41,7 @@ fn reduce(port: &mut Port, operation: u32, (element, width): Format, pairs: &[[u
         [0, 1].map(|side| pairs.iter().map(|pair| pair[side]).chain([77 + side as u64]).flat_map(bytes).collect());
     let buffers = buffers.map(|bytes: Vec<u8>| Buffer::holding(Kind::Plain, &bytes));
     let ([left, right], count) = (buffers.each_ref().map(|it| it.address), pairs.len() as u64);
-    assert_eq!(run(port, Reduction { operation, element, width, left, right, destination: left, count }, GPU), None);
+    assert_eq!(run(port, Reduction { operation, element, width, left, right, destination: left, count }, gpu()), None);
     let word = |bytes: &[u8]| bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
     let mut results: Vec<_> = buffers[0].read().chunks(width.into()).map(word).collect();
     assert_eq!(results.pop(), Some(77));
@@ -60,7 +61,7 @@ fn is_nan(format: Format, bits: u64) -> bool {
 
 fn every_format_equals_a_host_loop(_: &Rank) {
     use_gpu(0);
-    let (mut port, mut random) = (open(laneway_cuda_copy::entry), fastrand::Rng::with_seed(1));
+    let (mut port, mut random) = (open(copy_entry()), fastrand::Rng::with_seed(1));
     let integers = [1, 2].into_iter().flat_map(|element| [1, 2, 4, 8].map(|width| (element, width)));
     for format in integers.chain([HALF, SINGLE, DOUBLE, BFLOAT]) {
         // Operands that differ in only their low bits have like exponents, so that their sums need rounding.
@@ -82,7 +83,7 @@ fn every_format_equals_a_host_loop(_: &Rank) {
 
 fn ties_zeros_and_nans_follow_the_rules(_: &Rank) {
     use_gpu(0);
-    let mut port = open(laneway_cuda_copy::entry);
+    let mut port = open(copy_entry());
     for (operation, format, pair, expected) in [
         // 2048 + 1 and 2050 + 1, then 256 + 1 and 258 + 1, lie halfway between neighbours.
         (SUM, HALF, [0x6800, 0x3c00], 0x6800),
@@ -112,15 +113,15 @@ fn sum_within(buffer: &Buffer) -> Reduction {
 
 fn senseless_reductions_are_refused(_: &Rank) {
     use_gpu(0);
-    let (mut port, buffer) = (open(laneway_cuda_copy::entry), Buffer::new(Kind::Plain, 24));
+    let (mut port, buffer) = (open(copy_entry()), Buffer::new(Kind::Plain, 24));
     let sum = sum_within(&buffer);
-    assert_eq!(run(&mut port, Reduction { right: sum.right + 2, ..sum }, GPU), Some(Code::Invalid));
-    assert_eq!(run(&mut port, Reduction { element: 4, ..sum }, GPU), Some(Code::Unsupported));
-    assert_eq!(run(&mut port, Reduction { width: 0, ..sum }, GPU), Some(Code::Unsupported));
-    assert_eq!(run(&mut port, Reduction { operation: 11, ..sum }, GPU), Some(Code::Unsupported));
-    assert_eq!(run(&mut port, Reduction { operation: 5, element: 3, ..sum }, GPU), Some(Code::Unsupported));
+    assert_eq!(run(&mut port, Reduction { right: sum.right + 2, ..sum }, gpu()), Some(Code::Invalid));
+    assert_eq!(run(&mut port, Reduction { element: 4, ..sum }, gpu()), Some(Code::Unsupported));
+    assert_eq!(run(&mut port, Reduction { width: 0, ..sum }, gpu()), Some(Code::Unsupported));
+    assert_eq!(run(&mut port, Reduction { operation: 11, ..sum }, gpu()), Some(Code::Unsupported));
+    assert_eq!(run(&mut port, Reduction { operation: 5, element: 3, ..sum }, gpu()), Some(Code::Unsupported));
     assert_eq!(run(&mut port, sum, Class::HOST), Some(Code::RefusedClasses));
-    assert_eq!(run(&mut port, sum, GPU), None);
+    assert_eq!(run(&mut port, sum, gpu()), None);
 }
 
 fn a_failed_kernel_is_reported(_: &Rank) {
@@ -128,8 +129,8 @@ fn a_failed_kernel_is_reported(_: &Rank) {
     // Opening the port tries both modules.
     fail(c"cuModuleLoadData", CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, 2);
     // Memory of a dead context cannot be freed.
-    let (mut port, buffer) = (open(laneway_cuda_copy::entry), ManuallyDrop::new(Buffer::new(Kind::Plain, 24)));
-    let mut twice = || [(); 2].map(|()| run(&mut port, sum_within(&buffer), GPU.on(3)));
+    let (mut port, buffer) = (open(copy_entry()), ManuallyDrop::new(Buffer::new(Kind::Plain, 24)));
+    let mut twice = || [(); 2].map(|()| run(&mut port, sum_within(&buffer), gpu().on(3)));
     for function in [c"cuModuleLoadData", c"launch reduce"] {
         fail(function, CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, 1);
         assert_eq!(twice(), [Some(Code::Failed), None]);

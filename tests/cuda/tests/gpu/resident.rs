@@ -10,18 +10,16 @@ use laneway_cuda_rig::party::{Party, STAGED_MM, STAGED_TCP, WITH_IPC, by_ipc, fi
 use laneway_cuda_rig::resident::{Resident, Size};
 use laneway_testing::pair::{DEADLINE, pattern, step_until, worker};
 
-on_both!(2:
+on_all!(2:
     no_transfer_waits_for_the_kernels_to_load,
-    no_transfer_waits_for_a_kernel_to_start,
-    a_worker_opens_beside_a_full_gpu,
     memory_that_a_peer_has_freed_is_unmapped_after_the_kernel,
 );
-on_both!(1:
-    batch_after_batch_is_taken_over,
-    a_reduction_that_cannot_run_holds_up_no_copy,
+on_all!(1:
     reductions_are_loaded_with_the_worker,
 );
 on_stand_in!(2: kernels_serve_once_the_gpu_is_free, an_old_driver_is_not_waited_for_either);
+on_both!(2: no_transfer_waits_for_a_kernel_to_start, a_worker_opens_beside_a_full_gpu);
+on_both!(1: batch_after_batch_is_taken_over, a_reduction_that_cannot_run_holds_up_no_copy);
 
 const LENGTH: usize = 8 << 20;
 const POISON: u8 = 0xee;

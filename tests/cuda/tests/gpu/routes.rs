@@ -10,13 +10,14 @@ use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::log;
 use laneway_cuda_rig::party::{Party, WITH_IPC, by_ipc, finish, finish_all};
 
-on_both!(1: workers_of_one_process_copy_directly, a_worker_sends_to_itself);
-on_both!(2: either_side_finishes_alone, windows_of_every_size_arrive);
-on_both!(3: gpus_are_known_however_they_were_chosen);
-on_stand_in!(1: workers_of_one_process_open_no_handle, gpus_of_one_process_copy_a_list_in_one_launch);
-on_stand_in!(2: windows_arrive_with_no_peer_access, one_side_copies_on_a_shared_gpu, peer_access_goes_by_pairs_of_gpus);
-on_stand_in!(2: the_sender_copies_where_there_is_no_nvlink);
-on_stand_in!(3: only_pairs_with_no_peer_access_are_staged);
+on_all!(1: workers_of_one_process_copy_directly, a_worker_sends_to_itself);
+on_all!(2: either_side_finishes_alone, windows_of_every_size_arrive);
+on_all!(3: gpus_are_known_however_they_were_chosen);
+on_stand_ins!(1: workers_of_one_process_open_no_handle, gpus_of_one_process_copy_a_list_in_one_launch);
+on_stand_ins!(2: one_side_copies_on_a_shared_gpu, peer_access_goes_by_pairs_of_gpus);
+on_stand_ins!(2: the_sender_copies_where_there_is_no_nvlink);
+on_stand_ins!(3: only_pairs_with_no_peer_access_are_staged);
+on_stand_in!(2: windows_arrive_with_no_peer_access);
 
 fn only_pairs_with_no_peer_access_are_staged(rank: &Rank) {
     // In a DGX-1, GPU 0 has a link to GPU 1, and none to GPU 5.
@@ -137,6 +138,9 @@ fn gpus_of_one_process_copy_a_list_in_one_launch(_: &Rank) {
     // Peer access does not cover virtual memory, and GPU 0 has none to GPU 5.
     let chunks = Kind::Virtual { is_exportable: true };
     for (kind, gpu, launches) in [(Kind::Plain, 1, 1), (chunks, 1, 0), (Kind::Plain, 5, 0)] {
+        if !kind.is_exportable() {
+            continue;
+        }
         use_gpu(0);
         let source = Buffer::holding(kind, &bytes);
         use_gpu(gpu);

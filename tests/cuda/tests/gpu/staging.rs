@@ -3,21 +3,20 @@
 use std::time::Duration;
 
 use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
-use laneway_cuda_rig::cuda::{Buffer, Kind, calls, fail, use_gpu};
+use laneway_cuda_rig::cuda::{Buffer, Kind, calls, fail, is_active, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::log;
 use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish};
+use laneway_cuda_rig::vendor::gpu;
 use laneway_testing::pair::{DEADLINE, pattern, step_until};
 
-use crate::engine::GPU;
-
-on_both!(2: a_piece_that_was_taken_back_is_not_received, long_private_buffers_are_staged_on_the_gpu);
-on_stand_in!(2: one_pool_serves_every_size, a_pool_that_cannot_be_pinned_is_copied_round, staging_stays_on_the_buffers_gpu);
+on_all!(2: a_piece_that_was_taken_back_is_not_received, long_private_buffers_are_staged_on_the_gpu);
+on_stand_ins!(2: one_pool_serves_every_size, a_pool_that_cannot_be_pinned_is_copied_round, staging_stays_on_the_buffers_gpu);
 
 const LENGTHS: [usize; 4] = [5000, 300_000, 9 << 20, 70_000];
 
 fn is_lent(party: &Party) -> bool {
-    let rows = party.peer().explain(GPU, GPU).unwrap().thresholds;
+    let rows = party.peer().explain(gpu(), gpu()).unwrap().thresholds;
     rows.last().unwrap().route.as_ref().unwrap().contains("> mm/memory map >")
 }
 
@@ -44,9 +43,7 @@ fn staging_stays_on_the_buffers_gpu(rank: &Rank) {
         party.pass((0, 1), Kind::Pooled, 1, &[9 << 20]);
         assert_eq!(by_ipc(party.peer()), by_gpu);
     }
-    let (mut flags, mut is_active) = (0, 0);
-    cu!(cuDevicePrimaryCtxGetState(0, &mut flags, &mut is_active));
-    assert_eq!(is_active, 0);
+    assert!(!is_active(0));
 }
 
 fn one_pool_serves_every_size(rank: &Rank) {
