@@ -67,7 +67,7 @@ mod tests {
 
     #[test]
     fn each_memory_has_its_fastest_adapters() {
-        let gpu = |seat| Class::named("cuda").on(Class::ANY_DEVICE).with(Class::seat(seat));
+        let gpu = |seat| Class::named(["cuda", "rocm"][seat]).on(Class::ANY_DEVICE).with(Class::seat(seat));
         let way = |source, ns, gbs| Capability { source, ..Capability::new(Operation::REACH, ns, 0.0, gbs) };
         let get = |gbs| Capability::new(Operation::GET, 1.0, 1.0, gbs);
         let near = [get(48.0), way(gpu(0), 0.0, 48.0), way(gpu(1), 900.0, 8.0)];
@@ -78,7 +78,7 @@ mod tests {
         let expected = [
             ["host", "a", "48.0 GB/s each"],
             ["cuda at 14", "a", "48.0 GB/s each"],
-            ["cuda at 94", "b", "17.0 GB/s each, through a processor"],
+            ["rocm at 94", "b", "17.0 GB/s each, through a processor"],
         ];
         assert_eq!(rows, expected);
         assert_eq!(of(&BTreeMap::from([("a", &near[..1])]), &[]), []);

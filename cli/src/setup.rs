@@ -66,7 +66,7 @@ pub fn can(plugin: &PluginInfo, operation: Operation) -> bool {
     usable.flat_map(|device| &device.capabilities).any(|it| it.operation == operation)
 }
 
-/// Whether a plugin is in use and carries host memory between processes. `cuda_ipc` does so only to set links up.
+/// Whether a plugin is in use and carries host memory between processes. Those for GPUs do so only to set links up.
 pub fn joins_processes(plugin: &PluginInfo) -> bool {
-    !matches!(plugin.name.as_str(), "self" | "cuda_ipc") && can(plugin, Operation::FRAMES)
+    !matches!(plugin.name.as_str(), "self" | "cuda_ipc" | "rocm_ipc") && can(plugin, Operation::FRAMES)
 }

@@ -12,7 +12,7 @@ use crate::abi::*;
 use crate::log;
 
 /// A job on one host needs no other plugin, and so opens no port.
-const WITHIN_HOST: [&str; 3] = ["mm", "cuda_copy", "cuda_ipc"];
+const WITHIN_HOST: [&str; 5] = ["mm", "cuda_copy", "cuda_ipc", "rocm_copy", "rocm_ipc"];
 
 /// The ranks of a context.
 pub struct Roster {

@@ -12,10 +12,11 @@ use crate::status::{Failure, given, status};
 const VERSION: [u32; 3] = [1, 22, 0];
 
 /// UCX's types of device memory, and the kinds that memory engines call them.
-const DEVICE_KINDS: [(u32, &str); 4] = [
+const DEVICE_KINDS: [(u32, &str); 5] = [
     (UCS_MEMORY_TYPE_CUDA, "cuda"),
     (UCS_MEMORY_TYPE_CUDA_MANAGED, "cuda"),
     (UCS_MEMORY_TYPE_ROCM, "rocm"),
+    (UCS_MEMORY_TYPE_ROCM_MANAGED, "rocm"),
     (UCS_MEMORY_TYPE_ZE_DEVICE, "ze"),
 ];
 
@@ -59,7 +60,7 @@ pub fn memory_type(class: Class) -> u32 {
 pub fn class_to_allocate(memory_type: u32) -> Option<Class> {
     match DEVICE_KINDS.iter().find(|(known, _)| *known == memory_type) {
         _ if memory_type == UCS_MEMORY_TYPE_HOST => Some(Class::HOST),
-        _ if memory_type == UCS_MEMORY_TYPE_CUDA_MANAGED => None,
+        _ if matches!(memory_type, UCS_MEMORY_TYPE_CUDA_MANAGED | UCS_MEMORY_TYPE_ROCM_MANAGED) => None,
         known => known.map(|(_, kind)| Class::named(kind).on(Class::ANY_DEVICE)),
     }
 }

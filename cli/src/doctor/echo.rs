@@ -14,15 +14,14 @@ const LONGEST_ANSWER: usize = 64 << 10;
 /// Sizes that go in one frame, in several packets of a network, and by rendezvous.
 pub const SIZES: [usize; 3] = [8, 64 << 10, LARGE];
 pub const LARGE: usize = 4 << 20;
-pub const CUDA: Class = Class::named("cuda");
 
 #[derive(Serialize, Deserialize)]
 enum Question {
     WhoAreYou,
-    /// A message of this size follows, to pass through host memory or this GPU's.
+    /// A message of this size follows, to pass through host memory or a GPU's: its kind and ordinal.
     Echo {
         size: usize,
-        gpu: Option<u32>,
+        gpu: Option<(String, u32)>,
     },
     Goodbye,
 }
@@ -62,8 +61,8 @@ pub fn serve(worker: &Worker, first: Option<Endpoint>, limit: Duration) -> Resul
             Question::Echo { size, gpu } => {
                 match gpu {
                     None => peer.send(DATA, peer.receive(vec![0; size])?.0)?,
-                    Some(gpu) => {
-                        let region = worker.context().allocate_on(CUDA.on(gpu), size, Access::ALL)?;
+                    Some((kind, gpu)) => {
+                        let region = worker.context().allocate_on(Class::named(&kind).on(gpu), size, Access::ALL)?;
                         peer.send(DATA, peer.receive(region.slice(0..size)?)?.0)?
                     }
                 }
@@ -103,8 +102,8 @@ impl Peer<'_> {
     }
 
     /// Sends `out` through the other side's memory into `back`.
-    pub fn echo<B: Sink>(self, size: usize, gpu: Option<u32>, out: impl Source, back: B) -> Result<B> {
-        self.ask(&Question::Echo { size, gpu })?;
+    pub fn echo<B: Sink>(self, size: usize, gpu: Option<(&str, u32)>, out: impl Source, back: B) -> Result<B> {
+        self.ask(&Question::Echo { size, gpu: gpu.map(|(kind, ordinal)| (kind.into(), ordinal)) })?;
         self.send(DATA, out)?;
         Ok(self.receive(back)?.0)
     }
