@@ -108,8 +108,8 @@ laneway_gpu::functions! {
         cuGetErrorName(status: u32, name: *mut *const c_char);
         cuInit(flags: u32);
         cuLinkAddData_v2(
-            link: CUlinkState, kind: CUjitInputType, data: *const c_void, length: usize, name: *const c_char, count: u32,
-            options: *mut CUjit_option, values: *mut *mut c_void,
+            link: CUlinkState, kind: CUjitInputType, data: *const c_void, length: usize, name: *const c_char,
+            count: u32, options: *mut CUjit_option, values: *mut *mut c_void,
         );
         cuLinkComplete(link: CUlinkState, image: *mut *mut c_void, length: *mut usize);
         cuLinkCreate_v2(count: u32, options: *mut CUjit_option, values: *mut *mut c_void, link: *mut CUlinkState);

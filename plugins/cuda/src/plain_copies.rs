@@ -70,8 +70,8 @@ fn drain_contexts(owner: Option<Context>) -> bool {
     cover_contexts(owner, drain_default_stream)
 }
 
-/// Goes through the contexts that can be known: the thread's, `owner`, and the primary ones. Each that lacks the flag is
-/// made current, and gets it if it `may_be_idle` and is. Says whether all have it now.
+/// Goes through the contexts that can be known: the thread's, `owner`, and the primary ones. Each that lacks the flag
+/// is made current, and gets it if it `may_be_idle` and is. Says whether all have it now.
 fn cover_contexts(owner: Option<Context>, may_be_idle: fn() -> bool) -> bool {
     let (driver, can_set_flags) = (driver(), own().cuCtxSetFlags.exists());
     let cover = || {

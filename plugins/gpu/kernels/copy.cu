@@ -1,5 +1,5 @@
-// Copies many pieces in one launch. HIP compiles this at run time. After a change, regenerate the PTX with CUDA 12.0, the
-// oldest driver served:
+// Copies many pieces in one launch. HIP compiles this at run time. After a change, regenerate the PTX with CUDA 12.0,
+// the oldest driver served:
 //
 //     nvcc -ptx -arch=compute_60 copy.cu -o ../../cuda/kernels/copy.ptx
 //

@@ -50,8 +50,8 @@ pub const READ_AND_WRITE: u32 = 3;
 pub struct IpcHandle(pub Opaque);
 
 crate::functions! {
-    /// A vendor may leave out those after the first group: waits that its `Profile` does not promise, and the sharing of
-    /// chunks and pools if it describes no memory as those.
+    /// Every vendor has the first group. `record_context` spares a thread, and `wait_for_value` is for streams that
+    /// work on a full GPU. The last two groups are for a vendor that describes memory as virtual or pooled.
     pub struct Api {
         allocate(address: *mut u64, length: usize);
         can_access_peer(can: *mut i32, device: u32, peer: u32);

@@ -100,13 +100,18 @@ impl Driver {
         self.0.is_running.load(Acquire) || self.has_started()
     }
 
+    /// Binds a library that the program has just loaded, and says whether that is of use.
+    #[cold]
+    fn adopt(self, library: Library) -> bool {
+        let warn = |cause: &_| log(Level::WARN, &format!("{self:?} memory is not recognised: {cause}"));
+        self.bind(library).inspect_err(warn).is_ok()
+    }
+
+    #[inline]
     fn has_started(self) -> bool {
         let is_bound = match self.0.api.get() {
             Some(api) => api.is_ok(),
-            None => self.0.watch.find(self.profile().libraries).is_some_and(|library| {
-                let warn = |cause: &_| log(Level::WARN, &format!("{self:?} memory is not recognised: {cause}"));
-                self.bind(library).inspect_err(warn).is_ok()
-            }),
+            None => self.0.watch.find(self.profile().libraries).is_some_and(|library| self.adopt(library)),
         };
         let is_running = is_bound && self.0.vendor.is_running();
         if is_running {

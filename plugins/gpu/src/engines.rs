@@ -24,7 +24,8 @@ impl Engines {
     /// # Safety
     /// The memory stays valid until they end, and the GPU's context is current.
     pub unsafe fn copy(&mut self, pieces: &[Piece], path: Path) -> Result<()> {
-        // The driver copies within a GPU by a kernel of its own, so those copies go by way of the host, where that helps.
+        // The driver copies within a GPU by a kernel of its own, so those copies go by way of the host, where that
+        // helps.
         let driver = self.stream.gpu.driver();
         if path == Path::WithinGpu
             && driver.profile().works_when_full

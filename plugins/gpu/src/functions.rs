@@ -38,11 +38,9 @@ impl<F: Copy> Function<F> {
     /// `F` is a pointer to a function with the symbol's signature.
     pub unsafe fn find(library: Library, name: &'static str, symbols: &Symbols) -> Result<Function<F>> {
         let Some(symbol) = (symbols.name)(name) else { return Ok(Function::absent(name)) };
-        match library.symbol(symbol) {
-            // SAFETY: the caller vouches for the type.
-            Some(it) => {
-                Ok(Function { symbol, pointer: Some(unsafe { mem::transmute_copy(&it) }), explain: symbols.explain })
-            }
+        // SAFETY: the caller vouches for the type.
+        match library.symbol(symbol).map(|address| unsafe { mem::transmute_copy(&address) }) {
+            pointer @ Some(_) => Ok(Function { symbol, pointer, explain: symbols.explain }),
             None if symbols.optional.contains(&symbol) => Ok(Function::absent(symbol)),
             None => {
                 let text = format!("the GPU's library lacks {symbol}; update it to {} or later", symbols.oldest);
@@ -66,14 +64,17 @@ impl<F: Copy> Function<F> {
 /// Defines a table of functions that answer a status. Each becomes a method that gives a [`Reply`].
 #[macro_export]
 macro_rules! functions {
-    ($(#[$about:meta])* $visibility:vis struct $table:ident { $($name:ident($($argument:ident: $type:ty),* $(,)?);)* }) => {
+    (
+        $(#[$about:meta])*
+        $visibility:vis struct $table:ident { $($name:ident($($argument:ident: $type:ty),* $(,)?);)* }
+    ) => {
         $(#[$about])*
         #[allow(missing_docs, non_snake_case, reason = "the functions are the library's")]
         $visibility struct $table {
             $(pub $name: $crate::Function<unsafe extern "C" fn($($type),*) -> u32>,)*
         }
 
-        #[allow(dead_code, reason = "not every table is checked or lent before it is found")]
+        #[allow(dead_code, reason = "not every table's constants are used")]
         #[allow(non_snake_case, clippy::too_many_arguments, reason = "the functions are the library's")]
         impl $table {
             /// The table while there is no library.
@@ -83,7 +84,10 @@ macro_rules! functions {
 
             /// # Safety
             /// The library's functions have the signatures that the table gives them.
-            pub unsafe fn find(library: $crate::Library, symbols: &$crate::Symbols) -> laneway_plugin_api::Result<$table> {
+            pub unsafe fn find(
+                library: $crate::Library,
+                symbols: &$crate::Symbols,
+            ) -> laneway_plugin_api::Result<$table> {
                 // SAFETY: the caller vouches for it.
                 unsafe { Ok($table { $($name: $crate::Function::find(library, stringify!($name), symbols)?,)* }) }
             }

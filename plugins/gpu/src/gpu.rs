@@ -66,17 +66,21 @@ impl Driver {
         known.get().map_or_else(|| self.open(ordinal).map(|gpu| known.get_or_init(|| gpu)), Ok)
     }
 
+    #[cold]
     fn open(self, ordinal: u32) -> Result<Gpu> {
         self.load()?;
         let (context, id) = (self.beside_captures(|| self.vendor().open(ordinal))?, self.facts(ordinal)?.id);
         Ok(Gpu { driver: self, ordinal, id, context, modules: Modules::default(), process: process::id() })
     }
 
+    #[inline]
     pub(crate) fn facts(self, ordinal: u32) -> Result<Facts> {
         let known = entry(&self.0.gpus.facts, ordinal)?;
-        if let Some(&facts) = known.get() {
-            return Ok(facts);
-        }
+        known.get().map_or_else(|| self.learn(ordinal).map(|facts| *known.get_or_init(|| facts)), |&facts| Ok(facts))
+    }
+
+    #[cold]
+    fn learn(self, ordinal: u32) -> Result<Facts> {
         let (mut uuid, mut address) = ([0; 16], [0_u8; 32]);
         // SAFETY: the first call writes only the UUID, and the second at most as many bytes as it is told.
         unsafe {
@@ -87,7 +91,7 @@ impl Driver {
         let address = CStr::from_bytes_until_nul(&address).unwrap_or_default().to_string_lossy().to_lowercase();
         let seat = seats().iter().position(|folder| folder.file_name().is_some_and(|name| *name == *address));
         let id = hash(uuid.iter().chain(address.as_bytes()));
-        Ok(*known.get_or_init(|| Facts { id, seat: seat.map_or(0, Class::seat) }))
+        Ok(Facts { id, seat: seat.map_or(0, Class::seat) })
     }
 
     /// How many GPUs the process sees, which is none while the runtime is not running.

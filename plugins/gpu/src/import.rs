@@ -190,8 +190,8 @@ impl Import {
         let kind = match &foreign.0 {
             Memory::Plain(bytes) => {
                 // SAFETY: any 64 bytes are a handle, which the driver checks. The call writes only the address.
-                gpu.enter(|| {
-                    unsafe { gpu.api().open_handle(&mut address, IpcHandle(*bytes), LAZY_PEER_ACCESS) }.check()
+                gpu.enter(|| unsafe {
+                    gpu.api().open_handle(&mut address, IpcHandle(*bytes), LAZY_PEER_ACCESS).check()
                 })?;
                 Kind::Plain
             }

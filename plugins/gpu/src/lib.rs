@@ -1,5 +1,5 @@
-//! A GPU of any [`Vendor`], as Laneway's plugins use it. The vendor's library is found at run time, so building needs no
-//! toolkit.
+//! A GPU of any [`Vendor`], as Laneway's plugins use it. The vendor's library is found at run time, so building needs
+//! no toolkit.
 //!
 //! A [`Driver`] neither loads nor initialises that library to answer a question: until the program has, there is no
 //! device memory. All else goes through a [`Gpu`], whose context is current only for the length of a call.

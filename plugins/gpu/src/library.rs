@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// What a look at the loaded libraries has found holds for this many [ticks], which are at most 20 µs. No runtime is loaded,
-/// initialised and allocates in that time.
+/// What a look at the loaded libraries has found holds for this many [ticks], which are at most 20 µs. No runtime is
+/// loaded, initialised and allocates in that time.
 const LOOK_LASTS: u64 = 20_000;
 
 /// A library that stays loaded for good.
@@ -55,8 +55,8 @@ impl Library {
     }
 }
 
-/// Notices when the program loads a library. It is asked for each message, and the loader answers only under a lock that
-/// all threads share, so it remembers a miss.
+/// Notices when the program loads a library. It is asked for each message, and the loader answers only under a lock
+/// that all threads share, so it remembers a miss.
 pub(crate) struct Watch {
     /// The time of the last miss, and the loader's count of libraries then.
     missed_at: AtomicU64,
@@ -102,6 +102,7 @@ fn count_loads() -> u64 {
 
 /// The cheapest clock that ticks at least once in a nanosecond.
 #[cfg(target_arch = "x86_64")]
+#[inline]
 fn ticks() -> u64 {
     // SAFETY: every such processor has the counter.
     unsafe { std::arch::x86_64::_rdtsc() }

@@ -85,6 +85,7 @@ impl Driver {
     }
 
     /// The class of an allocation that has been found.
+    #[inline]
     pub fn class_of(self, allocation: &Allocation) -> Class {
         let exportable = if allocation.sharing == Sharing::Private { 0 } else { Class::EXPORTABLE };
         self.memory().on(allocation.gpu).with(exportable | self.facts(allocation.gpu).map_or(0, |it| it.seat))
@@ -100,17 +101,16 @@ impl Driver {
         self.attributes(allocation.base, [BUFFER_ID]) == Some([allocation.id])
     }
 
-    /// Asks the running driver about an address. An attribute narrower than a word fills its low bytes, as GPUs have only
-    /// little-endian hosts.
+    /// Asks the running driver about an address. An attribute narrower than a word fills its low bytes, as GPUs have
+    /// only little-endian hosts.
     #[inline]
     pub fn attributes<const N: usize>(self, address: u64, mut names: [u32; N]) -> Option<[u64; N]> {
         let mut values = [0; N];
         let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
-        // HIP takes null for a mistake, which it would report to the program.
+        let (names, places) = (names.as_mut_ptr(), places.as_mut_ptr());
         // SAFETY: there is a word for each attribute, and none that is asked for is wider.
-        (address != 0
-            && unsafe { self.api().pointer_attributes(N as u32, names.as_mut_ptr(), places.as_mut_ptr(), address) }
-                .is_ok())
-        .then_some(values)
+        let ask = || unsafe { self.api().pointer_attributes(N as u32, names, places, address) }.is_ok();
+        // HIP takes null for a mistake, which it would report to the program.
+        (address != 0 && ask()).then_some(values)
     }
 }

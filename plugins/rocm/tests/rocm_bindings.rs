@@ -28,9 +28,9 @@ macro_rules! signatures {
 fn every_function_takes_what_the_headers_say() {
     let generated = signatures! {
         hipDeviceCanAccessPeer(A B C) hipDeviceEnablePeerAccess(A B) hipDeviceGet(A B) hipDeviceGetPCIBusId(A B C)
-        hipDeviceGetUuid(A B) hipDevicePrimaryCtxGetState(A B C) hipDeviceSynchronize() hipDrvPointerGetAttributes(A B C D)
-        hipEventCreateWithFlags(A B) hipEventDestroy(A) hipEventQuery(A) hipEventRecord(A B)
-        hipExtGetLinkTypeAndHopCount(A B C D) hipFree(A) hipGetDevice(A) hipGetDeviceCount(A)
+        hipDeviceGetUuid(A B) hipDevicePrimaryCtxGetState(A B C) hipDeviceSynchronize()
+        hipDrvPointerGetAttributes(A B C D) hipEventCreateWithFlags(A B) hipEventDestroy(A) hipEventQuery(A)
+        hipEventRecord(A B) hipExtGetLinkTypeAndHopCount(A B C D) hipFree(A) hipGetDevice(A) hipGetDeviceCount(A)
         hipGetDevicePropertiesR0600(A B) hipGetLastError() hipHostGetDevicePointer(A B C) hipHostRegister(A B C)
         hipHostUnregister(A) hipIpcCloseMemHandle(A) hipIpcGetMemHandle(A B) hipIpcOpenMemHandle(A B C) hipMalloc(A B)
         hipMemGetAddressRange(A B C) hipMemcpyAsync(A B C D E) hipModuleGetFunction(A B C) hipModuleGetGlobal(A B C D)

@@ -155,7 +155,8 @@ functions! {
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let &(context, ref text) = driver.modules.get(&module).ok_or(INVALID_HANDLE)?;
         let (found, _, size) = Function::ALL.into_iter().find(|it| it.1 == name).ok_or(NOT_FOUND)?;
-        require([format!("{name}_param_0[{size}]"), format!("void {name}(")].iter().any(|it| text.contains(it)), NOT_FOUND)?;
+        let [in_ptx, in_source] = [format!("{name}_param_0[{size}]"), format!("void {name}(")];
+        require(text.contains(&in_ptx) || text.contains(&in_source), NOT_FOUND)?;
         *function = driver.new_handle();
         driver.functions.insert(*function, (context, found));
     }

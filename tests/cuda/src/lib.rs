@@ -1,5 +1,5 @@
-//! A stand-in for `libcuda.so.1`, `libgdrapi.so.2` and `libamdhip64.so.6`, so that the GPU plugins are tested where there is
-//! no GPU.
+//! A stand-in for `libcuda.so.1`, `libgdrapi.so.2` and `libamdhip64.so.6`, so that the GPU plugins are tested where
+//! there is no GPU.
 //!
 //! It is stricter than the driver where that finds bugs. The CPU faults if it touches a device address. A stream's
 //! work runs late, on a thread of its own. A kernel that touches unpinned host memory or another GPU's memory kills
@@ -9,7 +9,8 @@
 //! and waits for running kernels to load a module or change a context's flags.
 //!
 //! The machine is a DGX-1, unless `LANEWAY_TEST_PEERS` gives the rows of another peer-access matrix, such as
-//! `110,110,001`, where `p` stands for access over PCIe alone. `CUDA_VISIBLE_DEVICES` chooses GPUs by index or UUID. Tests steer it through [`control`].
+//! `110,110,001`, where `p` stands for access over PCIe alone. `CUDA_VISIBLE_DEVICES` chooses GPUs by index or UUID.
+//! Tests steer it through [`control`].
 
 #![allow(non_snake_case, reason = "the functions have the driver's names")]
 

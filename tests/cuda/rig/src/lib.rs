@@ -18,7 +18,9 @@ pub use cudarc::driver::sys;
 /// Runs functions on some [platforms](job::Platform), each as so many processes.
 #[macro_export]
 macro_rules! on {
-    ($platforms:tt $ranks:literal: $($name:ident),* $(,)?) => {$(mod $name { $crate::on!(@each $platforms $ranks $name); })*};
+    ($platforms:tt $ranks:literal: $($name:ident),* $(,)?) => {
+        $(mod $name { $crate::on!(@each $platforms $ranks $name); })*
+    };
     (@each [$($test:ident: $platform:ident $(#[$ignore:meta])?),*] $ranks:literal $name:ident) => {$(
         #[test]
         $(#[$ignore])?

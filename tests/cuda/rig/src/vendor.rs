@@ -1,6 +1,7 @@
 //! Whose GPUs the plugins of this process drive.
 //!
-//! On the HIP stand-in, a test's own calls still go by CUDA's names, to the same machine. Laneway finds no `libcuda.so.1`.
+//! On the HIP stand-in, a test's own calls still go by CUDA's names, to the same machine. Laneway finds no
+//! `libcuda.so.1`.
 
 use std::ffi::CStr;
 use std::{env, mem};

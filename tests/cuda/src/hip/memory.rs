@@ -73,8 +73,9 @@ hip_functions! {
         require(address != 0, INVALID_VALUE)?;
         let (is_in_arena, mut driver) = (is_in_arena(address), lock());
         driver.admit("cuPointerGetAttributes")?;
+        let range = driver.range_at(address).map(|(_, range)| range);
         for at in 0..count as usize {
-            if let Some((value, width)) = attribute(*names.add(at), driver.range_at(address).map(|it| it.1), is_in_arena) {
+            if let Some((value, width)) = attribute(*names.add(at), range, is_in_arena) {
                 (*places.add(at)).copy_from(value.to_le_bytes().as_ptr(), width);
             }
         }
@@ -82,7 +83,8 @@ hip_functions! {
 
     fn hipMemGetAddressRange(base: &mut u64, length: &mut usize, address: u64) {
         let arena = is_in_arena(address).then_some((0, usize::MAX));
-        (*base, *length) = lock().range_at(address).map(|(base, range)| (base, range.length)).or(arena).ok_or(NOT_FOUND)?;
+        let found = lock().range_at(address).map(|(base, range)| (base, range.length));
+        (*base, *length) = found.or(arena).ok_or(NOT_FOUND)?;
     }
 
     // A handle holds the address's offset in its allocation.

@@ -1,7 +1,8 @@
 //! GPU memory, as a program uses it.
 //!
-//! Each test runs as a few processes. Its `stand_in` form loads this crate as CUDA's driver, and its `hip_stand_in` form as
-//! HIP. Its `real_gpu` form is ignored unless asked for: `cargo test -p laneway-cuda-stand-in -- --ignored real_gpu`.
+//! Each test runs as a few processes. Its `stand_in` form loads this crate as CUDA's driver, and its `hip_stand_in`
+//! form as HIP. Its `real_gpu` form is ignored unless asked for: `cargo test -p laneway-cuda-stand-in -- --ignored
+//! real_gpu`.
 
 #[macro_use]
 extern crate laneway_cuda_rig;

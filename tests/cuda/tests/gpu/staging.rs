@@ -11,7 +11,11 @@ use laneway_cuda_rig::vendor::gpu;
 use laneway_testing::pair::{DEADLINE, pattern, step_until};
 
 on_all!(2: a_piece_that_was_taken_back_is_not_received, long_private_buffers_are_staged_on_the_gpu);
-on_stand_ins!(2: one_pool_serves_every_size, a_pool_that_cannot_be_pinned_is_copied_round, staging_stays_on_the_buffers_gpu);
+on_stand_ins!(2:
+    one_pool_serves_every_size,
+    a_pool_that_cannot_be_pinned_is_copied_round,
+    staging_stays_on_the_buffers_gpu,
+);
 
 const LENGTHS: [usize; 4] = [5000, 300_000, 9 << 20, 70_000];
 

@@ -10,7 +10,10 @@ use laneway_cuda_rig::party::{Party, by_ipc, finish};
 use laneway_cuda_rig::{log, vendor};
 use laneway_testing::pair::{pattern, worker};
 
-on!([stand_in: Mixed] 1: a_library_is_loaded_for_its_own_memory_alone, memory_is_known_as_soon_as_its_library_is_loaded);
+on!([stand_in: Mixed] 1:
+    a_library_is_loaded_for_its_own_memory_alone,
+    memory_is_known_as_soon_as_its_library_is_loaded,
+);
 on!([stand_in: Mixed] 2:
     host_memory_loads_neither_library,
     host_memory_initialises_neither_library,
