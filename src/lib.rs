@@ -23,7 +23,7 @@ pub use laneway_plugin_api::{Capability, Class, Operation};
 
 /// The plugins that are linked in. A library of the same name on the plugin path takes the place of each.
 #[doc(hidden)]
-pub const BUNDLED: [Entry; 11] = [
+pub const BUNDLED: [Entry; 13] = [
     laneway_self::entry,
     laneway_mm::entry,
     laneway_tcp::entry,
@@ -35,6 +35,8 @@ pub const BUNDLED: [Entry; 11] = [
     laneway_cuda_copy::entry,
     laneway_cuda_ipc::entry,
     laneway_gdr_copy::entry,
+    laneway_rocm_copy::entry,
+    laneway_rocm_ipc::entry,
 ];
 
 /// Opens a context with the settings from the config files and the environment.

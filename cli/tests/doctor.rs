@@ -102,6 +102,13 @@ fn gpus_without_peer_access_are_named() {
 }
 
 #[test]
+fn amds_gpus_are_tried_too() {
+    let hip = StandIn::named(["libamdhip64.so.6", "libhiprtc.so.6"]);
+    let ended = run(hip.add_to(&mut doctor()).env("LANEWAY_TEST_PEERS", "110,110,001"));
+    assert_finds(&ended, "GPUs", "warning", &["AMD: 3 found", "through the host: 0-2 1-2\"", "rocm-smi"]);
+}
+
+#[test]
 fn a_bad_address_is_a_mistake_in_the_command_line() {
     run(&mut laneway("doctor --connect 127.0.0.1:port")).assert_fails(2, "its port is not a number");
     run(&mut laneway("doctor --listen 127.0.0.1:1 --connect 127.0.0.1:1")).assert_fails(2, "cannot be used with");

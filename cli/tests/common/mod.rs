@@ -125,9 +125,13 @@ pub struct StandIn(tempfile::TempDir);
 
 impl StandIn {
     pub fn new() -> StandIn {
+        StandIn::named(["libcuda.so", "libcuda.so.1"])
+    }
+
+    pub fn named(names: [&str; 2]) -> StandIn {
         let library = std::env::current_exe().unwrap().with_file_name("libcuda_stand_in.so");
         let folder = tempfile::tempdir().unwrap();
-        for name in ["libcuda.so", "libcuda.so.1"] {
+        for name in names {
             std::os::unix::fs::symlink(&library, folder.path().join(name)).unwrap();
         }
         StandIn(folder)

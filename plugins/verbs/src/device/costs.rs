@@ -36,7 +36,13 @@ const REGISTRATION_NS_PER_BYTE: f64 = 0.06;
 
 const PIECE_SIZE: u64 = 1 << 20;
 /// The kinds of device memory whose drivers can open it to an adapter.
-const GPU: Class = Class::named("cuda").on(Class::ANY_DEVICE);
+const CUDA: Class = Class::named("cuda").on(Class::ANY_DEVICE);
+const ROCM: Class = Class::named("rocm").on(Class::ANY_DEVICE);
+
+/// The memory of the accelerator that has this folder in sysfs.
+fn memory_of(seat: &std::path::Path) -> Class {
+    if std::fs::read_to_string(seat.join("vendor")).is_ok_and(|it| it.trim() == "0x1002") { ROCM } else { CUDA }
+}
 
 pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar) -> Vec<Capability> {
     let allowed = sched_getaffinity(None).ok();
@@ -62,7 +68,10 @@ pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar
     let frames = price(Operation::FRAMES, 1.0, (host_gbs * COPIED_SHARE).min(COPY_GBS));
     let far_ns = host_ns - latency_ns;
     let mut all = vec![Capability { max_size: MAX_FRAME as u64, latency_ns: frames.latency_ns + far_ns, ..frames }];
-    let classes: &[Class] = if registrar.reaches_gpus() { &[Class::HOST, GPU] } else { &[Class::HOST] };
+    let seats = if registrar.reaches_gpus() { seats() } else { Vec::new() };
+    let mut classes = vec![Class::HOST];
+    classes.extend(registrar.reaches_gpus().then_some(CUDA));
+    classes.extend(seats.iter().any(|seat| memory_of(seat) == ROCM).then_some(ROCM));
     for (&source, &destination) in classes.iter().flat_map(|source| classes.iter().map(move |to| (source, to))) {
         all.extend([(Operation::GET, 2.0), (Operation::PUT, 1.0)].map(|(operation, crossings)| Capability {
             flags: Capability::REGISTERED | links,
@@ -83,7 +92,6 @@ pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar
         ..Capability::new(Operation::REACH, ns, 0.0, gbs)
     };
     all.extend(seat.is_far.then(|| way(Class::HOST, (far_ns, host_gbs))));
-    let seats = if registrar.reaches_gpus() { seats() } else { Vec::new() };
     let seated = seats.into_iter().enumerate().filter(|&(number, _)| Class::seat(number) != 0);
     all.extend(seated.filter_map(|(number, folder)| {
         let (ns, most_gbs) = match Between::of(&site.adapter.folder, &folder)? {
@@ -91,7 +99,7 @@ pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar
             Between::Processor => THROUGH_PROCESSOR,
             Between::Sockets => BETWEEN_SOCKETS,
         };
-        Some(way(GPU.with(Class::seat(number)), (ns, most_gbs.min(gbs))))
+        Some(way(memory_of(&folder).with(Class::seat(number)), (ns, most_gbs.min(gbs))))
     }));
     all
 }
