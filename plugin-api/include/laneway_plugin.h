@@ -825,6 +825,13 @@ typedef struct lwp_table {
      */
     lwp_status (*combine)(lwp_handle port, const lwp_combination *work, lwp_array /* of lwp_operand */ operands,
         const lwp_class *local, lwp_token token);
+
+    /*
+     * Optional: called in place of `discover` if the setting `transports` names the plugin. So a plugin need not look
+     * for opt-in devices that nobody has asked for. Since version 1.1.
+     */
+    lwp_status (*discover_named)(const lwp_host *host, lwp_array /* of lwp_value */ values, lwp_device *devices,
+        size_t stride, size_t *count);
 } lwp_table;
 /* The plugin can listen on socket addresses and dial them. */
 #define LWP_TABLE_LISTENS 1
@@ -884,7 +891,7 @@ LWP_HAS_SIZE(lwp_setting, 56);
 LWP_HAS_SIZE(lwp_value, 32);
 LWP_HAS_SIZE(lwp_device, 96);
 LWP_HAS_SIZE(lwp_host, 16);
-LWP_HAS_SIZE(lwp_table, 440);
+LWP_HAS_SIZE(lwp_table, 448);
 
 #ifdef __cplusplus
 }

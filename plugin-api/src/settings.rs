@@ -82,9 +82,16 @@ impl Value {
 pub struct Values {
     pub(crate) declared: &'static [Setting],
     pub(crate) values: Vec<Value>,
+    pub(crate) is_named: bool,
 }
 
 impl Values {
+    /// Whether the setting `transports` names the plugin. If not, the host uses none of its
+    /// [opt-in](crate::DeviceFlags::OPT_IN) devices, which it therefore need not look for.
+    pub fn is_named(&self) -> bool {
+        self.is_named
+    }
+
     fn get(&self, name: &str) -> Option<&Value> {
         self.declared.iter().zip(&self.values).find_map(|(setting, value)| (setting.name == name).then_some(value))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use laneway_config::Settings;
 use laneway_plugin_api::abi::Entry;
 use laneway_plugin_api::host::{Domain, Logger, Plugin};
-use laneway_plugin_api::{Code, Device, Level, Result, Value};
+use laneway_plugin_api::{Code, Device, Level, Result};
 
 use crate::report::Check;
 use crate::{CASES, Report, Verdict};
@@ -75,8 +75,11 @@ impl Subject {
 
     /// All devices of the plugin, under this subject's settings.
     pub fn devices(&self) -> Result<Vec<Device<Arc<Domain>>>> {
-        let values = self.values().map_err(|error| Code::Invalid.because(error.to_string()))?;
-        self.plugin.discover::<Silent>(&values)
+        let invalid = |error: laneway_config::Error| Code::Invalid.because(error.to_string());
+        let (mut settings, name) = (self.settings.clone(), self.plugin.name());
+        self.changes.iter().try_for_each(|(name, value)| settings.set(name, value).map(drop)).map_err(invalid)?;
+        let values = settings.plugin_values(name, &self.plugin.settings()).map_err(invalid)?;
+        self.plugin.named(settings.transports().names(name)).discover::<Silent>(&values)
     }
 
     /// A subject for each usable device of the engines.
@@ -96,14 +99,6 @@ impl Subject {
         let names: Vec<_> = devices.iter().map(|device| device.name.clone()).collect();
         let device = devices.into_iter().find(|device| device.name == self.device);
         device.ok_or_else(|| Verdict::Failed(format!("no device is named {:?}; there are {names:?}", self.device)))
-    }
-
-    fn values(&self) -> std::result::Result<Vec<Value>, laneway_config::Error> {
-        let mut settings = self.settings.clone();
-        for (name, value) in &self.changes {
-            settings.set(name, value)?;
-        }
-        settings.plugin_values(self.plugin.name(), &self.plugin.settings())
     }
 }
 

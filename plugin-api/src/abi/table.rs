@@ -256,6 +256,17 @@ pub struct Table {
             token: Token,
         ) -> Status,
     >,
+    /// Optional: called in place of `discover` if the setting `transports` names the plugin. So a plugin need not look
+    /// for opt-in devices that nobody has asked for. Since version 1.1.
+    pub discover_named: Option<
+        unsafe extern "C" fn(
+            host: *const Host,
+            values: Array<RawValue>,
+            devices: *mut RawDevice,
+            stride: usize,
+            count: *mut usize,
+        ) -> Status,
+    >,
 }
 
 // SAFETY: a table is immutable, and points only to immutable statics and to functions.

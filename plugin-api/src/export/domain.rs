@@ -24,7 +24,7 @@ pub(super) extern "C" fn settings<D: Domain>() -> Array<RawSetting> {
     array
 }
 
-pub(super) unsafe extern "C" fn discover<D: Domain>(
+pub(super) unsafe extern "C" fn discover<D: Domain, const IS_NAMED: bool>(
     host: *const Host,
     values: Array<RawValue>,
     devices: *mut RawDevice,
@@ -35,8 +35,8 @@ pub(super) unsafe extern "C" fn discover<D: Domain>(
     guard(|| unsafe {
         logging::attach(*host);
         let parsed = |raw: &RawValue| Value { number: raw.number, last: raw.last, text: raw.text.to_text() };
-        let mut found =
-            D::discover(&Values { declared: D::SETTINGS, values: values.to_vec().iter().map(parsed).collect() })?;
+        let values = values.to_vec().iter().map(parsed).collect();
+        let mut found = D::discover(&Values { declared: D::SETTINGS, values, is_named: IS_NAMED })?;
         // If some must be left out, let it be those that cannot be used.
         found.sort_by_key(|device| device.domain.is_err());
         found.truncate(*count);

@@ -153,6 +153,12 @@ impl Plugin {
         unsafe { settings().to_vec().iter().map(|raw| Setting::from_raw(raw)).collect() }
     }
 
+    /// The same plugin, which is told as it finds its devices whether the setting `transports` names it.
+    pub fn named(&self, is_named: bool) -> Plugin {
+        let discover = self.table.discover_named.filter(|_| is_named).or(self.table.discover);
+        Plugin { name: self.name.clone(), table: Table { discover, ..self.table } }
+    }
+
     /// Finds its devices, given a value for each of its [settings](Plugin::settings), in order.
     pub fn discover<L: Logger>(&self, values: &[Value]) -> Result<Vec<Device<Arc<Domain>>>> {
         unsafe extern "C" fn log<L: Logger>(level: Level, text: Bytes) {
