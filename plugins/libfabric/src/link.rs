@@ -1,0 +1,327 @@
+//! One link's protocol: order, credit, flushes and life. It owns no provider and no clock.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use laneway_plugin_api::{Code, Error, Head, LinkId, Result, Token};
+
+use crate::mailbox::{Data, News};
+use crate::slots::Slot;
+use crate::wire::{Header, Kind, cost};
+
+/// How far a sender may be beyond what the peer's worker has read, before its last frame.
+const WINDOW: u64 = 512 << 10;
+/// The most puts, gets and flushes under way.
+const MOST_PENDING: usize = 128;
+/// There are so many ticks in the setting `keepalive`.
+pub const TICKS: u32 = 8;
+/// After so many ticks of silence a peer is probed, and after so many it is dead.
+const PROBED: u8 = 3;
+pub const DEAD: u8 = TICKS as u8;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
+    Open,
+    /// Its worker has closed it, and it ends once the peer has all.
+    Draining,
+    /// It stays until it is quiet, its worker has heard, and the peer has been told.
+    Ended,
+}
+
+enum Pending {
+    Access(Token),
+    /// It also waits until the peer has the frames up to this position.
+    Flush(Token, u64),
+}
+
+#[derive(Default)]
+pub struct Link {
+    /// Its index in the low half, and random bits in the high one.
+    pub name: u64,
+    /// The peer's name for it, once that is known.
+    pub remote: Option<u64>,
+    /// The peer's secret, the number to send to, and the port that was asked for.
+    pub peer: u64,
+    pub target: u64,
+    pub their_port: u64,
+    /// Its port, until that has reported it down or has closed.
+    pub mailbox: Option<usize>,
+    pub id: LinkId,
+    pub phase: Phase,
+    /// Its worker has closed it, and takes no more frames.
+    pub is_closed: bool,
+    /// Why it ended, until that is news.
+    why: Option<Error>,
+
+    /// The positions up to which frames were taken, have reached the peer, and were read there.
+    sent: u64,
+    confirmed: u64,
+    credited: u64,
+    /// The positions up to which frames have arrived, were read, and are known to the peer as read.
+    received: u64,
+    consumed: u64,
+    told: u64,
+    /// Frames that have overtaken others, by position.
+    early: BTreeMap<u64, (Head, Box<[u8]>)>,
+    /// The position that a probe waits for.
+    probed: Option<u64>,
+
+    /// A frame that the provider has not taken yet.
+    pub held: Option<Slot>,
+    /// A bit for each kind of message that is still to be sent.
+    owed: u8,
+    pending: VecDeque<Pending>,
+    was_busy: bool,
+    /// It is on the list of those that the provider has made wait.
+    pub is_stuck: bool,
+    /// The ticks since the peer was last heard.
+    pub silence: u8,
+}
+
+impl Link {
+    /// A link that this side asks for, or with the peer's name for it, accepts.
+    pub fn new(name: u64, peer: u64, target: u64, remote: Option<u64>) -> Link {
+        let first = if remote.is_some() { Kind::Welcome } else { Kind::Hello };
+        Link { name, peer, target, remote, owed: 1 << first as u8, ..Link::default() }
+    }
+
+    fn owe(&mut self, kind: Kind) {
+        self.owed |= 1 << kind as u8;
+    }
+
+    fn owes(&self, kind: Kind) -> bool {
+        self.owed & 1 << kind as u8 != 0
+    }
+
+    /// The next message to send after the held frame. Only a hello can go before the peer has answered.
+    pub fn due(&self) -> Option<Kind> {
+        let first = Kind::ALL.get(self.owed.trailing_zeros() as usize).copied();
+        first.filter(|&kind| kind == Kind::Hello || self.remote.is_some())
+    }
+
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        self.owed == 0 && self.held.is_none() && self.phase == Phase::Open && !self.was_busy
+    }
+
+    pub fn header(&self, kind: Kind) -> Header {
+        let head = match kind {
+            Kind::Hello => Head(self.their_port, self.name),
+            Kind::Welcome => Head(self.name, 0),
+            _ => Head(self.received, 0),
+        };
+        Header::new(kind, self.remote.unwrap_or(self.peer), self.sent, self.consumed, head)
+    }
+
+    pub fn has_sent(&mut self, kind: Kind) {
+        (self.owed, self.told) = (self.owed & !(1 << kind as u8), self.consumed);
+    }
+
+    /// Whether a frame may be sent now.
+    #[inline]
+    pub fn admits_frame(&mut self) -> bool {
+        let admits = self.has_room();
+        self.was_busy |= !admits;
+        admits
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.sent - self.credited < WINDOW && self.held.is_none() && self.remote.is_some() && !self.owes(Kind::Welcome)
+    }
+
+    /// Counts a frame as sent, and gives its header.
+    #[inline]
+    pub fn frame(&mut self, head: Head, length: usize) -> Header {
+        let header = Header::new(Kind::Frame, self.remote.unwrap_or(0), self.sent, self.consumed, head);
+        (self.sent, self.told) = (self.sent + cost(length), self.consumed);
+        header
+    }
+
+    /// The worker has read a frame. Says whether the peer is now owed its credit.
+    #[inline]
+    pub fn consume(&mut self, length: usize) -> bool {
+        self.consumed += cost(length);
+        let is_due = self.consumed - self.told >= WINDOW / 4 && self.phase != Phase::Ended;
+        if is_due {
+            self.owe(Kind::Status);
+        }
+        is_due
+    }
+
+    /// Whether a put, a get or a flush may be posted now. The end of one wakes the worker.
+    pub fn admits_pending(&self) -> bool {
+        self.pending.len() < MOST_PENDING
+    }
+
+    pub fn begin_access(&mut self, token: Token) {
+        self.pending.push_back(Pending::Access(token));
+    }
+
+    pub fn end_access(&mut self, token: Token, result: Result<u64>, mut post: impl FnMut(News)) {
+        let place = self.pending.iter().position(|it| matches!(*it, Pending::Access(other) if other == token));
+        if place.and_then(|place| self.pending.remove(place)).is_some() && self.phase != Phase::Ended {
+            post(News::Completion(token, result.err().map(Box::new)));
+        }
+    }
+
+    /// Whether the provider holds memory of its worker's.
+    pub fn has_accesses(&self) -> bool {
+        self.pending.iter().any(|it| matches!(it, Pending::Access(_)))
+    }
+
+    /// Starts a flush, and says whether there is anything to wait for.
+    pub fn flush(&mut self, token: Token) -> bool {
+        let waits = self.confirm() || !self.pending.is_empty();
+        self.pending.extend(waits.then_some(Pending::Flush(token, self.sent)));
+        waits
+    }
+
+    /// Asks the peer whether it has all frames, and says whether that was in doubt.
+    fn confirm(&mut self) -> bool {
+        let is_in_doubt = self.confirmed < self.sent;
+        if is_in_doubt {
+            self.owe(Kind::Probe);
+        }
+        is_in_doubt
+    }
+
+    pub fn close(&mut self, graceful: bool) {
+        self.is_closed = true;
+        if !graceful {
+            self.end(Code::LinkDown.because("this side closed the link"));
+        } else if self.phase == Phase::Open {
+            self.phase = Phase::Draining;
+            self.confirm();
+        }
+    }
+
+    /// Ends the link, and tells the peer unless that has never heard of it.
+    pub fn end(&mut self, why: Error) {
+        if self.phase != Phase::Ended {
+            self.owed = if self.owes(Kind::Hello) { 0 } else { 1 << Kind::Reset as u8 };
+            (self.phase, self.why, self.was_busy) = (Phase::Ended, Some(why), false);
+            self.pending.retain(|it| matches!(it, Pending::Access(_)));
+            self.early.clear();
+        }
+    }
+
+    /// Ends the link without a word to the peer.
+    pub fn drop_out(&mut self, why: Error) {
+        self.end(why);
+        self.owed = 0;
+    }
+
+    /// The peer is gone, so what the provider still holds will never be touched.
+    pub fn abandon(&mut self, why: Error) {
+        self.drop_out(why);
+        self.pending.clear();
+    }
+
+    /// Whether nothing needs the link any more.
+    pub fn is_over(&self) -> bool {
+        self.phase == Phase::Ended && self.mailbox.is_none() && self.owed == 0 && self.pending.is_empty()
+    }
+
+    /// Whether the peer has been silent for so long that trying it at every poll is no use.
+    pub fn is_doubtful(&self) -> bool {
+        self.silence >= PROBED
+    }
+
+    pub fn tick(&mut self) {
+        self.silence = self.silence.saturating_add(1);
+        if self.silence >= DEAD {
+            self.end(match self.remote {
+                Some(_) => Code::LinkDown.because("the peer has not answered within libfabric.keepalive"),
+                None => Code::Unreachable.because("nobody has answered at that address within libfabric.keepalive"),
+            });
+        }
+        // One that waits for its accesses goes on probing, so that the provider finds out too.
+        if self.is_doubtful() && (self.phase != Phase::Ended || self.has_accesses()) {
+            self.owe(Kind::Probe);
+        }
+        if self.silence > DEAD && !self.has_accesses() {
+            self.owed = 0;
+        }
+    }
+
+    /// Takes a message of the peer's. Messages may end in any order, and whatever they say is checked.
+    ///
+    /// `data` is called for a frame, and told whether the worker can read that at once.
+    #[inline]
+    pub fn receive(&mut self, header: &Header, data: impl FnOnce(bool) -> Data, mut post: impl FnMut(News)) {
+        let (lead, before) = (header.lead(self.received), self.received);
+        self.credited = self.sent.min(self.credited + header.credit(self.credited));
+        match header.kind() {
+            Some(Kind::Welcome) if self.remote.is_none() => {
+                self.remote = Some(header.head.0);
+                if self.phase != Phase::Ended {
+                    post(News::Up);
+                }
+            }
+            Some(Kind::Reset) if self.remote.is_none() => {
+                self.drop_out(Code::Unreachable.because("the worker at that address has closed"));
+            }
+            Some(Kind::Reset) => self.drop_out(Code::LinkDown.because("the peer closed the link")),
+            _ if self.phase == Phase::Ended => return,
+            Some(Kind::Frame) if lead == 0 && self.remote.is_some() && self.received - self.consumed < WINDOW => {
+                self.deliver(header.head, data(true), &mut post);
+            }
+            Some(Kind::Frame) if lead >= 0 && self.received + lead as u64 - self.consumed < WINDOW => {
+                self.early.insert(self.received + lead as u64, (header.head, data(false).bytes().into()));
+            }
+            Some(Kind::Probe) => self.probed = self.probed.max(Some(self.received + lead.max(0) as u64)),
+            Some(Kind::Status) => self.confirmed = self.confirmed.max(header.head.0),
+            _ => self.end(Code::Invalid.because("the peer broke the protocol of the libfabric plugin")),
+        }
+        if self.remote.is_some() && (!self.early.is_empty() || self.probed.is_some()) {
+            self.catch_up(&mut post);
+        }
+        // What comes after a gap is no sign of life, or a lost frame would hold the link up for ever.
+        if lead <= 0 || self.received > before {
+            self.silence = 0;
+        }
+        if !self.pending.is_empty() {
+            self.finish_flushes(post);
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, head: Head, mut data: Data, post: &mut impl FnMut(News)) {
+        self.received += cost(data.bytes().len());
+        post(News::Frame(head, data));
+    }
+
+    fn catch_up(&mut self, post: &mut impl FnMut(News)) {
+        while let Some((head, bytes)) = self.early.remove(&self.received) {
+            self.deliver(head, Data::Copied(bytes), post);
+        }
+        if self.probed.take_if(|position| *position <= self.received).is_some() && self.phase != Phase::Ended {
+            self.owe(Kind::Status);
+        }
+    }
+
+    fn finish_flushes(&mut self, mut post: impl FnMut(News)) {
+        while let Some(&Pending::Flush(token, position)) = self.pending.front()
+            && position <= self.confirmed
+        {
+            self.pending.pop_front();
+            post(News::Completion(token, None));
+        }
+    }
+
+    /// Reports whatever has become true.
+    pub fn review(&mut self, mut post: impl FnMut(News)) {
+        self.finish_flushes(&mut post);
+        if self.was_busy && self.has_room() {
+            self.was_busy = false;
+            post(News::Room);
+        }
+        if self.phase == Phase::Draining && self.confirmed >= self.sent && self.pending.is_empty() {
+            self.end(Code::LinkDown.because("this side closed the link"));
+        }
+        if let Some(why) = self.why.take_if(|_| self.pending.is_empty()) {
+            post(News::Down(why.into()));
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Peers in other processes, which die, stop or compute.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use laneway::{Access, Error};
+use laneway_testing::pair::{pattern, worker};
+use laneway_testing::sandbox::{Child, PATIENCE};
+
+use crate::processes::*;
+use crate::rig::{assert_matches, assert_same, error};
+use crate::setup::on_each;
+
+const WARY: Changes = &[("libfabric.keepalive", "1500ms")];
+const BEYOND_KEEPALIVE: Duration = Duration::from_millis(2500);
+
+on_each!(a_killed_peer_fails_each_request_and_spares_other_peers);
+on_each!(a_peer_that_computes_is_alive_and_what_it_sent_arrives);
+on_each!(a_stopped_peer_keeps_a_get_until_it_goes_on: tcp, shm);
+on_each!(a_forked_child_that_drops_the_worker_harms_nobody: tcp, shm);
+on_each!(threads_of_one_context_share_a_device: shm, efa);
+
+/// shm leaves a killed process's file behind.
+fn remove_files_of(process: &[u8]) {
+    let start = format!("{}:", String::from_utf8_lossy(process));
+    let files = std::fs::read_dir("/dev/shm").unwrap().flatten();
+    files.filter(|file| file.file_name().to_string_lossy().starts_with(&start)).for_each(|file| {
+        std::fs::remove_file(file.path()).unwrap();
+    });
+}
+
+/// A peer that opens a patterned region, says its process and its key, and then serves.
+fn holder(worker: &laneway::Worker, _: laneway::Endpoint, line: &mut laneway_testing::sandbox::Line) {
+    let region = worker.context().register(pattern(5, 4 * MIB), Access::READ).unwrap();
+    line.say(std::process::id().to_string().as_bytes());
+    line.say(&region.key());
+    serve_for(worker, PATIENCE);
+}
+
+fn a_killed_peer_fails_each_request_and_spares_other_peers(changes: Changes) {
+    let changes = &[changes, WARY].concat();
+    let ours = worker(changes);
+    let (bystander, spared) = connected_peer(&ours, changes, |worker, _, _| echo(worker));
+    let (mut victim, endpoint) = connected_peer(&ours, changes, holder);
+    let [process, key] = [(); 2].map(|()| serve_and_hear(&ours, &mut victim.line));
+    let remote = ours.context().open_remote(&key).unwrap();
+    end(endpoint.get(&remote, 0, vec![0; MIB])).unwrap();
+
+    victim.stop();
+    let mut requests: Vec<_> = (0..8).map(|_| endpoint.get(&remote, 0, vec![0; MIB])).collect();
+    requests.extend((0..8).map(|tag| endpoint.send(tag, vec![1; 4 * MIB])));
+    requests.extend((0..400).map(|tag| endpoint.send_synchronous(tag, vec![1; 8])));
+    requests.push(endpoint.receive(1, vec![0; 8]));
+    serve_for(&ours, Duration::from_millis(50));
+    victim.kill();
+    remove_files_of(&process);
+    for request in requests {
+        assert_matches!(error(end(request)), Error::PeerLost(_));
+    }
+    // By now the provider has been told to forget the peer.
+    serve_for(&ours, BEYOND_KEEPALIVE);
+    try_out(&ours, spared);
+    drop(ours);
+    bystander.join();
+}
+
+fn a_peer_that_computes_is_alive_and_what_it_sent_arrives(changes: Changes) {
+    const SIZES: [usize; 3] = [8, 1000, 4000];
+    let changes = &[changes, WARY].concat();
+    let ours = worker(changes);
+    let (mut peer, endpoint) = connected_peer(&ours, changes, |worker, endpoint, line| {
+        (0..60).for_each(|tag| send_pattern(endpoint, tag, SIZES[tag as usize % 3]));
+        line.hear();
+        (0..600).for_each(|tag| _ = receive_pattern(worker, tag, 1000));
+        echo(worker);
+    });
+    (0..60).for_each(|tag| _ = receive_pattern(&ours, tag, SIZES[tag as usize % 3]));
+    // More than a window, and then neither side polls.
+    let sends: Vec<_> = (0..600).map(|tag| endpoint.send(tag, pattern(tag, 1000))).collect();
+    serve_for(&ours, Duration::from_millis(100));
+    sleep(BEYOND_KEEPALIVE);
+    peer.line.say(b"go on");
+    sends.into_iter().for_each(|send| drop(end(send).unwrap()));
+    try_out(&ours, endpoint);
+    drop(ours);
+    peer.join();
+}
+
+fn a_stopped_peer_keeps_a_get_until_it_goes_on(changes: Changes) {
+    let changes = &[changes, WARY].concat();
+    let ours = worker(changes);
+    let (mut peer, endpoint) = connected_peer(&ours, changes, holder);
+    let [process, key] = [(); 2].map(|()| serve_and_hear(&ours, &mut peer.line));
+    let remote = ours.context().open_remote(&key).unwrap();
+    assert_same(&end(endpoint.get(&remote, 0, vec![0; 4 * MIB])).unwrap().buffer, &pattern(5, 4 * MIB));
+
+    peer.stop();
+    let get = endpoint.get(&remote, 0, vec![0; MIB]);
+    serve_for(&ours, BEYOND_KEEPALIVE);
+    assert!(!get.is_done(), "the buffer came back while the peer could still fill it");
+    peer.resume();
+    assert_matches!(error(end(get)), Error::PeerLost(why) if why.contains("keepalive"));
+    drop(peer);
+    remove_files_of(&process);
+}
+
+fn a_forked_child_that_drops_the_worker_harms_nobody(changes: Changes) {
+    let mut ours = Some(worker(changes));
+    let (peer, endpoint) = connected_peer(ours.as_ref().unwrap(), changes, |worker, _, _| echo(worker));
+    let endpoint = endpoint.id();
+    Child::fork(|_| drop(ours.take())).join();
+    let ours = ours.unwrap();
+    try_out(&ours, ours.endpoint(endpoint));
+    drop(ours);
+    peer.join();
+}
+
+/// Each sleeps as it waits, and may take the others' messages from the provider.
+fn threads_of_one_context_share_a_device(changes: Changes) {
+    const ROUNDS: u64 = 200;
+    let length = |tag: u64| if tag % 50 == 0 { MIB } else { tag as usize };
+    let (context, center) = (worker(changes).context().clone(), worker(changes));
+    std::thread::scope(|scope| {
+        for thread in 0..3 {
+            let (context, address) = (&context, center.address());
+            scope.spawn(move || {
+                let worker = context.worker().unwrap();
+                let endpoint = worker.connect(&address).unwrap();
+                for round in 0..ROUNDS {
+                    send_pattern(endpoint, round * 3 + thread, length(round * 3 + thread));
+                    receive_pattern(&worker, round, length(round));
+                }
+            });
+        }
+        for tag in 0..3 * ROUNDS {
+            send_pattern(receive_pattern(&center, tag, length(tag)), tag / 3, length(tag / 3));
+        }
+    });
+}
