@@ -69,8 +69,8 @@ impl Contenders {
         let needed = rows.iter().map(|row| row.cpus()).max().unwrap_or(0);
         ensure!(cpus.len() >= needed, "these rows need {needed} CPUs, and there are {}", cpus.len());
         let laneway = tools::laneway(options.laneway.as_deref())?;
-        // NIXL brings its own.
-        let needs_ucx = rows.iter().any(|row| row.kv_operation().is_none());
+        // NIXL brings its own, and the providers have no use for it.
+        let needs_ucx = rows.iter().any(|row| row.kv_operation().is_none() && row.provider().is_none());
         let ucx = if needs_ucx { tools::ucx(options.ucx.as_deref())? } else { PathBuf::new() };
         let clients = tools::clients(rows.iter().any(|row| row.is_osu()))?;
         let drivers = Drivers::build(options, &ucx, rows)?;
@@ -102,7 +102,7 @@ impl Contenders {
         match run.row.transport {
             "mm" => command.env("UCX_TLS", run.row.with_staging("sm") + own).env("FI_PROVIDER", "shm"),
             "tcp" => command.env("UCX_TLS", run.row.with_staging("tcp") + own).env("FI_PROVIDER", "tcp"),
-            _ => &mut command,
+            _ => command.envs(run.row.provider().map(|provider| ("FI_PROVIDER", provider))),
         };
         command.envs(run.settings.split(' ').filter_map(|setting| setting.split_once('=')));
         command
@@ -110,7 +110,11 @@ impl Contenders {
 
     fn laneway_perf(&self, Run { row, count, .. }: Run, cpus: &[String]) -> Command {
         let mut command = command(&self.laneway, &self.variables);
-        command.args(["perf", row.test, "--json", "--transport", &row.with_staging(row.transport)]);
+        let transport = row.provider().map_or(row.transport, |provider| {
+            command.env("LANEWAY_LIBFABRIC_PROVIDERS", provider).env("LD_LIBRARY_PATH", &self.drivers.libfabric);
+            "libfabric"
+        });
+        command.args(["perf", row.test, "--json", "--transport", &row.with_staging(transport)]);
         command.args(["--size", &row.size.to_string(), "--iterations", &count.to_string()]);
         command.args(["--threads", &(cpus.len() / 2).to_string(), "--cpus", &cpus.join(",")]);
         match row.variant {

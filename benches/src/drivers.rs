@@ -13,6 +13,8 @@ use crate::{Options, process, tools};
 pub struct Drivers {
     folder: TempDir,
     mpiexec: PathBuf,
+    /// The folder of the libfabric that its driver runs on.
+    pub libfabric: PathBuf,
 }
 
 /// A program's name, and its source.
@@ -26,9 +28,13 @@ const PATTERNS: Driver = ("mpi_patterns", include_str!("../peers/mpi_patterns.c"
 const BARE: Driver = ("bare", include_str!("../peers/bare.c"));
 
 impl Drivers {
+    fn none() -> Result<Drivers> {
+        Ok(Drivers { folder: tempfile::tempdir()?, mpiexec: PathBuf::new(), libfabric: PathBuf::new() })
+    }
+
     /// Builds those that these rows need.
     pub fn build(options: &Options, ucx: &Path, rows: &[&Row]) -> Result<Drivers> {
-        let mut drivers = Drivers { folder: tempfile::tempdir()?, mpiexec: PathBuf::new() };
+        let mut drivers = Drivers::none()?;
         let is_needed = |rival| rows.iter().any(|row| row.has_rival(rival));
         if is_needed(Contender::Ucx) || is_needed(Contender::UcxBest) {
             drivers.compile(UCX, Some((ucx, "libucp.so.0")))?;
@@ -37,6 +43,7 @@ impl Drivers {
             let prefix = tools::libfabric(options.libfabric.as_deref())?;
             let advice = "conda-forge's libfabric has no headers; Debian's libfabric-dev has them";
             drivers.compile(LIBFABRIC, Some((&prefix, "libfabric.so.1"))).context(advice)?;
+            drivers.libfabric = prefix.join("lib");
         }
         if is_needed(Contender::OpenMpi) || rows.iter().any(|row| row.is_collective()) {
             let prefix = tools::open_mpi(options.mpi.as_deref())?;
@@ -120,7 +127,7 @@ mod tests {
 
     #[test]
     fn every_bare_way_carries_the_right_bytes() {
-        let drivers = Drivers { folder: tempfile::tempdir().unwrap(), mpiexec: PathBuf::new() };
+        let drivers = Drivers::none().unwrap();
         drivers.compile(BARE, None).unwrap();
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();
         let cpus: Vec<_> = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();

@@ -39,7 +39,7 @@ struct Options {
     /// Only where the row or the rival has a word that starts with each of these, such as "mm tag_lat ucx". Repeat it for more
     #[arg(long, value_name = "WORDS")]
     filter: Vec<String>,
-    /// Sizes in bytes for the sweeps, and for realistic, parallel, allreduce and kv
+    /// Sizes in bytes for the sweeps, and for realistic, parallel, allreduce, kv and providers
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = value_parser!(u64).range(1..))]
     sizes: Vec<u64>,
     /// Pairs of runs to keep for each row and rival

@@ -117,7 +117,7 @@ pub enum Variant {
 
 #[derive(Clone)]
 pub struct Row {
-    /// `mm`, `tcp`, or `all` to leave the choice to each library.
+    /// `mm`, `tcp`, `all` to leave the choice to each library, or `fi-` and a provider of libfabric's.
     pub transport: &'static str,
     pub test: &'static str,
     pub size: u64,
@@ -177,6 +177,11 @@ impl Row {
     /// `read` or `write`, if it is a transfer of `kv_transfer.py`.
     pub fn kv_operation(&self) -> Option<&str> {
         self.test.strip_prefix("kv_")
+    }
+
+    /// The provider, if Laneway goes through libfabric too.
+    pub fn provider(&self) -> Option<&str> {
+        self.transport.strip_prefix("fi-")
     }
 
     pub fn is_osu(&self) -> bool {

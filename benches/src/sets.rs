@@ -40,6 +40,8 @@ pub enum Set {
     Libucc,
     /// Scattered blocks of a KV cache, through the same NIXL on Laneway's libucp and on UCX's, and through Mooncake
     Kv,
+    /// Laneway's libfabric plugin on three providers, beside libfabric's own calls on each
+    Providers,
 }
 
 impl Set {
@@ -65,6 +67,7 @@ impl Set {
             Set::Mpi => mpi(ranks),
             Set::Libucc => libucc(ranks),
             Set::Kv => kv(&or(&[256, 2 * KIB, 32 * KIB, 2 * MIB]), Path::new("/dev/nvidiactl").exists()),
+            Set::Providers => providers(&or(&[8, MIB])),
             Set::Matching => Vec::new(),
         }
     }
@@ -100,6 +103,12 @@ fn headline() -> Vec<Row> {
         aimed(("all", "tag_lat", 8, 1.0 / 0.9)),
         aimed(("all", "tag_bw", 8, 2.5)),
     ]
+}
+
+fn providers(sizes: &[u64]) -> Vec<Row> {
+    let pairs = ["fi-shm", "fi-tcp", "fi-udp"].into_iter().flat_map(|it| [(it, "tag_lat"), (it, "tag_bw")]);
+    let rows = pairs.flat_map(|(transport, test)| sizes.iter().map(move |&size| Row::new(transport, test, size)));
+    rows.map(|row| row.against(Libfabric, 1.0 / 1.1)).collect()
 }
 
 fn against_all(row: Row) -> Row {
