@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use laneway_local::system::{boot, mix, random};
-use laneway_plugin_api::abi::MAX_LINKS;
-use laneway_plugin_api::{Code, Error, Head, Piece, Posted, Result, Span, Token};
+use laneway_plugin_api::abi::{Bytes, MAX_LINKS};
+use laneway_plugin_api::{Code, Error, Events, Head, Piece, Posted, Result, Span, Token};
 use slab::Slab;
 
 use crate::endpoint::Endpoint;
 use crate::link::{DEAD, Link, Phase, TICKS};
-use crate::mailbox::{Data, Mailbox, News};
+use crate::mailbox::{Mailbox, News};
 use crate::peers::{Peer, Peers};
 use crate::providers::Offer;
 use crate::slots::{Purpose, Slot, Slots};
@@ -44,11 +44,22 @@ pub struct Engine {
     idle_since: Instant,
 }
 
+/// A worker in its poll, to which frames go in the slots that they came in.
+pub struct Reader<'a, 'e> {
+    pub mailbox: usize,
+    pub events: &'a mut Events<'e>,
+    /// These must stay as they are until its next poll.
+    pub lent: &'a mut Vec<Slot>,
+}
+
 /// Where a link's news goes.
-#[inline]
 fn post_to<'a>(mailboxes: &'a mut Slab<Mailbox>, link: &Link) -> impl FnMut(News) + use<'a> {
-    let (mut mailbox, index) = (link.mailbox.and_then(|it| mailboxes.get_mut(it)), link.name as u32 as usize);
-    move |news| mailbox.iter_mut().next().map_or((), |mailbox| mailbox.post(index, news))
+    let (mailbox, index) = (link.mailbox, link.name as u32 as usize);
+    move |news| {
+        if let Some(mailbox) = mailbox {
+            mailboxes[mailbox].post(index, news);
+        }
+    }
 }
 
 impl Engine {
@@ -103,18 +114,20 @@ impl Engine {
     }
 
     /// Sends the message in `slot`, or gives that back if the provider has no room.
-    #[inline]
     fn transmit(&mut self, index: usize, slot: Slot) -> Option<Slot> {
         let link = &self.links[index];
         self.was_active = true;
-        match slot.send(&self.endpoint, link.target, link.name) {
-            Ok(()) => {}
-            Err((slot, 0)) => self.slots.give(slot),
-            Err((slot, AGAIN)) => return Some(slot),
-            Err((slot, status)) => {
-                self.slots.give(slot);
-                self.fail(index, status);
-            }
+        let (slot, status) = slot.send(&self.endpoint, link.target, link.name).err()?;
+        self.take_back(index, slot, status)
+    }
+
+    fn take_back(&mut self, index: usize, slot: Slot, status: isize) -> Option<Slot> {
+        if status == AGAIN {
+            return Some(slot);
+        }
+        self.slots.give(slot);
+        if status != 0 {
+            self.fail(index, status);
         }
         None
     }
@@ -129,12 +142,17 @@ impl Engine {
     }
 
     /// Sends a frame that its link has admitted, from a slot that holds the data.
-    #[inline]
+    #[inline(always)]
     pub fn send_frame(&mut self, index: usize, head: Head, mut slot: Slot) {
-        *slot.header() = self.links[index].frame(head, slot.data().len());
-        self.links[index].held = self.transmit(index, slot);
-        if !self.links[index].is_settled() {
-            self.settle(index);
+        let link = &mut self.links[index];
+        (*slot.header(), self.was_active) = (link.frame(head, slot.data().len()), true);
+        match slot.send(&self.endpoint, link.target, link.name) {
+            Ok(()) => {}
+            Err((slot, 0)) => self.slots.give(slot),
+            Err((slot, status)) => {
+                self.links[index].held = self.take_back(index, slot, status);
+                self.settle(index);
+            }
         }
     }
 
@@ -231,19 +249,25 @@ impl Engine {
         }
     }
 
-    /// Advances the provider and the links, for the worker with this mailbox if for any. Says whether anything ended.
-    #[inline]
-    pub fn progress(&mut self, reader: Option<usize>) -> bool {
+    /// Advances the provider and the links, and says whether anything ended. All news goes to the mailboxes.
+    pub fn progress(&mut self) -> bool {
+        self.progress_for(None)
+    }
+
+    /// The same, but a reader takes its frames at once if it has nothing else to read first.
+    #[inline(always)]
+    pub fn progress_for(&mut self, mut reader: Option<Reader>) -> bool {
         self.post_receives();
         if !self.stuck.is_empty() {
             self.retry();
         }
+        let most = reader.as_ref().map_or(BATCH, |reader| reader.events.room().min(BATCH));
         let (mut room, mut has_any) = ([MaybeUninit::uninit(); BATCH], false);
-        for (context, outcome) in self.endpoint.completions(&mut room) {
+        for (context, outcome) in self.endpoint.completions(&mut room[..most]) {
             (has_any, self.was_active) = (true, true);
             // SAFETY: the context is that of a completion.
             match unsafe { Slot::completed(context) } {
-                Some((slot, Purpose::Receive)) => self.on_message(slot, outcome.unwrap_or(0), reader),
+                Some((slot, Purpose::Receive)) => self.on_message(slot, outcome.unwrap_or(0), reader.as_mut()),
                 Some((slot, purpose)) => self.on_end(slot, purpose, outcome.err()),
                 None => {}
             }
@@ -260,24 +284,28 @@ impl Engine {
         }
     }
 
-    #[inline]
-    fn on_message(&mut self, mut slot: Slot, length: usize, reader: Option<usize>) {
+    #[inline(always)]
+    fn on_message(&mut self, mut slot: Slot, length: usize, reader: Option<&mut Reader>) {
         self.receives -= 1;
         let Some(length) = length.checked_sub(size_of::<Header>()) else { return self.slots.give(slot) };
-        slot.resize(length);
-        let header = *slot.header();
+        let (data, header) = (Bytes::new(slot.resize(length)), *slot.header());
         let Some(index) = self.find(header.to) else { return self.on_linkless(slot) };
-        let (link, mut slot) = (&mut self.links[index], Some(slot));
-        let is_read = reader.is_some() && reader == link.mailbox;
-        let data = |is_next| match slot.take_if(|_| is_next && is_read) {
-            Some(slot) => Data::InPlace(slot),
-            None => Data::Copied(slot.as_mut().map_or(&[][..], |slot| slot.data()).into()),
-        };
-        link.receive(&header, data, post_to(&mut self.mailboxes, link));
-        slot.into_iter().for_each(|slot| self.slots.give(slot));
-        if !link.is_settled() {
-            self.settle(index);
+        let link = &mut self.links[index];
+        match reader.filter(|it| link.mailbox == Some(it.mailbox) && self.mailboxes[it.mailbox].news.is_empty()) {
+            Some(reader) if link.receive_next(&header, data.length) => {
+                // SAFETY: the slot is lent until the next poll.
+                unsafe { reader.events.frame(link.id, header.head, data, 0) };
+                reader.lent.push(slot);
+                if link.is_settled() {
+                    return;
+                }
+            }
+            _ => {
+                link.receive(&header, slot.data(), post_to(&mut self.mailboxes, link));
+                self.slots.give(slot);
+            }
         }
+        self.settle(index);
     }
 
     /// A message to the endpoint itself, or to a link that is no more.
@@ -379,7 +407,7 @@ impl Drop for Engine {
     /// Tells the peers, if that takes no waiting. Any that misses it finds out by its keepalive.
     fn drop(&mut self) {
         // Some may have gone already, and ofi_rxm crashes if it closes a connection that has unread messages.
-        (0..RECEIVES).any(|_| !self.progress(None));
+        (0..RECEIVES).any(|_| !self.progress());
         for (secret, peer) in take(&mut self.peers) {
             let slot = self.message(Header::new(Kind::Bye, secret, 0, 0, Head(0, 0)));
             let _ = slot.map(|slot| slot.send(&self.endpoint, peer.target, 0));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use laneway_plugin_api::{Code, Error, Head, LinkId, Result, Token};
 
-use crate::mailbox::{Data, News};
+use crate::mailbox::News;
 use crate::slots::Slot;
 use crate::wire::{Header, Kind, cost};
 
@@ -99,9 +99,10 @@ impl Link {
         first.filter(|&kind| kind == Kind::Hello || self.remote.is_some())
     }
 
+    /// Whether a frame that has arrived leaves nothing to send or report.
     #[inline]
     pub fn is_settled(&self) -> bool {
-        self.owed == 0 && self.held.is_none() && self.phase == Phase::Open && !self.was_busy
+        self.owed == 0 && self.held.is_none() && !self.was_busy
     }
 
     pub fn header(&self, kind: Kind) -> Header {
@@ -138,15 +139,13 @@ impl Link {
         header
     }
 
-    /// The worker has read a frame. Says whether the peer is now owed its credit.
-    #[inline]
-    pub fn consume(&mut self, length: usize) -> bool {
+    /// The worker has read a frame.
+    #[inline(always)]
+    pub fn consume(&mut self, length: usize) {
         self.consumed += cost(length);
-        let is_due = self.consumed - self.told >= WINDOW / 4 && self.phase != Phase::Ended;
-        if is_due {
+        if self.consumed - self.told >= WINDOW / 4 && self.phase != Phase::Ended {
             self.owe(Kind::Status);
         }
-        is_due
     }
 
     /// Whether a put, a get or a flush may be posted now. The end of one wakes the worker.
@@ -161,7 +160,7 @@ impl Link {
     pub fn end_access(&mut self, token: Token, result: Result<u64>, mut post: impl FnMut(News)) {
         let place = self.pending.iter().position(|it| matches!(*it, Pending::Access(other) if other == token));
         if place.and_then(|place| self.pending.remove(place)).is_some() && self.phase != Phase::Ended {
-            post(News::Completion(token, result.err().map(Box::new)));
+            post(News::Completion(token, result));
         }
     }
 
@@ -245,13 +244,28 @@ impl Link {
         }
     }
 
-    /// Takes a message of the peer's. Messages may end in any order, and whatever they say is checked.
-    ///
-    /// `data` is called for a frame, and told whether the worker can read that at once.
-    #[inline]
-    pub fn receive(&mut self, header: &Header, data: impl FnOnce(bool) -> Data, mut post: impl FnMut(News)) {
-        let (lead, before) = (header.lead(self.received), self.received);
+    /// Takes a message if it is the next frame and nothing else follows from it. The worker must read it at once.
+    #[inline(always)]
+    pub fn receive_next(&mut self, header: &Header, length: usize) -> bool {
+        let is_plain = self.phase == Phase::Open && self.early.is_empty() && self.probed.is_none();
+        let is_next = is_plain && self.remote.is_some() && header.is_frame_at(self.received);
+        if is_next {
+            self.take_credit(header);
+            (self.received, self.silence) = (self.received + cost(length), 0);
+            self.consume(length);
+        }
+        is_next
+    }
+
+    #[inline(always)]
+    fn take_credit(&mut self, header: &Header) {
         self.credited = self.sent.min(self.credited + header.credit(self.credited));
+    }
+
+    /// Takes any message of the peer's. Messages may end in any order, and whatever they say is checked.
+    pub fn receive(&mut self, header: &Header, data: &[u8], mut post: impl FnMut(News)) {
+        let (lead, before) = (header.lead(self.received), self.received);
+        self.take_credit(header);
         match header.kind() {
             Some(Kind::Welcome) if self.remote.is_none() => {
                 self.remote = Some(header.head.0);
@@ -264,55 +278,36 @@ impl Link {
             }
             Some(Kind::Reset) => self.drop_out(Code::LinkDown.because("the peer closed the link")),
             _ if self.phase == Phase::Ended => return,
-            Some(Kind::Frame) if lead == 0 && self.remote.is_some() && self.received - self.consumed < WINDOW => {
-                self.deliver(header.head, data(true), &mut post);
-            }
             Some(Kind::Frame) if lead >= 0 && self.received + lead as u64 - self.consumed < WINDOW => {
-                self.early.insert(self.received + lead as u64, (header.head, data(false).bytes().into()));
+                self.early.insert(self.received + lead as u64, (header.head, data.into()));
             }
             Some(Kind::Probe) => self.probed = self.probed.max(Some(self.received + lead.max(0) as u64)),
             Some(Kind::Status) => self.confirmed = self.confirmed.max(header.head.0),
             _ => self.end(Code::Invalid.because("the peer broke the protocol of the libfabric plugin")),
         }
-        if self.remote.is_some() && (!self.early.is_empty() || self.probed.is_some()) {
-            self.catch_up(&mut post);
+        while self.remote.is_some()
+            && let Some((head, data)) = self.early.remove(&self.received)
+        {
+            self.received += cost(data.len());
+            post(News::Frame(head, data));
+        }
+        if self.probed.take_if(|position| *position <= self.received).is_some() && self.phase != Phase::Ended {
+            self.owe(Kind::Status);
         }
         // What comes after a gap is no sign of life, or a lost frame would hold the link up for ever.
         if lead <= 0 || self.received > before {
             self.silence = 0;
         }
-        if !self.pending.is_empty() {
-            self.finish_flushes(post);
-        }
-    }
-
-    #[inline]
-    fn deliver(&mut self, head: Head, mut data: Data, post: &mut impl FnMut(News)) {
-        self.received += cost(data.bytes().len());
-        post(News::Frame(head, data));
-    }
-
-    fn catch_up(&mut self, post: &mut impl FnMut(News)) {
-        while let Some((head, bytes)) = self.early.remove(&self.received) {
-            self.deliver(head, Data::Copied(bytes), post);
-        }
-        if self.probed.take_if(|position| *position <= self.received).is_some() && self.phase != Phase::Ended {
-            self.owe(Kind::Status);
-        }
-    }
-
-    fn finish_flushes(&mut self, mut post: impl FnMut(News)) {
-        while let Some(&Pending::Flush(token, position)) = self.pending.front()
-            && position <= self.confirmed
-        {
-            self.pending.pop_front();
-            post(News::Completion(token, None));
-        }
     }
 
     /// Reports whatever has become true.
     pub fn review(&mut self, mut post: impl FnMut(News)) {
-        self.finish_flushes(&mut post);
+        while let Some(&Pending::Flush(token, position)) = self.pending.front()
+            && position <= self.confirmed
+        {
+            self.pending.pop_front();
+            post(News::Completion(token, Ok(0)));
+        }
         if self.was_busy && self.has_room() {
             self.was_busy = false;
             post(News::Room);
@@ -321,7 +316,7 @@ impl Link {
             self.end(Code::LinkDown.because("this side closed the link"));
         }
         if let Some(why) = self.why.take_if(|_| self.pending.is_empty()) {
-            post(News::Down(why.into()));
+            post(News::Down(why));
         }
     }
 }

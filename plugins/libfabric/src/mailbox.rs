@@ -7,32 +7,15 @@ use laneway_local::system::failed;
 use laneway_plugin_api::{Error, Head, Result, Token};
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::slots::Slot;
-
-/// A frame's data. Only its own worker's poll leaves it in the slot, so that one that computes holds few.
-pub enum Data {
-    InPlace(Slot),
-    Copied(Box<[u8]>),
-}
-
-impl Data {
-    #[inline]
-    pub fn bytes(&mut self) -> &[u8] {
-        match self {
-            Data::InPlace(slot) => slot.data(),
-            Data::Copied(bytes) => bytes,
-        }
-    }
-}
-
 pub enum News {
     Up,
     Accepted,
-    Frame(Head, Data),
-    Completion(Token, Option<Box<Error>>),
+    /// A copy, so that a worker which computes holds no slot.
+    Frame(Head, Box<[u8]>),
+    Completion(Token, Result<u64>),
     /// A link that answered busy may have room. This only wakes the worker.
     Room,
-    Down(Box<Error>),
+    Down(Error),
 }
 
 pub struct Mailbox {
@@ -46,7 +29,6 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    #[inline]
     pub fn post(&mut self, link: usize, news: News) {
         self.news.push_back((link, news));
         if std::mem::take(&mut self.is_armed) {

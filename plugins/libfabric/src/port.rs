@@ -13,9 +13,9 @@ use laneway_plugin_api::{
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Reader};
 use crate::link::Phase;
-use crate::mailbox::{Data, Doorbell, Mailbox, News, no_descriptor};
+use crate::mailbox::{Doorbell, Mailbox, News, no_descriptor};
 use crate::slots::Slot;
 use crate::thread::Shared;
 use crate::wire::{Address, Window};
@@ -26,11 +26,9 @@ const PARTING: Duration = Duration::from_millis(50);
 pub struct Port {
     shared: Arc<Shared>,
     mailbox: usize,
-    /// The engine's index of each link, until it is down.
-    ids: Slab<Option<usize>>,
-    /// The links that the last poll reported down, and the frames that it reported.
-    retired: Vec<LinkId>,
-    lent: Vec<Data>,
+    reports: Reports,
+    /// The slots of the last poll's frames.
+    lent: Vec<Slot>,
     /// What `reserve` lends.
     room: Option<Slot>,
     max_frame: usize,
@@ -43,6 +41,51 @@ pub struct Port {
     process: u32,
 }
 
+/// What the worker has been told from its mailbox.
+#[derive(Default)]
+struct Reports {
+    /// The engine's index of each link, until it is down.
+    ids: Slab<Option<usize>>,
+    /// The links that were last reported down, and the frames that were last reported.
+    retired: Vec<LinkId>,
+    frames: Vec<Box<[u8]>>,
+}
+
+impl Reports {
+    fn report(&mut self, engine: &mut Engine, mailbox: usize, events: &mut Events<'_>) {
+        self.frames.clear();
+        self.retired.drain(..).for_each(|id| _ = self.ids.remove(id as usize));
+        while events.room() > 0
+            && let Some((index, news)) = engine.mailboxes[mailbox].news.pop_front()
+        {
+            let link = &mut engine.links[index];
+            match news {
+                News::Frame(head, data) => {
+                    link.consume(data.len());
+                    if !link.is_closed {
+                        // SAFETY: the data is kept, unchanged, until a later poll.
+                        unsafe { events.frame(link.id, head, Bytes::new(&data), 0) };
+                        self.frames.push(data);
+                    }
+                }
+                News::Up => events.link_up(link.id),
+                News::Accepted => {
+                    link.id = self.ids.insert(Some(index)) as LinkId;
+                    events.accepted(link.id, 0, "");
+                }
+                News::Completion(token, result) => events.completion(token, result),
+                News::Room => {}
+                News::Down(why) => {
+                    events.link_down(link.id, &why);
+                    (self.ids[link.id as usize], link.mailbox) = (None, None);
+                    self.retired.push(link.id);
+                }
+            }
+            engine.settle(index);
+        }
+    }
+}
+
 impl Port {
     pub fn open(shared: Arc<Shared>, keepalive: Duration, process: u32) -> Result<Port> {
         let (doorbell, descriptor) = (Doorbell::new()?, epoll::create(CreateFlags::CLOEXEC).map_err(no_descriptor)?);
@@ -50,15 +93,14 @@ impl Port {
         let mut engine = shared.lock();
         engine.address.port += 1;
         let (address, max_frame) = (engine.address.clone(), engine.endpoint.offer.max_frame());
-        let (news, ids, retired, lent, room, watches_provider) = Default::default();
+        let (news, reports, lent, room, watches_provider) = Default::default();
         let mailbox = engine.mailboxes.insert(Mailbox { news, is_armed: false, doorbell, serial: address.port });
         drop(engine);
         let address_bytes = address.to_bytes();
         Ok(Port {
             shared,
             mailbox,
-            ids,
-            retired,
+            reports,
             lent,
             room,
             max_frame,
@@ -74,7 +116,7 @@ impl Port {
     /// The engine's index of a link that takes work.
     #[inline]
     fn open_link(&self, engine: &Engine, id: LinkId) -> Result<usize> {
-        let index = self.ids.get(id as usize).copied().flatten();
+        let index = self.reports.ids.get(id as usize).copied().flatten();
         let open = index.filter(|&index| engine.links[index].phase == Phase::Open);
         open.ok_or_else(|| Code::LinkDown.because("the link has ended"))
     }
@@ -99,51 +141,22 @@ impl Port {
 }
 
 impl plugin::Port for Port {
+    #[inline]
     fn poll(&mut self, events: &mut Events<'_>, thorough: bool) {
         let engine = &mut *self.shared.lock();
-        while let Some(data) = self.lent.pop() {
-            engine.slots.release(data);
-        }
-        while let Some(id) = self.retired.pop() {
-            self.ids.remove(id as usize);
+        while let Some(slot) = self.lent.pop() {
+            engine.slots.give(slot);
         }
         if engine.mailboxes[self.mailbox].news.is_empty() {
-            engine.progress(Some(self.mailbox));
+            engine.progress_for(Some(Reader { mailbox: self.mailbox, events, lent: &mut self.lent }));
         }
         if thorough {
             self.shared.was_polled.store(true, Relaxed);
             engine.mailboxes[self.mailbox].is_armed = false;
             engine.keep_alive(Instant::now());
         }
-        while events.room() > 0
-            && let Some((index, news)) = engine.mailboxes[self.mailbox].news.pop_front()
-        {
-            let link = &mut engine.links[index];
-            match news {
-                News::Frame(head, mut data) => {
-                    if !link.is_closed {
-                        // SAFETY: the data is kept, unchanged, until the next poll.
-                        unsafe { events.frame(link.id, head, Bytes::new(data.bytes()), 0) };
-                    }
-                    if link.consume(data.bytes().len()) {
-                        engine.settle(index);
-                    }
-                    self.lent.push(data);
-                }
-                News::Up => events.link_up(link.id),
-                News::Accepted => {
-                    link.id = self.ids.insert(Some(index)) as LinkId;
-                    events.accepted(link.id, 0, "");
-                }
-                News::Completion(token, result) => events.completion(token, result.map_or(Ok(0), |error| Err(*error))),
-                News::Room => {}
-                News::Down(why) => {
-                    events.link_down(link.id, &why);
-                    (self.ids[link.id as usize], link.mailbox) = (None, None);
-                    self.retired.push(link.id);
-                    engine.settle(index);
-                }
-            }
+        if thorough || !engine.mailboxes[self.mailbox].news.is_empty() {
+            self.reports.report(engine, self.mailbox, events);
         }
     }
 
@@ -159,7 +172,7 @@ impl plugin::Port for Port {
             }
             self.watches_provider = true;
         }
-        let has_work = !engine.mailboxes[self.mailbox].news.is_empty() || engine.progress(Some(self.mailbox));
+        let has_work = !engine.mailboxes[self.mailbox].news.is_empty() || engine.progress();
         let nap = if has_work { None } else { engine.nap(Instant::now()) };
         let mailbox = &mut engine.mailboxes[self.mailbox];
         mailbox.doorbell.silence();
@@ -180,20 +193,21 @@ impl plugin::Transport for Port {
     fn connect(&mut self, address: &[u8]) -> Result<LinkId> {
         let mut engine = self.shared.lock();
         let index = engine.add_link(self.address.parse_peer(address)?, None, Some(self.mailbox))?;
-        let id = self.ids.insert(Some(index)) as LinkId;
+        let id = self.reports.ids.insert(Some(index)) as LinkId;
         engine.links[index].id = id;
         engine.settle(index);
         Ok(id)
     }
 
     fn close(&mut self, link: LinkId, graceful: bool) {
-        if let Some(&Some(index)) = self.ids.get(link as usize).filter(|_| self.process == process::id()) {
+        if let Some(&Some(index)) = self.reports.ids.get(link as usize).filter(|_| self.process == process::id()) {
             let mut engine = self.shared.lock();
             engine.links[index].close(graceful);
             engine.settle(index);
         }
     }
 
+    #[inline]
     fn send(&mut self, link: LinkId, head: Head, data: &[u8], _: bool) -> Result<Posted> {
         let engine = &mut *self.shared.lock();
         let index = self.open_link(engine, link)?;
@@ -252,12 +266,8 @@ impl Drop for Port {
             return;
         }
         let (mut engine, start) = (self.shared.lock(), Instant::now());
-        let news = engine.mailboxes.remove(self.mailbox).news.into_iter();
-        let unread = news.filter_map(|(_, news)| if let News::Frame(_, data) = news { Some(data) } else { None });
-        unread
-            .chain(self.lent.drain(..))
-            .chain(self.room.take().map(Data::InPlace))
-            .for_each(|it| engine.slots.release(it));
+        engine.mailboxes.remove(self.mailbox);
+        self.lent.drain(..).chain(self.room.take()).for_each(|slot| engine.slots.give(slot));
         let mut names = Vec::new();
         for index in engine.indices(|link| link.mailbox == Some(self.mailbox)) {
             let link = &mut engine.links[index];
@@ -274,7 +284,7 @@ impl Drop for Port {
             } else if start.elapsed() > 2 * self.keepalive {
                 return log(Level::WARN, "libfabric still holds puts or gets to a peer that is stopped or cut off");
             }
-            engine.progress(None);
+            engine.progress();
             engine.keep_alive(Instant::now());
             drop(engine);
             std::thread::sleep(Duration::from_micros(50));

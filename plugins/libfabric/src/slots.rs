@@ -7,7 +7,6 @@ use laneway_plugin_api::{Class, Code, Pointer, Result, Span, Token};
 use memmap2::MmapMut;
 
 use crate::endpoint::Endpoint;
-use crate::mailbox::Data;
 use crate::sys::*;
 use crate::wire::{Header, MAX_FRAME, MAX_MESSAGE};
 
@@ -155,14 +154,6 @@ impl Slots {
     #[inline]
     pub fn give(&mut self, slot: Slot) {
         self.free.push(slot);
-    }
-
-    /// Takes back a frame that has been read.
-    #[inline]
-    pub fn release(&mut self, data: Data) {
-        if let Data::InPlace(slot) = data {
-            self.give(slot);
-        }
     }
 
     #[cold]

@@ -54,7 +54,7 @@ impl Shared {
             return None;
         }
         let (mut engine, now) = (self.lock(), Instant::now());
-        let has_more = engine.progress(None);
+        let has_more = engine.progress();
         engine.keep_alive(now);
         Some(if has_more { Duration::ZERO } else { engine.nap(now).unwrap_or_default().min(GRACE) })
     }

@@ -63,6 +63,11 @@ impl Header {
         Kind::ALL.get(self.position_and_kind as usize & 7).copied()
     }
 
+    #[inline]
+    pub fn is_frame_at(&self, position: u64) -> bool {
+        self.position_and_kind == position as u32 | Kind::Frame as u32
+    }
+
     /// How far its position is beyond `known`.
     pub fn lead(&self, known: u64) -> i32 {
         (self.position_and_kind & !7).wrapping_sub(known as u32) as i32
