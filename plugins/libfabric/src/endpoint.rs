@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{self, NonNull, null_mut};
 use std::sync::Arc;
 
-use laneway_local::system::random;
+use laneway_local::system::{mix, random};
 use laneway_plugin_api::{Code, Error, Pointer, Result, Span};
 use slab::Slab;
 
@@ -25,13 +25,16 @@ macro_rules! call {
     }};
 }
 
+/// What a call gives, or else its negative status.
+type Status<T> = std::result::Result<T, isize>;
+
 /// An object that starts with a `fid`, and is closed when this is dropped.
 struct Object<T>(NonNull<T>);
 
 impl<T> Object<T> {
     /// # Safety
     /// If `open` answers zero, it has made such an object.
-    unsafe fn open(open: impl FnOnce(*mut *mut T) -> isize) -> std::result::Result<Object<T>, isize> {
+    unsafe fn open(open: impl FnOnce(*mut *mut T) -> isize) -> Status<Object<T>> {
         let mut made = null_mut();
         let status = open(&mut made);
         NonNull::new(made).filter(|_| status == 0).map(Object).ok_or(status)
@@ -76,7 +79,7 @@ impl Offer {
     }
 }
 
-fn checked(status: isize) -> std::result::Result<(), isize> {
+fn checked(status: isize) -> Status<()> {
     if status < 0 { Err(status) } else { Ok(()) }
 }
 
@@ -96,7 +99,8 @@ impl Endpoint {
                 let mut wanted = fi_cq_attr { format: FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
                 Object::open(|made| call!(domain, ops => cq_open(&mut wanted, made, none)))
             };
-            let (queue, mut descriptor) = (open_queue(FI_WAIT_FD).or_else(|_| open_queue(FI_WAIT_NONE))?, -1);
+            let waitable = offer.sleeps().then(|| open_queue(FI_WAIT_FD).ok()).flatten();
+            let (queue, mut descriptor) = (waitable.map_or_else(|| open_queue(FI_WAIT_NONE), Ok)?, -1);
             let (regions, offer) = (Slab::new(), offer.clone());
             let it = Endpoint { ep, regions, queue, addresses, domain, fabric, descriptor: None, offer };
             checked(call!(it.ep, fid.ops => bind(it.addresses.fid(), 0)))?;
@@ -150,31 +154,40 @@ impl Endpoint {
         let offset = about.dmabuf_offset + memory.address.addr().saturating_sub(about.allocation.address.addr()) as u64;
         let base_addr = memory.address.wrapping_sub(offset as usize);
         let dmabuf = fi_mr_dmabuf { fd: about.dmabuf, offset, len: memory.length, base_addr };
-        // SAFETY: the caller vouches for the memory, and the description of it is the one that the flags name.
-        let register = |mr_iov: *const c_void, flags| unsafe {
-            loop {
-                let unused_bits = 64 - 8 * self.offer.key_size.clamp(1, 8);
-                let requested_key = random().map_err(|_| -FI_ENOKEY as isize)? >> unused_bits;
-                let wanted =
-                    fi_mr_attr { mr_iov, iov_count: 1, access, requested_key, iface, device, ..Default::default() };
-                let region = match Object::open(|made| call!(self.domain, mr => regattr(&wanted, flags, made))) {
-                    Err(status) if status == -FI_ENOKEY as isize && self.regions.len() < 1 << (62 - unused_bits) => {
-                        continue;
-                    }
-                    region => region?,
-                };
-                if self.offer.mr_mode & FI_MR_ENDPOINT != 0 {
-                    checked(call!(region, fid.ops => bind(self.ep.fid(), 0)))?;
-                    checked(call!(region, fid.ops => control(FI_ENABLE, null_mut())))?;
-                }
-                return Ok(((*region.0.as_ptr()).key, region));
-            }
-        };
+        let mr_iov = (&raw const memory).cast();
+        let by_address = fi_mr_attr { mr_iov, iov_count: 1, access, iface, device, ..Default::default() };
+        let by_dmabuf = fi_mr_attr { mr_iov: (&raw const dmabuf).cast(), ..by_address };
         let has_dmabuf = about.dmabuf >= 0 && self.offer.library().version() >= DMABUF_VERSION;
-        let by_dmabuf = has_dmabuf.then(|| register((&raw const dmabuf).cast(), FI_MR_DMABUF).ok()).flatten();
-        let (key, region) = (by_dmabuf.map_or_else(|| register((&raw const memory).cast(), 0), Ok))
-            .map_err(|status| self.offer.error(Code::RefusedBuffer, "register memory", status))?;
-        Ok((self.regions.insert(region), key))
+        let seed = random()?;
+        // SAFETY: the caller vouches for the memory, each description is what its flags say, and the region is open.
+        unsafe {
+            let first = has_dmabuf.then(|| self.open_region(by_dmabuf, FI_MR_DMABUF, seed).ok()).flatten();
+            let region = first.map_or_else(|| self.open_region(by_address, 0, seed), Ok);
+            let region = region.map_err(|status| self.offer.error(Code::RefusedBuffer, "register memory", status))?;
+            let key = (*region.0.as_ptr()).key;
+            Ok((self.regions.insert(region), key))
+        }
+    }
+
+    /// Makes a registration ready for use, under a key from `seed` unless the provider chooses one.
+    ///
+    /// # Safety
+    /// `wanted` describes valid memory, in the way that `flags` says.
+    unsafe fn open_region(&self, mut wanted: fi_mr_attr, flags: u64, seed: u64) -> Status<Object<fid_mr>> {
+        const TAKEN: isize = -FI_ENOKEY as isize;
+        // SAFETY: the caller vouches for the description, and each object is open.
+        unsafe {
+            let mut tries = (0..32).map(|attempt| {
+                wanted.requested_key = mix(seed, [attempt]) >> (64 - 8 * self.offer.key_size.clamp(1, 8));
+                Object::open(|made| call!(self.domain, mr => regattr(&wanted, flags, made)))
+            });
+            let region = tries.find(|outcome| !matches!(outcome, Err(TAKEN))).unwrap_or(Err(TAKEN))?;
+            if self.offer.mr_mode & FI_MR_ENDPOINT != 0 {
+                checked(call!(region, fid.ops => bind(self.ep.fid(), 0)))?;
+                checked(call!(region, fid.ops => control(FI_ENABLE, null_mut())))?;
+            }
+            Ok(region)
+        }
     }
 
     pub fn deregister(&mut self, region: usize) {

@@ -19,10 +19,10 @@ use crate::slots::{Purpose, Slot, Slots};
 use crate::sys::{FI_EACCES, FI_EAGAIN, fi_rma_iov};
 use crate::wire::{Address, Header, Kind};
 
-/// How many receives are kept posted.
-const RECEIVES: usize = 64;
 /// How many completions are taken at once.
 const BATCH: usize = 16;
+/// The most polls of an endpoint that closes.
+const LAST_POLLS: usize = 64;
 const AGAIN: isize = -FI_EAGAIN as isize;
 
 /// The endpoint is dropped before the slots.
@@ -36,7 +36,8 @@ pub struct Engine {
     peers: Peers,
     /// The names of the links whose messages the provider had no room for.
     stuck: Vec<u64>,
-    receives: usize,
+    /// How many receives are to be posted.
+    missing_receives: usize,
     tick: Duration,
     next_tick: Instant,
     /// Something has happened since `idle_since`.
@@ -70,7 +71,7 @@ impl Engine {
         let host = if offer.is_local() { mix(boot(), [if offer.is_shm() { 1 } else { network }]) } else { 0 };
         let (process, now, tick) = (std::process::id().into(), Instant::now(), keepalive / TICKS);
         let address = Address { provider, host, process, secret: random()?, port: 0, name: endpoint.name()? };
-        let (slots, links, mailboxes, peers, stuck, receives, was_active) = Default::default();
+        let (slots, links, mailboxes, peers, stuck, was_active) = Default::default();
         let mut engine = Engine {
             endpoint,
             slots,
@@ -79,13 +80,13 @@ impl Engine {
             address,
             peers,
             stuck,
-            receives,
+            missing_receives: offer.receives(),
             tick,
             next_tick: now + tick,
             was_active,
             idle_since: now,
         };
-        // One chunk for the receives, and one that is sure to be there for all else.
+        // So many are sure to be there, and the receives take at most half.
         (0..2).try_for_each(|_| engine.slots.grow(&mut engine.endpoint))?;
         engine.post_receives();
         Ok(engine)
@@ -121,6 +122,7 @@ impl Engine {
         self.take_back(index, slot, status)
     }
 
+    /// Deals with a slot that a send has left here, and gives it back if that must be tried again.
     fn take_back(&mut self, index: usize, slot: Slot, status: isize) -> Option<Slot> {
         if status == AGAIN {
             return Some(slot);
@@ -199,7 +201,7 @@ impl Engine {
         let has_all_gone = self.send_owed(index);
         let link = &mut self.links[index];
         link.review(post_to(&mut self.mailboxes, link));
-        if link.is_over() && link.held.is_none() {
+        if link.is_over() {
             self.links.remove(index);
         } else if (!has_all_gone || link.due().is_some()) && !link.is_stuck && !link.is_doubtful() {
             link.is_stuck = true;
@@ -207,6 +209,7 @@ impl Engine {
         }
     }
 
+    /// Sends the held frame and then the link's other messages, and says whether the provider took all.
     fn send_owed(&mut self, index: usize) -> bool {
         if let Some(slot) = self.links[index].held.take() {
             if self.links[index].phase == Phase::Ended {
@@ -239,11 +242,11 @@ impl Engine {
 
     #[inline]
     fn post_receives(&mut self) {
-        while self.receives < RECEIVES
+        while self.missing_receives > 0
             && let Some(slot) = self.slots.take(&mut self.endpoint)
         {
             match slot.receive(&self.endpoint) {
-                Ok(()) => self.receives += 1,
+                Ok(()) => self.missing_receives -= 1,
                 Err((slot, _)) => return self.slots.give(slot),
             }
         }
@@ -286,7 +289,7 @@ impl Engine {
 
     #[inline(always)]
     fn on_message(&mut self, mut slot: Slot, length: usize, reader: Option<&mut Reader>) {
-        self.receives -= 1;
+        self.missing_receives += 1;
         let Some(length) = length.checked_sub(size_of::<Header>()) else { return self.slots.give(slot) };
         let (data, header) = (Bytes::new(slot.resize(length)), *slot.header());
         let Some(index) = self.find(header.to) else { return self.on_linkless(slot) };
@@ -326,8 +329,7 @@ impl Engine {
                 self.settle(index);
             }
             (Some(Kind::Bye), Some(sender), _) => {
-                let gone = self.peers.remove_entry(&sender.secret).into_iter().collect();
-                self.forget(gone);
+                _ = self.peers.entry(sender.secret).and_modify(|it| it.has_left = true)
             }
             _ => {}
         }
@@ -341,7 +343,7 @@ impl Engine {
             (Purpose::Access { token, .. }, _) => {
                 let result = error.map_or(Ok(0), |number| Err(self.refusal(number as isize)));
                 let link = &mut self.links[index];
-                link.silence *= u8::from(result.is_err());
+                link.silence = if result.is_ok() { 0 } else { link.silence };
                 link.end_access(token, result, post_to(&mut self.mailboxes, link));
             }
             (_, Some(number)) => self.fail(index, number as isize),
@@ -365,6 +367,7 @@ impl Engine {
             self.settle(index);
         }
         let is_gone = |secret: &u64, peer: &mut Peer| match standings.get(secret) {
+            _ if peer.has_left => true,
             None => peer.has_failed,
             Some(&(silence, has_accesses)) => {
                 peer.has_failed &= silence > 1;
@@ -407,8 +410,8 @@ impl Drop for Engine {
     /// Tells the peers, if that takes no waiting. Any that misses it finds out by its keepalive.
     fn drop(&mut self) {
         // Some may have gone already, and ofi_rxm crashes if it closes a connection that has unread messages.
-        (0..RECEIVES).any(|_| !self.progress());
-        for (secret, peer) in take(&mut self.peers) {
+        (0..LAST_POLLS).any(|_| !self.progress());
+        for (secret, peer) in take(&mut self.peers).into_iter().filter(|(_, peer)| !peer.has_left) {
             let slot = self.message(Header::new(Kind::Bye, secret, 0, 0, Head(0, 0)));
             let _ = slot.map(|slot| slot.send(&self.endpoint, peer.target, 0));
         }

@@ -99,7 +99,7 @@ impl Link {
         first.filter(|&kind| kind == Kind::Hello || self.remote.is_some())
     }
 
-    /// Whether a frame that has arrived leaves nothing to send or report.
+    /// Whether there is nothing to send, and nobody waits for room.
     #[inline]
     pub fn is_settled(&self) -> bool {
         self.owed == 0 && self.held.is_none() && !self.was_busy
@@ -219,7 +219,7 @@ impl Link {
 
     /// Whether nothing needs the link any more.
     pub fn is_over(&self) -> bool {
-        self.phase == Phase::Ended && self.mailbox.is_none() && self.owed == 0 && self.pending.is_empty()
+        self.phase == Phase::Ended && self.mailbox.is_none() && self.is_settled() && self.pending.is_empty()
     }
 
     /// Whether the peer has been silent for so long that trying it at every poll is no use.
@@ -276,7 +276,11 @@ impl Link {
             Some(Kind::Reset) if self.remote.is_none() => {
                 self.drop_out(Code::Unreachable.because("the worker at that address has closed"));
             }
-            Some(Kind::Reset) => self.drop_out(Code::LinkDown.because("the peer closed the link")),
+            Some(Kind::Reset) => {
+                self.confirmed = self.confirmed.max(header.head.0);
+                self.review(&mut post);
+                self.drop_out(Code::LinkDown.because("the peer closed the link"));
+            }
             _ if self.phase == Phase::Ended => return,
             Some(Kind::Frame) if lead >= 0 && self.received + lead as u64 - self.consumed < WINDOW => {
                 self.early.insert(self.received + lead as u64, (header.head, data.into()));

@@ -17,11 +17,13 @@ pub struct Peer {
     pub target: u64,
     /// The provider has failed an operation since it was last heard.
     pub has_failed: bool,
+    /// It has said that its endpoint is closing.
+    pub has_left: bool,
 }
 
 impl Peer {
     pub fn new(endpoint: &Endpoint, address: Address) -> Result<Peer> {
-        Ok(Peer { target: endpoint.insert(&address.name)?, address, has_failed: false })
+        Ok(Peer { target: endpoint.insert(&address.name)?, address, has_failed: false, has_left: false })
     }
 
     /// Whether a silent peer could yet finish a put or a get, and so touch this side's memory.

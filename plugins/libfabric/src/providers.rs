@@ -7,7 +7,7 @@ use std::{env, fs, ptr};
 use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation};
 
 use crate::sys::*;
-use crate::wire::MAX_FRAME;
+use crate::wire::{Header, MAX_FRAME};
 
 /// The providers that no other plugin serves, each with the folder of sysfs that lists its devices, and a text that is
 /// in their names there.
@@ -164,8 +164,19 @@ impl Offer {
         if self.uses_sockets() { 400 } else { 50 }
     }
 
+    /// How many receives to keep posted. Where CPUs copy, messages wait in the provider's own queue, and few buffers
+    /// stay in the cache.
+    pub fn receives(&self) -> usize {
+        if self.is_shm() || self.uses_sockets() { 16 } else { 64 }
+    }
+
+    /// Whether to ask for a descriptor to sleep on. That of ofi_rxd slows every message, and misses its resends.
+    pub fn sleeps(&self) -> bool {
+        !self.provider.ends_with("ofi_rxd")
+    }
+
     pub fn max_frame(&self) -> usize {
-        MAX_FRAME.min(self.max_size.saturating_sub(size_of::<crate::wire::Header>()))
+        MAX_FRAME.min(self.max_size.saturating_sub(size_of::<Header>()))
     }
 
     /// Those of adapters are estimates, and none was measured on one. Each is dearer than Laneway's own plugin for the

@@ -24,7 +24,7 @@ pub enum Kind {
     Probe,
     /// The head's first word says how far the frames have arrived.
     Status,
-    /// Ends or refuses a link.
+    /// Ends or refuses a link, with the head of a last status.
     Reset,
     /// The endpoint whose address is the data has closed. It goes to the secret.
     Bye,
@@ -36,7 +36,7 @@ impl Kind {
         [Kind::Hello, Kind::Welcome, Kind::Probe, Kind::Status, Kind::Reset, Kind::Bye, Kind::Frame];
 }
 
-/// Leads every message. A position counts the [cost](cost) of a link's frames, of which the low 32 bits are sent.
+/// Leads every message. A position counts the [`cost`] of a link's frames, of which the low 32 bits are sent.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Header {
