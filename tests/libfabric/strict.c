@@ -25,7 +25,7 @@
 #include <sys/mman.h>
 
 #define RULE(holds) ((holds) ? (void)0 : (fprintf(stderr, "strict.c:%d: broken: %s\n", __LINE__, #holds), abort()))
-#define REAL(name) ((__typeof__(&name))dlsym(dlopen(getenv("STRICT_REAL"), RTLD_NOW), #name))
+#define REAL(name) (*(__typeof__(&name))dlsym(dlopen(getenv("STRICT_REAL"), RTLD_NOW), #name))
 
 enum { MOST_LATE = 64, PAGE = 4096 };
 
@@ -249,7 +249,7 @@ static int open_queue(struct fid_domain *fid, struct fi_cq_attr *wanted, struct 
 static struct fi_info *real_info(void) {
     static struct fi_info *_Atomic found;
     if (found) return found;
-    struct fi_info *hints = REAL(fi_dupinfo)(NULL), *all = NULL;
+    struct fi_info *hints = fi_allocinfo(), *all = NULL;
     hints->caps = FI_MSG | FI_RMA, hints->ep_attr->type = FI_EP_RDM, hints->fabric_attr->prov_name = strdup("tcp");
     hints->domain_attr->threading = FI_THREAD_DOMAIN, hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     RULE(!REAL(fi_getinfo)(FI_VERSION(1, 20), "127.0.0.1", NULL, FI_SOURCE, hints, &all));
@@ -306,7 +306,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
                 !((hints->tx_attr->msg_order | hints->rx_attr->msg_order) & ~FI_ORDER_SAS) &&
                 hints->domain_attr->data_progress != FI_PROGRESS_AUTO;
     if (!fits || (asked && strcmp(asked, provider))) return -FI_ENODATA;
-    struct fi_info *info = *found = REAL(fi_dupinfo)(real_info());
+    struct fi_info *info = *found = fi_dupinfo(real_info());
     free(info->fabric_attr->prov_name), free(info->domain_attr->name);
     info->fabric_attr->prov_name = strdup(provider), info->domain_attr->name = strdup("strict0");
     info->mode = mode, info->domain_attr->mr_mode = mr_mode, info->domain_attr->mr_key_size = 4;

@@ -118,7 +118,7 @@ fn a_forked_child_that_drops_the_worker_harms_nobody(changes: Changes) {
 /// Each sleeps as it waits, and may take the others' messages from the provider.
 fn threads_of_one_context_share_a_device(changes: Changes) {
     const ROUNDS: u64 = 200;
-    let length = |tag: u64| if tag % 50 == 0 { MIB } else { tag as usize };
+    let length = |tag: u64| if tag.is_multiple_of(50) { MIB } else { tag as usize };
     let (context, center) = (worker(changes).context().clone(), worker(changes));
     std::thread::scope(|scope| {
         for thread in 0..3 {
