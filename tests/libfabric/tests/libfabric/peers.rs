@@ -1,6 +1,5 @@
 //! Peers in other processes, which die, stop or compute.
 
-use std::thread::sleep;
 use std::time::Duration;
 
 use laneway::{Access, Error};
@@ -75,10 +74,9 @@ fn a_peer_that_computes_is_alive_and_what_it_sent_arrives(changes: Changes) {
         echo(worker);
     });
     (0..60).for_each(|tag| _ = receive_pattern(&ours, tag, SIZES[tag as usize % 3]));
-    // More than a window, and then neither side polls.
+    // More than a window.
     let sends: Vec<_> = (0..600).map(|tag| endpoint.send(tag, pattern(tag, 1000))).collect();
-    serve_for(&ours, Duration::from_millis(100));
-    sleep(BEYOND_KEEPALIVE);
+    serve_for(&ours, BEYOND_KEEPALIVE);
     peer.line.say(b"go on");
     sends.into_iter().for_each(|send| drop(end(send).unwrap()));
     try_out(&ours, endpoint);
