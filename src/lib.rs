@@ -23,7 +23,7 @@ pub use laneway_plugin_api::{Capability, Class, Operation};
 
 /// The plugins that are linked in. A library of the same name on the plugin path takes the place of each.
 #[doc(hidden)]
-pub const BUNDLED: [Entry; 13] = [
+pub const BUNDLED: [Entry; 14] = [
     laneway_self::entry,
     laneway_mm::entry,
     laneway_tcp::entry,
@@ -32,6 +32,7 @@ pub const BUNDLED: [Entry; 13] = [
     laneway_dc_mlx5::entry,
     laneway_ud_verbs::entry,
     laneway_ud_mlx5::entry,
+    laneway_libfabric::entry,
     laneway_cuda_copy::entry,
     laneway_cuda_ipc::entry,
     laneway_gdr_copy::entry,

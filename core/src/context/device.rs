@@ -48,6 +48,7 @@ impl OpenDevice {
 /// A plugin's devices, or why it has none.
 pub(super) fn discover(settings: &Settings, plugin: &Plugin) -> Result<Vec<Device<Arc<Domain>>>, String> {
     let values = settings.plugin_values(plugin.name(), &plugin.settings()).map_err(|error| error.to_string())?;
+    let plugin = plugin.named(settings.transports().names(plugin.name()));
     let devices = plugin.discover::<Tracing>(&values).map_err(|cause| cause.to_string())?;
     if devices.is_empty() { Err("it has no device here".into()) } else { Ok(devices) }
 }
