@@ -26,11 +26,15 @@ fn worker(transports: &str) -> Worker {
     for (name, value) in [("transports", transports), ("devices", "lo"), ("close_timeout", "1s")] {
         settings.set(name, value).unwrap();
     }
+    settings.set("shared_key", "a key for these tests").unwrap();
     laneway::open_with(settings).unwrap().worker().unwrap()
 }
 
 fn poll_until(workers: &[&Worker], mut is_over: impl FnMut() -> bool) {
-    eventually("the workers", || workers.iter().map(|it| it.progress()).last().and_then(|_| is_over().then_some(())));
+    eventually("the workers", || {
+        workers.iter().for_each(|worker| _ = worker.progress());
+        is_over().then_some(())
+    });
 }
 
 fn connect<'w>(from: &'w Worker, to: &Worker) -> Endpoint<'w> {
@@ -197,8 +201,8 @@ fn top_shows_a_jobs_rank_and_rates_and_keeps_its_name_as_text() {
         let top = run(&mut laneway("top --json --interval 0.2")).object();
         let ours = top["processes"].as_array()?.iter().find(|it| it["pid"] == job.child.id())?;
         assert!(ours["rank"] == 3 && ours["command"] == "a\"b\\\x1b[2J", "{ours}");
-        let peers = ours["workers"].as_array()?.iter().filter_map(|it| it["peers"].as_array()).flatten();
-        peers.cloned().find(|peer| peer["per_second"]["sent_messages"].as_f64() > Some(10.0))
+        let mut peers = ours["workers"].as_array()?.iter().filter_map(|it| it["peers"].as_array()).flatten();
+        peers.find(|peer| peer["per_second"]["sent_messages"].as_f64() > Some(10.0)).cloned()
     });
     assert!(peer["name"].as_str().unwrap().starts_with("rank 3 (pid "), "{peer}");
     assert!(peer["per_second"]["sent_bytes"].as_f64() > Some(80.0), "{peer}");
@@ -234,4 +238,41 @@ fn top_is_live_on_a_terminal_until_it_is_quit() {
     shows("itself");
     keyboard.write_all(b"q").unwrap();
     assert_eq!(top.finish().code, Some(0));
+}
+
+#[test]
+fn each_access_of_a_batch_is_listed_once_with_the_batchs_stage() {
+    let (_alone, [ours, idle]) = (alone(), ["tcp"; 2].map(worker));
+    let (out, region) = (connect(&ours, &idle), idle.context().register(vec![0; 8], Access::ALL).unwrap());
+    let remote = ours.context().open_remote(&region.key()).unwrap();
+    let _gets: Vec<_> = (0..100).map(|_| out.get(&remote, 0, vec![0; 8])).collect();
+    let pending = listed(&ask(&[&ours], "why PID --json").object(), "pending");
+    let is_get = |it: &Value| it["operation"] == "get" && it["stage"].as_str().unwrap().contains("not be polling");
+    assert!(pending.len() == 100 && pending.iter().all(is_get), "{pending:#?}");
+}
+
+#[test]
+fn a_collective_that_stalls_names_the_rank_that_it_waits_for() {
+    let (_alone, has_asked) = (alone(), AtomicBool::new(false));
+    let pid = std::process::id();
+    let stalled = std::thread::scope(|scope| {
+        let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        for rank in 0..2 {
+            let (address, has_asked) = (address.clone(), &has_asked);
+            scope.spawn(move || {
+                let worker = worker("mm,tcp");
+                let group = laneway_collectives::Group::join(&worker, &address, rank, 2).unwrap();
+                poll_until(&[&worker], || rank == 0 || has_asked.load(Ordering::SeqCst));
+                group.barrier().wait().unwrap();
+            });
+        }
+        let stalled = eventually("the stall", || {
+            let why = run(&mut laneway(&format!("why {pid}"))).stdout;
+            why.contains(" barrier: ").then_some(why)
+        });
+        has_asked.store(true, Ordering::SeqCst);
+        stalled
+    });
+    assert!(stalled.contains("barrier: it waits for rank 1 of its group of 2"), "{stalled}");
+    assert!(!stalled.contains("from anyone"), "{stalled}");
 }

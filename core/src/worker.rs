@@ -10,7 +10,7 @@ use laneway_plugin_api::{self as plugin, Code, Span};
 
 use crate::clock::{self, NEVER, Time};
 use crate::device::{Devices, Work};
-use crate::endpoint::{Endpoints, Operation};
+use crate::endpoint::{Endpoints, Operation, RELAYS};
 use crate::event::{Event, Events, Interceptor, Timer};
 use crate::inspect::{Census, Inspector};
 use crate::key::{CallKey, EndpointKey, LinkKey, RequestKey, key_of};
@@ -182,11 +182,13 @@ impl Core {
 
     #[cold]
     fn publish(&mut self, is_closed: bool) {
-        let mut census = Census::default();
+        let mut census =
+            Census { carriers: self.batches.carriers().map(|it| (it, None)).collect(), ..Census::default() };
         self.tags.list_waits(&mut census);
         self.streams.list_waits(&self.transfers, &mut census);
         self.transfers.list_waits(&mut census);
         self.transfers.endpoints.list_waits(&mut census);
+        self.batches.list_waits(&self.requests, &mut census);
         self.inspector.publish(&self.transfers.endpoints, census, is_closed);
     }
 
@@ -623,8 +625,8 @@ impl Core {
             Control::Atomic { id, region, secret, request } => {
                 if let Some(region) = self.target.on_atomic(endpoints, (key, id), (region, secret), &request) {
                     let contact = endpoints.contact().clone();
-                    let own = self.wireup().connect(&contact, rma::Relays::CHANNEL);
-                    self.relays.start(&mut self.transfers, (key, id), own, &region, request);
+                    let own = self.wireup().connect(&contact, RELAYS);
+                    self.relays.start(&mut self.transfers, (key, id), own, region, request);
                 }
             }
         }

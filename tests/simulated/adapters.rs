@@ -171,6 +171,28 @@ fn the_target_relays_the_atomics_of_a_peer_that_lacks_its_adapter() {
 }
 
 #[test]
+fn a_relayed_atomic_holds_its_region_and_its_senders_flush() {
+    with_unlike_rig(Spec::rdma().relayed(), [&[("devices", "setup")], &[]], |rig| {
+        let open = || rig.workers[1].context().register(vec![0; 8], Access::ALL | Access::ADAPTER_ATOMIC).unwrap();
+        let (out, regions) = (rig.connect(0), [open(), open()]);
+        let remotes = regions.each_ref().map(|it| rig.workers[0].context().open_remote(&it.key()).unwrap());
+        rig.succeed(Box::new(out.fetch_atomic(&remotes[0], 0, AtomicOp::Add(0_u64))));
+        rig.world.pause("sim0");
+        let [cancelled, kept] = remotes.each_ref().map(|remote| out.fetch_atomic(remote, 0, AtomicOp::Add(5_u64)));
+        rig.step(100);
+        cancelled.cancel();
+        regions[0].revoke();
+        let flush = out.flush();
+        rig.step(100);
+        assert!(!flush.is_done() && !regions[0].is_quiet());
+        rig.world.resume("sim0");
+        rig.succeed(Box::new(kept));
+        rig.succeed(Box::new(flush));
+        assert_eq!(regions.map(|region| region.into_vec().unwrap()), [5_u64.to_ne_bytes(); 2]);
+    });
+}
+
+#[test]
 fn the_cpu_can_keep_the_atomics_of_four_bytes() {
     with_rig(Spec::rdma(), &[], |rig| {
         let region = rig.workers[1].context().register(vec![0; 64], Access::WIDE_ADAPTER_ATOMIC).unwrap();

@@ -190,7 +190,7 @@ extern "C" fn ucc_context_create(
         Ok(both) => both,
         Err(status) => return status,
     };
-    tracing::info!(target: "laneway", "libucc is Laneway {} in process {}", env!("CARGO_PKG_VERSION"), std::process::id());
+    laneway::log!(info, "libucc is Laneway {}", env!("CARGO_PKG_VERSION"));
     let state = worker.map(|worker| {
         let (queues, busy, generations, ended) = Default::default();
         State { queues, worker: Box::leak(Box::new(worker)).into(), busy, generations, ended }
@@ -223,6 +223,6 @@ pub fn progress(context: &Context) {
 extern "C" fn ucc_context_destroy(handle: Option<Box<Handle>>) -> Status {
     let Some(Handle(context)) = handle.as_deref() else { return UCC_ERR_INVALID_PARAM };
     let ended = context.lend(|state| state.take().map_or(0, |state| state.ended));
-    tracing::info!(target: "laneway", "libucc ran {ended} collectives, and left any others to its client");
+    laneway::log!(info, "libucc ran {ended} collectives, and left any others to its client");
     UCC_OK
 }

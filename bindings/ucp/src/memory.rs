@@ -6,7 +6,7 @@ use laneway::{Access, Region, RemoteRegion};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use crate::abi::*;
-use crate::atomics::Rights;
+use crate::atomics::{Atomics, Rights};
 use crate::context::{self, Context};
 use crate::endpoint::Endpoint;
 use crate::packed::{self, KEY};
@@ -183,7 +183,13 @@ extern "C" fn ucp_ep_rkey_unpack(endpoint: Option<&Endpoint>, buffer: Opaque, ke
         // SAFETY: the client passes a whole key.
         let packed = unsafe { KEY.open(buffer) }?;
         let (&base, rest) = packed.split_first_chunk().ok_or_else(|| invalid("the remote key is cut short"))?;
-        let region = given(endpoint, "endpoint")?.worker.context.inner.open_remote(rest)?;
+        let &Endpoint { worker, inner, .. } = given(endpoint, "endpoint")?;
+        let region = worker.context.inner.open_remote(rest)?;
+        if !matches!(worker.context.atomics, Atomics::Cpu) {
+            let _entered = worker.enter();
+            worker.wakeup.disarm();
+            worker.inner.prepare_for_atomics(inner.id(), &region);
+        }
         key.set(Box::into_raw(Box::new(RemoteKey { region, base: u64::from_le_bytes(base), packed: packed.into() })));
         Ok(())
     })

@@ -2,12 +2,16 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
-use std::os::unix::process::ExitStatusExt;
+use std::mem::zeroed;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Command, ExitStatus};
 
+use anyhow::Context;
 use laneway::Counters;
 use laneway::inspect::{FORMAT, REPORT_FOLDER, Snapshot};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use tempfile::TempDir;
 
 use super::count;
 use crate::output::{self, printable};
@@ -17,26 +21,45 @@ use crate::size;
 const PASSED_ON: [libc::c_int; 6] =
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
 const MOST_WARNINGS: usize = 20;
+const NO_WORKER: &str = "Laneway carried nothing on this host, where no process made a worker. The ranks may have run \
+    elsewhere. Or the program does not use UCX, has it linked in statically, or chose another network library.";
+const NO_TRAFFIC: &str = "Laneway carried nothing, though it had workers. The MPI library may keep what stays on a host \
+    to itself, as MPICH does without MPIR_CVAR_NOLOCAL=1. Or the program has one process, or uses only mapped memory.";
 
-/// Returns the command's status, as a shell would give it.
-pub fn run(command: &mut Command) -> io::Result<u8> {
-    let folder = tempfile::Builder::new().prefix("laneway-report-").tempdir()?;
-    // SAFETY: this sets no handler. Were the signal ignored, the child's end and its status would be lost.
-    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
-    let status = wait(command.env(REPORT_FOLDER, folder.path()).spawn()?)?;
-    for line in report(&read(folder.path())?) {
-        output::note(format_args!("laneway: {}", printable(line)));
+/// Where the workers leave their snapshots.
+pub struct Folder(TempDir);
+
+impl Folder {
+    pub fn new() -> anyhow::Result<Folder> {
+        let made = tempfile::Builder::new().prefix("laneway-report-").tempdir();
+        made.map(Folder).context("cannot make a folder for the report; set TMPDIR to one of your own")
     }
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+
+    /// Returns the command's status, as a shell would give it.
+    pub fn run(self, command: &mut Command) -> io::Result<u8> {
+        let status = supervise(command.env(REPORT_FOLDER, self.0.path()))?;
+        for line in report(&read(self.0.path())) {
+            output::note(format_args!("laneway: {}", printable(line)));
+        }
+        Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    }
 }
 
-/// Waits, and passes on the signals that a process sends. Those from a terminal reach the child by themselves.
-fn wait(mut child: Child) -> io::Result<ExitStatus> {
-    // SAFETY: both structures are valid when zeroed, and outlive the calls. The child's id is its own until it is reaped.
+/// Runs a child that ends with this process, and passes on the signals that processes send. A terminal's reach it anyway.
+fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
+    // SAFETY: the structures are valid when zeroed, and outlive the calls. The child makes only system calls before its
+    // exec, and its id is its own until it is reaped.
     unsafe {
-        let (mut signals, mut info) = (std::mem::zeroed(), std::mem::zeroed::<libc::siginfo_t>());
+        let (mut signals, mut usual, mut info) = (zeroed(), zeroed(), zeroed::<libc::siginfo_t>());
         PASSED_ON.iter().chain(&[libc::SIGCHLD]).for_each(|&signal| _ = libc::sigaddset(&mut signals, signal));
-        libc::sigprocmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+        libc::sigprocmask(libc::SIG_BLOCK, &signals, &mut usual);
+        // Were this signal ignored, the child's end and its status would be lost.
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        let prepare = move || {
+            libc::sigprocmask(libc::SIG_SETMASK, &usual, std::ptr::null_mut());
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        };
+        let mut child = command.pre_exec(prepare).spawn()?;
         loop {
             if let Some(status) = child.try_wait()? {
                 return Ok(status);
@@ -49,12 +72,12 @@ fn wait(mut child: Child) -> io::Result<ExitStatus> {
 }
 
 /// Each worker's last snapshot, unless that cannot be read.
-fn read(folder: &Path) -> io::Result<Vec<Option<Snapshot>>> {
+fn read(folder: &Path) -> Vec<Option<Snapshot>> {
     let snapshot = |file: std::fs::DirEntry| {
         let is_known = file.file_name().to_str()?.starts_with(&format!("{FORMAT}-"));
         Snapshot::from_bytes(&std::fs::read(file.path()).ok().filter(|_| is_known)?)
     };
-    Ok(std::fs::read_dir(folder)?.flatten().map(snapshot).collect())
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(snapshot).collect()
 }
 
 fn report(workers: &[Option<Snapshot>]) -> Vec<String> {
@@ -66,18 +89,9 @@ fn report(workers: &[Option<Snapshot>]) -> Vec<String> {
         || total.lanes.iter().any(|lane| lane.sent_bytes + lane.received_bytes > 0);
     let processes = known().map(|worker| &worker.process).map(|it| (it.pid, &it.host)).collect::<HashSet<_>>().len();
     let mut lines = vec![match (workers.len(), has_carried) {
-        (0, _) => "Laneway carried nothing on this host, where no process made a worker. The program may not use UCX, \
-                   may have it linked in statically, or may have chosen another network library."
-            .into(),
-        (_, false) if total.lanes.is_empty() => {
-            "Laneway carried nothing: its workers connected to no peer. The program may have had a single process, or \
-             may have tried UCX and then chosen another network library."
-                .into()
-        }
-        (_, false) => {
-            "Laneway carried no message, though its workers connected. Accesses to mapped memory are not counted."
-                .into()
-        }
+        (0, _) => NO_WORKER.into(),
+        (_, false) if unclosed > 0 => "Laneway had carried nothing when its workers last reported".into(),
+        (_, false) => NO_TRAFFIC.into(),
         (_, true) => format!(
             "{processes} process{} sent {} and received {}",
             if processes == 1 { "" } else { "es" },

@@ -71,16 +71,20 @@ fn as_json(process: &Process, layout: Option<Layout>) -> Value {
 
 fn print(process: &Process, layout: Option<Layout>) -> Result<()> {
     let rank = process.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+    let guess = match process.workers.iter().any(|worker| worker.silence.is_none()) {
+        true => "it is not in use, or its thread is busy elsewhere",
+        false => "it computes, is blocked elsewhere, or is stopped",
+    };
     for (at, worker) in process.workers.iter().enumerate() {
         let which = if process.workers.len() > 1 { format!(", worker {}", at + 1) } else { String::new() };
         output::line(printable(format_args!("{rank}pid {} ({}){which}", process.pid, process.command)))?;
         match (worker.silence, &worker.snapshot) {
             (None, Some(snapshot)) => print_snapshot(snapshot, layout),
             (None, None) => output::line("  polls, but could not write its answer; is `ulimit -f` set?"),
-            (Some(silence), _) => output::line(format_args!(
-                "  has not polled for {}, so it computes, is blocked elsewhere, or is stopped",
-                show_time(silence.as_secs_f64())
-            )),
+            (Some(silence), _) => {
+                let time = show_time(silence.as_secs_f64());
+                output::line(format_args!("  has not polled for {time}, so {guess}"))
+            }
         }?;
     }
     Ok(())
@@ -115,13 +119,14 @@ fn describe(item: &Item, layout: Option<Layout>) -> String {
     let Item { operation, peer, tag, mask, bytes, route, stage, .. } = item;
     let is_inward =
         ["receive", "read", "get", "message", "data", "peer's put"].iter().any(|it| operation.ends_with(it));
+    let parts = layout.and_then(|it| it.parts(item));
     let peer = match peer {
         Some(peer) => format!(" {} {peer}", if is_inward && operation != "peer's get" { "from" } else { "to" }),
-        None if mask.is_some() => " from anyone".into(),
+        None if mask.is_some() && parts.is_none() => " from anyone".into(),
         None => String::new(),
     };
     let length = if *bytes > 0 || tag.is_some() { format!(" of {}", size::display(*bytes)) } else { String::new() };
-    let tag = match (layout.and_then(|it| it.parts(item)), tag, mask.filter(|&mask| mask != u64::MAX)) {
+    let tag = match (parts, tag, mask.filter(|&mask| mask != u64::MAX)) {
         (Some(parts), ..) => format!(", {}", parts.describe()),
         (_, None, _) => String::new(),
         (_, Some(_), Some(0)) => ", any tag".into(),

@@ -53,9 +53,13 @@ pub fn run(options: &Options) -> ExitCode {
         return describe(&command).map_or_else(|error| output::report(&error).into(), |()| ExitCode::SUCCESS);
     }
     command.arg0(program).args(arguments);
-    let cause = match if options.report { report::run(&mut command) } else { Err(command.exec()) } {
-        Ok(status) => return status.into(),
-        Err(cause) => cause,
+    let cause = match options.report.then(report::Folder::new) {
+        None => command.exec(),
+        Some(Err(error)) => return output::report(&error).into(),
+        Some(Ok(folder)) => match folder.run(&mut command) {
+            Ok(status) => return status.into(),
+            Err(cause) => cause,
+        },
     };
     // A shell's statuses for the same.
     let status = if cause.kind() == ErrorKind::NotFound { 127 } else { 126 };

@@ -1,6 +1,5 @@
 //! What ranks tell each other beside their collectives: that they stall, that the group has failed, or that they leave.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use laneway::{Endpoint, RequestId};
@@ -111,7 +110,7 @@ impl State {
         }
         site.worker.retire_group(self.id);
         // A subscriber that panics must not unwind through a step.
-        drop(catch_unwind(AssertUnwindSafe(|| tracing::error!("a group has failed on rank {}: {error}", self.rank))));
+        laneway::log!(error, "a group has failed on rank {}: {error}", self.rank);
     }
 
     /// The user has dropped the group. Its collectives go on.

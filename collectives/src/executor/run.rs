@@ -1,5 +1,6 @@
 //! Running a schedule: starting its steps in order, as those that they wait for end.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use laneway::{RequestId, Worker};
@@ -60,6 +61,11 @@ impl Run {
     pub fn stop(&self) -> Option<Flag> {
         let step = self.program.as_ref()?.schedule.steps.get(self.cursor.next)?;
         self.cursor.stop(&step.action).filter(|_| self.stage == Stage::Running && step.after & self.cursor.busy == 0)
+    }
+
+    /// The ranks with which it has a request under way.
+    pub fn awaited(&self) -> Vec<usize> {
+        self.under_way().filter_map(|(action, _)| action.peer()).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     pub fn under_way(&self) -> impl Iterator<Item = (Action, RequestId)> {

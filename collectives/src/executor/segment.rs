@@ -34,7 +34,7 @@ impl Segment {
             return None;
         }
         let region = context.allocate(2 * half_of_segment(size), Access::READ | Access::WRITE | Access::WITHIN_HOST);
-        region.inspect_err(|cause| tracing::debug!("a group has no shared memory: {cause}")).ok()
+        region.inspect_err(|cause| laneway::log!(debug, "a group has no shared memory: {cause}")).ok()
     }
 
     pub fn map(context: &Context, key: &[u8], size: usize) -> Option<Segment> {

@@ -37,9 +37,7 @@ impl State {
     fn time_out(&mut self, site: Site, at: usize, limit: Duration) {
         let holder = self.segment.as_ref().and_then(|segment| segment.queue.front().copied());
         let at = holder.filter(|_| self.runs[at].stage == Stage::Queued).unwrap_or(at);
-        let mut awaited: Vec<_> = self.runs[at].under_way().filter_map(|(action, _)| action.peer()).collect();
-        awaited.sort_unstable();
-        awaited.dedup();
+        let awaited = self.runs[at].awaited();
         let text = format!("rank {} gave up after {limit:?}, waiting for {}", self.rank, error::list(&awaited));
         let suspected = self.watch.suspicion.take().map(|(error, _)| error);
         self.fail(site, &suspected.unwrap_or_else(|| Error::new(ErrorKind::TimedOut, awaited, text)));

@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use laneway::inspect::Item;
+
 use super::notices::Notice;
 use super::{Site, State};
 use crate::{Error, ErrorKind, error};
@@ -60,10 +62,23 @@ impl State {
         {
             self.fail(site, &error);
         }
+        site.worker.show_wait(self.id, self.describe_stall());
         if self.active > 0 || (self.watch.suspicion.is_some() && self.failure.is_none()) {
             self.keep_watch(site);
         }
         self.leave_if_due(site);
+    }
+
+    /// The collective that has stalled, for `laneway why`.
+    fn describe_stall(&self) -> Option<Item> {
+        let run = self.runs.iter().find(|run| run.is_active() && run.number == self.watch.position.0)?;
+        Some(Item {
+            operation: run.program.as_ref()?.schedule.call.to_string(),
+            age_seconds: (TICK * self.watch.stalled_for).as_secs_f64(),
+            stage: format!("it waits for {} of its group of {}", error::list(&run.awaited()), self.peers.len()),
+            ..Item::default()
+        })
+        .filter(|_| self.watch.stalled_for > 0)
     }
 
     fn diagnose(&mut self, site: Site) -> Option<Error> {

@@ -72,7 +72,7 @@ impl<'s> Admission<'s> {
         if let Err(why) = outcome {
             let refusal = format!("a caller from {caller} was refused: {why}");
             if self.refusal.is_none() {
-                tracing::warn!(target: "laneway", "as a group forms, {refusal}");
+                laneway::log!(warn, "as a group forms, {refusal}");
             }
             self.refusal = Some(refusal);
         }

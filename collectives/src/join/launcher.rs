@@ -1,16 +1,9 @@
 //! Reading a rank, a size and an address from what a launcher has put in the environment.
 
+use laneway::inspect::LAUNCHERS;
+
 /// Ports that follow from a job's name lie here, below those that Linux gives to outgoing connections.
 const PORTS: std::ops::Range<u64> = 20_000..30_000;
-
-/// The variables for a rank, the size, and the ranks on this host. A launcher comes before those that it may run under.
-const LAUNCHERS: [[&str; 3]; 5] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""],
-    ["SLURM_PROCID", "SLURM_NTASKS", ""],
-];
 
 /// Variables that are the same for all ranks of a launch, and differ between launches.
 const JOB_NAMES: [&str; 5] =

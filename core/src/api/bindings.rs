@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::buffer::sealed::Buffer;
-use super::{Endpoint, Outcome, Region, Request, Worker};
+use super::{Endpoint, Outcome, Region, RemoteRegion, Request, Worker};
 use crate::request::State;
-use crate::{Address, Error, Result, clock};
+use crate::{Address, EndpointId, Error, Result, clock};
 
 #[doc(hidden)]
 impl Worker {
@@ -52,6 +52,19 @@ impl Worker {
     /// Has a flush wait for earlier messages only until they have left, so that it needs the peer only for accesses.
     pub fn flush_messages_locally(&self) {
         self.core().endpoints().flush_messages_locally();
+    }
+
+    /// Starts the link by which atomics reach a region, if an adapter does them, so that none waits for it.
+    pub fn prepare_for_atomics(&self, peer: EndpointId, region: &RemoteRegion) {
+        let mut core = self.core();
+        if let Some(adapters) = region.0.key.atomic_adapters(8).filter(|_| core.endpoints().has(peer)) {
+            core.endpoints().prepare_for_atomics(peer.key, adapters.clone());
+        }
+    }
+
+    /// Has `laneway why` list a wait that is no request, in place of the last with this id.
+    pub fn show_wait(&self, id: u64, wait: Option<crate::inspect::Item>) {
+        self.core().inspector.show(id, wait);
     }
 
     /// Whether a callback or a handler is running.

@@ -14,8 +14,6 @@ pub(crate) enum Answer {
     Data(Data),
     /// An atomic's old value.
     Word,
-    /// The same, from the adapter to which the target passes it on.
-    Relayed,
     /// The match of an eager synchronous send with this tag.
     Match(u64),
 }
@@ -36,11 +34,10 @@ impl Endpoints {
         key: EndpointKey,
         request: RequestKey,
         control: &Control,
-        answer: Option<Answer>,
+        (answer, is_ordered): (Option<Answer>, bool),
         may_hold: bool,
     ) {
-        // The target applies an atomic of its CPU's as it arrives, but reads a get's bytes only as it sends them.
-        self.note_access(key, answer.is_some().then_some(request), matches!(answer, None | Some(Answer::Word)));
+        self.note_access(key, answer.is_some().then_some(request), is_ordered);
         self.all[key].outbound.sent.count(0);
         let (link, mut packet) = (self.all[key].control, Packet::control(control).held_if(may_hold));
         match answer {
@@ -72,7 +69,7 @@ impl Endpoints {
         let result = match (answer, result) {
             (_, Some(Err(error))) => Err(error),
             (Answer::Match(_), _) => Ok(()),
-            (Answer::Word | Answer::Relayed, Some(Ok(old))) => {
+            (Answer::Word, Some(Ok(old))) => {
                 self.requests.set_word(request, old);
                 Ok(())
             }
@@ -88,7 +85,7 @@ impl Endpoints {
 
     pub fn cancel_unanswered(&mut self, key: EndpointKey, request: RequestKey, why: Error) {
         let answer = self.all.get_mut(key).and_then(|endpoint| endpoint.unanswered.remove(&request));
-        let may_take_effect = matches!(answer, Some(Answer::Word | Answer::Relayed | Answer::Match(_)));
+        let may_take_effect = matches!(answer, Some(Answer::Word | Answer::Match(_)));
         self.requests.finish(request, Err(if may_take_effect { Error::Abandoned } else { why }));
     }
 

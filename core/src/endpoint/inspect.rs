@@ -1,6 +1,6 @@
 //! Endpoints as an operator sees them: their peers' names, their falls to slower routes, and what waits on them.
 
-use super::{Answer, Endpoint, Endpoints, Operation, Phase};
+use super::{Answer, Endpoint, Endpoints, Operation, Phase, RELAYS};
 use crate::inspect::{Census, Entry, Peer, Snapshot, Via};
 use crate::key::{EndpointKey, LinkKey, id_of};
 use crate::memory::Action;
@@ -21,7 +21,7 @@ pub(super) struct Fall {
 impl Endpoints {
     pub fn peer_name(&self, key: EndpointKey) -> String {
         match self.all.get(key).map(|it| (it.is_loop, &it.peer.process, it.peer.contact.worker)) {
-            None => "a peer that has gone".into(),
+            None => self.recent.process(key).map_or("a peer that has gone".into(), |process| process.to_string()),
             Some((true, ..)) => "this worker itself".into(),
             Some((_, Some(process), _)) => process.to_string(),
             Some((_, None, 0)) => "a listener that has not answered".into(),
@@ -43,10 +43,12 @@ impl Endpoints {
         if self.all.get(key).is_none_or(|it| !it.is_connecting()) {
             self.warn_of(key, &fall);
         }
-        let falls = self.all.get_mut(key).map(|it| &mut it.routes.falls);
-        falls
-            .filter(|all| all.len() < MOST_FALLS && all.iter().all(|it| it.what != fall.what))
-            .map(|all| all.push(fall));
+        if let Some(falls) = self.all.get_mut(key).map(|it| &mut it.routes.falls)
+            && falls.len() < MOST_FALLS
+            && falls.iter().all(|it| it.what != fall.what)
+        {
+            falls.push(fall);
+        }
     }
 
     /// A lane has come up after all.
@@ -111,6 +113,7 @@ impl Endpoints {
                     Operation::Access(access) => match access.action {
                         Action::Put(..) => "put",
                         Action::Get(_) => "get",
+                        Action::Atomic(..) if endpoint.channel() == RELAYS => "peer's atomic",
                         Action::Atomic(..) => "atomic",
                     },
                     Operation::Batch(_) => "batch of accesses",
@@ -128,7 +131,7 @@ impl Endpoints {
                         Entry::send(&request, (Kind::SYNCHRONOUS, tag), key, "no receive has matched it")
                     }
                     Answer::Data(_) => Entry::new(&request, "get", key, NOT_POLLING),
-                    Answer::Word | Answer::Relayed => Entry::new(&request, "atomic", key, NOT_POLLING),
+                    Answer::Word => Entry::new(&request, "atomic", key, NOT_POLLING),
                 }));
             }
             for (request, awaits_answer) in
@@ -182,7 +185,6 @@ impl Endpoints {
                 let (peer, via) = on(link);
                 Entry::new(&request, "receive", peer, "it is arriving, as its sender polls").via(via)
             }
-            State::Batched(..) => Entry::new(&request, "put or get", peer, "its batch has not ended"),
             State::Working(_) => Entry::new(&request, "work on a device", peer, "the device has not finished it"),
             State::Committed if is_access => {
                 Entry::new(&request, "access", peer, "an adapter or a copy is at work on it")

@@ -4,6 +4,7 @@
 //! for each that goes through a listener. Only libucp uses a channel other than the first.
 
 mod answers;
+mod atomics;
 mod close;
 mod counters;
 mod credit;
@@ -28,6 +29,7 @@ use std::sync::atomic::Ordering;
 
 use answers::Acks;
 pub(crate) use answers::Answer;
+pub(crate) use atomics::RELAYS;
 use close::Closing;
 use counters::Tally;
 pub use counters::{Counters, LaneCounters};
@@ -360,6 +362,9 @@ impl Endpoints {
         self.on_working_lane(key, lane);
         self.keep_to_rails(key);
         self.plan_short_sends(key);
+        if let Some(adapters) = self.all[key].routes.wanted_atomics.take() {
+            self.prepare_for_atomics(key, adapters);
+        }
     }
 
     pub fn listen_on(&mut self, key: EndpointKey, link: LinkKey) {

@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
-use super::{Endpoint, Endpoints, Operation};
+use super::{Endpoint, Endpoints, Operation, RELAYS};
 use crate::event::{Event, Interceptor};
 use crate::key::{EndpointId, EndpointKey, LinkKey, RequestKey};
 use crate::limits::bound;
@@ -258,7 +258,8 @@ impl Endpoints {
     pub fn flush_all(&mut self) -> Started {
         fence(Ordering::SeqCst);
         let request = self.requests.start(State::Detached, 0);
-        let members = self.all.iter().filter(|(_, it)| self.needs_flush(it) && !it.is_given_up()).map(|(key, _)| key);
+        let is_member = |it: &Endpoint| self.needs_flush(it) && !it.is_given_up() && it.channel() != RELAYS;
+        let members = self.all.iter().filter(|(_, it)| is_member(it)).map(|(key, _)| key);
         let members: Vec<_> = members.collect();
         self.flushes.insert(request.key(), WorkerFlush { members: members.len() + 1, errors: Vec::new() });
         for key in members {

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::{Endpoint, Endpoints};
 use crate::Error;
 use crate::key::{EndpointId, EndpointKey};
+use crate::process::Process;
 
 const REMEMBERED: usize = 1024;
 
@@ -12,6 +13,7 @@ struct Ended {
     id: EndpointId,
     /// The peer's worker, and its number for the pair.
     peer: (u64, u64),
+    process: Option<Box<Process>>,
     was_lost: bool,
 }
 
@@ -22,11 +24,16 @@ impl Recent {
     pub fn new() -> Recent {
         Recent(VecDeque::with_capacity(REMEMBERED))
     }
+
     pub fn add(&mut self, endpoint: &Endpoint) {
         let peer = (endpoint.peer.contact.worker, endpoint.peer.number.unwrap_or(0));
         let was_lost = endpoint.foreseen_error().is_some_and(|error| error != Error::PeerClosed);
         self.0.truncate(REMEMBERED - 1);
-        self.0.push_front(Ended { id: endpoint.id, peer, was_lost });
+        self.0.push_front(Ended { id: endpoint.id, peer, process: endpoint.peer.process.clone(), was_lost });
+    }
+
+    pub fn process(&self, key: EndpointKey) -> Option<&Process> {
+        self.0.iter().find(|it| it.id.key == key)?.process.as_deref()
     }
 }
 

@@ -10,6 +10,7 @@ use super::measured::Ranges;
 use super::{Endpoint, Endpoints, RETRIES};
 use crate::error::printable;
 use crate::key::{EndpointId, EndpointKey};
+use crate::memory::Adapters;
 use crate::planner::{Buffer, Disabled, End, Goal, Hop, Lane, Part, Problem, Route, Side, Table};
 use crate::wire::Control;
 use crate::{Error, Explanation, Map, Result};
@@ -37,6 +38,9 @@ pub(super) struct Routes {
     /// A second link on a lane has failed, so no more are tried.
     pub lacks_twins: bool,
     pub falls: Vec<Fall>,
+    /// The adapter for atomics to which a link is wanted once the endpoint is open, and whether none could be had.
+    pub wanted_atomics: Option<Arc<Adapters>>,
+    pub relays_atomics: bool,
     /// Counts changes, so that a transfer knows when to route again.
     revision: u32,
 }

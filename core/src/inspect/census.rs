@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::Map;
 use crate::clock::Time;
 use crate::endpoint::Query;
-use crate::key::{EndpointKey, LinkKey};
+use crate::key::{EndpointKey, LinkKey, RequestKey};
 use crate::message::Arrival;
 use crate::planner::Table;
 use crate::request::RawRequest;
@@ -15,7 +15,7 @@ use crate::wire::Kind;
 const LISTED: usize = 1000;
 
 /// An entry's route, in a form that is cheap to note.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) enum Via {
     #[default]
     Unknown,
@@ -28,6 +28,7 @@ pub(crate) enum Via {
 /// An [`Item`](super::Item) that has yet to be put into words.
 #[derive(Default)]
 pub(crate) struct Entry {
+    pub request: RequestKey,
     pub operation: &'static str,
     pub peer: EndpointKey,
     pub tag: Option<u64>,
@@ -40,7 +41,8 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub fn new(request: &RawRequest, operation: &'static str, peer: EndpointKey, stage: &'static str) -> Entry {
-        Entry { operation, peer, stage, bytes: request.length.get(), since: request.since.get(), ..Entry::default() }
+        let (bytes, since) = (request.length.get(), request.since.get());
+        Entry { request: request.key(), operation, peer, stage, bytes, since, ..Entry::default() }
     }
 
     /// A request that sends a message of this kind.
@@ -106,11 +108,16 @@ impl Tally {
 pub(crate) struct Census {
     pub pending: Tally,
     pub unreceived: Tally,
+    /// The requests that carry batches, with their stage and route once a module has given those. Only members are listed.
+    pub carriers: Map<RequestKey, Option<(&'static str, Via)>>,
 }
 
 impl Census {
     pub fn add_request(&mut self, entry: Entry) {
-        self.pending.add(entry, 1);
+        match self.carriers.get_mut(&entry.request) {
+            Some(carrier) => *carrier = Some((entry.stage, entry.via)),
+            None => self.pending.add(entry, 1),
+        }
     }
 
     pub fn add_message(&mut self, message: &Arrival, stage: &'static str) {

@@ -14,6 +14,7 @@ pub use board::{ANSWER, BOARD, FORMAT, Word};
 pub(crate) use census::{Census, Entry, Via};
 pub use snapshot::{Item, Oldest, Peer, Snapshot};
 
+use crate::Map;
 use crate::clock::{self, MILLISECOND, NEVER, Time};
 use crate::endpoint::Endpoints;
 pub use crate::process::{LAUNCHERS, Process};
@@ -21,7 +22,7 @@ pub use crate::process::{LAUNCHERS, Process};
 /// The variable by which `laneway run --report` names a folder, in which each worker keeps its latest snapshot.
 pub const REPORT_FOLDER: &str = "_LANEWAY_REPORT_FOLDER";
 
-/// A longer time between two ticks is a pause, and this many of those are remembered.
+/// A longer time between two ticks is a pause, and this many of the longest are remembered.
 const PAUSE: Time = 10 * MILLISECOND;
 const PAUSES: usize = 256;
 /// A worker that is never closed must still leave a report, but spends only one part in this many on that.
@@ -43,6 +44,8 @@ pub(crate) struct Inspector {
     last_tick: Time,
     /// When each began and ended. What was stamped with the former may have been posted just before the latter.
     pauses: VecDeque<(Time, Time)>,
+    /// Waits that a library above has described.
+    shown: Map<u64, Item>,
     /// Adds the active messages that wait for a handler, which the API holds.
     pub list_unhandled: Box<dyn Fn(&mut Census)>,
 }
@@ -62,6 +65,7 @@ impl Inspector {
             next_report,
             last_tick: now,
             pauses: VecDeque::new(),
+            shown: Map::default(),
             list_unhandled,
         }
     }
@@ -74,11 +78,17 @@ impl Inspector {
     pub fn tick(&mut self, now: Time) -> bool {
         let last = std::mem::replace(&mut self.last_tick, now);
         if now - last > PAUSE {
-            self.pauses.truncate(PAUSES - 1);
+            let shortest = (0..self.pauses.len()).min_by_key(|&at| self.pauses[at].1 - self.pauses[at].0);
+            shortest.filter(|_| self.pauses.len() == PAUSES).and_then(|at| self.pauses.remove(at));
             self.pauses.push_front((last, now));
         }
         self.is_asked = self.board.as_mut().is_some_and(|board| board.beat(now));
         self.is_asked || now >= self.next_report
+    }
+
+    pub fn show(&mut self, id: u64, wait: Option<Item>) {
+        self.shown.remove(&id);
+        self.shown.extend(wait.map(|wait| (id, wait)));
     }
 
     pub fn is_reporting(&self) -> bool {
@@ -87,11 +97,15 @@ impl Inspector {
 
     pub fn publish(&mut self, endpoints: &Endpoints, mut census: Census, is_closed: bool) {
         (self.list_unhandled)(&mut census);
+        let mut pending = self.describe(endpoints, &mut census.pending);
+        pending.count += self.shown.len() as u64;
+        pending.items.extend(self.shown.values().cloned());
+        pending.items.sort_by(|one, other| other.age_seconds.total_cmp(&one.age_seconds));
         let snapshot = Snapshot {
             process: Process::here(),
             time: self.last_tick,
             is_closed,
-            pending: self.describe(endpoints, &mut census.pending),
+            pending,
             unreceived: self.describe(endpoints, &mut census.unreceived),
             ..endpoints.snapshot(&census)
         };

@@ -61,7 +61,7 @@ pub struct Oldest {
 }
 
 /// A request or a message.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Item {
     /// Such as `receive`, `send` or `flush`.
     pub operation: String,
@@ -73,7 +73,7 @@ pub struct Item {
     pub mask: Option<u64>,
     /// The length of its payload or its buffer.
     pub bytes: u64,
-    /// How long it has waited at least.
+    /// How long it has waited, from the worker's first poll after it began to.
     pub age_seconds: f64,
     /// Absent until one is chosen.
     pub route: Option<String>,

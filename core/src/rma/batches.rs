@@ -15,10 +15,11 @@ use super::direct::KnownPort;
 use super::staged::Staged;
 use crate::endpoint::{Operation, WINDOW, cost_of_pieces};
 use crate::event::Interceptor;
+use crate::inspect::{Census, Entry, Via};
 use crate::key::{BatchKey, EndpointKey, RequestKey};
 use crate::limits::bound;
 use crate::memory::{OneSided, Remote};
-use crate::request::{Pooled, State};
+use crate::request::{Pooled, Requests, State};
 use crate::rndv::Transfers;
 use crate::{Context, Error, Map, Result};
 
@@ -93,6 +94,22 @@ impl Batches {
             is_due,
             spare,
             context,
+        }
+    }
+
+    pub fn carriers(&self) -> impl Iterator<Item = RequestKey> {
+        self.all.values().map(|batch| batch.request)
+    }
+
+    /// Adds the members, once the modules that hold the carriers have said where those are.
+    pub fn list_waits(&self, requests: &Requests, census: &mut Census) {
+        for Batch { group, members, request, .. } in self.all.values().map(|it| &**it).filter(|it| !it.group.is_step) {
+            let unknown = ("it is held, to go with others at the next poll", Via::Unknown);
+            let (stage, via) = census.carriers.get(request).cloned().flatten().unwrap_or(unknown);
+            for member in members.iter().filter_map(|member| requests.get(member.request)) {
+                let entry = Entry::new(&member, if group.is_put { "put" } else { "get" }, group.endpoint.key, stage);
+                census.add_request(entry.via(via.clone()));
+            }
         }
     }
 

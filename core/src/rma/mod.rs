@@ -16,21 +16,18 @@ use std::sync::atomic::{Ordering, fence};
 
 use batch::{Group, LONGEST_MEMBER, Next, Path};
 pub(crate) use batches::Batches;
-use laneway_plugin_api::{self as plugin, Class, Operation as Hop};
 pub(crate) use relay::Relays;
 use smallvec::{SmallVec, smallvec};
 pub(crate) use target::{Target, on_reply, place_reply};
 
 use crate::endpoint::{Answer, Endpoints, Message, Operation, Way, cost_of_pieces};
-use crate::error::printable;
-use crate::key::{EndpointId, EndpointKey, LinkKey, RequestKey};
+use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::memory::{Access, Action, Adapters, Data, OneSided, Remote};
 use crate::message::cost_of;
-use crate::planner::Lane;
 use crate::request::{Started, State};
 use crate::rndv::Transfers;
 use crate::wire::{self, Control, Kind, MAX_REMOTE_PIECES, RemoteAccess};
-use crate::{Error, Rejection, Result};
+use crate::{Error, Result};
 
 impl OneSided<'_> {
     #[inline]
@@ -93,8 +90,7 @@ impl OneSided<'_> {
         let (Action::Put(data, None) | Action::Get(data)) = self.action else { return false };
         // An adapter would have to register each piece of a list, unless they all lie in one region.
         let lacks_registration = |adapters: &Arc<Adapters>| {
-            self.local_region == 0
-                && endpoints[key].lane.is_none_or(|it| key_on(endpoints, key, it, adapters).is_some())
+            self.local_region == 0 && endpoints[key].lane.is_none_or(|it| endpoints.key_on(key, it, adapters).is_some())
         };
         self.pieces.len() == 1
             && data.run().is_some()
@@ -278,14 +274,17 @@ fn start_remote(
     }
     if let Some(adapters) = access.adapters() {
         let shares = match access.action {
-            Action::Atomic(atomic, _) => match link_for_atomics(endpoints, key, adapters, atomic.width) {
-                Ok(None) => return false,
-                Ok(Some((link, remote_key))) => smallvec![(link, remote_key, 0..0)],
-                Err(error) if endpoints[key].is_loop => {
-                    return (transfers.requests.finish(request, Err(error)), true).1;
+            Action::Atomic(atomic, _) => match endpoints.link_for_atomics(key, adapters, atomic.width) {
+                Ok((link, remote_key)) => smallvec![(link, remote_key, 0..0)],
+                Err(true) if endpoints[key].is_loop => return false,
+                Err(false) if endpoints[key].is_loop => {
+                    transfers.requests.finish(request, Err(endpoints.no_route_for_atomics(key, adapters)));
+                    return true;
                 }
-                Err(cause) => {
-                    endpoints.note_fall(key, "the adapter that does a peer's atomics".into(), &cause.to_string());
+                // A link that is coming up needs the target too, and to wait for it would hold up all that follows.
+                Err(true) => smallvec![],
+                Err(false) => {
+                    endpoints.note_relaying(key, adapters);
                     smallvec![]
                 }
             },
@@ -322,13 +321,13 @@ fn ask(endpoints: &mut Endpoints, key: EndpointKey, request: RequestKey, access:
     let (id, region, secret) = (request.0, access.remote.key.id, access.remote.key.secret);
     let (control, answer) = match access.action {
         Action::Atomic(request, fetches) => {
-            let answer =
-                if access.adapters().is_some() { Some(Answer::Relayed) } else { fetches.then_some(Answer::Word) };
-            (Control::Atomic { id: answer.is_some().then_some(id), region, secret, request }, answer)
+            (Control::Atomic { id: fetches.then_some(id), region, secret, request }, fetches.then_some(Answer::Word))
         }
         _ => (Control::Get { id, region, access: access.range(None) }, Some(Answer::Data(access.local()))),
     };
-    endpoints.ask(key, request, &control, answer, may_hold);
+    // The target applies an atomic of its CPU's as it arrives. It reads a get's bytes, or relays an atomic, only later.
+    let is_ordered = matches!(access.action, Action::Atomic(..)) && access.adapters().is_none();
+    endpoints.ask(key, request, &control, (answer, is_ordered), may_hold);
 }
 
 /// Has the target serve what this side could not carry out. It is under way already, so it cannot wait for the window.
@@ -341,41 +340,4 @@ pub(crate) fn on_refused(transfers: &mut Transfers, key: EndpointKey, request: R
     transfers.send_as(key, request, access.message(data, None), Way::RENDEZVOUS, false);
     // Some of it may have been written.
     transfers.commit(request);
-}
-
-/// The key by which this lane's adapter at the peer reaches a region.
-fn key_on(endpoints: &Endpoints, key: EndpointKey, lane: Lane, adapters: &Adapters) -> Option<plugin::Key> {
-    let theirs = endpoints[key].peer.contact.port(lane.receiver)?;
-    adapters.key_on(&theirs.plugin, &theirs.device)
-}
-
-/// A link to the adapter that does a region's atomics, and the key there. `None` means that one is coming up.
-fn link_for_atomics(
-    endpoints: &mut Endpoints,
-    key: EndpointKey,
-    adapters: &Adapters,
-    width: u8,
-) -> Result<Option<(LinkKey, plugin::Key)>> {
-    let mut lanes = endpoints.lanes(key);
-    lanes.sort_by_key(|&lane| endpoints[key].lane != Some(lane));
-    for lane in lanes {
-        let (ours, theirs) =
-            (&endpoints.transport.ports[lane.sender.into()], endpoints[key].peer.contact.port(lane.receiver));
-        let suits = theirs.is_some_and(|port| Some(&*port.device) == adapters.atomics.as_deref())
-            && ours
-                .model
-                .serving(Hop::ATOMIC, Class::HOST, adapters.class)
-                .any(|it| (it.min_size..=it.max_size).contains(&width.into()));
-        let Some(remote_key) = key_on(endpoints, key, lane, adapters).filter(|_| suits) else { continue };
-        match endpoints.sole_link_on(key, lane) {
-            Ok(link) => return Ok(Some((link, remote_key))),
-            Err(true) => return Ok(None),
-            Err(false) => {}
-        }
-    }
-    let (adapter, lanes) =
-        (printable(adapters.atomics.as_deref().unwrap_or("")), Rejection::list(&endpoints.unusable_lanes(key)));
-    Err(Error::NoRoute(
-        format!("a {width}-byte atomic to the adapter {adapter}, which does all on this region:{lanes}").into(),
-    ))
 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use laneway_plugin_api::{self as plugin, DeviceFlags};
 use smallvec::{SmallVec, smallvec};
 
-use super::key_on;
 use crate::endpoint::Endpoints;
 use crate::key::{EndpointKey, LinkKey};
 use crate::memory::{Action, Adapters, OneSided};
@@ -28,7 +27,7 @@ pub(super) fn shares(
     access: &OneSided,
 ) -> SmallVec<[Share; 1]> {
     let (Some(lane), length) = (endpoints[key].lane, access.local().length) else { return smallvec![] };
-    let on_control = key_on(endpoints, key, lane, adapters).map(|it| (endpoints[key].control, it, 0..length));
+    let on_control = endpoints.key_on(key, lane, adapters).map(|it| (endpoints[key].control, it, 0..length));
     let (local, remote) =
         (Buffer::of(endpoints.transport.classes.buffer(&access.local()).class), Buffer::of(adapters.class));
     let is_short = length < SHORTEST_PLANNED && local.class.is_host() && remote.class.is_host();
@@ -44,7 +43,7 @@ pub(super) fn shares(
     let mut ready = SmallVec::<[_; 8]>::new();
     for rail in table.route(length as u64).into_iter().flat_map(|route: &Route| &route.rails) {
         let outward = if end == End::Sender { rail.lane } else { rail.lane.reversed() };
-        let Some(remote_key) = key_on(endpoints, key, outward, adapters) else { continue };
+        let Some(remote_key) = endpoints.key_on(key, outward, adapters) else { continue };
         ready.extend(endpoints.link_for(key, rail, end).map(|(link, _)| (link, remote_key, rail.share)));
     }
     let (mut start, mut left) = (0, ready.iter().map(|&(.., share)| share).sum::<f64>());

@@ -170,17 +170,24 @@ impl Target {
                 .ok_or_else(|| Error::failed("the atomic is of no known kind")),
             Err(error) => Err(error),
         };
-        answer_atomic(endpoints, (key, id), result);
+        answer_atomic(endpoints, (key, id), None, result);
         None
     }
 }
 
-/// Answers the peer's atomic with this id. If it has none, only a flush can report a failure.
-pub(super) fn answer_atomic(endpoints: &mut Endpoints, (key, id): (EndpointKey, Option<u64>), result: Result<u64>) {
-    match id {
-        Some(id) => endpoints.send_control(key, &Control::Answer { id, result: result.map_err(|it| Fault::from(&it)) }),
-        None if result.is_err() => endpoints.on_served(key, None, result.map(drop)),
-        None => {}
+/// Answers the peer's atomic with this id, and lets the flush that it has `delayed` end. With no id, a flush reports a failure.
+pub(super) fn answer_atomic(
+    endpoints: &mut Endpoints,
+    (key, id): (EndpointKey, Option<u64>),
+    delayed: Option<u64>,
+    mut result: Result<u64>,
+) {
+    if let Some(id) = id {
+        let result = std::mem::replace(&mut result, Ok(0)).map_err(|it| Fault::from(&it));
+        endpoints.send_control(key, &Control::Answer { id, result });
+    }
+    if result.is_err() || delayed.is_some() {
+        endpoints.on_served(key, delayed, result.map(drop));
     }
 }
 

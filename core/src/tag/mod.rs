@@ -199,7 +199,8 @@ impl Matcher {
 
     pub fn list_waits(&self, census: &mut Census) {
         for (posted, kind) in self.posted.iter().zip([Kind::TAGGED, Kind::LIBRARY]) {
-            for op in posted.iter() {
+            // A library's receives from anyone stand for as long as its groups do.
+            for op in posted.iter().filter(|op| kind == Kind::TAGGED || op.source.get().origin != Pattern::ANYONE) {
                 let entry = Entry::receive(&op, kind, op.source.get().key, "no message has matched it");
                 census.add_request(Entry { mask: Some(op.mask.get()), bytes: op.data.get().length, ..entry });
             }

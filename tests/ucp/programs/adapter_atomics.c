@@ -72,17 +72,23 @@ static void try_word(const char *name, void *address, size_t width, ucp_ep_h fro
                                 .address = address,
                                 .length = width,
                                 .flags = address ? 0 : UCP_MEM_MAP_ALLOCATE};
+    static int has_met;
     ucp_mem_attr_t mapped = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
     ucp_mem_h memory;
     void *key;
     OK(ucp_mem_map(target.context, &map, &memory));
     OK(ucp_mem_query(memory, &mapped));
     OK(ucp_rkey_pack(target.context, memory, &key, &(size_t){0}));
-    /* The target helps to set up the links that the first two need. */
-    add(from_initiator, key, mapped.address, width, 0, 1);
+    /* Both sides poll for a while after the key is unpacked, as they do in a barrier. */
+    ucp_rkey_h opened;
+    OK(ucp_ep_rkey_unpack(from_initiator, key, &opened));
+    for (time_t end = time(NULL) + 2; !has_met && time(NULL) < end;)
+        ucp_worker_progress(initiator.worker), ucp_worker_progress(target.worker);
+    has_met = 1;
+    ucp_rkey_destroy(opened);
+    printf("%s %s\n", name, add(from_initiator, key, mapped.address, width, 0, 0) ? "waits" : "ends");
     add(from_owner, key, mapped.address, width, 1, 1);
-    printf("%s %s\n", name, add(from_initiator, key, mapped.address, width, 2, 0) ? "waits" : "ends");
-    CHECK(*(const uint32_t *)mapped.address == 3);
+    CHECK(*(const uint32_t *)mapped.address == 2);
     ucp_rkey_buffer_release(key);
     OK(ucp_mem_unmap(target.context, memory));
 }

@@ -107,6 +107,6 @@ fn dispatch(Record { file, line, function, level, component }: Record, text: &CS
     let text = format!("{}:{line}: {}", file.get().unwrap_or_default(), text.to_string_lossy());
     match level {
         FATAL | ERROR | WARN => log::fault(&text),
-        _ => tracing::info!(target: "laneway", "{text}"),
+        _ => laneway::log!(info, "{text}"),
     }
 }
