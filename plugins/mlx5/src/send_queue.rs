@@ -109,14 +109,15 @@ impl SendQueue {
         is_signalled: bool,
     ) {
         let (first, start) = (self.place(0), data_start(vector));
-        // Unlike `div_ceil`, this folds into one addition.
-        let segments = (data.len() + (start + INLINE_START + SEGMENT - 1)) / SEGMENT;
         // SAFETY: the request's blocks are free. The length and the head lie within one, and so does short data.
         unsafe {
-            self.begin(vector, MLX5_OPCODE_SEND_IMM, segments, to, is_signalled);
+            // The arguments go first, which frees their registers for the rest.
             let inline = if vector.is_some() { self.place(start) } else { first.add(start) };
-            inline.cast::<u32>().write((MLX5_INLINE_SEG + size_of::<Head>() as u32 + data.len() as u32).to_be());
             inline.add(size_of::<u32>()).cast::<Head>().write_unaligned(head);
+            inline.cast::<u32>().write((MLX5_INLINE_SEG + size_of::<Head>() as u32 + data.len() as u32).to_be());
+            // Unlike `div_ceil`, this folds into one addition.
+            let segments = (data.len() + (start + INLINE_START + SEGMENT - 1)) / SEGMENT;
+            self.begin(first, vector, MLX5_OPCODE_SEND_IMM, segments, to, is_signalled);
             if data.len() > SHORT_DATA {
                 return self.finish_long(turn, start + INLINE_START, data);
             }
@@ -201,7 +202,7 @@ impl SendQueue {
                 self.append(&mut offset, mlx5_wqe_atomic_seg { swap_add: operand.to_be(), compare: expected.to_be() });
             }
             self.append(&mut offset, data_segment(&request.local));
-            self.begin(vector, opcode, offset / SEGMENT, to, is_signalled);
+            self.begin(self.place(0), vector, opcode, offset / SEGMENT, to, is_signalled);
         }
         offset.div_ceil(BLOCK)
     }
@@ -209,9 +210,17 @@ impl SendQueue {
     /// Writes the control segment and the address vector, which together fill at most the first block.
     ///
     /// # Safety
-    /// That block is free.
+    /// `block` is the next, and is free.
     #[inline(always)]
-    unsafe fn begin(&self, vector: Option<&AddressVector>, opcode: u8, segments: usize, to: Name, is_signalled: bool) {
+    unsafe fn begin(
+        &self,
+        block: *mut u8,
+        vector: Option<&AddressVector>,
+        opcode: u8,
+        segments: usize,
+        to: Name,
+        is_signalled: bool,
+    ) {
         let control = mlx5_wqe_ctrl_seg {
             opmod_idx_opcode: (u32::from(self.end) << 8 | u32::from(opcode)).to_be(),
             qpn_ds: (self.number | segments as u32).to_be(),
@@ -219,7 +228,6 @@ impl SendQueue {
             fm_ce_se: if is_signalled { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 },
             imm: to.0,
         };
-        let block = self.place(0);
         // SAFETY: the caller vouches for the block, which is aligned.
         unsafe {
             block.cast::<mlx5_wqe_ctrl_seg>().write(control);

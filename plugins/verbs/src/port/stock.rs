@@ -13,7 +13,7 @@ use crate::pool::Pool;
 use crate::{Adapter, Queues, SEND_DEPTH};
 
 /// How many unsignalled sends may follow a signalled one.
-const RUN: u32 = 31;
+const RUN: u32 = 63;
 /// What users' requests may take of a send queue. The rest is for notices and probes.
 const USER_DEPTH: usize = SEND_DEPTH - 8;
 const BUFFERS_PER_LINK: usize = 64;
