@@ -97,6 +97,8 @@ impl CompletionQueue {
                 unsafe { (*entry).sop_drop_qpn = 0 };
             }
         }
+        // Or such a store could land after its entry is handed back, on the next completion there.
+        bus::order_stores();
     }
 
     /// Asks for an event at the next completion, unless one is waiting. One that comes meanwhile raises it at once.

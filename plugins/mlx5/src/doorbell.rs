@@ -4,7 +4,7 @@
 //! gets either the start of the last request, upon which the adapter reads the ring, or by BlueFlame a whole request,
 //! which saves it that trip over PCIe.
 
-use crate::bus::{self, Burst};
+use crate::bus;
 use crate::sys::{MLX5_SEND_WQE_BB as BLOCK, MLX5_SND_DBR, mlx5dv_qp};
 
 /// Which of a register's two BlueFlame buffers is next. All send queues that share a register share this.
@@ -51,10 +51,8 @@ impl Doorbell {
         }
         self.announce(turn, end, |register| {
             for number in 0..blocks {
-                let (from, to) = (block(number).cast::<Burst>(), register.wrapping_add(number * BLOCK).cast::<Burst>());
                 // SAFETY: the buffer holds all the blocks, and both are aligned.
-                (0..BLOCK / size_of::<Burst>())
-                    .for_each(|at| unsafe { to.add(at).write_volatile(from.add(at).read()) });
+                unsafe { bus::write_block(block(number), register.wrapping_add(number * BLOCK)) };
             }
         });
     }
