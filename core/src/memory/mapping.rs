@@ -48,6 +48,8 @@ impl Rights {
     pub unsafe fn revoke(self) {
         // SAFETY: the caller vouches for it.
         unsafe { &*self.0 }.store(0, Ordering::SeqCst);
+        // A peer that reads what the owner stores from now on must find the key revoked. It pairs with `is_live`.
+        fence(Ordering::Release);
     }
 }
 

@@ -176,7 +176,8 @@ impl Slot {
 
     pub fn offer(&self, serial: u64, cut: Cut, from: Place) {
         self.serial.store(serial, Relaxed);
-        self.length.store(cut.length as u64, Relaxed);
+        // Whoever finds this length by an older ticket then finds that ticket's serial number gone.
+        self.length.store(cut.length as u64, Release);
         self.set_place(Role::Push, from);
         self.state.store(serial << State::SERIAL | u64::from(cut.pieces) << State::BACK, Release);
     }
