@@ -1,4 +1,4 @@
-//! The layout of the memory that the two sides of a link share. Only its first two pages are always in use.
+//! The layout of the memory that the two sides of a link share. Only its first 8 KiB are always in use.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;

@@ -102,13 +102,13 @@ fn an_idle_link_gives_its_memory_back_and_can_grow_again() {
 fn links_beyond_the_sixty_fourth_take_long_frames_in_less_memory() {
     isolated(|| {
         let (mut near, mut far) = (Side::new(), Side::new());
-        let connect = |near: &mut Side, far: &mut Side| {
-            let link = near.connect(far.port.address());
-            near.send(link, Head(0, 0), &[0; 2000]);
-            (far.receive(), link).1
-        };
-        (0..64).for_each(|_| _ = connect(&mut near, &mut far));
-        let (link, mappings) = new_mappings(|| connect(&mut near, &mut far));
+        let others: Vec<_> = (0..64).map(|_| near.connect(far.port.address())).collect();
+        let (link, mappings) = new_mappings(|| near.connect(far.port.address()));
+        // From here on the sender does not poll, which would give back the rings that have been idle for a second.
+        for other in others {
+            near.send(other, Head(0, 0), &[0; 2000]);
+            far.receive();
+        }
         let mut random = fastrand::Rng::with_seed(3);
         for round in 0..300 {
             // Every word is the flag of an empty frame in one of the laps to come.
@@ -125,7 +125,8 @@ fn links_beyond_the_sixty_fourth_take_long_frames_in_less_memory() {
             frames.into_iter().for_each(|data| assert!(far.receive() == (Head(round, 0), data)));
         }
         let resident = link_mappings().iter().filter(|(at, _)| mappings.contains(at)).map(|found| found.1).max();
-        assert!(resident.unwrap() <= (80 << 10).max(3 * rustix::param::page_size()), "{resident:?} bytes");
+        let most = [12 << 10, 68 << 10].map(|part: usize| part.next_multiple_of(rustix::param::page_size()));
+        assert!(resident.unwrap() <= most.iter().sum(), "{resident:?} bytes");
     });
 }
 
@@ -150,6 +151,8 @@ fn every_link_gets_a_large_ring_and_all_are_served_in_turn() {
     let (mut near, mut far) = (Side::new(), Side::new());
     let links: Vec<_> = (0..80).map(|_| near.connect(far.port.address())).collect();
     far.until(|side| side.up.len() == links.len());
+    // Until this takes the doorbell, only a thorough poll finds a link that has been idle for a millisecond.
+    near.poll(true);
     let lent = links.iter().map(|&link| near.try_send(link, Head(0, 0), &[1; 4096]).unwrap());
     assert_eq!(lent.filter(|&length| length == 4096).count(), links.len());
     far.until(|side| side.frames.len() == links.len());
