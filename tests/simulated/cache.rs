@@ -11,6 +11,7 @@ use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_N
 use crate::rig::{Rig, with_unlike_rig};
 
 const LENGTH: usize = 256 << 10;
+const LARGEST_PAGE: usize = 64 << 10;
 /// Room round a mapping, so that it merges with no other and can move.
 const MOAT: usize = 2 * LENGTH;
 
@@ -62,7 +63,7 @@ fn replaced_pages_are_registered_anew() {
             [
                 ("munmap", &|| libc::munmap(at.cast(), LENGTH) == 0 && map_at(at, LENGTH) == at),
                 ("a fixed mapping", &|| map_at(at, LENGTH) == at),
-                ("one page", &|| map_at(at.add(8192), 4096) != at),
+                ("one page", &|| map_at(at.add(LARGEST_PAGE), 4096) != at),
                 ("MADV_DONTNEED", &|| libc::madvise(at.cast(), 4096, libc::MADV_DONTNEED) == 0),
                 ("moving in", &|| libc::mremap(island().cast(), LENGTH, LENGTH, moves, at) == at.cast()),
                 // This would fail if watching had split the mapping.
@@ -117,7 +118,7 @@ fn ten_million_unmaps_grow_no_memory() {
         // These are watched, and far more than the watcher has room to note.
         (0..20_000).for_each(|_| {
             // SAFETY: the page is the island's, and beyond what is put.
-            assert_eq!(unsafe { libc::madvise(at.add(LENGTH - 4096).cast(), 4096, libc::MADV_DONTNEED) }, 0)
+            assert_eq!(unsafe { libc::madvise(at.add(LENGTH - LARGEST_PAGE).cast(), 4096, libc::MADV_DONTNEED) }, 0)
         });
         assert!(resident() - before < 64, "{} more pages are resident", resident() - before);
         assert_eq!([put(at), put(at)], [1, 0]);

@@ -94,6 +94,8 @@ fn a_small_pool_serves_many_transfers_in_both_directions_at_once() {
 
 #[test]
 fn the_hops_of_a_staged_transfer_overlap() {
+    // The clock stands still, since slow pieces would land in the heap, beyond the pool.
+    let _clock = Simulation::start(1);
     with_rig(Spec::staged(), &[SMALL_POOL], |rig| {
         let transfer = rig.start(0, DEVICE, DEVICE, 400_000);
         let mut most_under_way = 0;

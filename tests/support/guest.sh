@@ -118,7 +118,7 @@ run_guest() {
     timeout --foreground -k 5 "$1" "${@:3}" \
         -accel tcg -nodefaults -nic none -display none -no-reboot -serial "file:$job/console" \
         -kernel "$image/kernel" -initrd "$image/initramfs" \
-        -append "quiet panic=-1 mitigations=off cryptomgr.notests $2" \
+        -append "quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check $2" \
         -virtfs "$(share host /),readonly=on" -virtfs "$(share cwd "$PWD")" -virtfs "$(share job "$job")" \
         -device virtio-serial \
         -chardev "file,id=out,path=$job/out" -device virtserialport,chardev=out,nr=1 \

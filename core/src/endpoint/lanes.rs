@@ -215,9 +215,8 @@ impl Endpoints {
 
     /// A bulk link is slow to come up. Transfers go on without it, and its lane is enabled again if it does.
     pub fn on_slow_link(&mut self, link: LinkKey) {
-        if let Link { endpoint: key, .. } = self.transport[link]
-            && let Some(lane) = self.transport[link].lane().filter(|&lane| !self.has_ready_link_on(key, lane))
-        {
+        let key = self.transport[link].endpoint;
+        if let Some(lane) = self.transport[link].lane().filter(|&lane| !self.has_ready_link_on(key, lane)) {
             self.on_silent_lane(key, lane);
             self.disable_lane(key, lane, "it has not answered yet", true);
             self.events.push(Event::LanesChanged(key));

@@ -13,6 +13,7 @@ struct Ended {
     id: EndpointId,
     /// The peer's worker, and its number for the pair.
     peer: (u64, u64),
+    /// Only the newest with each peer has it.
     process: Option<Box<Process>>,
     was_lost: bool,
 }
@@ -28,12 +29,14 @@ impl Recent {
     pub fn add(&mut self, endpoint: &Endpoint) {
         let peer = (endpoint.peer.contact.worker, endpoint.peer.number.unwrap_or(0));
         let was_lost = endpoint.foreseen_error().is_some_and(|error| error != Error::PeerClosed);
+        self.0.iter_mut().find(|it| it.peer.0 == peer.0).into_iter().for_each(|older| older.process = None);
         self.0.truncate(REMEMBERED - 1);
         self.0.push_front(Ended { id: endpoint.id, peer, process: endpoint.peer.process.clone(), was_lost });
     }
 
     pub fn process(&self, key: EndpointKey) -> Option<&Process> {
-        self.0.iter().find(|it| it.id.key == key)?.process.as_deref()
+        let worker = self.0.iter().find(|it| it.id.key == key)?.peer.0;
+        self.0.iter().find(|it| it.peer.0 == worker)?.process.as_deref()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Put, get and atomics, at the target, and the replies to gets at their initiator.
 
+use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Weak};
 
 use slotmap::SecondaryMap;
@@ -66,6 +67,8 @@ impl Target {
     }
 
     fn open_put(&mut self, transfers: &mut Transfers, tags: &mut Matcher, put: &Incoming) -> Result<Serving> {
+        // The initiator's fence sends nothing, so other cores must see every put after the accesses before it.
+        fence(Ordering::Release);
         let access: RemoteAccess = wire::decode(&put.header()).map_err(|violation| Error::failed(violation.0))?.0;
         let (Envelope { source, word, length, .. }, is_eager) = (put.envelope, !put.envelope.is_rendezvous());
         let serving = self.open(transfers, source, word, Access::WRITE, &access)?;

@@ -165,7 +165,7 @@ impl Slot {
     pub fn offer(&self, from: Place, length: u64) -> u32 {
         let serial = self.serial().wrapping_add(1);
         self.seen.store(serial.wrapping_sub(1), Relaxed);
-        self.length.store(length, Relaxed);
+        self.length.store(length, Release);
         self.set_place(Role::Sender, from);
         self.state.store(state(serial, Phase::Offered), Release);
         serial

@@ -4,8 +4,8 @@
 //! wiped before the block is used again. So a lender never waits for a borrower, who looks at the stamp after copying.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
 use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{Class, Pointer, Registration, Span};
@@ -126,6 +126,8 @@ impl Block {
 
     pub(super) fn revoke(&self) {
         self.arena.stamp(self.offset).inspect(|stamp| stamp.store(0, SeqCst));
+        // A borrower that reads the block's next piece must find the stamp gone. It pairs with `is_revoked`.
+        fence(Release);
     }
 
     pub fn span(&self) -> Span {
@@ -141,6 +143,7 @@ impl Block {
 
     /// Whether its lender has taken it back, so that what has been read from it may be another piece's.
     pub fn is_revoked(&self) -> bool {
+        fence(Acquire);
         self.loan != self.arena.stamp(self.offset).map(|stamp| stamp.load(SeqCst))
     }
 }
