@@ -14,7 +14,7 @@ use std::process::{Command, ExitCode};
 use workloads::{BURST, SENDS};
 
 /// The most instructions of a tagged send, with its share of progress.
-const TAGGED_TARGET: f64 = 200.0;
+const TAGGED_TARGET: f64 = 160.0;
 /// A clock that runs as if valgrind slowed nothing down, so that the counts do not depend on the machine's load.
 const CLOCK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../benches/examples/instructions/clock.c");
 
@@ -93,8 +93,8 @@ fn main() -> ExitCode {
         ("Laneway's rings", 1, rings_each.whole()),
         ("libmlx5's `ibv_post_send` and `ibv_poll_cq`", BURST, library.whole()),
         ("Laneway's rings", BURST, rings.whole()),
-        ("`rc_mlx5`, from the plugin ABI, with flow control", BURST, direct.plugins()),
-        ("a whole tagged send on `rc_mlx5`", BURST, direct.whole()),
+        ("`rc_mlx5`, from the plugin ABI, with flow control", 2 * BURST, direct.plugins()),
+        ("a whole tagged send on `rc_mlx5`", 2 * BURST, direct.whole()),
         ("a whole tagged send on `dc_mlx5`", 1, dynamic.whole()),
     ] {
         println!("| {what} | 1 in {run} | {:.0} | {:.0} | {:.0} |", count.post, count.complete, count.total());
@@ -102,7 +102,7 @@ fn main() -> ExitCode {
     let targets = [
         ("the rings take fewer than libmlx5", rings_each.whole().total() < library_each.whole().total()),
         ("rc_mlx5 takes fewer than libmlx5", direct.plugins().total() < library.whole().total()),
-        ("a whole tagged send takes under 200", direct.whole().total() < TAGGED_TARGET),
+        ("a whole tagged send takes under 160", direct.whole().total() < TAGGED_TARGET),
     ];
     targets.iter().for_each(|(target, is_met)| println!("{}: {target}", if *is_met { "met" } else { "MISSED" }));
     if targets.iter().all(|&(_, is_met)| is_met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
