@@ -1,4 +1,4 @@
-//! Records as tables in Markdown. A speed-up is bold where it misses its target.
+//! Records as tables in Markdown. A speed-up is bold where another library was faster.
 
 use crate::records::Record;
 use crate::report::{figure, speed_up};
@@ -36,7 +36,7 @@ pub fn summary(records: &[&Record]) -> String {
 pub fn matching(records: &[&Record]) -> String {
     let cells = |it: &&Record| {
         let (order, tags) = it.variant.split_once('-').unwrap_or_default();
-        let counts = [it.theirs.to_string(), it.ours.to_string(), bold_if_missed(it, it.speed_up.recip())];
+        let counts = [it.theirs.to_string(), it.ours.to_string(), speed_up(it.speed_up.recip())];
         [&*it.test, order, tags].map(String::from).into_iter().chain(counts).collect()
     };
     table(&["Queue", "Order", "Tags", "Among 10", "Among 100,000", "Ratio"], records.iter().map(cells))
@@ -45,14 +45,10 @@ pub fn matching(records: &[&Record]) -> String {
 /// A line for each record.
 pub fn rows(records: &[&Record]) -> String {
     let cells = |it: &&Record| {
-        let target = it.target.map(speed_up).unwrap_or_default();
         let [ours, theirs] = [it.ours, it.theirs].map(|value| quantity(it, value));
-        vec![name(it), ours, it.rival_name().into(), theirs, marked(it), range(it), target, it.line_ns.to_string()]
+        vec![name(it), ours, it.rival_name().into(), theirs, marked(it), range(it), it.line_ns.to_string()]
     };
-    table(
-        &["Row", "Laneway", "Rival", "Its figure", "Speed-up", "Range", "Target", "Line, ns"],
-        records.iter().map(cells),
-    )
+    table(&["Row", "Laneway", "Rival", "Its figure", "Speed-up", "Range", "Line, ns"], records.iter().map(cells))
 }
 
 /// A line for each row, with a column of speed-ups for each rival.
@@ -116,12 +112,8 @@ fn quantity(it: &Record, value: f64) -> String {
 }
 
 fn marked(it: &Record) -> String {
-    bold_if_missed(it, it.speed_up)
-}
-
-fn bold_if_missed(it: &Record, ratio: f64) -> String {
-    let stars = if it.misses_target() { "**" } else { "" };
-    format!("{stars}{}{stars}", speed_up(ratio))
+    let stars = if it.is_lost() { "**" } else { "" };
+    format!("{stars}{}{stars}", speed_up(it.speed_up))
 }
 
 fn range(it: &Record) -> String {
