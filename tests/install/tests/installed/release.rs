@@ -39,6 +39,7 @@ const MANIFEST: &str = r#"
     laneway-testing.path = "TODAY/tests/support"
     fastrand = "2"
     libc = "0.2"
+    tempfile = "3"
     tokio = { version = "1", features = ["macros", "net", "rt", "sync", "time"] }
 
     [workspace]
@@ -74,7 +75,8 @@ fn its_c_and_fortran_run_with_its_headers_and_with_todays() {
             gfortran "$headers/laneway.f90" release/bindings/c/examples/hello.f90 $libraries -o hello; ./hello
             # This calls every function. It also poses as a later release, with a field that has to lie beyond today's.
             sed 's/uint64_t later;/uint64_t room[8], later;/; s/wrong}}, 1}}/wrong}}, .later = 1}}/' release/tests/install/c/api.c >api.c
-            cc -Wall -Werror -I"$headers" -Irelease/tests/install/c api.c $libraries -pthread -ldl -o api; ./api"#
+            cc -Wall -Werror -I"$headers" -Irelease/tests/install/c api.c $libraries -pthread -ldl -o api
+            LANEWAY_TRANSPORTS=mm ./api"#
         ));
         assert_says(&said, &["the region holds \"hello\"", "tag 7", " mm/"]);
     }
