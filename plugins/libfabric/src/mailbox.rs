@@ -1,11 +1,9 @@
 //! What waits for a port's next poll, whoever took it from the provider.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use laneway_local::system::failed;
+use laneway_local::Doorbell;
 use laneway_plugin_api::{Error, Head, Result, Token};
-use rustix::event::{EventfdFlags, eventfd};
 
 pub enum News {
     Up,
@@ -35,33 +33,4 @@ impl Mailbox {
             self.doorbell.ring();
         }
     }
-}
-
-/// A descriptor that one thread makes readable to wake another.
-pub struct Doorbell(OwnedFd);
-
-impl Doorbell {
-    pub fn new() -> Result<Doorbell> {
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Doorbell).map_err(no_descriptor)
-    }
-
-    pub fn ring(&self) {
-        // This fails only if the count is full, when the descriptor is readable already.
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        // This fails only if it was silent.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Doorbell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-pub fn no_descriptor(errno: rustix::io::Errno) -> Error {
-    failed("make a descriptor to sleep on", errno)
 }

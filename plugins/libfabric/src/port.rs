@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use laneway_local::Doorbell;
+use laneway_local::system::failed;
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{
     self as plugin, Armed, Code, Events, Head, Key, Level, LinkId, Piece, Posted, Registration, Result, Token, log,
@@ -15,7 +17,7 @@ use slab::Slab;
 
 use crate::engine::{Engine, Reader};
 use crate::link::Phase;
-use crate::mailbox::{Doorbell, Mailbox, News, no_descriptor};
+use crate::mailbox::{Mailbox, News};
 use crate::slots::Slot;
 use crate::thread::Shared;
 use crate::wire::{Address, Window};
@@ -88,6 +90,7 @@ impl Reports {
 
 impl Port {
     pub fn open(shared: Arc<Shared>, keepalive: Duration, process: u32) -> Result<Port> {
+        let no_descriptor = |errno| failed("make a descriptor to sleep on", errno);
         let (doorbell, descriptor) = (Doorbell::new()?, epoll::create(CreateFlags::CLOEXEC).map_err(no_descriptor)?);
         epoll::add(&descriptor, &doorbell, EventData::new_u64(0), EventFlags::IN).map_err(no_descriptor)?;
         let mut engine = shared.lock();

@@ -10,12 +10,12 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use laneway_local::Doorbell;
 use laneway_local::system::with_signals_blocked;
 use laneway_plugin_api::{Code, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::engine::Engine;
-use crate::mailbox::Doorbell;
 
 /// How long the thread leaves the endpoint alone after it has seen a worker poll, and its longest sleep.
 const GRACE: Duration = Duration::from_millis(20);

@@ -1,8 +1,10 @@
-//! What Laneway's transports within a host have in common: files in memory, and grants of memory to other processes.
+//! What Laneway's transports have in common on a host: files in memory, grants of memory to other processes, and wake-ups.
 
+mod doorbell;
 pub mod file;
 mod grant;
 mod identity;
 pub mod system;
 
+pub use doorbell::Doorbell;
 pub use grant::{Grants, Mark, NOTE, Pass, Passes, Terms};

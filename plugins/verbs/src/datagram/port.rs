@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use laneway_local::Doorbell;
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{self as plugin, Armed, Code, Events, Head, LinkId, Posted, Result, Token};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -13,7 +14,7 @@ use super::Driver;
 use super::address::{QueueAddress, Route};
 use super::buffers::Buffers;
 use super::protocol::{Contact, Event, Frame, Links, MAX_FRAME};
-use super::thread::{self, Doorbell, Served, Wait};
+use super::thread::{self, Served, Wait};
 use crate::{Site, random};
 
 /// How long a port that closes waits for its last datagrams to leave.

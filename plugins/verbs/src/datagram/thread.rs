@@ -3,43 +3,17 @@
 //! An adapter neither acknowledges datagrams nor sends them again. Without this thread, a lost frame would wait for its
 //! sender's next poll, and a peer that computes would look dead.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use laneway_local::Doorbell;
 use laneway_local::system::with_signals_blocked;
 use laneway_plugin_api::{Code, Result};
-use rustix::event::{EventfdFlags, eventfd};
 
 /// How long the thread leaves a port alone after it has seen its worker at work.
 const GRACE: Duration = Duration::from_millis(20);
-
-/// A descriptor that one thread makes readable to wake another.
-pub(super) struct Doorbell(OwnedFd);
-
-impl Doorbell {
-    pub fn new() -> Result<Doorbell> {
-        let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        made.map(Doorbell).map_err(|cause| Code::Exhausted.while_doing("make a descriptor to sleep on", cause))
-    }
-
-    pub fn ring(&self) {
-        // This fails only if the count is full, when the descriptor is readable already.
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        // This fails only if it was silent.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Doorbell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
 
 /// A port, as the thread sees it.
 pub(super) trait Served: Send + Sync {
