@@ -12,6 +12,7 @@ use laneway_plugin_api::{
 use crate::engine::Engine;
 use crate::port::Port;
 use crate::providers::{self, Offer};
+use crate::startup;
 use crate::sys::*;
 use crate::thread::{Served, Shared};
 use crate::wire::Window;
@@ -47,7 +48,9 @@ impl Domain {
 
     fn open(&self) -> Result<Arc<Served>> {
         // A provider may start threads of its own.
-        Served::start(with_signals_blocked(|| Engine::open(&self.offer, self.keepalive))?).map(Arc::new)
+        let open = || with_signals_blocked(|| Engine::open(&self.offer, self.keepalive));
+        // shm needs its handlers, which remove its file.
+        Served::start(if self.offer.is_shm() { open() } else { startup::keeping_signals(open) }?).map(Arc::new)
     }
 
     /// shm crashes if it sends to an endpoint of the same process that has closed, so a process has only one.
@@ -86,16 +89,20 @@ impl plugin::Domain for Domain {
             return Err(Code::Invalid.because(text));
         }
         let chosen = values.text("providers").trim().to_ascii_lowercase();
+        let native = providers::native();
         let wanted: Vec<_> = match &*chosen {
             "auto" if values.is_named() => vec![None],
-            "auto" => providers::native().into_iter().map(Some).collect(),
+            "auto" => native.iter().copied().map(Some).collect(),
             list => list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Some).collect(),
         };
         let mut devices: Vec<Device<Domain>> = Vec::new();
         for provider in wanted {
-            let (name, library) = (provider.unwrap_or("any"), Library::load());
-            let offers = library.map(|library| providers::offers(library, provider, values.switch("gpu_direct")));
-            match offers {
+            let name = provider.unwrap_or("any");
+            if providers::is_native(name) && !native.contains(&name) {
+                devices.push(Device::unusable(name, "sysfs shows no such adapter on this host"));
+                continue;
+            }
+            match startup::start().map(|started| providers::offers(started, provider, values.switch("gpu_direct"))) {
                 Err(why) => devices.push(Device::unusable(name, format!("libfabric cannot be loaded: {why}"))),
                 Ok(offers) if offers.is_empty() => devices.push(Device::unusable(
                     name,
@@ -125,8 +132,14 @@ impl plugin::Domain for Domain {
         ];
         let asked = granted.into_iter().filter(|(right, _)| access & right != 0);
         let rights = asked.fold(FI_WRITE, |all, (_, rights)| all | rights);
-        // SAFETY: the host vouches for the memory.
-        let (region, key) = unsafe { self.shared()?.lock().endpoint.register(memory, about, rights) }?;
+        let shared = self.shared()?;
+        let engine = shared.lock();
+        let registrar = engine.endpoint.registrar.clone();
+        // Pinning may take seconds, in which workers must go on and probes be answered.
+        let engine = (!self.offer.is_thread_safe).then_some(engine);
+        // SAFETY: the host vouches for the memory, and the lock is held if the provider needs that.
+        let region = unsafe { registrar.register(memory, about, rights) }?;
+        let (region, key) = engine.unwrap_or_else(|| shared.lock()).endpoint.adopt(region)?;
         let start = memory.address.addr() as u64;
         let base = if self.offer.mr_mode & FI_MR_VIRT_ADDR != 0 { start } else { 0 };
         let window = Window { start, length: memory.length as u64, access: access.into(), base, key };
@@ -135,7 +148,12 @@ impl plugin::Domain for Domain {
 
     fn deregister(&self, registration: u64) {
         if let Ok(shared) = self.shared() {
-            shared.lock().endpoint.deregister((registration as usize).wrapping_sub(1));
+            let mut engine = shared.lock();
+            let region = engine.endpoint.release((registration as usize).wrapping_sub(1));
+            if self.offer.is_thread_safe {
+                drop(engine);
+            }
+            drop(region);
         }
     }
 }

@@ -10,7 +10,7 @@ use laneway_local::system::{mix, random};
 use laneway_plugin_api::{Code, Error, Pointer, Result, Span};
 use slab::Slab;
 
-use crate::providers::{GPUS, Offer};
+use crate::providers::Offer;
 use crate::sys::*;
 use crate::wire::MAX_NAME;
 
@@ -61,14 +61,62 @@ pub struct Endpoint {
     regions: Slab<Object<fid_mr>>,
     queue: Object<fid_cq>,
     addresses: Object<fid_av>,
-    domain: Object<fid_domain>,
-    fabric: Object<fid_fabric>,
+    pub registrar: Arc<Registrar>,
     descriptor: Option<RawFd>,
     pub offer: Arc<Offer>,
 }
 
 // SAFETY: with `FI_THREAD_DOMAIN` any thread may call, so long as none does at the same time.
 unsafe impl Send for Endpoint {}
+
+/// The objects that outlast an endpoint, with which memory is registered beside its calls.
+pub struct Registrar {
+    domain: Object<fid_domain>,
+    fabric: Object<fid_fabric>,
+    offer: Arc<Offer>,
+}
+
+// SAFETY: the objects belong to no thread, and the one method leaves the order of calls to its caller.
+unsafe impl Send for Registrar {}
+// SAFETY: as above.
+unsafe impl Sync for Registrar {}
+
+/// A registration, which ends when this is dropped.
+pub struct Region(Object<fid_mr>);
+
+impl Registrar {
+    /// Registers memory with libfabric's rights, under a random key unless the provider chooses one.
+    ///
+    /// # Safety
+    /// `memory` and this outlive the result. Unless the provider is thread-safe, no other call is under way.
+    pub unsafe fn register(&self, memory: Span, about: &Pointer, access: u64) -> Result<Region> {
+        const TAKEN: isize = -FI_ENOKEY as isize;
+        let gpu = self.offer.gpus.iter().find(|(gpu, _)| gpu.kind == about.class.kind);
+        if gpu.is_none() && !about.class.is_host() {
+            return Err(Code::RefusedClasses.because(format!("this provider does not reach {} memory", about.class)));
+        }
+        let (iface, device) = gpu.map_or((FI_HMEM_SYSTEM, 0), |&(_, iface)| (iface, about.class.device.into()));
+        let offset = about.dmabuf_offset + memory.address.addr().saturating_sub(about.allocation.address.addr()) as u64;
+        let base_addr = memory.address.wrapping_sub(offset as usize);
+        let dmabuf = fi_mr_dmabuf { fd: about.dmabuf, offset, len: memory.length, base_addr };
+        let mr_iov = (&raw const memory).cast();
+        let by_address = fi_mr_attr { mr_iov, iov_count: 1, access, iface, device, ..Default::default() };
+        let by_dmabuf = fi_mr_attr { mr_iov: (&raw const dmabuf).cast(), ..by_address };
+        let has_dmabuf = about.dmabuf >= 0 && self.offer.library().version() >= DMABUF_VERSION;
+        let seed = random()?;
+        let open = |mut wanted: fi_mr_attr, flags: u64| {
+            let mut tries = (0..32).map(|attempt| {
+                wanted.requested_key = mix(seed, [attempt]) >> (64 - 8 * self.offer.key_size.clamp(1, 8));
+                // SAFETY: the caller vouches for the memory, and each description is what its flags say.
+                unsafe { Object::open(|made| call!(self.domain, mr => regattr(&wanted, flags, made))) }
+            });
+            tries.find(|outcome| !matches!(outcome, Err(TAKEN))).unwrap_or(Err(TAKEN))
+        };
+        let first = has_dmabuf.then(|| open(by_dmabuf, FI_MR_DMABUF).ok()).flatten();
+        let region = first.map_or_else(|| open(by_address, 0), Ok);
+        region.map(Region).map_err(|status| self.offer.error(Code::RefusedBuffer, "register memory", status))
+    }
+}
 
 impl Offer {
     /// The error for a call that answered `status`.
@@ -101,8 +149,8 @@ impl Endpoint {
             };
             let waitable = offer.sleeps().then(|| open_queue(FI_WAIT_FD).ok()).flatten();
             let (queue, mut descriptor) = (waitable.map_or_else(|| open_queue(FI_WAIT_NONE), Ok)?, -1);
-            let (regions, offer) = (Slab::new(), offer.clone());
-            let it = Endpoint { ep, regions, queue, addresses, domain, fabric, descriptor: None, offer };
+            let (registrar, offer) = (Arc::new(Registrar { domain, fabric, offer: offer.clone() }), offer.clone());
+            let it = Endpoint { ep, regions: Slab::new(), queue, addresses, registrar, descriptor: None, offer };
             checked(call!(it.ep, fid.ops => bind(it.addresses.fid(), 0)))?;
             checked(call!(it.ep, fid.ops => bind(it.queue.fid(), FI_SEND | FI_RECV)))?;
             checked(call!(it.ep, fid.ops => control(FI_ENABLE, none)))?;
@@ -141,57 +189,22 @@ impl Endpoint {
         unsafe { call!(self.addresses, ops => remove(&mut target, 1, 0)) };
     }
 
-    /// Registers memory with libfabric's rights, and gives the registration's number and its key.
-    ///
-    /// # Safety
-    /// `memory` stays valid until it is deregistered.
-    pub unsafe fn register(&mut self, memory: Span, about: &Pointer, access: u64) -> Result<(usize, u64)> {
-        let gpu = GPUS.iter().find(|(gpu, _)| self.offer.reaches_gpus && gpu.kind == about.class.kind);
-        if gpu.is_none() && !about.class.is_host() {
-            return Err(Code::RefusedClasses.because(format!("this provider does not reach {} memory", about.class)));
-        }
-        let (iface, device) = gpu.map_or((FI_HMEM_SYSTEM, 0), |&(_, iface)| (iface, about.class.device.into()));
-        let offset = about.dmabuf_offset + memory.address.addr().saturating_sub(about.allocation.address.addr()) as u64;
-        let base_addr = memory.address.wrapping_sub(offset as usize);
-        let dmabuf = fi_mr_dmabuf { fd: about.dmabuf, offset, len: memory.length, base_addr };
-        let mr_iov = (&raw const memory).cast();
-        let by_address = fi_mr_attr { mr_iov, iov_count: 1, access, iface, device, ..Default::default() };
-        let by_dmabuf = fi_mr_attr { mr_iov: (&raw const dmabuf).cast(), ..by_address };
-        let has_dmabuf = about.dmabuf >= 0 && self.offer.library().version() >= DMABUF_VERSION;
-        let seed = random()?;
-        // SAFETY: the caller vouches for the memory, each description is what its flags say, and the region is open.
+    /// Makes a registration ready for use, and gives its number and its key.
+    pub fn adopt(&mut self, Region(region): Region) -> Result<(usize, u64)> {
+        // SAFETY: both objects are open.
         unsafe {
-            let first = has_dmabuf.then(|| self.open_region(by_dmabuf, FI_MR_DMABUF, seed).ok()).flatten();
-            let region = first.map_or_else(|| self.open_region(by_address, 0, seed), Ok);
-            let region = region.map_err(|status| self.offer.error(Code::RefusedBuffer, "register memory", status))?;
+            if self.offer.mr_mode & FI_MR_ENDPOINT != 0 {
+                checked(call!(region, fid.ops => bind(self.ep.fid(), 0)))
+                    .and_then(|()| checked(call!(region, fid.ops => control(FI_ENABLE, null_mut()))))
+                    .map_err(|status| self.offer.error(Code::RefusedBuffer, "enable a registration", status))?;
+            }
             let key = (*region.0.as_ptr()).key;
             Ok((self.regions.insert(region), key))
         }
     }
 
-    /// Makes a registration ready for use, under a key from `seed` unless the provider chooses one.
-    ///
-    /// # Safety
-    /// `wanted` describes valid memory, in the way that `flags` says.
-    unsafe fn open_region(&self, mut wanted: fi_mr_attr, flags: u64, seed: u64) -> Status<Object<fid_mr>> {
-        const TAKEN: isize = -FI_ENOKEY as isize;
-        // SAFETY: the caller vouches for the description, and each object is open.
-        unsafe {
-            let mut tries = (0..32).map(|attempt| {
-                wanted.requested_key = mix(seed, [attempt]) >> (64 - 8 * self.offer.key_size.clamp(1, 8));
-                Object::open(|made| call!(self.domain, mr => regattr(&wanted, flags, made)))
-            });
-            let region = tries.find(|outcome| !matches!(outcome, Err(TAKEN))).unwrap_or(Err(TAKEN))?;
-            if self.offer.mr_mode & FI_MR_ENDPOINT != 0 {
-                checked(call!(region, fid.ops => bind(self.ep.fid(), 0)))?;
-                checked(call!(region, fid.ops => control(FI_ENABLE, null_mut())))?;
-            }
-            Ok(region)
-        }
-    }
-
-    pub fn deregister(&mut self, region: usize) {
-        self.regions.try_remove(region);
+    pub fn release(&mut self, region: usize) -> Option<Region> {
+        self.regions.try_remove(region).map(Region)
     }
 
     /// What calls say of a registration.
@@ -269,7 +282,7 @@ impl Endpoint {
 
     fn try_wait(&self) -> isize {
         // SAFETY: the list has one entry, which is open.
-        unsafe { call!(self.fabric, ops => trywait(&mut self.queue.fid(), 1)) }
+        unsafe { call!(self.registrar.fabric, ops => trywait(&mut self.queue.fid(), 1)) }
     }
 }
 

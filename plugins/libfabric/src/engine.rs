@@ -1,6 +1,7 @@
 //! All the links of an endpoint. A context's workers share it, since a provider may tie memory to one endpoint.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::mem::{MaybeUninit, take};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -118,7 +119,9 @@ impl Engine {
     fn transmit(&mut self, index: usize, slot: Slot) -> Option<Slot> {
         let link = &self.links[index];
         self.was_active = true;
-        let (slot, status) = slot.send(&self.endpoint, link.target, link.name).err()?;
+        // Such a link waits to hear that a probe has failed, and the failure of an injected one names no link.
+        let may_inject = !(link.is_doubtful() && link.has_accesses());
+        let (slot, status) = slot.send(&self.endpoint, link.target, link.name, may_inject).err()?;
         self.take_back(index, slot, status)
     }
 
@@ -148,7 +151,7 @@ impl Engine {
     pub fn send_frame(&mut self, index: usize, head: Head, mut slot: Slot) {
         let link = &mut self.links[index];
         (*slot.header(), self.was_active) = (link.frame(head, slot.data().len()), true);
-        match slot.send(&self.endpoint, link.target, link.name) {
+        match slot.send(&self.endpoint, link.target, link.name, true) {
             Ok(()) => {}
             Err((slot, 0)) => self.slots.give(slot),
             Err((slot, status)) => {
@@ -366,30 +369,28 @@ impl Engine {
             (*silence, *has_accesses) = (link.silence.min(*silence), *has_accesses || link.has_accesses());
             self.settle(index);
         }
-        let is_gone = |secret: &u64, peer: &mut Peer| match standings.get(secret) {
-            _ if peer.has_left => true,
-            None => peer.has_failed,
-            Some(&(silence, has_accesses)) => {
-                peer.has_failed &= silence > 1;
-                silence >= DEAD && !(has_accesses && peer.may_resume(&self.endpoint.offer))
-            }
-        };
-        let gone = self.peers.extract_if(is_gone).collect();
-        self.forget(gone);
-    }
-
-    pub fn indices(&self, wanted: impl Fn(&Link) -> bool) -> Vec<usize> {
-        self.links.iter().filter(|(_, link)| wanted(link)).map(|(index, _)| index).collect()
-    }
-
-    /// Ends all dealings with peers that are gone.
-    fn forget(&mut self, gone: Peers) {
-        gone.values().for_each(|peer| self.endpoint.remove(peer.target));
-        for index in self.indices(|link| gone.contains_key(&link.peer)) {
+        let mut gone = HashSet::new();
+        self.peers.retain(|secret, peer| {
+            let is_gone = match standings.get(secret) {
+                _ if peer.has_left => true,
+                None => peer.has_failed,
+                Some(&(silence, has_accesses)) => {
+                    peer.has_failed &= silence > 1;
+                    silence >= DEAD && !(has_accesses && peer.may_resume(&self.endpoint.offer))
+                }
+            };
+            gone.extend(is_gone.then_some(*secret));
+            !(is_gone && peer.forget(&self.endpoint))
+        });
+        for index in self.indices(|link| gone.contains(&link.peer)) {
             let code = if self.links[index].remote.is_some() { Code::LinkDown } else { Code::Unreachable };
             self.links[index].abandon(code.because("the peer has closed its device"));
             self.settle(index);
         }
+    }
+
+    pub fn indices(&self, wanted: impl Fn(&Link) -> bool) -> Vec<usize> {
+        self.links.iter().filter(|(_, link)| wanted(link)).map(|(index, _)| index).collect()
     }
 
     /// Prepares to wait on the provider's descriptor, and says for how long at most. `None` means that there is work.
@@ -413,7 +414,7 @@ impl Drop for Engine {
         (0..LAST_POLLS).any(|_| !self.progress());
         for (secret, peer) in take(&mut self.peers).into_iter().filter(|(_, peer)| !peer.has_left) {
             let slot = self.message(Header::new(Kind::Bye, secret, 0, 0, Head(0, 0)));
-            let _ = slot.map(|slot| slot.send(&self.endpoint, peer.target, 0));
+            let _ = slot.map(|slot| slot.send(&self.endpoint, peer.target, 0, true));
         }
     }
 }

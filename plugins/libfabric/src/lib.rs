@@ -1,7 +1,8 @@
 //! Laneway's transport over libfabric's reliable datagram (RDM) endpoints. `docs/libfabric.md` describes it.
 //!
-//! From the bottom: `sys` declares the library, `providers` finds the devices, and `endpoint` makes the calls. `link`
-//! is one connection's protocol, and `engine` runs all those of an endpoint. `domain` and `port` face the host.
+//! From the bottom: `sys` declares the library, `startup` loads it, `providers` finds the devices, and `endpoint` makes
+//! the calls. `link` is one connection's protocol, and `engine` runs all those of an endpoint. `domain` and `port` face
+//! the host.
 
 mod domain;
 mod endpoint;
@@ -12,6 +13,7 @@ mod peers;
 mod port;
 mod providers;
 mod slots;
+mod startup;
 #[doc(hidden)]
 pub mod sys;
 mod thread;

@@ -2,10 +2,13 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::path::PathBuf;
-use std::{env, fs, ptr};
+use std::{env, fs, process, ptr};
 
-use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation};
+use laneway_local::system::mix;
+use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, seats};
+use laneway_verbs::Adapter;
 
+use crate::startup::{Started, vendors};
 use crate::sys::*;
 use crate::wire::{Header, MAX_FRAME};
 
@@ -14,8 +17,12 @@ use crate::wire::{Header, MAX_FRAME};
 const NATIVE: [(&str, &str, &str); 3] =
     [("efa", "bus/pci/drivers/efa", ":"), ("cxi", "class/cxi", "cxi"), ("opx", "bus/pci/drivers/hfi1", ":")];
 
-/// The kinds of device memory, with libfabric's numbers for them.
-pub const GPUS: [(Class, i32); 2] = [(Class::named("cuda"), FI_HMEM_CUDA), (Class::named("rocm"), FI_HMEM_ROCR)];
+/// How many of efa's devices are used unless `devices` names others. A host has up to 32, and each takes much memory.
+const NEAREST: usize = 4;
+
+pub fn is_native(provider: &str) -> bool {
+    NATIVE.iter().any(|(name, ..)| *name == provider)
+}
 
 /// The providers that this host has hardware for. It does not load the library.
 pub fn native() -> Vec<&'static str> {
@@ -47,7 +54,10 @@ pub struct Offer {
     pub mr_mode: i32,
     pub key_size: usize,
     pub inject_size: usize,
-    pub reaches_gpus: bool,
+    /// The device memory that it reaches, with libfabric's numbers.
+    pub gpus: &'static [(Class, i32)],
+    pub is_thread_safe: bool,
+    is_spare: bool,
     max_size: usize,
     speed: usize,
 }
@@ -58,21 +68,38 @@ unsafe impl Send for Offer {}
 unsafe impl Sync for Offer {}
 
 /// The best offer for each device of a provider, or of any.
-pub fn offers(library: &'static Library, provider: Option<&str>, gpu_direct: bool) -> Vec<Offer> {
-    let mut for_gpus = if gpu_direct { ask(library, provider, FI_HMEM) } else { Vec::new() };
+pub fn offers(started: &'static Started, provider: Option<&str>, gpu_direct: bool) -> Vec<Offer> {
+    let ask = |gpus, threading| ask(started.library, provider, gpus, threading);
+    // An adapter pins what it registers, which must go on beside the other calls.
+    let mut for_adapters = ask(&[], FI_THREAD_SAFE);
+    if gpu_direct && !started.gpus.is_empty() {
+        for_adapters.splice(..0, ask(&started.gpus, FI_THREAD_SAFE));
+    }
+    for_adapters.retain(|it| !it.is_shm() && !it.uses_sockets() && it.has_accesses());
     let mut best: Vec<Offer> = Vec::new();
-    for offer in ask(library, provider, 0) {
-        // shm gives up its short sends for device memory, which cuda_ipc moves better.
-        let is_twin = |it: &Offer| (&it.provider, &it.domain) == (&offer.provider, &offer.domain) && !it.is_shm();
+    for offer in ask(&[], FI_THREAD_DOMAIN) {
+        let is_twin = |it: &Offer| (&it.provider, &it.domain) == (&offer.provider, &offer.domain);
         if best.iter().all(|other| other.domain != offer.domain) {
-            best.push(for_gpus.iter().position(is_twin).map_or(offer, |at| for_gpus.remove(at)));
+            best.push(for_adapters.iter().position(is_twin).map_or(offer, |at| for_adapters.remove(at)));
         }
     }
+    keep_nearest(best.iter_mut().filter(|offer| offer.is_efa()).collect());
     best
 }
 
-/// Every offer with these capabilities too, in libfabric's order of preference.
-fn ask(library: &'static Library, provider: Option<&str>, caps: u64) -> Vec<Offer> {
+/// Makes spares of all but the adapters nearest to this thread's GPU and CPUs. Processes spread over equals.
+fn keep_nearest(mut adapters: Vec<&mut Offer>) {
+    if adapters.len() > NEAREST {
+        let gpu = vendors().iter().find_map(|(driver, ..)| seats().into_iter().nth(driver.current_seat()?));
+        let lot = |name: &str| name.bytes().fold(process::id().into(), |sum, byte| mix(sum, [byte.into()]));
+        adapters.sort_by_cached_key(|it| (Adapter::remoteness(it.adapter(), gpu.as_deref()), lot(&it.domain)));
+        adapters[NEAREST..].iter_mut().for_each(|offer| offer.is_spare = true);
+    }
+}
+
+/// Every offer that reaches such GPUs too, in libfabric's order of preference.
+fn ask(library: &'static Library, provider: Option<&str>, gpus: &'static [(Class, i32)], threading: i32) -> Vec<Offer> {
+    let caps = if gpus.is_empty() { 0 } else { FI_HMEM };
     // SAFETY: the library makes each structure with all its attributes, and frees a provider's name with `free`.
     unsafe {
         let (hints, mut found) = (List(library, (library.fi_dupinfo)(ptr::null())), List(library, ptr::null_mut()));
@@ -84,20 +111,20 @@ fn ask(library: &'static Library, provider: Option<&str>, caps: u64) -> Vec<Offe
         ((*wanted.tx_attr).msg_order, (*wanted.rx_attr).msg_order) = (FI_ORDER_SAS, FI_ORDER_SAS);
         (*wanted.fabric_attr).prov_name = provider.map_or(ptr::null_mut(), |name| libc::strdup(name.as_ptr()));
         let domain = &mut *wanted.domain_attr;
-        (domain.threading, domain.data_progress) = (FI_THREAD_DOMAIN, FI_PROGRESS_MANUAL);
+        (domain.threading, domain.data_progress) = (threading, FI_PROGRESS_MANUAL);
         domain.resource_mgmt = FI_RM_ENABLED;
         domain.mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
         // If it finds nothing, the list stays empty.
         (library.fi_getinfo)(library.version(), ptr::null(), ptr::null(), 0, hints.1, &mut found.1);
         let all = std::iter::successors(found.1.as_ref(), |info| info.next.as_ref());
-        all.filter_map(|info| Offer::new(List(library, (library.fi_dupinfo)(ptr::from_ref(info))), caps != 0)).collect()
+        all.filter_map(|info| Offer::new(List(library, (library.fi_dupinfo)(ptr::from_ref(info))), gpus)).collect()
     }
 }
 
 impl Offer {
     /// # Safety
     /// `info` is null, or a copy of what `fi_getinfo` gave.
-    unsafe fn new(info: List, reaches_gpus: bool) -> Option<Offer> {
+    unsafe fn new(info: List, gpus: &'static [(Class, i32)]) -> Option<Offer> {
         // SAFETY: such a structure has every attribute but perhaps the adapter's, and its names are strings.
         unsafe {
             let text = |name: *mut c_char| (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into());
@@ -109,7 +136,9 @@ impl Offer {
                 mr_mode: domain.mr_mode,
                 key_size: domain.mr_key_size,
                 inject_size: (*it.tx_attr).inject_size,
-                reaches_gpus,
+                gpus,
+                is_thread_safe: domain.threading == FI_THREAD_SAFE,
+                is_spare: false,
                 max_size: (*it.ep_attr).max_msg_size,
                 speed: it.nic.as_ref().and_then(|nic| nic.link_attr.as_ref()).map_or(0, |link| link.speed),
                 info,
@@ -130,9 +159,17 @@ impl Offer {
         self.provider.split(';').next().unwrap_or_default()
     }
 
-    /// The device's name, such as `cxi0:cxi`. The setting `devices` also takes the part before the colon.
+    fn adapter(&self) -> &str {
+        self.domain.strip_suffix("-rdm").unwrap_or(&self.domain)
+    }
+
+    /// The device's name, such as `cxi0:cxi`. One of efa's is named by its port, as in UCX and the verbs plugins.
     pub fn name(&self) -> String {
-        format!("{}:{}", self.domain, self.core())
+        if self.is_efa() { format!("{}:1", self.adapter()) } else { format!("{}:{}", self.domain, self.core()) }
+    }
+
+    pub fn is_efa(&self) -> bool {
+        self.core() == "efa"
     }
 
     pub fn is_shm(&self) -> bool {
@@ -144,14 +181,25 @@ impl Offer {
         ["tcp", "net", "udp", "sockets"].contains(&self.core())
     }
 
+    fn is_rxd(&self) -> bool {
+        self.provider.ends_with("ofi_rxd")
+    }
+
+    /// Whether to put and get. opx does so in software that never gives up a get, and that crashes on a stale key.
+    fn has_accesses(&self) -> bool {
+        self.core() != "opx"
+    }
+
     pub fn is_local(&self) -> bool {
         self.is_shm() || self.domain == "lo"
     }
 
     pub fn flags(&self) -> DeviceFlags {
-        let is_native = NATIVE.iter().any(|(provider, ..)| *provider == self.core());
         let optional = [
-            (!is_native, DeviceFlags::OPT_IN),
+            (!is_native(self.core()), DeviceFlags::OPT_IN),
+            (self.is_spare, DeviceFlags::SPARE),
+            // Given a stale key, shm reports success and ofi_rxd tries for minutes.
+            (self.is_shm() || self.is_rxd(), DeviceFlags::NO_REGIONS),
             (!self.is_shm(), DeviceFlags::NETWORK),
             (self.is_local(), DeviceFlags::SAME_HOST),
         ];
@@ -172,7 +220,7 @@ impl Offer {
 
     /// Whether to ask for a descriptor to sleep on. That of ofi_rxd slows every message, and misses its resends.
     pub fn sleeps(&self) -> bool {
-        !self.provider.ends_with("ofi_rxd")
+        !self.is_rxd()
     }
 
     pub fn max_frame(&self) -> usize {
@@ -195,8 +243,8 @@ impl Offer {
         let (registration_ns, registration_ns_per_byte) = if pins { (20_000.0, 0.06) } else { (500.0, 0.0) };
         let frames = Capability::new(Operation::FRAMES, latency_ns, overhead_ns, frame_gbs);
         let mut all = vec![Capability { max_size: self.max_frame() as u64, ..frames }];
-        let gpus = GPUS.iter().filter(|_| self.reaches_gpus).map(|(gpu, _)| gpu.on(Class::ANY_DEVICE));
-        let classes: Vec<_> = [Class::HOST].into_iter().chain(gpus).collect();
+        let classes = [Class::HOST].into_iter().chain(self.gpus.iter().map(|&(gpu, _)| gpu));
+        let classes: Vec<_> = classes.filter(|_| self.has_accesses()).collect();
         for (&source, &destination) in classes.iter().flat_map(|source| classes.iter().map(move |to| (source, to))) {
             all.extend([Operation::GET, Operation::PUT].map(|operation| Capability {
                 flags: Capability::REGISTERED,

@@ -103,10 +103,10 @@ impl Slot {
 
     /// Sends the message. If that takes no completion, the slot comes back with a status of zero.
     #[inline]
-    pub fn send(mut self, endpoint: &Endpoint, target: u64, link: u64) -> Posting {
+    pub fn send(mut self, endpoint: &Endpoint, target: u64, link: u64, may_inject: bool) -> Posting {
         let length = size_of::<Header>() + self.data().len();
         let from = self.message(length);
-        if length <= endpoint.offer.inject_size {
+        if may_inject && length <= endpoint.offer.inject_size {
             // SAFETY: the data follows the header, and this has the record alone.
             return Err((self, endpoint.inject(unsafe { std::slice::from_raw_parts(from.address, length) }, target)));
         }
@@ -162,9 +162,10 @@ impl Slots {
             .map_err(|cause| Code::Exhausted.while_doing("allocate buffers", cause))?;
         let (memory, mut descriptor) = (Span { address: chunk.as_mut_ptr(), length: chunk.len() }, null_mut());
         if endpoint.offer.mr_mode & FI_MR_LOCAL != 0 {
-            // SAFETY: the chunk outlives the endpoint.
+            let about = Pointer::of(Class::HOST, memory);
+            // SAFETY: the chunk outlives the endpoint, which this call has alone.
             let (region, _) =
-                unsafe { endpoint.register(memory, &Pointer::of(Class::HOST, memory), FI_SEND | FI_RECV) }?;
+                endpoint.adopt(unsafe { endpoint.registrar.register(memory, &about, FI_SEND | FI_RECV) }?)?;
             descriptor = endpoint.descriptor_of(region).unwrap_or(descriptor);
         }
         for record in (0..CHUNK).filter_map(|at| NonNull::new(memory.address.cast::<Record>().wrapping_add(at))) {

@@ -6,8 +6,6 @@
 #![allow(missing_docs, non_camel_case_types, reason = "these are the C library's names")]
 
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::Once;
-use std::{mem, ptr};
 
 pub use constants::*;
 use laneway_verbs::sys::Fact;
@@ -22,12 +20,12 @@ mod constants {
             FI_MSG = 1 << 1, FI_RMA = 1 << 2, FI_READ = 1 << 8, FI_WRITE = 1 << 9, FI_RECV = 1 << 10, FI_SEND = 1 << 11,
             FI_REMOTE_READ = 1 << 12, FI_REMOTE_WRITE = 1 << 13, FI_COMPLETION = 1 << 24, FI_DELIVERY_COMPLETE = 1 << 28,
             FI_MR_DMABUF = 1 << 40, FI_HMEM = 1 << 47, FI_CONTEXT2 = 1 << 52, FI_ASYNC_IOV = 1 << 57, FI_CONTEXT = 1 << 59,
-            FI_ORDER_SAS = 1 << 8,
+            FI_ORDER_SAS = 1 << 8, FI_PROV_ATTR_ONLY = 1 << 54,
         }
         i32 {
             FI_MR_LOCAL = 1 << 2, FI_MR_VIRT_ADDR = 1 << 4, FI_MR_ALLOCATED = 1 << 5, FI_MR_PROV_KEY = 1 << 6,
             FI_MR_ENDPOINT = 1 << 9, FI_MR_HMEM = 1 << 10,
-            FI_EP_RDM = 3, FI_THREAD_DOMAIN = 3, FI_PROGRESS_MANUAL = 2, FI_RM_ENABLED = 2,
+            FI_EP_RDM = 3, FI_THREAD_SAFE = 1, FI_THREAD_DOMAIN = 3, FI_PROGRESS_MANUAL = 2, FI_RM_ENABLED = 2,
             FI_CQ_FORMAT_MSG = 2, FI_WAIT_NONE = 0, FI_WAIT_FD = 3, FI_GETWAIT = 5, FI_ENABLE = 6,
             FI_HMEM_SYSTEM = 0, FI_HMEM_CUDA = 1, FI_HMEM_ROCR = 2,
             FI_OPT_ENDPOINT = 0, FI_OPT_SHARED_MEMORY_PERMITTED = 11,
@@ -172,20 +170,6 @@ laneway_verbs::c_library! {
 pub const DMABUF_VERSION: u32 = 1 << 16 | 20;
 
 impl Library {
-    /// Opens the library. Some builds bring in PSM, which catches these signals as it loads, and exits on them.
-    pub fn load() -> Result<&'static Library, &'static str> {
-        static FIRST: Once = Once::new();
-        // SAFETY: each signal only gets back the action that it had a moment ago.
-        FIRST.call_once(|| unsafe {
-            let signals = [libc::SIGINT, libc::SIGILL, libc::SIGABRT, libc::SIGBUS, libc::SIGSEGV, libc::SIGTERM];
-            let mut actions = signals.map(|signal| (signal, mem::zeroed()));
-            actions.iter_mut().for_each(|(signal, action)| _ = libc::sigaction(*signal, ptr::null(), action));
-            let _ = Library::get();
-            actions.iter().for_each(|(signal, action)| _ = libc::sigaction(*signal, action, ptr::null_mut()));
-        });
-        Library::get()
-    }
-
     /// The version of the interface in use.
     pub fn version(&self) -> u32 {
         // SAFETY: it takes nothing.

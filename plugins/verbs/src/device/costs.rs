@@ -1,7 +1,6 @@
 //! Every figure that the planner is told. They are estimates for typical adapters, and none was measured on one.
 
 use laneway_plugin_api::{Capability, Class, Operation, seats};
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::Site;
 use super::topology::{Between, Seat};
@@ -45,10 +44,8 @@ fn memory_of(seat: &std::path::Path) -> Class {
 }
 
 pub(crate) fn capabilities(site: &Site, profile: &Profile, registrar: &Registrar) -> Vec<Capability> {
-    let allowed = sched_getaffinity(None).ok();
-    let runs_on = |cpu| allowed.is_none_or(|allowed| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu));
     let wire_gbs = wire_gbs(&site.attributes);
-    let seat = Seat::of(&site.adapter.folder, runs_on);
+    let seat = Seat::for_caller(&site.adapter.folder);
     let (latency_ns, gbs) = reach(site.address.network, wire_gbs, Seat { is_far: false, ..seat });
     let (host_ns, host_gbs) = reach(site.address.network, wire_gbs, seat);
     // A bond gives each queue pair one of its ports.

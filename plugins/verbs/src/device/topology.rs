@@ -3,6 +3,18 @@
 use std::fs;
 use std::path::Path;
 
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use super::{Adapter, platform};
+
+impl Adapter {
+    /// Orders adapters, which need not be open: by the way to the accelerator with this folder, then to the caller's CPUs.
+    pub fn remoteness(name: &str, accelerator: Option<&Path>) -> impl Ord + use<> {
+        let folder = platform::sysfs().join("class/infiniband").join(name);
+        (accelerator.map(|it| Between::of(&folder, it).unwrap_or(Between::Sockets)), Seat::for_caller(&folder).is_far)
+    }
+}
+
 /// An adapter's way to this process's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Seat {
@@ -15,8 +27,14 @@ pub(super) struct Seat {
 }
 
 impl Seat {
-    /// The seat of the adapter with this folder, for a caller that may run on the CPUs for which `runs_on` holds.
-    pub fn of(folder: &Path, runs_on: impl Fn(usize) -> bool) -> Seat {
+    /// The seat of the adapter with this folder.
+    pub fn for_caller(folder: &Path) -> Seat {
+        let allowed = sched_getaffinity(None).ok();
+        Seat::of(folder, |cpu| allowed.is_none_or(|allowed| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu)))
+    }
+
+    /// The same, for a caller that may run on the CPUs for which `runs_on` holds.
+    fn of(folder: &Path, runs_on: impl Fn(usize) -> bool) -> Seat {
         let Ok(device) = folder.join("device").canonicalize() else { return Seat::default() };
         // The adapter comes first, then two bridges for each switch, then the root port.
         let functions: Vec<_> = device.ancestors().filter(|it| it.join("current_link_width").exists()).collect();
@@ -30,7 +48,7 @@ impl Seat {
 }
 
 /// What lies between an adapter and an accelerator.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Between {
     Switches,
     Processor,

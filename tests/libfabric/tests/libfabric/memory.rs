@@ -1,20 +1,23 @@
 //! Regions, and device memory.
 
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::SeqCst;
 
 use laneway::{Access, Raw};
+use laneway_conformance::Subject;
+use laneway_plugin_api::{Class, Code, Pointer, Registration, Span};
 use laneway_testing::finish;
-use laneway_testing::pair::{pattern, worker};
+use laneway_testing::pair::{pattern, settings, worker};
 
 use crate::pretend_gpu;
 use crate::processes::{Changes, MIB, contents};
 use crate::rig::{Pair, assert_same, end};
-use crate::setup::on_each;
+use crate::setup::{on_each, set_variable};
 
-on_each!(a_region_serves_workers_that_do_not_poll_whenever_they_were_made);
-// shm spares the memory but reports success, and ofi_rxd tries again for minutes.
-on_each!(a_closed_region_is_denied_and_untouched: tcp, efa, cxi);
+on_each!(a_region_serves_workers_that_do_not_poll_whenever_they_were_made: tcp, efa, cxi);
+on_each!(a_closed_region_is_denied_and_untouched);
 on_each!(device_memory_moves_with_no_copy: efa);
+on_each!(only_the_vendors_that_the_library_has_started_are_claimed_and_registered: efa);
 
 fn a_region_serves_workers_that_do_not_poll_whenever_they_were_made(changes: Changes) {
     let (initiator, first) = (worker(changes), worker(changes));
@@ -48,6 +51,7 @@ fn a_closed_region_is_denied_and_untouched(changes: Changes) {
 }
 
 fn device_memory_moves_with_no_copy(changes: Changes) {
+    set_variable("FI_HMEM", "system;cuda");
     let changes = [changes, &[("transports", "libfabric,pretend_gpu")]].concat();
     let pair = Pair::join(pretend_gpu::worker(&changes), Some(pretend_gpu::worker(&changes)));
     let bytes = pattern(7, 3 * MIB);
@@ -61,4 +65,19 @@ fn device_memory_moves_with_no_copy(changes: Changes) {
     pretend_gpu::read(into as u64 + 77, &mut arrived);
     assert_same(&arrived, &bytes[1000..][..length]);
     assert_eq!(pretend_gpu::COPIED.load(SeqCst), 0);
+}
+
+fn only_the_vendors_that_the_library_has_started_are_claimed_and_registered(changes: Changes) {
+    set_variable("FI_HMEM", "system;rocr");
+    // SAFETY: the plugin is built with this very ABI.
+    let subject = unsafe { Subject::link(laneway_libfabric::entry, "") }.unwrap().with_settings(settings(changes));
+    let (device, file) = (subject.devices().unwrap().remove(0), tempfile::tempfile().unwrap());
+    let memory = Span { address: std::ptr::without_provenance_mut(1 << 40), length: MIB };
+    for (class, refusal) in [(Class::named("rocm"), None), (Class::named("cuda"), Some(Code::RefusedClasses))] {
+        assert_eq!(device.capabilities.iter().any(|it| it.source.admits(&class)), refusal.is_none());
+        let about = Pointer { dmabuf: file.as_raw_fd(), ..Pointer::of(class, memory) };
+        // SAFETY: nobody gets the key.
+        let made = unsafe { device.domain.as_ref().unwrap().register(memory, &about, Registration::READ) };
+        assert_eq!(made.err().map(|cause| cause.code()), refusal);
+    }
 }

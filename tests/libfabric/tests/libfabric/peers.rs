@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use laneway::{Access, Error};
+use laneway::{Access, Address, Error};
 use laneway_testing::pair::{pattern, worker};
 use laneway_testing::sandbox::{Child, PATIENCE};
 
 use crate::processes::*;
-use crate::rig::{assert_matches, assert_same, error};
+use crate::rig::{assert_matches, error};
 use crate::setup::on_each;
 
 const WARY: Changes = &[("libfabric.keepalive", "1500ms")];
@@ -15,8 +15,10 @@ const BEYOND_KEEPALIVE: Duration = Duration::from_millis(2500);
 
 on_each!(a_killed_peer_fails_each_request_and_spares_other_peers);
 on_each!(a_peer_that_computes_is_alive_and_what_it_sent_arrives);
-on_each!(a_stopped_peer_keeps_a_get_until_it_goes_on: tcp, shm);
-on_each!(a_forked_child_that_drops_the_worker_harms_nobody: tcp, shm);
+on_each!(a_stopped_peer_keeps_a_get_until_it_goes_on: tcp, shm, efa);
+on_each!(a_peer_that_was_given_up_and_goes_on_is_reached_again: efa);
+on_each!(a_long_registration_does_not_look_like_death: efa, cxi);
+on_each!(a_forked_child_that_drops_the_worker_harms_nobody: tcp, shm, efa);
 on_each!(threads_of_one_context_share_a_device: shm, efa);
 
 /// shm leaves a killed process's file behind.
@@ -85,21 +87,60 @@ fn a_peer_that_computes_is_alive_and_what_it_sent_arrives(changes: Changes) {
 }
 
 fn a_stopped_peer_keeps_a_get_until_it_goes_on(changes: Changes) {
-    let changes = &[changes, WARY].concat();
+    const A_WHILE: Duration = Duration::from_millis(300);
+    let changes = &[changes, WARY, &[("route", "get")]].concat();
     let ours = worker(changes);
-    let (mut peer, endpoint) = connected_peer(&ours, changes, holder);
-    let [process, key] = [(); 2].map(|()| serve_and_hear(&ours, &mut peer.line));
-    let remote = ours.context().open_remote(&key).unwrap();
-    assert_same(&end(endpoint.get(&remote, 0, vec![0; 4 * MIB])).unwrap().buffer, &pattern(5, 4 * MIB));
+    // It answers the request for its key only once this side has ceased to poll.
+    let (mut peer, _) = connected_peer(&ours, changes, |worker, endpoint, line| {
+        let _send = endpoint.send(1, pattern(5, MIB));
+        worker.progress();
+        line.say(std::process::id().to_string().as_bytes());
+        line.hear();
+        serve_for(worker, A_WHILE);
+        line.say(b"answered");
+        serve_for(worker, PATIENCE);
+    });
+    let process = serve_and_hear(&ours, &mut peer.line);
+    let get = ours.receive(1, vec![0; MIB]);
+    serve_for(&ours, A_WHILE);
+    peer.line.say(b"answer");
+    peer.line.hear();
 
     peer.stop();
-    let get = endpoint.get(&remote, 0, vec![0; MIB]);
     serve_for(&ours, BEYOND_KEEPALIVE);
     assert!(!get.is_done(), "the buffer came back while the peer could still fill it");
     peer.resume();
     assert_matches!(error(end(get)), Error::PeerLost(why) if why.contains("keepalive"));
     drop(peer);
     remove_files_of(&process);
+}
+
+fn a_peer_that_was_given_up_and_goes_on_is_reached_again(changes: Changes) {
+    let changes = &[changes, WARY].concat();
+    let ours = worker(changes);
+    let (mut peer, endpoint) = connected_peer(&ours, changes, |worker, _, line| {
+        line.say(&worker.address().to_bytes());
+        serve_and_hear(worker, line);
+        echo(worker);
+    });
+    let address = Address::from_bytes(&serve_and_hear(&ours, &mut peer.line)).unwrap();
+    peer.stop();
+    assert_matches!(error(end(endpoint.receive(1, vec![0; 8]))), Error::PeerLost(_));
+    peer.resume();
+    serve_for(&ours, BEYOND_KEEPALIVE);
+    peer.line.say(b"go on");
+    try_out(&ours, ours.connect(&address).unwrap());
+    peer.join();
+}
+
+fn a_long_registration_does_not_look_like_death(changes: Changes) {
+    let changes = &[changes, WARY].concat();
+    let ours = worker(changes);
+    let (peer, endpoint) = connected_peer(&ours, changes, |worker, _, _| echo(worker));
+    drop(ours.context().register(vec![0; 1024 * MIB], Access::READ).unwrap());
+    try_out(&ours, endpoint);
+    drop(ours);
+    peer.join();
 }
 
 fn a_forked_child_that_drops_the_worker_harms_nobody(changes: Changes) {

@@ -14,7 +14,8 @@ fn by_the_planners_routes(changes: Changes) {
 }
 
 fn by_each_forced_route(changes: Changes) {
-    for route in ["frames", "get"] {
+    let has_gets = !changes.contains(&("libfabric.providers", "opx"));
+    for route in ["frames"].into_iter().chain(has_gets.then_some("get")) {
         let pair = Pair::new(&[changes, &[("route", route), ("rendezvous_threshold", "0")]].concat());
         run_up_to(&pair, &format!("rendezvous libfabric/ {route}"), 16 << 10);
     }

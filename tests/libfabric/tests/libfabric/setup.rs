@@ -28,21 +28,35 @@ pub fn load(file: &Path) {
     assert!(!unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) }.is_null(), "cannot load {file:?}");
 }
 
-/// Runs a test with the settings for one provider of libfabric 2.6. efa and cxi are `strict.c`'s.
+/// A sysfs with these folders.
+pub fn pretend(folders: &[&str]) -> tempfile::TempDir {
+    let sysfs = tempfile::tempdir().unwrap();
+    folders.iter().for_each(|folder| std::fs::create_dir_all(sysfs.path().join(folder)).unwrap());
+    set_variable("SYSFS_PATH", sysfs.path());
+    sysfs
+}
+
+/// Runs a test with the settings for one provider of libfabric 2.6. efa, cxi and opx are `strict.c`'s.
 pub fn on(provider: &str, test: impl FnOnce(Changes)) {
     as_root_of_a_namespace(|| {
         let (_host, real) = (Host::make(), installed("libfabric/lib/libfabric.so.1"));
-        let is_strict = ["efa", "cxi"].contains(&provider);
+        let adapter = match provider {
+            "efa" => Some("bus/pci/drivers/efa/0000:00:06.0"),
+            "cxi" => Some("class/cxi/cxi0"),
+            "opx" => Some("bus/pci/drivers/hfi1/0000:00:06.0"),
+            _ => None,
+        };
+        let _sysfs = pretend(adapter.as_slice());
         set_variable("STRICT_REAL", &real);
         set_variable("STRICT_AS", provider);
-        load(&if is_strict { installed("libfabric-strict.so") } else { real });
+        load(&if adapter.is_some() { installed("libfabric-strict.so") } else { real });
         test(&[("transports", "libfabric"), ("libfabric.providers", provider), ("devices", "all")]);
     });
 }
 
 /// Makes a module with a test of `$test` on each provider.
 macro_rules! on_each {
-    ($test:ident) => { crate::setup::on_each!($test: tcp, shm, udp, efa, cxi); };
+    ($test:ident) => { crate::setup::on_each!($test: tcp, shm, udp, efa, cxi, opx); };
     ($test:ident: $($provider:ident),*) => {
         mod $test {$(
             #[test]
