@@ -49,8 +49,8 @@ pub(crate) fn advice(typed: &str, real: &[&str]) -> String {
 
 /// The `known` plugins that a word for a kind of hardware, such as `ib`, stands for.
 pub(crate) fn plugins_meant<'a>(typed: &'a str, known: &[&str]) -> Vec<&'a str> {
-    let is_rdma = matches!(typed, "infiniband" | "roce" | "rdma" | "verbs");
-    let mut plugins = crate::ucx::plugins_of(if is_rdma { "ib" } else { typed });
+    let is_rdma = matches!(typed, "ib" | "infiniband" | "roce" | "rdma" | "verbs");
+    let mut plugins = crate::ucx::plugins_of(if is_rdma { "rc" } else { typed });
     plugins.retain(|plugin| known.contains(plugin));
     plugins
 }

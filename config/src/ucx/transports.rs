@@ -25,9 +25,9 @@ fn expand(name: &str, denied: bool) -> (Vec<&str>, bool) {
         "ud" if denied => &["ud_verbs", "ud_mlx5"],
         "ud_x" | "ud_mlx5" if denied => &["ud_mlx5"],
         // Naming an mlx5 plugin would opt into it, and none has run on an adapter. Datagrams carry the set-up.
-        "ib" | "rc" | "rc_v" | "rc_verbs" | "rc_x" | "rc_mlx5" | "dc" | "dc_x" | "dc_mlx5" => &["rc_verbs", "ud_verbs"],
+        "ib" => &["rc_verbs", "ud_verbs", "libfabric"],
+        "rc" | "rc_v" | "rc_verbs" | "rc_x" | "rc_mlx5" | "dc" | "dc_x" | "dc_mlx5" => &["rc_verbs", "ud_verbs"],
         "ud" | "ud_v" | "ud_verbs" | "ud_x" | "ud_mlx5" => &["ud_verbs"],
-        // UCX's `ib` covers this too, but naming libfabric would opt into a plugin that has met no adapter.
         "srd" => &["libfabric"],
         "cuda" => &["cuda_copy", "cuda_ipc", "gdr_copy"],
         "rocm" => &["rocm_copy", "rocm_ipc"],
@@ -73,7 +73,7 @@ pub(super) fn meaning(text: &str) -> Result<Meaning, &'static str> {
     let has_mm = crate::NameList::of_transports(&list).or(Err(FORMS))?.allows("mm");
 
     let mut meaning = Meaning::one("transports", list);
-    if !denies_each && typed.iter().any(|(is_denied, name)| !is_denied && canonical(name) == "srd") {
+    if !denies_each && typed.iter().any(|(is_denied, name)| !is_denied && matches!(&*canonical(name), "ib" | "srd")) {
         meaning.settings.push(("libfabric.providers".into(), "efa".into()));
     }
     let mut notes = Vec::new();
