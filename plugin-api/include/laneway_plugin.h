@@ -108,6 +108,13 @@ typedef int32_t lwp_status;
  * write, such as iWARP's. Since version 1.1.
  */
 #define LWP_DEVICE_FLAGS_LOCAL_WRITE 64
+/* It is used only where the setting `devices` names it. Since version 1.1. */
+#define LWP_DEVICE_FLAGS_SPARE 128
+/*
+ * It does not refuse an access to memory that is no longer registered, so hosts open no region to it. Its puts and
+ * gets still carry messages. Since version 1.1.
+ */
+#define LWP_DEVICE_FLAGS_NO_REGIONS 256
 
 /* A class of memory: a kind that a plugin names, the device that holds it, and flags. */
 typedef struct lwp_class {

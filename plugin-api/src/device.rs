@@ -24,6 +24,11 @@ impl DeviceFlags {
     /// It knows the right [`Registration::LOCAL_WRITE`](crate::Registration::LOCAL_WRITE). Not for an adapter whose gets
     /// land only in memory that peers may write, such as iWARP's. Since version 1.1.
     pub const LOCAL_WRITE: DeviceFlags = DeviceFlags(64);
+    /// It is used only where the setting `devices` names it. Since version 1.1.
+    pub const SPARE: DeviceFlags = DeviceFlags(128);
+    /// It does not refuse an access to memory that is no longer registered, so hosts open no region to it. Its puts and
+    /// gets still carry messages. Since version 1.1.
+    pub const NO_REGIONS: DeviceFlags = DeviceFlags(256);
 
     /// Whether all of `flags` are set.
     pub fn has(self, flags: DeviceFlags) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use laneway_plugin_api::{Capability, Class, Operation, Pointer, Registration, Span};
+use laneway_plugin_api::{Capability, Class, DeviceFlags, Operation, Pointer, Registration, Span};
 
 use super::{OpenDevice, Shared};
 use crate::memory::{Access, Adapters, Attachment, Grant, Key, Registered};
@@ -73,8 +73,8 @@ impl Shared {
         let base = span.address.expose_provenance() as u64;
         let (mut adapters, mut registrations) = (Adapters { base, class, atomics: None, keys: Vec::new() }, Vec::new());
         let mut refusal = String::from("no adapter here has them");
-        for device in self.devices.iter().filter(|device| span.length > 0 && has(device, &|_| true)).take(MAX_ADAPTERS)
-        {
+        let willing = self.devices.iter().filter(|device| !device.model.has(DeviceFlags::NO_REGIONS));
+        for device in willing.filter(|device| span.length > 0 && has(device, &|_| true)).take(MAX_ADAPTERS) {
             let (plugin, name) = (&device.model.plugin, &device.model.name);
             let does_atomics = has(device, &|it| it.operation == Operation::ATOMIC)
                 && !device.lacks_a_port.load(Ordering::Relaxed)

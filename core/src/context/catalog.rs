@@ -88,6 +88,8 @@ impl Catalog {
                 self.left_out.extend(OpenDevice::new(plugin, device, &claims));
             } else if device.flags.has(DeviceFlags::OPT_IN) && !settings.transports().names(plugin.name()) {
                 info.problem = Some(format!("it is used only if the setting `transports` names {}", plugin.name()));
+            } else if device.flags.has(DeviceFlags::SPARE) && !settings.devices().names(&device.name) {
+                info.problem = Some("it is used only if the setting `devices` names it".into());
             } else if self.devices.len() == Side::MAX_DEVICES {
                 info.problem =
                     Some(format!("a worker opens at most {} devices; choose with `devices`", Side::MAX_DEVICES));

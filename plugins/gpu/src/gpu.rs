@@ -129,6 +129,11 @@ impl Driver {
         // SAFETY: the call writes only the device, whose handle is its ordinal.
         (self.is_running() && unsafe { self.api().current_device(&mut ordinal) }.is_ok()).then_some(ordinal)
     }
+
+    /// The number of that GPU's [seat](seats).
+    pub fn current_seat(self) -> Option<usize> {
+        self.memory().with(self.facts(self.current_gpu()?).ok()?.seat).seat_number()
+    }
 }
 
 /// FNV-1a, which is the same in every build.
