@@ -83,7 +83,7 @@ impl RegionMapping {
         let rights = Rights::after(key.length as usize, mapping.span).ok_or_else(too_short)?;
         let region = RegionMapping { mapping, rights };
         // A key that claims more than its region allows would store to pages that are mapped read-only.
-        if region.word() == IS_LIVE | u64::from(key.access) { Ok(region) } else { Err(revoked()) }
+        if region.word() == IS_LIVE | u64::from(key.access & Access::ALL.0) { Ok(region) } else { Err(revoked()) }
     }
 
     #[inline(always)]
