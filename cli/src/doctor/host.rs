@@ -197,7 +197,11 @@ fn rdma(context: &Context, adapters: &[String]) -> Vec<Finding> {
         findings.push(Finding::warning(CHECK, found, remedy));
     }
     for port in ports {
-        let of_port = || devices(context, &RDMA_PLUGINS).filter(|(_, device)| device.name == port);
+        // The kernel lists an EFA adapter with the rest, but libfabric serves it.
+        let of_port = || {
+            let all = devices(context, &RDMA_PLUGINS).chain(devices(context, &["libfabric"]));
+            all.filter(|(_, device)| device.name == port)
+        };
         let users: Vec<_> =
             of_port().filter(|(_, device)| device.problem.is_none()).map(|(plugin, _)| plugin).collect();
         let reasons = of_port().filter_map(|(plugin, it)| Some(format!("\n{plugin}: {}", it.problem.as_ref()?)));
