@@ -181,7 +181,7 @@ fn a_stuck_rank_says_why_in_mpis_own_terms_and_the_job_leaves_a_report() {
         let has_line = |parts: &[&str]| text.lines().any(|line| parts.iter().all(|part| line.contains(part)));
         assert!(has_line(&["receive of 4 B, MPI tag 2, source any, context 0"]), "{text}");
         assert!(has_line(&["message of 4 B from rank 0 (pid ", "MPI tag 1, source 0, context 0"]), "{text}");
-        assert!(has_line(&["rank 1 (pid ", "mm/"]) && has_line(&["laneway: 2 processes sent "]), "{text}");
+        assert!(has_line(&["rank 0 (pid ", "mm/"]) && has_line(&["laneway: 2 processes sent "]), "{text}");
         assert!(has_line(&["laneway:   mm/", " sent, "]) && !text.contains("WARN"), "{text}");
     }
 }

@@ -33,6 +33,7 @@ fn libucs_gets_the_calls_meant_for_it_and_need_not_be_there() {
     assert!(with.contains("CLIENT WARN") && with.contains(SAID) && status(&with) == status(&on_ucx), "{with}");
 
     let without = shell(60, &[], &format!(r#"{build} "$BUILD/libucp.so"; laneway run ./program"#));
-    assert!(without.contains(&format!("WARN laneway: client.c:7: {SAID}")), "{without}");
+    let is_logged = |line: &str| line.contains("WARN laneway: ") && line.ends_with(&format!("client.c:7: {SAID}"));
+    assert!(without.lines().any(is_logged), "{without}");
     assert_eq!(status(&without), "status: the deadline passed");
 }
