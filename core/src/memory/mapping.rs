@@ -23,6 +23,11 @@ unsafe impl Send for Rights {}
 // SAFETY: as above.
 unsafe impl Sync for Rights {}
 
+/// The word of a live region. It holds what peers may do, without the bits that say who does their atomics.
+fn live_word(access: u32) -> u64 {
+    IS_LIVE | u64::from(access & Access::ALL.0)
+}
+
 impl Rights {
     /// The length of a region with its word.
     pub fn end_after(length: usize) -> Option<usize> {
@@ -40,7 +45,7 @@ impl Rights {
     /// Its memory must be mapped, and writable.
     pub unsafe fn grant(self, access: Access) {
         // SAFETY: the caller vouches for it.
-        unsafe { &*self.0 }.store(IS_LIVE | u64::from(access.0 & Access::ALL.0), Ordering::Release);
+        unsafe { &*self.0 }.store(live_word(access.0), Ordering::Release);
     }
 
     /// # Safety
@@ -83,7 +88,7 @@ impl RegionMapping {
         let rights = Rights::after(key.length as usize, mapping.span).ok_or_else(too_short)?;
         let region = RegionMapping { mapping, rights };
         // A key that claims more than its region allows would store to pages that are mapped read-only.
-        if region.word() == IS_LIVE | u64::from(key.access & Access::ALL.0) { Ok(region) } else { Err(revoked()) }
+        if region.word() == live_word(key.access) { Ok(region) } else { Err(revoked()) }
     }
 
     #[inline(always)]
