@@ -30,8 +30,8 @@ const KEEPALIVE: &str = "keepalive";
 const QUICK_KEEPALIVE: Duration = Duration::from_secs(3);
 /// For a plugin that has no such setting.
 const USUAL_KEEPALIVE: Duration = Duration::from_secs(10);
-/// How far an adapter may stretch its timers.
-const STRETCH: u32 = 4;
+/// A death is noticed within twice the keepalive, and an adapter may stretch its timers by four.
+const STRETCH: u32 = 8;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Step {

@@ -120,7 +120,7 @@ fn a_kill_that_goes_unnoticed_fails() {
     let adapters = Adapters::new(&[("deaf", "DEAF")]);
     let flags = "qualify --quick --timeout 5s --json";
     let report = failed_report(run(adapters.laneway(flags).env("LANEWAY_DEAF_KEEPALIVE", "100ms")), "checks failed");
-    assert_check(&report, "deaf", "kill", "failed", "not noticed within 400ms");
+    assert_check(&report, "deaf", "kill", "failed", "not noticed within 800ms");
 }
 
 #[test]

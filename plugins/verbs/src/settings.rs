@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use laneway_plugin_api::{Code, Result, Values};
 
-use crate::device::{Retries, Timer, platform};
+use crate::device::{PROBES, Retries, Timer, platform};
 
 /// Declares the settings of every RDMA transport, followed by any that are given.
 #[macro_export]
@@ -17,7 +17,7 @@ macro_rules! settings {
             Setting::new("pkey", Count, "0", "The partition to join; 0 means the first of which the port is a full member."),
             Setting::new("service_level", Count, "0", "The service level of all traffic, up to 15."),
             Setting::new("traffic_class", Count, "auto", "The traffic class, up to 255; on RoCE v2, auto is the port's or else 106."),
-            Setting::new("keepalive", Duration, "10s", "The time within which a dead peer or a cut link is noticed."),
+            Setting::new("keepalive", Duration, "10s", "The longest outage that a link survives. A dead peer is noticed within twice this."),
             Setting::new("on_demand_paging", Switch, "auto", "Registers memory without pinning it, if the adapter can; auto is on for Grace."),
             Setting::new("gpu_direct", Switch, "on", "Lets the adapter reach GPU memory, if the drivers offer that."),
             Setting::new("relaxed_ordering", Switch, "auto", "Lets PCIe reorder the adapter's writes to user memory; auto is on for AMD."),
@@ -75,7 +75,7 @@ impl Settings {
                 .transpose()?
                 .map(|it| it as u8),
             keepalive,
-            retries: Retries::within(keepalive, Timer::Standard),
+            retries: Retries::outlasting(keepalive, Timer::Standard),
             on_demand_paging: switch("on_demand_paging", platform::wants_paging),
             gpu_direct: values.switch("gpu_direct"),
             relaxed_ordering: switch("relaxed_ordering", platform::wants_relaxed_ordering),
@@ -94,6 +94,6 @@ impl Settings {
 
     /// How often idle links are probed.
     pub(crate) fn probe_interval(&self) -> Duration {
-        self.retries.probe_interval(self.keepalive)
+        self.keepalive / PROBES
     }
 }

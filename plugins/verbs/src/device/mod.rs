@@ -15,5 +15,5 @@ pub use adapter::Adapter;
 pub(crate) use costs::{POLL_NS, capabilities};
 pub(crate) use discovery::discover;
 pub(crate) use health::Condition;
-pub(crate) use retries::{Retries, Timer};
+pub(crate) use retries::{PROBES, Retries, Timer};
 pub use site::{Path, Site};

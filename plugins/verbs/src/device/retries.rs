@@ -1,15 +1,14 @@
-//! How long a queue pair tries to reach a silent peer, and how often an idle link asks.
+//! How long a queue pair tries to reach a silent peer.
 //!
-//! A flap and a dead peer are the same silence, and only the adapter can tell silence from a peer that is not ready.
-//! So its retries take as much of the keepalive as its timer allows, and the wait for a probe takes the rest.
+//! A flap and a dead peer are the same silence. So the last retry comes after the keepalive, and with the wait for an
+//! idle link's probe, a death is noticed within twice that.
 
 use std::time::Duration;
 
 use crate::Settings;
 
-/// The most of the keepalive that retries may take, and that they and the wait for a probe may.
-const RETRY_SHARE: f64 = 0.87;
-const WHOLE_SHARE: f64 = 0.97;
+/// How many times an idle link is probed in each keepalive.
+pub(crate) const PROBES: u32 = 4;
 
 /// How an adapter turns a queue pair's `timeout` and `retry_cnt` into time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,31 +25,23 @@ pub(crate) struct Retries {
     pub count: u8,
     /// How long they take in all.
     pub total: Duration,
-    /// The longest outage that the last of them comes after.
+    /// The time from the first try to the last.
     outage: Duration,
 }
 
 impl Retries {
-    /// Those that outlast the longest outage within the keepalive, or else the shortest that the adapter has.
-    pub fn within(keepalive: Duration, timer: Timer) -> Retries {
+    /// The shortest that outlast an outage as long as the keepalive.
+    pub fn outlasting(keepalive: Duration, timer: Timer) -> Retries {
         let least = if timer == Timer::ConnectX { 16 } else { 1 };
         let all = (least..32).flat_map(|timeout| (2..=Settings::RETRIES + 1).map(move |it| timer.waits(timeout, it)));
-        all.filter(|retries| retries.fit(keepalive))
-            .max_by_key(|retries| (retries.outage, retries.count))
-            .unwrap_or(timer.waits(least, 2))
+        all.filter(|retries| retries.outage > keepalive)
+            .min_by_key(|retries| retries.total)
+            .unwrap_or(timer.waits(31, Settings::RETRIES + 1))
     }
 
-    pub fn fit(self, keepalive: Duration) -> bool {
-        self.total <= keepalive.mul_f64(RETRY_SHARE)
-    }
-
-    /// The shortest keepalive that they fit.
-    pub fn least_keepalive(self) -> Duration {
-        self.total.div_f64(RETRY_SHARE)
-    }
-
-    pub fn probe_interval(self, keepalive: Duration) -> Duration {
-        keepalive.mul_f64(WHOLE_SHARE).saturating_sub(self.total).clamp(keepalive / 10, keepalive / 3)
+    /// The longest that an idle link takes to notice a dead peer.
+    pub fn time_to_notice(self, keepalive: Duration) -> Duration {
+        keepalive / PROBES + self.total
     }
 }
 
@@ -67,16 +58,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_silence_is_noticed_within_the_keepalive_and_not_within_half_of_it() {
-        for (timer, least) in [(Timer::Standard, 100), (Timer::ConnectX, 2500)] {
+    fn a_silence_is_outlasted_for_the_keepalive_and_noticed_within_twice_that() {
+        for (timer, least) in [(Timer::Standard, 100), (Timer::ConnectX, 1250)] {
             for keepalive in (least..3_600_000).step_by(97).map(Duration::from_millis) {
-                let retries = Retries::within(keepalive, timer);
-                assert!(retries.total + retries.probe_interval(keepalive) < keepalive, "{keepalive:?}: {retries:?}");
-                assert!(retries.outage > keepalive / 2, "{keepalive:?}: {retries:?}");
+                let retries = Retries::outlasting(keepalive, timer);
+                assert!(retries.time_to_notice(keepalive) < 2 * keepalive, "{keepalive:?}: {retries:?}");
+                assert!(retries.outage > keepalive, "{keepalive:?}: {retries:?}");
             }
-            assert_eq!(Retries::within(Duration::from_secs(10), timer).outage.as_millis(), 6442);
+            let usual = Retries::outlasting(Duration::from_secs(10), timer);
+            assert_eq!((usual.outage.as_millis(), usual.total.as_millis()), (10_737, 12_884));
         }
-        let short = Duration::from_secs(1);
-        assert!(!Retries::within(short, Timer::ConnectX).fit(short));
+        assert_eq!(Retries::outlasting(Duration::from_millis(100), Timer::ConnectX).total.as_millis(), 1073);
     }
 }

@@ -127,10 +127,10 @@ impl Site {
 
 fn retries(adapter: &Adapter, &Settings { keepalive, .. }: &Settings) -> Retries {
     static WARNING: Once = Once::new();
-    let retries = Retries::within(keepalive, adapter.timer());
-    if !retries.fit(keepalive) {
-        let (name, least) = (&adapter.name, retries.least_keepalive());
-        let text = format!("{name} cannot keep a keepalive of {keepalive:?}; its firmware needs about {least:.1?}");
+    let retries = Retries::outlasting(keepalive, adapter.timer());
+    let (name, time) = (&adapter.name, retries.time_to_notice(keepalive));
+    if time > 2 * keepalive {
+        let text = format!("with a keepalive of {keepalive:?}, {name}'s firmware still takes {time:.1?} to notice a dead peer");
         WARNING.call_once(|| log(Level::WARN, &text));
     }
     retries

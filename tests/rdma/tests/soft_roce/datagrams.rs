@@ -203,7 +203,7 @@ fn a_sleeper_notices_a_kill_in_time_though_the_peers_forked_child_lives_on() {
         let start = Instant::now();
         assert_matches!(error(end(endpoint.receive(1, ()))), Error::PeerLost(why) if why.contains("does not answer"));
         // The margin is for an emulator that stalls.
-        assert!(start.elapsed() < 2 * KEEPALIVE);
+        assert!(start.elapsed() < 3 * KEEPALIVE);
     });
 }
 

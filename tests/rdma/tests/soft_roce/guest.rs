@@ -15,7 +15,8 @@ pub const RXE0: Changes = &[("transports", "rc_verbs"), ("devices", "rxe0,lo")];
 pub const RXE1: Changes = &[("transports", "rc_verbs"), ("devices", "rxe1,lo")];
 /// For tests that wait out the keepalive. The others keep the default, since an emulator can stall for long.
 pub const WARY: Changes = &[("rc_verbs.keepalive", "3s")];
-pub const BEYOND_KEEPALIVE: Duration = Duration::from_millis(3500);
+/// Longer than a link with that keepalive takes to give a silent peer up.
+pub const BEYOND_KEEPALIVE: Duration = Duration::from_secs(5);
 
 /// A test's turn in the guest.
 pub struct Guest {

@@ -66,13 +66,13 @@ fn a_pulled_cable_ends_an_idle_link_at_both_ends_and_the_port_works_again_later(
 
 #[test]
 #[ignore = "needs the soft-RoCE guest"]
-fn a_cable_that_is_put_back_in_time_loses_nothing() {
+fn a_cable_that_is_put_back_within_the_keepalive_loses_nothing() {
     let guest = Guest::enter();
     let pair = guest.pair(&[]);
     let (pulled, start) = (guest.pull(0), Instant::now());
     let sends = [pair.out(), pair.back()].map(|from| from.send(1, pattern(1, MIB)));
     let receives = [pair.out(), pair.back()].map(|at| at.receive(1, vec![0; MIB]));
-    pair.until(|| start.elapsed() > Duration::from_millis(1500));
+    pair.until(|| start.elapsed() > Duration::from_secs(9));
     assert!(!receives.iter().any(|receive| receive.is_done()));
     drop(pulled);
     receives.into_iter().for_each(|receive| assert_same(&end!(pair, receive).unwrap().buffer, &pattern(1, MIB)));

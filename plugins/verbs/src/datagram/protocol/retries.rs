@@ -31,7 +31,8 @@ impl Retries {
     pub fn new(keepalive: Duration, now: Instant) -> Retries {
         Retries {
             suspect_after: keepalive / 4,
-            dead_after: keepalive * 7 / 8,
+            // An outage may begin just before a probe, and last for the whole keepalive.
+            dead_after: keepalive * 3 / 2,
             longest_wait: (keepalive / 32).min(LONGEST_WAIT),
             heard_at: now,
             ask_at: now + FIRST_WAIT,

@@ -9,23 +9,26 @@ use laneway_plugin_api::{Head, Posted};
 use laneway_testing::pair::{pattern, step_until};
 use mlx5_stand_in::{Control, INFINIBAND};
 
+use crate::datagrams::{UD_MLX5, UD_VERBS};
 use crate::ports::{connect, poll, ports_of};
 use crate::rig::{assert_matches, assert_same, bytes, end};
 use crate::setup::*;
 
 #[test]
 #[ignore = "needs libmlx5"]
-fn a_link_that_flaps_loses_nothing() {
+fn a_link_that_flaps_for_the_keepalive_loses_nothing() {
+    // The retries for this much end 0.45 s later, which a loaded machine may need to put the cable back.
+    const KEEPALIVE: Duration = Duration::from_millis(1700);
     const LENGTH: usize = 300_000;
     let control = Control::take();
     control.keep_hardware_time();
-    for transport in [VERBS, RC, DC] {
-        let pair = pair_on(INFINIBAND, transport, &[]);
+    for transport in [VERBS, RC, DC, UD_VERBS, UD_MLX5] {
+        let pair = pair_on(INFINIBAND, transport, &[(&format!("{transport}.keepalive"), &format!("{KEEPALIVE:?}"))]);
         control.unplug(FAR, true);
         let start = Instant::now();
         let sends = [pair.out(), pair.back()].map(|from| from.send(1, pattern(1, LENGTH)));
         let receives = [pair.out(), pair.back()].map(|at| at.receive(1, vec![0; LENGTH]));
-        pair.until(|| start.elapsed() > Duration::from_millis(500));
+        pair.until(|| start.elapsed() > KEEPALIVE);
         assert!(!receives.iter().any(|receive| receive.is_done()));
         control.unplug(FAR, false);
         receives.into_iter().for_each(|receive| assert_same(&bytes(end!(pair, receive)), &pattern(1, LENGTH)));
@@ -35,20 +38,20 @@ fn a_link_that_flaps_loses_nothing() {
 
 #[test]
 #[ignore = "needs libmlx5"]
-fn a_cut_is_noticed_within_the_keepalive_though_the_firmware_has_a_least_timeout() {
-    // It leaves a loaded machine most of a second, and is short of six of the firmware's timeouts.
-    const KEEPALIVE: Duration = Duration::from_millis(3050);
+fn a_cut_is_noticed_within_twice_the_keepalive_though_the_firmware_has_a_least_timeout() {
+    // It leaves a loaded machine most of a second, and twice it is short of seven of the firmware's timeouts.
+    const KEEPALIVE: Duration = Duration::from_millis(1550);
     let control = Control::take();
     control.keep_hardware_time();
-    let pair = pair_on(INFINIBAND, RC, &[("rc_mlx5.keepalive", "3050ms")]);
+    let pair = pair_on(INFINIBAND, RC, &[("rc_mlx5.keepalive", "1550ms")]);
     control.unplug(FAR, true);
     let start = Instant::now();
     // With a request under way, the time is that of its retries alone.
     let _sends = [pair.out(), pair.back()].map(|from| from.send(1, ()));
     pair.until(|| pair.out().error().is_some() || pair.back().error().is_some());
-    assert!(start.elapsed() > KEEPALIVE / 2, "{:?}", start.elapsed());
+    assert!(start.elapsed() > KEEPALIVE, "{:?}", start.elapsed());
     pair.until(|| pair.out().error().is_some() && pair.back().error().is_some());
-    assert!(start.elapsed() < KEEPALIVE, "{:?}", start.elapsed());
+    assert!(start.elapsed() < 2 * KEEPALIVE, "{:?}", start.elapsed());
     assert_matches!(pair.out().error(), Some(Error::PeerLost(why)) if why.contains("does not answer"));
     assert_matches!(pair.back().error(), Some(Error::PeerLost(why)) if why.contains("cable"));
 }

@@ -144,7 +144,7 @@ fn a_peer_that_computes_for_an_hour_is_not_dead_and_holds_one_window() {
 }
 
 #[test]
-fn a_dead_peer_is_noticed_within_the_keepalive_in_every_state() {
+fn a_dead_peer_is_noticed_within_twice_the_keepalive_in_every_state() {
     for state in ["idle", "sending", "out of credit", "closing", "connecting"] {
         let (mut world, mut flow) = pair(8);
         if state == "out of credit" {
@@ -162,7 +162,7 @@ fn a_dead_peer_is_noticed_within_the_keepalive_in_every_state() {
         if state == "closing" {
             world.nodes[0].links.close(flow.from.1, true, now);
         }
-        world.until(KEEPALIVE, |world| world.nodes[0].links.count() == 0);
+        world.until(2 * KEEPALIVE, |world| world.nodes[0].links.count() == 0);
         let is_silence = |event: &Event| matches!(event, Event::Down(why) if why.text().contains("does not answer"));
         assert!(world.nodes[0].events.iter().all(|(_, event)| is_silence(event)), "{state}");
         assert_eq!(downs(&world), 1 + usize::from(state == "connecting"));
@@ -172,15 +172,23 @@ fn a_dead_peer_is_noticed_within_the_keepalive_in_every_state() {
 }
 
 #[test]
-fn neither_a_cut_for_half_the_keepalive_nor_a_pause_of_both_ends_loses_anything() {
-    let (mut world, mut flow) = pair(MAX_FRAME);
-    world.pass(KEEPALIVE / 5);
-    world.network.borrow_mut().faults.loss = 1.0;
-    flow.send_up_to(&mut world, 100);
-    world.pass(KEEPALIVE / 2);
-    world.network.borrow_mut().faults.loss = 0.0;
-    flow.carry(&mut world, 100);
+fn a_cut_for_the_whole_keepalive_loses_nothing_whenever_it_begins() {
+    for tenths in [0, 1, 12, 13, 24, 25, 26, 27] {
+        let (mut world, mut flow) = pair(8);
+        world.pass(SECOND * tenths / 10);
+        world.network.borrow_mut().faults.loss = 1.0;
+        flow.send_up_to(&mut world, u64::from(tenths % 2) * 100);
+        world.pass(KEEPALIVE);
+        world.network.borrow_mut().faults.loss = 0.0;
+        world.pass(KEEPALIVE);
+        flow.carry(&mut world, 200);
+    }
+}
 
+#[test]
+fn a_pause_of_both_ends_loses_nothing() {
+    let (mut world, mut flow) = pair(MAX_FRAME);
+    flow.carry(&mut world, 100);
     world.pass(SECOND);
     world.network.borrow_mut().now += 100 * KEEPALIVE;
     world.pass(KEEPALIVE);
@@ -230,7 +238,7 @@ fn a_replay_of_a_whole_link_opens_nothing_and_leaves_nothing() {
     history.into_iter().for_each(|(to, datagram)| world.network.borrow_mut().inject(to, datagram));
     world.pass(SECOND);
     assert_eq!(world.nodes[1].links.count(), 1, "the stale request was not even taken up");
-    world.pass(KEEPALIVE);
+    world.pass(2 * KEEPALIVE);
     assert!(world.nodes.iter().all(|node| node.events.is_empty() && node.links.count() == 0));
 }
 
