@@ -190,3 +190,25 @@ fn two_sides_that_connect_at_once_keep_no_more_links_than_one() {
         assert_eq!(descriptors(), none);
     }
 }
+
+#[test]
+fn handlers_that_were_removed_leave_nothing_behind() {
+    let (_turn, worker) = (take_turn(), worker(&[]));
+    let (own, calls) = (worker.connect(&worker.address()).unwrap(), Arc::new(AtomicUsize::new(0)));
+    let counter =
+        |calls: Arc<AtomicUsize>| move |_: &Worker, _: laneway::Message| _ = calls.fetch_add(1, Ordering::Relaxed);
+    worker.set_handler(0, counter(calls.clone()));
+    finish!([&worker], own.send_active(1, &[], ())).unwrap();
+    (0..100).for_each(|_| _ = worker.progress());
+    let before = BYTES_HELD.get();
+    for id in 2..100_000 {
+        worker.set_handler(id, |_, _| ());
+        worker.remove_handler(id);
+    }
+    assert!(BYTES_HELD.get() - before < 64 << 10, "{} bytes are held", BYTES_HELD.get() - before);
+
+    // The handler that stayed, and the message that waited for one, are both still there.
+    own.send_active(0, &[], ()).detach();
+    worker.set_handler(1, counter(calls.clone()));
+    step_until(&[&worker], || calls.load(Ordering::Relaxed) == 2);
+}

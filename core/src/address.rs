@@ -74,7 +74,9 @@ mod tests {
         let name = "n".repeat(255);
         let port = PortAddress { index: 0, plugin: (*name).into(), device: (*name).into(), bytes: [7; 255].into() };
         let longest = Address(Contact { worker: 1, secret: 2, ports: vec![port; Side::MAX_DEVICES] });
-        assert_eq!(longest.to_string().parse(), Ok(longest));
+        assert_eq!(longest.to_string().parse(), Ok(longest.clone()));
+        let port = PortAddress { bytes: [7; 256].into(), ..longest.0.ports[0].clone() };
+        assert!(Address(Contact { ports: vec![port], ..longest.0 }).to_string().parse::<Address>().is_err());
         let error = "?".repeat(1 << 20).parse::<Address>().unwrap_err();
         assert!(error.to_string().contains("1048576 digits"), "{error}");
     }

@@ -54,6 +54,8 @@ pub(crate) enum Event {
         error: Error,
         was_idle: bool,
     },
+    /// It has failed, and a read has reached the end of its stream.
+    StreamEnded(EndpointKey),
     /// It has failed, and nobody has a use for it.
     Removed(EndpointKey),
 

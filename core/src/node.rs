@@ -36,6 +36,8 @@ pub(crate) enum Watcher {
     /// A binding that reads a success from the request's flag, and is called only for a failure.
     Failure,
     Task,
+    /// Another thread, which has to hear of the end however that comes.
+    Thread,
     Token,
     Callback,
 }

@@ -23,18 +23,25 @@ struct Read {
     wants_all: bool,
 }
 
+/// Bytes on their way into the first read.
+#[derive(Clone, Copy)]
+struct Moving {
+    length: usize,
+    /// They come from the first segment, and not straight from the link.
+    is_from_segment: bool,
+}
+
 #[derive(Default)]
 struct Stream {
-    /// While the writes in a segment have one length, that is its word.
+    /// Short writes share a segment. Its `envelope.word` is the length of each, or zero if they differ.
     segments: VecDeque<Box<Arrival>>,
     /// Bytes of the first segment that have been read.
     consumed: usize,
-    /// Any but the first may have been cancelled. About so many have.
     reads: VecDeque<Read>,
+    /// An estimate of how many of the reads behind the first were cancelled, and are still listed.
     cancelled: usize,
-    /// This many bytes are on their way into the first read: from the first segment if true, or else from the link.
-    moving: Option<(usize, bool)>,
-    /// How many of the first segments need not be fetched ahead of their reads, or have been.
+    moving: Option<Moving>,
+    /// The index of the first segment that may have to be fetched ahead of its read.
     examined: usize,
     /// The request that fetches the next of them.
     prefetch: Option<RequestKey>,
@@ -112,11 +119,12 @@ impl Stream {
                 match transfers.move_part(read.request, segment, part, true) {
                     Some(Ok(())) => self.advance(transfers, length, true),
                     Some(failure) => self.end_read(transfers, failure),
-                    None => self.moving = Some((length, true)),
+                    None => self.moving = Some(Moving { length, is_from_segment: true }),
                 }
             } else {
                 let Some(end) = transfers.endpoints[key].end_of_input() else { return };
                 self.end_read(transfers, Err(end));
+                transfers.endpoints.on_end_read(key);
             }
         }
     }
@@ -236,7 +244,7 @@ impl Streams {
         let stream = self.all.get_mut(key)?;
         let place = stream.place_for(length).map(|read| (read.request, read.sink, read.filled))?;
         transfers.requests.intercept(place.0, Interceptor::Stream(key));
-        stream.moving = Some((length, false));
+        stream.moving = Some(Moving { length, is_from_segment: false });
         Some(place)
     }
 
@@ -280,8 +288,10 @@ impl Streams {
         };
         let from = if stream.examined == 0 { stream.consumed } else { 0 };
         let (length, mut bytes) = (segment.envelope.length - from, Vec::new());
-        (forced || length as u64 <= transfers.endpoints.free_room())
-            .then(|| bytes.try_reserve_exact(length).ok())??;
+        if !forced && length as u64 > transfers.endpoints.free_room() {
+            return None;
+        }
+        bytes.try_reserve_exact(length).ok()?;
         transfers.store.charge(segment, length as u64);
         // SAFETY: the vector has the room, and is kept until the fetch has ended.
         let sink = unsafe { Data::host(bytes.as_mut_ptr(), length) };
@@ -320,7 +330,7 @@ impl Streams {
                 }
                 Err(error) => stream.failure = Some(Box::new(error)),
             }
-        } else if let Some((length, is_from_segment)) = stream.moving.take() {
+        } else if let Some(Moving { length, is_from_segment }) = stream.moving.take() {
             let was_rendezvous = is_from_segment && stream.segments[0].envelope.is_rendezvous();
             transfers.requests.set_state(request, State::Reading(key));
             match result {
@@ -359,7 +369,7 @@ impl Streams {
             return Vec::new();
         };
         transfers.endpoints.activity(key).into_iter().for_each(|activity| activity.has_stream = false);
-        let reader = reads.front().filter(|_| moving.is_some_and(|(_, is_from_segment)| is_from_segment));
+        let reader = reads.front().filter(|_| moving.is_some_and(|it| it.is_from_segment));
         for (at, segment) in segments.into_iter().enumerate() {
             match reader.map(|read| read.request).filter(|_| at == 0).or(prefetch.filter(|_| at == examined)) {
                 Some(request) => drop(self.discarded.insert(request, segment)),

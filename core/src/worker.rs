@@ -203,6 +203,7 @@ impl Core {
         let endpoints = &self.transfers.endpoints;
         self.batches.is_stalled()
             || self.transfers.is_stalled()
+            || self.devices.is_stalled()
             || endpoints.transport.is_stalled()
             || endpoints.has_closing()
     }
@@ -754,14 +755,17 @@ impl Core {
                 self.wireup().forget(key);
                 self.endpoints().free(key);
             }
-            Event::PeerClosed(_) | Event::Failed { .. } => {}
+            Event::StreamEnded(key) if endpoints.get(key).is_some_and(|it| it.has_failed() && !it.is_wanted()) => {
+                endpoints.remove(key)
+            }
+            Event::PeerClosed(_) | Event::Failed { .. } | Event::StreamEnded(_) => {}
         }
     }
 
     /// Ends the receives and reads that wait for an endpoint's peer.
     fn end_input(&mut self, key: EndpointKey, error: &Error, discards_stream: bool) {
-        let Some(origin) = self.endpoints().get(key).map(|endpoint| endpoint.id.origin) else { return };
-        self.tags.fail_receives(&self.transfers, origin, error);
+        let Some(id) = self.endpoints().get(key).map(|endpoint| endpoint.id) else { return };
+        self.tags.fail_receives(&self.transfers, id, error);
         if discards_stream { self.discard_stream(key) } else { self.streams.advance(&mut self.transfers, key) }
     }
 
@@ -796,6 +800,11 @@ impl Core {
     ///
     /// Its buffer comes back as soon as nothing can touch it, which rarely needs the peer.
     pub fn cancel(&mut self, request: RequestKey, why: Error) {
+        self.cancel_step(request, why.clone());
+        self.requests.keep_cancel(request, why);
+    }
+
+    fn cancel_step(&mut self, request: RequestKey, why: Error) {
         let Core { transfers, tags, streams, devices, requests, .. } = self;
         let endpoints = &mut transfers.endpoints;
         match requests.state(request) {
@@ -828,7 +837,7 @@ impl Core {
 
     /// Whether any operation that this side began, or has matched, is still under way.
     pub fn has_work(&self) -> bool {
-        self.transfers.endpoints.has_work() || !self.batches.is_empty() || self.devices.hold_memory()
+        self.transfers.endpoints.has_work() || !self.batches.is_empty() || self.devices.has_work()
     }
 
     /// Gives up every request, and closes every link so that what was reported as sent still arrives.

@@ -198,6 +198,22 @@ fn a_cancelled_read_loses_nothing_of_the_stream() {
 }
 
 #[test]
+fn a_cancelled_read_ends_though_it_wants_more_than_was_written() {
+    at_each_step(|pair, advance, payload| {
+        let read = pair.back().read_exact(vec![0; payload.len() + 1]);
+        let write = pair.out().write(payload.to_vec());
+        advance();
+        read.cancel();
+        let failed = end!(pair, read).unwrap_err();
+        assert_eq!(failed.error, Error::Cancelled);
+        let rest = bytes(end!(pair, pair.back().read_exact(vec![0; payload.len() - failed.length])));
+        assert_same(&[&failed.buffer[..failed.length], &rest].concat(), payload);
+        end!(pair, write).unwrap();
+        rest.is_empty()
+    });
+}
+
+#[test]
 fn either_side_can_cancel_while_the_other_has_stopped_polling() {
     for way in BETWEEN_TWO {
         for steps in 0..8 {

@@ -275,3 +275,17 @@ fn no_failure_that_nobody_saw_hides_behind_a_flush_or_a_close() {
     step_until(&[&sender], || out.error().is_some());
     assert_matches!(error(finish!([&sender], out.close())), Error::PeerClosed | Error::PeerLost(_));
 }
+
+#[test]
+fn closing_a_dead_endpoint_spares_the_receives_of_its_successor() {
+    for pair in pairs(TRANSPORTS) {
+        let old = pair.out();
+        pair.back().abort();
+        pair.until(|| old.error().is_some());
+        let new = pair.sender.connect(&pair.receiver().address()).unwrap();
+        let receive = new.receive(1, vec![0; 4]);
+        old.abort();
+        pair.receiver().connect(&pair.sender.address()).unwrap().send(1, "kept").detach();
+        assert_eq!(bytes(end!(pair, receive)), b"kept");
+    }
+}

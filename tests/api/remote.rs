@@ -50,6 +50,7 @@ fn an_access_out_of_bounds_fails_at_the_initiator() {
         end!(pair, out.flush()).unwrap();
         assert_eq!((contents(&region), pair.receiver().probe(1)), (vec![0; 100], None));
         assert!(region.read(99, &mut [0; 2]).is_err() && region.write(usize::MAX, &[0; 2]).is_err());
+        assert!(region.slice(std::ops::Range { start: 5, end: 2 }).is_err());
         assert!(region.slice(0..101).is_err() && region.atomic(2, AtomicOp::Add(1_u32)).is_err());
     }
 }

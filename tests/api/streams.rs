@@ -144,3 +144,20 @@ fn closing_with_a_stream_unread_frees_its_writer() {
         assert_matches!(error(end!(pair, write)), Error::CancelledByPeer | Error::PeerClosed);
     }
 }
+
+#[test]
+fn an_endpoint_that_only_its_stream_kept_is_freed_once_a_read_has_told_of_its_end() {
+    for transport in TRANSPORTS {
+        let (client, server) = strangers(transport);
+        let out = client.connect(&server.address()).unwrap();
+        out.write("last words").detach();
+        out.send(1, ()).detach();
+        let source = finish!([&client, &server], server.receive(1, ())).unwrap().source;
+        let back = server.endpoint(source);
+        out.abort();
+        find(&[&client, &server], || back.error());
+        assert_eq!(bytes(back.read(vec![0; 20]).wait()), b"last words");
+        assert_matches!(error(back.read(vec![0; 20]).wait()), Error::PeerLost(_));
+        assert_eq!(back.error(), Some(Error::Closed));
+    }
+}

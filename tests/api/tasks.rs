@@ -108,3 +108,23 @@ fn a_handles_requests_can_be_awaited_on_another_thread() {
         send.await.unwrap().unwrap();
     });
 }
+
+#[test]
+fn a_driver_that_stops_leaves_no_other_asleep_to_what_is_posted_later() {
+    run(async || {
+        let worker = worker(&[]);
+        // Two registrations of one descriptor would clash.
+        let twin = AsyncFd::new(worker.descriptor().unwrap().try_clone_to_owned().unwrap()).unwrap();
+        let task = async {
+            tokio::select! {
+                why = worker.drive(async || twin.readable().await.map(|mut ready| ready.clear_ready())) => panic!("{why}"),
+                () = tokio::time::sleep(Duration::from_millis(20)) => {}
+            }
+            worker.receive(1, ()).timeout(Duration::from_millis(1)).await
+        };
+        tokio::select! {
+            why = drive(&worker) => panic!("{why}"),
+            outcome = task => assert_eq!(error(outcome), Error::TimedOut),
+        }
+    });
+}

@@ -119,3 +119,18 @@ fn a_command_may_wait_for_what_the_handler_of_a_waiting_message_causes() {
     worker.progress();
     assert_eq!(told.try_recv(), Ok(Some(4)));
 }
+
+#[test]
+fn a_receive_from_another_thread_that_is_retracted_is_cancelled() {
+    let worker = worker(&[]);
+    let (tell, told) = std::sync::mpsc::channel();
+    let pending = worker.handle().post(vec![7; 4], move |worker, buffer| {
+        let receive = worker.receive(1, buffer);
+        tell.send(receive.id()).unwrap();
+        receive
+    });
+    assert!(worker.retract(find(&[&worker], || told.try_recv().ok())));
+    find(&[&worker], || pending.is_done().then_some(()));
+    let failed = pending.wait().unwrap_err();
+    assert_eq!((failed.error, failed.buffer), (Error::Cancelled, vec![7; 4]));
+}

@@ -125,6 +125,7 @@ fn a_forked_child_that_drops_all_that_it_inherited_does_no_harm() {
                 let large = endpoint.send(2, pattern(2, 4 * MIB));
                 line.say(b"sent");
                 let region = worker.context().open_remote(&line.hear()).unwrap();
+                assert_eq!(region.mapped().is_some(), transport == MM);
                 assert_eq!(end(endpoint.get(&region, 0, vec![0; 4])).unwrap().buffer, b"kept");
                 receive_pattern(worker, 3, 4 * MIB);
                 end(large).unwrap();

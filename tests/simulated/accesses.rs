@@ -284,3 +284,19 @@ fn a_cancelled_flush_of_the_worker_leaves_a_denial_to_the_flush_behind_it() {
         rig.succeed(Box::new(out.flush()));
     });
 }
+
+#[test]
+fn a_cancel_during_a_direct_copy_holds_when_that_copy_is_refused() {
+    with_rig(Spec::direct(), &[], |rig| {
+        let ([out, _], [target, sink]) = (rig.connected(), [Some(1), None].map(|seed| pieces(rig, seed)));
+        let (_region, remote) = rig.expose(1, &target);
+        rig.world.refuse(Fault::all(Call::Direct, Code::RefusedBuffer).by_completion());
+        rig.world.pause("sim0");
+        let get = out.get(&remote, 0, sink.parts()[0]);
+        get.cancel();
+        assert!(!get.is_done());
+        rig.world.resume("sim0");
+        step_until(&[&rig.workers[0]], || get.is_done());
+        assert_eq!(get.wait().unwrap_err().error, Error::Cancelled);
+    });
+}

@@ -253,3 +253,21 @@ fn the_route_of_an_access_names_its_adapter() {
         assert_eq!(out.route_of_get(&remote, 8).unwrap(), "adapter sim/sim0 get");
     });
 }
+
+#[test]
+fn a_cancel_that_an_adapter_ignores_holds_when_the_target_is_asked_in_its_place() {
+    with_rig(Spec::rdma(), &[], |rig| {
+        let [out, _] = rig.connected();
+        let [target, local] = [(); 2].map(|()| Memory::blank(&rig.world, Place::Host, Shape::Flat(0), 30_000));
+        let (_region, remote) = rig.expose(1, &target);
+        rig.world.refuse(Fault::next(Call::Get, Code::RefusedBuffer).by_completion());
+        let get = out.get(&remote, 0, local.parts()[0]);
+        get.cancel();
+        assert_eq!(alone(rig, Box::new(get)).error, Some(Error::Cancelled));
+
+        rig.world.refuse(Fault::next(Call::Put, Code::RefusedBuffer).by_completion());
+        let put = out.put(&remote, 0, local.parts()[0]);
+        put.cancel();
+        assert_eq!(alone(rig, Box::new(put)).error, Some(Error::Abandoned));
+    });
+}

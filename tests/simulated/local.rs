@@ -153,3 +153,18 @@ fn work_that_fails_or_is_given_up_fails_only_what_waited_for_it() {
         assert!(rig.finish(Box::new(foreign)).error.unwrap().to_string().contains("work on other"));
     });
 }
+
+#[test]
+fn a_read_that_is_cancelled_while_its_bytes_go_to_a_device_ends_with_those() {
+    with_rig(spec(), &[], |rig| {
+        let ([out, back], sink) = (rig.connected(), blank(rig, Place::Device(0), 200));
+        rig.succeed(Box::new(out.write(noise(1, 100))));
+        rig.step(100);
+        let read = back.read_exact(raw(&sink));
+        read.cancel();
+        rig.until(|| read.is_done());
+        let failed = read.wait().unwrap_err();
+        assert_eq!((failed.error, failed.length), (Error::Cancelled, 100));
+        assert_same(&sink.read()[..100], noise(1, 100), "read");
+    });
+}

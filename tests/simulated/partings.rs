@@ -1,4 +1,4 @@
-//! Connections that begin or end at an awkward moment. The simulator found each.
+//! Connections that begin or end at an awkward moment.
 
 use std::time::{Duration, Instant};
 
@@ -156,6 +156,22 @@ fn a_link_that_was_being_set_up_with_a_peers_aborted_connection_is_not_waited_fo
             poll_every_port(1);
             let error = rig.finish(Box::new(stayer.connected())).error;
             assert!(matches!(error, None | Some(Error::PeerLost(_))), "{error:?}");
+        });
+    }
+}
+
+#[test]
+fn a_peer_that_had_opened_is_not_asked_again_for_ever_once_that_link_breaks() {
+    for (seed, frames) in (0..24).flat_map(|seed| (0..4).map(move |frames| (seed, frames))) {
+        with_rig(Spec { seed, max_delay: 2, ..Spec::frames() }, &[], |rig| {
+            rig.world.hold_next_accept();
+            rig.world.refuse(Fault::next(Call::Frame, Code::LinkDown).after(frames));
+            let [slow, _quick] = [1, 0].map(|side| rig.connect(side));
+            let poll_every_port = |side: usize| _ = (rig.workers[side].arm(), rig.workers[side].progress());
+            (0..40).for_each(|turn| poll_every_port(turn % 2));
+            rig.world.release_accepts();
+            let error = rig.finish(Box::new(slow.connected())).error;
+            assert!(matches!(error, None | Some(Error::PeerLost(_) | Error::Unreachable(_))), "{error:?}");
         });
     }
 }

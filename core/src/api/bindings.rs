@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::buffer::sealed::Buffer;
 use super::{Endpoint, Outcome, Region, RemoteRegion, Request, Worker};
-use crate::request::State;
+use crate::request::{State, Watcher};
 use crate::{Address, EndpointId, Error, Result, clock};
 
 #[doc(hidden)]
@@ -89,7 +89,7 @@ impl<'w> Endpoint<'w> {
         };
         // No later callback may run while the memory of a freed request is still in use.
         for watcher in watchers {
-            self.worker.call_back(watcher, |_, _| ());
+            self.worker.call_back(watcher, Watcher::Callback, |_, _| ());
             self.worker.requests.reserve_upcall(watcher.key());
         }
         self.worker.core().endpoints().abandon(self.id);

@@ -10,7 +10,7 @@ use crossbeam_queue::SegQueue;
 use super::buffer::sealed::Buffer;
 use super::request::outcome;
 use super::{Pending, Reply, Request, Sink, Source, Worker};
-use crate::request::Status;
+use crate::request::{Status, Watcher};
 use crate::transport::Doorbell;
 use crate::{EndpointId, Error, Result, Selector};
 
@@ -118,7 +118,7 @@ impl Handle {
                 Err(panic) => return answer.fill(Err(panic)),
             };
             answer.note_request(request.id(), request.is_input());
-            request.then(move |_, outcome| answer.fill(Ok(outcome)));
+            request.then_as(Watcher::Thread, move |_, outcome| answer.fill(Ok(outcome)));
         }));
         Pending { reply, handle: self.clone() }
     }

@@ -29,8 +29,10 @@ struct Entry {
 
 #[derive(Default)]
 pub(super) struct Handlers {
-    /// It owns the entries, and removes none.
+    /// It owns the entries.
     by_id: Rc<RefCell<Map<u64, Ptr<Entry>>>>,
+    /// How many entries there may be before those that are unused are freed.
+    sweep_at: Cell<usize>,
     /// The last that was used of the ids with each remainder.
     recent: [Cell<Recent>; 32],
     /// Those whose backlog may have a handler to go to, by the place of its first message.
@@ -68,9 +70,23 @@ impl Handlers {
 
     #[cold]
     fn look_up(&self, id: u64) -> Ptr<Entry> {
+        if self.by_id.borrow().len() > self.sweep_at.get() {
+            self.free_unused();
+        }
         let entry = *self.by_id.borrow_mut().entry(id).or_insert_with(|| Ptr::from_box(Box::default()));
         self.recent[id as usize % self.recent.len()].set(Some((id, entry)));
         entry
+    }
+
+    fn free_unused(&self) {
+        let mut by_id = self.by_id.borrow_mut();
+        self.recent.iter().for_each(|recent| recent.set(None));
+        self.ready.borrow_mut().retain(|_, entry| entry.is_used());
+        for (_, entry) in by_id.extract_if(|_, entry| !entry.is_used()) {
+            // SAFETY: it came from a box. No list names it now, and a caller keeps an entry only while its handler runs.
+            drop(unsafe { entry.into_box() });
+        }
+        self.sweep_at.set(2 * by_id.len() + self.recent.len());
     }
 }
 
@@ -172,6 +188,11 @@ impl Worker {
 }
 
 impl Entry {
+    fn is_used(&self) -> bool {
+        // SAFETY: nothing else refers to the cell's contents during the look.
+        unsafe { &*self.handler.as_ptr() }.is_some() || self.is_running.get() || !self.backlog.borrow().is_empty()
+    }
+
     /// Takes the handler out, if there is one that is free.
     #[inline]
     fn check_out(&self) -> Option<Handler> {

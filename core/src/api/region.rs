@@ -213,6 +213,9 @@ impl Region {
 
     /// A part of it, as the local buffer of an operation.
     pub fn slice(&self, range: Range<usize>) -> Result<RegionSlice> {
+        if range.start > range.end {
+            return Err(Error::invalid(format_args!("the range {range:?} ends before it starts")));
+        }
         let span = Span { address: self.locate(range.start, range.len())?, length: range.len() };
         Ok(RegionSlice { exposed: self.exposed.clone(), span })
     }

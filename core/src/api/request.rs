@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::Worker;
 use super::buffer::sealed::Buffer;
 use crate::key::RequestKey;
-use crate::request::{Pooled, Started, Status};
+use crate::request::{Pooled, Started, Status, Watcher};
 use crate::{EndpointId, Error, clock};
 
 /// How a request ended. Either way its buffer comes back, and is never touched again.
@@ -232,8 +232,16 @@ impl<'w, B: Buffer> Request<'w, B> {
     where
         B: Send + 'static,
     {
+        self.then_as(Watcher::Callback, callback);
+    }
+
+    #[inline(always)]
+    pub(super) fn then_as(self, watcher: Watcher, callback: impl FnOnce(&Worker, Outcome<B>) + Send + 'static)
+    where
+        B: Send + 'static,
+    {
         let (worker, (buffer, slot)) = (self.worker, self.into_slot());
-        worker.call_back(slot, move |worker, ended| callback(worker, outcome(buffer, ended)));
+        worker.call_back(slot, watcher, move |worker, ended| callback(worker, outcome(buffer, ended)));
     }
 }
 

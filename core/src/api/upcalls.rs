@@ -67,9 +67,10 @@ impl Worker {
     pub(super) fn call_back(
         &self,
         slot: Pooled,
+        watcher: Watcher,
         callback: impl FnOnce(&Worker, (Status, Option<Box<Error>>)) + Send + 'static,
     ) {
-        self.watch(slot, Watcher::Callback, move |worker, slot| callback(worker, worker.requests.collect(slot)));
+        self.watch(slot, watcher, move |worker, slot| callback(worker, worker.requests.collect(slot)));
     }
 
     #[inline(always)]
@@ -86,8 +87,8 @@ impl Worker {
 
     /// Takes back a tagged receive that no message has matched, as MPI cancels, and says whether it was one.
     ///
-    /// Its callback or token is dropped unused, and a request that is still held fails with [`Error::Cancelled`]. Any
-    /// other request goes on.
+    /// Its callback or token is dropped unused, and a request that is still held, on any thread, fails with
+    /// [`Error::Cancelled`]. Any other request goes on.
     pub fn retract(&self, request: RequestId) -> bool {
         let is_posted = |slot: &Pooled| slot.stage() == Stage::Posted(Tags::Caller);
         let Some(slot) = self.requests.get(request.0).filter(is_posted) else { return false };
@@ -126,7 +127,7 @@ impl Worker {
             self.requests.collect(slot);
         } else {
             let buffer = buffer.outlast();
-            self.call_back(slot, move |_, _| drop(buffer));
+            self.call_back(slot, Watcher::Callback, move |_, _| drop(buffer));
         }
     }
 

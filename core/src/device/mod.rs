@@ -116,6 +116,16 @@ impl Devices {
         self.jobs.values().any(|job| job.is_running)
     }
 
+    /// Whether a copy or a reduction is under way, or waits for its engine.
+    pub fn has_work(&self) -> bool {
+        self.jobs.values().any(|job| !matches!(job.task, Task::Wait(..)))
+    }
+
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        !self.stalled.is_empty()
+    }
+
     pub fn copy(&mut self, transport: &mut Transport, from: Data, to: Data) -> Started {
         if from.length != to.length {
             return self

@@ -131,6 +131,13 @@ impl Endpoints {
         }
     }
 
+    /// A read has told the user that the stream has ended, so a failed endpoint that stayed only for that can go.
+    pub fn on_end_read(&mut self, key: EndpointKey) {
+        if self.all[key].has_failed() && !self.all[key].closing.is_held {
+            self.events.push(Event::StreamEnded(key));
+        }
+    }
+
     /// Parts an endpoint from its links, and returns them. What is still on them will end with `error`.
     pub(super) fn release_links(&mut self, key: EndpointKey, error: Option<&Error>) -> Vec<LinkKey> {
         let endpoint = &mut self.all[key];

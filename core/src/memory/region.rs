@@ -2,11 +2,12 @@
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ops::BitOr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
 use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{Class, Registration, Span};
+use rustix::process::{Pid, getpid};
 use serde::{Deserialize, Serialize};
 
 use super::mapping::Rights;
@@ -55,8 +56,8 @@ impl BitOr for Access {
 pub(crate) struct Backing {
     span: Span,
     owner: Owner,
-    /// Present if peers can map it.
-    rights: Option<Rights>,
+    /// Present if peers can map it. A forked child shares the word, so only the process that made it may revoke it.
+    rights: Option<(Rights, Pid)>,
 }
 
 enum Owner {
@@ -96,7 +97,7 @@ impl Backing {
             Rights::after(length, backing.span).ok_or_else(|| Error::failed("the plugin's memory is not aligned"))?;
         // SAFETY: the backing holds the word.
         unsafe { rights.grant(access) };
-        (backing.span.length, backing.rights) = (length, Some(rights));
+        (backing.span.length, backing.rights) = (length, Some((rights, getpid())));
         let mut key = Bytes::new();
         if let Owner::Plugin(_, whole, registration) = &mut backing.owner {
             let about = laneway_plugin_api::Pointer::of(Class::HOST, *whole);
@@ -176,12 +177,12 @@ impl Key {
     }
 
     pub fn check_all(&self, needed: Access, pieces: &[(u64, u64)]) -> Result<()> {
-        // The top bit shows a piece that may be out of bounds. With no branches, a long list takes a few microseconds.
-        let strain = |all, &(offset, length): &(u64, u64)| {
+        // The sign bit is set if any piece may be out of bounds. With no branches, a long list takes a few microseconds.
+        let add_bits = |all, &(offset, length): &(u64, u64)| {
             let end = offset.wrapping_add(length);
             all | offset | length | end | self.length.wrapping_sub(end)
         };
-        if self.allows(needed, 0, 0) && pieces.iter().fold(0, strain) as i64 >= 0 {
+        if self.allows(needed, 0, 0) && pieces.iter().fold(0, add_bits) as i64 >= 0 {
             return Ok(());
         }
         pieces.iter().try_for_each(|&(offset, length)| self.check(needed, offset, length))
@@ -289,8 +290,10 @@ impl Regions {
     pub fn revoke(&self, region: &Exposed) {
         region.end_grant();
         region.revoked.store(true, Ordering::SeqCst);
-        // SAFETY: the region's backing holds the word.
-        region.backing.rights.inspect(|rights| unsafe { rights.revoke() });
+        if let Some((rights, _)) = region.backing.rights.filter(|&(_, maker)| maker == getpid()) {
+            // SAFETY: the region's backing holds the word.
+            unsafe { rights.revoke() };
+        }
         region.registrations.lock().unwrap_or_else(PoisonError::into_inner).clear();
         self.live.write().unwrap_or_else(PoisonError::into_inner).remove(&region.key.id);
     }
@@ -301,6 +304,10 @@ impl Regions {
             *last = self.live.read().unwrap_or_else(PoisonError::into_inner).get(&id)?.clone();
             last.upgrade()
         });
+        // Either this sees the region revoked, or `Region::is_quiet` sees it held. On x86-64 the upgrade is such a fence.
+        if !cfg!(target_arch = "x86_64") {
+            fence(Ordering::SeqCst);
+        }
         region
             .filter(|region| region.key.secret == secret && !region.revoked.load(Ordering::SeqCst))
             .ok_or_else(revoked)

@@ -202,9 +202,28 @@ impl Requests {
         })
     }
 
+    /// Hands a request to another holder, which is told of a cancel that the last could not carry out.
     #[inline]
     pub fn set_state(&self, key: RequestKey, state: State) {
-        self.get(key).inspect(|slot| slot.state.set(state));
+        let Some(slot) = self.get(key) else { return };
+        slot.state.set(state);
+        if let Some(cancel) = slot.cancel.take() {
+            self.repeat_cancel(key, *cancel);
+        }
+    }
+
+    #[cold]
+    fn repeat_cancel(&self, key: RequestKey, (cancelled, why): (RequestKey, Error)) {
+        if cancelled == key {
+            self.events.push(Event::Cancel(key, why));
+        }
+    }
+
+    /// Keeps the cancel of a request whose current step has to end first, in case another step follows.
+    pub fn keep_cancel(&self, key: RequestKey, why: Error) {
+        if let Some(slot) = self.get(key) {
+            slot.cancel.set(Some(Box::new((key, why))));
+        }
     }
 
     /// Sets an atomic's old value.
@@ -334,12 +353,12 @@ impl Requests {
         }
     }
 
-    /// Says whether a request was left so. The caller then sees to the flush.
+    /// Clears a request's mark of being unobserved, and returns it. If it was set, the caller reports a failure to the next flush.
     pub fn take_unobserved(&self, key: RequestKey) -> bool {
         self.get(key).is_some_and(|slot| slot.is_unobserved.take())
     }
 
-    /// Frees the state of a binding's own request, which the module that has it will not miss.
+    /// Frees the state of a binding's own request without completing it. Its batch must no longer need it.
     #[inline]
     pub fn discard(&self, slot: Pooled) {
         slot.is_unobserved.set(false);

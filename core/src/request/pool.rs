@@ -7,6 +7,7 @@ use std::ptr;
 
 use super::deadlines::Deadline;
 use super::{Done, Op, RawRequest, Stage, State, Watcher};
+use crate::Error;
 use crate::collections::{Linked, List, Next, Ptr};
 use crate::event::Interceptor;
 use crate::key::{EndpointKey, RequestKey};
@@ -41,6 +42,8 @@ pub(crate) struct Slot {
     pub(super) interceptor: Cell<Option<Interceptor>>,
     pub(super) outlet: Cell<Outlet>,
     pub(super) deadline: Deadline,
+    /// A cancel that has not ended it yet. One with another key is of the slot's earlier use.
+    pub(super) cancel: Cell<Option<Box<(RequestKey, Error)>>>,
     /// What its `done` function needs, or a box with that.
     storage: UnsafeCell<MaybeUninit<Storage>>,
 }
@@ -158,11 +161,23 @@ impl Pool {
     #[cold]
     #[inline(never)]
     fn grow(&self) -> Pooled {
-        let (scope, sender, is_unobserved, state, flush, interceptor, outlet, deadline) = Default::default();
+        let (scope, sender, is_unobserved, state, flush, interceptor, outlet, deadline, cancel) = Default::default();
         // SAFETY: the function does nothing.
         let (request, storage) = (unsafe { RawRequest::new(|_, _| ()) }, MaybeUninit::uninit().into());
         request.key.set(RequestKey(self.first_version + self.len() as u64 + 1));
-        let slot = Slot { request, scope, sender, is_unobserved, state, flush, interceptor, outlet, deadline, storage };
+        let slot = Slot {
+            request,
+            scope,
+            sender,
+            is_unobserved,
+            state,
+            flush,
+            interceptor,
+            outlet,
+            deadline,
+            cancel,
+            storage,
+        };
         let slot = Ptr::from_box(Box::new(slot));
         self.slots.borrow_mut().push(slot);
         slot

@@ -179,10 +179,16 @@ impl Matcher {
         transfers.requests.fail_receive(op, why);
     }
 
-    /// Fails the receives that name this origin.
-    pub fn fail_receives(&mut self, transfers: &Transfers, origin: u64, error: &Error) {
+    /// Fails the receives that name an endpoint's peer, but not those that a newer endpoint to the same peer has posted.
+    pub fn fail_receives(&mut self, transfers: &Transfers, id: EndpointId, error: &Error) {
+        let is_affected = |op: Op| {
+            let key = op.source.get().key;
+            key == id.key || transfers.endpoints.get(key).is_none()
+        };
         for posted in self.posted.iter_mut().filter(|_| self.has_named) {
-            posted.take_from(origin).into_iter().for_each(|op| transfers.requests.fail_receive(op, error.clone()));
+            for op in posted.take_from(id.origin, is_affected) {
+                transfers.requests.fail_receive(op, error.clone());
+            }
         }
     }
 

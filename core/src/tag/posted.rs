@@ -115,10 +115,11 @@ impl Posted {
         }
     }
 
-    /// Takes every receive that names `origin`.
-    pub fn take_from(&mut self, origin: u64) -> Vec<Op> {
+    /// Takes every receive that names `origin` and is `wanted`.
+    pub fn take_from(&mut self, origin: u64, wanted: impl Fn(Op) -> bool) -> Vec<Op> {
         self.index_recent();
-        let taken: Vec<_> = self.by_origin.iter(&origin).map(|key| self.indexed[key].1).collect();
+        let taken: Vec<_> =
+            self.by_origin.iter(&origin).map(|key| self.indexed[key].1).filter(|&op| wanted(op)).collect();
         taken.iter().for_each(|&op| _ = self.unindex(op));
         taken
     }

@@ -68,7 +68,7 @@ fn a_message_takes_the_oldest_receive_that_matches() {
                 0 => {
                     let origin = draw.message().1;
                     let named = model.extract_if(.., |(_, pattern)| pattern.origin == origin).map(|(op, _)| op);
-                    assert!(named.eq(posted.take_from(origin)), "seed {seed}");
+                    assert!(named.eq(posted.take_from(origin, |_| true)), "seed {seed}");
                 }
                 1..10 if !model.is_empty() => posted.remove(model.remove(draw.rng.usize(..model.len())).0),
                 choice => {

@@ -272,6 +272,10 @@ impl Transport {
             });
             match called {
                 Ok(Called::Busy) => return false,
+                Ok(Called::Done) if matches!(step, Step::Atomic(_)) => {
+                    access.error =
+                        Some(Error::failed("the plugin ended an atomic with no completion, so its old value is lost"));
+                }
                 Ok(called) => access.pending += usize::from(called != Called::Done),
                 Err(cause) => fatal = access.fail(&cause).then_some(cause),
             }

@@ -1,5 +1,6 @@
 //! How a worker is reached.
 
+use laneway_plugin_api::abi::MAX_ADDRESS;
 use serde::{Deserialize, Serialize};
 
 use crate::planner::{Side, is_name};
@@ -37,6 +38,9 @@ impl Contact {
     pub fn is_sane(&self) -> bool {
         self.worker != 0
             && self.ports.len() <= Side::MAX_DEVICES
-            && self.ports.iter().all(|port| is_name(&port.plugin) && is_name(&port.device))
+            && self
+                .ports
+                .iter()
+                .all(|port| is_name(&port.plugin) && is_name(&port.device) && port.bytes.len() <= MAX_ADDRESS)
     }
 }

@@ -51,11 +51,16 @@ impl Wiring<'_> {
     }
 
     fn begin_attempt(&mut self, key: EndpointKey, attempt: Attempt) {
-        let (number, pair) = (self.state.next_serial(), &mut self.state.pairs[key]);
-        self.state.by_number.remove(&std::mem::replace(&mut pair.number, number));
-        self.state.by_number.insert(number, key);
-        pair.attempt = Some(Box::new(attempt));
+        self.renumber(key);
+        self.state.pairs[key].attempt = Some(Box::new(attempt));
         self.endpoints.survey(key);
+    }
+
+    /// Gives an endpoint a number that its peer has not met.
+    pub(super) fn renumber(&mut self, key: EndpointKey) {
+        let number = self.state.next_serial();
+        self.state.by_number.remove(&std::mem::replace(&mut self.state.pairs[key].number, number));
+        self.state.by_number.insert(number, key);
     }
 
     pub(super) fn end_attempt(&mut self, key: EndpointKey) {

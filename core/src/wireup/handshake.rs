@@ -244,6 +244,11 @@ impl Wiring<'_> {
         attempt.paused_until = if attempt.awaits_dialler { clock::after(patience) } else { clock::now() + PAUSE };
         self.endpoints.discard_link(link, "the peer asked to try later");
         self.forget_silent_peer(key);
+        // The peer may have opened and lost an endpoint for this number, and would then turn it away for ever.
+        let has_said_hello = self.endpoints.links_of(key).any(|(_, link)| link.phase != Phase::Opening);
+        if !has_said_hello && !self.endpoints[key].is_private {
+            self.renumber(key);
+        }
         self.advance(key);
     }
 }

@@ -48,7 +48,8 @@ impl Wiring<'_> {
         let usable =
             self.endpoints.transport.ports.iter().enumerate().filter(|(_, port)| port.listens && !port.is_broken);
         let best = usable.min_by_key(|(_, port)| port.model.has(DeviceFlags::SAME_HOST)).map(|(index, _)| index);
-        let port = match self.state.socket_port.or(best) {
+        let known = self.state.socket_port.filter(|&port| !self.endpoints.transport.ports[port].is_broken);
+        let port = match known.or(best) {
             Some(port) => port,
             None => {
                 let none = || {

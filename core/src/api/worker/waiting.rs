@@ -132,6 +132,10 @@ impl Worker {
             fn drop(&mut self) {
                 self.0.drivers.set(self.0.drivers.get() - 1);
                 self.0.driver_sleeps.set(false);
+                // Another driver may be asleep, and has to arm again for the flag to be true of it.
+                if self.0.drivers.get() > 0 {
+                    self.0.commands.ring();
+                }
                 self.0.wake_tasks();
             }
         }

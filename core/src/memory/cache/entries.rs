@@ -243,6 +243,8 @@ impl Entries {
     }
 
     pub fn own(&mut self, allocation: Range<usize>) {
+        // What was mapped there before may have gone so lately that the watcher has yet to say so.
+        self.of_kind(Proof::PAGES).for_each(|shelf| shelf.drop_touched(&allocation));
         self.owned.insert(allocation.start, allocation.end);
     }
 

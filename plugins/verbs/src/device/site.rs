@@ -130,7 +130,9 @@ fn retries(adapter: &Adapter, &Settings { keepalive, .. }: &Settings) -> Retries
     let retries = Retries::outlasting(keepalive, adapter.timer());
     let (name, time) = (&adapter.name, retries.time_to_notice(keepalive));
     if time > 2 * keepalive {
-        let text = format!("with a keepalive of {keepalive:?}, {name}'s firmware still takes {time:.1?} to notice a dead peer");
+        let text = format!(
+            "with a keepalive of {keepalive:?}, {name}'s firmware still takes {time:.1?} to notice a dead peer"
+        );
         WARNING.call_once(|| log(Level::WARN, &text));
     }
     retries
