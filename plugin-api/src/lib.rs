@@ -14,6 +14,8 @@ mod events;
 mod export;
 #[doc(hidden)]
 pub mod host;
+#[doc(hidden)]
+pub mod limits;
 mod logging;
 mod seats;
 mod settings;

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr;
 
-use laneway_plugin_api::{Code, Error, Result};
+use laneway_plugin_api::{Code, Error, Result, limits};
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -38,20 +38,11 @@ pub fn grow(file: impl AsFd, length: u64) -> Result<()> {
     if is_as_long(&file, length) {
         return Ok(());
     }
-    let limit = file_size_limit();
-    if limit < length {
+    if let Some(limit) = limits::file_size().filter(|&limit| limit < length) {
         let text = format!("cannot share {length} bytes, as files are limited to {limit}; raise `ulimit -f`");
         return Err(Code::Exhausted.because(text));
     }
     fs::ftruncate(file, length).map_err(cannot_make)
-}
-
-/// Passing this limit raises a fatal signal.
-pub fn file_size_limit() -> u64 {
-    let mut sizes = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: the structure is valid during the call. If seccomp forbids that, it stays as it is.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut sizes) };
-    sizes.rlim_cur
 }
 
 fn is_as_long(file: impl AsFd, length: u64) -> bool {
