@@ -6,18 +6,17 @@
 //! Puts and gets on granted memory need no link: the initiator maps the memory, and its GPU copies. It
 //! reduces the memory of several grants in the same way.
 
-mod acceptor;
 mod direct;
 mod exports;
 mod imports;
 mod link;
+mod links;
 mod lists;
 mod message;
 mod port;
 mod remote;
 mod segment;
 mod slot;
-mod socket;
 mod transfers;
 
 use std::marker::PhantomData;
@@ -25,7 +24,8 @@ use std::sync::Arc;
 
 use laneway_gpu::{Driver, Retired, Vendor};
 use laneway_plugin_api::{
-    Capability, Class, Device, DeviceFlags, Domain, Key, Operation, Pointer, Registration, Result, Span, Values,
+    Capability, Class, Device, DeviceFlags, Domain, Key, Operation, Pointer, Registration, Result, Span,
+    SpareDescriptor, Values,
 };
 
 use crate::direct::{Attachments, Owner};
@@ -47,6 +47,7 @@ pub struct Gpus<V> {
     driver: Driver,
     owner: Owner,
     attachments: Arc<Attachments>,
+    spare: Arc<SpareDescriptor>,
     _last: Last,
     vendor: PhantomData<fn() -> V>,
 }
@@ -65,8 +66,14 @@ impl<V: Vendor + 'static> Domain for Gpus<V> {
 
     fn discover(_: &Values) -> Result<Vec<Device<Gpus<V>>>> {
         let driver = Driver::discover::<V>()?;
-        let gpus =
-            Gpus { driver, owner: Owner::new(driver), attachments: Arc::default(), _last: Last, vendor: PhantomData };
+        let gpus = Gpus {
+            driver,
+            owner: Owner::new(driver),
+            attachments: Arc::default(),
+            spare: Arc::default(),
+            _last: Last,
+            vendor: PhantomData,
+        };
         let exportable = driver.memory().with(Class::EXPORTABLE);
         let to = |destination, cost| Capability { source: exportable, destination, ..cost };
         let capabilities =
@@ -78,7 +85,7 @@ impl<V: Vendor + 'static> Domain for Gpus<V> {
     }
 
     fn open_port(&self) -> Result<IpcPort> {
-        IpcPort::open(self.driver, self.attachments.clone())
+        IpcPort::open(self.driver, self.attachments.clone(), self.spare.clone())
     }
 
     unsafe fn grant(&self, memory: Span, _: &Pointer, access: u32) -> Result<Registration> {

@@ -1,22 +1,19 @@
-//! One link: its messages, and its life from hello to quiet.
+//! One link: its messages, and its life until it is quiet.
 
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use laneway_gpu::Driver;
+use laneway_local::link::Connection;
+use laneway_local::link::socket::lacks_room;
 use laneway_plugin_api::abi::Bytes;
 use laneway_plugin_api::{Armed, Code, Error, Events, Head, LinkId, Posted, Result, Span, Token};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
-use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::process::getpid;
 
-use crate::acceptor::Accepted;
 use crate::message::{Message, Outbox};
 use crate::remote::{AFTERLIFE, RECHECK};
 use crate::segment::Segment;
-use crate::socket::{Address, failed, peer_of};
 use crate::transfers::{Relation, Ticket, Transfers};
 
 /// How often a sleeper looks for what has no descriptor: room in the socket, and the end of a closing link's copies.
@@ -24,9 +21,7 @@ const RETRY: Duration = Duration::from_millis(1);
 const MESSAGES_PER_POLL: usize = 64;
 
 pub struct Link {
-    pub socket: OwnedFd,
-    /// Turns readable when the peer exits, even if a child of it holds the socket open.
-    pub process: Option<OwnedFd>,
+    connection: Connection,
     transfers: Transfers,
     outbox: Outbox,
     /// Frames that were pending and have left, and are still to be reported.
@@ -43,44 +38,16 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn connect(driver: Driver, address: &Address) -> Result<Link> {
-        let (socket, (segment, file)) = (address.dial()?, Segment::create()?);
-        let peer = peer_of(&socket)?;
-        // Going by pid elects the same side on every link between two processes.
-        let acceptor_is_elected = peer.is_some_and(|peer| peer.as_raw_nonzero() < getpid().as_raw_nonzero());
-        let copy =
-            file.try_clone().map_err(|cause| Code::Exhausted.while_doing("share memory with the peer", cause))?;
-        let hello = Message::Hello { secret: address.secret, segment: copy, acceptor_is_elected };
-        hello.send(&socket).map_err(failed("greet the peer"))?;
-        Ok(Link::new(driver, socket, (segment, file), peer, !acceptor_is_elected))
-    }
-
-    pub fn accept(driver: Driver, accepted: Accepted) -> Result<Link> {
-        let (peer, segment) = (peer_of(&accepted.socket)?, Segment::join(&accepted.segment)?);
-        Ok(Link {
-            is_announced: true,
-            ..Link::new(driver, accepted.socket, (segment, accepted.segment), peer, accepted.elects_this_side)
-        })
-    }
-
-    fn new(
-        driver: Driver,
-        socket: OwnedFd,
-        shared: (Segment, OwnedFd),
-        peer: Option<Pid>,
-        this_side_is_elected: bool,
-    ) -> Link {
-        let (relation, process) = if peer == Some(getpid()) {
-            (Relation::SameProcess, None)
+    pub fn new(driver: Driver, connection: Connection, segment: Segment, this_side_is_elected: bool) -> Link {
+        let relation = if connection.pid() == Some(getpid()) {
+            Relation::SameProcess
         } else {
-            let process = peer.and_then(|peer| pidfd_open(peer, PidfdFlags::empty()).ok());
-            (Relation::OtherProcess { this_side_is_elected }, process)
+            Relation::OtherProcess { this_side_is_elected }
         };
-        let transfers = Transfers::new(driver, shared, relation);
+        let transfers = Transfers::new(driver, segment, relation);
         let (outbox, frames_sent, messages_seen, is_announced, is_closed, ending, hung_up) = Default::default();
-        Link {
-            socket,
-            process,
+        let mut link = Link {
+            connection,
             transfers,
             outbox,
             frames_sent,
@@ -89,7 +56,11 @@ impl Link {
             is_closed,
             ending,
             hung_up,
+        };
+        if link.connection.was_gone() {
+            link.lose_peer();
         }
+        link
     }
 
     pub fn is_open(&self) -> bool {
@@ -140,8 +111,8 @@ impl Link {
     /// Sends what the socket has room for. What a socket that has ended refuses is dropped: reading finds that end.
     fn flush(&mut self) {
         while let Some(message) = self.outbox.front() {
-            match message.send(&self.socket) {
-                Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM | Errno::TOOMANYREFS) => return,
+            match message.send(&self.connection) {
+                Err(errno) if lacks_room(errno) => return,
                 _ => self.frames_sent += u64::from(matches!(message, Message::Frame(..))),
             }
             self.outbox.pop_front();
@@ -149,18 +120,15 @@ impl Link {
         }
     }
 
-    /// One of its descriptors is readable.
+    /// Its socket is readable.
     pub fn wake(&mut self) {
         self.messages_seen = None;
-        if self.has_exited() {
-            // The socket then ends after what it holds, whoever has inherited the other end.
-            let _ = shutdown(&self.socket, Shutdown::Read);
-        }
     }
 
-    fn has_exited(&self) -> bool {
-        let is_readable = |file| poll(&mut [PollFd::new(file, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
-        self.process.as_ref().is_some_and(is_readable)
+    /// The peer has exited. The socket then ends after what it holds, whoever has inherited the other end.
+    pub fn lose_peer(&mut self) {
+        let _ = shutdown(&self.connection, Shutdown::Read);
+        self.wake();
     }
 
     /// The count of the peer's messages, if there may be some to read.
@@ -172,7 +140,7 @@ impl Link {
     fn read(&mut self, id: LinkId, events: &mut Events<'_>, lent: &mut Vec<Vec<u8>>) {
         let Some(count) = self.unread() else { return };
         for _ in 0..events.room().min(MESSAGES_PER_POLL) {
-            match Message::receive(&self.socket) {
+            match Message::receive(&self.connection) {
                 Ok(None) => return self.messages_seen = Some(count),
                 Ok(Some(Message::Frame(head, data))) if !self.is_closed => {
                     // SAFETY: the port keeps the data until its next poll.
@@ -184,12 +152,13 @@ impl Link {
                 }
                 Ok(Some(Message::Withdraw { id })) => self.transfers.imports.remove(id),
                 Ok(Some(_)) => {}
-                Err(Errno::PIPE) => {
-                    self.hung_up = Some(Instant::now());
-                    self.outbox.clear();
-                    return self.end(Code::LinkDown.because("the peer has closed the link, or exited"));
+                Err(why) => {
+                    if why.code() == Code::LinkDown {
+                        self.hung_up = Some(Instant::now());
+                        self.outbox.clear();
+                    }
+                    return self.end(why);
                 }
-                Err(errno) => return self.end(Code::LinkDown.while_doing("read from the peer", errno)),
             }
         }
     }
@@ -198,7 +167,11 @@ impl Link {
     pub fn poll(&mut self, id: LinkId, events: &mut Events<'_>, lent: &mut Vec<Vec<u8>>, thorough: bool) -> bool {
         if !self.is_announced && self.is_open() && events.room() > 0 {
             self.is_announced = true;
-            events.link_up(id);
+            if self.transfers.segment.has_connected {
+                events.link_up(id);
+            } else {
+                events.accepted(id, 0, "this host");
+            }
         }
         self.read(id, events, lent);
         if !self.transfers.is_idle() {
@@ -217,7 +190,8 @@ impl Link {
 
     /// Whether no GPU touches the memory of a link that is ending.
     fn is_quiet(&self) -> bool {
-        let peer_is_gone = || self.has_exited() || self.hung_up.is_some_and(|when| when.elapsed() >= AFTERLIFE);
+        let peer_is_gone =
+            || self.connection.has_exited() || self.hung_up.is_some_and(|when| when.elapsed() >= AFTERLIFE);
         !self.transfers.has_batch() && (self.transfers.is_idle() || (self.transfers.is_copying() && peer_is_gone()))
     }
 
@@ -226,7 +200,7 @@ impl Link {
         self.close(false);
         while self.transfers.has_batch() || (self.transfers.is_copying() && !self.is_quiet()) {
             self.transfers.end_batch(true);
-            if matches!(Message::receive(&self.socket), Err(Errno::PIPE)) {
+            if Message::receive(&self.connection).is_err_and(|why| why.code() == Code::LinkDown) {
                 self.hung_up.get_or_insert_with(Instant::now);
             }
             std::thread::sleep(RETRY);

@@ -4,6 +4,7 @@
 //! written, and the one that was freed last is used next, so the file holds little more than the lists under way.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use laneway_local::file::{Mapping, grow};
@@ -27,7 +28,7 @@ struct Window {
 }
 
 pub struct Lists {
-    file: OwnedFd,
+    file: Arc<OwnedFd>,
     has_connected: bool,
     /// Both sides', in turn.
     mapped: Vec<Option<Window>>,
@@ -37,7 +38,7 @@ pub struct Lists {
 }
 
 impl Lists {
-    pub fn new(file: OwnedFd, has_connected: bool) -> Lists {
+    pub fn new(file: Arc<OwnedFd>, has_connected: bool) -> Lists {
         Lists { file, has_connected, mapped: Vec::new(), free: Vec::new(), used: 0 }
     }
 

@@ -4,15 +4,17 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 
 use laneway_gpu::{Allocation, Driver, Handle, Opaque, Shareable};
-use laneway_plugin_api::Head;
+use laneway_local::link::refusal;
+use laneway_local::link::socket::{Received, receive, send};
+use laneway_local::system::{decode, encode, failed};
+use laneway_plugin_api::{Code, Head, Result};
 use rustix::io::Errno;
 
 use crate::remote::{Identity, this_process};
-use crate::socket::{self, words};
 
 pub const MAX_FRAME: usize = 2048;
 
-const HELLO: u64 = 1;
+/// A listener's [refusal] starts with 1.
 const FRAME: u64 = 2;
 const SHARE: u64 = 3;
 const WITHDRAW: u64 = 4;
@@ -25,12 +27,6 @@ const VIRTUAL: u64 = 2;
 const POOLED: u64 = 3;
 
 pub enum Message {
-    /// The first, from the side that connects.
-    Hello {
-        secret: u64,
-        segment: OwnedFd,
-        acceptor_is_elected: bool,
-    },
     Frame(Head, Vec<u8>),
     /// How to map an allocation of the sender's. There is no handle if either side is out of descriptors.
     Share(Identity, Option<Handle>),
@@ -52,12 +48,9 @@ impl Message {
         Message::Share(Identity { owner: this_process(), id, base, length }, handle)
     }
 
-    pub fn send(&self, socket: &OwnedFd) -> rustix::io::Result<()> {
+    pub fn send(&self, socket: impl AsFd) -> rustix::io::Result<()> {
         let encoded;
         let (header, data, file): (_, &[u8], _) = match *self {
-            Message::Hello { secret, ref segment, acceptor_is_elected } => {
-                ([HELLO, secret, acceptor_is_elected.into(), 0], &[], Some(segment))
-            }
             Message::Frame(head, ref data) => ([FRAME, head.0, head.1, 0], data, None),
             Message::Share(Identity { owner, id, base, length }, ref handle) => {
                 encoded = encode_handle(owner, handle.as_ref());
@@ -70,33 +63,43 @@ impl Message {
             Message::Withdraw { id } => ([WITHDRAW, id, 0, 0], &[], None),
             Message::Wake => ([WAKE, 0, 0, 0], &[], None),
         };
-        socket::send(socket, &[header.map(u64::to_le_bytes).as_flattened(), data].concat(), file.map(AsFd::as_fd))
+        send(socket, &[&encode(&header), data].concat(), file.map(AsFd::as_fd).as_slice())
     }
 
-    /// The next message, if one has arrived. The socket's end is [`Errno::PIPE`].
-    pub fn receive(socket: &OwnedFd) -> rustix::io::Result<Option<Message>> {
+    /// The next message, if one has arrived. Only the socket's end is [`Code::LinkDown`].
+    pub fn receive(socket: impl AsFd) -> Result<Option<Message>> {
         let mut bytes = [0; 4 * 8 + MAX_FRAME];
-        let (length, file) = match socket::receive(socket, &mut bytes) {
+        let Received { length, mut files, .. } = match receive(socket, &mut bytes) {
+            Ok(Received { length: 0, .. }) => {
+                return Err(Code::LinkDown.because("the peer has closed the link, or exited"));
+            }
+            Ok(received) => received,
             Err(Errno::AGAIN) => return Ok(None),
-            Ok((0, _)) => return Err(Errno::PIPE),
-            received => received?,
+            Err(errno) => return Err(failed("read from the peer", errno)),
         };
-        let (header, data) = bytes.get(..length).and_then(words).ok_or(Errno::BADMSG)?;
-        Ok(Some(match (header, file) {
-            ([HELLO, secret, elected, _], Some(segment)) => {
-                Message::Hello { secret, segment, acceptor_is_elected: elected != 0 }
+        if let Some(why) = refusal(&bytes[..length]) {
+            return Err(why);
+        }
+        let damaged = || Code::Invalid.because("the peer has sent a damaged message");
+        let (header, data) = words(&bytes[..length]).ok_or_else(damaged)?;
+        Ok(Some(match header {
+            [FRAME, first, second, _] => Message::Frame(Head(first, second), data.to_vec()),
+            [SHARE, id, base, length] => {
+                let ([owner, kind], data) = words(data).ok_or_else(damaged)?;
+                Message::Share(Identity { owner, id, base, length }, decode_handle(kind, data, files.pop()))
             }
-            ([FRAME, first, second, _], _) => Message::Frame(Head(first, second), data.to_vec()),
-            ([SHARE, id, base, length], file) => {
-                let ([owner, kind], data) = words(data).ok_or(Errno::BADMSG)?;
-                Message::Share(Identity { owner, id, base, length }, decode_handle(kind, data, file))
-            }
-            ([ASK, secret, ..], _) => Message::Ask(secret),
-            ([WITHDRAW, id, ..], _) => Message::Withdraw { id },
-            ([WAKE, ..], _) => Message::Wake,
-            _ => return Err(Errno::BADMSG),
+            [ASK, secret, ..] => Message::Ask(secret),
+            [WITHDRAW, id, ..] => Message::Withdraw { id },
+            [WAKE, ..] => Message::Wake,
+            _ => return Err(damaged()),
         }))
     }
+}
+
+/// Splits `N` words off what a peer wrote.
+fn words<const N: usize>(bytes: &[u8]) -> Option<([u64; N], &[u8])> {
+    let (first, rest) = bytes.split_at_checked(N * 8)?;
+    Some((decode(first)?, rest))
 }
 
 /// Lays out the owner, the handle's kind, its own bytes if it has any, and a fabric handle if it has one.

@@ -1,16 +1,17 @@
 //! The memory that the two sides of a link share.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use laneway_local::file::{Mapping, growing_file};
+use laneway_local::system::failed;
 use laneway_plugin_api::Result;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::retry_on_intr;
 
 use crate::slot::Slot;
-use crate::socket::failed;
 
 pub const SLOTS: usize = 256;
 const SIZE: usize = size_of::<[Half; 2]>();
@@ -38,25 +39,27 @@ pub type Endings = [[u32; 2]; 2];
 /// Gives memory to a part of a link's file, so that touching that cannot fault.
 pub fn commit(file: &OwnedFd, offset: u64, length: usize) -> Result<()> {
     retry_on_intr(|| fallocate(file, FallocateFlags::empty(), offset, length as u64))
-        .map_err(failed("allocate shared memory"))
+        .map_err(|errno| failed("allocate shared memory", errno))
 }
 
 pub struct Segment {
     halves: Mapping,
+    /// The other side joins by it, and it goes on with the [lists](crate::lists).
+    pub file: Arc<OwnedFd>,
     /// The side that connected has the first half.
     pub has_connected: bool,
 }
 
 impl Segment {
-    /// Makes the memory for the side that connects, and the file by which the other side joins.
-    pub fn create() -> Result<(Segment, OwnedFd)> {
+    /// Makes the memory for the side that connects.
+    pub fn create() -> Result<Segment> {
         let file = growing_file("laneway-gpu-link", SIZE as u64)?;
         commit(&file, 0, SIZE)?;
-        Ok((Segment { halves: Mapping::new(&file, SIZE)?, has_connected: true }, file))
+        Ok(Segment { has_connected: true, ..Segment::join(file)? })
     }
 
-    pub fn join(file: &OwnedFd) -> Result<Segment> {
-        Ok(Segment { halves: Mapping::new(file, SIZE)?, has_connected: false })
+    pub fn join(file: OwnedFd) -> Result<Segment> {
+        Ok(Segment { halves: Mapping::new(&file, SIZE)?, file: Arc::new(file), has_connected: false })
     }
 
     fn half(&self, of_acceptor: bool) -> &Half {

@@ -68,6 +68,11 @@ pub fn boot() -> u64 {
     BOOT.get().copied().or_else(read).unwrap_or(0)
 }
 
+/// A number for this thread's network namespace, or zero if `/proc` does not tell.
+pub fn network_namespace() -> u64 {
+    rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |about| about.st_ino)
+}
+
 /// Lays words out for a peer.
 pub fn encode(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()

@@ -18,7 +18,6 @@ mod region;
 mod ring;
 mod segment;
 mod setup;
-mod watch;
 mod yama;
 
 #[cfg(not(all(test, feature = "loom")))]

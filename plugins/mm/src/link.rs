@@ -73,7 +73,7 @@ impl Link {
 
     /// Opens the link. `doorbell` is this port's.
     pub fn connect(&mut self, peer: Peer, doorbell: BorrowedFd<'_>) {
-        let was_gone = peer.was_gone();
+        let was_gone = peer.connection.was_gone();
         (self.peer, self.phase) = (Some(peer), Phase::Open);
         self.reply.set_open(true);
         self.share(doorbell);
@@ -91,10 +91,6 @@ impl Link {
             Phase::Ending { why, .. } => Err(Code::LinkDown.because(why.text().to_owned())),
             Phase::Down => Err(ended()),
         }
-    }
-
-    pub fn is_dialling(&self) -> bool {
-        matches!(self.phase, Phase::Dialling)
     }
 
     /// Sends a frame of one line, if nothing else needs doing.
@@ -300,7 +296,7 @@ impl Link {
         while !self.is_quiet() {
             std::thread::sleep(Duration::from_micros(100));
             self.peer_gone =
-                self.peer.as_mut().is_none_or(|peer| peer.listen(&self.ours).is_err() || peer.has_exited());
+                self.peer.as_mut().is_none_or(|peer| peer.listen(&self.ours).is_err() || peer.connection.has_exited());
         }
     }
 

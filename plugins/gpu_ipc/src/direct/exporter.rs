@@ -4,22 +4,22 @@
 //! as fast as it reads them. Any failure ends the connection.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{mem, process};
 
 use laneway_gpu::{Allocation, Driver};
+use laneway_local::link::{Address, check_user, socket};
 use laneway_local::system::{random, with_signals_blocked};
 use laneway_plugin_api::{Code, Result};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
-use rustix::net::{Shutdown, accept_with, shutdown, sockopt};
+use rustix::net::{Shutdown, shutdown, sockopt};
 
+use crate::links::PROTOCOL;
 use crate::message::Message;
 use crate::remote::lock;
-use crate::socket::{self, Address, peer_of};
 
 /// Beyond this many, the connection that has been idle for longest is dropped.
 const MAX_CONNECTIONS: usize = 256;
@@ -52,8 +52,8 @@ struct Connection {
 
 impl Exporter {
     pub fn start(driver: Driver) -> Result<Exporter> {
-        let address = Address::new()?;
-        let shared = Arc::new(Shared { driver, listener: address.listen()?, granted: Mutex::default() });
+        let address = Address::new(&PROTOCOL)?;
+        let shared = Arc::new(Shared { driver, listener: address.listen(None)?, granted: Mutex::default() });
         let (theirs, builder) = (shared.clone(), thread::Builder::new().name("laneway-export".into()));
         let thread = with_signals_blocked(|| builder.spawn(move || theirs.run()));
         let thread = thread.map_err(|cause| Code::Exhausted.while_doing("start a thread", cause))?;
@@ -66,9 +66,10 @@ impl Exporter {
 
     /// Returns the address at which peers ask for these allocations.
     pub fn add(&self, allocations: Vec<Allocation>) -> Result<Address> {
-        let secret = random()?;
-        lock(&self.shared.granted).insert(secret, allocations);
-        Ok(Address { secret, ..self.address })
+        let mut address = self.address;
+        address.secret = random()?;
+        lock(&self.shared.granted).insert(address.secret, allocations);
+        Ok(address)
     }
 
     pub fn remove(&self, secret: u64) {
@@ -112,8 +113,8 @@ impl Shared {
     }
 
     fn accept(&self, connections: &mut Vec<Connection>) {
-        let Ok(socket) = accept_with(&self.listener, socket::FLAGS) else { return thread::sleep(RETRY) };
-        if peer_of(&socket).is_ok() && sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER).is_ok() {
+        let Ok(socket) = socket::accept(&self.listener) else { return thread::sleep(RETRY) };
+        if check_user(socket.as_fd()).is_ok() && sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER).is_ok() {
             if connections.len() == MAX_CONNECTIONS {
                 connections.sort_by_key(|it| it.served_at);
                 connections.remove(0);
@@ -136,7 +137,7 @@ impl Shared {
         drop(granted);
         match share.send(&connection.socket) {
             Ok(()) => connection.sent += 1,
-            Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM | Errno::TOOMANYREFS) => thread::sleep(RETRY),
+            Err(errno) if socket::lacks_room(errno) => thread::sleep(RETRY),
             Err(_) => return None,
         }
         Some(())

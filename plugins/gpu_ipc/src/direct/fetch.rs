@@ -1,15 +1,17 @@
 //! Mapping granted memory by the handles that its owner's exporter sends.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use laneway_gpu::{Foreign, Gpu, Import, Sharing};
+use laneway_local::link::{Address, check_user};
+use laneway_local::system::failed;
 use laneway_plugin_api::{Code, Result};
 
+use crate::links::PROTOCOL;
 use crate::message::Message;
 use crate::remote::Remote;
-use crate::socket::{Address, failed, peer_of};
 
 /// An exporter that is silent for this long is taken to be stopped.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -27,9 +29,13 @@ pub struct Fetch {
 
 impl Fetch {
     pub fn start(exporter: &Address, remote: Arc<Remote>, gpu: &'static Gpu) -> Result<Fetch> {
-        let socket = exporter.dial()?;
-        peer_of(&socket)?;
-        Message::Ask(exporter.secret).send(&socket).map_err(failed("ask the memory's owner for its handles"))?;
+        Address::new(&PROTOCOL)?.way_to(exporter, None)?;
+        let socket =
+            exporter.connect(None)?.ok_or_else(|| Code::RefusedBuffer.because("the memory's owner is busy"))?;
+        check_user(socket.as_fd())?;
+        Message::Ask(exporter.secret)
+            .send(&socket)
+            .map_err(|errno| failed("ask the memory's owner for its handles", errno))?;
         Ok(Fetch { socket, gpu, remote, range: None, heard_at: Instant::now() })
     }
 

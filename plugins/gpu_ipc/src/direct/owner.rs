@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use laneway_gpu::{Allocation, Driver, Handle, Sharing};
+use laneway_local::link::Address;
 use laneway_local::system::mix;
 use laneway_local::{Grants, Terms};
 use laneway_plugin_api::{Code, Registration, Result};
@@ -11,7 +12,6 @@ use laneway_plugin_api::{Code, Registration, Result};
 use super::exporter::Exporter;
 use super::{Note, Source};
 use crate::remote::{AFTERLIFE, Identity, lock, this_process};
-use crate::socket::Address;
 
 pub struct Owner {
     driver: Driver,

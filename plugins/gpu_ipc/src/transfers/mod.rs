@@ -4,7 +4,6 @@ mod batch;
 mod buffers;
 mod copying;
 
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
@@ -126,10 +125,10 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(driver: Driver, (segment, file): (Segment, OwnedFd), relation: Relation) -> Transfers {
+    pub fn new(driver: Driver, segment: Segment, relation: Relation) -> Transfers {
         Transfers {
             launcher: Launcher::default(),
-            lists: Lists::new(file, segment.has_connected),
+            lists: Lists::new(segment.file.clone(), segment.has_connected),
             segment,
             exports: Exports::new(driver),
             imports: Imports::new(driver),

@@ -34,7 +34,7 @@ impl Process {
         self.pid = peer.pid().ok_or(Fault::Forbidden(Errno::SRCH))?;
         let mut secret = [0u64];
         match process::read(self.pid, theirs.secret_address.load(Acquire), &mut secret) {
-            Ok(()) if secret == [theirs.secret.load(Relaxed)] && !peer.has_exited() => {
+            Ok(()) if secret == [theirs.secret.load(Relaxed)] && !peer.connection.has_exited() => {
                 (self.proven_at, self.vanished_at) = (Some(now), None);
                 Ok(())
             }

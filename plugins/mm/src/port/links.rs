@@ -4,9 +4,11 @@
 //! The peer of any other link rings the port's doorbell, unless it has missed the change: see [`Rechecks`].
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use laneway_local::link::{Connection, Host};
 use laneway_plugin_api::abi::MAX_LINKS;
 use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
 use slab::Slab;
@@ -16,9 +18,8 @@ use crate::atomic::fence;
 use crate::doorbell::{self, Doorbell};
 use crate::link::{Link, ended};
 use crate::offer::Copying;
-use crate::peer::Peer;
+use crate::peer::{Peer, gone};
 use crate::segment::Segment;
-use crate::setup::Host;
 use crate::yama;
 
 /// Up to this many idle links cost a poll so little that they are watched for longer.
@@ -34,7 +35,7 @@ pub struct Links {
     /// Links that were reported down. Their last frames are on loan until the next poll.
     finished: Vec<LinkId>,
     pub doorbell: Doorbell,
-    doorbell_file: OwnedFd,
+    pub doorbell_file: Arc<OwnedFd>,
     rechecks: Rechecks,
     idle_checked_at: Instant,
     copying: Copying,
@@ -50,7 +51,7 @@ impl Links {
             is_eventful: false,
             finished: Vec::new(),
             doorbell,
-            doorbell_file,
+            doorbell_file: Arc::new(doorbell_file),
             rechecks: Rechecks::default(),
             idle_checked_at: Instant::now(),
             copying: Copying::default(),
@@ -72,10 +73,6 @@ impl Links {
         self.all.iter_mut().map(|(_, link)| link)
     }
 
-    pub fn doorbell_file(&self) -> BorrowedFd<'_> {
-        self.doorbell_file.as_fd()
-    }
-
     /// Adds a link under the number that [`Host::next_link`] gave.
     pub fn insert(&mut self, link: Link) -> LinkId {
         self.all.insert(link) as LinkId
@@ -91,7 +88,7 @@ impl Links {
     }
 
     /// Opens a link to its peer.
-    pub fn connect(&mut self, id: LinkId, peer: Peer) {
+    fn connect(&mut self, id: LinkId, peer: Peer) {
         peer.pid().filter(|_| self.allows_job).inspect(|&pid| yama::allow(pid as u32));
         self.update(id, |link, doorbell| link.connect(peer, doorbell));
     }
@@ -237,14 +234,35 @@ fn watch(link: &mut Link, id: LinkId, watched: &mut Vec<LinkId>) {
     }
 }
 
-impl Host for Links {
+impl Host<2> for Links {
+    type Memory = (Segment, Doorbell);
+
     fn next_link(&self) -> Result<LinkId> {
         let next = LinkId::try_from(self.all.vacant_key()).ok().filter(|&id| id < MAX_LINKS);
         next.ok_or_else(|| Code::Exhausted.because(format!("a worker has at most {MAX_LINKS} mm links")))
     }
 
-    fn admit(&mut self, segment: Segment, peer: Peer) {
+    fn join(&self, id: LinkId, [segment, doorbell]: [OwnedFd; 2]) -> Result<Self::Memory> {
+        Ok((Segment::join(segment, id)?, Doorbell::open(doorbell)?))
+    }
+
+    fn admit(&mut self, (segment, doorbell): Self::Memory, _: u64, connection: Connection) {
         let id = self.insert(Link::new(self.all.vacant_key() as LinkId, &segment, true));
-        self.connect(id, peer);
+        self.connect(id, Peer::new(connection, Some(doorbell)));
+    }
+
+    fn end_dial(&mut self, id: LinkId, outcome: Result<Connection>) {
+        match outcome {
+            Ok(connection) => self.connect(id, Peer::new(connection, None)),
+            Err(error) => self.update(id, |link, _| link.close(error)),
+        }
+    }
+
+    fn on_readable(&mut self, id: LinkId) {
+        self.update(id, |link, doorbell| link.listen(doorbell));
+    }
+
+    fn on_exit(&mut self, id: LinkId) {
+        self.update(id, |link, _| link.lose_peer(gone()));
     }
 }

@@ -9,16 +9,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use laneway_local::link::Sockets;
 use laneway_plugin_api::{Armed, Code, Error, Events, LinkId, Port, Result, SpareDescriptor};
 
 use self::links::Links;
 use crate::direct::Copier;
 use crate::link::ended;
-use crate::peer::gone;
 use crate::region::Regions;
 use crate::ring::LargeRings;
-use crate::setup::{Acceptor, Address, Dial};
-use crate::watch::{Epoll, Source};
+use crate::setup::PROTOCOL;
 
 /// How often to look for memory that idle links can give back.
 const SHRINK_EVERY: Duration = Duration::from_secs(1);
@@ -37,17 +36,12 @@ pub struct MemoryPort {
     large_rings: LargeRings,
     /// Links that have answered busy.
     blocked: Vec<LinkId>,
-    dials: Vec<Dial>,
-    acceptor: Acceptor,
-    epoll: Arc<Epoll>,
+    sockets: Sockets,
     shrink_at: Instant,
     /// Some link's slots may take memory.
     has_slots: bool,
     /// This is a forked child's copy.
     inherited: bool,
-    address: Address,
-    address_bytes: Vec<u8>,
-    directory: Option<PathBuf>,
     cross_memory: bool,
     regions: Arc<Regions>,
     copier: Copier,
@@ -60,20 +54,14 @@ impl MemoryPort {
         regions: Arc<Regions>,
         spare: Arc<SpareDescriptor>,
     ) -> Result<MemoryPort> {
-        let (epoll, address) = (Epoll::new()?, Address::new()?);
         Ok(MemoryPort {
             links: Links::new(cross_memory.allows_job)?,
             large_rings: LargeRings::default(),
             blocked: Vec::new(),
-            dials: Vec::new(),
-            acceptor: Acceptor::open(&address, directory.as_deref(), &epoll, spare)?,
-            epoll,
+            sockets: Sockets::open(&PROTOCOL, directory, spare)?,
             shrink_at: Instant::now() + SHRINK_EVERY,
             has_slots: false,
             inherited: false,
-            address,
-            address_bytes: address.to_bytes(),
-            directory,
             cross_memory: cross_memory.is_on,
             regions,
             copier: Copier::new(cross_memory.threads),
@@ -82,7 +70,7 @@ impl MemoryPort {
 
     /// Whether this is a forked child's copy of the port. If so, its links end here and go on in the parent.
     fn is_inherited(&mut self) -> bool {
-        if !self.inherited && self.epoll.is_inherited() {
+        if !self.inherited && self.sockets.is_inherited() {
             self.inherited = true;
             self.links.disown(&inherited());
         }
@@ -103,40 +91,11 @@ impl MemoryPort {
         if thorough {
             let now = Instant::now();
             self.links.doorbell.wake_up();
-            self.check_descriptors(now);
-            self.redial(now);
+            self.sockets.poll(&mut self.links, now);
             self.links.recheck(now);
             self.links.unwatch_idle(now);
             self.shrink(now);
         }
-    }
-
-    fn check_descriptors(&mut self, now: Instant) {
-        let mut has_connections = self.acceptor.deadline().is_some_and(|deadline| deadline <= now);
-        for source in self.epoll.ready() {
-            match source {
-                Source::Acceptor => has_connections = true,
-                Source::Socket(id) => self.links.update(id, |link, doorbell| link.listen(doorbell)),
-                Source::Process(id) => self.links.update(id, |link, _| link.lose_peer(gone())),
-            }
-        }
-        if has_connections {
-            self.acceptor.serve(&mut self.links, now);
-        }
-    }
-
-    fn redial(&mut self, now: Instant) {
-        self.dials.retain_mut(|dial| {
-            if dial.retry_at > now {
-                return true;
-            }
-            match dial.attempt(&self.epoll, self.links.doorbell_file()) {
-                Ok(None) => return true,
-                Ok(Some(peer)) => self.links.connect(dial.link, peer),
-                Err(error) => self.links.update(dial.link, |link, _| link.close(error)),
-            }
-            false
-        });
     }
 
     fn shrink(&mut self, now: Instant) {
@@ -158,8 +117,7 @@ impl MemoryPort {
 
     fn deadline(&self) -> Option<Instant> {
         let shrink = (self.has_slots || self.large_rings.is_used()).then_some(self.shrink_at);
-        let dials = self.dials.iter().map(|dial| dial.retry_at);
-        [self.links.deadline(), self.acceptor.deadline(), shrink].into_iter().flatten().chain(dials).min()
+        [self.links.deadline(), self.sockets.deadline(), shrink].into_iter().flatten().min()
     }
 }
 
@@ -181,7 +139,7 @@ impl Port for MemoryPort {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.epoll.as_fd())
+        Some(self.sockets.as_fd())
     }
 
     fn arm(&mut self) -> Armed {

@@ -1,5 +1,6 @@
 //! A port's calls on links.
 
+use laneway_local::link::Host;
 use laneway_plugin_api::{Class, Code, Head, Key, LinkId, Piece, Posted, Result, Span, Token, Transport};
 
 use super::{MemoryPort, inherited};
@@ -7,7 +8,6 @@ use crate::link::Link;
 use crate::offer::Transfers;
 use crate::region::Regions;
 use crate::segment::Segment;
-use crate::setup::{Address, Dial, Host};
 
 impl MemoryPort {
     #[inline(never)]
@@ -43,27 +43,23 @@ impl MemoryPort {
 
 impl Transport for MemoryPort {
     fn address(&self) -> &[u8] {
-        &self.address_bytes
+        self.sockets.address()
     }
 
     fn reaches(&mut self, address: &[u8]) -> Result<()> {
-        self.address.way_to(&Address::parse(address)?, self.directory.as_deref()).map(drop)
+        self.sockets.reaches(address)
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<LinkId> {
         if self.is_inherited() {
             return Err(inherited());
         }
-        let address = Address::parse(address)?;
-        let target = self.address.way_to(&address, self.directory.as_deref())?;
         let id = self.links.next_link()?;
         let (segment, file) = Segment::create(id)?;
-        let mut dial = Dial::new(id, target, address.secret, file);
-        let peer = dial.attempt(&self.epoll, self.links.doorbell_file())?;
+        let connection = self.sockets.connect(address, id, vec![file.into(), self.links.doorbell_file.clone()])?;
         self.links.insert(Link::new(id, &segment, false));
-        match peer {
-            Some(peer) => self.links.connect(id, peer),
-            None => self.dials.push(dial),
+        if let Some(connection) = connection {
+            self.links.end_dial(id, Ok(connection));
         }
         Ok(id)
     }
@@ -72,9 +68,7 @@ impl Transport for MemoryPort {
         if self.is_inherited() {
             return;
         }
-        if self.links.find(id).is_some_and(|link| link.is_dialling()) {
-            self.dials.retain(|dial| dial.link != id);
-        }
+        self.sockets.cancel(id);
         self.links.update(id, |link, _| link.close(Code::LinkDown.because("this side has closed the link")));
     }
 

@@ -14,6 +14,7 @@ mod engine;
 mod failures;
 mod gdr;
 mod guest;
+mod links;
 mod lists;
 mod memory;
 mod offers;

@@ -1,14 +1,14 @@
 //! The transport's offers, through the plugin ABI.
 
 use std::os::fd::AsRawFd;
-use std::time::Instant;
 
 use laneway_plugin_api::abi::Event;
 use laneway_plugin_api::host::Port;
 use laneway_plugin_api::{Armed, Code, Key, LinkId, Posted, Result, Span, Token};
-use laneway_testing::pair::{DEADLINE, pattern};
+use laneway_testing::pair::pattern;
 
-use crate::engine::{completions, ipc_entry, open, poll};
+use crate::engine::{completions, ipc_entry, open};
+use crate::links::await_event;
 use laneway_cuda_rig::cuda::{Buffer, Kind, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::vendor::gpu;
@@ -34,14 +34,6 @@ struct Rig {
 
 fn span(buffer: &Buffer) -> [Span; 1] {
     [Span { address: buffer.address as *mut u8, length: buffer.length }]
-}
-
-#[track_caller]
-fn await_event(port: &mut Port, kind: u16) {
-    let start = Instant::now();
-    while !poll(port).iter().any(|event| event.kind == kind) {
-        assert!(start.elapsed() < DEADLINE);
-    }
 }
 
 impl Rig {

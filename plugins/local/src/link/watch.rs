@@ -3,11 +3,12 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use laneway_local::system::failed;
 use laneway_plugin_api::{LinkId, Result};
 use rustix::event::{Timespec, epoll};
 use rustix::net::Shutdown;
 use rustix::process::{Pid, getpid};
+
+use crate::system::failed;
 
 /// What a ready descriptor belongs to.
 #[derive(Clone, Copy)]
@@ -52,7 +53,6 @@ impl Epoll {
         Ok(Arc::new(Epoll { descriptor, owner: getpid() }))
     }
 
-    /// Whether this is a forked child, which shares the set and the sockets with their owner and must leave them be.
     pub fn is_inherited(&self) -> bool {
         getpid() != self.owner
     }

@@ -6,16 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_local::system::failed;
-use laneway_plugin_api::{Code, Error, Level, LinkId, Result, SpareDescriptor, log};
+use laneway_plugin_api::{Code, Error, Level, Result, SpareDescriptor, log};
 use rustix::io::Errno;
-use rustix::net::{self, Shutdown};
+use rustix::net::{Shutdown, shutdown};
 
-use super::{Address, SOCKET_FLAGS, greeting, receive, refuse, socket};
-use crate::doorbell::Doorbell;
-use crate::peer::{Identity, Peer};
-use crate::segment::Segment;
-use crate::watch::{Epoll, Source, Watched};
+use super::connection::Process;
+use super::watch::{Epoll, Source, Watched};
+use super::{Address, Connection, Host, check_user, refuse, socket};
+use crate::system::{decode, failed};
 
 /// The most connections that wait, and the most that one poll accepts from a listener.
 const MAX_WAITING: usize = 64;
@@ -24,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How long to rest when a connection can be neither accepted nor refused.
 const BACK_OFF: Duration = Duration::from_millis(100);
 
-struct Connection {
+struct Waiting {
     socket: Watched,
     deadline: Instant,
 }
@@ -34,25 +32,18 @@ pub struct Acceptor {
     /// The socket file to remove.
     path: Option<PathBuf>,
     /// Oldest first.
-    waiting: VecDeque<Connection>,
+    waiting: VecDeque<Waiting>,
     /// When to go on with work that was left undone.
     retry_at: Option<Instant>,
     spare: Arc<SpareDescriptor>,
     warned: bool,
-    greeting: Vec<u8>,
+    address: Address,
     epoll: Arc<Epoll>,
-}
-
-/// Whoever makes links of the acceptor's connections.
-pub trait Host {
-    /// The number that the next link will have.
-    fn next_link(&self) -> Result<LinkId>;
-    fn admit(&mut self, segment: Segment, peer: Peer);
 }
 
 impl Acceptor {
     pub fn open(
-        address: &Address,
+        address: Address,
         directory: Option<&Path>,
         epoll: &Arc<Epoll>,
         spare: Arc<SpareDescriptor>,
@@ -65,15 +56,11 @@ impl Acceptor {
             retry_at: None,
             spare,
             warned: false,
-            greeting: greeting(address.secret),
+            address,
             epoll: epoll.clone(),
         };
         for path in [None].into_iter().chain(acceptor.path.as_deref().map(Some)) {
-            let listener = socket()?;
-            net::bind(&listener, &address.socket(path)?).and_then(|()| net::listen(&listener, i32::MAX)).map_err(
-                |errno| failed(&format!("listen on {}", path.unwrap_or("a socket".as_ref()).display()), errno),
-            )?;
-            acceptor.listeners.push(epoll.watch(listener, Source::Acceptor)?);
+            acceptor.listeners.push(epoll.watch(address.listen(path)?, Source::Acceptor)?);
         }
         Ok(acceptor)
     }
@@ -84,7 +71,7 @@ impl Acceptor {
     }
 
     /// Accepts connections, and hands over those that have greeted.
-    pub fn serve(&mut self, host: &mut impl Host, now: Instant) {
+    pub fn serve<const FILES: usize>(&mut self, host: &mut impl Host<FILES>, now: Instant) {
         self.retry_at = None;
         self.spare.restock();
         for connection in std::mem::take(&mut self.waiting) {
@@ -104,13 +91,18 @@ impl Acceptor {
     }
 
     /// Takes a listener's next connection, and has it wait for its greeting or refuses it.
-    fn accept(&mut self, listener: usize, host: &mut impl Host, now: Instant) -> rustix::io::Result<()> {
-        let accept = || net::accept_with(&self.listeners[listener], SOCKET_FLAGS);
+    fn accept<const FILES: usize>(
+        &mut self,
+        listener: usize,
+        host: &mut impl Host<FILES>,
+        now: Instant,
+    ) -> rustix::io::Result<()> {
+        let accept = || socket::accept(&self.listeners[listener]);
         match accept() {
             Ok(socket) => self.admit(socket, host, now),
             Err(errno @ (Errno::MFILE | Errno::NFILE)) => {
                 let why = failed("accept a link", errno);
-                self.spare.lend(|| accept().map(|socket| refuse(socket.as_fd(), &why))).unwrap_or(Err(errno))?;
+                self.spare.lend(|| accept().map(|socket| refuse(socket, &why))).unwrap_or(Err(errno))?;
                 self.warn("are refused", &why);
             }
             Err(errno) => return Err(errno),
@@ -118,61 +110,70 @@ impl Acceptor {
         Ok(())
     }
 
-    fn admit(&mut self, socket: OwnedFd, host: &mut impl Host, now: Instant) {
-        if Identity::check_user(socket.as_fd()).is_err() {
+    fn admit<const FILES: usize>(&mut self, socket: OwnedFd, host: &mut impl Host<FILES>, now: Instant) {
+        if check_user(socket.as_fd()).is_err() {
             return;
         }
         match self.epoll.watch(socket, Source::Acceptor) {
-            Ok(socket) => self.receive(Connection { socket, deadline: now + PATIENCE }, host, now),
+            Ok(socket) => self.receive(Waiting { socket, deadline: now + PATIENCE }, host, now),
             Err(why) => self.warn("are refused", &why),
         }
         if self.waiting.len() > MAX_WAITING
             && let Some(oldest) = self.waiting.pop_front()
         {
             // Its last chance is now.
-            self.receive(Connection { deadline: now, ..oldest }, host, now);
+            self.receive(Waiting { deadline: now, ..oldest }, host, now);
         }
     }
 
     /// Makes a link of a connection, keeps it waiting, refuses it for lack of resources, or drops it.
-    fn receive(&mut self, connection: Connection, host: &mut impl Host, now: Instant) {
-        match self.examine(&connection.socket, host) {
-            Ok(Some((link, segment, identity, doorbell))) => {
-                connection.socket.reassign(Source::Socket(link));
-                host.admit(segment, Peer::new(connection.socket, identity, Some(doorbell)));
+    fn receive<const FILES: usize>(&mut self, waiting: Waiting, host: &mut impl Host<FILES>, now: Instant) {
+        let (note, files) = match self.read_greeting(&waiting.socket) {
+            Ok(Some(greeting)) => greeting,
+            Ok(None) if now < waiting.deadline => return self.waiting.push_back(waiting),
+            Ok(None) => return,
+            Err(why) => return self.turn_away(&waiting.socket, &why),
+        };
+        let socket = waiting.socket;
+        let prepare = |link| Ok((link, host.join(link, files)?, Process::of(socket.as_fd(), &self.epoll, link)?));
+        match host.next_link().and_then(prepare) {
+            Ok((link, memory, process)) => {
+                socket.reassign(Source::Socket(link));
+                host.admit(memory, note, Connection { socket, process });
             }
-            Ok(None) if now < connection.deadline => self.waiting.push_back(connection),
-            Err(why) if why.code() == Code::Exhausted => {
-                refuse(connection.socket.as_fd(), &why);
-                self.warn("are refused", &why);
-            }
-            Ok(None) | Err(_) => {}
+            Err(why) => self.turn_away(&socket, &why),
+        }
+    }
+
+    /// A peer is told of a shortage, and of nothing else.
+    fn turn_away(&mut self, socket: &Watched, why: &Error) {
+        if why.code() == Code::Exhausted {
+            refuse(socket, why);
+            self.warn("are refused", why);
         }
     }
 
     fn warn(&mut self, fate: &str, why: &Error) {
         if !std::mem::replace(&mut self.warned, true) {
-            log(Level::WARN, &format!("new mm links {fate}: {why}"));
+            log(Level::WARN, &format!("new {} links {fate}: {why}", self.address.protocol.name));
         }
     }
 
-    /// Reads a greeting, if it has come, and gathers what a link needs.
-    fn examine(&self, socket: &Watched, host: &impl Host) -> Result<Option<(LinkId, Segment, Identity, Doorbell)>> {
-        let wrong = || -> Error { Code::Invalid.because("the greeting is wrong") };
-        let mut bytes = vec![0; self.greeting.len()];
-        let message = match receive(socket.as_fd(), &mut bytes) {
-            Ok(message) if message.length == bytes.len() && bytes == self.greeting => message,
-            Ok(_) => return Err(wrong()),
+    /// A greeting's note and files, if it has come. It starts with the secret of this side's address.
+    fn read_greeting<const FILES: usize>(&self, socket: &Watched) -> Result<Option<(u64, [OwnedFd; FILES])>> {
+        let wrong = || Code::Invalid.because("the greeting is wrong");
+        let mut bytes = [0; size_of::<[u64; 2]>()];
+        let received = match socket::receive(socket, &mut bytes) {
+            Ok(received) => received,
             Err(Errno::AGAIN) => return Ok(None),
             Err(errno) => return Err(failed("read a greeting", errno)),
         };
-        if message.truncated && message.files.len() < 2 {
+        let words = bytes.get(..received.length).and_then(decode);
+        let [_, note] = words.filter(|&[secret, _]| secret == self.address.secret).ok_or_else(wrong)?;
+        if received.is_truncated && received.files.len() < FILES {
             return Err(failed("accept a link", Errno::MFILE));
         }
-        let [segment, doorbell] = message.files.try_into().map_err(|_| wrong())?;
-        let link = host.next_link()?;
-        let (segment, doorbell) = (Segment::join(segment, link)?, Doorbell::open(doorbell)?);
-        Ok(Some((link, segment, Identity::of(socket.as_fd(), &self.epoll, link)?, doorbell)))
+        Ok(Some((note, received.files.try_into().map_err(|_| wrong())?)))
     }
 }
 
@@ -186,8 +187,8 @@ impl Drop for Acceptor {
         }
         // A forked child would keep the queued connections waiting for good.
         for listener in &self.listeners {
-            let _ = net::shutdown(listener, Shutdown::Both);
-            while net::accept_with(listener, SOCKET_FLAGS).is_ok() {}
+            let _ = shutdown(listener, Shutdown::Both);
+            while socket::accept(listener).is_ok() {}
         }
     }
 }
