@@ -1,5 +1,6 @@
 //! Small services of the kernel, and words for peers.
 
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::OnceLock;
@@ -11,10 +12,16 @@ use rustix::rand::{GetRandomFlags, getrandom};
 /// The error for a system call that failed while `doing` something.
 #[cold]
 pub fn failed(doing: &str, errno: Errno) -> Error {
+    failure(Code::Failed, doing, errno)
+}
+
+/// The same, of the kind `code` unless the system has run out of something.
+#[cold]
+pub fn failure(code: Code, doing: impl Display, errno: Errno) -> Error {
     match errno {
         Errno::MFILE => Code::Exhausted.because(format!("cannot {doing}: out of descriptors; raise `ulimit -n`")),
         Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC => Code::Exhausted.while_doing(doing, errno),
-        _ => Code::Failed.while_doing(doing, errno),
+        _ => code.while_doing(doing, errno),
     }
 }
 

@@ -7,10 +7,11 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use laneway_local::system::failure;
 use laneway_plugin_api::{Code, Error, Result};
 use rustix::io::Errno;
 
-use crate::net::{Path, failure};
+use crate::net::Path;
 use crate::sys::Socket;
 
 /// The kernel repeats a request ever less often, so beyond this it would be slow to find room in a backlog.

@@ -18,6 +18,7 @@ use attempt::Attempt;
 use burst::Burst;
 use delivery::{Flushes, Wait};
 use input::{Inbox, Input};
+use laneway_local::system::failure;
 use laneway_plugin_api::{Code, Error, Result, Span, Token};
 pub use liveness::Keepalive;
 use liveness::Pulse;
@@ -28,7 +29,7 @@ use strangers::Strangers;
 use wire::Greeting;
 pub use wire::{MAX_BODY, MAX_FRAME, MAX_LIST, Refusal};
 
-use crate::net::{Path, canonical, failure};
+use crate::net::{Path, canonical};
 use crate::pool::Pool;
 use crate::sys::{Descriptor, Socket};
 

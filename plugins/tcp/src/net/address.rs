@@ -1,9 +1,8 @@
 //! A port's address: a version, its namespace, a count, and for each of its sockets an IP version, address and port.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
 
+use laneway_local::system::{boot, network_namespace};
 use laneway_plugin_api::{Code, Result};
 
 const VERSION: u8 = 1;
@@ -17,17 +16,10 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    const UNKNOWN: Namespace = Namespace { boot: 0, inode: 0 };
-
     /// The calling thread's.
     pub fn current() -> Namespace {
-        let read = || {
-            let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-            let id = u128::from_str_radix(&id.trim().replace('-', ""), 16).ok()?;
-            let inode = fs::metadata("/proc/thread-self/ns/net").ok()?.ino() as u32;
-            Some(Namespace { boot: (id >> 64) as u64 ^ id as u64, inode })
-        };
-        read().unwrap_or(Namespace::UNKNOWN)
+        let inode = network_namespace() as u32;
+        Namespace { boot: if inode == 0 { 0 } else { boot() }, inode }
     }
 
     /// Whether the two are the same, if both are known.

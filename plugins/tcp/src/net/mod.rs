@@ -6,9 +6,8 @@ mod reach;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 pub use address::{Address, Namespace};
-use laneway_plugin_api::{Code, Error, Result};
+use laneway_plugin_api::{Code, Result};
 pub use reach::paths;
-use rustix::io::Errno;
 
 use crate::sys::Interface;
 
@@ -98,14 +97,5 @@ pub fn require_zone(address: SocketAddr) -> Result<()> {
             Err(Code::Invalid.because(text))
         }
         _ => Ok(()),
-    }
-}
-
-/// The error for a socket that could not be set up: of the kind `code`, unless the system has run out of something.
-pub fn failure(code: Code, doing: impl std::fmt::Display, cause: Errno) -> Error {
-    match cause {
-        Errno::MFILE => Code::Exhausted.because(format!("cannot {doing}: {cause}; raise the limit with `ulimit -n`")),
-        Errno::NFILE | Errno::NOBUFS | Errno::NOMEM | Errno::NOSPC => Code::Exhausted.while_doing(doing, cause),
-        _ => code.while_doing(doing, cause),
     }
 }

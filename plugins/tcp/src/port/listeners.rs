@@ -5,13 +5,14 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use laneway_local::system::{failed, failure};
 use laneway_plugin_api::{Code, Level, Result, SpareDescriptor, log};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use slab::Slab;
 
 use crate::link::Refusal;
-use crate::net::{Site, canonical, failure, require_zone};
+use crate::net::{Site, canonical, require_zone};
 use crate::sys::{Descriptor, Socket};
 
 /// Marks a name in the epoll set as a listener's key, not a link's number.
@@ -140,7 +141,7 @@ impl Listeners {
 
     /// Leaves connections waiting for a while. They would otherwise keep the epoll set readable, and the worker awake.
     fn pause(&mut self, cause: Errno, epoll: &Descriptor) {
-        self.warn(format_args!("new tcp links have to wait: {}", failure(Code::Failed, "accept a link", cause)));
+        self.warn(format_args!("new tcp links have to wait: {}", failed("accept a link", cause)));
         self.paused_until = Some(Instant::now() + BACK_OFF);
         self.watch_for(EventFlags::empty(), epoll);
     }

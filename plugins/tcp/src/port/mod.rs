@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use laneway_local::system::failed;
 use laneway_plugin_api::{Code, Head, LinkId, Posted, Result, Span, SpareDescriptor, Token, Transport};
 use links::Links;
 use listeners::Listeners;
@@ -33,7 +34,7 @@ pub struct TcpPort {
 impl TcpPort {
     pub fn open(site: Arc<Site>, settings: &Settings, spare: Arc<SpareDescriptor>) -> Result<TcpPort> {
         let epoll = Descriptor::new(|| epoll::create(CreateFlags::CLOEXEC))
-            .map_err(|cause| net::failure(Code::Failed, "create an epoll set", cause))?;
+            .map_err(|cause| failed("create an epoll set", cause))?;
         let mut listeners = Listeners::new(spare);
         let sockets = listeners.open_own(&site, &settings.port_range, &epoll)?;
         Ok(TcpPort {

@@ -1,11 +1,11 @@
 //! A TCP socket. No call blocks or raises a signal.
 
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
-use std::{io, mem};
 
+use laneway_local::system::last_errno;
 use laneway_plugin_api::Span;
 use libc::c_int;
 use rustix::io::{Errno, Result};
@@ -257,5 +257,5 @@ fn with_message(spans: impl Iterator<Item = Span>, call: impl FnOnce(&mut libc::
 }
 
 fn outcome(returned: isize) -> Result<usize> {
-    returned.try_into().map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+    returned.try_into().map_err(|_| last_errno())
 }
