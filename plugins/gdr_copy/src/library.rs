@@ -1,6 +1,6 @@
 //! `libgdrapi`, which is opened at run time.
 
-use std::ffi::{CStr, c_int, c_ulong, c_void};
+use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::{Arc, OnceLock};
 use std::{io, mem, process, ptr};
 
@@ -45,37 +45,32 @@ impl Library {
 
     fn open() -> Result<Library> {
         // SAFETY: loading it runs nothing that affects the process.
-        let library = unsafe { libc::dlopen(c"libgdrapi.so.2".as_ptr(), libc::RTLD_LAZY) };
-        if library.is_null() {
+        let Some(library) = (unsafe { laneway_gpu::Library::load(&[c"libgdrapi.so.2"]) }) else {
             return Err(Code::Unsupported.because("it has no device here: libgdrapi.so.2 cannot be loaded"));
-        }
+        };
         // SAFETY: these are the signatures of version 2.
         unsafe {
             Ok(Library {
-                open: function(library, c"gdr_open")?,
-                close: function(library, c"gdr_close")?,
-                pin: function(library, c"gdr_pin_buffer")?,
-                unpin: function(library, c"gdr_unpin_buffer")?,
-                map: function(library, c"gdr_map")?,
-                unmap: function(library, c"gdr_unmap")?,
-                write: function(library, c"gdr_copy_to_mapping")?,
-                read: function(library, c"gdr_copy_from_mapping")?,
-                attribute: function(library, c"gdr_get_attribute").ok(),
+                open: function(library, "gdr_open")?,
+                close: function(library, "gdr_close")?,
+                pin: function(library, "gdr_pin_buffer")?,
+                unpin: function(library, "gdr_unpin_buffer")?,
+                map: function(library, "gdr_map")?,
+                unmap: function(library, "gdr_unmap")?,
+                write: function(library, "gdr_copy_to_mapping")?,
+                read: function(library, "gdr_copy_from_mapping")?,
+                attribute: function(library, "gdr_get_attribute").ok(),
             })
         }
     }
 }
 
 /// # Safety
-/// The library is loaded, and `F` is a pointer to a function with the signature of the one called `name`.
-unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Result<F> {
-    // SAFETY: the caller vouches for both.
-    unsafe {
-        let found = libc::dlsym(library, name.as_ptr());
-        let lacks =
-            || Code::Unsupported.because(format!("libgdrapi.so.2 lacks {name:?}; install GDRCopy 2.0 or later"));
-        (!found.is_null()).then(|| mem::transmute_copy(&found)).ok_or_else(lacks)
-    }
+/// `F` is a pointer to a function with the signature of the one called `name`.
+unsafe fn function<F>(library: laneway_gpu::Library, name: &str) -> Result<F> {
+    let lacks = || Code::Unsupported.because(format!("libgdrapi.so.2 lacks {name:?}; install GDRCopy 2.0 or later"));
+    // SAFETY: the caller vouches for the type.
+    Ok(unsafe { mem::transmute_copy(&library.symbol(name).ok_or_else(lacks)?) })
 }
 
 fn check(doing: &str, status: c_int) -> Result<()> {

@@ -24,8 +24,10 @@ impl Library {
     /// # Safety
     /// Loading them does no harm.
     pub unsafe fn load(names: &[&CStr]) -> Option<Library> {
+        // Each look may search the loader's path, and with one name there is nothing to choose.
+        let loaded = if names.len() > 1 { Library::loaded(names) } else { None };
         // SAFETY: the caller vouches for it.
-        Library::loaded(names).or_else(|| names.iter().find_map(|name| unsafe { Library::open(name, 0) }))
+        loaded.or_else(|| names.iter().find_map(|name| unsafe { Library::open(name, 0) }))
     }
 
     /// The first of these that the process has loaded.
