@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
+use laneway_local::system::with_signals_blocked;
 use laneway_plugin_api::{Code, Result};
 
 use crate::api::{NOT_READY, NOT_SUPPORTED, Object, UNTIMED_EVENT};
@@ -105,7 +106,7 @@ impl Barrier {
         }
         // SAFETY: the context was current a moment ago, and its destruction waits for the same work as this.
         let wait = move || unsafe { driver.within(context, || api.wait_for_context().check()) };
-        let thread = thread::Builder::new().name("laneway-gpu".into()).spawn(wait);
+        let thread = with_signals_blocked(|| thread::Builder::new().name("laneway-gpu".into()).spawn(wait));
         thread.map(Barrier::Thread).map_err(|cause| Code::Exhausted.while_doing("start a thread", cause))
     }
 

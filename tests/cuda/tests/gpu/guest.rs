@@ -1,14 +1,15 @@
 //! What the plugins leave alone.
 
-use std::{ptr, thread};
+use std::{fs, ptr, thread};
 
 use cudarc::driver::sys::{self, CUresult};
 use laneway::{After, Context};
-use laneway_testing::pair::{DEADLINE, pattern, settings, worker};
+use laneway_testing::pair::{DEADLINE, pattern, settings, step_until, worker};
 
-use laneway_cuda_rig::cuda::{Buffer, Kind, calls, current_context, is_active, use_gpu};
+use laneway_cuda_rig::cuda::{Buffer, Kind, calls, current_context, fail, is_active, use_gpu};
 use laneway_cuda_rig::job::Rank;
 use laneway_cuda_rig::party::{Party, STAGED_MM, WITH_IPC, by_ipc, finish, finish_all};
+use laneway_cuda_rig::resident::{Resident, Size};
 use laneway_cuda_rig::vendor::{kind, named};
 
 on_all!(2:
@@ -19,6 +20,7 @@ on_all!(2:
 );
 on_stand_ins!(2: no_other_gpu_gets_a_context);
 on_stand_in!(2: host_memory_opens_no_gdrcopy);
+on_stand_in!(1: the_thread_that_waits_for_an_idle_context_takes_no_signal);
 
 fn problems(context: &Context, kind: &str) -> Vec<Option<String>> {
     context.plugins().iter().filter(|it| it.name.starts_with(kind)).map(|it| it.problem.clone()).collect()
@@ -74,6 +76,25 @@ fn a_thread_keeps_the_context_that_it_has(rank: &Rank) {
         assert!(buffer.read() == bytes);
         Party::join(rank, transports).pass((0, 1), Kind::Plain, 1, &[8, 8]);
         assert_eq!(current_context(), own);
+    }
+}
+
+fn the_thread_that_waits_for_an_idle_context_takes_no_signal(_: &Rank) {
+    use_gpu(0);
+    fail(c"cuCtxRecordEvent", CUresult::CUDA_ERROR_NOT_SUPPORTED, u64::MAX);
+    let (kernel, worker) = (Resident::start(Size::OneBlock), worker(&[]));
+    let status = || {
+        let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+        let mut all = threads.filter_map(|it| fs::read_to_string(it.path().join("status")).ok());
+        all.find(|status| status.starts_with("Name:\tlaneway-gpu\n"))
+    };
+    step_until(&[&worker], || status().is_some());
+    let status = status().unwrap();
+    kernel.stop();
+    let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:\t")).unwrap();
+    let blocked = u64::from_str_radix(blocked, 16).unwrap();
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGALRM] {
+        assert_eq!(blocked >> (signal - 1) & 1, 1, "it takes signal {signal}");
     }
 }
 
