@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use laneway_conformance::{CASES, Subject, Verdict};
-use laneway_plugin_api::abi::{self, Bytes, Handle, Status, Table};
-use laneway_plugin_api::{Head, LinkId};
+use laneway_plugin_api::abi::{self, Array, Bytes, Handle, Host, RawDevice, RawValue, Status, Table};
+use laneway_plugin_api::{Capability, Head, LinkId, Operation};
 
 fn sound() -> Table {
     // SAFETY: an entry returns a static table.
@@ -65,4 +65,38 @@ fn a_lost_wake_up_is_noticed() {
 #[test]
 fn an_operation_that_is_not_claimed_does_not_pass() {
     assert!(matches!(verdict!("atomics_return_the_old_value"), Verdict::NotApplicable(why) if why.contains("atomic")));
+}
+
+static CLAIMS: [Capability; 3] = [
+    Capability::new(Operation::REACH, 1.0, 0.0, 1.0),
+    Capability::new(Operation(99), 1.0, 1.0, 1.0),
+    Capability { alignment: 0, ..Capability::new(Operation::OFFER, 1.0, 1.0, 1.0) },
+];
+
+/// Finds the sound plugin's device, which then has only one of those claims.
+unsafe extern "C" fn claiming<const AT: usize>(
+    host: *const Host,
+    values: Array<RawValue>,
+    devices: *mut RawDevice,
+    stride: usize,
+    count: *mut usize,
+) -> Status {
+    // SAFETY: the arguments are the host's own, and the sound function describes one device.
+    unsafe {
+        let status = sound().discover.unwrap()(host, values, devices, stride, count);
+        (*devices).capabilities = Array::new(&CLAIMS[AT..=AT]);
+        status
+    }
+}
+
+#[test]
+fn only_an_unknown_operation_is_said_to_be_unused() {
+    assert_eq!(verdict!("every_claim_has_a_case", discover: claiming::<0>), Verdict::Passed);
+    assert!(matches!(verdict!("every_claim_has_a_case", discover: claiming::<1>), Verdict::Untried(_)));
+}
+
+#[test]
+fn a_senseless_claim_fails_one_case_and_crashes_no_other() {
+    assert_failed(verdict!("claims_make_sense", discover: claiming::<2>), "make no sense");
+    assert!(matches!(verdict!("offers_are_fetched", discover: claiming::<2>), Verdict::NotApplicable(_)));
 }

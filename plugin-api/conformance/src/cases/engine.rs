@@ -41,10 +41,10 @@ pub(super) fn staging_memory_is_allocated_and_recognised(rig: &mut Rig) -> Check
 pub(super) fn copies_move_every_byte(rig: &mut Rig) -> Check {
     let classes = [&[Class::HOST], &staging_classes(rig)[..]].concat();
     let mut copies = Vec::new();
-    for claim in rig.device.capabilities.iter().filter(|claim| claim.operation == Operation::COPY) {
+    for claim in rig.sane_claims(Operation::COPY) {
         for &source in classes.iter().filter(|class| claim.source.admits(class)) {
             let destinations = classes.iter().filter(|class| claim.destination.admits(class));
-            copies.extend(destinations.map(|&destination| Capability { source, destination, ..*claim }));
+            copies.extend(destinations.map(|&destination| Capability { source, destination, ..claim }));
         }
     }
     let mut tried = 0;

@@ -69,8 +69,7 @@ pub(super) fn hold_in(
 }
 
 fn claims(rig: &Rig, operation: Operation) -> Check<Vec<Capability>> {
-    let is_wanted = |claim: &Capability| claim.operation == operation && claim.is_sane();
-    let claims: Vec<_> = rig.device.capabilities.iter().copied().filter(is_wanted).collect();
+    let claims: Vec<_> = rig.sane_claims(operation).collect();
     applies_if(!claims.is_empty(), &format!("it does not claim {operation:?}"))?;
     Ok(claims)
 }
@@ -123,11 +122,12 @@ fn hold_on_link(
     })
 }
 
+/// [`Operation::REACH`] is no call, and needs none.
 pub(super) fn every_claim_has_a_case(rig: &mut Rig) -> Check {
     for &Capability { operation, source, destination, .. } in &rig.device.capabilities {
         let is_on_host = source.admits(&Class::HOST) && destination.admits(&Class::HOST);
         let needs_host = [Operation::FRAMES, Operation::ATOMIC, Operation::MAP].contains(&operation);
-        if !(Operation::FRAMES..=Operation::DIRECT).contains(&operation) || (needs_host && !is_on_host) {
+        if !(Operation::FRAMES..=Operation::REACH).contains(&operation) || (needs_host && !is_on_host) {
             let claim = format!("operation {} ({operation:?}) from {source} to {destination}", operation.0);
             return Err(Verdict::Untried(format!("no case tries {claim}, which Laneway does not use")));
         }

@@ -150,12 +150,15 @@ impl Rig {
         applies_if(self.sides.len() == 2, "its ports reach only themselves")
     }
 
-    /// The device's capabilities for an operation on ordinary memory. Ends the case if there are none.
+    /// The device's capabilities for an operation, without those that a host drops.
+    pub(crate) fn sane_claims(&self, operation: Operation) -> impl Iterator<Item = Capability> {
+        self.device.capabilities.iter().copied().filter(move |claim| claim.operation == operation && claim.is_sane())
+    }
+
+    /// Those on ordinary memory. Ends the case if there are none.
     pub(crate) fn claims(&self, operation: Operation) -> Check<Vec<Capability>> {
-        let serves = |claim: &&Capability| {
-            claim.operation == operation && claim.source.admits(&Class::HOST) && claim.destination.admits(&Class::HOST)
-        };
-        let claims: Vec<_> = self.device.capabilities.iter().filter(serves).copied().collect();
+        let serves = |claim: &Capability| claim.source.admits(&Class::HOST) && claim.destination.admits(&Class::HOST);
+        let claims: Vec<_> = self.sane_claims(operation).filter(serves).collect();
         applies_if(!claims.is_empty(), &format!("it does not claim {operation:?} on host memory"))?;
         Ok(claims)
     }
