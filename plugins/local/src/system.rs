@@ -19,7 +19,8 @@ pub fn failed(doing: &str, errno: Errno) -> Error {
 #[cold]
 pub fn failure(code: Code, doing: impl Display, errno: Errno) -> Error {
     match errno {
-        Errno::MFILE => Code::Exhausted.because(format!("cannot {doing}: out of descriptors; raise `ulimit -n`")),
+        Errno::MFILE => Code::Exhausted
+            .because(format!("cannot {doing}: {errno}; the process is out of descriptors; raise `ulimit -n`")),
         Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC => Code::Exhausted.while_doing(doing, errno),
         _ => code.while_doing(doing, errno),
     }
