@@ -1,5 +1,6 @@
 //! Small services of the kernel, and words for peers.
 
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::OnceLock;
@@ -11,10 +12,17 @@ use rustix::rand::{GetRandomFlags, getrandom};
 /// The error for a system call that failed while `doing` something.
 #[cold]
 pub fn failed(doing: &str, errno: Errno) -> Error {
+    failure(Code::Failed, doing, errno)
+}
+
+/// The same, of the kind `code` unless the system has run out of something.
+#[cold]
+pub fn failure(code: Code, doing: impl Display, errno: Errno) -> Error {
     match errno {
-        Errno::MFILE => Code::Exhausted.because(format!("cannot {doing}: out of descriptors; raise `ulimit -n`")),
+        Errno::MFILE => Code::Exhausted
+            .because(format!("cannot {doing}: {errno}; the process is out of descriptors; raise `ulimit -n`")),
         Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC => Code::Exhausted.while_doing(doing, errno),
-        _ => Code::Failed.while_doing(doing, errno),
+        _ => code.while_doing(doing, errno),
     }
 }
 
@@ -66,6 +74,11 @@ pub fn boot() -> u64 {
         Some(*BOOT.get_or_init(|| (id >> 64) as u64 ^ id as u64))
     };
     BOOT.get().copied().or_else(read).unwrap_or(0)
+}
+
+/// A number for this thread's network namespace, or zero if `/proc` does not tell.
+pub fn network_namespace() -> u64 {
+    rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |about| about.st_ino)
 }
 
 /// Lays words out for a peer.
