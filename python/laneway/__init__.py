@@ -61,8 +61,8 @@ class _Watch:
             _, self._variables = _command.describe()
             for name in _differing(self._variables):
                 faults.append(f"{name} has changed since laneway.enable(), so clients and workers may run on UCX.")
-        if transport := _process.started_ucx():
-            faults.append(f"Laneway was bypassed: UCX itself runs in this process, from {os.path.dirname(transport)}.")
+        if folder := _process.started_ucx():
+            faults.append(f"Laneway was bypassed: UCX itself runs in this process, from {folder}.")
         for fault in faults:
             if fault not in self._told:
                 self._told.add(fault)

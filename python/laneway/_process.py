@@ -23,13 +23,18 @@ def is_on_laneway() -> bool:
 
 def loaded_libucp() -> str | None:
     """The file of any libucp."""
-    return _loaded("libucp[-.]")
+    return min(_loaded("libucp[-.]"), default=None)
 
 
 def started_ucx() -> str | None:
-    """The file of one of UCX's transports. A client loads UCX in any case, but UCX loads these only if it is used."""
-    # Open MPI has them loaded too, to see whether it could use them without libucp.
-    return None if _loaded("libopen-pal") else _loaded("libuct_")
+    """The folder of a UCX that has been used. A client loads UCX in any case, so that alone does not count."""
+    for libucs in _loaded("libucs[-.]"):
+        if _has_context(libucs):
+            return os.path.dirname(libucs)
+    # UCX loads its transports once it is used, and keeps them. Open MPI has one copy of UCX load them in any case.
+    folders = {os.path.dirname(transport) for transport in _loaded("libuct_")}
+    expected = 1 if _loaded("libopen-pal") else 0
+    return " or ".join(sorted(folders)) if len(folders) > expected else None
 
 
 def has_fork_server() -> bool:
@@ -38,10 +43,21 @@ def has_fork_server() -> bool:
     return getattr(server, "_forkserver_pid", None) is not None
 
 
-def _loaded(start_of_name: str) -> str | None:
+def _loaded(start_of_name: str) -> set[str]:
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    found = re.search(rf" (/(?:.*/)?{start_of_name}[^/\n]*)$", maps, re.MULTILINE)
-    return found[1] if found else None
+    return set(re.findall(rf" (/(?:.*/)?{start_of_name}[^/\n]*)$", maps, re.MULTILINE))
+
+
+def _has_context(libucs: str) -> bool:
+    """Whether this copy of UCX has a context open, by the tree in which it lists its objects."""
+    try:
+        look_up = ctypes.CDLL(libucs, os.RTLD_NOLOAD).ucs_vfs_path_get_info
+    except (OSError, AttributeError):
+        # Its file has gone, or it is too old to have the tree.
+        return False
+    # It fills a `ucs_vfs_path_info_t`, and returns a status of one byte.
+    look_up.restype = ctypes.c_int8
+    return not look_up(b"/ucp", (ctypes.c_size_t * 2)())
 
 
 def _file_with(library: ctypes.CDLL, function: str) -> str | None:
