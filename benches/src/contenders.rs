@@ -5,11 +5,11 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use laneway_measure::numbers::median;
 use serde_json::Value;
 
 use crate::drivers::Drivers;
 use crate::kv::Kv;
-use crate::pairs::median;
 use crate::process::Running;
 use crate::rows::{Contender, ROTATED, Row, Variant};
 use crate::{Options, tools};

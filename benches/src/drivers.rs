@@ -129,8 +129,7 @@ mod tests {
     fn every_bare_way_carries_the_right_bytes() {
         let drivers = Drivers::none().unwrap();
         drivers.compile(BARE, None).unwrap();
-        let allowed = rustix::thread::sched_getaffinity(None).unwrap();
-        let cpus: Vec<_> = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+        let cpus = laneway_measure::cpus::allowed().unwrap();
         let cpus = format!("{},{}", cpus[0], cpus[cpus.len() - 1]);
         for way in ["ring", "streamed", "pull", "split", "socket", "roomy", "batched"] {
             for test in ["tag_lat", "tag_bw"] {

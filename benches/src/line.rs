@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use laneway_measure::{cpus, numbers};
 
 const BATCHES: u64 = 15;
 const TRIPS: u64 = 500;
@@ -15,14 +15,8 @@ struct Line(AtomicU64);
 
 /// At least two CPUs, on different cores unless the user chose them or there is no other way.
 pub fn choose_cpus(given: &[usize]) -> Result<Vec<usize>> {
-    let set = sched_getaffinity(None)?;
-    let mut allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect();
+    let allowed = cpus::allowed()?;
     ensure!(given.iter().all(|cpu| allowed.contains(cpu)), "--cpus must be among {allowed:?}");
-    allowed.sort_by_cached_key(|cpu| {
-        let siblings =
-            std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
-        siblings.is_ok_and(|list| list.split([',', '-', '\n']).next() != Some(&cpu.to_string()))
-    });
     let cpus = if given.is_empty() { allowed } else { given.to_vec() };
     ensure!(cpus.len() >= 2 && cpus[0] != cpus[1], "the comparison needs two different CPUs");
     Ok(cpus)
@@ -32,9 +26,7 @@ pub fn choose_cpus(given: &[usize]) -> Result<Vec<usize>> {
 pub fn time(first: usize, second: usize) -> Result<f64> {
     let (line, deadline) = (Line(AtomicU64::new(0)), Instant::now() + LIMIT);
     let play = |cpu, parity| -> Result<f64> {
-        let mut set = CpuSet::new();
-        set.set(cpu);
-        sched_setaffinity(None, &set)?;
+        cpus::pin(cpu)?;
         let mut batches = Vec::new();
         for batch in 0..BATCHES {
             let start = Instant::now();
@@ -46,7 +38,7 @@ pub fn time(first: usize, second: usize) -> Result<f64> {
             }
             batches.push(start.elapsed().as_secs_f64() * 1e9 / (2 * TRIPS) as f64);
         }
-        Ok(crate::pairs::median(batches))
+        Ok(numbers::median(batches))
     };
     std::thread::scope(|scope| {
         let (ours, _theirs) = (scope.spawn(|| play(first, 0)), scope.spawn(|| play(second, 1)));

@@ -5,8 +5,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use laneway_measure::numbers::rounded;
 
-use crate::records::{self, Record, rounded};
+use crate::records::{self, Record};
 use crate::report::{line, verdict};
 use crate::sets::Set;
 use crate::{Options, process, tools};

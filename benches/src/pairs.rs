@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use laneway_measure::numbers::median;
 
 use crate::contenders::{Contenders, Figures, Run};
 use crate::line;
@@ -129,11 +130,4 @@ pub fn speed(row: &Row, figures: Figures) -> f64 {
 
 pub fn extremes(values: &[f64]) -> [f64; 2] {
     [f64::min, f64::max].map(|pick| values.iter().copied().fold(f64::NAN, pick))
-}
-
-/// Not a number if there are no values.
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    let count = values.len();
-    if count == 0 { f64::NAN } else { values[(count - 1) / 2].midpoint(values[count / 2]) }
 }

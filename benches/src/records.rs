@@ -4,10 +4,11 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use laneway_measure::numbers::{median, rounded};
 use serde::{Deserialize, Serialize};
 
 use crate::contenders::Figures;
-use crate::pairs::{self, Comparison, Pair, median};
+use crate::pairs::{self, Comparison, Pair};
 use crate::rows::{Contender, KIB, Row};
 use crate::sets::Set;
 
@@ -85,11 +86,6 @@ impl Record {
     pub fn rival_name(&self) -> &str {
         Contender::NAMES.iter().find(|it| it.1 == self.rival).map_or(&self.rival, |it| it.2)
     }
-}
-
-/// To four significant digits.
-pub fn rounded(figure: f64) -> f64 {
-    format!("{figure:.3e}").parse().unwrap_or(figure)
 }
 
 /// One machine's figures. The file's first line is a comment that names the hardware.

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::Write;
 
 use anyhow::Result;
+use laneway_measure::numbers::figure;
 
 use crate::contenders::Contenders;
 use crate::records::Record;
@@ -53,10 +54,4 @@ pub fn record(name: &str, it: &Record, wanted: usize) -> Result<()> {
 
 pub fn speed_up(ratio: f64) -> String {
     if ratio < 1.0 { format!("{ratio:.2}") } else { figure(ratio) }
-}
-
-/// Three significant digits or more.
-pub fn figure(value: f64) -> String {
-    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize } else { 0 };
-    format!("{value:.decimals$}")
 }

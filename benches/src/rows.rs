@@ -1,5 +1,7 @@
 //! A row: one piece of work, who does it, and the speed-up that Laneway aims for over each of them.
 
+use laneway_config::forms::exact_size;
+
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 /// The buffers that each side of a rotating row has.
@@ -157,7 +159,7 @@ impl Row {
     }
 
     pub fn name(&self) -> String {
-        let size = show_size(self.size).replace(' ', "");
+        let size = exact_size(self.size).replace(' ', "");
         format!("{} {} {size} {}", self.transport, self.test, self.variant_word()).trim_end().into()
     }
 
@@ -219,12 +221,6 @@ impl Row {
             transport.into()
         }
     }
-}
-
-pub fn show_size(size: u64) -> String {
-    let units = [(MIB, "MiB"), (KIB, "KiB")];
-    let (scale, unit) = units.into_iter().find(|(scale, _)| size.is_multiple_of(*scale)).unwrap_or((1, "B"));
-    format!("{} {unit}", size / scale)
 }
 
 /// Whether a name passes any of the filters, or there are none.

@@ -20,7 +20,7 @@ pub fn run(options: &Options) -> Result<()> {
     if options.json {
         let path: Vec<_> = path.iter().map(|folder| folder.to_string_lossy()).collect();
         let plugins: Vec<_> = context.plugins().iter().map(plugin_object).collect();
-        return output::line(json!({ "version": version, "plugin_path": path, "plugins": plugins }));
+        return output::json(json!({ "version": version, "plugin_path": path, "plugins": plugins }));
     }
     output::line(format_args!("Laneway {version}"))?;
     for plugin in context.plugins() {

@@ -15,6 +15,7 @@ mod qualify;
 mod run;
 mod setup;
 mod size;
+mod system;
 mod tune;
 
 use std::process::ExitCode;

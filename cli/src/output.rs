@@ -75,10 +75,10 @@ pub fn printable(text: impl Display) -> String {
     text.to_string().chars().map(escape).collect()
 }
 
-/// The same for JSON, which reads back as it was.
-pub fn printable_json(value: &serde_json::Value) -> String {
+/// Writes a value on one line, with the same letters escaped in a way that reads back as they were.
+pub fn json(value: serde_json::Value) -> Result<()> {
     let escape = |letter: char| if steers(letter) { format!("\\u{:04x}", u32::from(letter)) } else { letter.into() };
-    value.to_string().chars().map(escape).collect()
+    line(value.to_string().chars().map(escape).collect::<String>())
 }
 
 /// Whether a letter is a control, breaks the line, or changes the direction of the text.

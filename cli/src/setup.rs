@@ -60,6 +60,11 @@ pub fn with_transports(settings: &Settings, list: Option<&str>) -> Result<Settin
     Ok(settings)
 }
 
+/// Whether a plugin has a usable device.
+pub fn is_in_use(plugin: &PluginInfo) -> bool {
+    plugin.devices.iter().any(|device| device.problem.is_none())
+}
+
 /// Whether a device of the plugin is in use and has this operation.
 pub fn can(plugin: &PluginInfo, operation: Operation) -> bool {
     let usable = plugin.devices.iter().filter(|device| device.problem.is_none());

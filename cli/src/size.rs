@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use laneway_config::forms;
+pub use laneway_config::forms::{approximate_size as approximate, exact_size as display};
 
-const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+/// An alias, so that clap reads the whole list from one argument.
+pub type Sizes = Vec<usize>;
 
 /// Reads one size, in the forms of the settings.
 fn parse(text: &str) -> Result<usize, String> {
@@ -16,7 +18,7 @@ fn parse(text: &str) -> Result<usize, String> {
 }
 
 /// Reads sizes and ranges with commas between them. A range doubles from its first size, and includes its last.
-pub fn parse_list(text: &str) -> Result<Vec<usize>, String> {
+pub fn parse_list(text: &str) -> Result<Sizes, String> {
     let mut sizes = Vec::new();
     for item in text.split(',') {
         let (first, last) = item.split_once("..").unwrap_or((item, item));
@@ -35,19 +37,6 @@ pub fn parse_list(text: &str) -> Result<Vec<usize>, String> {
 pub fn parse_time(text: &str) -> Result<Duration, String> {
     let time = forms::duration(text.trim()).ok().filter(|time| (1..u64::MAX.into()).contains(&time.as_nanos()));
     time.ok_or_else(|| "expected a time above zero, such as 0.5, 100ms or 2m".into())
-}
-
-/// A size in the largest unit that states it exactly.
-pub fn display(bytes: u64) -> String {
-    let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(UNITS.len() - 1) };
-    format!("{} {}", bytes >> (10 * power), UNITS[power])
-}
-
-/// A size to about three digits.
-pub fn approximate(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
-    let number = bytes as f64 / (1_u64 << (10 * power)) as f64;
-    format!("{number:.*} {}", usize::from(power > 0 && number < 100.0), UNITS[power])
 }
 
 /// An upper limit, unless it stands for none.
@@ -75,10 +64,5 @@ mod tests {
         for bad in ["", "k", "-1", "1.5", "8x", "8..", "9..8", "1e3", "99999999999999999999", "8,,9"] {
             assert!(parse_list(bad).is_err(), "{bad}");
         }
-    }
-
-    #[test]
-    fn sizes_are_shown_exactly() {
-        assert_eq!([0, 1023, 1024, 1025, 5 << 30].map(display), ["0 B", "1023 B", "1 KiB", "1025 B", "5 GiB"]);
     }
 }

@@ -157,3 +157,13 @@ fn ucx_settings_become_a_file_that_checks() {
     run(laneway("config --from-ucx").env("UCX_RNDV_THRESH", "big")).assert_fails(2, "UCX_RNDV_THRESH cannot be");
     assert_eq!(values(&run(laneway("config --json").env("UCX_TLS", "tcp")).object())["transports"], "all");
 }
+
+#[test]
+fn json_holds_no_letter_that_could_steer_a_terminal() {
+    let folder = "/no/such\u{9b}2J\u{202e}";
+    for arguments in ["config --json", "info --json"] {
+        let text = run(laneway(arguments).env("LANEWAY_PLUGIN_PATH", folder)).text();
+        assert!(!text.contains(['\u{9b}', '\u{202e}']), "{text:?}");
+        assert!(serde_json::from_str::<Value>(&text).unwrap().to_string().contains(folder), "{text:?}");
+    }
+}

@@ -187,3 +187,16 @@ fn a_switch_that_drops_large_packets_is_found() {
         assert_finds(&listener, "messages", "problem", &[]);
     });
 }
+
+#[test]
+#[ignore = "needs namespaces"]
+fn the_doctor_and_perf_both_heed_the_control_groups_limit_on_memory() {
+    const LIMITED: &str = r#"set -e; mount -t tmpfs none /sys/fs/cgroup; cd /sys/fs/cgroup; mkdir memory
+        echo 16777216 >memory.max; cp memory.max memory/memory.limit_in_bytes; exec "$@""#;
+    let limited = |arguments: &str| {
+        let mut command = common::command("unshare".as_ref(), "--map-root-user --mount sh -c");
+        run(command.args([LIMITED, "sh", common::COMMAND]).args(arguments.split(' ')).env("PATH", "/usr/bin:/bin"))
+    };
+    assert_finds(&limited("doctor --json"), "memory space", "warning", &["16 MiB is available"]);
+    limited("perf tag_bw --size 32M -n 1").assert_fails(1, "need 32 MiB, and 16 MiB of memory is available");
+}

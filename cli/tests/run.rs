@@ -5,10 +5,12 @@ mod common;
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use common::*;
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::TempDir;
 
 /// A folder with the command in `bin`, and a library at each of `libraries`.
@@ -262,10 +264,43 @@ fn a_report_says_why_nothing_was_carried_and_passes_signals_and_the_status_on() 
     };
     reported("exit 42").finish().assert_fails(42, "carried nothing on this host, where no process made a worker");
     let sleeper = reported("exec /bin/sleep 60");
-    let is_waiting = || fs::read_to_string(format!("/proc/{}/syscall", sleeper.child.id())).unwrap();
-    eventually("the wait", || is_waiting().starts_with(&format!("{} ", libc::SYS_rt_sigtimedwait)).then_some(()));
-    rustix::process::kill_process(rustix::process::Pid::from_child(&sleeper.child), rustix::process::Signal::TERM)
-        .unwrap();
+    await_supervision(&sleeper);
+    kill_process(Pid::from_child(&sleeper.child), Signal::TERM).unwrap();
     sleeper.finish().assert_fails(128 + libc::SIGTERM, "carried nothing");
     run(&mut command(&program, "run --report -- /no/such/program")).assert_fails(127, "cannot run");
+}
+
+fn await_supervision(reporter: &Running) {
+    let call = || fs::read_to_string(format!("/proc/{}/syscall", reporter.child.id())).unwrap();
+    eventually("the wait", || call().starts_with(&format!("{} ", libc::SYS_rt_sigtimedwait)).then_some(()));
+}
+
+#[test]
+fn the_child_of_a_report_gets_each_signal_once_whether_or_not_it_was_for_the_group() {
+    const SCRIPT: &str = "for it in HUP USR1 USR2; do trap \"echo $it\" $it; done; echo up; while :; do read it; done";
+    let (_root, program) = installed("report", &["bin/libucp.so"]);
+    for (wrapper, is_in_group) in [("", true), ("/usr/bin/setsid", false)] {
+        let mut command = command(&program, &format!("run --report -- {wrapper} /bin/sh -c"));
+        let running = Running::start(command.arg(SCRIPT).stdin(Stdio::piped()).process_group(0));
+        let reporter = Pid::from_child(&running.child);
+        let heard = |count| eventually("the child", || Some(running.stdout()).filter(|it| it.lines().count() >= count));
+        heard(1);
+        await_supervision(&running);
+
+        // The child takes its own copies first, or the kernel could merge those that are passed on with them.
+        kill_process(reporter, Signal::STOP).unwrap();
+        for (signal, lines) in [(Signal::HUP, 2), (Signal::USR1, 3)] {
+            kill_process_group(reporter, signal).unwrap();
+            if is_in_group {
+                heard(lines);
+            }
+        }
+        kill_process(reporter, Signal::CONT).unwrap();
+        heard(3);
+        for (signal, lines) in [(Signal::USR2, 4), (Signal::USR1, 5)] {
+            kill_process(reporter, signal).unwrap();
+            heard(lines);
+        }
+        assert_eq!(running.stdout(), "up\nHUP\nUSR1\nUSR2\nUSR1\n", "{wrapper}");
+    }
 }

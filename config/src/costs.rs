@@ -158,7 +158,7 @@ fn plugin(text: &str) -> Result<String, &'static str> {
 
 fn operation(text: &str) -> Result<String, &'static str> {
     let name = Some(canonical(text)).filter(|name| OPERATIONS.iter().chain(&OTHER_OPERATIONS).any(|it| it == name));
-    name.ok_or("frames, bulk, offer, get, put, atomic, map, copy or reduce")
+    name.ok_or("frames, bulk, offer, get, put, atomic, map, copy, reduce or direct")
 }
 
 fn class(text: &str) -> Result<String, &'static str> {

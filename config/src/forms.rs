@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+/// Each is 1024 times the one before.
+const SIZE_UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+
 /// A whole number, in decimal or with `0x`.
 pub(crate) fn count(text: &str) -> Result<u64, &'static str> {
     let digits = text.to_ascii_lowercase().replace('_', "");
@@ -70,12 +73,38 @@ pub(crate) fn show_switch(on: bool) -> &'static str {
     if on { "on" } else { "off" }
 }
 
+/// A size for people to read, in the largest unit that states it exactly: `8 B` or `64 KiB`.
+pub fn exact_size(bytes: u64) -> String {
+    let (scale, unit) = size_unit(if bytes == 0 { 0 } else { bytes.trailing_zeros() });
+    format!("{} {unit}", bytes / scale)
+}
+
+/// The same, to about three digits.
+pub fn approximate_size(bytes: u64) -> String {
+    let (scale, unit) = size_unit(bytes.max(1).ilog2());
+    let number = bytes as f64 / scale as f64;
+    format!("{number:.*} {unit}", usize::from(scale > 1 && number < 100.0))
+}
+
+/// The bytes and the name of the largest unit that is at most two to this power.
+fn size_unit(power: u32) -> (u64, &'static str) {
+    let at = (power as usize / 10).min(SIZE_UNITS.len() - 1);
+    (1 << (10 * at), SIZE_UNITS[at])
+}
+
+/// A size as a setting's value: `8`, `64KiB` or `inf`.
 pub(crate) fn show_size(bytes: u64) -> String {
-    show_quantity(bytes, &[("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("", 1)])
+    if bytes == u64::MAX { "inf".into() } else { exact_size(bytes).trim_end_matches(" B").replace(' ', "") }
 }
 
 pub(crate) fn show_time(nanoseconds: u64) -> String {
-    show_quantity(nanoseconds, &[("s", 1_000_000_000), ("ms", 1_000_000), ("us", 1000), ("ns", 1)])
+    let units = [("s", 1_000_000_000), ("ms", 1_000_000), ("us", 1000)];
+    let (name, unit) = units.into_iter().find(|(_, unit)| nanoseconds.is_multiple_of(*unit)).unwrap_or(("ns", 1));
+    match nanoseconds {
+        0 => "0".into(),
+        u64::MAX => "inf".into(),
+        _ => format!("{}{name}", nanoseconds / unit),
+    }
 }
 
 pub(crate) fn show_ports((first, last): (u16, u16)) -> String {
@@ -90,15 +119,6 @@ pub(crate) fn show_string(text: &str) -> String {
         _ => letter.into(),
     };
     format!("\"{}\"", text.chars().map(escape).collect::<String>())
-}
-
-/// A number in the first of `units` that states it exactly.
-fn show_quantity(number: u64, units: &[(&str, u64)]) -> String {
-    match units.iter().find(|(_, unit)| number.is_multiple_of(*unit)) {
-        _ if number == u64::MAX => "inf".into(),
-        Some((name, unit)) if number > 0 => format!("{}{name}", number / unit),
-        _ => number.to_string(),
-    }
 }
 
 /// A decimal number times its unit, rounded down. The smallest unit takes no fraction: `8.192` is not 8 bytes.
@@ -116,4 +136,17 @@ fn quantity(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
     let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
     (digits.checked_mul(unit.into())? / scale).try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_shown_in_the_largest_unit_that_fits() {
+        let sizes = [0, 1023, 1024, 1536, 5 << 30, 1 << 50];
+        assert_eq!(sizes.map(exact_size), ["0 B", "1023 B", "1 KiB", "1536 B", "5 GiB", "1024 TiB"]);
+        assert_eq!(sizes.map(approximate_size), ["0 B", "1023 B", "1.0 KiB", "1.5 KiB", "5.0 GiB", "1024 TiB"]);
+        assert_eq!(sizes.map(show_size), ["0", "1023", "1KiB", "1536", "5GiB", "1024TiB"]);
+    }
 }

@@ -9,8 +9,9 @@ mod tables;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use laneway_measure::numbers::median;
 
-use crate::pairs::{extremes, median};
+use crate::pairs::extremes;
 use crate::records::{Record, Sheet};
 use crate::{report, tools};
 
@@ -48,7 +49,8 @@ fn fill(mut page: &str, mut block: impl FnMut(&str) -> Result<String>) -> Result
     let mut filled = String::new();
     while let Some((before, rest)) = page.split_once(OPENING) {
         let (order, rest) = rest.split_once(" -->").context("a comment that asks for figures does not end")?;
-        page = rest.split_once(CLOSING).with_context(|| format!("no {CLOSING} follows {order:?}"))?.1;
+        let own_end = rest.split_once(CLOSING).filter(|(old, _)| !old.contains(OPENING));
+        page = own_end.with_context(|| format!("no {CLOSING} closes {order:?}"))?.1;
         filled += &format!("{before}{OPENING}{order} -->\n{}\n{CLOSING}", block(order)?.trim_end());
     }
     Ok(filled + page)
@@ -104,5 +106,6 @@ mod tests {
         };
         assert_eq!(fill(&page("old\n", "")).unwrap(), page("X Y\n", "Z\n"));
         assert!(fill("<!-- figures: x -->\nthe rest of the page").is_err());
+        assert!(fill("<!-- figures: x -->\nprose\n<!-- figures: y -->\n<!-- end -->").is_err());
     }
 }

@@ -1,18 +1,14 @@
-//! Speed-ups by size, as SVG. There is no background, and every colour stands out from both white and black.
-//!
-//! They are ratios, since each of those is from runs made together. All text is this file's own.
+//! Speed-ups by size, as pictures. They are ratios, since each of those is from runs made together.
+
+use laneway_config::forms::exact_size;
+use laneway_measure::plot::{Axis, Curve, INK, Panel, Pen, Picture};
 
 use super::tables::{by_row, fastest_peer};
 use crate::pairs::extremes;
 use crate::records::Record;
-use crate::rows::{Contender, KIB, MIB, show_size};
+use crate::rows::{Contender, KIB, MIB};
 
 pub const TITLE: &str = "How many times faster Laneway is, by message size";
-const WIDTH: f64 = 880.0;
-const INK: &str = "#787f88";
-const LEGEND_HEIGHT: f64 = 54.0;
-/// The room left of a panel's axes, above, right and below.
-const MARGINS: [f64; 4] = [42.0, 26.0, 26.0, 30.0];
 
 const PANELS: [(&str, &str, &str); 4] = [
     ("mm", "tag_lat", "Shared memory, latency"),
@@ -49,64 +45,37 @@ pub fn compact(records: &[&Record]) -> String {
     draw(records, &series, 4, 170.0, &[8, 8 * KIB, 16 * MIB])
 }
 
-fn draw(records: &[&Record], series: &[Series], columns: usize, height: f64, ticks: &[u64]) -> String {
-    let (width, whole) = (WIDTH / columns as f64, LEGEND_HEIGHT + height * (PANELS.len() / columns) as f64);
-    let mut svg = vec![
-        format!(r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {whole}" width="{WIDTH}" role="img""#),
-        format!(r#" font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{INK}"><title>{TITLE}</title>"#),
-        format!(r#"<text x="4" y="16" font-size="15" font-weight="bold">{TITLE}</text>"#),
-        r#"<text x="4" y="39">than</text>"#.into(),
-    ];
-    let mut x = 44.0;
-    for it in series {
-        svg.push(curve(it, &[(x, 35.0), (x + 26.0, 35.0)]));
-        svg.push(format!(r#"<text x="{:.0}" y="39">{}</text>"#, x + 33.0, it.label));
-        x += 58.0 + 6.2 * it.label.len() as f64;
+impl Series {
+    fn pen(&self) -> Pen {
+        Pen { colour: self.colour, width: 2, dashes: self.dashes }
     }
-    for (at, (transport, test, title)) in PANELS.into_iter().enumerate() {
-        let own: Vec<_> = records.iter().copied().filter(|it| it.transport == transport && it.test == test).collect();
-        let (x, y) = (width * (at % columns) as f64, LEGEND_HEIGHT + height * (at / columns) as f64);
-        svg.push(format!(r#"<g transform="translate({x} {y})">"#));
-        svg.push(format!(r#"<text x="{}" y="14" font-weight="bold">{title}</text>"#, MARGINS[0] - 30.0));
-        svg.extend(panel(&own, series, [width, height], ticks));
-        svg.push("</g>".into());
-    }
-    svg.join("\n") + "\n</svg>\n"
 }
 
-/// Both axes are logarithmic.
-fn panel(records: &[&Record], series: &[Series], [width, height]: [f64; 2], ticks: &[u64]) -> Vec<String> {
-    let curves: Vec<_> = series.iter().map(|it| points(records, it)).collect();
-    let all = || curves.iter().flatten();
-    let [first, last] = extremes(&all().map(|it| it.0).chain(ticks.iter().map(|&it| log(it))).collect::<Vec<_>>());
+fn draw(records: &[&Record], series: &[Series], columns: usize, panel_height: f64, ticks: &[u64]) -> String {
+    let panels = PANELS.map(|(transport, test, title)| {
+        let own: Vec<_> = records.iter().copied().filter(|it| it.transport == transport && it.test == test).collect();
+        panel(title, &own, series, ticks)
+    });
+    let legend = series.iter().map(|it| (it.pen(), it.label.into())).collect();
+    Picture { title: TITLE.into(), lead: "than", legend, panels: panels.into(), columns, panel_height }.svg()
+}
+
+/// Both axes are logarithmic, and the losses are shaded.
+fn panel(title: &str, records: &[&Record], series: &[Series], ticks: &[u64]) -> Panel {
+    let curve = |it: &Series| Curve { pen: it.pen(), points: points(records, it), has_dots: true, name: None };
+    let curves: Vec<_> = series.iter().rev().map(curve).collect();
+    let all = || curves.iter().flat_map(|it| &it.points);
+    let ends = extremes(&all().map(|it| it.0).chain(ticks.iter().map(|&it| log(it))).collect::<Vec<_>>());
+    let x = Axis { ends, ticks: ticks.iter().map(|&size| (log(size), exact_size(size))).collect() };
+
     let [low, high] = extremes(&all().map(|it| it.1).chain([-1.0, 1.0]).collect::<Vec<_>>());
     let (low, high) = (low.floor(), high.ceil());
-    let [left, top, right, bottom] = [MARGINS[0], MARGINS[1], width - MARGINS[2], height - MARGINS[3]];
-    let x = |size: f64| left + (right - left) * (size - first) / (last - first);
-    let y = |power: f64| bottom - (bottom - top) * (power - low) / (high - low);
-
-    let (level, across) = (y(0.0), right - left);
-    let lost = format!(r#"x="{left}" y="{level:.1}" width="{across}" height="{:.1}""#, bottom - level);
-    let mut parts = vec![format!(r#"<rect {lost} opacity="0.14"/>"#)];
-    for power in low as i32..=high as i32 {
-        let (y, opacity) = (y(power.into()), if power == 0 { 1.0 } else { 0.25 });
-        parts.push(format!(r#"<path d="M{left} {y:.1}H{right}" stroke="{INK}" opacity="{opacity}"/>"#));
-        let label = if power < 0 { format!("1/{}", 2_f64.powi(-power)) } else { format!("{}×", 2_f64.powi(power)) };
-        parts.push(format!(r#"<text x="{}" y="{:.1}" text-anchor="end">{label}</text>"#, left - 6.0, y + 4.0));
-    }
-    for &size in ticks {
-        let (x, label) = (x(log(size)), show_size(size));
-        parts.push(format!(r#"<path d="M{x:.1} {bottom}v5" stroke="{INK}"/>"#));
-        parts.push(format!(r#"<text x="{x:.1}" y="{}" text-anchor="middle">{label}</text>"#, bottom + 19.0));
-    }
-    for (series, points) in series.iter().zip(&curves).rev() {
-        let points: Vec<_> = points.iter().map(|&(size, power)| (x(size), y(power))).collect();
-        parts.push(curve(series, &points));
-        let dot =
-            |(x, y): &(f64, f64)| format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="2.3" fill="{}"/>"#, series.colour);
-        parts.push(points.iter().map(dot).collect());
-    }
-    parts
+    let tick = |power: i32| {
+        let factor = 2_f64.powi(power.abs());
+        (power.into(), if power < 0 { format!("1/{factor}") } else { format!("{factor}×") })
+    };
+    let y = Axis { ends: [low, high], ticks: (low as i32..=high as i32).map(tick).collect() };
+    Panel { title: title.into(), x, y, level: Some(0.0), marks: Vec::new(), curves }
 }
 
 /// The logarithms of each size and its speed-up.
@@ -125,11 +94,4 @@ fn points(records: &[&Record], series: &Series) -> Vec<(f64, f64)> {
 
 fn log(size: u64) -> f64 {
     (size as f64).log2()
-}
-
-fn curve(Series { colour, dashes, .. }: &Series, points: &[(f64, f64)]) -> String {
-    let points = points.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect::<Vec<_>>().join(" ");
-    format!(
-        r#"<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}"/>"#
-    )
 }

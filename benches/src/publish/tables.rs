@@ -1,8 +1,11 @@
 //! Records as tables in Markdown. A speed-up is bold where another library was faster.
 
+use laneway_config::forms::exact_size;
+use laneway_measure::numbers::figure;
+
 use crate::records::Record;
-use crate::report::{figure, speed_up};
-use crate::rows::{Contender, show_size};
+use crate::report::speed_up;
+use crate::rows::Contender;
 
 /// A line for each test that ran beside UCX's own tools on both transports, with the two speed-ups.
 pub fn summary(records: &[&Record]) -> String {
@@ -21,7 +24,7 @@ pub fn summary(records: &[&Record]) -> String {
             _ => "Bandwidth",
         };
         let cell = |it: &Record| format!("{}× ({})", speed_up(it.speed_up), quantity(it, it.ours));
-        Some(vec![program.into(), format!("{measure}, {}", show_size(mm.size)), cell(mm), cell(tcp)])
+        Some(vec![program.into(), format!("{measure}, {}", exact_size(mm.size)), cell(mm), cell(tcp)])
     };
     let mut lines: Vec<_> = on("mm").filter_map(cells).collect();
     for at in (1..lines.len()).rev() {
@@ -104,7 +107,7 @@ pub fn fastest_peer<'a>(row: &[&'a Record]) -> Option<&'a Record> {
 fn name(it: &Record) -> String {
     let variant = if it.variant.is_empty() { String::new() } else { format!(", {}", it.variant.replace('-', " ")) };
     let transport = if it.variant.ends_with("-ranks") { String::new() } else { format!("{} ", it.transport) };
-    format!("{transport}`{}` {}{variant}", it.test, show_size(it.size))
+    format!("{transport}`{}` {}{variant}", it.test, exact_size(it.size))
 }
 
 fn quantity(it: &Record, value: f64) -> String {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::value_parser;
 use laneway_collectives::Group;
+use laneway_measure::numbers::figure;
 use serde_json::json;
 
 use self::measure::{Figures, measure};
@@ -16,13 +17,11 @@ use self::ranks::Children;
 use crate::output::{self, Usage};
 use crate::perf::cpus::{self, Placement};
 use crate::perf::kinds::Kinds;
-use crate::perf::report::figure;
+use crate::perf::ports::LOOPBACK;
+use crate::perf::report::note_debug_build;
 use crate::{setup, size};
 
 const MAX_RANKS: u32 = 1024;
-
-/// An alias, so that clap reads the whole list from one argument.
-type Sizes = Vec<usize>;
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
@@ -62,7 +61,7 @@ pub struct Options {
     launched: bool,
     /// The bytes of f32 in the buffer, or in each of its blocks, such as 8, 64k or 8..1M
     #[arg(long, value_name = "N|A..B", default_value = "8,1k,64k,1M,16M", value_parser = size::parse_list)]
-    size: Sizes,
+    size: size::Sizes,
     /// The buffers' memory, such as cuda; or that of even and then of odd ranks, as in cuda:0,cuda:1
     #[arg(long, value_name = "KIND[,KIND]", default_value = "host")]
     memory: Kinds,
@@ -116,7 +115,7 @@ pub fn run(command: &Command) -> Result<()> {
     }
     let mut settings = setup::with_transports(&setup::settings()?, options.transport.as_deref())?;
     if !options.launched {
-        settings.set("devices", "lo")?;
+        settings.set("devices", LOOPBACK)?;
     }
     let worker = laneway::open_with(settings)?.worker()?;
     if options.launched {
@@ -141,8 +140,8 @@ fn report(command: &Command, group: &Group) -> Result<()> {
     let columns = |[size, time, bandwidth]: [&str; 3], algorithm: &str| {
         output::line(format!("{size:>10} {time:>11} {bandwidth:>11}    {algorithm}").trim_end())
     };
-    if is_first && cfg!(debug_assertions) {
-        output::note("note: this is a debug build; for true figures, build with --release");
+    if is_first {
+        note_debug_build();
     }
     if is_table {
         output::line(format_args!("{name} among {} ranks, on {} memory\n", group.size(), options.memory.0[0]))?;
@@ -157,7 +156,7 @@ fn report(command: &Command, group: &Group) -> Result<()> {
         if is_table {
             columns([&size::display(size as u64), &figure(latency_us), &figure(bandwidth_gbs)], &algorithm)?;
         } else if is_first {
-            output::line(json!({
+            output::json(json!({
                 "test": name,
                 "size": size,
                 "ranks": group.size(),

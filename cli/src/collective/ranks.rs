@@ -24,7 +24,7 @@ impl Children {
     pub fn start(address: SocketAddr, size: usize) -> Result<Children> {
         let mut children = Children(Vec::new());
         for rank in 1..size {
-            let mut command = Command::new(std::env::current_exe().context("cannot find this program's file")?);
+            let mut command = Command::new(crate::system::own_file()?);
             command.args(std::env::args_os().skip(1)).env(PLACE, format!("{rank}@{address}")).stdin(Stdio::null());
             // SAFETY: the closure makes one system call, which is safe between fork and exec.
             unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };

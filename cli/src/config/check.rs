@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use laneway::{Context, PluginInfo, Settings};
+use laneway::{Context, Settings};
 
 use super::Listing;
 use crate::output::{self, Usage, printable};
@@ -30,7 +30,7 @@ pub fn run(file: &Path, as_json: bool) -> Result<()> {
     if as_json {
         let mut object = listing.object();
         object["warnings"] = warnings.into();
-        return output::line(object);
+        return output::json(object);
     }
     listing.print()?;
     warnings.iter().for_each(|warning| output::note(format_args!("warning: {}", printable(warning))));
@@ -52,7 +52,7 @@ pub fn warnings(context: &Context) -> Result<Vec<String>> {
     if !matches_one && devices().any(|it| it.problem.as_deref().is_some_and(is_left_out)) {
         warnings.push(format!("devices ({}) matches no network device here", settings.devices()));
     }
-    if !plugins.iter().any(is_in_use) {
+    if !plugins.iter().any(setup::is_in_use) {
         warnings.push("no plugin that these settings allow has a usable device here".into());
     }
     Ok(warnings)
@@ -60,8 +60,4 @@ pub fn warnings(context: &Context) -> Result<Vec<String>> {
 
 fn names(context: &Context) -> Vec<&str> {
     context.plugins().iter().map(|plugin| plugin.name.as_str()).collect()
-}
-
-fn is_in_use(plugin: &PluginInfo) -> bool {
-    plugin.devices.iter().any(|device| device.problem.is_none())
 }

@@ -25,7 +25,7 @@ pub fn run(prefix: Option<&str>, as_json: bool) -> Result<()> {
         let mut object = listing.object();
         object["ucx"] = entries.iter().map(entry_object).collect();
         object["missing_plugins"] = missing.into();
-        return output::line(object);
+        return output::json(object);
     }
     if entries.is_empty() {
         return output::line("# No UCX_* variable is set, and no ucx.conf in $HOME or $UCX_CONFIG_DIR sets one.");
@@ -46,10 +46,12 @@ fn installed(list: &str, context: &Context) -> (String, Vec<String>) {
     };
     let (kept, missing): (Vec<_>, Vec<_>) = list.split(',').partition(is_here);
     let allows_some = |items: &[&str]| items.iter().any(|item| !item.starts_with('^'));
-    let list = match () {
-        () if allows_some(&missing) && !allows_some(&kept) => "^all".into(),
-        () if kept.is_empty() => "all".into(),
-        () => kept.join(","),
+    let list = if allows_some(&missing) && !allows_some(&kept) {
+        "^all".into()
+    } else if kept.is_empty() {
+        "all".into()
+    } else {
+        kept.join(",")
     };
     (list, missing.iter().map(|item| item.trim_start_matches('^').into()).collect())
 }

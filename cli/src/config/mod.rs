@@ -42,7 +42,7 @@ pub fn run(options: &Options) -> Result<()> {
         None => {
             let settings = setup::operators_settings()?;
             let listing = Listing::new(&settings, &setup::open(&settings)?);
-            if options.json { output::line(listing.object()) } else { listing.print() }
+            if options.json { output::json(listing.object()) } else { listing.print() }
         }
     }
 }

@@ -86,7 +86,7 @@ fn survey(plugin: &Plugin, subject: &Subject, chosen: Option<&str>) -> Result<Ve
 }
 
 fn libraries() -> Vec<String> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let maps = crate::system::fact("/proc/self/maps").unwrap_or_default();
     let files = maps.lines().filter_map(|line| line.rsplit('/').next()).filter(|name| name.starts_with("libibverbs."));
     files.take(1).map(String::from).collect()
 }

@@ -162,7 +162,7 @@ fn conclude(options: &Options, name: &str, marks: &[(Mark, &String, &str)]) -> R
         [|mark| mark == Mark::Passed, |mark| mark == Mark::Untried, Mark::is_failure].map(count);
     if options.json {
         let conforms = failed == 0 && passed > 0;
-        output::line(
+        output::json(
             json!({ "plugin": name, "conforms": conforms, "passed": passed, "untried": untried, "failed": failed }),
         )?;
     }
@@ -234,7 +234,7 @@ impl Options {
     fn show(&self, device: &str, case: &str, mark: Mark, why: &str) -> Result<()> {
         if self.json {
             let reason = (mark != Mark::Passed).then_some(why);
-            return output::line(json!({ "device": device, "case": case, "verdict": mark, "reason": reason }));
+            return output::json(json!({ "device": device, "case": case, "verdict": mark, "reason": reason }));
         }
         self.say(format!("  {:8}{case}{}{why}", mark.word(), if why.is_empty() { "" } else { ": " }))
     }

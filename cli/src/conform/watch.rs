@@ -47,7 +47,7 @@ fn death(status: ExitStatus) -> String {
 /// Runs a child, whose standard input is its line to this process. Whatever the plugin prints goes to standard error.
 pub fn ask(options: &Options, question: &Question) -> Result<End> {
     let (ours, theirs) = UnixStream::pair()?;
-    let mut child = Command::new(std::env::current_exe()?)
+    let mut child = Command::new(crate::system::own_file()?)
         .args(["conform", "--question", &serde_json::to_string(question)?])
         .arg(format!("--timeout={}us", options.timeout.as_micros().max(1)))
         .args(options.device.iter().map(|device| format!("--device={device}")))

@@ -6,6 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use laneway::{Access, Class, Endpoint, Sink, Source, Worker};
 use serde::{Deserialize, Serialize};
 
+use crate::perf::pattern;
+use crate::{setup, size};
+
 const QUESTION: u64 = 1;
 const DATA: u64 = 2;
 const LONGEST_QUESTION: usize = 256;
@@ -36,7 +39,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn of(worker: &Worker) -> Identity {
-        let in_use = worker.context().plugins().iter().filter(|it| it.devices.iter().any(|it| it.problem.is_none()));
+        let in_use = worker.context().plugins().iter().filter(|it| setup::is_in_use(it));
         let plugins = in_use.map(|plugin| plugin.name.clone()).collect();
         Identity { version: env!("CARGO_PKG_VERSION").into(), address: worker.address().to_string(), plugins }
     }
@@ -94,10 +97,10 @@ impl Peer<'_> {
     /// Sends a message of each size to and fro, and checks every byte.
     pub fn exchange(self, sizes: &[usize]) -> Result<()> {
         sizes.iter().try_for_each(|&size| {
-            let sent = pattern(size, 0);
+            let sent = message(size, 1);
             let back = self.echo(size, None, sent.clone(), vec![0; size]);
             let checked = back.and_then(|back| if back == sent { Ok(()) } else { bail!("it came back changed") });
-            checked.with_context(|| format!("a message of {} failed", crate::size::display(size as u64)))
+            checked.with_context(|| format!("a message of {} failed", size::display(size as u64)))
         })
     }
 
@@ -127,9 +130,9 @@ impl Peer<'_> {
     }
 }
 
-/// Bytes whose period is prime, so that a misplaced piece shows.
-pub fn pattern(size: usize, seed: u8) -> Vec<u8> {
-    let mut bytes = (1..=251).map(|byte| byte ^ seed).collect::<Vec<u8>>().repeat(size.div_ceil(251));
-    bytes.truncate(size);
+/// Bytes in which a misplaced piece shows.
+pub fn message(size: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    pattern::fill(&mut bytes, seed);
     bytes
 }

@@ -93,7 +93,7 @@ impl Report {
     /// Fails if there was a problem.
     pub fn conclude(self) -> Result<()> {
         if self.as_json {
-            output::line(json!({ "findings": self.findings }))?;
+            output::json(json!({ "findings": self.findings }))?;
         }
         let mut failed: Vec<_> =
             self.findings.iter().filter(|it| it.verdict == Verdict::Problem).map(|it| &*it.check).collect();

@@ -131,7 +131,7 @@ fn try_pairs(
 /// Passes bytes from the host to their GPU, to ours, to theirs and back, and says whether the middle hops avoid the host.
 fn is_direct(worker: &Worker, peer: Peer, kind: &str, ours: u32, theirs: u32) -> Result<bool> {
     let region = worker.context().allocate_on(Class::named(kind).on(ours), SIZE, Access::ALL)?;
-    let sent = echo::pattern(SIZE, (ours * MOST_GPUS + theirs) as u8);
+    let sent = echo::message(SIZE, (ours * MOST_GPUS + theirs).into());
     let on_gpu = peer.echo(SIZE, Some((kind, theirs)), sent.clone(), region.slice(0..SIZE)?)?;
     ensure!(peer.echo(SIZE, Some((kind, theirs)), on_gpu, vec![0; SIZE])? == sent, "the message came back changed");
     let class = worker.context().class_of(region.as_ptr());

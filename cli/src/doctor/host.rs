@@ -1,21 +1,19 @@
 //! What can be told of this host without a second process.
 
-use std::path::Path;
-
 use anyhow::Result;
 use laneway::{Context, DeviceInfo};
+use laneway_config::ucx::RDMA;
 use rustix::process::{Resource, getrlimit};
 
 use super::finding::{Finding, Report};
-use crate::{config, info, map};
+use crate::{config, info, map, system};
 
 /// Two for each peer on the host, in a job of 256 ranks a host with several workers each.
 const ENOUGH_FILES: u64 = 4096;
 const ENOUGH_LOCKED: u64 = 1 << 30;
-const RDMA_PLUGINS: [&str; 5] = ["rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs", "ud_mlx5"];
 
 pub fn examine(report: &mut Report, context: &Context) -> Result<()> {
-    let adapters = entries(Path::new("/sys/class/infiniband"));
+    let adapters = system::entries(system::ADAPTERS);
     let findings = [settings(context)?, plugins(context), vec![open_files(), memory(context)], interfaces(context)];
     findings
         .into_iter()
@@ -36,16 +34,6 @@ fn nearest(context: &Context) -> Option<Finding> {
     } else {
         Finding::ok("nearest adapters", found)
     })
-}
-
-/// A small file's text, or nothing.
-pub fn fact(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(path).unwrap_or_default().trim().into()
-}
-
-fn entries(folder: &Path) -> Vec<String> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
 }
 
 fn settings(context: &Context) -> Result<Vec<Finding>> {
@@ -117,11 +105,7 @@ fn open_files() -> Finding {
 /// Shared memory is ordinary memory to the kernel, so what bounds it is the host's and the control group's room.
 fn memory(context: &Context) -> Finding {
     const CHECK: &str = "memory space";
-    let meminfo = fact("/proc/meminfo");
-    let kib =
-        meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse().ok());
-    let group = group_limit(Path::new("/sys/fs/cgroup"), &fact("/proc/self/cgroup"));
-    let Some(room) = kib.map(|kib: u64| kib << 10).into_iter().chain(group).min() else {
+    let Some(room) = system::available_memory() else {
         return Finding::absent(CHECK, "/proc/meminfo cannot be read");
     };
     let (settings, mib) = (context.settings(), room >> 20);
@@ -131,20 +115,6 @@ fn memory(context: &Context) -> Finding {
     } else {
         Finding::ok(CHECK, format!("{mib} MiB is available; the size of /dev/shm does not matter"))
     }
-}
-
-/// The lowest limit on memory of this process's control group and those above it, in either version.
-fn group_limit(root: &Path, memberships: &str) -> Option<u64> {
-    let places = memberships.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-        [_, "", group] => Some((root.to_owned(), group, "memory.max")),
-        [_, "memory", group] => Some((root.join("memory"), group, "memory.limit_in_bytes")),
-        _ => None,
-    });
-    let limits = places.flat_map(|(root, group, file)| {
-        let groups = Path::new(group.trim_start_matches('/')).ancestors();
-        groups.filter_map(move |group| fact(root.join(group).join(file)).parse().ok())
-    });
-    limits.min()
 }
 
 fn devices<'a>(context: &'a Context, plugins: &'a [&str]) -> impl Iterator<Item = (&'a str, &'a DeviceInfo)> {
@@ -177,11 +147,11 @@ fn interfaces(context: &Context) -> Vec<Finding> {
 
 fn rdma(context: &Context, adapters: &[String]) -> Vec<Finding> {
     const CHECK: &str = "RDMA ports";
-    let plugins: Vec<_> = context.plugins().iter().filter(|it| RDMA_PLUGINS.contains(&it.name.as_str())).collect();
-    if !RDMA_PLUGINS.iter().any(|name| context.settings().transports().allows(name)) {
+    let plugins: Vec<_> = context.plugins().iter().filter(|it| RDMA.contains(&it.name.as_str())).collect();
+    if !RDMA.iter().any(|name| context.settings().transports().allows(name)) {
         return vec![Finding::absent(CHECK, "the setting `transports` leaves RDMA out")];
     }
-    let mut ports: Vec<&str> = devices(context, &RDMA_PLUGINS).map(|(_, device)| device.name.as_str()).collect();
+    let mut ports: Vec<&str> = devices(context, &RDMA).map(|(_, device)| device.name.as_str()).collect();
     ports.sort_unstable();
     ports.dedup();
     if ports.is_empty() && adapters.is_empty() {
@@ -199,7 +169,7 @@ fn rdma(context: &Context, adapters: &[String]) -> Vec<Finding> {
     for port in ports {
         // The kernel lists an EFA adapter with the rest, but libfabric serves it.
         let of_port = || {
-            let all = devices(context, &RDMA_PLUGINS).chain(devices(context, &["libfabric"]));
+            let all = devices(context, &RDMA).chain(devices(context, &["libfabric"]));
             all.filter(|(_, device)| device.name == port)
         };
         let users: Vec<_> =
@@ -207,12 +177,12 @@ fn rdma(context: &Context, adapters: &[String]) -> Vec<Finding> {
         let reasons = of_port().filter_map(|(plugin, it)| Some(format!("\n{plugin}: {}", it.problem.as_ref()?)));
         let remedy = "If the port is not active (`rdma link`), check its cable, and the subnet manager or, on RoCE, \
                       its interface's address. If it is not meant to be used, deny it in `devices`.";
-        findings.push(match () {
-            () if !users.is_empty() => Finding::ok(CHECK, format!("{port} is in use by {}", users.join(", "))),
-            () if !context.settings().devices().allows(port) => {
-                Finding::absent(CHECK, format!("`devices` leaves {port} out"))
-            }
-            () => Finding::warning(CHECK, format!("{port} is not in use{}", reasons.collect::<String>()), remedy),
+        findings.push(if !users.is_empty() {
+            Finding::ok(CHECK, format!("{port} is in use by {}", users.join(", ")))
+        } else if !context.settings().devices().allows(port) {
+            Finding::absent(CHECK, format!("`devices` leaves {port} out"))
+        } else {
+            Finding::warning(CHECK, format!("{port} is not in use{}", reasons.collect::<String>()), remedy)
         });
     }
     findings
@@ -230,23 +200,5 @@ fn locked_memory() -> Finding {
         ),
         Some(bytes) => Finding::ok(CHECK, format!("a process may lock {} MiB", bytes >> 20)),
         None => Finding::ok(CHECK, "no limit"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::group_limit;
-
-    #[test]
-    fn the_lowest_limit_of_any_group_above_counts() {
-        let root = tempfile::tempdir().unwrap();
-        let limits =
-            [("job/memory.max", "500"), ("job/step/memory.max", "max"), ("memory/old/memory.limit_in_bytes", "700")];
-        for (file, limit) in limits.map(|(file, limit)| (root.path().join(file), limit)) {
-            std::fs::create_dir_all(file.parent().unwrap()).unwrap();
-            std::fs::write(file, limit).unwrap();
-        }
-        let found = ["0::/job/step", "5:cpu:/job\n4:memory:/old", "0::/"].map(|it| group_limit(root.path(), it));
-        assert_eq!(found, [Some(500), Some(700), None]);
     }
 }

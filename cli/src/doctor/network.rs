@@ -1,6 +1,5 @@
 //! Checking the way between two hosts, step by step, as a program would use it.
 
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,22 +8,11 @@ use laneway::{Class, Error, Explanation, Settings, Worker};
 use super::echo::{self, Identity, Peer, SIZES};
 use super::finding::{Finding, Report};
 use crate::output::{self, Usage};
+use crate::perf::network::{PATIENCE, with_port};
 use crate::setup;
 
-const DEFAULT_PORT: u16 = 7477;
 const GREETING: &[u8] = b"laneway doctor";
 const ANOTHER_WAY: &str = "Choose another transport or device, with `transports` and `devices`.";
-/// How long a failed dial is tried again, since a script starts both sides at once.
-const PATIENCE: Duration = Duration::from_secs(3);
-
-fn with_port(address: &str) -> String {
-    let host = address.trim().trim_start_matches('[').trim_end_matches(']');
-    match host.split('%').next().map(str::parse) {
-        Some(Ok(IpAddr::V6(_))) if !host.contains(']') => format!("[{host}]:{DEFAULT_PORT}"),
-        _ if address.contains(':') => address.into(),
-        _ => format!("{host}:{DEFAULT_PORT}"),
-    }
-}
 
 fn usage_if_invalid(error: Error) -> anyhow::Error {
     if matches!(error, Error::Invalid(_)) { Usage(error.to_string()).into() } else { error.into() }
@@ -132,20 +120,5 @@ fn messages(peer: Peer) -> Finding {
     match peer.exchange(large) {
         Ok(()) => Finding::ok(CHECK, "exchanged 8 B, 64 KiB and 4 MiB"),
         Err(error) => Finding::problem(CHECK, format!("{error:#}"), remedy),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn an_address_without_a_port_gets_the_usual_one() {
-        let cases = [
-            ("node1", "node1:7477"),
-            ("10.0.0.1:5", "10.0.0.1:5"),
-            ("::", "[::]:7477"),
-            ("[fe80::1%eth0]", "[fe80::1%eth0]:7477"),
-            ("[fe80::1%eth0]:5", "[fe80::1%eth0]:5"),
-        ];
-        cases.into_iter().for_each(|(typed, meant)| assert_eq!(super::with_port(typed), meant));
     }
 }

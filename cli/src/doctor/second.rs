@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use laneway::{Settings, Worker};
 
 use super::echo::{self, Peer};
-use crate::{output, setup};
+use crate::{output, setup, system};
 
 /// Whatever forces a route would hide what a trial is after.
 const UNFORCED: [(&str, &str); 3] =
@@ -30,7 +30,7 @@ pub fn with<T>(
     trial: impl FnOnce(&Worker, Peer) -> Result<T>,
 ) -> Result<T> {
     let mut settings = settings.clone();
-    let mut command = Command::new(std::env::current_exe().context("cannot find the command's own file")?);
+    let mut command = Command::new(system::own_file()?);
     command.args(["doctor", "--echo", &format!("--timeout={}ns", limit.as_nanos())]).env("LANEWAY_LOG", "off");
     for (name, value) in UNFORCED.iter().chain(changes) {
         settings.set(name, value)?;

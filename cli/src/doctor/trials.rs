@@ -7,9 +7,8 @@ use laneway::{Class, Context, Operation, Settings};
 
 use super::echo::{LARGE, Peer, SIZES};
 use super::finding::{Finding, Report};
-use super::host::fact;
 use super::second;
-use crate::{output, setup};
+use crate::{output, setup, system};
 
 pub fn examine(report: &mut Report, context: &Context, settings: &Settings, limit: Duration) -> Result<()> {
     for name in context.plugins().iter().filter(|it| setup::joins_processes(it)).map(|it| it.name.as_str()) {
@@ -57,9 +56,10 @@ fn cross_memory(context: &Context, settings: &Settings, limit: Duration) -> Find
     match second::with(settings, &[("transports", "mm"), ("route", "offer")], limit, |_, peer| refusal(peer)) {
         Ok(None) => Finding::ok(CHECK, "large messages go between processes by one copy"),
         Ok(Some(reason)) => {
-            let (scope, status) = (fact("/proc/sys/kernel/yama/ptrace_scope"), fact("/proc/self/status"));
+            let scope = system::fact("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+            let is_filtered = system::field("/proc/self/status", "Seccomp").is_some_and(|mode| mode == "2");
             let found = format!("large messages take two copies, as this was refused {reason}");
-            Finding::warning(CHECK, found, &tracing_remedy(&scope, &status))
+            Finding::warning(CHECK, found, &tracing_remedy(&scope, is_filtered))
         }
         Err(error) => Finding::problem(CHECK, format!("{error:#}"), "Set mm.cross_memory = off."),
     }
@@ -72,8 +72,7 @@ fn refusal(peer: Peer) -> Result<Option<String>> {
     Ok(rejected.into_iter().find(|it| it.candidate.contains(" offer from ")).map(|it| it.reason))
 }
 
-fn tracing_remedy(ptrace_scope: &str, status: &str) -> String {
-    let is_filtered = status.lines().any(|line| line.split_whitespace().eq(["Seccomp:", "2"]));
+fn tracing_remedy(ptrace_scope: &str, is_filtered: bool) -> String {
     let mut remedies = Vec::new();
     if ptrace_scope == "1" {
         remedies.push("Set mm.allow_job = on, which lets the processes of one job trace each other.");
@@ -101,10 +100,9 @@ mod tests {
 
     #[test]
     fn the_remedy_for_a_refused_copy_names_what_stands_in_its_way() {
-        for (scope, status, named) in
-            [("1", "Seccomp:\t0", "ptrace_scope"), ("0", "Seccomp:\t2", "seccomp"), ("", "", "setuid")]
+        for (scope, is_filtered, named) in [("1", false, "ptrace_scope"), ("0", true, "seccomp"), ("", false, "setuid")]
         {
-            let remedy = tracing_remedy(scope, status);
+            let remedy = tracing_remedy(scope, is_filtered);
             assert!(
                 ["ptrace_scope", "seccomp", "setuid"].iter().all(|it| remedy.contains(it) == (*it == named)),
                 "{remedy}"

@@ -81,7 +81,7 @@ pub fn run(options: &Options) -> Result<()> {
         std::fs::write(file, plot::draw(&explanation, title)).with_context(|| format!("cannot write {file:?}"))?;
     }
     let places = map::places(&context, &allowed);
-    if options.json { output::line(object(&explanation, &places)) } else { print(&explanation, &places, title) }
+    if options.json { output::json(object(&explanation, &places)) } else { print(&explanation, &places, title) }
 }
 
 /// Routes depend on what the driver says of an allocation, such as whether it can be exported.

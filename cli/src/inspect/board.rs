@@ -13,6 +13,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Worker;
+use crate::system;
 
 /// Enough for a worker with a million peers.
 const LONGEST_ANSWER: u64 = 256 << 20;
@@ -42,8 +43,7 @@ fn reopen(descriptor: &Path, is_wanted: impl Fn(&Path) -> bool) -> Option<File> 
 
 /// A process's id in its own namespace, which may be a container's.
 fn own_id(pid: u32) -> Option<u64> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
+    let status = system::fact(format!("/proc/{pid}/status"))?;
     let ids = status.lines().rev().find(|line| line.starts_with("NSpid:") || line.starts_with("Pid:"))?;
     ids.split_whitespace().last()?.parse().ok()
 }

@@ -42,7 +42,7 @@ fn observe(mut boards: Vec<(u32, Vec<Board>)>, patience: Duration) -> Vec<Proces
     let process = |(pid, boards): (u32, Vec<Board>)| Process {
         pid,
         rank: boards[0].rank(),
-        command: std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default().trim_end().into(),
+        command: crate::system::fact(format!("/proc/{pid}/comm")).unwrap_or_default(),
         workers: boards.into_iter().map(Board::into_worker).collect(),
     };
     boards.into_iter().map(process).collect()

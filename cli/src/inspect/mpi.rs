@@ -22,8 +22,7 @@ pub struct Parts {
 impl Layout {
     /// That of the MPI library that a process has loaded beside libucp.
     pub fn of(pid: u32) -> Option<Layout> {
-        let maps = std::fs::read(format!("/proc/{pid}/maps")).ok()?;
-        let maps = String::from_utf8_lossy(&maps);
+        let maps = crate::system::fact(format!("/proc/{pid}/maps"))?;
         let known = [("/libopen-pal", OPEN_MPI), ("/libmpich", MPICH), ("/libmpi.so.12", MPICH)];
         known.into_iter().find(|(library, _)| maps.contains("/libucp") && maps.contains(library)).map(|it| it.1)
     }

@@ -2,24 +2,20 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
-use std::mem::zeroed;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 
 use anyhow::Context;
 use laneway::Counters;
 use laneway::inspect::{FORMAT, REPORT_FOLDER, Snapshot};
-use rustix::process::{Signal, set_parent_process_death_signal};
 use tempfile::TempDir;
 
 use super::count;
 use crate::output::{self, printable};
+use crate::run::supervise;
 use crate::size;
 
-/// What a launcher, a scheduler or a terminal sends to end or to notify a job.
-const PASSED_ON: [libc::c_int; 6] =
-    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
 const MOST_WARNINGS: usize = 20;
 const NO_WORKER: &str = "Laneway carried nothing on this host, where no process made a worker. The ranks may have run \
     elsewhere. Or the program does not use UCX, has it linked in statically, or chose another network library.";
@@ -37,37 +33,11 @@ impl Folder {
 
     /// Returns the command's status, as a shell would give it.
     pub fn run(self, command: &mut Command) -> io::Result<u8> {
-        let status = supervise(command.env(REPORT_FOLDER, self.0.path()))?;
+        let status = supervise::run(command.env(REPORT_FOLDER, self.0.path()))?;
         for line in report(&read(self.0.path())) {
             output::note(format_args!("laneway: {}", printable(line)));
         }
         Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
-    }
-}
-
-/// Runs a child that ends with this process, and passes on the signals that processes send. A terminal's reach it anyway.
-fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
-    // SAFETY: the structures are valid when zeroed, and outlive the calls. The child makes only system calls before its
-    // exec, and its id is its own until it is reaped.
-    unsafe {
-        let (mut signals, mut usual, mut info) = (zeroed(), zeroed(), zeroed::<libc::siginfo_t>());
-        PASSED_ON.iter().chain(&[libc::SIGCHLD]).for_each(|&signal| _ = libc::sigaddset(&mut signals, signal));
-        libc::sigprocmask(libc::SIG_BLOCK, &signals, &mut usual);
-        // Were this signal ignored, the child's end and its status would be lost.
-        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-        let prepare = move || {
-            libc::sigprocmask(libc::SIG_SETMASK, &usual, std::ptr::null_mut());
-            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
-        };
-        let mut child = command.pre_exec(prepare).spawn()?;
-        loop {
-            if let Some(status) = child.try_wait()? {
-                return Ok(status);
-            }
-            if PASSED_ON.contains(&libc::sigwaitinfo(&signals, &mut info)) && info.si_code <= 0 {
-                libc::kill(child.id() as libc::pid_t, info.si_signo);
-            }
-        }
     }
 }
 

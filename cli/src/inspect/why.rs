@@ -31,11 +31,7 @@ pub fn run(options: &Options) -> Result<()> {
     let without: Vec<_> = boards.iter().filter(|it| it.1.is_empty()).map(|it| it.0.to_string()).collect();
     for process in observe(boards, PATIENCE) {
         let layout = Layout::of(process.pid);
-        if options.json {
-            output::line(output::printable_json(&as_json(&process, layout)))
-        } else {
-            print(&process, layout)
-        }?;
+        if options.json { output::json(as_json(&process, layout)) } else { print(&process, layout) }?;
     }
     if !without.is_empty() {
         bail!("process {} has no Laneway worker; `laneway top` lists those that have", without.join(" or "));

@@ -1,7 +1,7 @@
 //! Which CPU each thread runs on.
 
 use anyhow::{Context, Result, bail};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use laneway_measure::cpus;
 
 use super::job::Side;
 use crate::output::Usage;
@@ -16,13 +16,10 @@ pub struct Placement {
 
 impl Placement {
     pub fn new(given: &[usize], is_local: bool) -> Result<Placement> {
-        let set = sched_getaffinity(None).context("cannot read which CPUs this process may use")?;
-        let mut allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect();
+        let allowed = cpus::allowed().context("cannot read which CPUs this process may use")?;
         if let Some(cpu) = given.iter().find(|cpu| !allowed.contains(cpu)) {
             bail!(Usage(format!("--cpus: this process may not use CPU {cpu}; choose among {}", list(&allowed))));
         }
-        // Two hyperthreads of a core share their caches, which would flatter every figure.
-        allowed.sort_by_cached_key(|&cpu| first_of_core(cpu).is_some_and(|first| first != cpu));
         let is_given = !given.is_empty();
         Ok(Placement { cpus: if is_given { given.to_vec() } else { allowed }, is_given, is_local })
     }
@@ -48,16 +45,9 @@ impl Placement {
     }
 }
 
-fn first_of_core(cpu: usize) -> Option<usize> {
-    let siblings = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
-    siblings.ok()?.split([',', '-', '\n']).next()?.parse().ok()
-}
-
 /// Pins the calling thread.
 pub fn pin(cpu: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    set.set(cpu);
-    sched_setaffinity(None, &set).with_context(|| format!("cannot pin a thread to CPU {cpu}"))
+    cpus::pin(cpu).with_context(|| format!("cannot pin a thread to CPU {cpu}"))
 }
 
 pub fn list(cpus: &[usize]) -> String {

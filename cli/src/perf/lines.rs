@@ -37,7 +37,7 @@ impl Line {
 /// Starts the command again, with the other end of the returned socket as its standard input.
 pub fn start(arguments: impl IntoIterator<Item = String>) -> Result<(Child, UnixStream)> {
     let (ours, theirs) = UnixStream::pair().context("cannot make a socket pair")?;
-    let child = Command::new(std::env::current_exe().context("cannot find the command's own file")?)
+    let child = Command::new(crate::system::own_file()?)
         .args(arguments)
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())

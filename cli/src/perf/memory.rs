@@ -191,10 +191,7 @@ impl Slots {
 
 /// Refuses buffers that would bring on the kernel's out-of-memory killer.
 pub fn ensure_available(bytes: usize) -> Result<()> {
-    let facts = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kib =
-        facts.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse().ok());
-    match kib.map(|kib: usize| kib >> 10) {
+    match crate::system::available_memory().map(|bytes| (bytes >> 20) as usize) {
         Some(free) if bytes >> 20 > free => {
             bail!("the buffers need {} MiB, and {free} MiB of memory is available; use a smaller --size", bytes >> 20)
         }

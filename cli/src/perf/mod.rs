@@ -14,7 +14,7 @@ pub mod memory;
 mod messages;
 mod mistakes;
 pub mod network;
-mod pattern;
+pub mod pattern;
 mod plan;
 pub mod ports;
 mod remote;
@@ -38,9 +38,6 @@ use self::plan::Plan;
 use self::ports::Ports;
 use crate::{setup, size};
 
-/// An alias, so that clap reads the whole list from one argument.
-type Sizes = Vec<usize>;
-
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 #[command(subcommand_value_name = "COLLECTIVE", subcommand_help_heading = "Collectives")]
@@ -61,7 +58,7 @@ pub struct Options {
     memory: Kinds,
     /// Sizes such as 8, 64k or 1MiB, with commas between them; a range such as 8..1M doubles
     #[arg(long, value_name = "N|A..B", value_parser = size::parse_list)]
-    size: Option<Sizes>,
+    size: Option<size::Sizes>,
     /// The most operations under way at once [default: ucx_perftest's, 32 for tag_bw]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_WINDOW as i64))]
     window: Option<u32>,

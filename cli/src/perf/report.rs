@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use laneway::{Context, PluginInfo};
+use laneway_measure::numbers::figure;
 use serde_json::{Map, json};
 
 use super::Options;
@@ -24,9 +25,7 @@ impl<'a> Report<'a> {
     /// Says what is measured, and between what.
     pub fn introduce(&self, placement: &Placement) -> Result<()> {
         let options = self.options;
-        if cfg!(debug_assertions) {
-            output::note("note: this is a debug build; for true figures, build with --release");
-        }
+        note_debug_build();
         if options.json {
             return Ok(());
         }
@@ -93,7 +92,7 @@ impl<'a> Report<'a> {
 
     fn object(&self, context: &Context, figures: &Figures) -> Result<()> {
         let plugins: Map<_, _> = in_use(context).map(|it| (it.name.clone(), info::source(it).into())).collect();
-        output::line(json!({
+        output::json(json!({
             "test": figures.job.test.to_string(),
             "size": figures.job.size,
             "memory": figures.job.memory.0.map(|class| class.to_string()),
@@ -127,8 +126,8 @@ fn columns([size, latency, p99, bandwidth, rate]: [&str; 5], route: &str) -> Res
     output::line(format!("{size:>10} {latency:>11} {p99:>11} {bandwidth:>11} {rate:>11}    {route}").trim_end())
 }
 
-/// Three significant digits or more.
-pub fn figure(value: f64) -> String {
-    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 8.0) as usize } else { 0 };
-    format!("{value:.decimals$}")
+pub fn note_debug_build() {
+    if cfg!(debug_assertions) {
+        output::note("note: this is a debug build; for true figures, build with --release");
+    }
 }

@@ -1,12 +1,13 @@
 //! What the report says of a host.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use laneway::{Access, Class};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
+use crate::system::{ADAPTERS, entries, fact};
 use crate::{config, setup, size};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,14 +38,14 @@ impl Host {
     /// What can be told with no plugin loaded.
     pub fn bare() -> Host {
         let build = if cfg!(debug_assertions) { " (debug build)" } else { "" };
-        let driver = fact(Path::new("/sys/module/nvidia"), "version").map(|version| format!("nvidia {version}"));
-        let release = fact(Path::new("/proc/sys/kernel"), "osrelease").unwrap_or_default();
+        let driver = fact("/sys/module/nvidia/version").map(|version| format!("nvidia {version}"));
+        let release = fact("/proc/sys/kernel/osrelease").unwrap_or_default();
         Host {
             laneway: format!("{}{build}", env!("CARGO_PKG_VERSION")),
             kernel: format!("Linux {release} on {}", std::env::consts::ARCH),
             locked_memory: getrlimit(Resource::Memlock).current.map_or("no limit".into(), size::display),
             software: driver.into_iter().collect(),
-            ports: ports(Path::new("/sys/class/infiniband")),
+            ports: ports(),
             settings: Vec::new(),
             memory: None,
         }
@@ -66,30 +67,24 @@ impl Host {
     }
 }
 
-fn fact(folder: &Path, file: &str) -> Option<String> {
-    Some(std::fs::read_to_string(folder.join(file)).ok()?.trim().to_owned()).filter(|text| !text.is_empty())
-}
-
-fn entries(folder: &Path) -> Vec<(String, PathBuf)> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let mut entries: Vec<_> = entries.map(|it| (it.file_name().to_string_lossy().into_owned(), it.path())).collect();
-    entries.sort();
-    entries
-}
-
 /// Every port that the kernel lists, whether or not a plugin can use it.
-fn ports(root: &Path) -> Vec<Port> {
+fn ports() -> Vec<Port> {
     let known = |fact: Option<String>| fact.unwrap_or("unknown".into());
-    let of_adapter = |(adapter, folder): (String, PathBuf)| {
-        entries(&folder.join("ports")).into_iter().map(move |(number, port)| Port {
-            name: format!("{adapter}:{number}"),
-            model: known(["board_id", "hca_type", "node_desc"].iter().find_map(|file| fact(&folder, file))),
-            firmware: known(fact(&folder, "fw_ver")),
-            link_layer: known(fact(&port, "link_layer")),
-            // The kernel writes `4: ACTIVE`.
-            state: known(fact(&port, "state").and_then(|text| Some(text.rsplit(' ').next()?.into()))),
-            rate: known(fact(&port, "rate")),
-        })
-    };
-    entries(root).into_iter().flat_map(of_adapter).collect()
+    let mut ports = Vec::new();
+    for adapter in entries(ADAPTERS) {
+        let folder = Path::new(ADAPTERS).join(&adapter);
+        for number in entries(folder.join("ports")) {
+            let port = folder.join("ports").join(&number);
+            ports.push(Port {
+                name: format!("{adapter}:{number}"),
+                model: known(["board_id", "hca_type", "node_desc"].iter().find_map(|file| fact(folder.join(file)))),
+                firmware: known(fact(folder.join("fw_ver"))),
+                link_layer: known(fact(port.join("link_layer"))),
+                // The kernel writes `4: ACTIVE`.
+                state: known(fact(port.join("state")).and_then(|text| Some(text.rsplit(' ').next()?.into()))),
+                rate: known(fact(port.join("rate"))),
+            });
+        }
+    }
+    ports
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Result, ensure};
+use laneway_measure::numbers::figure;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -11,7 +12,6 @@ use super::host::{Host, Port};
 use super::inventory::Candidate;
 use crate::output::{self, printable};
 use crate::perf::figures::Figures;
-use crate::perf::report::figure;
 use crate::size;
 
 /// Plugins by name, each with some of its checks.
@@ -174,7 +174,7 @@ impl Report {
     pub fn print(&self, is_json: bool) -> Result<()> {
         let ([passed, failed, untried], outcome) = (self.counts(), self.conclude());
         if is_json {
-            return output::line(output::printable_json(&json!({
+            return output::json(json!({
                 "qualified": outcome.is_ok(),
                 "passed": passed,
                 "failed": failed,
@@ -183,7 +183,7 @@ impl Report {
                 "host": self.host,
                 "peer": self.peer,
                 "plugins": self.plugins,
-            })));
+            }));
         }
         let between = if self.is_local { "between two processes on one host" } else { "with a listener" };
         let mut lines = vec![format!("laneway qualify{}, {between}", if self.is_quick { " --quick" } else { "" })];

@@ -5,6 +5,7 @@
 mod mca;
 mod open_mpi;
 mod plain;
+pub mod supervise;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -18,6 +19,7 @@ use anyhow::{Context, Error, Result, bail};
 
 use crate::inspect::report;
 use crate::output;
+use crate::system::own_file;
 
 /// Where each library is, from the command's folder: in a build, as cargo or pip installs it, and in an archive.
 const LIBUCP: [&str; 3] = ["libucp.so", "libucp-laneway", "../lib/laneway/libucp.so.0"];
@@ -95,10 +97,6 @@ fn describe(command: &Command) -> Result<()> {
     let variables = command.get_envs().flat_map(|(name, value)| [name, value.unwrap_or_default()]);
     let fields = [&*library].into_iter().chain(variables).flat_map(|field| [field.as_encoded_bytes(), b"\0"]);
     io::stdout().write_all(&fields.collect::<Vec<_>>().concat()).context("cannot write the output")
-}
-
-fn own_file() -> Result<PathBuf> {
-    env::current_exe().context("cannot find this command's own file")
 }
 
 fn find_library(places: [&str; 3]) -> Result<String> {

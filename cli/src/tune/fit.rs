@@ -6,9 +6,10 @@
 
 use anyhow::{Result, ensure};
 use laneway_config::Cost;
+use laneway_measure::numbers::{median, rounded};
 
 use super::lane::{Lane, Probe, Series, Way};
-use super::{median, with_costs};
+use super::with_costs;
 use crate::explain;
 use crate::perf::job::Test;
 
@@ -117,11 +118,10 @@ fn less_the_protocols(lane: &Lane, mut costs: Vec<Cost>, lines: &[Line]) -> Resu
 }
 
 fn set(cost: &mut Cost, overhead: f64, line: Line) {
-    // Thresholds are where nearly parallel lines cross, so fewer digits would move them.
-    let rounded = |figure: f64, digits: usize| format!("{figure:.digits$e}").parse().ok();
     cost.overhead_ns = Some(overhead.round());
     cost.latency_ns = Some((line.fixed - overhead.round()).max(0.0).round());
-    cost.bandwidth_gbs = rounded(line.per_byte.recip(), 3);
+    // Thresholds are where nearly parallel lines cross, so fewer digits would move them.
+    cost.bandwidth_gbs = Some(rounded(line.per_byte.recip()));
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ use self::lane::Lane;
 use crate::output::{self, printable};
 use crate::perf::job::Side;
 use crate::perf::leader::Leader;
+use crate::perf::ports::LOOPBACK;
 use crate::{config, explain, setup, size};
 
 #[derive(clap::Args)]
@@ -52,7 +53,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let mut settings = setup::with_transports(&setup::settings()?, options.transport.as_deref())?;
     if options.connect.is_none() {
-        settings.set("devices", "lo")?;
+        settings.set("devices", LOOPBACK)?;
     }
     let lists = transport_lists(options, &laneway::open_with(settings.clone())?);
     ensure!(!lists.is_empty(), "no transport here reaches another process; `laneway info` says why");
@@ -112,7 +113,7 @@ fn with_costs(settings: &Settings, costs: &[Cost]) -> Result<Settings> {
 /// The text starts with a line end, so that it can be appended to a file that lacks its last.
 fn print(costs: &[Cost], doubts: &[&str], options: &Options) -> Result<()> {
     if options.json {
-        return output::line(
+        return output::json(
             json!({ "costs": costs.iter().map(config::cost_object).collect::<Vec<_>>(), "warnings": doubts }),
         );
     }
@@ -120,9 +121,4 @@ fn print(costs: &[Cost], doubts: &[&str], options: &Options) -> Result<()> {
     output::line(format_args!("\n# Measured by laneway tune {}, {peer}.", env!("CARGO_PKG_VERSION")))?;
     doubts.iter().try_for_each(|doubt| output::line(format_args!("# Warning: {doubt}.")))?;
     costs.iter().try_for_each(|cost| output::line(format_args!("\n{}", cost.to_string().trim_end())))
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }

@@ -1,11 +1,12 @@
 //! `laneway tune --verify`: how far the automatic route is from the best, one byte either side of each threshold.
 
 use anyhow::Result;
+use laneway_measure::numbers::median;
 use serde::Serialize;
 use serde_json::json;
 
+use super::Options;
 use super::lane::{Lane, Probe, Series};
-use super::{Options, median};
 use crate::output;
 use crate::perf::job::Test;
 
@@ -43,7 +44,7 @@ pub fn run(lanes: &[Lane], options: &Options) -> Result<()> {
         }
     }
     if options.json {
-        return output::line(json!({ "sizes": rows }));
+        return output::json(json!({ "sizes": rows }));
     }
     let head =
         ["size", "automatic route", "latency", "best forced", "over it", "in a stream", "best forced", "over it"];

@@ -23,6 +23,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use self::meanings::Meaning;
+pub use self::transports::RDMA;
 pub(crate) use self::transports::plugins_of;
 use crate::assignment::{Assignment, Raw, unquoted};
 use crate::error::{Error, Origin, quoted};

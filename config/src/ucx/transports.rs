@@ -4,7 +4,8 @@ use super::meanings::Meaning;
 use crate::assignment::canonical;
 use crate::names::items;
 
-pub(super) const RDMA: [&str; 5] = ["rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs", "ud_mlx5"];
+/// The plugins that drive InfiniBand and RoCE adapters.
+pub const RDMA: [&str; 5] = ["rc_verbs", "rc_mlx5", "dc_mlx5", "ud_verbs", "ud_mlx5"];
 
 const FORMS: &str = "all, or names such as rc,sm,self, with ^ before those to deny";
 

@@ -47,7 +47,7 @@ pub fn run(options: &Options) -> Result<()> {
         std::thread::sleep(options.interval);
         view.refresh()?;
     }
-    if options.json { output::line(output::printable_json(&view.as_json())) } else { table::print(&view) }
+    if options.json { output::json(view.as_json()) } else { table::print(&view) }
 }
 
 /// How fast counters grow, for each second.
