@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use common::*;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
@@ -277,11 +277,12 @@ fn await_supervision(reporter: &Running) {
 
 #[test]
 fn the_child_of_a_report_gets_each_signal_once_whether_or_not_it_was_for_the_group() {
-    const SCRIPT: &str = "for it in HUP USR1 USR2; do trap \"echo $it\" $it; done; echo up; while :; do read it; done";
+    const SCRIPT: &str =
+        "for it in HUP USR1 USR2; do trap \"echo $it\" $it; done; echo up; while :; do /bin/sleep 0.01; done";
     let (_root, program) = installed("report", &["bin/libucp.so"]);
     for (wrapper, is_in_group) in [("", true), ("/usr/bin/setsid", false)] {
         let mut command = command(&program, &format!("run --report -- {wrapper} /bin/sh -c"));
-        let running = Running::start(command.arg(SCRIPT).stdin(Stdio::piped()).process_group(0));
+        let running = Running::start(command.arg(SCRIPT).process_group(0));
         let reporter = Pid::from_child(&running.child);
         let heard = |count| eventually("the child", || Some(running.stdout()).filter(|it| it.lines().count() >= count));
         heard(1);
@@ -301,6 +302,8 @@ fn the_child_of_a_report_gets_each_signal_once_whether_or_not_it_was_for_the_gro
             kill_process(reporter, signal).unwrap();
             heard(lines);
         }
-        assert_eq!(running.stdout(), "up\nHUP\nUSR1\nUSR2\nUSR1\n", "{wrapper}");
+        // A shell may run one trap inside another, so the order does not count.
+        let said = running.stdout();
+        assert_eq!(["HUP", "USR1", "USR2"].map(|name| said.matches(name).count()), [1, 2, 1], "{wrapper}: {said}");
     }
 }

@@ -71,7 +71,7 @@ fn times(curves: &[Curve]) -> Axis {
     let most = all().fold(least + 1.0, f64::max).ceil();
     let tick = |power: i32| {
         let unit = (power / 3).min(3);
-        (power.into(), format!("{}{}", 10f64.powi(power - 3 * unit), ["ns", "µs", "ms", "s"][unit as usize]))
+        (power.into(), format!("{} {}", 10f64.powi(power - 3 * unit), ["ns", "µs", "ms", "s"][unit as usize]))
     };
     Axis { ends: [least, most], ticks: (least as i32..=most as i32).map(tick).collect() }
 }

@@ -4,7 +4,7 @@
 pub const INK: &str = "#787f88";
 const WIDTH: f64 = 880.0;
 const LINE_HEIGHT: f64 = 19.0;
-/// The room left of a panel's axes, above, right and below.
+/// The least room left of a panel's axes, above, right and below.
 const MARGINS: [f64; 4] = [42.0, 26.0, 26.0, 30.0];
 
 /// A title, a legend, and panels in rows.
@@ -78,15 +78,17 @@ impl Picture {
         const START: f64 = 44.0;
         let mut body =
             vec![text(4.0, 16.0, r#" font-size="15" font-weight="bold""#, &self.title), text(4.0, 39.0, "", self.lead)];
+        // The legend takes one line if it fits, and otherwise one for each entry.
+        let room = |label: &str| 58.0 + 6.2 * label.chars().count() as f64;
+        let fits = START + self.legend.iter().map(|(_, label)| room(label)).sum::<f64>() <= WIDTH;
         let (mut x, mut y) = (START, 35.0);
-        for (pen, label) in &self.legend {
-            let room = 58.0 + 6.2 * label.chars().count() as f64;
-            if x > START && x + room > WIDTH {
+        for (at, (pen, label)) in self.legend.iter().enumerate() {
+            if at > 0 && !fits {
                 (x, y) = (START, y + LINE_HEIGHT);
             }
             body.push(polyline(*pen, &[(x, y), (x + 26.0, y)], None));
             body.push(text((x + 33.0).round(), y + 4.0, "", label));
-            x += room;
+            x += room(label);
         }
         let (top, width, height) = (y + LINE_HEIGHT, WIDTH / self.columns as f64, self.panel_height);
         for (at, panel) in self.panels.iter().enumerate() {
@@ -115,7 +117,8 @@ impl Axis {
 
 impl Panel {
     fn parts(&self, width: f64, height: f64) -> Vec<String> {
-        let [left, top, right, bottom] = [MARGINS[0], MARGINS[1], width - MARGINS[2], height - MARGINS[3]];
+        let left = self.y.ticks.iter().map(|(_, label)| 10.0 * label.chars().count() as f64).fold(MARGINS[0], f64::max);
+        let [top, right, bottom] = [MARGINS[1], width - MARGINS[2], height - MARGINS[3]];
         let (x, y) = (|value| self.x.place(value, left, right), |value| self.y.place(value, bottom, top));
 
         let mut parts = vec![text(left - 30.0, 14.0, r#" font-weight="bold""#, &self.title)];
