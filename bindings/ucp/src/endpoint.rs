@@ -1,7 +1,7 @@
 //! Endpoints. As in UCX, a worker's nth endpoint to an address is paired with that peer's nth endpoint back.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
@@ -15,17 +15,21 @@ use crate::listener::ConnectionRequest;
 use crate::packed::ADDRESS;
 use crate::request::Kind;
 use crate::status::{Failure, Result, StatusPointer, answer, given, invalid, status, unsupported};
-
 use crate::worker::{self, Worker};
 use crate::{context, print, socket};
 
 /// How long a graceful close waits for the peer to match a send. UCX's does not wait, and `MPI_Finalize` counts on that.
 const PATIENCE: Duration = Duration::from_millis(100);
 
+/// How many reply endpoints are kept after their end, so that a late reply gets an error. UCX frees each as it fails.
+const ENDED_KEPT: usize = 4096;
+
 pub struct Endpoint {
     pub worker: &'static Worker,
     pub inner: laneway::Endpoint<'static>,
     pub direct: Direct<'static>,
+    /// The client will close it. Otherwise it knows it only as the way to reply to an active message.
+    is_owned: Cell<bool>,
     /// It has had a put, a get or an atomic since the last fence.
     is_unfenced: Cell<bool>,
     /// It leads to itself, though the client wants it paired with another endpoint. Only a stream would show that.
@@ -70,13 +74,20 @@ impl Endpoint {
 pub struct Endpoints {
     by_id: RefCell<HashMap<EndpointId, Rc<Endpoint>>>,
     unfenced: RefCell<Vec<EndpointId>>,
+    /// The reply endpoints that have ended, oldest first.
+    ended: RefCell<VecDeque<EndpointId>>,
     /// How many the client has made to each address, by its hash.
     made: RefCell<HashMap<u64, u32>>,
 }
 
 impl Endpoints {
-    pub fn all(&self) -> Vec<Rc<Endpoint>> {
-        self.by_id.borrow().values().cloned().collect()
+    /// Up to `most` that have bytes of their stream to read.
+    pub fn readable(&self, most: usize) -> Vec<Rc<Endpoint>> {
+        self.by_id.borrow().values().filter(|it| it.inner.readable() > 0).take(most).cloned().collect()
+    }
+
+    fn get(&self, id: EndpointId) -> Option<Rc<Endpoint>> {
+        self.by_id.borrow().get(&id).cloned()
     }
 
     fn remove(&self, id: EndpointId) {
@@ -93,11 +104,38 @@ impl Endpoints {
 
 impl Worker {
     /// The client's handle to an endpoint, made if the peer has begun it.
-    pub fn reply_endpoint(&'static self, inner: laneway::Endpoint<'static>) -> Rc<Endpoint> {
+    #[cold]
+    pub fn reply_endpoint(&'static self, inner: laneway::Endpoint<'static>) -> Opaque {
+        if let Some(endpoint) = self.endpoints.by_id.borrow().get(&inner.id()) {
+            return endpoint.handle();
+        }
+        self.await_end(inner);
+        self.find_or_add(inner).handle()
+    }
+
+    /// Notes the end of a reply endpoint, and then frees the one that ended longest ago.
+    fn await_end(&'static self, inner: laneway::Endpoint<'static>) {
+        inner.lost().then(self.later(move |worker, _| {
+            let mut ended = worker.endpoints.ended.borrow_mut();
+            ended.push_back(inner.id());
+            let oldest = if ended.len() > ENDED_KEPT { ended.pop_front() } else { None };
+            let Some(oldest) = oldest.and_then(|id| worker.endpoints.get(id)).filter(|it| !it.is_owned.get()) else {
+                return;
+            };
+            // One with an unread stream goes on if its peer connects again.
+            match oldest.inner.error() {
+                Some(_) => worker.endpoints.remove(oldest.inner.id()),
+                None => worker.await_end(oldest.inner),
+            }
+        }));
+    }
+
+    fn find_or_add(&'static self, inner: laneway::Endpoint<'static>) -> Rc<Endpoint> {
         let make = || Endpoint {
             worker: self,
             inner,
             direct: Direct::to(inner),
+            is_owned: Cell::new(false),
             is_unfenced: Cell::new(false),
             is_mispaired: Cell::new(false),
             error_handler: Cell::new(None),
@@ -111,7 +149,8 @@ impl Worker {
 
     /// An endpoint that the client will close.
     pub fn own_endpoint(&'static self, inner: laneway::Endpoint<'static>) -> Rc<Endpoint> {
-        let endpoint = self.reply_endpoint(inner);
+        let endpoint = self.find_or_add(inner);
+        endpoint.is_owned.set(true);
         if self.context.prints_tables {
             inner.connected().then(self.later(move |_, _| eprint!("{}", print::describe_endpoint(inner))));
         }
@@ -156,26 +195,33 @@ extern "C" fn ucp_ep_create(
 ) -> Status {
     status(|| {
         let worker = given(worker, "worker")?;
-        if let Some(mode) = params.err_mode().get().filter(|&mode| mode > UCP_ERR_HANDLING_MODE_FAILOVER) {
-            return Err(unsupported(format_args!("the mode of error handling {mode}")));
-        }
-        if params.local_sockaddr().exists() && !params.sockaddr().exists() {
-            return Err(invalid("only an endpoint that dials a socket address can choose its local one"));
-        }
         // SAFETY: a connection request is a box that the client was given, and answers once.
         let request = params.conn_request().get().and_then(|request| unsafe { ConnectionRequest::take(request) });
         let _entered = (request.as_ref().map(|request| request.sharing.0.enter()), worker.enter());
-        let endpoint = if let Some(request) = request {
-            request.accept_on(worker)?
-        } else if params.sockaddr().exists() {
-            dial(worker, params)?
-        } else {
-            connect(worker, params)?
-        };
+        let endpoint = create(worker, params, request)?;
         configure(&endpoint, params);
         handle.set(endpoint.handle());
         Ok(())
     })
+}
+
+/// A connection request that is not accepted is rejected, since the client does not answer it a second time.
+fn create(
+    worker: &'static Worker,
+    params: Masked<EndpointParams>,
+    request: Option<ConnectionRequest>,
+) -> Result<Rc<Endpoint>> {
+    if let Some(mode) = params.err_mode().get().filter(|&mode| mode > UCP_ERR_HANDLING_MODE_FAILOVER) {
+        return Err(unsupported(format_args!("the mode of error handling {mode}")));
+    }
+    if params.local_sockaddr().exists() && !params.sockaddr().exists() {
+        return Err(invalid("only an endpoint that dials a socket address can choose its local one"));
+    }
+    match request {
+        Some(request) => request.accept_on(worker),
+        None if params.sockaddr().exists() => dial(worker, params),
+        None => connect(worker, params),
+    }
 }
 
 fn connect(worker: &'static Worker, params: Masked<EndpointParams>) -> Result<Rc<Endpoint>> {
@@ -200,7 +246,9 @@ extern "C" fn ucp_ep_modify_nb(endpoint: Option<&Endpoint>, params: Masked<Endpo
             return Err(invalid("an endpoint's peer and its mode of error handling cannot be changed"));
         }
         let _entered = endpoint.worker.enter();
-        configure(&endpoint.worker.reply_endpoint(endpoint.inner), params);
+        let endpoint = endpoint.worker.find_or_add(endpoint.inner);
+        endpoint.is_owned.set(true);
+        configure(&endpoint, params);
         endpoint.worker.wakeup.disarm();
         Ok(StatusPointer::of(UCS_OK))
     })

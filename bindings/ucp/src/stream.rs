@@ -121,11 +121,11 @@ extern "C" fn ucp_stream_worker_poll(
 ) -> isize {
     let Some(worker) = worker.filter(|_| !list.is_null() || room == 0) else { return UCS_ERR_INVALID_PARAM.into() };
     let _entered = worker.enter();
-    let readable = worker.endpoints.all().into_iter().filter(|it| it.inner.readable() > 0).take(room).enumerate();
-    readable.fold(0, |count, (at, endpoint)| {
+    let readable = worker.endpoints.readable(room);
+    for (at, endpoint) in readable.iter().enumerate() {
         let (ep, user_data) = (endpoint.handle(), endpoint.user_data.get());
         // SAFETY: the client's list has this much room.
         unsafe { list.add(at).write(ReadableStream { ep, user_data, flags: 0, reserved: [0; 16] }) };
-        count + 1
-    })
+    }
+    readable.len() as isize
 }

@@ -158,6 +158,10 @@ impl Worker {
         let status = self.call(handler, origin, header, (descriptor.address(), length), attributes);
         if descriptor.header().is_on_loan.replace(false) && status == UCS_INPROGRESS {
             descriptor.into_address();
+        } else if status < UCS_OK
+            && let Some(message) = descriptor.header().message.take()
+        {
+            message.refuse();
         }
     }
 
@@ -173,7 +177,7 @@ impl Worker {
         let mut info = ActiveInfo { recv_attr: about, reply_ep: ptr::null_mut() };
         if origin.has(UCP_AM_SEND_FLAG_REPLY) {
             info.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
-            info.reply_ep = self.reply_endpoint(origin.source).handle();
+            info.reply_ep = self.reply_endpoint(origin.source);
         }
         match handler.callback {
             Callback::New(callback) => callback(handler.argument, header.as_ptr(), header.len(), data.0, data.1, &info),

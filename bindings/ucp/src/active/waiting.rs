@@ -152,7 +152,10 @@ impl Worker {
         let (origin, header) = (Origin::of(&message), message.header().to_vec());
         let descriptor = match Descriptor::new(message.length(), self.active.alignment) {
             Ok(descriptor) => descriptor,
-            Err(failure) => return Held::Fetching(origin, header, Rc::new(RefCell::new(Some(Err(failure))))),
+            Err(failure) => {
+                message.refuse();
+                return Held::Fetching(origin, header, Rc::new(RefCell::new(Some(Err(failure)))));
+            }
         };
         let payload = Rc::new(RefCell::new(None));
         let held = Held::Fetching(origin, header, payload.clone());

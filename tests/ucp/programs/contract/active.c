@@ -85,6 +85,18 @@ CASE(a_handler_may_fetch_the_payload_whatever_it_returns) {
     }
 }
 
+static ucs_status_t turn_down(void *unused, const void *header, size_t header_length, void *data, size_t length,
+                              const ucp_am_recv_param_t *about) {
+    (void)unused, (void)header, (void)header_length, (void)data, (void)length;
+    CHECK(about->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV);
+    return UCS_ERR_NO_MEMORY;
+}
+
+CASE(a_handlers_error_fails_the_send_of_a_rendezvous_payload) {
+    set_handler(receiver, turn_down, 0);
+    CHECK(finish(send_active(out, LARGE, UCP_AM_SEND_FLAG_RNDV)) != UCS_OK);
+}
+
 CASE(a_reply_endpoint_leads_back) {
     set_handler(receiver, keep, UCP_AM_FLAG_PERSISTENT_DATA);
     set_handler(sender, keep, UCP_AM_FLAG_PERSISTENT_DATA);

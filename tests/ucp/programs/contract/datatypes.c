@@ -95,6 +95,23 @@ CASE(a_long_generic_message_is_packed_and_unpacked_piece_by_piece) {
     free(to);
 }
 
+static ucs_status_t never_called(void *unused, const void *header, size_t header_length, void *data, size_t length,
+                                 const ucp_am_recv_param_t *about) {
+    (void)unused, (void)header, (void)header_length, (void)data, (void)length, (void)about;
+    abort();
+}
+
+LANEWAY_CASE(an_eager_message_that_the_receiver_has_no_memory_for_fails_its_send) {
+    ucp_request_param_t params = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_DATATYPE,
+        .flags = UCP_AM_SEND_FLAG_EAGER,
+        .datatype = triples(),
+    };
+    handle(receiver, 1, never_called, NULL);
+    CHECK(finish(ucp_am_send_nbx(out, 1, NULL, 0, source, (size_t)1 << 56, &params)) == UCS_ERR_CANCELED);
+    ucp_dt_destroy(params.datatype);
+}
+
 CASE(lists_are_gathered_and_scattered) {
     ucp_dt_iov_t from[] = {{source, 10}, {NULL, 0}, {source + 10, LARGE - 10}};
     ucp_dt_iov_t to[] = {{sink + 1000, LARGE - 1000}, {sink, 1000}};

@@ -135,6 +135,19 @@ LANEWAY_CASE(a_listener_rejects_and_accepts_and_each_side_hears_of_the_end) {
     OK(finish(ucp_ep_close_nb(server, UCP_EP_CLOSE_MODE_FORCE)));
 }
 
+LANEWAY_CASE(a_connection_request_whose_endpoint_cannot_be_made_is_rejected) {
+    ucs_status_t told = UCS_OK;
+    ucp_ep_h client = dial(listen_on_loopback(), &told);
+    ucp_ep_params_t accept = {
+        .field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
+        .conn_request = asked,
+        .err_mode = (ucp_err_handling_mode_t)99,
+    };
+    CHECK(ucp_ep_create(receiver, &accept, &(ucp_ep_h){NULL}) == UCS_ERR_UNSUPPORTED);
+    UNTIL(told == UCS_ERR_REJECTED);
+    OK(finish(ucp_ep_close_nb(client, UCP_EP_CLOSE_MODE_FORCE)));
+}
+
 static ucp_worker_h helper;
 static _Atomic int has_greeted;
 

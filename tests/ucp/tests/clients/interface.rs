@@ -108,6 +108,14 @@ fn a_sender_that_closes_and_exits_loses_nothing() {
 }
 
 #[test]
+#[ignore = "needs UCX's headers"]
+fn a_server_does_not_grow_as_its_clients_come_and_go() {
+    let script = r#"build "$OMPI" -Wall -Wextra -Werror "$PROGRAMS"/{contract/main,passing_clients}.c -lucp -o server
+        laneway run -- ./server laneway"#;
+    assert!(shell(300, &[("UCX_TLS", "sm")], script).contains("passed: "));
+}
+
+#[test]
 #[ignore = "needs UCX and valgrind"]
 fn the_contract_runs_with_no_bad_access_and_no_leak() {
     // Valgrind sees nothing of what another process copies in, and cannot place a mapping as one case does.
