@@ -6,6 +6,7 @@ use std::fmt::Write;
 use std::sync::{Mutex, PoisonError};
 
 use laneway::{Access, Class, Counters, Operation};
+use laneway_config::forms;
 
 use crate::abi::*;
 use crate::context::Context;
@@ -72,14 +73,15 @@ extern "C" fn ucp_ep_print_info(endpoint: Option<&Endpoint>, file: File) {
     file.write(&describe_endpoint(endpoint.inner));
 }
 
-/// Allocates as much host memory as `size` begins with, and says whether peers can map it.
+/// Allocates as much host memory as `spec` names before any comma, and says whether peers can map it.
 #[unsafe(no_mangle)]
-extern "C" fn ucp_mem_print_info(size: Text, context: Option<&Context>, file: File) {
+extern "C" fn ucp_mem_print_info(spec: Text, context: Option<&Context>, file: File) {
     let Some(Context { inner, .. }) = context else { return };
-    let size = size.get().unwrap_or_default().to_ascii_lowercase();
-    let (digits, unit) = size.split_at(size.find(|it: char| !it.is_ascii_digit()).unwrap_or(size.len()));
-    let power = ['k', 'm', 'g'].iter().position(|&letter| unit.starts_with(letter)).map_or(0, |at| at + 1);
-    let length = digits.parse().unwrap_or(0_usize).saturating_mul(1 << (10 * power));
+    let spec = spec.get().unwrap_or_default();
+    let length = match forms::size(spec.split(',').next().unwrap_or_default()) {
+        Ok(length) => length as usize,
+        Err(wanted) => return file.write(&format!("#\n# {spec:?} does not begin with {wanted}\n#\n")),
+    };
     let is_mapped = |region: laneway::Region| Ok(inner.open_remote(&region.key())?.mapped().is_some());
     let finding = match inner.allocate(length, Access::ALL).and_then(is_mapped) {
         Ok(true) => "peers on this host map it".into(),

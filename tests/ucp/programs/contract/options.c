@@ -26,6 +26,15 @@ LANEWAY_CASE(a_change_of_settings_takes_effect_and_an_unknown_name_is_no_error) 
     ucp_cleanup(other);
 }
 
+LANEWAY_CASE(memory_is_described_if_its_size_can_be_read) {
+    FILE *text = fmemopen(sink, LARGE, "w");
+    CHECK(text);
+    ucp_mem_print_info("1.5K,host", context, text);
+    ucp_mem_print_info("banana", context, text);
+    fclose(text);
+    CHECK(strstr(sink, " 1536 bytes of host memory: ") && strstr(sink, "\"banana\" does not begin with a size"));
+}
+
 static double estimate(size_t size) {
     ucp_ep_evaluate_perf_param_t params = {UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, size};
     ucp_ep_evaluate_perf_attr_t about = {.field_mask = UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME};
