@@ -300,7 +300,7 @@ impl Call {
         let started = ManuallyDrop::new(started);
         if started.is_done() && self.kind.may_end_in_call(self.worker, self.params) {
             let completion = Completion::of(ManuallyDrop::into_inner(started).wait());
-            return self.end(finish.map_or(completion, |finish| finish(completion)));
+            return self.end(if let Some(finish) = finish { finish(completion) } else { completion });
         }
         let request = self.begin(finish);
         // Clients free these unread, even once they have ended, and trust the flush.

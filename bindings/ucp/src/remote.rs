@@ -90,6 +90,7 @@ fn access<const IS_PUT: bool>(
     key: Option<&RemoteKey>,
     params: Masked<Params>,
 ) -> StatusPointer {
+    let params = params.or_blank();
     if let (Some(endpoint), Some(key), 1..) = (endpoint, key, count)
         && let call = endpoint.call(params, Kind::Access)
         && !(is_list(params) || params.memh().exists() || call.is_forced())
@@ -97,10 +98,7 @@ fn access<const IS_PUT: bool>(
     {
         // SAFETY: the client leaves an operation's memory alone until that has ended.
         let buffer = unsafe { Untyped::host(first, length) };
-        return answer(
-            #[inline(always)]
-            move || Ok(call.conclude(start::<IS_PUT>(endpoint, key, address, buffer))),
-        );
+        return call.conclude(start::<IS_PUT>(endpoint, key, address, buffer));
     }
     access_any::<IS_PUT>(endpoint, memory, count, address, key, params)
 }
