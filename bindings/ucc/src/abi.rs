@@ -30,7 +30,6 @@ constants! {
         UCC_MEMORY_TYPE_HOST = 0,
         UCC_MEMORY_TYPE_UNKNOWN = 5,
         UCC_EP_MAP_FULL = 1,
-        UCC_EP_MAP_STRIDED = 2,
         UCC_EP_MAP_CB = 4,
         UCC_COLL_TYPE_ALLGATHER = 1 << 0,
         UCC_COLL_TYPE_ALLGATHERV = 1 << 1,

@@ -111,7 +111,6 @@ fn members(context: &Context, map: RankMap, own: usize) -> Option<Vec<usize>> {
     let member = |rank: u64| {
         let member = match map.r#type {
             UCC_EP_MAP_FULL => rank,
-            UCC_EP_MAP_STRIDED => first.wrapping_add(rank.wrapping_mul(second)),
             UCC_EP_MAP_CB => callback()?(rank, argument),
             _ => return None,
         };

@@ -232,7 +232,10 @@ static void many_communicators(struct team world, int count)
             MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, team.comm);
             REQUIRE(sum == total(team.size, at));
         }
-        /* The next takes this one's number. */
+        int ranks[team.size];
+        MPI_Allgather(&team.rank, 1, MPI_INT, ranks, 1, MPI_INT, team.comm);
+        EACH(rank, team.size) REQUIRE(ranks[rank] == rank);
+        /* The next takes this one's number, and often its address. */
         if (at % 3 == 0)
             MPI_Comm_free(&all[at]);
     }

@@ -3,9 +3,11 @@
 mod datatypes;
 mod entries;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{mem, ptr};
 
@@ -17,6 +19,13 @@ use crate::team::Team;
 static FOUND: OnceLock<Option<OpenMpi>> = OnceLock::new();
 /// The team of each communicator that has one, by their addresses.
 static TEAMS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+/// How often those have changed. A new communicator often gets the address of one that has been freed.
+static CHANGES: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// This thread's last look-up: the changes until then, the communicator, and its team.
+    static LAST: Cell<(u64, usize, Option<usize>)> = const { Cell::new((0, 0, None)) };
+}
 
 /// The part of Open MPI that calls UCC, with the libraries that it needs. They may be hidden from the rest of the process.
 #[derive(Clone, Copy)]
@@ -147,12 +156,19 @@ pub fn link(communicator: Opaque, team: Option<&Team>) {
         Some(team) => teams.insert(communicator.addr(), ptr::from_ref(team).expose_provenance()),
         None => teams.remove(&communicator.addr()),
     };
+    // A client that hands a communicator to another thread orders this before that thread's call.
+    CHANGES.fetch_add(1, Ordering::Relaxed);
 }
 
 /// # Safety
 /// The communicator must stay live during `'a`.
 unsafe fn team_of<'a>(communicator: Opaque) -> Option<&'a Team> {
-    let team = *TEAMS.lock().unwrap_or_else(PoisonError::into_inner).get(&communicator.addr())?;
+    let (changes, address) = (CHANGES.load(Ordering::Relaxed), communicator.addr());
+    let (last_changes, last_address, mut team) = LAST.get();
+    if (last_changes, last_address) != (changes, address) {
+        team = TEAMS.lock().unwrap_or_else(PoisonError::into_inner).get(&address).copied();
+        LAST.set((changes, address, team));
+    }
     // SAFETY: a team lives as long as its communicator, or else is unlinked first.
-    Some(unsafe { &*ptr::with_exposed_provenance(team) })
+    Some(unsafe { &*ptr::with_exposed_provenance(team?) })
 }
