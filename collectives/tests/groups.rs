@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use laneway::Selector;
 use laneway_collectives::{ErrorKind, Group, Reduce};
-use laneway_sandbox::{Child, alone};
+use laneway_sandbox::{Child, Host, Line, as_root_of_a_namespace};
 use laneway_testing::pair::worker;
 
 use crate::reference::Case;
@@ -32,37 +32,69 @@ fn ranks_may_start_before_rank_zero() {
     assert_eq!(sums, [[3]; 3]);
 }
 
+/// Forks a process whose environment has only these variables.
+fn launch(variables: &str, body: impl FnOnce(&mut Line)) -> Child {
+    Child::fork(|line| {
+        // SAFETY: a forked child has one thread.
+        unsafe {
+            libc::clearenv();
+            for (name, value) in variables.split(' ').filter_map(|it| it.split_once('=')) {
+                std::env::set_var(name, value);
+            }
+        }
+        body(line);
+    })
+}
+
+fn launch_three(rank_name: &str, variables: &str) {
+    let start = |rank: usize| {
+        launch(&format!("{rank_name}={rank} {variables}"), |_| {
+            let worker = worker(&[]);
+            let group = Group::from_env(&worker).unwrap();
+            assert_eq!(group.allgather((vec![rank], vec![9; 3])).wait().unwrap().1, [0, 1, 2]);
+        })
+    };
+    [0, 1, 2].map(start).into_iter().for_each(Child::join);
+}
+
 #[test]
 fn each_launchers_variables_form_a_group() {
-    alone(|| {
-        let (job, port) = (std::process::id(), free_port(18_500) - 1);
+    as_root_of_a_namespace(|| {
+        let _host = Host::make();
         for (rank_name, variables) in [
-            ("RANK", format!("WORLD_SIZE=3 MASTER_ADDR=localhost MASTER_PORT={port}")),
-            (
-                "OMPI_COMM_WORLD_RANK",
-                format!("OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_SIZE=3 PMIX_NAMESPACE={job}"),
-            ),
-            ("PMI_RANK", "PMI_SIZE=3 MPI_LOCALNRANKS=3".into()),
-            ("SLURM_PROCID", format!("SLURM_NTASKS=3 SLURM_JOB_ID={job} SLURM_STEP_NODELIST=127.0.0.[1-3]")),
+            ("RANK", "WORLD_SIZE=3 MASTER_ADDR=localhost MASTER_PORT=7000"),
+            ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_SIZE=3 PMIX_NAMESPACE=7"),
+            ("PMI_RANK", "PMI_SIZE=3 MPI_LOCALNRANKS=3"),
+            ("SLURM_PROCID", "SLURM_NTASKS=3 SLURM_JOB_ID=7 SLURM_STEP_NODELIST=127.0.0.[1-3]"),
         ] {
-            let start = |rank: usize| {
-                Child::fork(|_| {
-                    let variables = format!("{rank_name}={rank} {variables}");
-                    // SAFETY: a forked child has one thread.
-                    unsafe {
-                        libc::clearenv();
-                        variables
-                            .split(' ')
-                            .filter_map(|it| it.split_once('='))
-                            .for_each(|(name, value)| std::env::set_var(name, value));
-                    }
-                    let worker = worker(&[]);
-                    let group = Group::from_env(&worker).unwrap();
-                    assert_eq!(group.allgather((vec![rank], vec![9; 3])).wait().unwrap().1, [0, 1, 2]);
-                })
-            };
-            [0, 1, 2].map(start).into_iter().for_each(Child::join);
+            launch_three(rank_name, variables);
         }
+    });
+}
+
+#[test]
+fn a_launch_meets_though_other_programs_have_some_of_its_ports() {
+    const JOB: &str = "SLURM_NTASKS=3 SLURM_JOB_ID=7 SLURM_STEP_NODELIST=127.0.0.1";
+    as_root_of_a_namespace(|| {
+        let _host = Host::make();
+        let mut lone = launch(&format!("SLURM_PROCID=1 {JOB}"), |line| {
+            line.say(Group::from_env(&worker(&[("join_timeout", "10ms")])).unwrap_err().to_string().as_bytes());
+        });
+        let error = String::from_utf8(lone.line.hear()).unwrap();
+        lone.join();
+        let addresses = Vec::from_iter(error.split(' ').filter(|word| word.starts_with("127.0.0.1:")));
+
+        let _silent = TcpListener::bind(addresses[0]).unwrap();
+        let mut other_job = Child::fork(|line| {
+            let worker = worker(&[]);
+            let listener = worker.listen(addresses[1]).unwrap();
+            line.say(&[]);
+            Group::host(&worker, listener, 2).unwrap().barrier().wait().unwrap();
+        });
+        other_job.line.hear();
+        launch_three("SLURM_PROCID", JOB);
+        Group::join(&worker(&[]), addresses[1], 1, 2).unwrap().barrier().wait().unwrap();
+        other_job.join();
     });
 }
 

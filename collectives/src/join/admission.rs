@@ -11,6 +11,9 @@ use super::local::{self, Delivery};
 use super::{Invitation, MAGIC, encode};
 use crate::Result;
 
+/// The refusal of a caller from another launch.
+pub(super) const OTHER_JOB: &str = "another job meets at this address; set `join_address` to a free one";
+
 /// It follows the magic in a dial's private data.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -87,7 +90,7 @@ impl<'s> Admission<'s> {
 
     fn decide(&mut self, request: &Request) -> Result<Answer, String> {
         if request.job != self.job {
-            return Err("another job meets at this address; set `join_address` to a free one".into());
+            return Err(OTHER_JOB.into());
         }
         let subject = request.subject();
         let Some(proof) = &request.proof else {

@@ -1,21 +1,22 @@
 //! Rank 0's part in forming a group.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use laneway::{Endpoint, Listener, Worker};
 
 use super::admission::Admission;
-use super::{ANSWER_TIME, HELLO_ROOM, Hello, Invitation, Member, Roster, after, encode, until};
+use super::{ANSWER_TIME, HELLO_ROOM, Hello, Invitation, Member, Roster, after, draw_id, encode, until};
 use crate::error::Report;
 use crate::{Error, ErrorKind, Result, error};
 
 /// How long a join that has gone wrong stays open, so that ranks which are still on their way hear why.
 const LAST_CALL: Duration = Duration::from_secs(1);
 
-pub(super) fn draw_id() -> u64 {
-    RandomState::new().hash_one(Instant::now())
+/// Listens at the first of the addresses that is free, or says why not at the very first.
+pub(super) fn listen<'w>(worker: &'w Worker, addresses: &[String]) -> laneway::Result<Listener<'w>> {
+    let elsewhere = || addresses[1..].iter().find_map(|address| worker.listen(address).ok());
+    worker.listen(&addresses[0]).or_else(|cause| elsewhere().ok_or(cause))
 }
 
 struct Gathering<'w> {
@@ -31,7 +32,7 @@ pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize
     let deadline = after(worker.context().settings().join_timeout());
     let members = (0..size).map(|rank| (rank == 0).then(|| Member::of(worker).to_bytes())).collect();
     let mut gathering = Gathering { members, joiners: Vec::new(), deadline, fault: None };
-    let invitation = Invitation { address: worker.address().to_bytes(), tag: draw_id() };
+    let invitation = Invitation { address: worker.address().to_bytes(), tag: draw_id()? };
     let mut admission = Admission::new(worker.context().settings(), job, listener.address().port(), &invitation)?;
     let receive = || worker.receive_library(invitation.tag, vec![0; HELLO_ROOM]);
     let mut hello = receive();
@@ -52,7 +53,7 @@ pub(super) fn gather<'w>(worker: &'w Worker, listener: Listener<'w>, size: usize
     let absent: Vec<_> = (0..size).filter(|&rank| members[rank].is_none()).collect();
     let roster = match fault {
         Some(fault) => Err(fault),
-        None if absent.is_empty() => Ok(Roster { id: draw_id(), members: members.into_iter().flatten().collect() }),
+        None if absent.is_empty() => Ok(Roster { id: draw_id()?, members: members.into_iter().flatten().collect() }),
         None => {
             let text = format!(
                 "{} of {size} did not join at {} within `join_timeout`{}",

@@ -5,12 +5,15 @@ use std::time::{Duration, Instant};
 use laneway::{Address, Worker};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::admission::{Answer, Request};
+use super::admission::{Answer, OTHER_JOB, Request};
 use super::key::Key;
 use super::local::Receiver;
 use super::{ANSWER_TIME, HELLO_ROOM, Hello, Invitation, Launch, MAGIC, Member, Roster, after, encode, random, until};
 use crate::error::Report;
 use crate::{Error, ErrorKind, Result};
+
+/// How long an address may stay silent, if rank 0 could also be at another.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 struct Joiner<'a> {
     worker: &'a Worker,
@@ -23,7 +26,7 @@ struct Joiner<'a> {
 
 /// Why a rank has no invitation.
 enum Setback {
-    /// Rank 0 may not have started.
+    /// Rank 0 may not have started, or be at another address.
     NotYet(laneway::Error),
     Final(Error),
 }
@@ -32,6 +35,10 @@ impl From<Error> for Setback {
     fn from(error: Error) -> Setback {
         Setback::Final(error)
     }
+}
+
+fn refused(address: &str, why: impl std::fmt::Display) -> Setback {
+    Error::invalid(format_args!("cannot join at {address}: {why}")).into()
 }
 
 pub(super) fn ask(worker: &Worker, launch: &Launch) -> Result<Roster> {
@@ -47,26 +54,30 @@ impl Joiner<'_> {
     fn await_invitation(&self) -> Result<Invitation> {
         let (mut pause, mut key) = (Duration::from_millis(1), None);
         loop {
-            match self.get_invitation(&mut key) {
-                Ok(invitation) => return Ok(invitation),
-                Err(Setback::Final(error)) => return Err(error),
-                Err(Setback::NotYet(_)) if pause < until(self.deadline) => {}
-                Err(Setback::NotYet(cause)) => {
-                    let text = format!("rank 0 has not opened {} within `join_timeout`: {cause}", self.launch.address);
-                    return Err(Error::new(ErrorKind::Absent, [0], text));
+            let mut causes = Vec::new();
+            for address in &self.launch.addresses {
+                match self.get_invitation(address, &mut key) {
+                    Ok(invitation) => return Ok(invitation),
+                    Err(Setback::Final(error)) => return Err(error),
+                    Err(Setback::NotYet(cause)) => causes.push(cause),
                 }
+            }
+            if pause >= until(self.deadline) {
+                let addresses = self.launch.addresses.join(" or ");
+                let text = format!("rank 0 has not opened {addresses} within `join_timeout`: {}", causes[0]);
+                return Err(Error::new(ErrorKind::Absent, [0], text));
             }
             self.progress_until(after(pause), || false)?;
             pause = Duration::from_millis(100).min(2 * pause);
         }
     }
 
-    fn get_invitation(&self, key: &mut Option<Key>) -> Result<Invitation, Setback> {
+    fn get_invitation(&self, address: &str, key: &mut Option<Key>) -> Result<Invitation, Setback> {
         let mut request = Request { job: self.launch.job, nonce: random()?, proof: None };
-        let port = self.launch.address.rsplit(':').next().and_then(|port| port.trim().parse().ok());
+        let port = address.rsplit(':').next().and_then(|port| port.trim().parse().ok());
         // Without one, rank 0 takes this rank for one on another host.
         let receiver = port.and_then(|port| Receiver::open(&request.subject(), port).ok());
-        let invitation = match self.dial(&request)? {
+        let invitation = match self.dial(address, &request)? {
             Answer::Delivered => receiver.and_then(|receiver| receiver.take(self.deadline + ANSWER_TIME)),
             Answer::Again => return Err(Setback::NotYet(laneway::Error::Unreachable("it is too busy".into()))),
             Answer::Prove => {
@@ -75,35 +86,37 @@ impl Joiner<'_> {
                     None => key.insert(Key::load(self.worker.context().settings())?),
                 };
                 request.proof = Some(key.prove(&request.subject()));
-                match self.dial(&request)? {
+                match self.dial(address, &request)? {
                     Answer::Sealed(sealed) => key.open(&request.subject(), &sealed),
                     _ => None,
                 }
             }
             Answer::Sealed(_) => None,
         };
-        invitation.and_then(|bytes| postcard::from_bytes(&bytes).ok()).ok_or_else(|| self.impostor())
+        invitation.and_then(|bytes| postcard::from_bytes(&bytes).ok()).ok_or_else(|| self.impostor(address))
     }
 
-    fn dial(&self, request: &Request) -> Result<Answer, Setback> {
-        let cause = match self.temporary.dial(&self.launch.address, &[&MAGIC[..], &encode(request)?].concat()) {
+    fn dial(&self, address: &str, request: &Request) -> Result<Answer, Setback> {
+        let deadline = if self.has_other_addresses() { self.deadline.min(after(PATIENCE)) } else { self.deadline };
+        let cause = match self.temporary.dial(address, &[&MAGIC[..], &encode(request)?].concat()) {
             Ok(listener) => {
-                let connected = listener.connected().timeout(until(self.deadline));
-                self.progress_until(self.deadline, || connected.is_done())?;
+                let connected = listener.connected().timeout(until(deadline));
+                self.progress_until(deadline, || connected.is_done())?;
                 let outcome = connected.wait();
                 listener.abort();
-                outcome.err().ok_or_else(|| self.impostor())?.error
+                outcome.err().ok_or_else(|| self.impostor(address))?.error
             }
             Err(cause) => cause,
         };
         match &cause {
             laneway::Error::Rejected(data) => match data.strip_prefix(&MAGIC) {
-                Some(answer) => postcard::from_bytes(answer).map_err(|_| self.impostor()),
-                None => Err(self.refused(cause)),
+                Some(answer) => postcard::from_bytes(answer).map_err(|_| self.impostor(address)),
+                None if **data == *OTHER_JOB.as_bytes() => Err(self.taken(address, OTHER_JOB)),
+                None => Err(refused(address, cause)),
             },
             // The listener's own check of the key has no error of its own.
             laneway::Error::Unreachable(why) if why.contains("shared_key") => {
-                Err(self.refused(format_args!("{cause}; give every rank the same setting `shared_key`")))
+                Err(refused(address, format_args!("{cause}; give every rank the same setting `shared_key`")))
             }
             laneway::Error::Invalid(_) => Err(Error::from(cause).into()),
             // A listener that strangers crowd may drop a link, too.
@@ -111,12 +124,21 @@ impl Joiner<'_> {
         }
     }
 
-    fn refused(&self, why: impl std::fmt::Display) -> Setback {
-        Error::invalid(format_args!("cannot join at {}: {why}", self.launch.address)).into()
+    fn has_other_addresses(&self) -> bool {
+        self.launch.addresses.len() > 1
     }
 
-    fn impostor(&self) -> Setback {
-        self.refused("what listens there is not this job's rank 0; set `join_address` to a free port")
+    /// Another program has the port.
+    fn taken(&self, address: &str, why: &str) -> Setback {
+        if self.has_other_addresses() {
+            Setback::NotYet(laneway::Error::Unreachable(why.into()))
+        } else {
+            refused(address, why)
+        }
+    }
+
+    fn impostor(&self, address: &str) -> Setback {
+        self.taken(address, "what listens there is not this job's rank 0; set `join_address` to a free port")
     }
 
     fn get_roster(&self, invitation: &Invitation) -> Result<Roster> {

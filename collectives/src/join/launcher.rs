@@ -4,6 +4,8 @@ use laneway::inspect::LAUNCHERS;
 
 /// Ports that follow from a job's name lie here, below those that Linux gives to outgoing connections.
 const PORTS: std::ops::Range<u64> = 20_000..30_000;
+/// A job has this many, evenly spread. Rank 0 takes the first that no other program has.
+const PORTS_OF_A_JOB: u64 = 4;
 
 /// Variables that are the same for all ranks of a launch, and differ between launches.
 const JOB_NAMES: [&str; 5] =
@@ -13,7 +15,8 @@ type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Launch {
-    pub address: String,
+    /// Rank 0 listens at one of them. There is at least one.
+    pub addresses: Vec<String>,
     pub rank: usize,
     pub size: usize,
     pub job: u64,
@@ -27,16 +30,14 @@ impl Launch {
              or set RANK, WORLD_SIZE and LANEWAY_JOIN_ADDRESS",
         )?;
         let (rank, size) = (number(names[0], &rank)?, number(names[1], &size)?);
-        let launch = |address, job| Ok(Launch { address, rank, size, job });
+        let launch = |addresses, job| Ok(Launch { addresses, rank, size, job });
         if let Some(address) = address {
-            return launch(address.into(), 0);
+            return launch(vec![address.into()], 0);
         }
         if let Some((host, port)) = variable("MASTER_ADDR").zip(variable("MASTER_PORT")) {
             // PyTorch's own store listens on the port itself.
-            return launch(
-                join(&host, number::<u16>("MASTER_PORT", &port)?.checked_add(1).unwrap_or(u16::MAX - 1).into()),
-                0,
-            );
+            let port = number::<u16>("MASTER_PORT", &port)?.checked_add(1).unwrap_or(u16::MAX - 1);
+            return launch(vec![join(&host, port.into())], 0);
         }
         let is_local =
             size == 1 || (!names[2].is_empty() && variable(names[2]).is_some_and(|it| it.parse() == Ok(size)));
@@ -52,7 +53,9 @@ impl Launch {
             job_name.push(std::os::unix::process::parent_id().to_string());
         }
         let job = crate::hash(0, job_name.join("\0").bytes());
-        launch(join(&host, PORTS.start + (job >> 32) % (PORTS.end - PORTS.start)), job)
+        let span = PORTS.end - PORTS.start;
+        let port = |at| PORTS.start + ((job >> 32) + at * span / PORTS_OF_A_JOB) % span;
+        launch((0..PORTS_OF_A_JOB).map(|at| join(&host, port(at))).collect(), job)
     }
 }
 
@@ -102,14 +105,14 @@ mod tests {
         ] {
             let launch = read(&format!("{variables} {SLURM}")).unwrap();
             assert_eq!((launch.rank, launch.size), (rank, size), "{variables}");
-            assert!(launch.address.starts_with(address), "{launch:?}");
+            assert!(launch.addresses.iter().all(|it| it.starts_with(address)), "{launch:?}");
         }
     }
 
     #[test]
     fn two_steps_of_a_job_meet_apart() {
         let [first, second] = [0, 1].map(|step| read(&format!("{SLURM} SLURM_STEP_ID={step}")).unwrap());
-        assert!(first.address != second.address && first.job != second.job);
+        assert!(first.addresses != second.addresses && first.job != second.job);
     }
 
     #[test]

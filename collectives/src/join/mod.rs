@@ -64,7 +64,7 @@ impl<'w> Group<'w> {
     /// those that have not. Only the same user on one host is admitted, and the holders of the job's key: the setting
     /// `shared_key`, or else a file that Laneway keeps in the user's config folder.
     pub fn join(worker: &'w Worker, address: &str, rank: usize, size: usize) -> Result<Group<'w>> {
-        Group::launch(worker, &Launch { address: address.into(), rank, size, job: 0 })
+        Group::launch(worker, &Launch { addresses: vec![address.into()], rank, size, job: 0 })
     }
 
     /// Joins as rank 0 with a listener of `worker`'s, whose port can so be picked by the system and then made known.
@@ -84,8 +84,8 @@ impl<'w> Group<'w> {
     fn launch(worker: &'w Worker, launch: &Launch) -> Result<Group<'w>> {
         check(launch.rank, launch.size)?;
         let roster = match launch.rank {
-            0 if launch.size == 1 => Roster { id: host::draw_id(), members: vec![Member::of(worker).to_bytes()] },
-            0 => host::gather(worker, worker.listen(&launch.address)?, launch.size, launch.job)?,
+            0 if launch.size == 1 => Roster { id: draw_id()?, members: vec![Member::of(worker).to_bytes()] },
+            0 => host::gather(worker, host::listen(worker, &launch.addresses)?, launch.size, launch.job)?,
             _ => joiner::ask(worker, launch)?,
         };
         Group::from_roster(worker, launch.rank, roster)
@@ -122,6 +122,10 @@ fn random<const N: usize>() -> Result<[u8; N]> {
     retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .map_err(|cause| Error::new(ErrorKind::Failed, [], format_args!("cannot draw random bytes: {cause}")))?;
     Ok(bytes)
+}
+
+fn draw_id() -> Result<u64> {
+    random().map(u64::from_le_bytes)
 }
 
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
