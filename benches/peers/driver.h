@@ -1,11 +1,14 @@
 /*
- * The tagged tests of `laneway perf`, loop for loop, for another library:
+ * The tests of `laneway perf`, loop for loop, for any library:
  *
  *     PROGRAM tag_lat|tag_bw|tag_bibw SIZE ITERATIONS READ ROTATE CPU,...
  *
  * READ is 0 or 1, and ROTATE is in bytes. The first half of the CPUs is for the leader's threads, and the rest for the
  * follower's. With DRIVER_PACED set, each window of tag_bw waits until its receives are posted. That is more work, but
- * spares a library without flow control from being flooded.
+ * spares a library without flow control from being flooded. DRIVER_WINDOW is a power of two to use as the window.
+ *
+ * A file that defines HAS_OPERATIONS also takes am_, stream_, put_, get_ and fadd_ in place of tag_. Bytes then go the same
+ * way: a put is the send, with nothing to receive, and a get or a fetch-and-add of zero is the receive, with nothing to send.
  *
  * A file that includes this defines `Request` before it, and the functions declared below after it.
  */
@@ -25,12 +28,13 @@
 
 #define NEED(holds) ((holds) ? (void)0 : (fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #holds), _exit(1)))
 
-enum { WINDOW = 32, LAPS = 1 << 16, MOST_THREADS = 64, DATA_TAG = 1, BARRIER_TAG = 2 };
+enum { WINDOW = 32, WIDEST = 256, LAPS = 1 << 16, MOST_THREADS = 64, DATA_TAG = 1, BARRIER_TAG = 2 };
 
 /* 0 leads and prints, and 1 follows. */
 static int side;
 static int threads;
 static size_t size;
+static enum { TAG, ACTIVE, STREAM, PUT, GET, FETCH_ADD } operation;
 
 /* Makes the two processes, and sets `side`. */
 static void launch(void);
@@ -43,10 +47,21 @@ static inline void finish(Request *request);
 /* Ends the library's use. Each thread has finished. */
 static void leave(void);
 
+#ifdef HAS_OPERATIONS
+/* Opens a buffer to the partner, and learns of its own. Active messages land in it. */
+static void expose(int thread, void *buffer, size_t length);
+/* Like `start_send` and `start_receive`, by the test's operation. The partner's buffer is used at `offset`. */
+static inline bool start_output(void *from, size_t offset, Request *request);
+static inline void start_input(void *into, size_t offset, Request *request);
+/* Waits until the puts so far are in place. */
+static void flush(void);
+#endif
+
 static enum { LATENCY, ONE_WAY, BOTH_WAYS } test;
 static long iterations;
 static bool reads, is_paced;
 static size_t slots = 1;
+static long window = WINDOW;
 static int cpus[2 * MOST_THREADS], lines[MOST_THREADS][2];
 static pthread_barrier_t abreast;
 
@@ -84,8 +99,12 @@ static inline void fork_follower(void) {
     pin(cpus[side * threads]);
 }
 
-static inline void swap(int thread, const void *ours, size_t length, void *theirs, size_t room) {
-    NEED(write(lines[thread][side], ours, length) > 0 && read(lines[thread][side], theirs, room) > 0);
+/* Exchanges a packet with the partner, and returns the length of the partner's. */
+static inline size_t swap(int thread, const void *ours, size_t length, void *theirs, size_t room) {
+    NEED(write(lines[thread][side], ours, length) > 0);
+    ssize_t got = read(lines[thread][side], theirs, room);
+    NEED(got > 0);
+    return got;
 }
 
 static double now(void) {
@@ -105,11 +124,19 @@ static inline uint64_t ticks(void) {
 static inline unsigned char *slot(unsigned char *buffer, long message) { return buffer + (message & (slots - 1)) * size; }
 
 static inline bool send_message(Player *player, long message, Request *request) {
-    return start_send(slot(player->outgoing, message), size, DATA_TAG, request);
+    unsigned char *from = slot(player->outgoing, message);
+#ifdef HAS_OPERATIONS
+    if (operation != TAG) return start_output(from, from - player->outgoing, request);
+#endif
+    return start_send(from, size, DATA_TAG, request);
 }
 
 static inline void post(Player *player, long message, Request *request) {
-    start_receive(slot(player->incoming, message), size, DATA_TAG, request);
+    unsigned char *into = slot(player->incoming, message);
+#ifdef HAS_OPERATIONS
+    if (operation != TAG) return start_input(into, into - player->incoming, request);
+#endif
+    start_receive(into, size, DATA_TAG, request);
 }
 
 static inline void complete(Player *player, long message, Request *request) {
@@ -124,6 +151,9 @@ static inline void complete(Player *player, long message, Request *request) {
 
 static void barrier(void) {
     Request arrived, sent;
+#ifdef HAS_OPERATIONS
+    if (operation == PUT) flush();
+#endif
     start_receive(NULL, 0, BARRIER_TAG, &arrived);
     if (start_send(NULL, 0, BARRIER_TAG, &sent)) finish(&sent);
     finish(&arrived);
@@ -155,33 +185,34 @@ static void pong(Player *player, long count) {
 
 /* A send that completes as it is started takes no place in the window. */
 static void issue(Player *player, long count) {
-    Request pending[WINDOW];
+    Request pending[WIDEST];
     unsigned long started = 0, finished = 0;
     for (long message = 0; message < count; message++) {
-        started += send_message(player, message, &pending[started % WINDOW]);
-        if (started - finished == WINDOW) finish(&pending[finished++ % WINDOW]);
+        started += send_message(player, message, &pending[started % WIDEST]);
+        if (started - finished == (unsigned long)window) finish(&pending[finished++ % WIDEST]);
     }
-    while (finished < started) finish(&pending[finished++ % WINDOW]);
+    while (finished < started) finish(&pending[finished++ % WIDEST]);
 }
 
 static void absorb(Player *player, long count) {
-    Request posted[WINDOW];
-    for (long message = 0; message < count && message < WINDOW; message++) post(player, message, &posted[message]);
+    Request posted[WIDEST];
+    for (long message = 0; message < count && message < window; message++) post(player, message, &posted[message]);
     for (long message = 0; message < count; message++) {
-        complete(player, message, &posted[message % WINDOW]);
-        if (message + WINDOW < count) post(player, message + WINDOW, &posted[message % WINDOW]);
+        Request *request = &posted[message & (window - 1)];
+        complete(player, message, request);
+        if (message + window < count) post(player, message + window, request);
     }
 }
 
 static void in_windows(Player *player, long count) {
-    Request posted[WINDOW], sent[WINDOW];
+    Request posted[WIDEST], sent[WIDEST];
     bool sends = test == BOTH_WAYS || side == 0, receives = test == BOTH_WAYS || side == 1;
-    for (long first = 0; first < count; first += WINDOW) {
-        int window = count - first < WINDOW ? count - first : WINDOW, pending = 0;
-        for (int at = 0; receives && at < window; at++) post(player, first + at, &posted[at]);
+    for (long first = 0; first < count; first += window) {
+        int width = count - first < window ? count - first : window, pending = 0;
+        for (int at = 0; receives && at < width; at++) post(player, first + at, &posted[at]);
         if (is_paced) barrier();
-        for (int at = 0; sends && at < window; at++) pending += send_message(player, first + at, &sent[pending]);
-        for (int at = 0; receives && at < window; at++) complete(player, first + at, &posted[at]);
+        for (int at = 0; sends && at < width; at++) pending += send_message(player, first + at, &sent[pending]);
+        for (int at = 0; receives && at < width; at++) complete(player, first + at, &posted[at]);
         for (int at = 0; at < pending; at++) finish(&sent[at]);
     }
 }
@@ -228,6 +259,10 @@ static void *play(void *argument) {
     unsigned char *outgoing = player->outgoing = allocate(sends), *incoming = player->incoming = allocate(receives);
     memset(player->laps, 1, sizeof player->laps);
     for (size_t at = 0; sends && at < used; at++) outgoing[at] = pattern(at);
+#ifdef HAS_OPERATIONS
+    bool is_read = operation == GET || operation == FETCH_ADD;
+    if (operation != TAG) expose(player->thread, is_read ? outgoing : incoming, (is_read ? sends : receives) ? slots * size : 1);
+#endif
 
     barrier();
     if (iterations >= 10) run(player, iterations / 10);
@@ -242,7 +277,15 @@ static void *play(void *argument) {
 
 static void read_arguments(int count, char **arguments) {
     NEED(count == 7);
-    test = !strcmp(arguments[1], "tag_lat") ? LATENCY : !strcmp(arguments[1], "tag_bw") ? ONE_WAY : BOTH_WAYS;
+    static const char *const prefixes[] = {"tag_", "am_", "stream_", "put_", "get_", "fadd_"};
+    while (strncmp(arguments[1], prefixes[operation], strlen(prefixes[operation]))) NEED(operation++ < FETCH_ADD);
+#ifndef HAS_OPERATIONS
+    NEED(operation == TAG);
+#endif
+    test = strstr(arguments[1], "_lat") ? LATENCY : strstr(arguments[1], "_bw") ? ONE_WAY : BOTH_WAYS;
+    const char *width = getenv("DRIVER_WINDOW");
+    if (width) window = atol(width);
+    NEED(window > 0 && window <= WIDEST && !(window & (window - 1)));
     size = atol(arguments[2]), iterations = atol(arguments[3]), reads = atoi(arguments[4]);
     is_paced = getenv("DRIVER_PACED");
     int listed = 0;
@@ -251,7 +294,7 @@ static void read_arguments(int count, char **arguments) {
     }
     threads = listed / 2;
     NEED(size > 0 && iterations > 0 && threads > 0);
-    while (slots < atol(arguments[5]) / size || (reads && test != LATENCY && slots < WINDOW)) slots *= 2;
+    while (slots < atol(arguments[5]) / size || (reads && test != LATENCY && slots < (size_t)window)) slots *= 2;
 }
 
 int main(int count, char **arguments) {

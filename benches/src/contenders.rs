@@ -66,14 +66,14 @@ pub fn command(program: &Path, variables: &[(String, String)]) -> Command {
 impl Contenders {
     /// Finds, installs or builds what these rows need.
     pub fn gather(options: &Options, rows: &[&Row], cpus: Vec<usize>) -> Result<Contenders> {
-        let needed = rows.iter().map(|row| row.cpus()).max().unwrap_or(0);
+        let needed = rows.iter().map(|row| row.all_cpus()).max().unwrap_or(0);
         ensure!(cpus.len() >= needed, "these rows need {needed} CPUs, and there are {}", cpus.len());
         let laneway = tools::laneway(options.laneway.as_deref())?;
         // NIXL brings its own, and the providers have no use for it.
         let needs_ucx = rows.iter().any(|row| row.kv_operation().is_none() && row.provider().is_none());
         let ucx = if needs_ucx { tools::ucx(options.ucx.as_deref())? } else { PathBuf::new() };
         let clients = tools::clients(rows.iter().any(|row| row.is_osu()))?;
-        let drivers = Drivers::build(options, &ucx, rows)?;
+        let drivers = Drivers::build(options, &ucx, &laneway, rows)?;
         let kv = Kv::gather(options, rows, drivers.folder())?;
         Ok(Contenders { laneway, ucx, clients, drivers, kv, cpus, variables: options.env.clone() })
     }

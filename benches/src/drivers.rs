@@ -1,5 +1,6 @@
-//! Building and starting the C programs in `peers`, which do the work of `laneway perf` on other libraries.
+//! Building and starting the C programs in `peers`, which do the work of `laneway perf` on other libraries and interfaces.
 
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -7,7 +8,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::contenders::{Contenders, RUN_LIMIT, Run};
-use crate::rows::{Contender, ROTATED, Row, Variant};
+use crate::rows::{Contender, Interface, ROTATED, Row, Variant};
 use crate::{Options, process, tools};
 
 pub struct Drivers {
@@ -15,12 +16,16 @@ pub struct Drivers {
     mpiexec: PathBuf,
     /// The folder of the libfabric that its driver runs on.
     pub libfabric: PathBuf,
+    /// The example `interfaces`.
+    in_rust: PathBuf,
 }
 
 /// A program's name, and its source.
 type Driver = (&'static str, &'static str);
 
 const UCX: Driver = ("ucx", include_str!("../peers/ucx.c"));
+const ON_LIBUCP: Driver = ("libucp", UCX.1);
+const LANEWAY: Driver = ("laneway", include_str!("../peers/laneway.c"));
 const LIBFABRIC: Driver = ("libfabric", include_str!("../peers/libfabric.c"));
 const MPI: Driver = ("mpi", include_str!("../peers/mpi.c"));
 const ALLREDUCE: Driver = ("allreduce", include_str!("allreduce.c"));
@@ -29,11 +34,12 @@ const BARE: Driver = ("bare", include_str!("../peers/bare.c"));
 
 impl Drivers {
     fn none() -> Result<Drivers> {
-        Ok(Drivers { folder: tempfile::tempdir()?, mpiexec: PathBuf::new(), libfabric: PathBuf::new() })
+        let (mpiexec, libfabric, in_rust) = Default::default();
+        Ok(Drivers { folder: tempfile::tempdir()?, mpiexec, libfabric, in_rust })
     }
 
     /// Builds those that these rows need.
-    pub fn build(options: &Options, ucx: &Path, rows: &[&Row]) -> Result<Drivers> {
+    pub fn build(options: &Options, ucx: &Path, laneway: &Path, rows: &[&Row]) -> Result<Drivers> {
         let mut drivers = Drivers::none()?;
         let is_needed = |rival| rows.iter().any(|row| row.has_rival(rival));
         if is_needed(Contender::Ucx) || is_needed(Contender::UcxBest) {
@@ -55,7 +61,31 @@ impl Drivers {
         if is_needed(Contender::Bare) {
             drivers.compile(BARE, None)?;
         }
+        if rows.iter().any(|row| matches!(row.ours, Contender::Through(_))) {
+            drivers.build_on_laneway(options, ucx, laneway)?;
+        }
         Ok(drivers)
+    }
+
+    /// Makes a prefix of the libraries that lie beside the command, and builds a program on each interface.
+    fn build_on_laneway(&mut self, options: &Options, ucx: &Path, laneway: &Path) -> Result<()> {
+        self.in_rust = match options.laneway {
+            Some(_) => tools::find(&laneway.with_file_name("examples/interfaces"))?,
+            None => tools::build(&["--package=laneway-benches", "--package=laneway-cli", "--example=interfaces"])?,
+        };
+        let prefix = self.folder.path().join("prefix");
+        ["lib", "include"].into_iter().try_for_each(|folder| std::fs::create_dir_all(prefix.join(folder)))?;
+        std::fs::write(prefix.join("include/laneway.h"), include_str!("../../bindings/c/include/laneway.h"))?;
+        for folder in ["include/ucp", "include/ucs"] {
+            symlink(ucx.join(folder), prefix.join(folder))?;
+        }
+        for (driver, file, soname) in
+            [(LANEWAY, "liblaneway.so", "liblaneway.so.1"), (ON_LIBUCP, "libucp.so", "libucp.so.0")]
+        {
+            symlink(tools::find(&laneway.with_file_name(file))?, prefix.join("lib").join(soname))?;
+            self.compile(driver, Some((&prefix, soname)))?;
+        }
+        Ok(())
     }
 
     pub fn folder(&self) -> &Path {
@@ -90,11 +120,32 @@ impl Contenders {
             Contender::OpenMpi => self.on_open_mpi(run),
             Contender::Libfabric => self.peer(run, &self.drivers.program(LIBFABRIC)),
             Contender::Bare => self.peer(run, &self.drivers.program(BARE)),
+            Contender::Through(interface) => self.on_interface(run, interface),
             _ => self.peer(run, &self.drivers.program(UCX)),
         };
-        let rotated = if row.variant == Variant::Rotate { ROTATED } else { 0 };
+        let rotated = match row.variant {
+            Variant::Rotate => ROTATED,
+            Variant::Window(width) => {
+                command.env("DRIVER_WINDOW", width.to_string());
+                width * row.size
+            }
+            _ => 0,
+        };
         let numbers = [row.size, count, (row.variant == Variant::Read).into(), rotated];
         command.arg(row.test).args(numbers.map(|number| number.to_string())).arg(cpus.join(","));
+        command
+    }
+
+    fn on_interface(&self, run: Run, interface: Interface) -> Command {
+        let program = match interface {
+            Interface::Libucp => return self.peer(run, &self.drivers.program(ON_LIBUCP)),
+            Interface::C => self.drivers.program(LANEWAY),
+            _ => self.drivers.in_rust.clone(),
+        };
+        let mut command = self.peer(run, &program);
+        let pollers: Vec<_> = self.cpus[2..run.row.all_cpus()].iter().map(usize::to_string).collect();
+        command.env("LANEWAY_TRANSPORTS", run.row.transport).env("LANEWAY_DEVICES", "memory,lo");
+        command.env("DRIVER_INTERFACE", interface.word()).env("DRIVER_POLLERS", pollers.join(","));
         command
     }
 

@@ -66,7 +66,7 @@ struct Options {
     /// The ranks in allreduce, mpi and libucc, each on a CPU of its own
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..))]
     ranks: u16,
-    /// The command to measure, with libucp.so and examples/matching beside it [default: a fresh release build]
+    /// The command to measure, with its libraries and the examples of this package beside it [default: a fresh release build]
     #[arg(long, value_name = "FILE")]
     laneway: Option<PathBuf>,
     /// A variable for every contender. The libraries' own are otherwise removed

@@ -17,6 +17,8 @@ pub enum Contender {
     Libucp,
     /// Open MPI on that, and on Laneway's libucc.
     Libucc,
+    /// The common driver, or its likeness in Rust, on one of Laneway's interfaces.
+    Through(Interface),
     Perftest,
     PerftestByPuts,
     /// Its active-message handler copies the payload out.
@@ -34,6 +36,30 @@ pub enum Contender {
     /// Open MPI, with UCC's collectives in place of its own.
     Ucc,
     Bare,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interface {
+    Rust,
+    Async,
+    Handle,
+    C,
+    Libucp,
+}
+
+impl Interface {
+    /// Its word in filters and in the files of figures, and its name in the manual.
+    pub const NAMES: [(Interface, &str, &str); 5] = [
+        (Interface::Rust, "rust", "Safe Rust"),
+        (Interface::Async, "async", "Async"),
+        (Interface::Handle, "handle", "`Handle`"),
+        (Interface::C, "c", "C"),
+        (Interface::Libucp, "libucp", "libucp"),
+    ];
+
+    pub fn word(self) -> &'static str {
+        Interface::NAMES[self as usize].1
+    }
 }
 
 impl Contender {
@@ -113,6 +139,8 @@ pub enum Variant {
     Threads(usize),
     /// This many pairs of processes at once.
     Pairs(usize),
+    /// This many messages under way, each with a buffer of its own.
+    Window(u64),
     /// A collective of this many processes.
     Ranks(usize),
 }
@@ -155,6 +183,10 @@ impl Row {
             Variant::Threads(count) => format!("{count}-threads"),
             Variant::Pairs(count) => format!("{count}-pairs"),
             Variant::Ranks(count) => format!("{count}-ranks"),
+            Variant::Window(width) => match self.ours {
+                Contender::Through(interface) => format!("{}-window-{width}", interface.word()),
+                _ => format!("window-{width}"),
+            },
         }
     }
 
@@ -197,6 +229,11 @@ impl Row {
             Variant::Ranks(ranks) => ranks,
             _ => 2,
         }
+    }
+
+    /// The same, with the threads that poll for those which post through a `Handle`.
+    pub fn all_cpus(&self) -> usize {
+        if self.ours == Contender::Through(Interface::Handle) { 2 * self.cpus() } else { self.cpus() }
     }
 
     /// How much an iteration adds to what a rate counts.

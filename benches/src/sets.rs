@@ -5,7 +5,7 @@ use std::path::Path;
 use clap::ValueEnum;
 
 use crate::rows::Contender::{self, *};
-use crate::rows::{KIB, MIB, Row, Variant};
+use crate::rows::{Interface, KIB, MIB, Row, Variant};
 
 const TRANSPORTS: [&str; 2] = ["mm", "tcp"];
 const OTHER_TESTS: [&str; 7] = ["am_lat", "am_bw", "stream_lat", "stream_bw", "put_lat", "put_bw", "get"];
@@ -28,6 +28,8 @@ pub enum Set {
     Libucp,
     /// The same, for every other test of ucx_perftest
     LibucpOperations,
+    /// Each operation through each interface, at odd sizes and windows, beside UCX. `Handle` needs four CPUs
+    Interfaces,
     /// Tagged messages from device to device, with both processes on one GPU
     Gpu,
     /// Instructions to match a message in a long queue against a short one. It needs valgrind, and not UCX
@@ -62,6 +64,7 @@ impl Set {
             Set::SweepOperations => level(&OTHER_TESTS, &swept).collect(),
             Set::Libucp => libucp().into_iter().map(on_libucp).collect(),
             Set::LibucpOperations => libucp_operations().map(on_libucp).collect(),
+            Set::Interfaces => interfaces(cpus),
             Set::Gpu => gpu(),
             Set::Allreduce => or(&[8, 64 * KIB, 16 * MIB]).into_iter().map(|size| allreduce(size, ranks)).collect(),
             Set::Mpi => mpi(ranks),
@@ -170,6 +173,21 @@ fn libucp() -> Vec<Row> {
 fn libucp_operations() -> impl Iterator<Item = Row> {
     let sized = [&["tag_sync_lat", "tag_sync_bw"][..], &OTHER_TESTS].concat();
     level(&["tag_lat"], &[MIB]).chain(level(&sized, &[8, MIB])).chain(level(&["add", "fadd", "swap", "cswap"], &[8]))
+}
+
+fn interfaces(cpus: usize) -> Vec<Row> {
+    const STREAMS: [(u64, u64); 3] = [(200, 128), (20_000, 4), (700_000, 4)];
+    let latencies = ["tag_lat", "am_lat", "stream_lat"].map(|test| (test, (24, 1)));
+    let streams = ["tag_bw", "am_bw", "stream_bw", "put_bw", "get_bw"].map(|test| STREAMS.map(|shape| (test, shape)));
+    let mut rows = Vec::new();
+    for transport in TRANSPORTS {
+        for &(test, (size, window)) in latencies.iter().chain(streams.as_flattened()).chain(&[("fadd_bw", (8, 4))]) {
+            let row = Row::new(transport, test, size).with(Variant::Window(window)).against(Ucx, 1.0);
+            rows.extend(Interface::NAMES.map(|(interface, ..)| Row { ours: Through(interface), ..row.clone() }));
+        }
+    }
+    rows.retain(|row| row.all_cpus() <= cpus);
+    rows
 }
 
 fn allreduce(size: u64, ranks: usize) -> Row {

@@ -29,7 +29,7 @@ pub fn build(arguments: &[&str]) -> Result<PathBuf> {
 }
 
 pub fn laneway(given: Option<&Path>) -> Result<PathBuf> {
-    given.map_or_else(|| build(&["--package=laneway-cli", "--package=laneway-ucc", "--package=laneway-ucp"]), find)
+    given.map_or_else(|| build(&[]), find)
 }
 
 /// UCX's prefix.

@@ -5,7 +5,7 @@ use laneway_measure::numbers::figure;
 
 use crate::records::Record;
 use crate::report::speed_up;
-use crate::rows::Contender;
+use crate::rows::{Contender, Interface};
 
 /// A line for each test that ran beside UCX's own tools on both transports, with the two speed-ups.
 pub fn summary(records: &[&Record]) -> String {
@@ -72,6 +72,21 @@ pub fn rivals(records: &[&Record]) -> String {
     let head: Vec<_> =
         ["Row", "Laneway"].into_iter().chain(over.iter().map(String::as_str)).chain(["Line, ns"]).collect();
     table(&head, by_row(records).into_iter().map(cells))
+}
+
+/// A line for each piece of work in the set `interfaces`, with a column of speed-ups for each interface.
+pub fn interfaces(records: &[&Record]) -> String {
+    let cells = |first: &&Record| {
+        let window = first.variant.strip_prefix(Interface::Rust.word())?;
+        let cell = |(_, word, _): (_, &str, _)| {
+            let row = Record { variant: format!("{word}{window}"), ..(*first).clone() };
+            records.iter().find(|it| it.is_same_row(&row)).map(|it| marked(it)).unwrap_or_default()
+        };
+        let work = Record { variant: window.trim_start_matches('-').into(), ..(*first).clone() };
+        Some([name(&work), quantity(first, first.theirs)].into_iter().chain(Interface::NAMES.map(cell)).collect())
+    };
+    let head: Vec<_> = ["Row", "UCX"].into_iter().chain(Interface::NAMES.map(|it| it.2)).collect();
+    table(&head, records.iter().filter_map(cells))
 }
 
 /// Each row at which another library is faster, with the fastest one. The worst comes first.
