@@ -1,6 +1,4 @@
-//! The process's limits on resources, and the core's own bounds.
-
-pub(crate) use laneway_plugin_api::limits::{descriptors, file_size, locked_memory};
+//! The core's own bounds, which a simulation can shrink.
 
 /// Whether a simulation has shrunk the core's own bounds.
 #[inline]

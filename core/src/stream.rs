@@ -70,7 +70,9 @@ impl Stream {
 
     fn drop_segment(&mut self, transfers: &Transfers) {
         (self.consumed, self.examined) = (0, self.examined.saturating_sub(1));
-        self.segments.pop_front().into_iter().for_each(|segment| transfers.store.give(segment));
+        if let Some(segment) = self.segments.pop_front() {
+            transfers.store.give(segment);
+        }
     }
 
     fn advance(&mut self, transfers: &Transfers, length: usize, is_from_segment: bool) {
@@ -86,7 +88,9 @@ impl Stream {
     fn end_read(&mut self, transfers: &Transfers, result: Result<()>) {
         if let Some(read) = self.reads.pop_front() {
             let source = transfers.requests.get(read.request).inspect(|slot| slot.length.set(read.filled));
-            source.inspect(|slot| transfers.requests.finish(slot.key(), result));
+            if let Some(slot) = source {
+                transfers.requests.finish(slot.key(), result);
+            }
         }
         while self.cancelled > 0 && self.reads.front().is_some_and(|read| transfers.requests.is_done(read.request)) {
             self.reads.pop_front();
@@ -138,7 +142,9 @@ impl Streams {
             {
                 let entry = |request: Pooled| Entry::new(&request, "read", key, "the peer has not written enough");
                 let entry = transfers.requests.get(read.request).map(entry);
-                entry.into_iter().for_each(|entry| census.add_request(Entry { bytes: read.sink.length, ..entry }));
+                if let Some(entry) = entry {
+                    census.add_request(Entry { bytes: read.sink.length, ..entry });
+                }
             }
             stream.segments.iter().for_each(|segment| census.add_message(segment, "no read has taken it"));
         }
@@ -254,7 +260,9 @@ impl Streams {
         let Some(stream) = self.all.get_mut(key).filter(|_| transfers.endpoints.get(key).is_some()) else { return };
         stream.serve_reads(transfers, key);
         let has_stream = !stream.segments.is_empty() || !stream.reads.is_empty();
-        transfers.endpoints.activity(key).into_iter().for_each(|activity| activity.has_stream = has_stream);
+        if let Some(activity) = transfers.endpoints.activity(key) {
+            activity.has_stream = has_stream;
+        }
         if self.prefetches_writes && has_stream {
             self.prefetch(transfers, key, false);
         }
@@ -326,7 +334,9 @@ impl Streams {
                 }
                 // A write that was cancelled before any of it was read leaves no gap.
                 Err(Error::CancelledByPeer) if stream.segments[at].envelope.length == length => {
-                    stream.segments.remove(at).into_iter().for_each(|segment| transfers.store.give(segment));
+                    if let Some(segment) = stream.segments.remove(at) {
+                        transfers.store.give(segment);
+                    }
                 }
                 Err(error) => stream.failure = Some(Box::new(error)),
             }
@@ -368,7 +378,9 @@ impl Streams {
         let Some(Stream { segments, reads, moving, examined, prefetch, .. }) = self.all.remove(key) else {
             return Vec::new();
         };
-        transfers.endpoints.activity(key).into_iter().for_each(|activity| activity.has_stream = false);
+        if let Some(activity) = transfers.endpoints.activity(key) {
+            activity.has_stream = false;
+        }
         let reader = reads.front().filter(|_| moving.is_some_and(|it| it.is_from_segment));
         for (at, segment) in segments.into_iter().enumerate() {
             match reader.map(|read| read.request).filter(|_| at == 0).or(prefetch.filter(|_| at == examined)) {

@@ -14,12 +14,12 @@ mod events;
 mod export;
 #[doc(hidden)]
 pub mod host;
-#[doc(hidden)]
-pub mod limits;
 mod logging;
 mod seats;
 mod settings;
 mod spare;
+#[doc(hidden)]
+pub mod system;
 mod traits;
 
 pub use abi::{

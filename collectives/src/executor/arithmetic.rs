@@ -5,7 +5,7 @@ use std::ops::{Add, Mul, Range};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use laneway::{Element, Reduce};
-use laneway_local::system::copy_crawls;
+use laneway_plugin_api::system::copy_crawls;
 
 /// Combines `length` bytes at each operand, from the first to the last, into `into`. That is the same as an operand, or apart.
 ///

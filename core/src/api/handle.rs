@@ -51,7 +51,9 @@ impl Commands {
 
     #[cold]
     pub fn ring(&self) {
-        self.doorbell.get().inspect(|doorbell| doorbell.ring());
+        if let Some(doorbell) = self.doorbell.get() {
+            doorbell.ring();
+        }
     }
 
     pub fn install_doorbell(&self, doorbell: Arc<Doorbell>) {

@@ -84,7 +84,9 @@ impl<'w> Message<'w> {
         let (worker, mut message) = (self.worker, Some(self));
         worker.start(buffer, true, |core, sink| {
             let request = core.requests.start(State::Detached, 0);
-            message.take().into_iter().for_each(|it| core.transfers.receive(request.key(), it.into_arrival(), sink));
+            if let Some(it) = message.take() {
+                core.transfers.receive(request.key(), it.into_arrival(), sink);
+            }
             Started::Pending(request)
         })
     }

@@ -136,7 +136,9 @@ impl<B: Send + 'static> Pending<B> {
         let slot = self.reply.slot.clone();
         self.handle.0.post(Box::new(move |worker| {
             let request = slot.lock().request.filter(|&(_, is_input)| condition(is_input));
-            worker.zip(request).inspect(|(worker, (key, _))| worker.cancel(*key));
+            if let Some((worker, (key, _))) = worker.zip(request) {
+                worker.cancel(key);
+            }
         }));
     }
 }

@@ -123,7 +123,9 @@ impl<'w, B: Buffer> Request<'w, B> {
     /// Has the endpoint's next flush report its failure, should it be dropped.
     #[inline(always)]
     pub(super) fn on(self, endpoint: EndpointId, is_access: bool) -> Self {
-        self.slot().inspect(|&slot| self.worker.requests.attribute(slot, endpoint.key, is_access));
+        if let Some(slot) = self.slot() {
+            self.worker.requests.attribute(slot, endpoint.key, is_access);
+        }
         self
     }
 

@@ -17,7 +17,7 @@ pub(super) fn limits(devices: &[OpenDevice], settings: &Settings) -> CacheLimits
         return CacheLimits::default();
     }
     // The program needs locked memory too.
-    let lockable = crate::limits::locked_memory().filter(|_| !rustix::process::geteuid().is_root());
+    let lockable = laneway_plugin_api::system::locked_memory_limit().filter(|_| !rustix::process::geteuid().is_root());
     let locked = settings.registration_cache().saturating_mul(rails).min(lockable.map_or(u64::MAX, |bytes| bytes / 2));
     let watcher = Cache::can_watch();
     if let (Err(cause), true) = (&watcher, adapters().any(|it| !it.has(DeviceFlags::ON_DEMAND))) {

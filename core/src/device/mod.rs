@@ -346,7 +346,9 @@ impl Devices {
         let Some(job) = self.jobs.remove(key) else { return };
         match job.task {
             Task::Wait(_, Some(data)) => {
-                self.requests.get(job.request).filter(|_| result.is_ok()).inspect(|request| request.data.set(data));
+                if let Some(request) = self.requests.get(job.request).filter(|_| result.is_ok()) {
+                    request.data.set(data);
+                }
                 self.events.push(Event::WorkEnded(job.request, result));
             }
             _ => self.requests.finish(job.request, result),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use laneway_plugin_api::{self as plugin, Class, Operation};
 
-use super::Endpoints;
+use super::{Endpoints, NoLink};
 use crate::error::printable;
 use crate::key::{EndpointKey, LinkKey};
 use crate::memory::Adapters;
@@ -21,13 +21,13 @@ impl Endpoints {
         adapters.key_on(&theirs.plugin, &theirs.device)
     }
 
-    /// The link, and the region's key there. The error says whether a link is coming up.
+    /// The link, and the region's key there.
     pub fn link_for_atomics(
         &mut self,
         key: EndpointKey,
         adapters: &Adapters,
         width: u8,
-    ) -> Result<(LinkKey, plugin::Key), bool> {
+    ) -> Result<(LinkKey, plugin::Key), NoLink> {
         let mut lanes = self.lanes(key);
         lanes.sort_by_key(|&lane| self.all[key].lane != Some(lane));
         for lane in lanes {
@@ -38,11 +38,11 @@ impl Endpoints {
                 && ours.model.serving(Operation::ATOMIC, Class::HOST, adapters.class).any(takes);
             let Some(remote_key) = self.key_on(key, lane, adapters).filter(|_| suits) else { continue };
             match self.sole_link_on(key, lane) {
-                Err(false) => {}
+                Err(NoLink::Unreachable) => {}
                 found => return found.map(|link| (link, remote_key)),
             }
         }
-        Err(false)
+        Err(NoLink::Unreachable)
     }
 
     /// Starts the link now, or once the endpoint is open, so that the first atomic finds it up.
@@ -57,7 +57,7 @@ impl Endpoints {
     pub fn note_relaying(&mut self, key: EndpointKey, adapters: &Adapters) {
         if !std::mem::replace(&mut self.all[key].routes.relays_atomics, true) {
             let what = format!("the adapter {} that does a peer's atomics", name(adapters));
-            self.note_fall(key, what, "no lane here reaches it, so the peer must poll to relay them");
+            self.note_fallback(key, what, "no lane here reaches it, so the peer must poll to relay them");
         }
     }
 

@@ -26,10 +26,10 @@ pub(super) struct Closing {
     pub request: Option<RequestKey>,
     pub forced: Option<Box<Forced>>,
     /// The peer was told of a close, and of no use since.
-    pub has_told: bool,
+    pub has_sent_close: bool,
     pub peer_has_closed: bool,
     /// The peer wants to stay, and will ask again itself.
-    peer_stays: bool,
+    peer_refused_close: bool,
     pub peer_is_leaving: bool,
     /// Its links were ended by agreement, so all that either side had written has arrived.
     has_parted: bool,
@@ -96,8 +96,8 @@ impl Endpoints {
     /// Tells the peer that the endpoint is in use again, if it had heard of a close.
     pub(super) fn reopen(&mut self, key: EndpointKey) {
         let endpoint = &mut self.all[key];
-        if endpoint.closing.has_told && (endpoint.closing.is_held || endpoint.has_queue()) {
-            endpoint.closing.has_told = false;
+        if endpoint.closing.has_sent_close && (endpoint.closing.is_held || endpoint.has_queue()) {
+            endpoint.closing.has_sent_close = false;
             self.send_control(key, &Control::Reopen);
         }
     }
@@ -113,8 +113,8 @@ impl Endpoints {
         Ok(id.key)
     }
 
-    /// With `patience_ends`, it waits only until then for sends that the peer has not matched.
-    pub fn close(&mut self, id: EndpointId, patience_ends: Option<Time>) -> Started {
+    /// With `match_deadline`, it waits only until then for sends that the peer has not matched.
+    pub fn close(&mut self, id: EndpointId, match_deadline: Option<Time>) -> Started {
         let key = match self.let_go(id) {
             Ok(key) => key,
             Err(error) => return self.requests.refuse(error),
@@ -124,7 +124,9 @@ impl Endpoints {
             self.end_close(key, request.key());
             self.remove(key);
         } else {
-            patience_ends.inspect(|&ends| self.limit_patience(key, ends));
+            if let Some(ends) = match_deadline {
+                self.set_match_deadline(key, ends);
+            }
             self.begin_close(key, request.key());
         }
         Started::Pending(request)
@@ -188,8 +190,8 @@ impl Endpoints {
         for key in std::mem::take(&mut self.closing) {
             steps += usize::from(self.advance_close(key));
             let Some(endpoint) = self.all.get_mut(key) else { continue };
-            let Closing { is_held, request, peer_has_closed, peer_stays, .. } = endpoint.closing;
-            let must_answer = peer_has_closed && !peer_stays && (!is_held || endpoint.is_private);
+            let Closing { is_held, request, peer_has_closed, peer_refused_close, .. } = endpoint.closing;
+            let must_answer = peer_has_closed && !peer_refused_close && (!is_held || endpoint.is_private);
             endpoint.closing.is_listed =
                 (request.is_some() || must_answer || endpoint.owes_idle()) && !endpoint.has_failed();
             if endpoint.closing.is_listed {
@@ -205,7 +207,7 @@ impl Endpoints {
             return self.report_idle(key);
         }
         if !endpoint.is_idle() {
-            return self.lose_patience(key);
+            return self.expire_unmatched_sends(key);
         }
         let closing = &mut endpoint.closing;
         match endpoint.phase {
@@ -216,9 +218,9 @@ impl Endpoints {
             }
             Phase::Open
                 if closing.request.is_some()
-                    || (closing.peer_has_closed && !closing.peer_stays && !endpoint.activity.has_stream) =>
+                    || (closing.peer_has_closed && !closing.peer_refused_close && !endpoint.activity.has_stream) =>
             {
-                (endpoint.phase, closing.has_told) = (Phase::Closing, true);
+                (endpoint.phase, closing.has_sent_close) = (Phase::Closing, true);
                 let request = closing.request.take().unwrap_or_default();
                 self.send_last(key, request, Packet::control(&Control::Close));
             }
@@ -252,7 +254,7 @@ impl Endpoints {
         if matches!(endpoint.phase, Phase::Closing) {
             return self.part(key);
         }
-        (endpoint.closing.peer_has_closed, endpoint.closing.peer_stays) = (true, false);
+        (endpoint.closing.peer_has_closed, endpoint.closing.peer_refused_close) = (true, false);
         self.list_as_closing(key);
         self.events.push(Event::PeerClosed(key));
     }
@@ -280,7 +282,7 @@ impl Endpoints {
     pub fn on_answer_to_close(&mut self, key: EndpointKey, stays: bool) -> Result<(), Violation> {
         let endpoint = &mut self.all[key];
         match endpoint.phase {
-            Phase::Closing if stays => (endpoint.phase, endpoint.closing.peer_stays) = (Phase::Open, true),
+            Phase::Closing if stays => (endpoint.phase, endpoint.closing.peer_refused_close) = (Phase::Open, true),
             Phase::Closing => self.part(key),
             _ => return Err(Violation("a close was answered that was never asked")),
         }

@@ -11,8 +11,9 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub(super) struct Forced {
     /// When the user's close stops waiting for matches.
-    patience_ends: Option<Time>,
-    /// The peer is asked to say when it is idle. These number the last question, the last answer, and the answer owed.
+    match_deadline: Option<Time>,
+    /// The peer is asked to say when it is idle. These number the last request sent, the last reply received, and the
+    /// reply that this side owes.
     asked: u32,
     heard: u32,
     owed: Option<u32>,
@@ -79,18 +80,18 @@ impl Endpoints {
         endpoint.forced().abandoned_at = Some(endpoint.use_so_far());
     }
 
-    pub(super) fn limit_patience(&mut self, key: EndpointKey, ends: Time) {
+    pub(super) fn set_match_deadline(&mut self, key: EndpointKey, ends: Time) {
         if !self.all[key].is_idle() {
-            self.all[key].forced().patience_ends = Some(ends);
+            self.all[key].forced().match_deadline = Some(ends);
             self.events.set_timer(Timer::Close(key), Some(ends));
         }
     }
 
-    /// Ends a close whose patience has run out, if only unmatched sends hold it up. Says whether it took a step.
+    /// Ends a close whose deadline for matches has passed, if only unmatched sends hold it up. Says whether it took a step.
     ///
     /// A send may only look unmatched, because its receiver is computing. An endpoint by address goes on with it, and so
     /// does its worker's end. One through a listener has to end, so it first waits to hear that the peer is idle.
-    pub(super) fn lose_patience(&mut self, key: EndpointKey) -> bool {
+    pub(super) fn expire_unmatched_sends(&mut self, key: EndpointKey) -> bool {
         let endpoint = &mut self.all[key];
         let (Some(request), Some(forced), Phase::Open) =
             (endpoint.closing.request, &endpoint.closing.forced, &endpoint.phase)
@@ -98,7 +99,7 @@ impl Endpoints {
             return false;
         };
         let has_heard = endpoint.is_private && forced.asked > 0 && forced.heard == forced.asked;
-        if !(has_heard || forced.patience_ends.is_some_and(|ends| clock::now() >= ends))
+        if !(has_heard || forced.match_deadline.is_some_and(|ends| clock::now() >= ends))
             || !endpoint.only_awaits_matches()
         {
             return false;
@@ -111,7 +112,7 @@ impl Endpoints {
             self.fail_unanswered(key, true, &Error::Closed);
         } else {
             let forced = endpoint.forced();
-            (forced.patience_ends, forced.asked) = (None, forced.asked.wrapping_add(1));
+            (forced.match_deadline, forced.asked) = (None, forced.asked.wrapping_add(1));
             let question = Control::AwaitIdle(forced.asked);
             self.send_control(key, &question);
             if !self.all[key].is_private {
@@ -123,7 +124,7 @@ impl Endpoints {
     }
 
     /// Whether a close has ended before a send whose receive may have been posted.
-    pub fn has_sends_in_doubt(&self) -> bool {
+    pub fn has_unconfirmed_sends(&self) -> bool {
         self.closing.iter().filter_map(|&key| self.all.get(key)).any(|Endpoint { closing, activity, .. }| {
             let forced = closing.forced.as_ref().filter(|forced| forced.asked > 0 && activity.transfers > 0);
             forced.is_some_and(|forced| forced.heard != forced.asked || activity.transfers != activity.unmatched)

@@ -12,7 +12,7 @@ const MOST_FALLS: usize = 16;
 const NOT_POLLING: &str = "the peer has not answered, and may not be polling";
 
 /// What is out of use, or has refused a buffer.
-pub(super) struct Fall {
+pub(super) struct Fallback {
     what: String,
     how: &'static str,
     reason: String,
@@ -30,20 +30,20 @@ impl Endpoints {
     }
 
     /// Notes that `what` is out of use for a peer. Until the endpoint is open that is no fall, since the peer may be dead.
-    pub fn note_fall(&mut self, key: EndpointKey, what: String, reason: &str) {
-        self.note(key, Fall { what, how: "is out of use", reason: reason.into() });
+    pub fn note_fallback(&mut self, key: EndpointKey, what: String, reason: &str) {
+        self.note(key, Fallback { what, how: "is out of use", reason: reason.into() });
     }
 
     /// The same for a hop that has turned one buffer down.
     pub(super) fn note_refusal(&mut self, key: EndpointKey, what: String, reason: &str) {
-        self.note(key, Fall { what, how: "refused a buffer", reason: reason.into() });
+        self.note(key, Fallback { what, how: "refused a buffer", reason: reason.into() });
     }
 
-    fn note(&mut self, key: EndpointKey, fall: Fall) {
+    fn note(&mut self, key: EndpointKey, fall: Fallback) {
         if self.all.get(key).is_none_or(|it| !it.is_connecting()) {
             self.warn_of(key, &fall);
         }
-        if let Some(falls) = self.all.get_mut(key).map(|it| &mut it.routes.falls)
+        if let Some(falls) = self.all.get_mut(key).map(|it| &mut it.routes.fallbacks)
             && falls.len() < MOST_FALLS
             && falls.iter().all(|it| it.what != fall.what)
         {
@@ -52,11 +52,11 @@ impl Endpoints {
     }
 
     /// A lane has come up after all.
-    pub(super) fn forget_fall(&mut self, key: EndpointKey, what: &str) {
-        self.all[key].routes.falls.retain(|fall| fall.what != what);
+    pub(super) fn forget_fallback(&mut self, key: EndpointKey, what: &str) {
+        self.all[key].routes.fallbacks.retain(|fall| fall.what != what);
     }
 
-    pub(super) fn warn_of(&self, key: EndpointKey, Fall { what, how, reason }: &Fall) {
+    pub(super) fn warn_of(&self, key: EndpointKey, Fallback { what, how, reason }: &Fallback) {
         let reason = format!("{reason} (first with {})", self.peer_name(key));
         self.context.0.warn_once(&format!("{what} {how}, and a slower route may serve"), &reason);
     }
@@ -70,9 +70,9 @@ impl Endpoints {
         match via {
             Via::Unknown => None,
             Via::Link(protocol, link) => Some(format!("{protocol} {}", self.link_name(*link)?)),
-            Via::Table(query, table, length) => {
-                table.route(*length as u64).map(|route| self.pose(key, *query, &[], |it, _| it.route_name(route)))
-            }
+            Via::Table(query, table, length) => table
+                .route(*length as u64)
+                .map(|route| self.with_problem(key, *query, &[], |it, _| it.route_name(route))),
         }
     }
 
@@ -91,7 +91,12 @@ impl Endpoints {
             counters: self.counters_of(endpoint),
             pending: census.pending.by_peer.get(&key).copied().unwrap_or(0),
             held_bytes: census.unreceived.by_peer.get(&key).copied().unwrap_or(0),
-            falls: endpoint.routes.falls.iter().map(|it| format!("{} {}: {}", it.what, it.how, it.reason)).collect(),
+            falls: endpoint
+                .routes
+                .fallbacks
+                .iter()
+                .map(|it| format!("{} {}: {}", it.what, it.how, it.reason))
+                .collect(),
         };
         let (peers, mut total) = (self.all.iter().map(peer).collect::<Vec<_>>(), self.ended.clone());
         peers.iter().for_each(|peer| total.add(&peer.counters));

@@ -11,7 +11,7 @@ use crate::planner::{End, Lane, Rail, Side};
 use crate::transport::Link;
 
 /// How long a lane that has not answered keeps a worse one that has waiting.
-pub(crate) const PATIENCE: Time = 250 * MILLISECOND;
+pub(crate) const LANE_TIMEOUT: Time = 250 * MILLISECOND;
 /// How often a link that was dropped before its welcome is opened again.
 pub(crate) const RETRIES: u8 = 2;
 /// The most links that one endpoint has at once.
@@ -22,6 +22,12 @@ impl Endpoint {
     fn may_use(&self, link: &Link, end: End) -> bool {
         link.is_bulk && (!self.is_loop || link.opened_here == (end == End::Sender))
     }
+}
+
+/// Why a lane has no ready link.
+pub(crate) enum NoLink {
+    Connecting,
+    Unreachable,
 }
 
 impl Endpoints {
@@ -107,7 +113,7 @@ impl Endpoints {
         self.attach(key, link, Some(lane.receiver));
         // A relayed link cannot come up before the peer has polled, so its time runs from the peer's answer.
         let is_timed = is_bulk && !self.transport.port_of(link).model.has(DeviceFlags::RELAYED);
-        self.events.set_timer(Timer::Link(link), is_timed.then(|| clock::now() + PATIENCE));
+        self.events.set_timer(Timer::Link(link), is_timed.then(|| clock::now() + LANE_TIMEOUT));
         Some(Ok(link))
     }
 
@@ -191,14 +197,14 @@ impl Endpoints {
         self.links_of(key).any(|(_, link)| link.is_ready() && link.lane() == Some(lane))
     }
 
-    /// Like [`Endpoints::link_on`], for a lane that no other can stand in for. The error says whether one is coming up.
-    pub fn sole_link_on(&mut self, key: EndpointKey, lane: Lane) -> Result<LinkKey, bool> {
+    /// Like [`Endpoints::link_on`], for a lane that no other can stand in for.
+    pub fn sole_link_on(&mut self, key: EndpointKey, lane: Lane) -> Result<LinkKey, NoLink> {
         // A lane is also disabled while its link is only slow to come up, and after a race that it lost.
         let is_alive =
             |all: &Endpoints| !all[key].is_disabled(lane) || all.links_of(key).any(|(_, it)| it.lane() == Some(lane));
         let may_try = self.all[key].routes.retry_loser(lane) || is_alive(self);
         let link = may_try.then(|| self.link_on(key, lane, End::Sender)).flatten();
-        link.map(|(link, _)| link).ok_or_else(|| is_alive(self))
+        link.map(|(link, _)| link).ok_or_else(|| if is_alive(self) { NoLink::Connecting } else { NoLink::Unreachable })
     }
 
     /// A bulk link has come up.
@@ -206,7 +212,7 @@ impl Endpoints {
         self.on_working_lane(key, lane);
         self.all[key].routes.forget_drops(lane);
         if self.all[key].routes.enable(lane) {
-            self.forget_fall(key, &self.lane_name(&self.all[key], lane));
+            self.forget_fallback(key, &self.lane_name(&self.all[key], lane));
             self.plan_short_sends(key);
         }
         self.events.push(Event::LanesChanged(key));

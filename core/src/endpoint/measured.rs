@@ -43,7 +43,7 @@ fn start(problem: &Problem) -> Ranges {
         let claimed = rivals.routes[0].cost.at(rivals.first) / rivals.first as f64;
         let trial = match limits::is_tight() {
             true => Trial::new(block, f64::MAX, false),
-            false => Trial::new(block, RARE * claimed, rivals.is_long_shot),
+            false => Trial::new(block, RARE * claimed, rivals.is_unlikely),
         };
         (rivals, trial)
     };
@@ -70,7 +70,7 @@ impl Endpoints {
     #[cold]
     fn share_ranges(&mut self, key: EndpointKey, is_access: bool) {
         let (shared_as, found) =
-            self.pose(key, (Goal::Send, Buffer::HOST, Buffer::HOST, is_access), &[], |it, peer| {
+            self.with_problem(key, (Goal::Send, Buffer::HOST, Buffer::HOST, is_access), &[], |it, peer| {
                 let key =
                     (is_access, Arc::as_ptr(peer).addr(), it.control, it.disabled.iter().map(|it| it.what).collect());
                 let found = self.ranges.get(&key).cloned().unwrap_or_else(|| (start(it), peer.clone()));

@@ -34,7 +34,8 @@ use close::Closing;
 use counters::Tally;
 pub use counters::{Counters, LaneCounters};
 use credit::{Budget, Credit, Window};
-pub(crate) use lanes::{PATIENCE, RETRIES};
+pub(crate) use lanes::NoLink;
+pub(crate) use lanes::{LANE_TIMEOUT, RETRIES};
 use order::{Order, WorkerFlush};
 pub(crate) use order::{WINDOW, cost_of_pieces};
 pub(crate) use queue::{Message, Operation, Way};
@@ -338,7 +339,7 @@ impl Endpoints {
         endpoint.peer = Peer { contact: from.contact, process, side, number, private_data: from.private_data };
         endpoint.credit = Credit::default();
         endpoint.outbound.credit.set(from.credit);
-        endpoint.closing.has_told |= from.recalls_close;
+        endpoint.closing.has_sent_close |= from.recalls_close;
         if is_news {
             self.survey(key);
         }
@@ -357,8 +358,8 @@ impl Endpoints {
         }
         let name = self.lane_name(&self.all[key], lane);
         log!(debug, "connected by {name} to {}", self.peer_name(key));
-        self.forget_fall(key, &name);
-        self.all[key].routes.falls.iter().for_each(|fall| self.warn_of(key, fall));
+        self.forget_fallback(key, &name);
+        self.all[key].routes.fallbacks.iter().for_each(|fall| self.warn_of(key, fall));
         self.on_working_lane(key, lane);
         self.keep_to_rails(key);
         self.plan_short_sends(key);

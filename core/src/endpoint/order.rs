@@ -77,13 +77,15 @@ impl Epochs {
 #[derive(Default)]
 pub(super) struct Order {
     pub fences_queued: usize,
-    /// The last before a fence, and the last known to be in place.
+    /// The sequence number of the last access before a fence.
     fenced: u64,
+    /// That of the last access known to be in place.
     confirmed: u64,
-    /// The last one, and the last that a later one could overtake.
+    /// That of the last access issued.
     pub issued: u64,
+    /// That of the last access which a later one could overtake.
     unordered: u64,
-    /// The links on which an adapter has taken puts since the last flush. The peer's answer does not vouch for those.
+    /// The links on which an adapter has taken puts since the last flush. The peer's answer does not cover those.
     unflushed: Vec<LinkKey>,
     /// The peer's worker has been given accesses since it was last asked to flush.
     has_served: bool,
@@ -157,7 +159,7 @@ impl Endpoints {
 
     fn needs_flush(&self, endpoint: &Endpoint) -> bool {
         let order = &endpoint.order;
-        (!endpoint.closing.has_told && (self.flush_needs_peer(endpoint) || self.has_output(endpoint)))
+        (!endpoint.closing.has_sent_close && (self.flush_needs_peer(endpoint) || self.has_output(endpoint)))
             || endpoint.has_queue()
             || !order.is_idle()
             || !order.unflushed.is_empty()

@@ -116,7 +116,9 @@ impl Endpoints {
     }
 
     pub fn stop_holding(&mut self, key: EndpointKey) {
-        self.all.get_mut(key).into_iter().for_each(|endpoint| endpoint.held -= 1);
+        if let Some(endpoint) = self.all.get_mut(key) {
+            endpoint.held -= 1;
+        }
     }
 
     /// Has the worker look at an endpoint's queue before the current call returns, even if it is still connecting.
@@ -162,7 +164,10 @@ impl Endpoints {
                 _ => false,
             };
             match operation {
-                _ if !is_open && !is_local => return (self.put_back(key, request, operation), None).1,
+                _ if !is_open && !is_local => {
+                    self.put_back(key, request, operation);
+                    return None;
+                }
                 Operation::Message(_) | Operation::Access(_) | Operation::Batch(_) => {
                     return Some((request, operation));
                 }

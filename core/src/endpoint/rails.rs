@@ -50,7 +50,9 @@ impl Endpoints {
             };
             if lanes.iter().any(is_named_alike) {
                 lanes.retain(|&lane| self.crosses_rails(key, lane));
-                lanes.into_iter().for_each(|lane| self.disable_lane(key, lane, APART, false));
+                for lane in lanes {
+                    self.disable_lane(key, lane, APART, false);
+                }
             }
         }
     }
@@ -62,7 +64,9 @@ impl Endpoints {
         }
         for (key, endpoint) in self.all.iter_mut() {
             let doubted = endpoint.routes.lanes.iter().filter(|(_, why)| &**why == APART).map(|&(lane, _)| lane);
-            doubted.collect::<Vec<_>>().into_iter().for_each(|lane| _ = endpoint.routes.enable(lane));
+            for lane in doubted.collect::<Vec<_>>() {
+                _ = endpoint.routes.enable(lane);
+            }
             self.events.push(Event::LanesChanged(key));
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use laneway_plugin_api::{Class, Operation};
 use smallvec::SmallVec;
 
-use super::inspect::Fall;
+use super::inspect::Fallback;
 use super::measured::Ranges;
 use super::{Endpoint, Endpoints, RETRIES};
 use crate::error::printable;
@@ -21,15 +21,22 @@ pub(super) const REMEMBERED: usize = 256;
 /// Which table is wanted. The last part says that it is for puts and gets.
 pub(crate) type Query = (Goal, Buffer, Buffer, bool);
 
+/// Why a lane gets another chance.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Retry {
+    /// It has only lost the race for the control lane.
+    LostRace,
+    /// A bulk link on it was dropped before its welcome. Each such link in a row has an entry.
+    Dropped,
+}
+
 #[derive(Default)]
 pub(super) struct Routes {
     /// The disabled lanes, with this side as the sender.
     pub lanes: Vec<(Lane, Arc<str>)>,
     /// The disabled hops, each with the end that this side is.
     hops: Vec<(End, Disabled)>,
-    /// Lanes that get another chance: with true, one that has only lost the race for the control lane, and with false,
-    /// one for each of its bulk links in a row that was dropped before its welcome.
-    retries: Vec<(Lane, bool)>,
+    retries: Vec<(Lane, Retry)>,
     tables: SmallVec<[(Query, Arc<Table>); 1]>,
     /// The trials of messages, and of puts and gets, from the first that is long.
     pub ranges: [Option<Ranges>; 2],
@@ -37,7 +44,7 @@ pub(super) struct Routes {
     pub one_frame_below: usize,
     /// A second link on a lane has failed, so no more are tried.
     pub lacks_twins: bool,
-    pub falls: Vec<Fall>,
+    pub fallbacks: Vec<Fallback>,
     /// The adapter for atomics to which a link is wanted once the endpoint is open, and whether none could be had.
     pub wanted_atomics: Option<Arc<Adapters>>,
     pub relays_atomics: bool,
@@ -63,21 +70,21 @@ impl Routes {
 
     /// An acceptor drops a link that stays silent, as one does while this side is not polling. Says whether to go on.
     pub fn retry_dropped(&mut self, lane: Lane) -> bool {
-        let is_retried = self.retries.iter().filter(|&&it| it == (lane, false)).count() < RETRIES.into();
+        let is_retried = self.retries.iter().filter(|&&it| it == (lane, Retry::Dropped)).count() < RETRIES.into();
         if is_retried {
-            self.retries.push((lane, false));
+            self.retries.push((lane, Retry::Dropped));
             self.enable(lane);
         }
         is_retried
     }
 
     pub fn forget_drops(&mut self, lane: Lane) {
-        self.retries.retain(|&it| it != (lane, false));
+        self.retries.retain(|&it| it != (lane, Retry::Dropped));
     }
 
     /// Says, once, that a lane was disabled only for losing the race.
     pub fn retry_loser(&mut self, lane: Lane) -> bool {
-        self.retries.extract_if(.., |it| *it == (lane, true)).count() > 0
+        self.retries.extract_if(.., |it| *it == (lane, Retry::LostRace)).count() > 0
     }
 
     fn disabled(&self, end: End) -> impl Iterator<Item = Disabled> {
@@ -119,8 +126,8 @@ impl Endpoint {
 }
 
 impl Endpoints {
-    /// Poses a table's problem, with what a transfer has disabled for its `own` part added to the endpoint's.
-    pub fn pose<R>(
+    /// Calls `solve` with a table's problem, with what a transfer has disabled for its `own` part added to the endpoint's.
+    pub fn with_problem<R>(
         &self,
         key: EndpointKey,
         query: Query,
@@ -145,7 +152,7 @@ impl Endpoints {
         if let Some((_, table)) = kept.into_iter().flatten().find(|(known, _)| *known == query) {
             return table.clone();
         }
-        let (shared_as, table, peer) = self.pose(key, query, own, |problem, peer| {
+        let (shared_as, table, peer) = self.with_problem(key, query, own, |problem, peer| {
             let disabled = problem.disabled.iter().map(|it| it.what).collect();
             let key = (query, Arc::as_ptr(peer).addr(), problem.control, disabled, problem.peers);
             let table = self.tables.tables.get(&key).map_or_else(|| Arc::new(Table::plan(problem)), |it| it.0.clone());
@@ -203,7 +210,7 @@ impl Endpoints {
     pub fn explain(&self, id: EndpointId, from: Class, to: Class) -> Result<Explanation> {
         self.check_routes(id)?;
         let mut explanation =
-            self.pose(id.key, (Goal::Send, Buffer::of(from), Buffer::of(to), false), &[], |problem, _| {
+            self.with_problem(id.key, (Goal::Send, Buffer::of(from), Buffer::of(to), false), &[], |problem, _| {
                 let is_timed = from == Class::HOST && to == Class::HOST;
                 let measured = if is_timed { self.measurements(id.key, problem) } else { Vec::new() };
                 Explanation { measured, ..problem.explain() }
@@ -230,28 +237,30 @@ impl Endpoints {
     pub fn route_name(&mut self, key: EndpointKey, query: Query, measured: Option<Route>, size: u64) -> Result<String> {
         let table = self.table(key, query, &[]);
         let route = measured.as_ref().or(table.route(size));
-        self.pose(key, query, &[], |it, _| route.map(|route| it.route_name(route)).ok_or_else(|| it.no_route(size)))
+        self.with_problem(key, query, &[], |it, _| {
+            route.map(|route| it.route_name(route)).ok_or_else(|| it.no_route(size))
+        })
     }
 
     pub fn enable_lane(&mut self, key: EndpointKey, lane: Lane) {
         self.all[key].routes.enable(lane);
     }
 
-    /// Disables a lane, given with this side as the sender. It is logged if it `is_a_fall` from what should work.
-    pub fn disable_lane(&mut self, key: EndpointKey, lane: Lane, reason: &str, is_a_fall: bool) {
+    /// Disables a lane, given with this side as the sender. It is logged if it `is_fallback` from what should work.
+    pub fn disable_lane(&mut self, key: EndpointKey, lane: Lane, reason: &str, is_fallback: bool) {
         let Some(endpoint) = self.all.get_mut(key).filter(|it| !it.is_disabled(lane)) else { return };
         endpoint.routes.lanes.push((lane, reason.into()));
         endpoint.routes.revise();
-        if is_a_fall {
-            self.note_fall(key, self.lane_name(&self.all[key], lane), reason);
+        if is_fallback {
+            self.note_fallback(key, self.lane_name(&self.all[key], lane), reason);
         }
     }
 
     /// The same for one that has lost the race. Its link may only have been slow, or closed by a peer that chose another.
-    pub fn disable_loser(&mut self, key: EndpointKey, lane: Lane, reason: &str, is_a_fall: bool) {
+    pub fn disable_loser(&mut self, key: EndpointKey, lane: Lane, reason: &str, is_fallback: bool) {
         self.all[key].routes.retry_loser(lane);
-        self.all[key].routes.retries.push((lane, true));
-        self.disable_lane(key, lane, reason, is_a_fall);
+        self.all[key].routes.retries.push((lane, Retry::LostRace));
+        self.disable_lane(key, lane, reason, is_fallback);
     }
 
     /// Disables, on both sides, a hop of the transfers in which this side is `end`.
@@ -274,7 +283,7 @@ impl Endpoints {
         if is_new {
             routes.hops.push((end, Disabled { what: Part::Hop(hop), reason: reason.into() }));
             routes.revise();
-            self.note_fall(key, self.hop_name(key, end, hop), reason);
+            self.note_fallback(key, self.hop_name(key, end, hop), reason);
         }
         is_new
     }
@@ -286,6 +295,8 @@ impl Endpoints {
 
     fn hop_name(&self, key: EndpointKey, end: End, hop: Hop) -> String {
         let goal = if end == End::Sender { Goal::Send } else { Goal::Fetch(None) };
-        self.pose(key, (goal, Buffer::HOST, Buffer::HOST, false), &[], |problem, _| problem.name(Part::Hop(hop)))
+        self.with_problem(key, (goal, Buffer::HOST, Buffer::HOST, false), &[], |problem, _| {
+            problem.name(Part::Hop(hop))
+        })
     }
 }

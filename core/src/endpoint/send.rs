@@ -117,7 +117,7 @@ impl Endpoints {
         let is_clear = matches!(endpoint.phase, Phase::Open)
             && endpoint.queue.is_empty()
             && endpoint.held == 0
-            && !endpoint.closing.has_told
+            && !endpoint.closing.has_sent_close
             && !(endpoint.is_private && endpoint.closing.peer_has_closed)
             && self.transport.get(endpoint.control).is_some_and(|link| link.is_clear());
         // A full receiver's credit is for headers, so only empty messages go at once.

@@ -61,8 +61,8 @@ pub(super) struct Trial<R> {
 }
 
 impl<R: Copy> Trial<R> {
-    /// The first trial is at once, unless it `is_long_shot`.
-    pub fn new(block: u64, slowest: f64, is_long_shot: bool) -> Trial<R> {
+    /// The first trial is at once, unless it `is_unlikely`.
+    pub fn new(block: u64, slowest: f64, is_unlikely: bool) -> Trial<R> {
         Trial {
             chosen: 0,
             next: 0,
@@ -74,9 +74,9 @@ impl<R: Copy> Trial<R> {
             ended: Mark::default(),
             start: None,
             is_untimed: false,
-            is_running: !is_long_shot,
+            is_running: !is_unlikely,
             wins: 0,
-            period: if is_long_shot { LONGEST_PERIOD / 2 } else { 1 },
+            period: if is_unlikely { LONGEST_PERIOD / 2 } else { 1 },
             best: None,
             tried_at: None,
         }

@@ -12,7 +12,6 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::clock::Time;
-use crate::limits;
 
 /// The name of the file.
 pub const BOARD: &str = "laneway-worker";
@@ -106,7 +105,7 @@ impl Drop for Board {
 
 /// A write beyond the limit on a file's size would end the process.
 pub(super) fn write_at(file: &File, bytes: &[u8], offset: u64) -> std::io::Result<()> {
-    match limits::file_size() {
+    match laneway_plugin_api::system::file_size_limit() {
         Some(limit) if offset + bytes.len() as u64 > limit => Err(std::io::ErrorKind::FileTooLarge.into()),
         _ => file.write_all_at(bytes, offset),
     }

@@ -71,7 +71,9 @@ impl Inspector {
     }
 
     pub fn set_doorbell(&self, pipe: BorrowedFd) {
-        self.board.as_ref().inspect(|board| board.set_doorbell(pipe));
+        if let Some(board) = self.board.as_ref() {
+            board.set_doorbell(pipe);
+        }
     }
 
     /// Says whether a snapshot is wanted.
@@ -110,7 +112,9 @@ impl Inspector {
             ..endpoints.snapshot(&census)
         };
         let bytes = crate::wire::encode(&snapshot);
-        self.board.as_ref().filter(|_| self.is_asked).inspect(|board| board.answer(&bytes));
+        if let Some(board) = self.board.as_ref().filter(|_| self.is_asked) {
+            board.answer(&bytes);
+        }
         if let Some(report) = &self.report {
             // The command says so if it cannot read one.
             let _ = board::write_at(report, &bytes, 0);

@@ -5,6 +5,8 @@ use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use laneway_plugin_api::system::copy_crawls;
+
 /// Up to this length, C libraries copy by a loop, and beyond it by the processor's string instruction.
 const LOOPED: usize = 2048;
 
@@ -57,8 +59,7 @@ pub(crate) unsafe fn copy_mapped<const IS_PUT: bool>(local: *mut u8, shared: *mu
 
 /// Copies bytes that another thread or a peer may be changing meanwhile, as a region's can be.
 ///
-/// On AMD's Zen 3, the string instruction runs at a tenth of its speed or less if the destination lies under 32 bytes
-/// further into its page than the source. So does a long block from `malloc`, against a region.
+/// It goes in short pieces where one long copy [would crawl](copy_crawls), as a block from `malloc` does against a region.
 ///
 /// # Safety
 /// Both must be valid for `length` bytes.
@@ -67,7 +68,7 @@ pub(crate) unsafe fn copy_shared(from: *const u8, to: *mut u8, length: usize) {
     let ahead = to.addr().wrapping_sub(from.addr());
     // SAFETY: the caller vouches for `length` bytes. Pieces go in order only if none overwrites a later one's source.
     unsafe {
-        if length <= LOOPED || !(1..32).contains(&(ahead % 4096)) || ahead < length {
+        if length <= LOOPED || !copy_crawls(from, to) || ahead < length {
             return move_opaquely(from, to, length);
         }
         for at in (0..length).step_by(LOOPED) {

@@ -128,7 +128,9 @@ impl Drop for Backing {
                 Owner::Heap(layout) => dealloc(self.span.address, *layout),
                 Owner::Plugin(domain, whole, registration) => {
                     Cache::disown(*whole);
-                    registration.inspect(|&registration| domain.deregister(registration));
+                    if let Some(registration) = *registration {
+                        domain.deregister(registration);
+                    }
                     domain.free(*whole);
                 }
                 Owner::User => {}

@@ -88,7 +88,7 @@ impl Rejection {
 
 impl Problem<'_> {
     pub fn explain(&self) -> Explanation {
-        let (routes, mut rejected) = self.search_aloud();
+        let (routes, mut rejected) = self.search_with_rejections();
         let table = Table::envelope(self, &routes);
         let mut thresholds: Vec<Threshold> = Vec::new();
         let mut notes = Vec::new();
@@ -136,7 +136,7 @@ impl Problem<'_> {
 
     /// The error for a size that no route carries.
     pub fn no_route(&self, size: u64) -> Error {
-        let (routes, mut rejected) = self.search_aloud();
+        let (routes, mut rejected) = self.search_with_rejections();
         let limits = |route: &Route| format!("it carries only {}", sizes(route.first, route.last));
         rejected.extend(routes.iter().map(|route| Rejection::new(self.route_name(route), limits(route))));
         let (from, to) = (self.source.class, self.destination.class);
@@ -148,7 +148,7 @@ impl Problem<'_> {
         Error::NoRoute(format!("{size} bytes from {from} to {to}:{}", Rejection::list(&rejected)).into())
     }
 
-    fn search_aloud(&self) -> (Vec<Route>, Vec<Rejection>) {
+    fn search_with_rejections(&self) -> (Vec<Route>, Vec<Rejection>) {
         let (mut rejected, mut seen) = (Vec::new(), HashSet::new());
         let routes = self.routes(&mut |what, why| {
             if !seen.insert(what) {

@@ -130,7 +130,7 @@ pub(crate) enum End {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Buffer {
     pub class: Class,
-    /// It is packed, or in crumbs that only a local copy or a device's own gathering handles well.
+    /// It is packed, or in short segments that only a local copy or a device's own gathering handles well.
     pub scattered: bool,
 }
 

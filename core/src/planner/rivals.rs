@@ -16,7 +16,7 @@ pub(crate) struct Rivals {
     pub last: u64,
     pub routes: [Route; 2],
     /// The runner-up spares no round trip, and no cost speaks for it.
-    pub is_long_shot: bool,
+    pub is_unlikely: bool,
 }
 
 impl Problem<'_> {
@@ -61,8 +61,8 @@ impl Problem<'_> {
                     *end = last
                 }
                 _ => {
-                    let is_long_shot = !other.eager && !other.is_same_way(claimed);
-                    all.push(Rivals { first, last, routes: [guess.clone(), other.clone()], is_long_shot })
+                    let is_unlikely = !other.eager && !other.is_same_way(claimed);
+                    all.push(Rivals { first, last, routes: [guess.clone(), other.clone()], is_unlikely })
                 }
             }
         }

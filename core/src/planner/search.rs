@@ -21,7 +21,7 @@ const TIE_BREAK_NS: f64 = 1.0;
 const SLOWEST_RAIL: f64 = 8.0;
 
 /// How long the runs of a scattered buffer are taken to be, in pricing the calls that copy them.
-const CRUMB: f64 = 256.0;
+const SHORT_SEGMENT: f64 = 256.0;
 
 /// The search stops here, so that no peer's description can make it slow.
 const MAX_ROUTES: usize = 4096;
@@ -158,7 +158,7 @@ impl<'a> Problem<'a> {
                 nodes.extend(engine.serving(Operation::COPY, from, to).map(|capability| {
                     let mut leg = Leg::of(capability, 0).at_most(self.side(end).staging_piece);
                     if buffer.scattered {
-                        leg.cost.per_byte += capability.overhead_ns / (f64::from(capability.max_list) * CRUMB);
+                        leg.cost.per_byte += capability.overhead_ns / (f64::from(capability.max_list) * SHORT_SEGMENT);
                     }
                     Node { buffer: Buffer::of(class), copy: Some((Stage { device, class }, leg)), is_shareable }
                 }));
@@ -204,7 +204,7 @@ impl<'a> Problem<'a> {
             let serves = |device: &DeviceModel, class: Class| {
                 device.serving(operation, from, to).next().is_some() && (class.is_host() || !by_cpu)
             };
-            // A device gathers its own crumbs well, if it is offered them as a list.
+            // A device gathers its own short segments well, if it is offered them as a list.
             let takes_lists = |device: &DeviceModel| device.serving(operation, from, to).any(|it| it.max_list > 1);
             let takes_shape = |buffer: Buffer| {
                 !buffer.scattered
@@ -297,7 +297,9 @@ impl<'a> Problem<'a> {
 
     /// Adds a path's rendezvous routes, and says whether its hops' limits leave any.
     fn price(&self, path: &Path, routes: &mut Vec<Route>) -> bool {
-        path.doubled().inspect(|doubled| _ = self.price_links(doubled, routes));
+        if let Some(doubled) = path.doubled() {
+            self.price_links(&doubled, routes);
+        }
         self.price_links(path, routes)
     }
 

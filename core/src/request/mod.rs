@@ -228,7 +228,9 @@ impl Requests {
 
     /// Sets an atomic's old value.
     pub fn set_word(&self, key: RequestKey, word: u64) {
-        self.get(key).inspect(|slot| slot.word.set(word));
+        if let Some(slot) = self.get(key) {
+            slot.word.set(word);
+        }
     }
 
     /// The requests that have not ended and are `wanted`.
@@ -262,7 +264,9 @@ impl Requests {
 
     /// Has a module hear of the end of a request's current step, in place of the user.
     pub fn intercept(&self, key: RequestKey, interceptor: Interceptor) {
-        self.get(key).inspect(|slot| slot.interceptor.set(Some(interceptor)));
+        if let Some(slot) = self.get(key) {
+            slot.interceptor.set(Some(interceptor));
+        }
     }
 
     pub fn is_intercepted(&self, key: RequestKey) -> bool {
@@ -317,7 +321,9 @@ impl Requests {
 
     /// The same for a receive, whose buffer holds nothing if it fails.
     pub fn finish_receive(&self, key: RequestKey, result: Result<()>) {
-        self.get(key).filter(|_| result.is_err()).inspect(|slot| slot.length.set(0));
+        if let Some(slot) = self.get(key).filter(|_| result.is_err()) {
+            slot.length.set(0);
+        }
         self.finish(key, result);
     }
 

@@ -131,8 +131,8 @@ impl Batches {
         burst.follows_long || burst.count > FEW
     }
 
-    /// Takes an access in a long burst that differs from the one before only in its bytes. All else that decides its path
-    /// holds for as long as that one's batch is open.
+    /// The fast path of a long burst: appends an access to the open batch, if its endpoint, region, direction and class
+    /// of memory are those of the last one.
     #[inline(always)]
     pub(super) fn append(&mut self, transfers: &mut Transfers, next: Next) -> Option<Pooled> {
         let (open, length) = (self.last?, next.data.length);
@@ -202,7 +202,9 @@ impl Batches {
             Path::Queue { .. } => {
                 requests.intercept(request, Interceptor::Batch(key));
                 requests.set_state(request, State::Queued(group.endpoint.key));
-                requests.get(request).inspect(|&slot| requests.attribute(slot, group.endpoint.key, true));
+                if let Some(slot) = requests.get(request) {
+                    requests.attribute(slot, group.endpoint.key, true);
+                }
             }
         }
         key
@@ -263,7 +265,10 @@ impl Batches {
         let (endpoint, request, is_retry) = (batch.group.endpoint.key, batch.request, batch.is_retry);
         let access = match batch.join() {
             Ok(Some(access)) => access,
-            nothing => return (transfers.requests.finish(request, nothing.map(drop)), true).1,
+            nothing => {
+                transfers.requests.finish(request, nothing.map(drop));
+                return true;
+            }
         };
         if !is_retry {
             return super::start_remote(transfers, endpoint, request, access, may_hold);
@@ -312,7 +317,9 @@ impl Batches {
     /// A member's request is being freed before its end, so the next flush has to report a failure.
     #[inline]
     pub fn disown(&mut self, key: BatchKey) {
-        self.all.get_mut(key).into_iter().for_each(|batch| batch.is_unobserved = true);
+        if let Some(batch) = self.all.get_mut(key) {
+            batch.is_unobserved = true;
+        }
     }
 
     /// Whether nothing of a batch has left.

@@ -65,7 +65,10 @@ impl Batches {
             Ok(handle) => Some(Ok((port, handle))),
             Err(cause) if cause.code() == Code::Denied => Some(Err(revoked())),
             Err(cause) if cause.code() == Code::Unsupported => None,
-            Err(cause) => (self.context.0.warn_once(FALLBACK_WARNING, cause), None).1,
+            Err(cause) => {
+                self.context.0.warn_once(FALLBACK_WARNING, cause);
+                None
+            }
         }
     }
 

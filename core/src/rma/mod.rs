@@ -20,7 +20,7 @@ pub(crate) use relay::Relays;
 use smallvec::{SmallVec, smallvec};
 pub(crate) use target::{Target, on_reply, place_reply};
 
-use crate::endpoint::{Answer, Endpoints, Message, Operation, Way, cost_of_pieces};
+use crate::endpoint::{Answer, Endpoints, Message, NoLink, Operation, Way, cost_of_pieces};
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::memory::{Access, Action, Adapters, Data, OneSided, Remote};
 use crate::message::cost_of;
@@ -276,14 +276,14 @@ fn start_remote(
         let shares = match access.action {
             Action::Atomic(atomic, _) => match endpoints.link_for_atomics(key, adapters, atomic.width) {
                 Ok((link, remote_key)) => smallvec![(link, remote_key, 0..0)],
-                Err(true) if endpoints[key].is_loop => return false,
-                Err(false) if endpoints[key].is_loop => {
+                Err(NoLink::Connecting) if endpoints[key].is_loop => return false,
+                Err(NoLink::Unreachable) if endpoints[key].is_loop => {
                     transfers.requests.finish(request, Err(endpoints.no_route_for_atomics(key, adapters)));
                     return true;
                 }
                 // A link that is coming up needs the target too, and to wait for it would hold up all that follows.
-                Err(true) => smallvec![],
-                Err(false) => {
+                Err(NoLink::Connecting) => smallvec![],
+                Err(NoLink::Unreachable) => {
                     endpoints.note_relaying(key, adapters);
                     smallvec![]
                 }
@@ -313,7 +313,11 @@ fn start_remote(
         Action::Atomic(_, false) if access.adapters().is_none() => 0,
         Action::Atomic(..) => cost_of(0),
     };
-    endpoints.enter_window(key, cost).then(|| ask(endpoints, key, request, access, may_hold)).is_some()
+    let has_room = endpoints.enter_window(key, cost);
+    if has_room {
+        ask(endpoints, key, request, access, may_hold);
+    }
+    has_room
 }
 
 /// Has the target's worker serve a get or an atomic.

@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::sync::{Arc, PoisonError};
 
 use super::target::answer_atomic;
-use crate::endpoint::{Operation, WINDOW};
+use crate::endpoint::{Endpoints, Operation, WINDOW};
 use crate::event::Interceptor;
 use crate::key::{EndpointId, EndpointKey, RequestKey};
 use crate::memory::{Action, Exposed, OneSided, Registered, Remote};
 use crate::message::cost_of;
-use crate::request::State;
+use crate::request::{Requests, State};
 use crate::rndv::Transfers;
 use crate::wire::AtomicRequest;
 use crate::{Error, Map, Result};
@@ -60,8 +60,8 @@ impl Relays {
             Err(error) => return answer_atomic(endpoints, asker, None, Err(error)),
         };
         // A new one takes the place of one that has failed.
-        if own != self.own && endpoints.has(self.own) {
-            requests.disown(endpoints.close(self.own, None));
+        if own != self.own {
+            self.close_own(endpoints, requests);
         }
         self.own = own;
         let remote = Cow::Owned(Arc::new(Remote { key: region.key.clone(), mapping: None, attachment: None }));
@@ -75,6 +75,12 @@ impl Relays {
         endpoints.enqueue(own.key, request, Operation::Access(Box::new(access)));
     }
 
+    fn close_own(&self, endpoints: &mut Endpoints, requests: &Requests) {
+        if endpoints.has(self.own) {
+            requests.disown(endpoints.close(self.own, None));
+        }
+    }
+
     pub fn on_finished(&mut self, transfers: &mut Transfers, request: RequestKey, result: Result<()>) {
         let Transfers { endpoints, requests, .. } = transfers;
         let old = requests.get(request).map_or(0, |it| it.word.get());
@@ -85,8 +91,8 @@ impl Relays {
             self.counts.clear();
         }
         // A lane that has lost its link stays disabled until its endpoint ends.
-        if matches!(result, Err(Error::PeerLost(_) | Error::NoRoute(_))) && endpoints.has(self.own) {
-            requests.disown(endpoints.close(self.own, None));
+        if matches!(result, Err(Error::PeerLost(_) | Error::NoRoute(_))) {
+            self.close_own(endpoints, requests);
         }
         let failed =
             |error| Error::failed(format_args!("the target could not pass the atomic to its adapter: {error}"));

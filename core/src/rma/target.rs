@@ -91,7 +91,9 @@ impl Target {
     /// Holds what an access needs until the request that this returns has ended.
     fn begin(&mut self, transfers: &Transfers, serving: Serving) -> (RequestKey, Data, usize) {
         let (request, data) = (transfers.requests.start_internal(Some(Interceptor::Target)), serving.served.data);
-        self.windows.entry(serving.peer.key).into_iter().for_each(|used| *used.or_default() += serving.cost);
+        if let Some(used) = self.windows.entry(serving.peer.key) {
+            *used.or_default() += serving.cost;
+        }
         self.serving.insert(request, serving);
         (request, data, 0)
     }
@@ -105,7 +107,9 @@ impl Target {
     ) {
         transfers.requests.finish(request, Ok(()));
         if let Some(serving) = self.serving.remove(&request) {
-            self.windows.get_mut(serving.peer.key).into_iter().for_each(|used| *used -= serving.cost);
+            if let Some(used) = self.windows.get_mut(serving.peer.key) {
+                *used -= serving.cost;
+            }
             serving.end(transfers, tags, result);
         }
     }

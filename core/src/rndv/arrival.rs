@@ -79,7 +79,9 @@ impl Transfers {
     /// Moves as much of a payload as fits into a request's buffer, and ends the request.
     #[inline(never)]
     pub fn receive(&mut self, request: RequestKey, arrival: Box<Arrival>, mut sink: Data) {
-        self.requests.get(request).inspect(|slot| slot.set_message(&arrival.envelope, sink.length));
+        if let Some(slot) = self.requests.get(request) {
+            slot.set_message(&arrival.envelope, sink.length);
+        }
         if !self.requests.claim_buffer(request, &mut sink) {
             self.requests.set_state(request, State::Parked);
             return drop(self.parked.insert(request, arrival));

@@ -231,7 +231,7 @@ impl Transfers {
             // The sender may be putting already, and will say when it is done.
             Step::Wanted if piece.hops.operation == Operation::PUT => false,
             Step::Wanted => {
-                self.unwant(key);
+                self.cancel_rtr(key);
                 true
             }
             Step::Landing => self.endpoints.transport.stop_landing(piece.link),
@@ -246,7 +246,7 @@ impl Transfers {
     }
 
     /// Takes back the request for a piece. A stream asks again for the same send, whose pieces must not pile up.
-    fn unwant(&mut self, key: FetchPieceKey) {
+    fn cancel_rtr(&mut self, key: FetchPieceKey) {
         let fetch = &self.fetches[self.fetch_pieces[key].fetch];
         let (endpoint, &Source::Peer(send)) = (fetch.endpoint, &fetch.source) else { return };
         let control = self.endpoints.control(endpoint);
@@ -261,7 +261,9 @@ impl Transfers {
         let needs_link = |&key: &FetchPieceKey| !matches!(pieces[key].step, Step::Unstage | Step::Copying);
         let (lost, fetches): (Vec<_>, _) =
             pieces.of(link).into_iter().filter(needs_link).map(|key| (key, pieces[key].fetch)).unzip();
-        lost.into_iter().for_each(|key| self.end_fetch_piece(key, false));
+        for key in lost {
+            self.end_fetch_piece(key, false);
+        }
         fetches
     }
 
@@ -271,7 +273,9 @@ impl Transfers {
         let Some(piece) = self.fetch_pieces.remove(key) else { return };
         let schedule = self.fetches[piece.fetch].schedule();
         schedule.pieces.retain(|other| *other != key);
-        self.windows.get_mut(piece.link).into_iter().for_each(|it| it.in_heap -= usize::from(piece.lands_in_heap));
+        if let Some(it) = self.windows.get_mut(piece.link) {
+            it.in_heap -= usize::from(piece.lands_in_heap);
+        }
         self.heap_room += if piece.lands_in_heap { piece.range.len() } else { 0 };
         if !is_in_place {
             schedule.miss(piece.range);

@@ -118,7 +118,9 @@ impl Transfers {
     /// Lets go of a piece's memory. Its registration ends before its block can be used again.
     fn release_memory(&mut self, exposure: Option<Exposure>, staged: Option<Staged>) {
         drop(exposure);
-        staged.into_iter().for_each(|staged| self.staging.give(staged.block));
+        if let Some(staged) = staged {
+            self.staging.give(staged.block);
+        }
     }
 
     /// A link has ended with these `calls` pending, and is quiet. What was on it can be let go, and asked for again.
@@ -136,7 +138,9 @@ impl Transfers {
                 _ => {}
             }
         }
-        fetches.into_iter().for_each(|fetch| self.schedule(fetch));
+        for fetch in fetches {
+            self.schedule(fetch);
+        }
         self.reschedule_fetches(endpoint);
     }
 
@@ -146,7 +150,9 @@ impl Transfers {
         for fetch in self.fetches_of(key) {
             self.abort_fetch(fetch, error.clone());
         }
-        self.peers.get_mut(key).into_iter().for_each(|peer| peer.sends = Map::default());
+        if let Some(peer) = self.peers.get_mut(key) {
+            peer.sends = Map::default();
+        }
         self.count_remote_sends(key);
         self.staging.forget(id_of(key));
     }

@@ -104,7 +104,9 @@ impl Transfers {
             let lane = self.endpoints.transport.get(link).and_then(|link| link.lane());
             self.endpoints.count_piece(send.endpoint, lane, false, send.data.length);
         }
-        self.peers.get_mut(send.endpoint).into_iter().for_each(|peer| peer.early_offers -= 1);
+        if let Some(peer) = self.peers.get_mut(send.endpoint) {
+            peer.early_offers -= 1;
+        }
         self.conclude_send(key);
     }
 

@@ -1,4 +1,4 @@
-//! A hop's no, and what each end does about it: only as much is disabled as the refusal reaches.
+//! A plugin's refusal of a piece. Its scope, which is a buffer, a pair of classes or a lane, says what is disabled.
 
 use laneway_plugin_api::{self as plugin, Code};
 

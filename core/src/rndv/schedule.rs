@@ -78,7 +78,9 @@ struct Track {
 impl Transfers {
     /// An endpoint's lanes have changed.
     pub fn reschedule_fetches(&mut self, key: EndpointKey) {
-        self.fetches_of(key).into_iter().for_each(|fetch| self.schedule(fetch));
+        for fetch in self.fetches_of(key) {
+            self.schedule(fetch);
+        }
     }
 
     pub(super) fn resume_fetch(&mut self, key: FetchKey) {
@@ -155,7 +157,7 @@ impl Transfers {
             let (query, disabled) = (fetch.query(), fetch.schedule().disabled.clone());
             return Err(self
                 .endpoints
-                .pose(endpoint, query, &disabled, |problem: &Problem, _| problem.no_route(routed as u64)));
+                .with_problem(endpoint, query, &disabled, |problem: &Problem, _| problem.no_route(routed as u64)));
         };
         let Some(track) = self.free_track(key, route) else {
             // Looking for a link may have disabled its lane.
@@ -205,7 +207,9 @@ impl Transfers {
         let piece = self.add_fetch_piece(key, range, hops, track.link, staged);
         let (it, now) = (&mut self.fetch_pieces[piece], clock::now());
         (it.asked_at, it.is_full, it.lands_in_heap) = (now, length as u64 == route.max_piece, lands_in_heap);
-        self.windows.get_mut(track.link).into_iter().for_each(|window| window.in_heap += usize::from(lands_in_heap));
+        if let Some(window) = self.windows.get_mut(track.link) {
+            window.in_heap += usize::from(lands_in_heap);
+        }
         self.heap_room -= if lands_in_heap { length } else { 0 };
         if track.name != 0 && hops.is_in_packet() {
             self.watch_rail(track.link, now);

@@ -123,7 +123,9 @@ impl Transfers {
         send.is_released = true;
         self.wind_down(send_key);
         // The receiver may answer the message before the plugin here reports the buffer free.
-        self.sends.get(send_key).inspect(|send| self.requests.reserve_upcall(send.request));
+        if let Some(send) = self.sends.get(send_key) {
+            self.requests.reserve_upcall(send.request);
+        }
     }
 
     /// The receiver has fetched an early offer. That ends by itself. This gives the end its place among the peer's
@@ -159,7 +161,9 @@ impl Transfers {
     }
 
     pub fn withdraw_sends(&mut self, key: EndpointKey, error: &Error) {
-        self.sends.of(key).into_iter().for_each(|send| self.withdraw(send, error.clone()));
+        for send in self.sends.of(key) {
+            self.withdraw(send, error.clone());
+        }
     }
 
     /// Stops all that uses the memory of a send whose outcome is known.

@@ -45,7 +45,10 @@ impl Transfers {
 
     pub(super) fn stall(&mut self, stalled: Stalled, lacking: Resource) {
         let Stalls { queues, turns } = &mut self.stalls;
-        queues.entry(lacking).or_insert_with(|| (turns.push_back(lacking), VecDeque::new()).1).push_back(stalled);
+        if !queues.contains_key(&lacking) {
+            turns.push_back(lacking);
+        }
+        queues.entry(lacking).or_default().push_back(stalled);
         self.events.set_due(true);
     }
 
@@ -79,7 +82,9 @@ impl Transfers {
                 Stalled::SendPiece(piece) => self.advance_send_piece(piece),
             }
             if waiting(self) > others {
-                self.stalls.queues.get_mut(&resource).into_iter().for_each(|queue| queue.rotate_right(1));
+                if let Some(queue) = self.stalls.queues.get_mut(&resource) {
+                    queue.rotate_right(1);
+                }
                 break;
             }
             moved += 1;

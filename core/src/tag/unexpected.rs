@@ -58,7 +58,10 @@ impl Unexpected {
 
     pub fn peek(&mut self, pattern: Pattern) -> Option<Envelope> {
         let found = Cell::new(None);
-        self.take_far(pattern, |it| (found.set(Some(it.envelope)), false).1);
+        self.take_far(pattern, |it| {
+            found.set(Some(it.envelope));
+            false
+        });
         found.get()
     }
 

@@ -296,7 +296,9 @@ impl Transport {
 
     fn conclude_access(&mut self, key: AccessKey, fatal: Option<plugin::Error>) {
         let link = self.accesses.all[key].link;
-        fatal.inspect(|cause| self.fail(link, cause));
+        if let Some(cause) = fatal {
+            self.fail(link, &cause);
+        }
         let (access, link) = (&self.accesses.all[key], &self.links[link]);
         // Nothing can serve one that was refused on a link that is ending, and that end says why.
         if access.pending == 0 && access.steps.is_empty() && (link.is_open() || !access.is_refused) {

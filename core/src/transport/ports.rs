@@ -165,7 +165,9 @@ impl Ports {
     pub fn shut(&mut self, index: usize) -> Vec<CallKey> {
         self.cool(index);
         let port = &mut self.all[index];
-        self.sleeper.as_ref().inspect(|sleeper| sleeper.forget(&port.plugin));
+        if let Some(sleeper) = self.sleeper.as_ref() {
+            sleeper.forget(&port.plugin);
+        }
         port.is_broken = true;
         port.plugin.shut();
         self.calls.iter().filter(|(_, call)| call.0 == index).map(|(key, _)| key).collect()

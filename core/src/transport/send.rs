@@ -201,9 +201,11 @@ impl Transport {
     /// Writes to a link that was woken, and returns its endpoint.
     pub fn write_next(&mut self) -> Option<EndpointKey> {
         let key = self.unsent.pop()?;
-        let endpoint = self.links.get_mut(key).map(|link| (link.is_unsent = false, link.endpoint).1);
+        let Some(link) = self.links.get_mut(key) else { return Some(EndpointKey::default()) };
+        link.is_unsent = false;
+        let endpoint = link.endpoint;
         self.write(key);
-        Some(endpoint.unwrap_or_default())
+        Some(endpoint)
     }
 
     /// Tries the blocked links again, and returns how many frames went.

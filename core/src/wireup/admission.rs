@@ -16,7 +16,7 @@ pub(super) struct Unauthenticated {
 impl Default for Unauthenticated {
     /// They get at most a quarter of the process's descriptors.
     fn default() -> Unauthenticated {
-        let quarter = crate::limits::descriptors().and_then(|limit| usize::try_from(limit / 4).ok());
+        let quarter = laneway_plugin_api::system::descriptor_limit().and_then(|limit| usize::try_from(limit / 4).ok());
         Unauthenticated { links: VecDeque::new(), limit: quarter.unwrap_or(MOST).clamp(4, MOST) }
     }
 }

@@ -8,7 +8,7 @@ use laneway_plugin_api::DeviceFlags;
 use super::race::Verdict;
 use super::{Handshake, Pair, Wiring};
 use crate::clock::{self, Time};
-use crate::endpoint::{Origin, PATIENCE, RETRIES};
+use crate::endpoint::{LANE_TIMEOUT, Origin, RETRIES};
 use crate::event::Timer;
 use crate::key::{EndpointId, EndpointKey, LinkKey};
 use crate::transport::{Lost, Phase};
@@ -65,7 +65,9 @@ impl Wiring<'_> {
 
     pub(super) fn end_attempt(&mut self, key: EndpointKey) {
         self.state.events.set_timer(Timer::Wireup(key), None);
-        self.state.pairs.get_mut(key).into_iter().for_each(|pair| (pair.attempt, pair.early) = (None, None));
+        if let Some(pair) = self.state.pairs.get_mut(key) {
+            (pair.attempt, pair.early) = (None, None);
+        }
     }
 
     pub(super) fn attempt(&mut self, key: EndpointKey) -> Option<&mut Attempt> {
@@ -167,7 +169,9 @@ impl Wiring<'_> {
         let key = link.endpoint;
         if link.opened_here && self.attempt(key).is_some_and(|attempt| attempt.awaits_dialler) {
             // It was a check on the dialler, which another lane may still reach.
-            link.lane().inspect(|&lane| self.endpoints.disable_loser(key, lane, reason, false));
+            if let Some(lane) = link.lane() {
+                self.endpoints.disable_loser(key, lane, reason, false);
+            }
             return self.advance(key);
         }
         if !self.forget_silent_peer(key) {
@@ -215,7 +219,9 @@ impl Wiring<'_> {
         }
         // Who leads is open again, and a side whose own hello may yet be answered is a contender.
         let contends = self.endpoints.links_of(key).any(|(_, link)| link.opened_here);
-        self.attempt(key).into_iter().for_each(|attempt| attempt.leads |= contends);
+        if let Some(attempt) = self.attempt(key) {
+            attempt.leads |= contends;
+        }
         true
     }
 
@@ -228,7 +234,7 @@ impl Wiring<'_> {
                 // A relayed link that was started later has had no fair chance.
                 let is_slow =
                     match self.link_has(link, DeviceFlags::RELAYED) && self.link_has(control, DeviceFlags::RELAYED) {
-                        true => self.silent_since(link).is_some_and(|since| since + PATIENCE <= clock::now()),
+                        true => self.silent_since(link).is_some_and(|since| since + LANE_TIMEOUT <= clock::now()),
                         false => it.phase == Phase::Opening,
                     };
                 if let Some(slow) = it.lane().filter(|&other| is_slow && other != lane) {

@@ -2,7 +2,7 @@
 //!
 //! That is possible on a link within the host, which is up without the peer's help. Nobody knows yet which link will be
 //! the control lane, so every candidate carries every early message, and the receiver takes each the first time it comes.
-//! It says how many it has taken before it can answer them, so that a slow candidate does not put a send's end behind that.
+//! The receiver acknowledges them before it can reply, so that a send completes before its reply's callback runs.
 
 use std::collections::VecDeque;
 

@@ -127,7 +127,9 @@ impl Wiring<'_> {
         }
         // When both sides connect at once, the one with the lower id leads, unless that has been settled.
         if is_bulk || (self.endpoints[key].peer.number.is_none() && from.contact.worker < ours) {
-            self.attempt(key).into_iter().for_each(|attempt| attempt.leads = false);
+            if let Some(attempt) = self.attempt(key) {
+                attempt.leads = false;
+            }
         }
         self.welcome(key, link, from, Vec::new());
         Ok(())
@@ -215,7 +217,9 @@ impl Wiring<'_> {
             _ => {}
         }
         if acceptor_leads || self.endpoints[key].peer.number.is_none() {
-            self.attempt(key).into_iter().for_each(|attempt| attempt.leads = !acceptor_leads);
+            if let Some(attempt) = self.attempt(key) {
+                attempt.leads = !acceptor_leads;
+            }
         }
         self.make_ready(key, link, from);
     }

@@ -81,7 +81,9 @@ impl Wiring<'_> {
     }
 
     pub fn close_listeners(&mut self) {
-        self.state.listeners.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.unlisten(id));
+        for id in self.state.listeners.keys().copied().collect::<Vec<_>>() {
+            self.unlisten(id);
+        }
     }
 
     pub(super) fn on_connection_request(

@@ -5,7 +5,7 @@ use laneway_plugin_api::{DeviceFlags, Operation};
 use super::Wiring;
 use crate::Map;
 use crate::clock::{MILLISECOND, Time};
-use crate::endpoint::PATIENCE;
+use crate::endpoint::LANE_TIMEOUT;
 use crate::key::{EndpointKey, LinkKey};
 use crate::planner::{DeviceModel, Lane};
 use crate::transport::{Link, Phase};
@@ -31,7 +31,7 @@ impl Wiring<'_> {
         let has_answer = self.has_ready_link(key);
         let Some(attempt) = self.attempt(key) else { return Verdict::Wait(None) };
         let (dialled, mut next_start) = (attempt.dialled, attempt.next_start);
-        let patience_ends = has_answer.then(|| *attempt.first_answer.get_or_insert(now) + PATIENCE);
+        let lane_deadline = has_answer.then(|| *attempt.first_answer.get_or_insert(now) + LANE_TIMEOUT);
         let mut verdict = Verdict::Hopeless;
         let mut answered = None;
         // When the last of the relayed links was set up that have stayed silent since.
@@ -59,8 +59,8 @@ impl Wiring<'_> {
                 Some(since) if furthest.is_none() && now < since + HEAD_START => {
                     return Verdict::Wait(Some(since + HEAD_START));
                 }
-                Some(since) if matches!(furthest, Some((_, Phase::Ready))) && now < since + PATIENCE => {
-                    return Verdict::Wait(Some(since + PATIENCE));
+                Some(since) if matches!(furthest, Some((_, Phase::Ready))) && now < since + LANE_TIMEOUT => {
+                    return Verdict::Wait(Some(since + LANE_TIMEOUT));
                 }
                 _ => {}
             }
@@ -75,7 +75,7 @@ impl Wiring<'_> {
                 {
                     return Verdict::Wait(None);
                 }
-                // So will one that is being set up, or else its plugin will give up.
+                // A relayed link that is being set up either comes up, or is given up by its plugin.
                 Some(_) if model.has(DeviceFlags::RELAYED) && !is_pending => return Verdict::Wait(None),
                 Some(_) if is_pending => {}
                 Some(_) => verdict = Verdict::Wait(None),
@@ -105,7 +105,7 @@ impl Wiring<'_> {
             .transport
             .get(dialled)
             .filter(|link| link.lane().is_some_and(|lane| self.endpoints.carries_data(key, lane)));
-        match (answered.or(last_resort.map(|_| dialled)), verdict, patience_ends) {
+        match (answered.or(last_resort.map(|_| dialled)), verdict, lane_deadline) {
             (Some(_), Verdict::Wait(until), Some(ends)) if now < ends => {
                 Verdict::Wait(Some(until.map_or(ends, |it| it.min(ends))))
             }

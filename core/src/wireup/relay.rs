@@ -4,7 +4,7 @@ use laneway_plugin_api::DeviceFlags;
 
 use super::Wiring;
 use crate::clock::{self, Time};
-use crate::endpoint::PATIENCE;
+use crate::endpoint::LANE_TIMEOUT;
 use crate::error::printable;
 use crate::event::Timer;
 use crate::key::{EndpointKey, LinkKey};
@@ -50,7 +50,7 @@ impl Wiring<'_> {
             let now = clock::now();
             self.handshake(link).answered = Some(now);
             match self.link(link).is_bulk {
-                true => self.state.events.set_timer(Timer::Link(link), Some(now + PATIENCE)),
+                true => self.state.events.set_timer(Timer::Link(link), Some(now + LANE_TIMEOUT)),
                 false => self.advance(key),
             }
         }

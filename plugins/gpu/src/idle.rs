@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
-use laneway_local::system::with_signals_blocked;
+use laneway_plugin_api::system::with_signals_blocked;
 use laneway_plugin_api::{Code, Result};
 
 use crate::api::{NOT_READY, NOT_SUPPORTED, Object, UNTIMED_EVENT};

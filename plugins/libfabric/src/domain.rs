@@ -4,7 +4,7 @@ use std::process;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
-use laneway_local::system::with_signals_blocked;
+use laneway_plugin_api::system::with_signals_blocked;
 use laneway_plugin_api::{
     self as plugin, Code, Device, Pointer, Registration, Result, Setting, SettingKind, Span, Values,
 };

@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use laneway_local::Doorbell;
-use laneway_local::system::with_signals_blocked;
+use laneway_plugin_api::system::with_signals_blocked;
 use laneway_plugin_api::{Code, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 

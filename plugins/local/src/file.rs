@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr;
 
-use laneway_plugin_api::{Code, Error, Result, limits};
+use laneway_plugin_api::{Code, Error, Result, system};
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -38,7 +38,7 @@ pub fn grow(file: impl AsFd, length: u64) -> Result<()> {
     if is_as_long(&file, length) {
         return Ok(());
     }
-    if let Some(limit) = limits::file_size().filter(|&limit| limit < length) {
+    if let Some(limit) = system::file_size_limit().filter(|&limit| limit < length) {
         let text = format!("cannot share {length} bytes, as files are limited to {limit}; raise `ulimit -f`");
         return Err(Code::Exhausted.because(text));
     }

@@ -1,8 +1,6 @@
 //! Small services of the kernel, and words for peers.
 
 use std::fmt::Display;
-use std::mem::MaybeUninit;
-use std::ptr;
 use std::sync::OnceLock;
 
 use laneway_plugin_api::{Code, Error, Result};
@@ -31,33 +29,12 @@ pub fn last_errno() -> Errno {
     Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
 
-/// Whether the C library's copy may crawl, as on AMD's Zen 3 when the destination lies just further into its page
-/// than the source.
-#[inline(always)]
-pub fn copy_crawls(from: *const u8, into: *const u8) -> bool {
-    (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096))
-}
-
 /// An unguessable number.
 pub fn random() -> Result<u64> {
     let mut bytes = [0; 8];
     retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .map_err(|errno| failed("get random bytes", errno))?;
     Ok(u64::from_le_bytes(bytes))
-}
-
-/// A thread that is started meanwhile takes none of the program's signals.
-pub fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read, and with these arguments the calls cannot fail.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let outcome = work();
-    // SAFETY: as above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    outcome
 }
 
 /// Ties some words to a secret, so that a mistake in any of them shows.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{io, ptr};
 
-use laneway_plugin_api::{Code, Error, Pointer, Registration, Result, Span, limits};
+use laneway_plugin_api::{Code, Error, Pointer, Registration, Result, Span, system};
 
 use crate::sys::*;
 use crate::wire::Window;
@@ -81,7 +81,7 @@ impl Registered {
 /// The error for something that the kernel would not lock in memory, or refused for another reason.
 pub fn not_locked(code: Code, doing: &str, cause: io::Error) -> Error {
     let may_be_limit = matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN));
-    match limits::locked_memory().filter(|_| may_be_limit) {
+    match system::locked_memory_limit().filter(|_| may_be_limit) {
         Some(limit) => code.because(format!(
             "RDMA needs more locked memory than the limit of {} KiB; raise it with `ulimit -l unlimited`, \
              or with memlock in /etc/security/limits.conf",

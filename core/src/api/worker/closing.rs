@@ -33,7 +33,7 @@ impl Worker {
             return true;
         }
         self.commands.close();
-        self.progress_quietly_until(deadline, || !self.core().endpoints().has_sends_in_doubt());
+        self.progress_quietly_until(deadline, || !self.core().endpoints().has_unconfirmed_sends());
         self.core().leave();
         let is_quiet = |_| self.core().is_quiet();
         let has_delivered = self.progress_until(deadline, is_quiet);

@@ -170,7 +170,8 @@ impl Worker {
         self.host.latest_holds(address)
     }
 
-    /// Whether any other address is. After a device's buffer it says no, and leaves the asking to the core, which may not need to.
+    /// Asks the memory engines whether an address is host memory. If the last buffer was on a device it answers false
+    /// without asking, since the core remembers that allocation.
     #[doc(hidden)]
     #[inline(never)]
     pub fn ask_if_host(&self, address: *const u8) -> bool {

@@ -21,7 +21,7 @@ const REFUSAL_SWEEPS: u32 = 50;
 
 /// How the cache learns that an entry has gone stale.
 #[derive(Clone)]
-pub(super) enum Proof {
+pub(super) enum Invalidation {
     /// It never does.
     Paging,
     /// From the watcher, or from Laneway's freeing of its own memory. Only such memory is locked.
@@ -36,7 +36,7 @@ pub(super) struct Wanted<'a> {
     pub domain: &'a Arc<Domain>,
     pub access: u32,
     pub range: Range<usize>,
-    pub proof: Proof,
+    pub invalidation: Invalidation,
 }
 
 pub(super) enum Lookup {
@@ -48,16 +48,16 @@ pub(super) enum Lookup {
 
 struct Entry {
     registered: Arc<Registered>,
-    proof: Proof,
+    invalidation: Invalidation,
     last_used: u64,
 }
 
-/// A domain's address, the rights, and the [kind](Proof::kind) of proof.
-type Label = (usize, u32, u8);
+/// A domain's address, the rights, and the [kind](Invalidation::kind) of invalidation.
+type BucketKey = (usize, u32, u8);
 
-/// The entries with one label, by their starts and ends.
+/// The entries with one key, by their starts and ends.
 #[derive(Default)]
-struct Shelf {
+struct Bucket {
     entries: BTreeMap<(usize, usize), Entry>,
     /// None has ever been longer.
     longest: usize,
@@ -66,10 +66,10 @@ struct Shelf {
 
 #[derive(Default)]
 pub(super) struct Entries {
-    shelves: BTreeMap<Label, Shelf>,
+    buckets: BTreeMap<BucketKey, Bucket>,
     lookups: u64,
     /// What a domain would not register lately. To ask again can take as long as to succeed.
-    refused: VecDeque<(Label, Range<usize>, u64)>,
+    refused: VecDeque<(BucketKey, Range<usize>, u64)>,
     sweeps: u32,
     /// Laneway's own allocations: their ends, by their starts.
     owned: BTreeMap<usize, usize>,
@@ -79,38 +79,38 @@ pub(super) struct Entries {
     mappings: VecDeque<(Range<usize>, bool)>,
 }
 
-impl Proof {
+impl Invalidation {
     const PAGES: u8 = 1;
     const BUFFER: u8 = 2;
 
     fn kind(&self) -> u8 {
         match self {
-            Proof::Paging => 0,
-            Proof::Pages => Proof::PAGES,
-            Proof::Buffer(..) => Proof::BUFFER,
+            Invalidation::Paging => 0,
+            Invalidation::Pages => Invalidation::PAGES,
+            Invalidation::Buffer(..) => Invalidation::BUFFER,
         }
     }
 
     fn id(&self) -> u64 {
-        if let Proof::Buffer(_, id) = self { *id } else { 0 }
+        if let Invalidation::Buffer(_, id) = self { *id } else { 0 }
     }
 }
 
 impl Wanted<'_> {
-    fn label(&self) -> Label {
-        (Arc::as_ptr(self.domain).addr(), self.access, self.proof.kind())
+    fn bucket_key(&self) -> BucketKey {
+        (Arc::as_ptr(self.domain).addr(), self.access, self.invalidation.kind())
     }
 
-    fn as_refusal(&self) -> (Label, Range<usize>, u64) {
-        (self.label(), self.range.clone(), self.proof.id())
+    fn as_refusal(&self) -> (BucketKey, Range<usize>, u64) {
+        (self.bucket_key(), self.range.clone(), self.invalidation.id())
     }
 }
 
-impl Shelf {
+impl Bucket {
     /// One that is in use lasts until its holder lets go.
-    fn drop_if(&mut self, is_doomed: impl Fn(usize, &Entry) -> bool) {
+    fn drop_if(&mut self, should_evict: impl Fn(usize, &Entry) -> bool) {
         self.entries.retain(|&(start, end), entry| {
-            let stays = !is_doomed(start, entry);
+            let stays = !should_evict(start, entry);
             self.bytes -= if stays { 0 } else { end - start };
             stays
         });
@@ -128,7 +128,7 @@ impl Shelf {
 impl Entries {
     /// On a miss, it makes room within `limit` locked bytes.
     pub fn find(&mut self, wanted: &Wanted, limit: usize) -> Lookup {
-        let (range, is_locked) = (&wanted.range, matches!(wanted.proof, Proof::Pages));
+        let (range, is_locked) = (&wanted.range, matches!(wanted.invalidation, Invalidation::Pages));
         let is_owned = self.owned.range(..=range.start).next_back().is_some_and(|(_, &end)| range.end <= end);
         let needs_watching = is_locked && !is_owned;
         if needs_watching && !self.watcher().is_some_and(Watcher::is_settled) {
@@ -136,10 +136,10 @@ impl Entries {
         }
         self.take_changes();
         self.lookups += 1;
-        let shelf = self.shelves.get_mut(&wanted.label());
-        let before = shelf.into_iter().flat_map(|shelf| shelf.entries.range_mut(..=(range.start, usize::MAX)).rev());
+        let bucket = self.buckets.get_mut(&wanted.bucket_key());
+        let before = bucket.into_iter().flat_map(|bucket| bucket.entries.range_mut(..=(range.start, usize::MAX)).rev());
         let mut covering = before.take(NEIGHBOURS).filter(|((_, end), _)| range.end <= *end);
-        if let Some((_, entry)) = covering.find(|(_, entry)| entry.proof.id() == wanted.proof.id()) {
+        if let Some((_, entry)) = covering.find(|(_, entry)| entry.invalidation.id() == wanted.invalidation.id()) {
             entry.last_used = self.lookups;
             return Lookup::Found(entry.registered.clone());
         }
@@ -152,13 +152,14 @@ impl Entries {
     }
 
     pub fn add(&mut self, wanted: Wanted, registered: Arc<Registered>) {
-        let (shelf, Wanted { range, proof, .. }) = (self.shelves.entry(wanted.label()).or_default(), wanted);
-        if shelf
+        let (bucket, Wanted { range, invalidation, .. }) =
+            (self.buckets.entry(wanted.bucket_key()).or_default(), wanted);
+        if bucket
             .entries
-            .insert((range.start, range.end), Entry { registered, proof, last_used: self.lookups })
+            .insert((range.start, range.end), Entry { registered, invalidation, last_used: self.lookups })
             .is_none()
         {
-            (shelf.bytes, shelf.longest) = (shelf.bytes + range.len(), shelf.longest.max(range.len()));
+            (bucket.bytes, bucket.longest) = (bucket.bytes + range.len(), bucket.longest.max(range.len()));
         }
     }
 
@@ -167,22 +168,23 @@ impl Entries {
         self.refused.push_front(wanted.as_refusal());
     }
 
-    fn of_kind(&mut self, kind: u8) -> impl Iterator<Item = &mut Shelf> {
-        self.shelves.iter_mut().filter(move |(label, _)| label.2 == kind).map(|(_, shelf)| shelf)
+    fn of_kind(&mut self, kind: u8) -> impl Iterator<Item = &mut Bucket> {
+        self.buckets.iter_mut().filter(move |(bucket_key, _)| bucket_key.2 == kind).map(|(_, bucket)| bucket)
     }
 
     /// Drops the least recently used until at most `most` bytes are locked, and there is room for an entry.
     fn make_room(&mut self, most: usize) {
-        let mut excess = self.of_kind(Proof::PAGES).map(|shelf| shelf.bytes).sum::<usize>().saturating_sub(most);
-        let is_full = self.shelves.values().map(|shelf| shelf.entries.len()).sum::<usize>() >= MAX_ENTRIES;
+        let mut excess =
+            self.of_kind(Invalidation::PAGES).map(|bucket| bucket.bytes).sum::<usize>().saturating_sub(most);
+        let is_full = self.buckets.values().map(|bucket| bucket.entries.len()).sum::<usize>() >= MAX_ENTRIES;
         if excess == 0 && !is_full {
             return;
         }
-        let shelves = || self.shelves.iter().filter(|(label, _)| is_full || label.2 == Proof::PAGES);
+        let buckets = || self.buckets.iter().filter(|(bucket_key, _)| is_full || bucket_key.2 == Invalidation::PAGES);
         let age = |(&(start, end), entry): (&(usize, usize), &Entry)| {
-            (entry.last_used, if matches!(entry.proof, Proof::Pages) { end - start } else { 0 })
+            (entry.last_used, if matches!(entry.invalidation, Invalidation::Pages) { end - start } else { 0 })
         };
-        let mut ages: Vec<_> = shelves().flat_map(|(_, shelf)| shelf.entries.iter().map(age)).collect();
+        let mut ages: Vec<_> = buckets().flat_map(|(_, bucket)| bucket.entries.iter().map(age)).collect();
         ages.sort_unstable();
         // A share goes at once, so that a miss does not cost a look at every entry.
         let is_enough = |&(dropped, &(_, bytes)): &(usize, &(u64, usize))| {
@@ -190,8 +192,8 @@ impl Entries {
             excess == 0 && dropped >= ages.len() / 32
         };
         let newest = ages.iter().enumerate().find(is_enough).map_or(u64::MAX, |(_, &(last_used, _))| last_used);
-        let shelves = self.shelves.iter_mut().filter(|(label, _)| is_full || label.2 == Proof::PAGES);
-        shelves.for_each(|(_, shelf)| shelf.drop_if(|_, entry| entry.last_used <= newest));
+        let buckets = self.buckets.iter_mut().filter(|(bucket_key, _)| is_full || bucket_key.2 == Invalidation::PAGES);
+        buckets.for_each(|(_, bucket)| bucket.drop_if(|_, entry| entry.last_used <= newest));
     }
 
     fn watcher(&mut self) -> Option<&Watcher> {
@@ -215,7 +217,7 @@ impl Entries {
         let changes = self.watcher.iter().flatten().find_map(|watcher| watcher.take_changes());
         for range in changes.iter().flat_map(|changes| changes.ranges()) {
             self.mappings.retain(|(known, _)| known.end <= range.start || range.end <= known.start);
-            self.of_kind(Proof::PAGES).for_each(|shelf| shelf.drop_touched(&range));
+            self.of_kind(Invalidation::PAGES).for_each(|bucket| bucket.drop_touched(&range));
         }
     }
 
@@ -226,36 +228,38 @@ impl Entries {
         if self.sweeps == 0 {
             self.refused.clear();
         }
-        let is_freed = |start: usize, entry: &Entry| match &entry.proof {
-            Proof::Buffer(engine, id) => engine.query(start as u64, false).is_none_or(|now| now.buffer_id != *id),
+        let is_freed = |start: usize, entry: &Entry| match &entry.invalidation {
+            Invalidation::Buffer(engine, id) => {
+                engine.query(start as u64, false).is_none_or(|now| now.buffer_id != *id)
+            }
             _ => false,
         };
-        self.of_kind(Proof::BUFFER).for_each(|shelf| shelf.drop_if(is_freed));
+        self.of_kind(Invalidation::BUFFER).for_each(|bucket| bucket.drop_if(is_freed));
     }
 
     /// Drops all that is not in use, and says whether there was any.
-    pub fn shed(&mut self) -> bool {
-        self.shelves.values_mut().fold(false, |has_dropped, shelf| {
-            let before = shelf.entries.len();
-            shelf.drop_if(|_, entry| Arc::strong_count(&entry.registered) == 1);
-            has_dropped || shelf.entries.len() < before
+    pub fn evict_unused(&mut self) -> bool {
+        self.buckets.values_mut().fold(false, |has_dropped, bucket| {
+            let before = bucket.entries.len();
+            bucket.drop_if(|_, entry| Arc::strong_count(&entry.registered) == 1);
+            has_dropped || bucket.entries.len() < before
         })
     }
 
     pub fn own(&mut self, allocation: Range<usize>) {
         // What was mapped there before may have gone so lately that the watcher has yet to say so.
-        self.of_kind(Proof::PAGES).for_each(|shelf| shelf.drop_touched(&allocation));
+        self.of_kind(Invalidation::PAGES).for_each(|bucket| bucket.drop_touched(&allocation));
         self.owned.insert(allocation.start, allocation.end);
     }
 
     pub fn disown(&mut self, start: usize) {
         if let Some(end) = self.owned.remove(&start) {
-            self.shelves.values_mut().for_each(|shelf| shelf.drop_touched(&(start..end)));
+            self.buckets.values_mut().for_each(|bucket| bucket.drop_touched(&(start..end)));
         }
     }
 
     pub fn forget(&mut self, domain: &Arc<Domain>) {
-        self.shelves.retain(|label, _| label.0 != Arc::as_ptr(domain).addr());
-        self.refused.retain(|(label, ..)| label.0 != Arc::as_ptr(domain).addr());
+        self.buckets.retain(|bucket_key, _| bucket_key.0 != Arc::as_ptr(domain).addr());
+        self.refused.retain(|(bucket_key, ..)| bucket_key.0 != Arc::as_ptr(domain).addr());
     }
 }

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use entries::{Entries, Lookup, Proof, Wanted};
+use entries::{Entries, Invalidation, Lookup, Wanted};
 use laneway_plugin_api::host::Domain;
 use laneway_plugin_api::{self as plugin, Class, DeviceFlags, Pointer, Registration, Span};
 use rustix::process::{Pid, getpid};
@@ -151,21 +151,26 @@ impl Cache {
         } else if !class.is_host() {
             let found = engines.query(span.address, false).filter(|(_, about)| about.buffer_id != 0);
             let found = found.filter(|(_, about)| addresses(span).end <= addresses(about.allocation).end);
-            found.map(|(engine, about)| (addresses(about.allocation), Proof::Buffer(engine.clone(), about.buffer_id)))
+            found.map(|(engine, about)| {
+                (addresses(about.allocation), Invalidation::Buffer(engine.clone(), about.buffer_id))
+            })
         } else if flags.has(DeviceFlags::ON_DEMAND) {
-            Some((pages(whole), Proof::Paging))
+            Some((pages(whole), Invalidation::Paging))
         } else {
-            (whole.length as u64 <= limits.longest).then(|| (pages(whole), Proof::Pages))
+            (whole.length as u64 <= limits.longest).then(|| (pages(whole), Invalidation::Pages))
         };
-        if let Some((range, proof)) = kept {
-            let wanted = Wanted { domain, access, range, proof };
+        if let Some((range, invalidation)) = kept {
+            let wanted = Wanted { domain, access, range, invalidation };
             let all = Span { address: span.address.with_addr(wanted.range.start), length: wanted.range.len() };
             // Pinning takes long, so the lock is not held for it.
             let lookup = Cache::lock().find(&wanted, limits.locked.try_into().unwrap_or(usize::MAX));
             match lookup {
                 Lookup::Found(registered) => return Ok(registered),
                 Lookup::Missing => match Cache::with_room(|| register(all)) {
-                    Ok(registered) => return (Cache::lock().add(wanted, registered.clone()), Ok(registered)).1,
+                    Ok(registered) => {
+                        Cache::lock().add(wanted, registered.clone());
+                        return Ok(registered);
+                    }
                     Err(_) => Cache::lock().note_refusal(&wanted),
                 },
                 Lookup::CannotKeep => {}
@@ -176,8 +181,8 @@ impl Cache {
 
     /// The cache may hold the very locked memory that is lacking.
     fn with_room<T>(register: impl Fn() -> plugin::Result<T>) -> plugin::Result<T> {
-        let has_shed = || Cache::lock().shed();
-        register().or_else(|cause| if has_shed() { register() } else { Err(cause) })
+        let has_evicted = || Cache::lock().evict_unused();
+        register().or_else(|cause| if has_evicted() { register() } else { Err(cause) })
     }
 
     /// Drops what has gone stale, since a registration keeps freed memory from the system.

@@ -78,16 +78,7 @@ impl Watcher {
         let watcher = Arc::new(self);
         let reader = watcher.clone();
         let thread = std::thread::Builder::new().name("laneway-watcher".into());
-        // SAFETY: zeros are a valid set, and both calls change only this thread's mask, which ends as it began.
-        let spawned = unsafe {
-            let (mut all, mut before) = std::mem::zeroed();
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-            let spawned = thread.spawn(move || reader.read_events());
-            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-            spawned
-        };
-        spawned?;
+        laneway_plugin_api::system::with_signals_blocked(|| thread.spawn(move || reader.read_events()))?;
         // A thread allocates as it starts, so nothing may be watched until it has.
         watcher.started.wait();
         Ok(watcher)

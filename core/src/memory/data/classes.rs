@@ -39,12 +39,12 @@ impl Classes {
         };
         let mut found = ask(first.address);
         let class = class_of(&found);
-        let strain = |all: usize, (span, it): (&Span, Span)| {
+        let overflow_bits = |all: usize, (span, it): (&Span, Span)| {
             let offset = span.address.addr().wrapping_sub(it.address.addr());
             all | offset | it.length.wrapping_sub(1).wrapping_sub(offset)
         };
         // Nearly always they are all in one, which a loop with no branches shows.
-        let is_whole = |it: Pointer| rest.iter().map(|span| (span, it.allocation)).fold(0, strain) as isize >= 0;
+        let is_whole = |it: Pointer| rest.iter().map(|span| (span, it.allocation)).fold(0, overflow_bits) as isize >= 0;
         for span in if found.is_some_and(is_whole) { &[] } else { rest } {
             let holds =
                 |it: &Pointer| span.address.addr().wrapping_sub(it.allocation.address.addr()) < it.allocation.length;
@@ -67,7 +67,7 @@ impl Classes {
     pub fn buffer(&self, data: &Data) -> Buffer {
         // The kernel and adapters reach another's memory by the page, so smaller runs each cost a whole one.
         const PAGE: usize = 4096;
-        let in_crumbs = data.as_list().is_some_and(|list| data.length / list.spans.len() < PAGE);
-        Buffer { class: self.0[data.class as usize], scattered: data.is_packed() || in_crumbs }
+        let has_short_segments = data.as_list().is_some_and(|list| data.length / list.spans.len() < PAGE);
+        Buffer { class: self.0[data.class as usize], scattered: data.is_packed() || has_short_segments }
     }
 }

@@ -109,7 +109,9 @@ impl Block {
     }
 
     pub(super) fn stamped(self, number: u64) -> Block {
-        self.arena.stamp(self.offset).inspect(|stamp| stamp.store(number, SeqCst));
+        if let Some(stamp) = self.arena.stamp(self.offset) {
+            stamp.store(number, SeqCst);
+        }
         Block { loan: Some(number), ..self }
     }
 
@@ -125,7 +127,9 @@ impl Block {
     }
 
     pub(super) fn revoke(&self) {
-        self.arena.stamp(self.offset).inspect(|stamp| stamp.store(0, SeqCst));
+        if let Some(stamp) = self.arena.stamp(self.offset) {
+            stamp.store(0, SeqCst);
+        }
         // A borrower that reads the block's next piece must find the stamp gone. It pairs with `is_revoked`.
         fence(Release);
     }

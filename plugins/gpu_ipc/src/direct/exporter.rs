@@ -12,7 +12,8 @@ use std::{mem, process};
 
 use laneway_gpu::{Allocation, Driver};
 use laneway_local::link::{Address, check_user, socket};
-use laneway_local::system::{random, with_signals_blocked};
+use laneway_local::system::random;
+use laneway_plugin_api::system::with_signals_blocked;
 use laneway_plugin_api::{Code, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{Shutdown, shutdown, sockopt};

@@ -4,8 +4,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, thread};
 
-use laneway_local::system::with_signals_blocked;
 use laneway_plugin_api::Span;
+use laneway_plugin_api::system::with_signals_blocked;
 
 use crate::process::{self, Fault, select};
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use laneway_local::file::{grow, growing_file};
 use laneway_local::system::random;
-use laneway_plugin_api::{Result, limits};
+use laneway_plugin_api::{Result, system};
 use rustix::process::{Pid, getpid};
 
 use super::extent::Extent;
@@ -52,7 +52,7 @@ impl Files {
         self.0.retain(|(file, _)| file.upgrade().is_some_and(|file| file.owner == process));
         let alignment = if length >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let after = |size: u64| Extent { offset: size.next_multiple_of(alignment), length };
-        let limit = limits::file_size().unwrap_or(LONGEST).min(LONGEST);
+        let limit = system::file_size_limit().unwrap_or(LONGEST).min(LONGEST);
         let roomy = self.0.iter().enumerate().filter(|(_, (_, size))| after(*size).end() <= limit);
         let least_used = roomy.filter_map(|(at, (file, _))| Some((at, file.upgrade()?)));
         let least_used = least_used.min_by_key(|(_, file)| Arc::strong_count(file));

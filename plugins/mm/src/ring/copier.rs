@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
-use laneway_local::system::copy_crawls;
+use laneway_plugin_api::system::copy_crawls;
 
 use super::LINE;
 

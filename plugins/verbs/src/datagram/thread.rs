@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use laneway_local::Doorbell;
-use laneway_local::system::with_signals_blocked;
+use laneway_plugin_api::system::with_signals_blocked;
 use laneway_plugin_api::{Code, Result};
 
 /// How long the thread leaves a port alone after it has seen its worker at work.
