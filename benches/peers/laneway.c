@@ -84,10 +84,11 @@ static void expose(int thread, void *buffer, size_t length) {
     if (operation == ACTIVE) NEED(!laneway_set_handler(worker, DATA_TAG, on_active, buffer));
     if (operation < PUT) return;
     laneway_region *region;
+    laneway_span memory;
     laneway_bytes ours;
     char theirs[1 << 16];
     NEED(!laneway_register(context, buffer, length, LANEWAY_ACCESS_ALL, &region) && !laneway_region_key(region, &ours));
-    NEED(!laneway_remote_open(context, theirs, swap(thread, ours.data, ours.length, theirs, sizeof theirs), NULL, &remote));
+    NEED(!laneway_remote_open(context, theirs, swap(thread, ours.data, ours.length, theirs, sizeof theirs), &memory, &remote));
 }
 
 static inline bool start_output(void *from, size_t offset, Request *request) {

@@ -114,7 +114,9 @@ fn a_driver_that_stops_leaves_no_other_asleep_to_what_is_posted_later() {
     run(async || {
         let worker = worker(&[]);
         // Two registrations of one descriptor would clash.
-        let twin = AsyncFd::new(worker.descriptor().unwrap().try_clone_to_owned().unwrap()).unwrap();
+        let twin = worker.descriptor().unwrap().try_clone_to_owned().unwrap();
+        // SAFETY: it owns the descriptor.
+        let twin = unsafe { AsyncFd::register_with_interest(twin, Interest::READABLE) }.unwrap();
         let task = async {
             tokio::select! {
                 why = worker.drive(async || twin.readable().await.map(|mut ready| ready.clear_ready())) => panic!("{why}"),

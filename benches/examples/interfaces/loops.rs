@@ -26,10 +26,10 @@ pub struct Player<W> {
 impl<W: Way> Player<W> {
     pub async fn barrier(&self) -> Result<()> {
         if self.operation == "put" {
-            self.way.finish(self.way.start(work::FLUSH, 0, ())).await?;
+            self.way.finish(self.way.start(work::flush, 0, ())).await?;
         }
-        let arrived = self.way.start(work::AWAIT_BARRIER, 0, ());
-        self.way.finish(self.way.start(work::SEND_BARRIER, 0, ())).await?;
+        let arrived = self.way.start(work::await_barrier, 0, ());
+        self.way.finish(self.way.start(work::send_barrier, 0, ())).await?;
         self.way.finish(arrived).await?;
         Ok(())
     }
@@ -39,13 +39,23 @@ impl<W: Way> Player<W> {
         let (landed, mut laps) = (LANDED.load(Acquire), Vec::with_capacity(count.min(1 << 16) as usize));
         self.barrier().await?;
         let start = Instant::now();
-        match (self.is_latency, self.leads, work::output(self.operation), work::input(self.operation)) {
-            (true, _, Some(output), input) => self.exchange((output, input), landed..landed + count, &mut laps).await?,
-            (_, true, Some(output), _) => _ = stream(&self.way, output, &mut self.outgoing, count).await?,
-            (_, false, _, Some(input)) => _ = stream(&self.way, input, &mut self.incoming, count).await?,
-            (_, false, ..) if self.operation == "am" => self.await_landing(landed + count),
-            (_, false, ..) if self.operation == "fadd" => {
-                self.fetched = stream(&self.way, work::FETCH_ADD, &mut vec![(); self.window], count).await?;
+        let (way, messages) = (&self.way, landed..landed + count);
+        match (self.operation, self.is_latency, self.leads) {
+            ("tag", true, _) => self.exchange(work::send, Some(work::receive), messages, &mut laps).await?,
+            ("stream", true, _) => self.exchange(work::write, Some(work::read), messages, &mut laps).await?,
+            ("am", true, _) => {
+                self.exchange(work::send_active, None.map(|()| work::receive), messages, &mut laps).await?
+            }
+            ("tag", _, true) => _ = stream(way, work::send, &mut self.outgoing, count).await?,
+            ("tag", _, false) => _ = stream(way, work::receive, &mut self.incoming, count).await?,
+            ("stream", _, true) => _ = stream(way, work::write, &mut self.outgoing, count).await?,
+            ("stream", _, false) => _ = stream(way, work::read, &mut self.incoming, count).await?,
+            ("am", _, true) => _ = stream(way, work::send_active, &mut self.outgoing, count).await?,
+            ("am", _, false) => self.await_landing(messages.end),
+            ("put", _, true) => _ = stream(way, work::put, &mut self.outgoing, count).await?,
+            ("get", _, false) => _ = stream(way, work::get, &mut self.incoming, count).await?,
+            ("fadd", _, false) => {
+                self.fetched = stream(way, work::fetch_add, &mut vec![(); self.window], count).await?
             }
             _ => {}
         }
@@ -63,7 +73,8 @@ impl<W: Way> Player<W> {
     /// Each side sends a message for each that it gets. Reading the clock takes long, so a lap has several round trips.
     async fn exchange(
         &mut self,
-        (output, input): (Post<Vec<u8>>, Option<Post<Vec<u8>>>),
+        output: impl Post<Vec<u8>>,
+        input: Option<impl Post<Vec<u8>>>,
         messages: std::ops::Range<u64>,
         laps: &mut Vec<f64>,
     ) -> Result<()> {
@@ -93,18 +104,19 @@ impl<W: Way> Player<W> {
 }
 
 /// Posts `count` operations, with as many under way as there are buffers. Returns the last one's value.
-async fn stream<W: Way, B>(way: &W, post: Post<B>, buffers: &mut Vec<B>, count: u64) -> Result<u64>
+async fn stream<W: Way, B>(way: &W, post: impl Post<B>, buffers: &mut Vec<B>, count: u64) -> Result<u64>
 where
     B: Source + Send + 'static,
 {
     let (mut pending, mut value) = (VecDeque::with_capacity(buffers.len()), 0);
     for message in 0..count {
-        if buffers.is_empty()
-            && let Some(oldest) = pending.pop_front()
-        {
-            buffers.push(way.finish(oldest).await?.buffer);
+        let buffer = match buffers.is_empty().then(|| pending.pop_front()).flatten() {
+            Some(oldest) => Some(way.finish(oldest).await?.buffer),
+            None => buffers.pop(),
+        };
+        if let Some(buffer) = buffer {
+            pending.push_back(way.start(post, message, buffer));
         }
-        pending.extend(buffers.pop().map(|buffer| way.start(post, message, buffer)));
     }
     for oldest in pending {
         let completed = way.finish(oldest).await?;

@@ -57,7 +57,7 @@ fn play(way: impl Way, test: &Test) -> Result<(f64, f64)> {
         player.run(iterations.div_ceil(10)).await?;
         player.run(iterations).await
     })?;
-    if !leads && work::input(operation).is_some() {
+    if !leads && ["tag", "stream", "get"].contains(&operation) {
         ensure!(player.incoming.last() == Some(pattern), "the wrong bytes arrived");
     }
     ensure!(leads || operation != "fadd" || player.fetched.to_ne_bytes() == pattern[..], "the wrong word was fetched");

@@ -8,7 +8,7 @@ pub trait Way {
     type Posted<B: Source + Send + 'static>;
 
     /// Starts an operation on the message with this number.
-    fn start<B: Source + Send + 'static>(&self, post: Post<B>, message: u64, buffer: B) -> Self::Posted<B>;
+    fn start<B: Source + Send + 'static>(&self, post: impl Post<B>, message: u64, buffer: B) -> Self::Posted<B>;
     async fn finish<B: Source + Send + 'static>(&self, posted: Self::Posted<B>) -> Outcome<B>;
     /// Lets handlers run.
     fn idle(&self);
@@ -20,7 +20,7 @@ pub struct Direct<'w, const AWAITS: bool>(pub &'w Worker, pub &'static Partner);
 impl<'w, const AWAITS: bool> Way for Direct<'w, AWAITS> {
     type Posted<B: Source + Send + 'static> = Request<'w, B>;
 
-    fn start<B: Source + Send + 'static>(&self, post: Post<B>, message: u64, buffer: B) -> Request<'w, B> {
+    fn start<B: Source + Send + 'static>(&self, post: impl Post<B>, message: u64, buffer: B) -> Request<'w, B> {
         post(self.0, self.1, message, buffer)
     }
 
@@ -39,7 +39,7 @@ pub struct Remote(pub Handle, pub &'static Partner);
 impl Way for Remote {
     type Posted<B: Source + Send + 'static> = Pending<B>;
 
-    fn start<B: Source + Send + 'static>(&self, post: Post<B>, message: u64, buffer: B) -> Pending<B> {
+    fn start<B: Source + Send + 'static>(&self, post: impl Post<B>, message: u64, buffer: B) -> Pending<B> {
         let partner = self.1;
         self.0.post(buffer, move |worker, buffer| post(worker, partner, message, buffer))
     }

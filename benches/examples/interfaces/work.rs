@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use laneway::{AtomicOp, EndpointId, Message, RemoteRegion, Request, Worker};
+use laneway::{AtomicOp, EndpointId, Message, RemoteRegion, Request, Source, Worker};
 
 const DATA: u64 = 1;
 const BARRIER: u64 = 2;
@@ -24,36 +24,64 @@ impl Partner {
     }
 }
 
-pub type Post<B> = for<'w> fn(&'w Worker, &Partner, u64, B) -> Request<'w, B>;
+/// Starts an operation on the message with some number.
+pub trait Post<B: Source>: for<'w> Fn(&'w Worker, &Partner, u64, B) -> Request<'w, B> + Copy + Send + 'static {}
 
-pub const SEND_BARRIER: Post<()> = |worker, to, _, ()| worker.endpoint(to.endpoint).send(BARRIER, ());
-pub const AWAIT_BARRIER: Post<()> = |worker, _, _, ()| worker.receive(BARRIER, ());
-pub const FLUSH: Post<()> = |worker, to, _, ()| worker.endpoint(to.endpoint).flush();
-pub const FETCH_ADD: Post<()> = |worker, at, message, ()| {
-    worker.endpoint(at.endpoint).fetch_atomic(&at.region, at.offset(message), AtomicOp::Add(0_u64))
-};
-
-/// What the sender of an operation's bytes posts, if anything.
-pub fn output(operation: &str) -> Option<Post<Vec<u8>>> {
-    Some(match operation {
-        "tag" => |worker, to, _, bytes| worker.endpoint(to.endpoint).send(DATA, bytes),
-        "am" => |worker, to, message, bytes| {
-            worker.endpoint(to.endpoint).send_active(HANDLER, &to.offset(message).to_ne_bytes(), bytes)
-        },
-        "stream" => |worker, to, _, bytes| worker.endpoint(to.endpoint).write(bytes),
-        "put" => |worker, to, message, bytes| worker.endpoint(to.endpoint).put(&to.region, to.offset(message), bytes),
-        _ => return None,
-    })
+impl<B: Source, F> Post<B> for F where
+    F: for<'w> Fn(&'w Worker, &Partner, u64, B) -> Request<'w, B> + Copy + Send + 'static
+{
 }
 
-/// The same for their receiver.
-pub fn input(operation: &str) -> Option<Post<Vec<u8>>> {
-    Some(match operation {
-        "tag" => |worker, _, _, bytes| worker.receive(DATA, bytes),
-        "stream" => |worker, from, _, bytes| worker.endpoint(from.endpoint).read_exact(bytes),
-        "get" => |worker, at, message, bytes| worker.endpoint(at.endpoint).get(&at.region, at.offset(message), bytes),
-        _ => return None,
-    })
+pub fn send_barrier<'w>(worker: &'w Worker, to: &Partner, _: u64, (): ()) -> Request<'w, ()> {
+    worker.endpoint(to.endpoint).send(BARRIER, ())
+}
+
+pub fn await_barrier<'w>(worker: &'w Worker, _: &Partner, _: u64, (): ()) -> Request<'w, ()> {
+    worker.receive(BARRIER, ())
+}
+
+pub fn flush<'w>(worker: &'w Worker, to: &Partner, _: u64, (): ()) -> Request<'w, ()> {
+    worker.endpoint(to.endpoint).flush()
+}
+
+#[inline]
+pub fn fetch_add<'w>(worker: &'w Worker, at: &Partner, message: u64, (): ()) -> Request<'w, ()> {
+    worker.endpoint(at.endpoint).fetch_atomic(&at.region, at.offset(message), AtomicOp::Add(0_u64))
+}
+
+#[inline]
+pub fn send<'w>(worker: &'w Worker, to: &Partner, _: u64, bytes: Vec<u8>) -> Request<'w, Vec<u8>> {
+    worker.endpoint(to.endpoint).send(DATA, bytes)
+}
+
+#[inline]
+pub fn receive<'w>(worker: &'w Worker, _: &Partner, _: u64, bytes: Vec<u8>) -> Request<'w, Vec<u8>> {
+    worker.receive(DATA, bytes)
+}
+
+#[inline]
+pub fn send_active<'w>(worker: &'w Worker, to: &Partner, message: u64, bytes: Vec<u8>) -> Request<'w, Vec<u8>> {
+    worker.endpoint(to.endpoint).send_active(HANDLER, &to.offset(message).to_ne_bytes(), bytes)
+}
+
+#[inline]
+pub fn write<'w>(worker: &'w Worker, to: &Partner, _: u64, bytes: Vec<u8>) -> Request<'w, Vec<u8>> {
+    worker.endpoint(to.endpoint).write(bytes)
+}
+
+#[inline]
+pub fn read<'w>(worker: &'w Worker, from: &Partner, _: u64, bytes: Vec<u8>) -> Request<'w, Vec<u8>> {
+    worker.endpoint(from.endpoint).read_exact(bytes)
+}
+
+#[inline]
+pub fn put<'w>(worker: &'w Worker, to: &Partner, message: u64, bytes: Vec<u8>) -> Request<'w, Vec<u8>> {
+    worker.endpoint(to.endpoint).put(&to.region, to.offset(message), bytes)
+}
+
+#[inline]
+pub fn get<'w>(worker: &'w Worker, at: &Partner, message: u64, bytes: Vec<u8>) -> Request<'w, Vec<u8>> {
+    worker.endpoint(at.endpoint).get(&at.region, at.offset(message), bytes)
 }
 
 /// How many active messages have landed.

@@ -90,21 +90,35 @@ impl Post<'_> {
     pub unsafe fn start(
         &self,
         (way, data, length): (Way, *const c_void, usize),
-        start: impl FnOnce(Untyped) -> Result<laneway::Request<'static, Untyped>>,
+        start: impl FnOnce(Untyped) -> laneway::Request<'static, Untyped>,
     ) -> Result<Request> {
         let is_plain = !self.has(FLAG_LIST | FLAG_DATATYPE | FLAG_AFTER_STREAM | FLAG_AFTER_EVENT)
             && self.options.region.is_null()
             && !data.is_null()
             && length <= isize::MAX as usize;
-        // SAFETY: the caller vouches for `data`.
-        let (buffer, owner) = unsafe {
-            match is_plain && (self.has(FLAG_HOST_MEMORY) || self.worker.inner().is_host(data.cast())) {
-                true => (Untyped::host(data.cast(), length), None),
-                false => self.describe(way, data, length)?,
-            }
-        };
-        Ok(self.keep(start(buffer)?, owner))
+        // The two ways share no value. One that they did would go through memory, and reading it back in wider words
+        // would wait for the stores of the last send to reach the peer's cache lines.
+        if is_plain && (self.has(FLAG_HOST_MEMORY) || self.worker.inner().is_host(data.cast())) {
+            // SAFETY: the caller vouches for `data`.
+            return Ok(self.keep(start(unsafe { Untyped::host(data.cast(), length) }), None));
+        }
+        // SAFETY: as above.
+        unsafe { self.start_described((way, data, length), start) }
     }
+
+    /// # Safety
+    /// As for [`Post::start`].
+    #[inline(never)]
+    unsafe fn start_described(
+        self,
+        (way, data, length): (Way, *const c_void, usize),
+        start: impl FnOnce(Untyped) -> laneway::Request<'static, Untyped>,
+    ) -> Result<Request> {
+        // SAFETY: the caller vouches for `data`.
+        let (buffer, owner) = unsafe { self.describe(way, data, length) }?;
+        Ok(self.keep(start(buffer), owner))
+    }
+
     /// # Safety
     /// The memory must stay valid until the request ends.
     #[inline(always)]
@@ -117,8 +131,11 @@ impl Post<'_> {
         Ok(unsafe { raw(data.cast(), length) })
     }
 
-    #[inline(never)]
-    unsafe fn describe(&self, way: Way, data: *const c_void, length: usize) -> Result<(Untyped, Owner)> {
+    /// The buffer that the options describe.
+    ///
+    /// # Safety
+    /// As for [`Post::start`].
+    pub unsafe fn describe(&self, way: Way, data: *const c_void, length: usize) -> Result<(Untyped, Owner)> {
         // SAFETY: the caller vouches for `data`, and for the options.
         unsafe {
             if let Some(region) = self.options.region.as_ref() {

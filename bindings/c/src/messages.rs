@@ -73,12 +73,14 @@ pub unsafe extern "C" fn laneway_send(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS | FLAG_SYNCHRONOUS), |post| {
             let to = endpoint.on(post.worker)?;
-            post.start((Way::From, data, length), |buffer| {
-                Ok(match post.has(FLAG_SYNCHRONOUS) {
+            post.start(
+                (Way::From, data, length),
+                #[inline(always)]
+                move |buffer| match post.has(FLAG_SYNCHRONOUS) {
                     true => to.send_synchronous(tag, buffer),
                     false => to.send(tag, buffer),
-                })
-            })
+                },
+            )
         })
     }
 }
@@ -100,12 +102,14 @@ pub unsafe extern "C" fn laneway_receive(
     unsafe {
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS), |post| {
             let (from, tags) = (endpoint.unless_anyone(post.worker)?, Selector::masked(tag, mask));
-            post.start((Way::Into, data, length), |buffer| {
-                Ok(match from {
+            post.start(
+                (Way::Into, data, length),
+                #[inline(always)]
+                move |buffer| match from {
                     Some(from) => from.receive(tags, buffer),
                     None => post.worker.inner().receive(tags, buffer),
-                })
-            })
+                },
+            )
         })
     }
 }
@@ -166,7 +170,8 @@ pub unsafe extern "C" fn laneway_receive_message(
     // SAFETY: the caller vouches for its pointers.
     unsafe {
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS), |post| {
-            post.start((Way::Into, data, length), |buffer| Ok(post.worker.messages.remove(id, "id")?.receive(buffer)))
+            let (buffer, owner) = post.describe(Way::Into, data, length)?;
+            Ok(post.keep(post.worker.messages.remove(id, "id")?.receive(buffer), owner))
         })
     }
 }
@@ -237,7 +242,11 @@ pub unsafe extern "C" fn laneway_send_active(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let (to, header) = (endpoint.on(post.worker)?, bytes(header, header_length, "header")?);
-            post.start((Way::From, data, length), |buffer| Ok(to.send_active(id, header, buffer)))
+            post.start(
+                (Way::From, data, length),
+                #[inline(always)]
+                move |buffer| to.send_active(id, header, buffer),
+            )
         })
     }
 }
@@ -256,7 +265,11 @@ pub unsafe extern "C" fn laneway_write(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let to = endpoint.on(post.worker)?;
-            post.start((Way::From, data, length), |buffer| Ok(to.write(buffer)))
+            post.start(
+                (Way::From, data, length),
+                #[inline(always)]
+                move |buffer| to.write(buffer),
+            )
         })
     }
 }
@@ -276,12 +289,14 @@ pub unsafe extern "C" fn laneway_read(
     unsafe {
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS | FLAG_EXACT), |post| {
             let from = endpoint.on(post.worker)?;
-            post.start((Way::Into, data, length), |buffer| {
-                Ok(match post.has(FLAG_EXACT) {
+            post.start(
+                (Way::Into, data, length),
+                #[inline(always)]
+                move |buffer| match post.has(FLAG_EXACT) {
                     true => from.read_exact(buffer),
                     false => from.read(buffer),
-                })
-            })
+                },
+            )
         })
     }
 }

@@ -104,6 +104,7 @@ impl Options {
 }
 
 /// An operation that is being posted.
+#[derive(Clone, Copy)]
 pub(crate) struct Post<'w> {
     pub worker: &'w Worker,
     pub options: Options,

@@ -90,7 +90,11 @@ pub unsafe extern "C" fn laneway_put(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let (to, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
-            post.start((Way::From, data, length), |buffer| Ok(to.put(region, offset, buffer)))
+            post.start(
+                (Way::From, data, length),
+                #[inline(always)]
+                move |buffer| to.put(region, offset, buffer),
+            )
         })
     }
 }
@@ -112,7 +116,11 @@ pub unsafe extern "C" fn laneway_put_notify(
     unsafe {
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let (to, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
-            post.start((Way::From, data, length), |buffer| Ok(to.put_notify(region, offset, buffer, tag)))
+            post.start(
+                (Way::From, data, length),
+                #[inline(always)]
+                move |buffer| to.put_notify(region, offset, buffer, tag),
+            )
         })
     }
 }
@@ -135,7 +143,11 @@ pub unsafe extern "C" fn laneway_put_list(
         Post::run(worker, options, request, Kind::Output(OF_BUFFERS), |post| {
             let (to, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
             let ranges = bounds(array(ranges, count, "ranges")?)?;
-            post.start((Way::From, data, length), |buffer| Ok(to.put_list(region, &ranges, buffer)))
+            post.start(
+                (Way::From, data, length),
+                #[inline(always)]
+                move |buffer| to.put_list(region, &ranges, buffer),
+            )
         })
     }
 }
@@ -156,7 +168,11 @@ pub unsafe extern "C" fn laneway_get(
     unsafe {
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS), |post| {
             let (from, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
-            post.start((Way::Into, data, length), |buffer| Ok(from.get(region, offset, buffer)))
+            post.start(
+                (Way::Into, data, length),
+                #[inline(always)]
+                move |buffer| from.get(region, offset, buffer),
+            )
         })
     }
 }
@@ -179,7 +195,11 @@ pub unsafe extern "C" fn laneway_get_list(
         Post::run(worker, options, request, Kind::Input(OF_BUFFERS), |post| {
             let (from, Remote(region)) = (endpoint.on(post.worker)?, input(remote, "remote")?);
             let ranges = bounds(array(ranges, count, "ranges")?)?;
-            post.start((Way::Into, data, length), |buffer| Ok(from.get_list(region, &ranges, buffer)))
+            post.start(
+                (Way::Into, data, length),
+                #[inline(always)]
+                move |buffer| from.get_list(region, &ranges, buffer),
+            )
         })
     }
 }

@@ -35,7 +35,7 @@ pub struct Outcome {
 pub type Callback = Option<unsafe extern "C" fn(worker: *mut Worker, outcome: *const Outcome, user: *mut c_void)>;
 
 impl Outcome {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of<B>(worker: &Worker, ended: laneway::Outcome<B>) -> Outcome {
         let (status, length, value, source): (_, _, _, EndpointId) = match ended {
             Ok(it) => (OK, it.length, it.value, it.source),
@@ -74,36 +74,43 @@ pub(crate) enum Manner {
 /// Reports a request's end, if that comes in time.
 ///
 /// # Safety
-/// The pointers must be valid or null.
+/// `outcome` must be valid or null.
 #[inline(always)]
-unsafe fn collect(worker: *mut Worker, request: Request, outcome: *mut Outcome, manner: Manner) -> Status {
-    let end = |worker: &Worker| {
-        let mut ended = Outcome::default();
-        if is_collective(request) {
-            let Some(collected) = worker.running.collect(request, manner)? else { return Ok(PENDING) };
-            ended = collected;
-        } else if request != NO_REQUEST {
-            if manner == Manner::Poll && !look_up(worker, request)?.1? {
-                worker.inner().progress();
-            }
-            if !look_up(worker, request)?.1? && manner != Manner::Wait {
-                return Ok(PENDING);
-            }
-            if let Some((request, _owner)) = worker.inner().resume(request) {
-                ended = Outcome::of(worker, request.wait());
-            }
-            if ended.status != OK {
-                ended.source = take_watched(worker, request).unwrap_or(ended.source);
-            }
-        }
+unsafe fn collect(worker: &Worker, request: Request, outcome: *mut Outcome, manner: Manner) -> Result<Status> {
+    let report = |ended: Outcome| {
         if !outcome.is_null() {
             // SAFETY: the caller vouches for the pointer.
             unsafe { outcome.write(ended) };
         }
-        Ok(ended.status)
+        ended.status
     };
-    // SAFETY: the caller vouches for the worker.
-    unsafe { Worker::call(worker, end) }
+    if is_collective(request) {
+        return Ok(worker.running.collect(request, manner)?.map_or(PENDING, report));
+    }
+    if request == NO_REQUEST {
+        return Ok(report(Outcome::default()));
+    }
+    let Some((_, Some(mut is_done))) = worker.inner().look_up(request) else {
+        return Err(not_waitable(worker, request));
+    };
+    if manner == Manner::Poll && !is_done {
+        worker.inner().progress();
+        is_done = look_up(worker, request)?.1?;
+    }
+    if !is_done && manner != Manner::Wait {
+        return Ok(PENDING);
+    }
+    let Some((pending, _owner)) = worker.inner().resume(request) else { return Err(spoken_for()) };
+    let ended = Outcome::of(worker, pending.wait());
+    if ended.status == OK {
+        return Ok(report(ended));
+    }
+    Ok(report(Outcome { source: take_watched(worker, request).unwrap_or(ended.source), ..ended }))
+}
+
+#[cold]
+fn not_waitable(worker: &Worker, request: Request) -> Error {
+    look_up(worker, request).err().unwrap_or_else(spoken_for)
 }
 
 /// Makes progress until a request ends, spinning at first and then sleeping. Answers its status, and fills `outcome`
@@ -111,14 +118,14 @@ unsafe fn collect(worker: *mut Worker, request: Request, outcome: *mut Outcome, 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_wait(worker: *mut Worker, request: Request, outcome: *mut Outcome) -> Status {
     // SAFETY: the caller vouches for its pointers.
-    unsafe { collect(worker, request, outcome, Manner::Wait) }
+    unsafe { Worker::call(worker, |worker| collect(worker, request, outcome, Manner::Wait)) }
 }
 
 /// Like [`laneway_wait`] if the request has ended. If not, answers [`PENDING`]. It makes no progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_test(worker: *mut Worker, request: Request, outcome: *mut Outcome) -> Status {
     // SAFETY: the caller vouches for its pointers.
-    unsafe { collect(worker, request, outcome, Manner::Test) }
+    unsafe { Worker::call(worker, |worker| collect(worker, request, outcome, Manner::Test)) }
 }
 
 /// Like [`laneway_test`], but first makes progress once unless the request has ended.
@@ -128,7 +135,7 @@ pub unsafe extern "C" fn laneway_test(worker: *mut Worker, request: Request, out
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn laneway_poll(worker: *mut Worker, request: Request, outcome: *mut Outcome) -> Status {
     // SAFETY: the caller vouches for its pointers.
-    unsafe { collect(worker, request, outcome, Manner::Poll) }
+    unsafe { Worker::call(worker, |worker| collect(worker, request, outcome, Manner::Poll)) }
 }
 
 /// Ends a request early, with [`ERROR_CANCELLED`], or [`ERROR_ABANDONED`] if it may still take effect. It may succeed

@@ -11,7 +11,7 @@ use crate::endpoint::Operation;
 use crate::memory::{Action, Data};
 use crate::request::{Started, Tags};
 use crate::rma::Initiator;
-use crate::wire::Kind;
+use crate::wire::{Kind, MAX_HEADER};
 use crate::worker::Core;
 use crate::{AtomicOp, Counters, EndpointId, Error, Explanation, Result, Selector, am, tag};
 
@@ -61,7 +61,7 @@ impl<'w> Endpoint<'w> {
     /// Sends a copy of `bytes`: straight to the lane if they are few and it has room, else through a vector.
     #[inline]
     pub fn send_copy(self, tag: u64, bytes: &[u8]) -> Request<'w, Vec<u8>> {
-        match self.worker.send_frame(self.id, Kind::TAGGED, tag, bytes) {
+        match self.worker.send_frame(self.id, Kind::TAGGED, tag, &[], bytes) {
             Some(started) => Request::new(self.worker, started, bytes.len(), false, Vec::new()),
             None => self.send(tag, bytes.to_vec()),
         }
@@ -93,10 +93,11 @@ impl<'w> Endpoint<'w> {
     /// Sends an active message to the peer's [handler](Worker::set_handler) `id`. The header, at most 1 MiB, is copied.
     #[inline(always)]
     pub fn send_active<B: Source>(self, id: u32, header: &[u8], payload: B) -> Request<'w, B> {
-        match am::check_header(header) {
-            Ok(()) => self.worker.send(self.id, Kind::ACTIVE, id.into(), header, payload),
-            Err(error) => self.worker.request(self.worker.requests.refuse(error), 0, false, payload).on(self.id, false),
+        if header.len() > MAX_HEADER {
+            let refused = self.worker.requests.refuse(am::header_too_long(header.len()));
+            return self.worker.request(refused, 0, false, payload).on(self.id, false);
         }
+        self.worker.send(self.id, Kind::ACTIVE, id.into(), header, payload)
     }
 
     /// Appends to the endpoint's byte stream.

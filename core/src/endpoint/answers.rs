@@ -39,15 +39,13 @@ impl Endpoints {
     ) {
         self.note_access(key, answer.is_some().then_some(request), is_ordered);
         self.all[key].outbound.sent.count(0);
-        let (link, mut packet) = (self.all[key].control, Packet::control(control).held_if(may_hold));
-        match answer {
-            Some(answer) => self.await_answer(key, request, answer),
-            None => {
-                packet = packet.owned_by(Owner::Request(request));
-                self.requests.set_state(request, State::Leaving(link));
-            }
+        if let Some(answer) = answer {
+            self.await_answer(key, request, answer);
+            return self.send_control_now(key, control, may_hold);
         }
-        self.transport.send(link, packet);
+        let link = self.all[key].control;
+        self.requests.set_state(request, State::Leaving(link));
+        self.transport.send(link, Packet::control(control).held_if(may_hold).owned_by(Owner::Request(request)));
     }
 
     /// The buffer of the get that a reply is for, if it is still wanted and `suits`.

@@ -13,7 +13,7 @@ use crate::memory::Data;
 use crate::message::cost_of;
 use crate::request::{Pooled, Started, State};
 use crate::transport::{Owner, Packet};
-use crate::wire::{Control, Header, Kind};
+use crate::wire::{self, Control, Header, Kind};
 
 /// All that a short send touches of an endpoint. A binding can keep it, to spare the look-up.
 #[derive(Default)]
@@ -75,6 +75,21 @@ impl Endpoints {
     }
 
     /// The same, for a header and a payload that lie apart.
+    #[inline(never)]
+    pub fn send_with_header(&mut self, id: EndpointId, kind: Kind, word: u64, header: &[u8], payload: &[u8]) -> Posted {
+        if self.all.get(id.key).is_none_or(|it| header.len() + payload.len() >= it.outbound.short_below.get()) {
+            return Posted::Busy;
+        }
+        let mut joined = std::mem::take(&mut self.joined);
+        joined.clear();
+        joined.extend_from_slice(header);
+        joined.extend_from_slice(payload);
+        let posted = self.send_frame(id, kind, word, header.len(), &joined);
+        self.joined = joined;
+        posted
+    }
+
+    /// Either of those, for a buffer of any shape. Nothing is returned if the message has to take the general way.
     #[inline]
     pub fn send_joined(
         &mut self,
@@ -84,16 +99,10 @@ impl Endpoints {
         header: &[u8],
         data: &Data,
     ) -> Option<Started> {
-        let below = self.all.get(id.key)?.outbound.short_below.get();
-        let payload = data.as_bytes().filter(|payload| header.len() + payload.len() < below)?;
-        let posted = if header.is_empty() {
-            self.send_frame(id, kind, word, 0, payload)
-        } else {
-            let mut joined = std::mem::take(&mut self.joined);
-            joined.clear();
-            joined.extend_from_slice(header);
-            joined.extend_from_slice(payload);
-            (self.send_frame(id, kind, word, header.len(), &joined), self.joined = joined).0
+        let payload = data.as_bytes()?;
+        let posted = match header {
+            [] => self.send_frame(id, kind, word, 0, payload),
+            _ => self.send_with_header(id, kind, word, header, payload),
         };
         match posted {
             Posted::Done => Some(Started::Done(0)),
@@ -134,6 +143,11 @@ impl Endpoints {
     /// Queues a control packet, unless the endpoint has ended.
     pub fn send_control(&mut self, key: EndpointKey, control: &Control) {
         self.transport.send(self.control(key), Packet::control(control));
+    }
+
+    /// Sends a control packet at once if its link is clear, and else behind what is queued there.
+    pub fn send_control_now(&mut self, key: EndpointKey, control: &Control, may_hold: bool) {
+        self.transport.send_prefix(self.control(key), Kind::CONTROL, 0, &wire::encode(control), may_hold);
     }
 
     /// Has the worker look at an endpoint's queue before the current call returns.

@@ -191,7 +191,7 @@ pub(super) fn answer_atomic(
 ) {
     if let Some(id) = id {
         let result = std::mem::replace(&mut result, Ok(0)).map_err(|it| Fault::from(&it));
-        endpoints.send_control(key, &Control::Answer { id, result });
+        endpoints.send_control_now(key, &Control::Answer { id, result }, false);
     }
     if result.is_err() || delayed.is_some() {
         endpoints.on_served(key, delayed, result.map(drop));

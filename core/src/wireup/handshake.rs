@@ -126,10 +126,9 @@ impl Wiring<'_> {
             self.endpoints.transport.set_name(link, name, true);
         }
         // When both sides connect at once, the one with the lower id leads, unless that has been settled.
-        if is_bulk || (self.endpoints[key].peer.number.is_none() && from.contact.worker < ours) {
-            if let Some(attempt) = self.attempt(key) {
-                attempt.leads = false;
-            }
+        let follows = is_bulk || (self.endpoints[key].peer.number.is_none() && from.contact.worker < ours);
+        if let Some(attempt) = self.attempt(key).filter(|_| follows) {
+            attempt.leads = false;
         }
         self.welcome(key, link, from, Vec::new());
         Ok(())
@@ -216,10 +215,9 @@ impl Wiring<'_> {
             Some(number) if number != from.number => return self.try_later(key, link),
             _ => {}
         }
-        if acceptor_leads || self.endpoints[key].peer.number.is_none() {
-            if let Some(attempt) = self.attempt(key) {
-                attempt.leads = !acceptor_leads;
-            }
+        let settles_lead = acceptor_leads || self.endpoints[key].peer.number.is_none();
+        if let Some(attempt) = self.attempt(key).filter(|_| settles_lead) {
+            attempt.leads = !acceptor_leads;
         }
         self.make_ready(key, link, from);
     }

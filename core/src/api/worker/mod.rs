@@ -313,10 +313,20 @@ impl Worker {
         unsafe { self.core.try_borrow_unguarded() }.is_ok_and(|core| core.tags.try_post(op, tags))
     }
 
-    /// Sends a message with no header as one frame, if nothing stands in its way. That leaves a call nothing to do.
+    /// Sends a message as one frame, if nothing stands in its way. That leaves a call nothing to do.
     #[inline(always)]
-    pub(super) fn send_frame(&self, id: EndpointId, kind: Kind, word: u64, bytes: &[u8]) -> Option<Started> {
-        let posted = self.core.borrow_mut().endpoints().send_frame(id, kind, word, 0, bytes);
+    pub(super) fn send_frame(
+        &self,
+        id: EndpointId,
+        kind: Kind,
+        word: u64,
+        header: &[u8],
+        bytes: &[u8],
+    ) -> Option<Started> {
+        let posted = match header {
+            [] => self.core.borrow_mut().endpoints().send_frame(id, kind, word, 0, bytes),
+            _ => self.core.borrow_mut().endpoints().send_with_header(id, kind, word, header, bytes),
+        };
         match posted {
             Posted::Done => Some(Started::Done(0)),
             Posted::Pending => Some(Started::Pending(self.await_frame(id.key, bytes.len()))),
@@ -341,11 +351,10 @@ impl Worker {
         header: &[u8],
         mut buffer: B,
     ) -> Request<'_, B> {
-        if header.is_empty()
-            && let Some(data) = self.plain(&mut buffer)
+        if let Some(data) = self.plain(&mut buffer)
             && let Some(started) = data.as_bytes().and_then(
                 #[inline(always)]
-                |bytes| self.send_frame(id, kind, word, bytes),
+                |bytes| self.send_frame(id, kind, word, header, bytes),
             )
         {
             return self.request(started, data.length, false, buffer);
