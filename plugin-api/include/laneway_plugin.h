@@ -115,6 +115,11 @@ typedef int32_t lwp_status;
  * gets still carry messages. Since version 1.1.
  */
 #define LWP_DEVICE_FLAGS_NO_REGIONS 256
+/*
+ * It accepts a link only from a peer that has shown a secret in the port's address. Such a link may stay silent for
+ * as long as that peer lives, and does not count towards the limit on links from strangers.
+ */
+#define LWP_DEVICE_FLAGS_AUTHENTICATED 512
 
 /* A class of memory: a kind that a plugin names, the device that holds it, and flags. */
 typedef struct lwp_class {

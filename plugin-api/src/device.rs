@@ -29,6 +29,9 @@ impl DeviceFlags {
     /// It does not refuse an access to memory that is no longer registered, so hosts open no region to it. Its puts and
     /// gets still carry messages. Since version 1.1.
     pub const NO_REGIONS: DeviceFlags = DeviceFlags(256);
+    /// It accepts a link only from a peer that has shown a secret in the port's address. Such a link may stay silent for as
+    /// long as that peer lives, and does not count towards the limit on links from strangers.
+    pub const AUTHENTICATED: DeviceFlags = DeviceFlags(512);
 
     /// Whether all of `flags` are set.
     pub fn has(self, flags: DeviceFlags) -> bool {

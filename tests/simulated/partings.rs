@@ -165,7 +165,7 @@ fn a_peer_that_had_opened_is_not_asked_again_for_ever_once_that_link_breaks() {
     for (seed, frames) in (0..24).flat_map(|seed| (0..4).map(move |frames| (seed, frames))) {
         with_rig(Spec { seed, max_delay: 2, ..Spec::frames() }, &[], |rig| {
             rig.world.hold_next_accept();
-            rig.world.refuse(Fault::next(Call::Frame, Code::LinkDown).after(frames));
+            rig.world.refuse(Fault::next(Call::Frame, Code::Failed).after(frames));
             let [slow, _quick] = [1, 0].map(|side| rig.connect(side));
             let poll_every_port = |side: usize| _ = (rig.workers[side].arm(), rig.workers[side].progress());
             (0..40).for_each(|turn| poll_every_port(turn % 2));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use laneway::{Class, Error, Worker};
 use laneway_core::simulation::Simulation;
-use laneway_plugin_api::Code;
+use laneway_plugin_api::{Code, DeviceFlags, Operation};
 use laneway_sim::{Call, Fault, Spec};
 
 use crate::log::take_warnings;
@@ -117,6 +117,36 @@ fn a_silent_rail_is_given_up_though_it_holds_all_of_its_senders_staging_memory()
         transfers.into_iter().for_each(|transfer| rig.complete(transfer));
         assert!(take_warnings().iter().any(|it| it.contains("sim/sim1") && it.contains("MTU")));
     });
+}
+
+#[test]
+fn a_silent_rail_that_can_carry_puts_is_left_to_its_plugin() {
+    let (clock, mut spec) = (Simulation::start(1), Spec::bulk());
+    spec.transport[0].capabilities.push(*Spec::rdma().transport[0].capability(Operation::PUT));
+    with_rig(two_rails(spec), &[("route", "bulk")], |rig| {
+        rig.open_rails(2, Call::Bulk);
+        rig.world.pause("sim1");
+        let transfer = rig.start(0, HOST, HOST, LENGTH);
+        pass(&clock, 9000, &rig.workers);
+        assert!(!transfer.receive.is_done());
+        rig.world.resume("sim1");
+        rig.complete(transfer);
+        assert_eq!(take_warnings(), [""; 0]);
+    });
+}
+
+#[test]
+fn an_accepted_link_may_stay_silent_only_if_its_plugin_has_authenticated_it() {
+    for (flags, connects) in [(DeviceFlags::NETWORK, 2), (DeviceFlags::NETWORK | DeviceFlags::AUTHENTICATED, 1)] {
+        let (clock, mut spec) = (Simulation::start(1), Spec { max_delay: 2, ..Spec::frames() });
+        spec.transport[0].flags = flags;
+        with_rig(spec, &[], |rig| {
+            let out = rig.connect(0);
+            pass(&clock, 60_000, &rig.workers[1..]);
+            rig.succeed(Box::new(out.connected()));
+            assert_eq!(rig.world.calls(Call::Connect), connects);
+        });
+    }
 }
 
 #[test]

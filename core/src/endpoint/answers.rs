@@ -33,19 +33,20 @@ impl Endpoints {
         &mut self,
         key: EndpointKey,
         request: RequestKey,
-        control: &Control,
+        (kind, word, prefix): (Kind, u64, &[u8]),
         (answer, is_ordered): (Option<Answer>, bool),
         may_hold: bool,
     ) {
         self.note_access(key, answer.is_some().then_some(request), is_ordered);
         self.all[key].outbound.sent.count(0);
+        let link = self.all[key].control;
         if let Some(answer) = answer {
             self.await_answer(key, request, answer);
-            return self.send_control_now(key, control, may_hold);
+            return self.transport.send_prefix(link, kind, word, prefix, may_hold);
         }
-        let link = self.all[key].control;
         self.requests.set_state(request, State::Leaving(link));
-        self.transport.send(link, Packet::control(control).held_if(may_hold).owned_by(Owner::Request(request)));
+        self.transport
+            .send(link, Packet::new(kind, word, prefix.into()).held_if(may_hold).owned_by(Owner::Request(request)));
     }
 
     /// The buffer of the get that a reply is for, if it is still wanted and `suits`.

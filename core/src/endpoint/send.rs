@@ -13,7 +13,7 @@ use crate::memory::Data;
 use crate::message::cost_of;
 use crate::request::{Pooled, Started, State};
 use crate::transport::{Owner, Packet};
-use crate::wire::{self, Control, Header, Kind};
+use crate::wire::{Control, Header, Kind};
 
 /// All that a short send touches of an endpoint. A binding can keep it, to spare the look-up.
 #[derive(Default)]
@@ -143,11 +143,6 @@ impl Endpoints {
     /// Queues a control packet, unless the endpoint has ended.
     pub fn send_control(&mut self, key: EndpointKey, control: &Control) {
         self.transport.send(self.control(key), Packet::control(control));
-    }
-
-    /// Sends a control packet at once if its link is clear, and else behind what is queued there.
-    pub fn send_control_now(&mut self, key: EndpointKey, control: &Control, may_hold: bool) {
-        self.transport.send_prefix(self.control(key), Kind::CONTROL, 0, &wire::encode(control), may_hold);
     }
 
     /// Has the worker look at an endpoint's queue before the current call returns.

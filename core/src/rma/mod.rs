@@ -323,15 +323,21 @@ fn start_remote(
 /// Has the target's worker serve a get or an atomic.
 fn ask(endpoints: &mut Endpoints, key: EndpointKey, request: RequestKey, access: &OneSided, may_hold: bool) {
     let (id, region, secret) = (request.0, access.remote.key.id, access.remote.key.secret);
-    let (control, answer) = match access.action {
-        Action::Atomic(request, fetches) => {
-            (Control::Atomic { id: fetches.then_some(id), region, secret, request }, fetches.then_some(Answer::Word))
-        }
-        _ => (Control::Get { id, region, access: access.range(None) }, Some(Answer::Data(access.local()))),
+    let Action::Atomic(atomic, fetches) = access.action else {
+        let get = wire::encode(&Control::Get { id, region, access: access.range(None) });
+        return endpoints.ask(
+            key,
+            request,
+            (Kind::CONTROL, 0, &get),
+            (Some(Answer::Data(access.local())), false),
+            may_hold,
+        );
     };
     // The target applies an atomic of its CPU's as it arrives. It reads a get's bytes, or relays an atomic, only later.
-    let is_ordered = matches!(access.action, Action::Atomic(..)) && access.adapters().is_none();
-    endpoints.ask(key, request, &control, (answer, is_ordered), may_hold);
+    let (id, order) = (if fetches { id } else { 0 }, (fetches.then_some(Answer::Word), access.adapters().is_none()));
+    atomic.with_prefix((region, secret), |prefix| {
+        endpoints.ask(key, request, (Kind::ATOMIC, id, prefix), order, may_hold)
+    });
 }
 
 /// Has the target serve what this side could not carry out. It is under way already, so it cannot wait for the window.

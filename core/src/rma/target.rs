@@ -150,9 +150,7 @@ impl Target {
         let (request, data, _) = match self.open(transfers, transfers.endpoints[key].id, region, Access::READ, access) {
             Ok(serving) => self.begin(transfers, serving),
             Err(error) => {
-                return transfers
-                    .endpoints
-                    .send_control(key, &Control::Answer { id, result: Err(Fault::from(&error)) });
+                return transfers.endpoints.send_control(key, &Control::Failed { id, fault: Fault::from(&error) });
             }
         };
         let reply = Message::new(Kind::REPLY, id, Bytes::new(), data);
@@ -190,8 +188,12 @@ pub(super) fn answer_atomic(
     mut result: Result<u64>,
 ) {
     if let Some(id) = id {
-        let result = std::mem::replace(&mut result, Ok(0)).map_err(|it| Fault::from(&it));
-        endpoints.send_control_now(key, &Control::Answer { id, result }, false);
+        match std::mem::replace(&mut result, Ok(0)) {
+            Ok(old) => {
+                endpoints.transport.send_prefix(endpoints.control(key), Kind::OLD_VALUE, id, &old.to_le_bytes(), false)
+            }
+            Err(error) => endpoints.send_control(key, &Control::Failed { id, fault: Fault::from(&error) }),
+        }
     }
     if result.is_err() || delayed.is_some() {
         endpoints.on_served(key, delayed, result.map(drop));

@@ -3,6 +3,8 @@
 //! A silent rail proves nothing while its sender computes, or waits for a device. So the receiver asks over the control
 //! lane, and counts only the rounds in which the sender answers that it has handed its pieces to the rail.
 
+use laneway_plugin_api::Operation;
+
 use super::{Transfers, fetch_piece, send_piece};
 use crate::clock::{self, MILLISECOND, Time};
 use crate::event::Timer;
@@ -38,6 +40,10 @@ impl Watchdog {
 impl Transfers {
     /// A piece has been asked for that comes in a packet, on a link other than the control lane's.
     pub(super) fn watch_rail(&mut self, link: LinkKey, now: Time) {
+        // To end an adapter's link would lose the puts on it, which its plugin may yet deliver after an outage.
+        if self.endpoints.transport.port_of(link).model.on_host(Operation::PUT).is_some() {
+            return;
+        }
         if let Some(watchdog) = self.watchdogs.entry(link).map(|it| it.or_default()).filter(|it| !it.is_on) {
             (watchdog.is_on, watchdog.has_moved, watchdog.silent_rounds) = (true, false, 0);
             self.events.set_timer(Timer::Rail(link), Some(now + ROUND));

@@ -90,16 +90,6 @@ pub(crate) struct RemoteAccess {
     pub notify: Option<u64>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct AtomicRequest {
-    pub offset: u64,
-    pub width: u8,
-    /// As in the plugin ABI.
-    pub operation: u32,
-    pub operand: u64,
-    pub expected: u64,
-}
-
 /// A step in setting up the link `name`, on a lane from the sender's port to the receiver's.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Setup {
@@ -220,22 +210,16 @@ pub(crate) enum Control {
         fault: Fault,
     },
 
-    /// Answered by a reply message, or by a failed `Answer`.
+    /// Answered by a reply message, or by `Failed`.
     Get {
         id: u64,
         region: u64,
         access: RemoteAccess,
     },
-    /// Answered only if it has an id.
-    Atomic {
-        id: Option<u64>,
-        region: u64,
-        secret: u64,
-        request: AtomicRequest,
-    },
-    Answer {
+    /// The get or the fetching atomic with this id has failed.
+    Failed {
         id: u64,
-        result: Result<u64, Fault>,
+        fault: Fault,
     },
     Flush,
     /// All before the `Flush` is in place, apart from the first fault among what had no answer of its own.

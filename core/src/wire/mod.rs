@@ -2,9 +2,9 @@
 //!
 //! A link carries packets. A packet is a [`Header`], a prefix and a payload. The header rides in the first frame's
 //! head; the prefix and the payload follow as that frame's data, and go on in [`Kind::MORE`] frames or as a bulk body.
-//! Prefixes but an [`Rts`] are in the postcard format,
-//! and a reader ignores bytes after the fields that it knows.
+//! Prefixes but an [`Rts`] and an [`AtomicRequest`] are in the postcard format, and a reader ignores bytes after the fields that it knows.
 
+mod atomic;
 mod contact;
 mod control;
 mod handshake;
@@ -12,8 +12,9 @@ mod pieces;
 mod rts;
 mod seal;
 
+pub(crate) use atomic::AtomicRequest;
 pub(crate) use contact::{Contact, PortAddress};
-pub(crate) use control::{AtomicRequest, Control, Fault, Locator, Place, RemoteAccess, Rtr, Scope, Setup, SetupStep};
+pub(crate) use control::{Control, Fault, Locator, Place, RemoteAccess, Rtr, Scope, Setup, SetupStep};
 pub(crate) use handshake::{Hello, Introduction, Nonce, Proof, Purpose, Reject, Welcome, check_version, version_word};
 use laneway_plugin_api::Head;
 pub(crate) use rts::Rts;
@@ -65,6 +66,10 @@ impl Kind {
     pub const MATCHED: Kind = Kind(11);
     /// A message that was sent before its connection opened. All of it is in the prefix.
     pub const EARLY: Kind = Kind(12);
+    /// The prefix is an [`AtomicRequest`]. The word is its id if it fetches, and else zero.
+    pub const ATOMIC: Kind = Kind(13);
+    /// The old value, in 8 bytes, for the atomic whose id is the word.
+    pub const OLD_VALUE: Kind = Kind(14);
     /// The word is the [`version_word`]. This number and the next two stand in every version.
     pub const HELLO: Kind = Kind(16);
     pub const WELCOME: Kind = Kind(17);

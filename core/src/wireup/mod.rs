@@ -163,7 +163,9 @@ impl Wiring<'_> {
             return self.abort(link, "the worker was closed");
         }
         self.handshake(link).listener = (listener != 0).then(|| Box::new((listener, printable(from))));
-        if listener != 0 || self.link_has(link, DeviceFlags::NETWORK) {
+        if listener != 0
+            || (self.link_has(link, DeviceFlags::NETWORK) && !self.link_has(link, DeviceFlags::AUTHENTICATED))
+        {
             self.note_unauthenticated(link);
         }
         self.on_link_up(link);
@@ -178,8 +180,8 @@ impl Wiring<'_> {
             if !self.begin_proof(link) {
                 self.say_hello(link);
             }
-        } else if !self.was_relayed(link) {
-            // A relayed link belongs to a known peer, which may take as long as it likes to poll.
+        } else if !self.was_relayed(link) && !self.link_has(link, DeviceFlags::AUTHENTICATED) {
+            // Those belong to a known peer, which may take as long as it likes to poll.
             self.await_sign(link);
         }
     }

@@ -10,7 +10,7 @@ use crate::memory::Data;
 use crate::message::{Body, Envelope, Incoming, span_of};
 use crate::request::Tags;
 use crate::transport::{Purpose, Received, Target};
-use crate::wire::{self, Control, Header, Kind, Rts, Violation};
+use crate::wire::{self, AtomicRequest, Control, Header, Kind, Rts, Violation};
 use crate::{Result, am, cold, rma};
 
 impl Core {
@@ -244,6 +244,11 @@ impl Core {
                 self.on_any_message(unsafe { Incoming::new(envelope, span_of(own), span_of(&[])) });
             }
             Kind::CONTROL if is_ready => self.on_control(link, key, is_inbound, wire::decode(prefix)?.0)?,
+            Kind::ATOMIC if is_inbound => self.on_atomic(key, header.word, prefix)?,
+            Kind::OLD_VALUE if is_inbound => {
+                let old = u64::from_le_bytes(*prefix.first_chunk().ok_or(Violation("a prefix is cut short"))?);
+                self.endpoints().on_answer(key, RequestKey(header.word), Some(Ok(old)));
+            }
             Kind::MATCHED if is_inbound || (is_ready && prefix.is_empty()) => self.endpoints().on_matched(key, prefix),
             Kind::EARLY if is_ready => {
                 if let Some((envelope, own, payload)) = self.wireup().on_early(key, header.word, prefix)? {
@@ -303,9 +308,7 @@ impl Core {
             Control::Reclaim(keep) => endpoints.on_reclaim(key, keep),
             Control::Return(credit) => endpoints.on_return(key, credit)?,
             Control::Disabled { inbound, hop, reason } => endpoints.on_disabled(key, inbound, hop, &reason),
-            Control::Answer { id, result } => {
-                endpoints.on_answer(key, RequestKey(id), Some(result.map_err(Into::into)))
-            }
+            Control::Failed { id, fault } => endpoints.on_answer(key, RequestKey(id), Some(Err(fault.into()))),
             Control::Flush => endpoints.on_flush(key)?,
             Control::Flushed(fault) => endpoints.on_flushed(key, fault.map(Into::into))?,
             Control::Rtr(rtr) => transfers.on_rtr(key, rtr)?,
@@ -321,13 +324,16 @@ impl Core {
             Control::Fetched(sends) => sends.iter().for_each(|&send| transfers.on_fetched(key, key_of(send))),
             Control::Withdraw { send, fault } => transfers.on_withdraw(key, send, fault.into()),
             Control::Get { id, region, access } => self.target.on_get(transfers, key, id, region, &access),
-            Control::Atomic { id, region, secret, request } => {
-                if let Some(region) = self.target.on_atomic(endpoints, (key, id), (region, secret), &request) {
-                    let contact = endpoints.contact().clone();
-                    let own = self.wireup().connect(&contact, RELAYS);
-                    self.relays.start(&mut self.transfers, (key, id), own, region, request);
-                }
-            }
+        }
+        Ok(())
+    }
+
+    fn on_atomic(&mut self, key: EndpointKey, id: u64, prefix: &[u8]) -> Result<(), Violation> {
+        let ((name, atomic), asker) = (AtomicRequest::read(prefix)?, (key, (id != 0).then_some(id)));
+        if let Some(region) = self.target.on_atomic(&mut self.transfers.endpoints, asker, name, &atomic) {
+            let contact = self.endpoints().contact().clone();
+            let own = self.wireup().connect(&contact, RELAYS);
+            self.relays.start(&mut self.transfers, asker, own, region, atomic);
         }
         Ok(())
     }
