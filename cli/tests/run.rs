@@ -279,10 +279,10 @@ fn await_supervision(reporter: &Running) {
 fn the_child_of_a_report_gets_each_signal_once_whether_or_not_it_was_for_the_group() {
     const SCRIPT: &str =
         "for it in HUP USR1 USR2; do trap \"echo $it\" $it; done; echo up; while :; do /bin/sleep 0.01; done";
-    let (_root, program) = installed("report", &["bin/libucp.so"]);
+    let (root, program) = installed("report", &["bin/libucp.so"]);
     for (wrapper, is_in_group) in [("", true), ("/usr/bin/setsid", false)] {
         let mut command = command(&program, &format!("run --report -- {wrapper} /bin/sh -c"));
-        let running = Running::start(command.arg(SCRIPT).process_group(0));
+        let running = Running::start(command.arg(SCRIPT).env("TMPDIR", root.path()).process_group(0));
         let reporter = Pid::from_child(&running.child);
         let heard = |count| eventually("the child", || Some(running.stdout()).filter(|it| it.lines().count() >= count));
         heard(1);

@@ -4,18 +4,26 @@ use std::fmt;
 use std::marker::PhantomPinned;
 use std::panic::resume_unwind;
 use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
 
 use super::{Handle, Outcome, RequestId};
 
+/// How long a wait spins before it sleeps: a few times what sleeping and waking cost.
+const SPIN: Duration = Duration::from_micros(50);
+
 /// Where the worker's thread leaves its answer.
-pub(super) struct Slot<T>(Mutex<Contents<T>>);
+pub(super) struct Slot<T> {
+    contents: Mutex<Contents<T>>,
+    /// It changes under the lock, and stays true after the value is taken.
+    is_filled: AtomicBool,
+}
 
 struct Contents<T> {
     value: Option<T>,
-    /// It stays so after the value is taken.
-    is_filled: bool,
     waker: Option<Waker>,
     /// The request, once it is posted, and whether dropping cancels it.
     request: Option<(RequestId, bool)>,
@@ -23,7 +31,7 @@ struct Contents<T> {
 
 impl<T> Slot<T> {
     fn lock(&self) -> MutexGuard<'_, Contents<T>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn note_request(&self, key: RequestId, is_input: bool) {
@@ -33,7 +41,8 @@ impl<T> Slot<T> {
     pub fn fill(&self, value: T) {
         let mut contents = self.lock();
         let waker = contents.waker.take();
-        (contents.value, contents.is_filled) = (Some(value), true);
+        contents.value = Some(value);
+        self.is_filled.store(true, Release);
         drop(contents);
         if let Some(waker) = waker {
             waker.wake();
@@ -42,10 +51,28 @@ impl<T> Slot<T> {
 
     fn poll(&self, waker: &Waker) -> Poll<T> {
         let mut contents = self.lock();
-        if !contents.is_filled {
+        if !self.is_filled.load(Relaxed) {
             contents.waker = Some(waker.clone());
         }
         contents.value.take().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Waits for a while without sleeping. It soon yields, in case the worker's thread needs this core.
+    fn spin(&self) {
+        const SPINS_PER_YIELD: u32 = 128;
+        let mut began = None;
+        loop {
+            for _ in 0..SPINS_PER_YIELD {
+                if self.is_filled.load(Relaxed) {
+                    return;
+                }
+                std::hint::spin_loop();
+            }
+            if began.get_or_insert_with(Instant::now).elapsed() > SPIN {
+                return;
+            }
+            std::thread::yield_now();
+        }
     }
 
     fn wait(&self) -> T {
@@ -57,6 +84,10 @@ impl<T> Slot<T> {
             }
         }
 
+        self.spin();
+        if let Some(value) = self.lock().value.take() {
+            return value;
+        }
         let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
         loop {
             match self.poll(&waker) {
@@ -84,11 +115,12 @@ pub struct Reply<T> {
 
 impl<T> Reply<T> {
     pub(super) fn new() -> (Reply<T>, Arc<Slot<T>>) {
-        let slot = Arc::new(Slot(Mutex::new(Contents { value: None, is_filled: false, waker: None, request: None })));
+        let contents = Mutex::new(Contents { value: None, waker: None, request: None });
+        let slot = Arc::new(Slot { contents, is_filled: AtomicBool::new(false) });
         (Reply { slot: slot.clone(), _pinned: PhantomPinned }, slot)
     }
 
-    /// Blocks until it is there.
+    /// Blocks until it is there: spinning at first, then sleeping.
     pub fn wait(self) -> T {
         self.slot.wait()
     }
@@ -117,14 +149,14 @@ pub struct Pending<B: Send + 'static> {
 }
 
 impl<B: Send + 'static> Pending<B> {
-    /// Blocks until it ends.
+    /// Blocks until it ends: spinning at first, then sleeping.
     pub fn wait(self) -> Outcome<B> {
         self.reply.slot.wait().unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Whether it has ended.
     pub fn is_done(&self) -> bool {
-        self.reply.slot.lock().is_filled
+        self.reply.slot.is_filled.load(Acquire)
     }
 
     /// See [`Request::cancel`](crate::Request::cancel).
