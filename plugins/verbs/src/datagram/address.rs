@@ -49,13 +49,15 @@ pub(super) struct Route<D: Driver> {
 
 impl<D: Driver> Route<D> {
     /// The way to an address, with a flow label of its own, and the longest datagram that both ports allow. On RoCE
-    /// this blocks while the kernel looks for the peer.
+    /// this blocks while the kernel looks for the peer. `None` means that this port is down, and is still waited for.
     ///
     /// # Safety
     /// `D` drives the site.
-    pub unsafe fn new(site: &Site, address: &[u8]) -> Result<(Arc<Route<D>>, usize)> {
+    pub unsafe fn new(site: &Site, address: &[u8]) -> Result<Option<(Arc<Route<D>>, usize)>> {
         let (peer, adapter) = (QueueAddress::parse(site, address)?, &site.adapter);
-        site.check_unchanged()?;
+        if site.fresh_outage()?.is_some() {
+            return Ok(None);
+        }
         let path = site.path_to(&peer.port, random()? as u32);
         // SAFETY: the result keeps the adapter and the handle. The caller vouches for `D`.
         let route = unsafe {
@@ -64,7 +66,10 @@ impl<D: Driver> Route<D> {
                 Ok(Route { target: D::target(destination)?, _handle: handle, _adapter: adapter.clone() })
             })
         };
+        if route.is_err() && site.fresh_outage()?.is_some() {
+            return Ok(None);
+        }
         let route = route.map_err(|cause| Code::Unreachable.while_doing("find a path to the peer's port", cause))?;
-        Ok((Arc::new(route), 128 << path.mtu))
+        Ok(Some((Arc::new(route), 128 << path.mtu)))
     }
 }

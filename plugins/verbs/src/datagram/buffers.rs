@@ -156,7 +156,7 @@ impl<D: Driver> DataPath for Buffers<D> {
         &self.address
     }
 
-    fn route(&mut self, address: &[u8]) -> Result<(Self::Route, usize)> {
+    fn route(&mut self, address: &[u8]) -> Result<Option<(Self::Route, usize)>> {
         // SAFETY: `open` was promised that `D` drives the site.
         unsafe { Route::new(&self.driver.pair().site, address) }
     }

@@ -208,11 +208,10 @@ impl<D: Driver> plugin::Transport for Port<D> {
 
     fn connect(&mut self, address: &[u8]) -> Result<LinkId> {
         let contact = Contact::parse(address)?;
-        self.site.adapter.read_events();
         // This may block, and the thread must be free to serve the other links meanwhile.
         // SAFETY: `open` was promised that `D` drives the site.
         let route = unsafe { Route::new(&self.site, contact.path) }?;
-        self.shared.call(|links, now| links.connect(route, contact.secret, now))
+        self.shared.call(|links, now| links.connect(route, &contact, now))
     }
 
     fn close(&mut self, link: LinkId, graceful: bool) {

@@ -1,6 +1,9 @@
 //! An adapter's events. Whichever worker reads one must tell the others, so each becomes a count that all can see.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use super::Adapter;
 use crate::QueuePair;
@@ -9,6 +12,8 @@ use crate::sys::*;
 pub(crate) struct Health {
     /// How often each port has gone down.
     outages: [AtomicU32; 256],
+    /// When the last outage of each port was heard of.
+    went_down: Mutex<BTreeMap<u32, Instant>>,
     faults: AtomicU32,
     doubts: AtomicU32,
     /// How often the addresses of any port have changed.
@@ -33,6 +38,7 @@ impl Health {
         let [faults, doubts, changes] = Default::default();
         Health {
             outages: [const { AtomicU32::new(0) }; 256],
+            went_down: Mutex::default(),
             faults,
             doubts,
             changes,
@@ -43,6 +49,14 @@ impl Health {
     /// Whether nothing has happened that could have taken a port down or changed its address.
     pub fn is_undisturbed(&self, port: u8) -> bool {
         self.of(port).outages == 0 && self.changes.load(Relaxed) == 0
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<u32, Instant>> {
+        self.went_down.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn last_outage(&self, port: u8) -> Option<Instant> {
+        self.lock().get(&port.into()).copied()
     }
 
     pub fn of(&self, port: u8) -> Condition {
@@ -61,6 +75,7 @@ impl Adapter {
                 IBV_EVENT_PORT_ERR => {
                     // SAFETY: the element is a union, which for this event starts with the port's number.
                     let port = unsafe { (&raw const event.element).cast::<u32>().read() };
+                    self.health.lock().insert(port, Instant::now());
                     self.health.outages.get(port as usize)
                 }
                 IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => Some(&self.health.faults),

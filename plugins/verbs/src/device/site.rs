@@ -1,6 +1,7 @@
 //! One port of an adapter: whether it works, its address, and its way to a peer's.
 
 use std::sync::{Arc, Once};
+use std::time::Instant;
 use std::{fs, io};
 
 use laneway_plugin_api::{Code, Error, Level, Result, log};
@@ -100,6 +101,24 @@ impl Site {
             return Ok(());
         };
         Err(unreachable(format!("the port's {changed} has changed; create a new context to use it")))
+    }
+
+    /// Until when to wait for a port that went down less than the retries' time ago, or `None` if it works. Fails like
+    /// [`Site::check_unchanged`] otherwise. A port that is back may get its address a little later.
+    pub(crate) fn outage(&self) -> Result<Option<Instant>> {
+        let Err(why) = self.check_unchanged() else { return Ok(None) };
+        // This may be a new outage, whose event is still to be read.
+        self.adapter.read_events();
+        match self.adapter.health.last_outage(self.port).map(|start| start + self.settings.retries.total) {
+            Some(end) if Instant::now() < end => Ok(Some(end)),
+            _ => Err(why),
+        }
+    }
+
+    /// The same, even if this is the port's first outage and nobody has heard of it yet.
+    pub(crate) fn fresh_outage(&self) -> Result<Option<Instant>> {
+        self.adapter.read_events();
+        self.outage()
     }
 
     /// The path to a port like this one, for a queue pair that has no single peer.

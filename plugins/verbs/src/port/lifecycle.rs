@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use laneway_plugin_api::{Code, Error, Events, LinkId, Result};
 
 use super::completions::on_sent;
+use super::greetings::Step;
 use super::link::{Link, MAX_LINKS, State};
 use super::{News, Port, RECEIVES_PER_LINK};
 use crate::pool::Pinned;
 use crate::sys::IBV_ACCESS_REMOTE_READ;
 use crate::wire::{Address, Greeting};
-use crate::{Adapter, DataPath, Name, Remote, random};
+use crate::{Adapter, DataPath, Name, Remote};
 
 /// How long a forced close waits for its goodbye to arrive. A peer that misses it finds out by a probe.
 const GRACE: Duration = Duration::from_millis(50);
@@ -45,7 +46,7 @@ impl<P: DataPath> Port<P> {
         site.address.reaches(peer)?;
         match &self.ruin {
             Some(why) => Err(Code::Unreachable.because(why.text().to_owned())),
-            None => site.check_unchanged(),
+            None => site.outage().map(drop),
         }
     }
 
@@ -57,7 +58,7 @@ impl<P: DataPath> Port<P> {
     }
 
     /// Starts a link to `peer`, in answer to its greeting if there is one.
-    pub(super) fn start(&mut self, peer: &Address, greeting: Option<&Greeting>) -> Result<LinkId> {
+    pub(super) fn start(&mut self, peer: &Address, greeting: Option<Greeting>) -> Result<LinkId> {
         // What the adapter has yet to tell of concerns only the older links.
         self.queues.site.adapter.read_events();
         self.heed_adapter();
@@ -66,48 +67,24 @@ impl<P: DataPath> Port<P> {
         let link = self.links.add(|name| {
             let queue;
             (queue, introduction) = self.path.open_queue(name)?;
-            Ok(Link::new(name, queue, if greeting.is_some() { State::Answering } else { State::Calling }))
+            Ok(Link::new(name, queue, State::Calling))
         })?;
         let (name, id) = (link.name, link.name.link());
         let presence = self.presence.set(name, name.generation());
-        match greeting.map_or(Ok(()), |greeting| self.join(id, greeting)) {
-            Ok(()) => {
-                let sink = Remote {
-                    address: self.sink.memory.as_mut_ptr().addr() as u64,
-                    key: self.sink.registered.remote_key,
-                };
-                let ours = Greeting { address: self.queues.site.address, name, presence, sink, introduction };
-                self.tell(id, News::Setup(ours.to_bytes()));
-            }
-            Err(why) => self.links.stop(id, why),
+        let sink =
+            Remote { address: self.sink.memory.as_mut_ptr().addr() as u64, key: self.sink.registered.remote_key };
+        let ours = Greeting { address: self.queues.site.address, name, presence, sink, introduction };
+        let step = match greeting {
+            Some(theirs) => Step::Answer { ours, theirs },
+            None => Step::Call { ours },
+        };
+        if let Err(why) = self.take_step(id, step) {
+            self.links.stop(id, why);
         }
         if self.arrivals.buffers.len() < self.links.len() * RECEIVES_PER_LINK + self.arrivals.at_risk {
             self.arrivals.buffers.grow();
         }
         Ok(id)
-    }
-
-    /// Takes the answer to this side's greeting.
-    pub(super) fn take_answer(&mut self, id: LinkId, greeting: &Greeting) -> Result<()> {
-        match self.links.get(id).map(|link| link.state) {
-            Some(State::Calling) => self.join(id, greeting)?,
-            Some(State::Answering | State::Open) => return Err(Code::Invalid.because("the peer has greeted twice")),
-            _ => return Err(Code::LinkDown.because("the link has ended")),
-        }
-        if let Some(link) = self.links.get(id) {
-            (link.state, link.reports_frames, link.owes_ready) = (State::Open, true, true);
-        }
-        self.tell(id, News::Up);
-        self.do_chores_of(id);
-        Ok(())
-    }
-
-    fn join(&mut self, id: LinkId, greeting: &Greeting) -> Result<()> {
-        self.check_reach(&greeting.address)?;
-        let Some(link) = self.links.get(id) else { return Ok(()) };
-        (link.to, link.presence, link.sink) = (greeting.name, greeting.presence, greeting.sink);
-        let path = self.queues.site.path_to(&greeting.address, random()? as u32);
-        self.path.connect(&mut link.queue, &path, &greeting.introduction)
     }
 
     pub(super) fn part(&mut self, id: LinkId, graceful: bool) {
@@ -136,6 +113,7 @@ impl<P: DataPath> Port<P> {
     /// Aborts the queue of a link that is stopping.
     pub(super) fn abort(&mut self, id: LinkId) {
         let Some(link) = self.links.get(id) else { return };
+        self.delayed.remove(&id);
         self.presence.set(link.name, 0);
         self.path.abort(&mut link.queue);
         let now = Instant::now();

@@ -19,7 +19,7 @@ pub(super) const MAX_LINKS: usize = 1 << 16;
 /// A link's life, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
-    /// This side has greeted first, and awaits the peer's greeting.
+    /// Its queue is not connected: this side awaits the peer's greeting, or the end of an outage.
     Calling,
     /// This side has answered, and must not send before the peer says that it can receive.
     Answering,

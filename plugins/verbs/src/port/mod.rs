@@ -1,12 +1,14 @@
 //! One worker's state on one port of an adapter.
 //!
-//! `lifecycle` opens and ends links; `frames`, `bundling` and `remote` post to them; `completions` and `arrivals` hear
-//! back from the adapter; and `upkeep` does what is due without a call: notices, probes and deadlines.
+//! `lifecycle` starts and ends links, and `greetings` sets them up; `frames`, `bundling` and `remote` post to them;
+//! `completions` and `arrivals` hear back from the adapter; and `upkeep` does what is due without a call: notices,
+//! probes and deadlines.
 
 mod arrivals;
 mod bundling;
 mod completions;
 mod frames;
+mod greetings;
 mod landing;
 mod lifecycle;
 mod link;
@@ -15,7 +17,7 @@ mod stock;
 mod transport;
 mod upkeep;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
@@ -29,6 +31,7 @@ use crate::sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE};
 use crate::{DataPath, Queues};
 use arrivals::Arrivals;
 use completions::Tally;
+use greetings::Step;
 use lifecycle::Presence;
 use link::Links;
 use stock::Stock;
@@ -78,6 +81,10 @@ pub struct Port<P: DataPath> {
     ruin: Option<Error>,
     /// When the links end, unless the port has come back up by then.
     end_of_patience: Option<Instant>,
+    /// The steps of set-up that wait for the port to come back up.
+    delayed: BTreeMap<LinkId, Step>,
+    /// Counts the thorough polls without a link, and wraps round.
+    idle_polls: u8,
     next_probe: Instant,
     next_look_at_events: Instant,
     address: Vec<u8>,
@@ -121,6 +128,8 @@ impl<P: DataPath> Port<P> {
             condition: adapter.health.of(site.port),
             ruin: None,
             end_of_patience: None,
+            delayed: BTreeMap::new(),
+            idle_polls: 0,
             next_probe: Instant::now(),
             next_look_at_events: Instant::now(),
             address: site.address.to_bytes(),
@@ -132,6 +141,15 @@ impl<P: DataPath> Port<P> {
     #[inline(always)]
     fn is_behind(&self) -> bool {
         self.links.needs_care || self.arrivals.buffers.free.len() >= REFILL
+    }
+
+    /// Whether a thorough poll reads the clock. With no links only a few do, to learn when an outage begins.
+    fn minds_clock(&mut self) -> bool {
+        if !self.links.is_empty() {
+            return true;
+        }
+        self.idle_polls = self.idle_polls.wrapping_add(1);
+        self.idle_polls == 0
     }
 
     fn tell(&mut self, id: LinkId, news: News) {
@@ -147,7 +165,7 @@ impl<P: DataPath> plugin::Port for Port<P> {
             self.catch_up(events);
         }
         self.take_completions(events);
-        if thorough && !self.links.is_empty() {
+        if thorough && self.minds_clock() {
             self.keep_time(events);
         }
     }

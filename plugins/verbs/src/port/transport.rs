@@ -22,8 +22,8 @@ impl<P: DataPath> Transport for Port<P> {
     fn setup(&mut self, link: Option<LinkId>, message: &[u8]) -> Result<LinkId> {
         let greeting = Greeting::parse(message)?;
         match link {
-            Some(link) => self.take_answer(link, &greeting).map(|()| link),
-            None => self.start(&greeting.address, Some(&greeting)),
+            Some(link) => self.take_answer(link, greeting).map(|()| link),
+            None => self.start(&greeting.address, Some(greeting)),
         }
     }
 

@@ -138,12 +138,14 @@ impl<P: DataPath> Port<P> {
         if now >= self.next_look_at_events || !self.links.timed.is_empty() {
             self.next_look_at_events = now + EVENTS_INTERVAL;
             self.queues.site.adapter.read_events();
+            self.retry_steps();
         }
         self.heed_adapter();
-        if self.end_of_patience.take_if(|end| now >= *end).is_some()
-            && let Err(why) = self.queues.site.check_unchanged()
-        {
-            self.links.stop_all(&Code::LinkDown.because(why.text().to_owned()));
+        if self.end_of_patience.take_if(|end| now >= *end).is_some() {
+            match self.queues.site.outage() {
+                Ok(end) => self.end_of_patience = end,
+                Err(why) => self.links.stop_all(&Code::LinkDown.because(why.text().to_owned())),
+            }
         }
         if now >= self.next_probe {
             self.next_probe = now + self.queues.site.settings.probe_interval();
@@ -204,6 +206,8 @@ impl<P: DataPath> Port<P> {
         let deadlines = (0..self.links.timed.len()).filter_map(|at| self.links.get(self.links.timed[at])?.deadline);
         match deadlines
             .chain(self.end_of_patience)
+            // Another worker may take the event that says that the port is back.
+            .chain((!self.delayed.is_empty()).then_some(self.next_look_at_events))
             .fold(self.next_probe, Instant::min)
             .checked_duration_since(Instant::now())
         {

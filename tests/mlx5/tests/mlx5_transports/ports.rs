@@ -1,7 +1,10 @@
 //! Orders of calls and events that a worker meets only by chance.
 
 mod fabrics;
+mod flaps;
 mod machines;
+
+use std::time::Duration;
 
 use laneway_plugin_api::abi::{Entry, Event};
 use laneway_plugin_api::host::{Logger, Plugin, Port};
@@ -18,11 +21,17 @@ impl Logger for Silent {
 
 /// Two ports of a plugin on one device. Those of `dc_mlx5` have one initiator each.
 pub fn ports_of(entry: Entry) -> [Port; 2] {
+    ports_with_keepalive(entry, Duration::from_secs(10))
+}
+
+fn ports_with_keepalive(entry: Entry, keepalive: Duration) -> [Port; 2] {
     // SAFETY: the plugin is built with this very ABI.
     let plugin = unsafe { Plugin::link(entry) }.unwrap();
     let value = |name: &str, text: &str| {
-        let number =
-            [("initiators", 1), ("keepalive", 10_000_000_000)].iter().find(|it| it.0 == name).map_or(0, |it| it.1);
+        let number = [("initiators", 1), ("keepalive", keepalive.as_nanos() as u64)]
+            .iter()
+            .find(|it| it.0 == name)
+            .map_or(0, |it| it.1);
         Value { number, last: 0, text: text.into() }
     };
     let values: Vec<_> = plugin.settings().iter().map(|setting| value(&setting.name, &setting.default)).collect();

@@ -8,20 +8,29 @@ use laneway_plugin_api::{Code, Error, Head, Posted, Result, Token};
 use super::inbox::Inbox;
 use super::outbox::{Due, Outbox};
 use super::retries::{Retries, Verdict};
-use super::wire::{HEADER, Header, Kind};
+use super::wire::{Contact, HEADER, Header, Kind};
 use super::{DataPath, Event, WINDOW};
 
 /// How long a report waits for a segment to ride on, and how many arrivals or reads end the wait.
 const REPORT_DELAY: Duration = Duration::from_micros(500);
 const REPORT_EVERY: u64 = WINDOW / 4;
 const MAX_FLUSHES: usize = 64;
+const LEAST_MTU: usize = 256;
 
 const NO_ANSWER: &str = "the peer does not answer; it has died or is stopped, or the way to it is cut";
 const NEVER_ANSWERED: &str = "the peer does not answer; it has gone or is stopped, or no way leads to it";
 
-enum State {
+enum State<R> {
+    /// This end is to ask for the link once it has a route to this address. Its own port is down.
+    Routing {
+        secret: u64,
+        address: Box<[u8]>,
+    },
     /// This end asks for the link, with the secret of the peer's port.
-    Connecting(u64),
+    Connecting {
+        secret: u64,
+        route: R,
+    },
     /// This end has accepted, and awaits proof that the request was not a stale one.
     Accepting,
     Open,
@@ -31,10 +40,10 @@ enum State {
 }
 
 pub(super) struct Link<R> {
-    pub route: R,
     pub key: u64,
-    pub peer_key: Option<u64>,
-    state: State,
+    /// The peer's key and the way to it, once the peer was heard.
+    peer: Option<(u64, R)>,
+    state: State<R>,
     /// How the link came up, until its user is told.
     opening: Option<Event>,
     /// Its user knows of it, or is about to.
@@ -56,25 +65,29 @@ pub(super) struct Link<R> {
     owes_reset: bool,
 }
 
-/// Which end of a link this is.
-pub(super) enum Role {
-    Connects { secret: u64 },
-    Accepts { peer_key: u64 },
+/// Which end of a link this is. A route comes with the longest datagram that it takes.
+pub(super) enum Role<'a, R> {
+    Connects { to: &'a Contact<'a>, route: Option<(R, usize)> },
+    Accepts { peer_key: u64, route: (R, usize) },
 }
 
-impl<R> Link<R> {
-    pub fn new((route, mtu): (R, usize), key: u64, role: Role, keepalive: Duration, now: Instant) -> Link<R> {
-        let (state, peer_key) = match role {
-            Role::Connects { secret } => (State::Connecting(secret), None),
-            Role::Accepts { peer_key } => (State::Accepting, Some(peer_key)),
+impl<R: Clone> Link<R> {
+    pub fn new(key: u64, role: Role<R>, keepalive: Duration, now: Instant) -> Link<R> {
+        let (state, peer, mtu) = match role {
+            Role::Connects { to, route: Some((route, mtu)) } => {
+                (State::Connecting { secret: to.secret, route }, None, mtu)
+            }
+            Role::Connects { to, route: None } => {
+                (State::Routing { secret: to.secret, address: to.path.into() }, None, LEAST_MTU)
+            }
+            Role::Accepts { peer_key, route: (route, mtu) } => (State::Accepting, Some((peer_key, route)), mtu),
         };
         Link {
-            route,
             key,
-            peer_key,
+            is_known: peer.is_none(),
+            peer,
             state,
             opening: None,
-            is_known: peer_key.is_none(),
             outbox: Outbox::new(mtu - HEADER),
             inbox: Inbox::default(),
             retries: Retries::new(keepalive, now),
@@ -88,6 +101,23 @@ impl<R> Link<R> {
         }
     }
 
+    pub fn peer_key(&self) -> Option<u64> {
+        self.peer.as_ref().map(|&(key, _)| key)
+    }
+
+    /// Searches for the route if it still lacks one. False means that the search failed, which may have taken long.
+    pub fn find_route(&mut self, path: &mut impl DataPath<Route = R>) -> bool {
+        let State::Routing { secret, address } = &self.state else { return true };
+        match path.route(address) {
+            Ok(None) => {}
+            Ok(Some((route, mtu))) => {
+                (self.state, self.outbox) = (State::Connecting { secret: *secret, route }, Outbox::new(mtu - HEADER));
+            }
+            Err(why) => self.end(why),
+        }
+        !self.has_ended()
+    }
+
     /// Whether it has ended without ever coming to its user's notice.
     pub fn is_stillborn(&self) -> bool {
         !self.is_known && self.has_ended()
@@ -98,7 +128,7 @@ impl<R> Link<R> {
     }
 
     fn is_waiting(&self) -> bool {
-        matches!(self.state, State::Connecting(_) | State::Accepting)
+        matches!(self.state, State::Routing { .. } | State::Connecting { .. } | State::Accepting)
             || !self.outbox.is_empty()
             || self.refused.is_some()
     }
@@ -170,20 +200,21 @@ impl<R> Link<R> {
         }
     }
 
-    /// The header that tells the peer of this end's ending, once.
-    pub fn take_reset(&mut self) -> Option<Header> {
-        let to = self.peer_key.filter(|_| std::mem::take(&mut self.owes_reset))?;
-        Some(Header { to, kind: Kind::Reset, asks: false, number: 0, report: self.inbox.report() })
+    /// The header that tells the peer of this end's ending, once, and its route.
+    pub fn take_reset(&mut self) -> Option<(Header, R)> {
+        let (to, route) = self.peer.as_ref().filter(|_| std::mem::take(&mut self.owes_reset))?.clone();
+        Some((Header { to, kind: Kind::Reset, asks: false, number: 0, report: self.inbox.report() }, route))
     }
 
     /// Takes a datagram that bears this end's key.
     pub fn receive(&mut self, header: Header, body: &[u8], now: Instant) {
         match (&self.state, header.kind) {
             (State::Ended(_), _) | (_, Kind::Connect) | (State::Accepting, Kind::Accept) => return,
-            (State::Connecting(_), Kind::Accept) => {
-                (self.state, self.opening, self.peer_key) = (State::Open, Some(Event::Up), Some(header.number));
+            (State::Connecting { route, .. }, Kind::Accept) => {
+                self.peer = Some((header.number, route.clone()));
+                (self.state, self.opening) = (State::Open, Some(Event::Up));
             }
-            (State::Connecting(_), _) => return,
+            (State::Routing { .. } | State::Connecting { .. }, _) => return,
             (State::Accepting, _) => {
                 (self.state, self.opening, self.is_known) = (State::Open, Some(Event::Accepted), true);
             }
@@ -234,30 +265,30 @@ impl<R> Link<R> {
                 self.outbox.time_out();
                 self.ask();
             }
-            Verdict::Dead if self.peer_key.is_none() => self.end(Code::Unreachable.because(NEVER_ANSWERED)),
+            Verdict::Dead if self.peer.is_none() => self.end(Code::Unreachable.because(NEVER_ANSWERED)),
             Verdict::Dead => self.end(Code::LinkDown.because(NO_ANSWER)),
         }
     }
 
     /// Sends what is due. False means that the data path had no room for all of it.
     pub fn transmit(&mut self, path: &mut impl DataPath<Route = R>) -> bool {
-        let (to, kind) = match (&self.state, self.peer_key) {
-            (State::Connecting(secret), _) => (*secret, Kind::Connect),
-            (State::Accepting, Some(key)) => (key, Kind::Accept),
-            (State::Open | State::Closing, Some(key)) => (key, Kind::Ack),
+        let (to, route, kind) = match (&self.state, &self.peer) {
+            (State::Connecting { secret, route }, _) => (*secret, route, Kind::Connect),
+            (State::Accepting, Some((key, route))) => (*key, route, Kind::Accept),
+            (State::Open | State::Closing, Some((key, route))) => (*key, route, Kind::Ack),
             _ => return true,
         };
         let header = Header { to, kind, asks: self.asks || kind != Kind::Ack, number: 0, report: self.inbox.report() };
         let mut has_sent = false;
         let mut had_room = self.outbox.transmit(|Due { number, bytes, is_last, is_urgent }| {
             let (kind, asks) = (if is_last { Kind::Last } else { Kind::Part }, header.asks || is_urgent);
-            let is_sent = path.send(&self.route, &Header { kind, asks, number, ..header }.to_bytes(), bytes);
+            let is_sent = path.send(route, &Header { kind, asks, number, ..header }.to_bytes(), bytes);
             has_sent |= is_sent;
             is_sent
         });
         if self.owes_datagram && !has_sent {
             let body = if kind == Kind::Connect { path.address().to_vec() } else { Vec::new() };
-            has_sent = path.send(&self.route, &Header { number: self.key, ..header }.to_bytes(), &body);
+            has_sent = path.send(route, &Header { number: self.key, ..header }.to_bytes(), &body);
             had_room &= has_sent;
         }
         if has_sent {

@@ -12,6 +12,7 @@ mod resets;
 mod retries;
 #[cfg(test)]
 mod tests;
+mod unroutable;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -22,6 +23,7 @@ pub(super) use inbox::Frame;
 use laneway_plugin_api::{Code, Error, Head, LinkId, Posted, Result, Token};
 use link::{Link, Role};
 use resets::Resets;
+use unroutable::Unroutable;
 pub(super) use wire::Contact;
 use wire::{HEADER, Header, Kind};
 
@@ -44,8 +46,9 @@ pub(super) trait DataPath {
     /// What peers make their routes from.
     fn address(&self) -> &[u8];
 
-    /// The way to an address, and the longest datagram that it takes: 256 bytes or more.
-    fn route(&mut self, address: &[u8]) -> Result<(Self::Route, usize)>;
+    /// The way to an address, and the longest datagram that it takes: 256 bytes or more. `None` means that this port is
+    /// down for now. A search that fails may block for a second.
+    fn route(&mut self, address: &[u8]) -> Result<Option<(Self::Route, usize)>>;
 
     /// Sends a copy of both parts as one datagram. False means that there is no room just now.
     fn send(&mut self, to: &Self::Route, header: &[u8], body: &[u8]) -> bool;
@@ -64,6 +67,15 @@ pub(super) enum Event {
     /// A frame that was refused would now be taken.
     Room,
     Down(Error),
+}
+
+/// What [`Links::receive`] has found.
+#[derive(PartialEq, Eq)]
+enum Intake {
+    Nothing,
+    Datagram,
+    /// A request from an address with no route. Finding that out may have kept the other links waiting.
+    Unroutable,
 }
 
 /// A link, and where it stands in the lists of [`Links`].
@@ -89,6 +101,7 @@ pub(super) struct Links<P: DataPath> {
     news: VecDeque<LinkId>,
     backlog: VecDeque<LinkId>,
     resets: Resets<P::Route>,
+    unroutable: Unroutable,
     keepalive: Duration,
     /// Keys are drawn from these random bits and a count.
     seed: (u128, u64),
@@ -108,6 +121,7 @@ impl<P: DataPath> Links<P> {
             news: VecDeque::new(),
             backlog: VecDeque::new(),
             resets: Resets::new(),
+            unroutable: Unroutable::new(keepalive),
             keepalive,
             seed: (seed, 0),
             secret: 0,
@@ -132,21 +146,22 @@ impl<P: DataPath> Links<P> {
         self.by_key.len()
     }
 
-    pub fn connect(&mut self, route: (P::Route, usize), secret: u64, now: Instant) -> Result<LinkId> {
-        let id = self.add(route, Role::Connects { secret }, now)?;
+    /// Starts a link. Without a route, it searches for one whenever it would ask the peer again.
+    pub fn connect(&mut self, route: Option<(P::Route, usize)>, to: &Contact, now: Instant) -> Result<LinkId> {
+        let id = self.add(Role::Connects { to, route }, now)?;
         self.transmit();
         Ok(id)
     }
 
-    fn add(&mut self, route: (P::Route, usize), role: Role, now: Instant) -> Result<LinkId> {
+    fn add(&mut self, role: Role<P::Route>, now: Instant) -> Result<LinkId> {
         if self.free.is_empty() && self.slots.len() < MAX_LINKS {
             self.free.push(self.slots.len() as LinkId);
             self.slots.push(None);
         }
         let id = self.free.pop().ok_or_else(|| Code::Exhausted.because("the port has too many links"))?;
-        let link = Link::new(route, self.new_key(), role, self.keepalive, now);
+        let link = Link::new(self.new_key(), role, self.keepalive, now);
         self.by_key.insert(link.key, id);
-        self.accepted.extend(link.peer_key.map(|key| (key, id)));
+        self.accepted.extend(link.peer_key().map(|key| (key, id)));
         self.slots[id as usize] = Some(Slot { link, timer: None, is_in_news: false, is_in_backlog: false });
         self.change(id, now, |_| id)
     }
@@ -154,7 +169,7 @@ impl<P: DataPath> Links<P> {
     fn remove(&mut self, id: LinkId) {
         let Some(Slot { link, timer, .. }) = self.slots[id as usize].take() else { return };
         self.by_key.remove(&link.key);
-        link.peer_key.filter(|key| self.accepted.get(key) == Some(&id)).map(|key| self.accepted.remove(&key));
+        link.peer_key().filter(|key| self.accepted.get(key) == Some(&id)).map(|key| self.accepted.remove(&key));
         timer.map(|timer| self.timers.remove(&(timer, id)));
     }
 
@@ -168,8 +183,8 @@ impl<P: DataPath> Links<P> {
             self.free.push(id);
             return Ok(outcome);
         }
-        if let Some(header) = slot.link.take_reset() {
-            self.resets.add(&mut self.path, slot.link.route.clone(), header, now);
+        if let Some((header, route)) = slot.link.take_reset() {
+            self.resets.add(&mut self.path, route, header, now);
         }
         if let Some(deadline) = slot.link.deadline().filter(|&new| slot.timer.is_none_or(|old| new < old)) {
             slot.timer.replace(deadline).map(|old| self.timers.remove(&(old, id)));
@@ -222,32 +237,46 @@ impl<P: DataPath> Links<P> {
 
     /// Takes in datagrams, acts on deadlines and sends what is due. False means that more datagrams may be waiting.
     pub fn advance(&mut self, now: Instant) -> bool {
-        let has_all = (0..BATCH).any(|_| !self.receive(now));
+        self.unroutable.keep_time(now);
+        let last = (0..BATCH).map(|_| self.receive(now)).find(|intake| *intake != Intake::Datagram);
         while let Some(&(due, id)) = self.timers.first().filter(|(due, _)| *due <= now) {
             self.timers.remove(&(due, id));
-            self.slots[id as usize].iter_mut().for_each(|slot| slot.timer = None);
+            let Some(slot) = &mut self.slots[id as usize] else { continue };
+            slot.timer = None;
+            let was_quick = slot.link.find_route(&mut self.path);
             let _ = self.change(id, now, |link| link.keep_time(now));
+            if !was_quick {
+                break;
+            }
         }
         self.resets.keep_time(&mut self.path, now);
         self.transmit();
-        has_all
+        last == Some(Intake::Nothing)
     }
 
     /// Takes in one datagram, if there is one. One that bears no key of this port is dropped, and is not answered.
-    fn receive(&mut self, now: Instant) -> bool {
-        let Some(datagram) = self.path.receive() else { return false };
-        let Some((header, body)) = Header::parse(datagram) else { return true };
+    fn receive(&mut self, now: Instant) -> Intake {
+        let Some(datagram) = self.path.receive() else { return Intake::Nothing };
+        let Some((header, body)) = Header::parse(datagram) else { return Intake::Datagram };
         if let Some(&id) = self.by_key.get(&header.to) {
             self.slots[id as usize].iter_mut().for_each(|slot| slot.link.receive(header, body, now));
             let _ = self.change(id, now, |_| ());
         } else if (header.kind, header.to) == (Kind::Connect, self.secret)
             && !self.accepted.contains_key(&header.number)
+            && !self.unroutable.has(body, now)
         {
-            let (address, role) = (body.to_vec(), Role::Accepts { peer_key: header.number });
-            // If this fails, the peer asks again until it gives up.
-            let _ = self.path.route(&address).and_then(|route| self.add(route, role, now));
+            // Unless a link is added, the peer asks again until it gives up.
+            let address = body.to_vec();
+            match self.path.route(&address) {
+                Ok(Some(route)) => _ = self.add(Role::Accepts { peer_key: header.number, route }, now),
+                Ok(None) => {}
+                Err(_) => {
+                    self.unroutable.add(address);
+                    return Intake::Unroutable;
+                }
+            }
         }
-        true
+        Intake::Datagram
     }
 
     /// Lets the links send in turn, until the data path has no room.

@@ -266,3 +266,36 @@ fn a_peer_that_sends_nonsense_under_its_key_harms_no_other_link() {
         assert!(world.nodes.iter().flat_map(|node| &node.events).all(|(_, event)| fits(event)));
     }
 }
+
+#[test]
+fn a_peer_with_no_route_back_is_seldom_searched_for_and_connects_once_there_is_one() {
+    let mut world = World::new(1, 3, 4096);
+    let [mut flow, _] = Flow::both_ways(&mut world, 0, 1, 8);
+    world.network.borrow_mut().unroutable = vec![2];
+    for _ in 0..20 {
+        world.start_link(2, 1);
+    }
+    let end = world.now() + KEEPALIVE;
+    world.until(2 * KEEPALIVE, |world| world.now() >= end);
+    assert!(world.network.borrow().vain_searches <= 4);
+    world.network.borrow_mut().unroutable.clear();
+    world.until(KEEPALIVE, |world| world.nodes[2].events.len() == 20);
+    flow.carry(&mut world, 100);
+    assert_eq!(downs(&world), 0);
+}
+
+#[test]
+fn a_port_sends_what_it_owes_between_two_searches_for_a_route() {
+    let mut world = World::new(1, 22, 4096);
+    let [mut flow, _] = Flow::both_ways(&mut world, 0, 1, 8);
+    world.network.borrow_mut().unroutable = (2..22).collect();
+    flow.send_up_to(&mut world, 1);
+    let now = world.now();
+    assert_eq!(world.nodes[0].links.flush(flow.from.1, 7, now), Ok(Posted::Pending));
+    for stranger in 2..22 {
+        world.start_link(stranger, 1);
+    }
+    world.network.borrow_mut().history.clear();
+    world.until(KEEPALIVE, |world| world.network.borrow().history.iter().any(|(to, _)| *to == 0));
+    assert_eq!(world.network.borrow().vain_searches, 1);
+}

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use laneway_plugin_api::{LinkId, Result};
+use laneway_plugin_api::{Code, LinkId, Result};
 
-use super::super::{DataPath, Event, Links};
+use super::super::{Contact, DataPath, Event, Links};
 
 pub const KEEPALIVE: Duration = Duration::from_secs(10);
 const DELAY: Duration = Duration::from_micros(5);
@@ -28,6 +28,9 @@ pub struct Network {
     pub now: Instant,
     /// Every datagram that was sent, with its receiver.
     pub history: Vec<(usize, Vec<u8>)>,
+    /// Ports to which the search for a route takes a second and fails, and how many such searches there were.
+    pub unroutable: Vec<u8>,
+    pub vain_searches: u32,
     /// For each port, by the time of arrival and a serial number.
     under_way: Vec<BTreeMap<(Instant, u64), Vec<u8>>>,
     serial: u64,
@@ -56,9 +59,14 @@ impl DataPath for Socket {
         &self.address
     }
 
-    fn route(&mut self, address: &[u8]) -> Result<(usize, usize)> {
-        let network = self.network.borrow();
-        Ok((usize::from(address.first().copied().unwrap_or(0)) % network.under_way.len(), network.mtu))
+    fn route(&mut self, address: &[u8]) -> Result<Option<(usize, usize)>> {
+        let network = &mut *self.network.borrow_mut();
+        if address.first().is_some_and(|port| network.unroutable.contains(port)) {
+            network.now += Duration::from_secs(1);
+            network.vain_searches += 1;
+            return Err(Code::Unreachable.because("no route"));
+        }
+        Ok(Some((usize::from(address.first().copied().unwrap_or(0)) % network.under_way.len(), network.mtu)))
     }
 
     fn send(&mut self, &to: &usize, header: &[u8], body: &[u8]) -> bool {
@@ -106,7 +114,17 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, nodes: u8, mtu: usize) -> World {
         let (rng, now, under_way) = (Rng::with_seed(seed), Instant::now(), vec![BTreeMap::new(); nodes.into()]);
-        let network = Network { rng, faults: Faults::default(), now, history: Vec::new(), under_way, serial: 0, mtu };
+        let network = Network {
+            rng,
+            faults: Faults::default(),
+            now,
+            history: Vec::new(),
+            unroutable: Vec::new(),
+            vain_searches: 0,
+            under_way,
+            serial: 0,
+            mtu,
+        };
         let network = Rc::new(RefCell::new(network));
         let node = |at: u8| {
             let socket = Socket { network: network.clone(), address: [at], received: Vec::new() };
@@ -125,7 +143,7 @@ impl World {
         let (secret, address) = (contact.secret, contact.path.to_vec());
         let links = &mut self.nodes[from].links;
         let route = links.path.route(&address).unwrap();
-        links.connect(route, secret, now).unwrap()
+        links.connect(route, &Contact { secret, path: &address }, now).unwrap()
     }
 
     /// Returns the two ends of a new link. The nodes must have no other events.
