@@ -186,6 +186,9 @@ impl Engine {
         // SAFETY: the caller vouches for the memory.
         let Err((slot, status)) = (unsafe { slot.access(&self.endpoint, link.target, lists, is_put, purpose) }) else {
             link.begin_access(token);
+            if is_put && link.count_put(length) {
+                self.settle(index);
+            }
             return Ok(Posted::Pending);
         };
         self.slots.give(slot);
@@ -346,7 +349,9 @@ impl Engine {
             (Purpose::Access { token, .. }, _) => {
                 let result = error.map_or(Ok(0), |number| Err(self.refusal(number as isize)));
                 let link = &mut self.links[index];
-                link.silence = if result.is_ok() { 0 } else { link.silence };
+                if result.is_ok() {
+                    (link.silence, link.saw_access) = (0, true);
+                }
                 link.end_access(token, result, post_to(&mut self.mailboxes, link));
             }
             (_, Some(number)) => self.fail(index, number as isize),
@@ -362,8 +367,13 @@ impl Engine {
         }
         self.next_tick = now + self.tick;
         let mut standings = HashMap::new();
+        let busy: HashSet<_> =
+            self.links.iter_mut().filter_map(|(_, link)| take(&mut link.saw_access).then_some(link.peer)).collect();
         for index in self.indices(|_| true) {
             let link = &mut self.links[index];
+            if busy.contains(&link.peer) {
+                link.excuse_silence();
+            }
             link.tick();
             let (silence, has_accesses) = standings.entry(link.peer).or_insert((u8::MAX, false));
             (*silence, *has_accesses) = (link.silence.min(*silence), *has_accesses || link.has_accesses());

@@ -22,7 +22,7 @@ pub enum Kind {
     Welcome,
     /// Asks for a status, once all frames before it have arrived.
     Probe,
-    /// The head's first word says how far the frames have arrived.
+    /// The head's first word says how far the frames have arrived, and its second whether puts or gets are under way.
     Status,
     /// Ends or refuses a link, with the head of a last status.
     Reset,

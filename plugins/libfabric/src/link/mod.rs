@@ -12,6 +12,8 @@ use crate::wire::{Header, Kind, cost};
 const WINDOW: u64 = 512 << 10;
 /// The most puts, gets and flushes under way.
 const MOST_PENDING: usize = 128;
+/// A status follows so many bytes of puts, since the answer to a probe would wait behind all that are queued.
+const STATUS_EVERY: usize = 4 << 20;
 /// There are so many ticks in the setting `keepalive`.
 pub const TICKS: u32 = 8;
 /// After so many ticks of silence a peer is probed, and after so many it is dead.
@@ -76,6 +78,10 @@ pub struct Link {
     pub is_stuck: bool,
     /// The ticks since the peer was last heard.
     pub silence: u8,
+    /// A put or a get of either side was seen under way since the last tick.
+    pub saw_access: bool,
+    /// The bytes that were put since the last status that was owed for them.
+    unannounced: usize,
 }
 
 impl Link {
@@ -109,6 +115,7 @@ impl Link {
         let head = match kind {
             Kind::Hello => Head(self.their_port, self.name),
             Kind::Welcome => Head(self.name, 0),
+            Kind::Status => Head(self.received, self.has_accesses().into()),
             _ => Head(self.received, 0),
         };
         Header::new(kind, self.remote.unwrap_or(self.peer), self.sent, self.consumed, head)
@@ -155,6 +162,17 @@ impl Link {
 
     pub fn begin_access(&mut self, token: Token) {
         self.pending.push_back(Pending::Access(token));
+    }
+
+    /// Counts a put that was posted, and says whether a status is to follow it.
+    pub fn count_put(&mut self, length: usize) -> bool {
+        self.unannounced += length;
+        if self.unannounced < STATUS_EVERY {
+            return false;
+        }
+        self.unannounced = 0;
+        self.owe(Kind::Status);
+        true
     }
 
     pub fn end_access(&mut self, token: Token, result: Result<u64>, mut post: impl FnMut(News)) {
@@ -227,6 +245,13 @@ impl Link {
         self.silence >= PROBED
     }
 
+    /// Some link to the same peer has seen a put or a get, behind which this one's probe or its answer may wait.
+    pub fn excuse_silence(&mut self) {
+        if self.phase != Phase::Ended && self.early.is_empty() && self.probed.is_none() {
+            self.silence = self.silence.min(PROBED);
+        }
+    }
+
     pub fn tick(&mut self) {
         self.silence = self.silence.saturating_add(1);
         if self.silence >= DEAD {
@@ -238,6 +263,10 @@ impl Link {
         // One that waits for its accesses goes on probing, so that the provider finds out too.
         if self.is_doubtful() && (self.phase != Phase::Ended || self.has_accesses()) {
             self.owe(Kind::Probe);
+        }
+        // The peer's probe may wait behind the data of gets.
+        if self.phase != Phase::Ended && self.has_accesses() {
+            self.owe(Kind::Status);
         }
         if self.silence > DEAD && !self.has_accesses() {
             self.owed = 0;
@@ -282,11 +311,14 @@ impl Link {
                 self.drop_out(Code::LinkDown.because("the peer closed the link"));
             }
             _ if self.phase == Phase::Ended => return,
-            Some(Kind::Frame) if lead >= 0 && self.received + lead as u64 - self.consumed < WINDOW => {
+            Some(Kind::Frame) if lead >= 0 && self.fits(self.received + lead as u64, data.len()) => {
                 self.early.insert(self.received + lead as u64, (header.head, data.into()));
             }
             Some(Kind::Probe) => self.probed = self.probed.max(Some(self.received + lead.max(0) as u64)),
-            Some(Kind::Status) => self.confirmed = self.confirmed.max(header.head.0),
+            Some(Kind::Status) => {
+                self.confirmed = self.confirmed.max(header.head.0);
+                self.saw_access |= header.head.1 != 0;
+            }
             _ => self.end(Code::Invalid.because("the peer broke the protocol of the libfabric plugin")),
         }
         while self.remote.is_some()
@@ -302,6 +334,13 @@ impl Link {
         if lead <= 0 || self.received > before {
             self.silence = 0;
         }
+    }
+
+    /// Whether a frame starts within the window and overlaps no other. Only that bounds `early`.
+    fn fits(&self, position: u64, length: usize) -> bool {
+        let last_before_end = self.early.range(..position + cost(length)).next_back();
+        position - self.consumed < WINDOW
+            && last_before_end.is_none_or(|(start, (_, data))| start + cost(data.len()) <= position)
     }
 
     /// Reports whatever has become true.

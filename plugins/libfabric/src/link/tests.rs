@@ -81,3 +81,14 @@ fn a_peer_that_closes_ends_a_flush_of_what_it_has() {
     far.close(false);
     assert!(matches!(pass(&mut far, &mut near)[..], [News::Completion(7, Ok(0)), News::Down(_)]));
 }
+
+#[test]
+fn a_peer_whose_frames_overlap_loses_its_link() {
+    for offsets in [[8, 0], [8, 16], [8, 8]] {
+        let [near, mut far] = pair();
+        let [first, second] = offsets.map(|offset| Header::new(Kind::Frame, 2, near.sent + offset, 0, Head(0, 0)));
+        assert!(take(&mut far, first).is_empty());
+        assert!(matches!(&take(&mut far, second)[..], [News::Down(why)] if why.code() == Code::Invalid));
+        assert!(far.early.is_empty());
+    }
+}

@@ -15,6 +15,7 @@ const BEYOND_KEEPALIVE: Duration = Duration::from_millis(2500);
 
 on_each!(a_killed_peer_fails_each_request_and_spares_other_peers);
 on_each!(a_peer_that_computes_is_alive_and_what_it_sent_arrives);
+on_each!(a_peer_that_queues_long_puts_or_gets_is_alive: tcp);
 on_each!(a_stopped_peer_keeps_a_get_until_it_goes_on: tcp, shm, efa);
 on_each!(a_peer_that_was_given_up_and_goes_on_is_reached_again: efa);
 on_each!(a_long_registration_does_not_look_like_death: efa, cxi);
@@ -81,6 +82,34 @@ fn a_peer_that_computes_is_alive_and_what_it_sent_arrives(changes: Changes) {
     serve_for(&ours, BEYOND_KEEPALIVE);
     peer.line.say(b"go on");
     sends.into_iter().for_each(|send| drop(end(send).unwrap()));
+    try_out(&ours, endpoint);
+    drop(ours);
+    peer.join();
+}
+
+fn a_peer_that_queues_long_puts_or_gets_is_alive(changes: Changes) {
+    const LENGTH: usize = 32 * MIB;
+    let changes = &[changes, &[("libfabric.keepalive", "500ms")]].concat();
+    let ours = worker(changes);
+    let (mut peer, endpoint) = connected_peer(&ours, changes, |worker, _, line| {
+        let region = open_buffer(worker, vec![0; LENGTH]);
+        line.say(&region.key());
+        line.say(&worker.address().to_bytes());
+        (0..3).for_each(|_| echo(worker));
+    });
+    let remote = ours.context().open_remote(&serve_and_hear(&ours, &mut peer.line)).unwrap();
+    // Its link shares the provider's connection.
+    let bystander = ours.context().worker().unwrap();
+    let idle = bystander.connect(&Address::from_bytes(&serve_and_hear(&ours, &mut peer.line)).unwrap()).unwrap();
+    try_out(&bystander, idle);
+    let region = open_buffer(&ours, vec![1; LENGTH]);
+    let whole = || region.slice(0..LENGTH).unwrap();
+    let puts: Vec<_> = (0..128).map(|_| endpoint.put(&remote, 0, whole())).collect();
+    puts.into_iter().for_each(|put| drop(end(put).unwrap()));
+    end(endpoint.flush()).unwrap();
+    let gets: Vec<_> = (0..128).map(|_| endpoint.get(&remote, 0, whole())).collect();
+    gets.into_iter().for_each(|get| drop(end(get).unwrap()));
+    try_out(&bystander, idle);
     try_out(&ours, endpoint);
     drop(ours);
     peer.join();
