@@ -4,6 +4,7 @@
 //! into links with ordered frames, flow control and one-sided access. `docs/rdma.md` describes the mechanism.
 //! [`datagram`] is the counterpart of `port` for transports that have no connections.
 
+mod channel;
 mod data_path;
 pub mod datagram;
 mod device;
@@ -23,10 +24,11 @@ pub use data_path::{
 };
 pub use device::{Adapter, Path, Site};
 pub use domain::Domain;
+pub use laneway_local::system::random;
 pub use memory::not_locked;
 pub use owned::{Owned, checked};
 pub use port::Port;
-pub use queue_pair::{QueuePair, modify, random};
+pub use queue_pair::{QueuePair, modify};
 pub use queues::Queues;
 pub use settings::Settings;
 pub use wire::Name;

@@ -5,13 +5,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use laneway_plugin_api::{Code, Result};
-use rustix::io::retry_on_intr;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::memory::not_locked;
 use crate::owned::checked;
 use crate::sys::*;
-use crate::{Introduction, Owned, Path, Queues, SEND_DEPTH, Settings, Site};
+use crate::{Introduction, Owned, Path, Queues, SEND_DEPTH, Settings, Site, random};
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 const NUMBER_MASK: u32 = 0xff_ffff;
@@ -167,12 +165,4 @@ pub unsafe fn modify(site: &Site, pair: *mut ibv_qp, mut attributes: ibv_qp_attr
         IBV_QPS_RTR => Code::Unreachable.while_doing("find a path to the peer's port", cause),
         _ => Code::Failed.while_doing("set up a queue pair", cause),
     })
-}
-
-/// Bits that nobody can guess.
-pub fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-        .map_err(|cause| Code::Failed.while_doing("get random bytes", cause))?;
-    Ok(u64::from_ne_bytes(bytes))
 }

@@ -1,13 +1,12 @@
 //! The queues that all of a port's links share.
 
-use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use laneway_plugin_api::{Code, Result};
-use rustix::fs::{OFlags, fcntl_setfl};
 
+use crate::channel::Channel;
 use crate::memory::not_locked;
 use crate::sys::*;
 use crate::{Owned, Site};
@@ -20,7 +19,7 @@ pub struct Queues {
     pub sent: Owned<ibv_cq>,
     /// The completion queue for receives.
     pub received: Owned<ibv_cq>,
-    channel: Owned<ibv_comp_channel>,
+    pub(crate) channel: Channel,
     /// The most that is worth asking a queue pair to take inline.
     pub(crate) most_inline: AtomicU32,
     /// The port of an adapter that they are on.
@@ -52,8 +51,7 @@ impl Queues {
         let mut wanted = ibv_srq_init_attr { attr, ..Default::default() };
         // SAFETY: each object is made from live ones, and dropped before them.
         let queues = unsafe {
-            let channel = Owned::new((library.ibv_create_comp_channel)(context), library.ibv_destroy_comp_channel)
-                .map_err(|cause| Code::Exhausted.while_doing("make a completion channel", cause))?;
+            let channel = Channel::new(adapter)?;
             let completions = |depth: usize| {
                 let queue = (library.ibv_create_cq)(context, depth as i32, ptr::null_mut(), channel.as_ptr(), 0);
                 Owned::new(queue, library.ibv_destroy_cq)
@@ -67,26 +65,6 @@ impl Queues {
                     .map_err(|cause| not_locked(Code::Exhausted, "make a shared receive queue", cause))?;
             Queues { receives, sent, received, channel, most_inline: u32::MAX.into(), site: site.clone() }
         };
-        fcntl_setfl(queues.channel(), OFlags::NONBLOCK)
-            .map_err(|cause| Code::Failed.while_doing("watch a completion channel", cause))?;
         Ok(queues)
-    }
-
-    /// Readable while an armed completion queue has an event.
-    pub(crate) fn channel(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel keeps the descriptor open.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
-    }
-
-    /// Takes one event from the channel, and returns its completion queue.
-    pub(crate) fn take_event(&self) -> Option<*mut ibv_cq> {
-        let (library, mut queue, mut context) = (self.site.adapter.library, ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is live and does not block, and it names one of the queues here.
-        unsafe {
-            ((library.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut context) == 0).then(|| {
-                (library.ibv_ack_cq_events)(queue, 1);
-                queue
-            })
-        }
     }
 }

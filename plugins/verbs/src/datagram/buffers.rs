@@ -1,7 +1,7 @@
 //! The protocol's data path over any driver: the buffers of a queue pair, and its restart after a failure.
 
 use std::collections::VecDeque;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use laneway_plugin_api::{Code, Level, Result, log};
@@ -79,13 +79,14 @@ impl<D: Driver> Buffers<D> {
 
     /// What turns readable after [`Buffers::arm`]. It never changes.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.driver.pair().channel()
+        self.driver.pair().channel.as_fd()
     }
 
     /// Silences the descriptor until the next datagram arrives. False means that the adapter has gone, and that the
     /// descriptor must not be waited on again.
     pub fn arm(&mut self) -> bool {
-        let outcome = self.driver.pair().take_event().and_then(|had_event| {
+        let outcome = self.driver.pair().channel.take_event().and_then(|queue| {
+            let had_event = queue.is_some();
             if had_event || !self.is_armed { self.driver.request_event(had_event) } else { Ok(()) }
         });
         self.is_armed = outcome.is_ok();

@@ -1,14 +1,13 @@
 //! A datagram queue pair, with its completion queues and their channel.
 
-use std::os::fd::BorrowedFd;
+use std::ptr;
 use std::sync::Arc;
-use std::{io, ptr};
 
 use laneway_plugin_api::{Code, Result};
-use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::address::QueueAddress;
 use super::sys::{IBV_QP_QKEY, IBV_QPT_UD};
+use crate::channel::Channel;
 use crate::sys::*;
 use crate::{Owned, Site, modify, not_locked, random};
 
@@ -21,7 +20,7 @@ pub struct QueuePair {
     pub sent: Owned<ibv_cq>,
     /// The completion queue for receives.
     pub received: Owned<ibv_cq>,
-    channel: Owned<ibv_comp_channel>,
+    pub(super) channel: Channel,
     pub(super) site: Arc<Site>,
     pub(super) address: QueueAddress,
     /// The most bytes that a request takes inline.
@@ -44,8 +43,7 @@ impl QueuePair {
         let qkey = random()? as u32 & QueueAddress::QKEY_MASK;
         // SAFETY: each object is made from live ones, and dropped before them.
         let pair = unsafe {
-            let channel = Owned::new((library.ibv_create_comp_channel)(context), library.ibv_destroy_comp_channel)
-                .map_err(|cause| Code::Exhausted.while_doing("make a completion channel", cause))?;
+            let channel = Channel::new(adapter)?;
             let completions = |depth: usize, channel| {
                 let queue = (library.ibv_create_cq)(context, depth as i32, ptr::null_mut(), channel, 0);
                 Owned::new(queue, library.ibv_destroy_cq)
@@ -67,8 +65,6 @@ impl QueuePair {
             let address = QueueAddress { number: (*object.as_ptr()).qp_num, qkey, port: site.address };
             QueuePair { object, sent, received, channel, site: site.clone(), address, inline_limit }
         };
-        fcntl_setfl(pair.channel(), OFlags::NONBLOCK)
-            .map_err(|cause| Code::Failed.while_doing("watch a completion channel", cause))?;
         pair.start().map(|()| pair)
     }
 
@@ -89,25 +85,5 @@ impl QueuePair {
         let attributes = ibv_qp_attr { qp_state, pkey_index, port_num, qkey, ..Default::default() };
         // SAFETY: the object is live, and of this site's adapter.
         unsafe { modify(&self.site, self.object.as_ptr(), attributes, mask) }
-    }
-
-    pub(super) fn channel(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel keeps the descriptor open.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
-    }
-
-    /// Takes the channel's event, and says whether there was one. Fails once the adapter has gone.
-    pub(super) fn take_event(&self) -> io::Result<bool> {
-        let (library, mut queue, mut context) = (self.site.adapter.library, ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is live and does not block, and an event names the live queue for receives.
-        unsafe {
-            if (library.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut context) == 0 {
-                (library.ibv_ack_cq_events)(queue, 1);
-                return Ok(true);
-            }
-        }
-        Some(io::Error::last_os_error())
-            .filter(|cause| cause.kind() != io::ErrorKind::WouldBlock)
-            .map_or(Ok(false), Err)
     }
 }

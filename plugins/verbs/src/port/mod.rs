@@ -107,7 +107,7 @@ impl<P: DataPath> Port<P> {
         let queues = Arc::new(P::make_queues(site)?);
         let watch = || -> rustix::io::Result<OwnedFd> {
             let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-            epoll::add(&epoll, queues.channel(), EventData::new_u64(COMPLETIONS), EventFlags::IN)?;
+            epoll::add(&epoll, &queues.channel, EventData::new_u64(COMPLETIONS), EventFlags::IN)?;
             epoll::add(&epoll, adapter.events(), EventData::new_u64(ADAPTER_EVENTS), EventFlags::IN)?;
             Ok(epoll)
         };

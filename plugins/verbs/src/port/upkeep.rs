@@ -1,6 +1,7 @@
 //! What a port does of its own accord: notices, probes, deadlines, and going to sleep.
 
 use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Armed, Code, Events, LinkId, Result};
@@ -187,12 +188,15 @@ impl<P: DataPath> Port<P> {
             if { event.flags }.intersects(EventFlags::ERR | EventFlags::HUP) {
                 // The adapter or its driver was removed, after which its descriptors are ready for ever.
                 let adapter = &self.queues.site.adapter;
-                let _ = epoll::delete(&self.epoll, if is_adapters { adapter.events() } else { self.queues.channel() });
+                let _ = epoll::delete(
+                    &self.epoll,
+                    if is_adapters { adapter.events() } else { self.queues.channel.as_fd() },
+                );
                 self.give_up(Code::LinkDown.because("the adapter was removed; see the kernel's log"));
             } else if is_adapters {
                 self.queues.site.adapter.read_events();
             } else {
-                std::iter::from_fn(|| self.queues.take_event()).for_each(|queue| self.path.woken(queue));
+                std::iter::from_fn(|| self.queues.channel.take_event().ok()?).for_each(|queue| self.path.woken(queue));
             }
         }
         self.heed_adapter();

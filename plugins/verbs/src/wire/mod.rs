@@ -35,13 +35,23 @@ fn remote_bytes(remote: Remote) -> Vec<u8> {
 }
 
 fn parse<T>(what: &str, bytes: &[u8], read: fn(&mut Reader) -> Option<T>) -> Result<T> {
+    parse_versioned(what, VERSION, bytes, |rest| read(&mut Reader(rest)))
+}
+
+/// Checks the version in the first of a peer's bytes, and has `read` take the rest.
+pub(crate) fn parse_versioned<'a, T>(
+    what: &str,
+    version: u8,
+    bytes: &'a [u8],
+    read: impl FnOnce(&'a [u8]) -> Option<T>,
+) -> Result<T> {
     let why = match bytes {
-        [VERSION, rest @ ..] => match read(&mut Reader(rest)) {
+        [] => "is empty".into(),
+        [other, ..] if *other != version => format!("is of version {other}, and this side speaks {version}"),
+        [_, rest @ ..] => match read(rest) {
             Some(parsed) => return Ok(parsed),
             None => "is damaged".into(),
         },
-        [other, ..] => format!("is of version {other}, and this side speaks {VERSION}"),
-        [] => "is empty".into(),
     };
     Err(Code::Invalid.because(format!("the peer's {what} {why}")))
 }

@@ -1,6 +1,8 @@
 //! The header of every datagram, and a port's address. Integers are little-endian.
 
-use laneway_plugin_api::{Code, Result};
+use laneway_plugin_api::Result;
+
+use crate::wire::parse_versioned;
 
 /// It covers this module, the window and the longest frame.
 const VERSION: u8 = 1;
@@ -88,14 +90,6 @@ impl Contact<'_> {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Contact<'_>> {
-        let why = match bytes {
-            [VERSION, rest @ ..] => match word(rest) {
-                Some((secret, path)) => return Ok(Contact { secret, path }),
-                None => "is damaged".into(),
-            },
-            [other, ..] => format!("is of version {other}, and this side speaks {VERSION}"),
-            [] => "is empty".into(),
-        };
-        Err(Code::Invalid.because(format!("the peer's address {why}")))
+        parse_versioned("address", VERSION, bytes, word).map(|(secret, path)| Contact { secret, path })
     }
 }
