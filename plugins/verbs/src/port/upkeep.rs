@@ -1,6 +1,7 @@
 //! What a port does of its own accord: notices, probes, deadlines, and going to sleep.
 
 use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use laneway_plugin_api::{Armed, Code, Events, LinkId, Result};
@@ -138,12 +139,14 @@ impl<P: DataPath> Port<P> {
         if now >= self.next_look_at_events || !self.links.timed.is_empty() {
             self.next_look_at_events = now + EVENTS_INTERVAL;
             self.queues.site.adapter.read_events();
+            self.retry_steps();
         }
         self.heed_adapter();
-        if self.end_of_patience.take_if(|end| now >= *end).is_some()
-            && let Err(why) = self.queues.site.check_unchanged()
-        {
-            self.links.stop_all(&Code::LinkDown.because(why.text().to_owned()));
+        if self.end_of_patience.take_if(|end| now >= *end).is_some() {
+            match self.queues.site.outage() {
+                Ok(end) => self.end_of_patience = end,
+                Err(why) => self.links.stop_all(&Code::LinkDown.because(why.text().to_owned())),
+            }
         }
         if now >= self.next_probe {
             self.next_probe = now + self.queues.site.settings.probe_interval();
@@ -185,12 +188,15 @@ impl<P: DataPath> Port<P> {
             if { event.flags }.intersects(EventFlags::ERR | EventFlags::HUP) {
                 // The adapter or its driver was removed, after which its descriptors are ready for ever.
                 let adapter = &self.queues.site.adapter;
-                let _ = epoll::delete(&self.epoll, if is_adapters { adapter.events() } else { self.queues.channel() });
+                let _ = epoll::delete(
+                    &self.epoll,
+                    if is_adapters { adapter.events() } else { self.queues.channel.as_fd() },
+                );
                 self.give_up(Code::LinkDown.because("the adapter was removed; see the kernel's log"));
             } else if is_adapters {
                 self.queues.site.adapter.read_events();
             } else {
-                std::iter::from_fn(|| self.queues.take_event()).for_each(|queue| self.path.woken(queue));
+                std::iter::from_fn(|| self.queues.channel.take_event().ok()?).for_each(|queue| self.path.woken(queue));
             }
         }
         self.heed_adapter();
@@ -204,6 +210,8 @@ impl<P: DataPath> Port<P> {
         let deadlines = (0..self.links.timed.len()).filter_map(|at| self.links.get(self.links.timed[at])?.deadline);
         match deadlines
             .chain(self.end_of_patience)
+            // Another worker may take the event that says that the port is back.
+            .chain((!self.delayed.is_empty()).then_some(self.next_look_at_events))
             .fold(self.next_probe, Instant::min)
             .checked_duration_since(Instant::now())
         {
