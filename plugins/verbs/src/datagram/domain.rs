@@ -45,7 +45,8 @@ impl<D: Driver> plugin::Domain for Domain<D> {
     fn discover(values: &Values) -> Result<Vec<Device<Self>>> {
         let mut devices = discover(values, |name, site| Ok(D::drives(&site).then(|| Self::device(name, site))))?;
         for device in &mut devices {
-            (device.flags, device.poll_ns) = (D::PROFILE.flags | DeviceFlags::NETWORK, POLL_NS);
+            (device.flags, device.poll_ns) =
+                (D::PROFILE.flags | DeviceFlags::NETWORK | DeviceFlags::AUTHENTICATED, POLL_NS);
         }
         Ok(devices)
     }
