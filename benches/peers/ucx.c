@@ -6,6 +6,8 @@
 typedef struct {
     void *pending;
     long landed;
+    /* An active message's header has to last as long as its send. */
+    size_t header;
 } Request;
 #define HAS_OPERATIONS
 #include "driver.h"
@@ -44,12 +46,12 @@ static void join(int thread) {
 }
 
 static inline bool start_send(void *from, size_t length, int tag, Request *request) {
-    *request = (Request){ucp_tag_send_nbx(endpoint, from, length, tag, &on_host), 0};
+    *request = (Request){.pending = ucp_tag_send_nbx(endpoint, from, length, tag, &on_host)};
     return request->pending != NULL;
 }
 
 static inline void start_receive(void *into, size_t length, int tag, Request *request) {
-    *request = (Request){ucp_tag_recv_nbx(worker, into, length, tag, UINT64_MAX, &on_host), 0};
+    *request = (Request){.pending = ucp_tag_recv_nbx(worker, into, length, tag, UINT64_MAX, &on_host)};
 }
 
 static inline void finish(Request *request) {
@@ -106,10 +108,8 @@ static void expose(int thread, void *buffer, size_t length) {
 }
 
 static inline bool start_output(void *from, size_t offset, Request *request) {
-    ucp_request_param_t copied = on_host;
-    copied.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS, copied.flags = UCP_AM_SEND_FLAG_COPY_HEADER;
-    *request = (Request){0};
-    if (operation == ACTIVE) request->pending = ucp_am_send_nbx(endpoint, DATA_TAG, &offset, sizeof offset, from, size, &copied);
+    *request = (Request){.header = offset};
+    if (operation == ACTIVE) request->pending = ucp_am_send_nbx(endpoint, DATA_TAG, &request->header, sizeof offset, from, size, &on_host);
     if (operation == STREAM) request->pending = ucp_stream_send_nbx(endpoint, from, size, &on_host);
     if (operation == PUT) request->pending = ucp_put_nbx(endpoint, from, size, remote + offset, key, &on_host);
     return request->pending != NULL;
@@ -119,7 +119,7 @@ static inline void start_input(void *into, size_t offset, Request *request) {
     static const uint64_t zero;
     ucp_request_param_t options = on_host;
     size_t length;
-    *request = (Request){NULL, operation == ACTIVE ? ++awaited : 0};
+    *request = (Request){.landed = operation == ACTIVE ? ++awaited : 0};
     if (operation == STREAM) {
         options.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS, options.flags = UCP_STREAM_RECV_FLAG_WAITALL;
         request->pending = ucp_stream_recv_nbx(endpoint, into, size, &length, &options);
@@ -132,7 +132,7 @@ static inline void start_input(void *into, size_t offset, Request *request) {
     }
 }
 
-static void flush(void) { finish(&(Request){ucp_ep_flush_nbx(endpoint, &on_host), 0}); }
+static void flush(void) { finish(&(Request){.pending = ucp_ep_flush_nbx(endpoint, &on_host)}); }
 
 /* A send that has completed may still need progress, so this goes on until the other side has finished too. */
 static void leave(void) {
