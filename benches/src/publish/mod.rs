@@ -80,14 +80,11 @@ fn block(root: &Path, page: &Path, order: &str, files: &mut Files) -> Result<Str
         "plot" => show(format!("{machines}.svg"), plot::full(&records)),
         "headline" => show("headline.svg".into(), plot::compact(&records)),
         "summary" => tables::summary(&records),
-        "matching" => tables::matching(&records),
         "rows" => tables::rows(&records),
         "interfaces" => tables::interfaces(&records),
         "rivals" => tables::rivals(&records),
         "losses" => tables::losses(&records),
-        _ => bail!(
-            "{kind:?} is none of hardware, plot, headline, summary, matching, rows, interfaces, rivals and losses"
-        ),
+        _ => bail!("{kind:?} is none of hardware, plot, headline, summary, rows, interfaces, rivals and losses"),
     })
 }
 

@@ -35,16 +35,6 @@ pub fn summary(records: &[&Record]) -> String {
     table(&["Program", "Tagged messages", "Shared memory", "TCP on loopback"], lines.into_iter())
 }
 
-/// A line for each case of the set `matching`.
-pub fn matching(records: &[&Record]) -> String {
-    let cells = |it: &&Record| {
-        let (order, tags) = it.variant.split_once('-').unwrap_or_default();
-        let counts = [it.theirs.to_string(), it.ours.to_string(), speed_up(it.speed_up.recip())];
-        [&*it.test, order, tags].map(String::from).into_iter().chain(counts).collect()
-    };
-    table(&["Queue", "Order", "Tags", "Among 10", "Among 100,000", "Ratio"], records.iter().map(cells))
-}
-
 /// A line for each record.
 pub fn rows(records: &[&Record]) -> String {
     let cells = |it: &&Record| {
@@ -89,10 +79,11 @@ pub fn interfaces(records: &[&Record]) -> String {
     table(&head, records.iter().filter_map(cells))
 }
 
-/// Each row at which another library is faster, with the fastest one. The worst comes first.
+/// Each row at which another library is clearly faster, with the fastest one. The worst comes first.
 pub fn losses(records: &[&Record]) -> String {
+    const CLEAR: f64 = 0.95;
     let mut lost: Vec<_> =
-        by_row(records).iter().filter_map(|row| fastest_peer(row)).filter(|it| it.is_lost()).collect();
+        by_row(records).iter().filter_map(|row| fastest_peer(row)).filter(|it| it.speed_up < CLEAR).collect();
     lost.sort_by(|a, b| a.speed_up.total_cmp(&b.speed_up));
     let cells = |it: &&Record| {
         let settings = if it.settings.is_empty() { String::new() } else { format!("`{}`", it.settings) };
