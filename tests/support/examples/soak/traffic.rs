@@ -75,8 +75,8 @@ impl Traffic<'_> {
                     count += 1;
                 }
                 _ => {
-                    // Nothing receives this tag, so only the deadline can end it.
-                    let unwanted = peer.send(0, vec![0; 1 << 20]).timeout(Duration::from_micros(random.u64(..500)));
+                    // Nothing receives this tag, and no route is eager at this length, so only the deadline can end it.
+                    let unwanted = peer.send(0, vec![0; 2 << 20]).timeout(Duration::from_micros(random.u64(..500)));
                     Some(unwanted.await.unwrap_err().error).filter(|error| *error == Error::TimedOut)?;
                 }
             }
