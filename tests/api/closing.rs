@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use laneway::{Access, Error, Selector};
+use laneway::{Access, Class, Error, Selector};
 use laneway_testing::finish;
 use laneway_testing::pair::{DEADLINE, pattern, step_until};
 
@@ -193,6 +193,21 @@ fn completed_sends_outlive_their_worker_and_the_rest_fail() {
         (0..50).for_each(|tag| _ = finish!([&receiver], back.receive(tag, ())).unwrap());
         assert_eq!(error(finish!([&receiver], back.receive(50, vec![0; LARGE]))), Error::PeerClosed);
         assert_eq!(error(finish!([&receiver], back.send(1, ()))), Error::PeerClosed);
+    }
+}
+
+#[test]
+fn routes_can_be_asked_for_after_the_peer_has_closed() {
+    for pair in pairs([MM, TCP]) {
+        let (_region, remote) = pair.region(Backing::Registered, 8, Access::ALL);
+        let [(worker, out), (peer, _)] = pair.split();
+        let out = worker.endpoint(out);
+        let control_lane = || out.explain(Class::HOST, Class::HOST).map(|it| it.control_lane);
+        let routes = || [out.route(8), out.route(LARGE as u64), out.route_of_put(&remote, 8), control_lane()];
+        let before = routes().map(Result::unwrap);
+        drop(peer);
+        assert_eq!(error(finish!([&worker], out.lost())), Error::PeerClosed);
+        assert_eq!(routes(), before.map(Ok));
     }
 }
 

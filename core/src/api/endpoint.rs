@@ -253,7 +253,7 @@ impl<'w> Endpoint<'w> {
         self.worker.core().endpoints().find(self.id).map(|it| it.peer.private_data.clone()).unwrap_or_default()
     }
 
-    /// The route that `size` bytes of host memory take now.
+    /// The route that `size` bytes of host memory take now, or took last if the peer has closed.
     pub fn route(self, size: u64) -> Result<String> {
         self.worker.core().endpoints().route(self.id, size)
     }

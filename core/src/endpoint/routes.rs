@@ -199,12 +199,16 @@ impl Endpoints {
         self.wake(key);
     }
 
-    /// Fails unless the endpoint has routes.
+    /// Fails unless the endpoint has routes. It keeps them once its peer has closed, which that may do at any time.
     pub fn check_routes(&self, id: EndpointId) -> Result<()> {
-        if self.find(id)?.is_connecting() {
+        let endpoint = self.find(id)?;
+        if endpoint.is_connecting() {
             return Err(Error::invalid("the endpoint has no routes until it is connected; wait for `connected`"));
         }
-        self.all[id.key].failure().cloned().map_or(Ok(()), Err)
+        match endpoint.failure() {
+            Some(error) if *error != Error::PeerClosed || endpoint.lane.is_none() => Err(error.clone()),
+            _ => Ok(()),
+        }
     }
 
     pub fn explain(&self, id: EndpointId, from: Class, to: Class) -> Result<Explanation> {

@@ -38,6 +38,10 @@ impl Batches {
         let endpoints = &mut transfers.endpoints;
         endpoints.check_routes(id)?;
         let adapters = access.adapters().filter(|_| self.context.0.access_policy.route.is_none());
+        // An adapter's route is the links that are up.
+        if let Some(error) = adapters.and(endpoints[id.key].failure()) {
+            return Err(error.clone());
+        }
         let shares = adapters.map(|adapters| rails::shares(endpoints, id.key, adapters, &access)).unwrap_or_default();
         let lanes: Vec<_> = shares.iter().filter_map(|&(link, ..)| endpoints.link_name(link)).collect();
         if !lanes.is_empty() {
