@@ -4,7 +4,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::handle::Commands;
+use super::commands::Commands;
 use super::{Endpoint, Request, Sink, Worker};
 use crate::message::{Arrival, Envelope};
 use crate::request::{Started, State};
@@ -156,7 +156,7 @@ impl KeptMessage {
 impl Drop for KeptMessage {
     fn drop(&mut self) {
         if let Some(arrival) = self.arrival.take().filter(|arrival| arrival.envelope.is_rendezvous()) {
-            self.commands.post(Box::new(move |worker| drop(worker.map(|worker| Message::new(worker, arrival)))));
+            self.commands.post::<(), _>(move |worker, _| drop(worker.map(|worker| Message::new(worker, arrival))));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bindings;
 mod buffer;
+mod commands;
 mod datatype;
 mod device;
 mod endpoint;

@@ -1,60 +1,57 @@
 //! What a thread gets back from a worker that it has posted to.
 
+use std::cell::UnsafeCell;
 use std::fmt;
 use std::marker::PhantomPinned;
 use std::panic::resume_unwind;
 use std::pin::Pin;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+use super::commands::Job;
 use super::{Handle, Outcome, RequestId};
+use crate::key::RequestKey;
 
-/// How long a wait spins before it sleeps: a few times what sleeping and waking cost.
+/// How long a thread spins for its reply before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
 
-/// Where the worker's thread leaves its answer.
-pub(super) struct Slot<T> {
-    contents: Mutex<Contents<T>>,
-    /// It changes under the lock, and stays true after the value is taken.
-    is_filled: AtomicBool,
+/// The bits of an answer's state. Neither is ever cleared.
+const HAS_WAKER: u8 = 1;
+const FILLED: u8 = 2;
+
+/// Where a command leaves its result. Only a wait that sleeps takes a lock.
+pub(super) struct Answer<T> {
+    state: AtomicU8,
+    /// Its command's until it is filled, and then its reply's.
+    value: UnsafeCell<Option<T>>,
+    waker: Mutex<Option<Waker>>,
+    /// The request that it waits for, and whether dropping cancels that. Only the worker's thread uses them.
+    request: AtomicU64,
+    is_input: AtomicBool,
 }
 
-struct Contents<T> {
-    value: Option<T>,
-    waker: Option<Waker>,
-    /// The request, once it is posted, and whether dropping cancels it.
-    request: Option<(RequestId, bool)>,
+impl<T> Default for Answer<T> {
+    fn default() -> Answer<T> {
+        let (state, value, waker, request, is_input) = Default::default();
+        Answer { state, value, waker, request, is_input }
+    }
 }
 
-impl<T> Slot<T> {
-    fn lock(&self) -> MutexGuard<'_, Contents<T>> {
-        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+impl<T> Answer<T> {
+    pub fn note_request(&self, request: RequestId, is_input: bool) {
+        self.request.store(request.0.0, Relaxed);
+        self.is_input.store(is_input, Relaxed);
     }
 
-    pub fn note_request(&self, key: RequestId, is_input: bool) {
-        self.lock().request = Some((key, is_input));
+    fn is_filled(&self) -> bool {
+        self.state.load(Acquire) & FILLED != 0
     }
 
-    pub fn fill(&self, value: T) {
-        let mut contents = self.lock();
-        let waker = contents.waker.take();
-        contents.value = Some(value);
-        self.is_filled.store(true, Release);
-        drop(contents);
-        if let Some(waker) = waker {
-            waker.wake();
-        }
-    }
-
-    fn poll(&self, waker: &Waker) -> Poll<T> {
-        let mut contents = self.lock();
-        if !self.is_filled.load(Relaxed) {
-            contents.waker = Some(waker.clone());
-        }
-        contents.value.take().map_or(Poll::Pending, Poll::Ready)
+    fn swap_waker(&self, waker: Option<Waker>) -> Option<Waker> {
+        std::mem::replace(&mut self.waker.lock().unwrap_or_else(PoisonError::into_inner), waker)
     }
 
     /// Waits for a while without sleeping. It soon yields, in case the worker's thread needs this core.
@@ -63,7 +60,7 @@ impl<T> Slot<T> {
         let mut began = None;
         loop {
             for _ in 0..SPINS_PER_YIELD {
-                if self.is_filled.load(Relaxed) {
+                if self.is_filled() {
                     return;
                 }
                 std::hint::spin_loop();
@@ -74,26 +71,20 @@ impl<T> Slot<T> {
             std::thread::yield_now();
         }
     }
+}
 
-    fn wait(&self) -> T {
-        struct Unpark(std::thread::Thread);
+/// The right to give a job its answer.
+pub(super) struct Filler<T>(pub Arc<Job<T>>);
 
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-
-        self.spin();
-        if let Some(value) = self.lock().value.take() {
-            return value;
-        }
-        let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
-        loop {
-            match self.poll(&waker) {
-                Poll::Ready(value) => return value,
-                Poll::Pending => std::thread::park(),
-            }
+impl<T> Filler<T> {
+    pub fn fill(self, value: T) {
+        let answer = &self.0.answer;
+        // SAFETY: a job has one filler, and its reply touches the value only once it has seen the bit.
+        unsafe { *answer.value.get() = Some(value) };
+        if answer.state.fetch_or(FILLED, AcqRel) & HAS_WAKER != 0
+            && let Some(waker) = answer.swap_waker(None)
+        {
+            waker.wake();
         }
     }
 }
@@ -109,20 +100,54 @@ impl<T> Slot<T> {
 /// # }
 /// ```
 pub struct Reply<T> {
-    slot: Arc<Slot<T>>,
+    job: Arc<Job<T>>,
     _pinned: PhantomPinned,
 }
 
 impl<T> Reply<T> {
-    pub(super) fn new() -> (Reply<T>, Arc<Slot<T>>) {
-        let contents = Mutex::new(Contents { value: None, waker: None, request: None });
-        let slot = Arc::new(Slot { contents, is_filled: AtomicBool::new(false) });
-        (Reply { slot: slot.clone(), _pinned: PhantomPinned }, slot)
+    pub(super) fn new(job: Arc<Job<T>>) -> Reply<T> {
+        Reply { job, _pinned: PhantomPinned }
+    }
+
+    fn take(&mut self) -> Option<T> {
+        let answer = &self.job.answer;
+        // SAFETY: the filler is done with the value, and a job has one reply.
+        answer.is_filled().then(|| unsafe { (*answer.value.get()).take() })?
+    }
+
+    fn take_or_wake(&mut self, waker: &Waker) -> Poll<T> {
+        let answer = &self.job.answer;
+        if !answer.is_filled() {
+            answer.swap_waker(Some(waker.clone()));
+            answer.state.fetch_or(HAS_WAKER, AcqRel);
+        }
+        self.take().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn block(&mut self) -> T {
+        struct Unpark(std::thread::Thread);
+
+        impl Wake for Unpark {
+            fn wake(self: Arc<Self>) {
+                self.0.unpark();
+            }
+        }
+
+        self.job.answer.spin();
+        self.take().unwrap_or_else(|| {
+            let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+            loop {
+                match self.take_or_wake(&waker) {
+                    Poll::Ready(value) => return value,
+                    Poll::Pending => std::thread::park(),
+                }
+            }
+        })
     }
 
     /// Blocks until it is there: spinning at first, then sleeping.
-    pub fn wait(self) -> T {
-        self.slot.wait()
+    pub fn wait(mut self) -> T {
+        self.block()
     }
 }
 
@@ -130,7 +155,8 @@ impl<T> Future for Reply<T> {
     type Output = T;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
-        self.slot.poll(context.waker())
+        // SAFETY: no field is pinned along with the reply, which itself stays in place.
+        unsafe { self.get_unchecked_mut() }.take_or_wake(context.waker())
     }
 }
 
@@ -150,13 +176,13 @@ pub struct Pending<B: Send + 'static> {
 
 impl<B: Send + 'static> Pending<B> {
     /// Blocks until it ends: spinning at first, then sleeping.
-    pub fn wait(self) -> Outcome<B> {
-        self.reply.slot.wait().unwrap_or_else(|panic| resume_unwind(panic))
+    pub fn wait(mut self) -> Outcome<B> {
+        self.reply.block().unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Whether it has ended.
     pub fn is_done(&self) -> bool {
-        self.reply.slot.is_filled.load(Acquire)
+        self.reply.job.answer.is_filled()
     }
 
     /// See [`Request::cancel`](crate::Request::cancel).
@@ -165,13 +191,12 @@ impl<B: Send + 'static> Pending<B> {
     }
 
     fn cancel_if(&self, condition: fn(bool) -> bool) {
-        let slot = self.reply.slot.clone();
-        self.handle.0.post(Box::new(move |worker| {
-            let request = slot.lock().request.filter(|&(_, is_input)| condition(is_input));
-            if let Some((worker, (key, _))) = worker.zip(request) {
-                worker.cancel(key);
+        let job = self.reply.job.clone();
+        self.handle.0.post::<(), _>(move |worker, _| {
+            if let Some(worker) = worker.filter(|_| condition(job.answer.is_input.load(Relaxed))) {
+                worker.cancel(RequestId(RequestKey(job.answer.request.load(Relaxed))));
             }
-        }));
+        });
     }
 }
 
@@ -179,7 +204,9 @@ impl<B: Send + 'static> Future for Pending<B> {
     type Output = Outcome<B>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome<B>> {
-        self.reply.slot.poll(context.waker()).map(|ended| ended.unwrap_or_else(|panic| resume_unwind(panic)))
+        // SAFETY: as for a reply.
+        let polled = unsafe { self.get_unchecked_mut() }.reply.take_or_wake(context.waker());
+        polled.map(|ended| ended.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 }
 

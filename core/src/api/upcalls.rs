@@ -181,16 +181,16 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn run_commands(&self) {
+    fn answer_signal(&self) {
         // Running commands clears the signal that a backlog has given, and a command may wait for its handler.
         self.handle_backlogs();
-        self.commands.run(Some(self));
+        self.run_commands();
     }
 
     #[inline(always)]
     fn run_due<'w>(&'w self, mut handler: impl FnMut(Message<'w>)) {
         if self.commands.has_work() {
-            self.run_commands();
+            self.answer_signal();
         }
         let mut due = self.requests.upcalls();
         loop {

@@ -32,7 +32,7 @@ impl Worker {
         if !self.is_own() || self.core().endpoints().is_leaving() {
             return true;
         }
-        self.commands.close();
+        self.refuse_commands();
         self.progress_quietly_until(deadline, || !self.core().endpoints().has_unconfirmed_sends());
         self.core().leave();
         let is_quiet = |_| self.core().is_quiet();

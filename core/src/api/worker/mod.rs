@@ -4,6 +4,7 @@ mod closing;
 mod waiting;
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::collections::VecDeque;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -16,7 +17,7 @@ use laneway_plugin_api::Posted;
 use rustix::process::{Pid, getpid};
 
 use super::buffer::sealed::Buffer;
-use super::handle::Commands;
+use super::commands::{Command, Commands};
 use super::handlers::Handlers;
 use super::{Endpoint, Handle, Message, Probe, Request, Sink};
 use crate::collections::List;
@@ -47,6 +48,10 @@ pub struct Worker {
     /// The id of the last region that held a buffer, and the number of its class.
     pub(super) last_region: Cell<(u64, u32)>,
     pub(super) commands: Arc<Commands>,
+    /// Those that it has taken from there and not yet run, in order.
+    pub(super) taken_commands: RefCell<VecDeque<Command>>,
+    /// A copy of the flag there, whose cache line other threads keep taking.
+    pub(super) has_refused_commands: Cell<bool>,
     pub(super) context: Context,
     descriptor: OnceLock<Arc<OwnedFd>>,
     /// How many tasks are in [`Worker::drive`], and whether one of them is asleep.
@@ -104,6 +109,8 @@ impl Context {
             host: HostRanges::new(context.0.engines.clone()),
             last_region: Cell::default(),
             commands: Arc::default(),
+            taken_commands: RefCell::default(),
+            has_refused_commands: Cell::new(false),
             context,
             descriptor: OnceLock::new(),
             drivers: Cell::new(0),
