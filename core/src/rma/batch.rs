@@ -9,6 +9,7 @@ use laneway_plugin_api::{Piece, Span};
 
 use crate::key::{EndpointId, RequestKey};
 use crate::memory::{Access, Action, Data, List, OneSided, Remote};
+use crate::transport::Called;
 use crate::{Error, Result};
 
 /// What accesses must have in common to be in one batch.
@@ -107,7 +108,7 @@ pub(super) struct Batch {
 }
 
 #[inline]
-fn piece(is_put: bool, local: *mut u8, offset: u64, length: u64, attachment: u64) -> Piece {
+pub(super) fn piece(is_put: bool, local: *mut u8, offset: u64, length: u64, attachment: u64) -> Piece {
     let local = local.expose_provenance() as u64;
     let (source, destination) = if is_put { (local, offset) } else { (offset, local) };
     Piece { source, destination, length, registration: attachment }
@@ -183,6 +184,18 @@ impl Batch {
     #[inline]
     pub fn add_member(&mut self, request: RequestKey) {
         self.members.push(Member { request, end: self.pieces.len() });
+    }
+
+    /// Notes how a call for its next `pieces` went, and says whether the port was free for it.
+    pub fn note_call(&mut self, pieces: usize, called: laneway_plugin_api::Result<Called>) -> bool {
+        match called {
+            Ok(Called::Busy) => return false,
+            Ok(Called::Pending(_)) => self.pending += 1,
+            Ok(Called::Done) => {}
+            Err(cause) => self.failure = Some(cause),
+        }
+        self.posted += pieces;
+        true
     }
 
     pub fn has_several_regions(&self) -> bool {

@@ -194,9 +194,24 @@ impl Batches {
     }
 
     fn create(&mut self, transfers: &Transfers, group: Group) -> BatchKey {
-        let (requests, mut batch) = (&transfers.requests, self.spare.pop().unwrap_or_default());
-        (batch.group, batch.request) = (group, requests.start_internal(None));
-        let (request, key) = (batch.request, self.all.insert(batch));
+        let key = self.insert_empty();
+        self.set_up(transfers, key, group);
+        key
+    }
+
+    pub(super) fn insert_empty(&mut self) -> BatchKey {
+        self.all.insert(self.spare.pop().unwrap_or_default())
+    }
+
+    /// Takes back an empty batch that was never set up.
+    pub(super) fn remove_empty(&mut self, key: BatchKey) {
+        self.spare.extend(self.all.remove(key));
+    }
+
+    pub(super) fn set_up(&mut self, transfers: &Transfers, key: BatchKey, group: Group) {
+        let (requests, batch) = (&transfers.requests, &mut self.all[key]);
+        let request = requests.start_internal(None);
+        (batch.group, batch.request) = (group, request);
         match group.path {
             Path::Direct(_) | Path::Staged { .. } => requests.set_state(request, State::Committed),
             Path::Queue { .. } => {
@@ -207,7 +222,6 @@ impl Batches {
                 }
             }
         }
-        key
     }
 
     /// Has a batch take no more members, and says whether it did until now.

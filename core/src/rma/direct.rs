@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use laneway_plugin_api::{self as plugin, Class, Code, Operation, Piece};
 
-use super::batch::{Group, Path};
+use super::batch::{Group, Path, piece};
 use super::batches::{Batches, MOST_PIECES};
 use crate::key::{BatchKey, EndpointId, LinkKey, RequestKey};
 use crate::memory::{Action, Data, OneSided, Remote, revoked};
+use crate::request::{Started, State};
 use crate::rndv::Transfers;
-use crate::transport::{Called, Purpose};
+use crate::transport::{Called, Purpose, Transport};
 use crate::{Error, Result};
 
 const FALLBACK_WARNING: &str = "a region on this host cannot be reached directly, so its owner must poll to serve it";
@@ -22,6 +23,22 @@ pub(super) struct KnownPort {
     remote: Class,
     local: u32,
     port: usize,
+}
+
+/// Hands a port some of a batch's pieces.
+///
+/// # Safety
+/// Their memory and their attachments must stay valid until the call has ended.
+unsafe fn call(
+    transport: &mut Transport,
+    port: usize,
+    (key, group): (BatchKey, &Group),
+    pieces: &[Piece],
+) -> plugin::Result<Called> {
+    let local = transport.classes.class(group.class);
+    // SAFETY: the caller vouches for the pieces.
+    let access = |plugin: &mut plugin::host::Port, token| unsafe { plugin.access(pieces, &local, group.is_put, token) };
+    transport.ports.call(port, LinkKey::default(), Purpose::Batch(key), access)
 }
 
 impl Batches {
@@ -93,6 +110,36 @@ impl Batches {
         }
     }
 
+    /// Starts a direct access of one range that nothing is held with. It gets requests only if it does not end at once.
+    pub(super) fn copy_alone(
+        &mut self,
+        transfers: &mut Transfers,
+        group: Group,
+        access: &OneSided,
+        attachment: u64,
+    ) -> Option<Started> {
+        let (Path::Direct(port), &[(offset, length)], Some(local), true) =
+            (group.path, &access.pieces[..], access.local().run(), self.stalled.is_empty())
+        else {
+            return None;
+        };
+        let (key, piece) = (self.insert_empty(), piece(group.is_put, local, offset, length, attachment));
+        // SAFETY: the caller holds both for now. If the call goes on, the batch and its member's request do.
+        let called = unsafe { call(&mut transfers.endpoints.transport, port, (key, &group), &[piece]) };
+        if matches!(called, Ok(Called::Done)) {
+            self.remove_empty(key);
+            transfers.endpoints.count_direct(group.endpoint.key, port, !group.is_put, length);
+            return Some(Started::Done(0));
+        }
+        self.set_up(transfers, key, group);
+        let (request, batch) = (transfers.requests.start(State::Batched(key, 0), length as usize), &mut self.all[key]);
+        batch.push(local, offset, length, attachment);
+        batch.admit(request.key(), &access.remote);
+        batch.note_call(1, called);
+        self.copy(transfers, key);
+        Some(Started::Pending(request))
+    }
+
     pub(super) fn copy(&mut self, transfers: &mut Transfers, key: BatchKey) {
         let (Group { endpoint, path, .. }, request) = (self.all[key].group, self.all[key].request);
         let is_behind = self.stalled.back().is_some_and(|&last| self.all[last].group.path == path);
@@ -109,7 +156,7 @@ impl Batches {
     fn advance(&mut self, transfers: &mut Transfers, key: BatchKey) -> bool {
         let is_wanted = self.check_wanted(transfers, key).is_ok();
         let (batch, transport) = (&mut *self.all[key], &mut transfers.endpoints.transport);
-        let Group { is_put, class, path: Path::Direct(port), .. } = batch.group else { return true };
+        let Group { class, path: Path::Direct(port), .. } = batch.group else { return true };
         let (local, theirs) = (transport.classes.class(class), batch.runs().next().map(|(_, it)| it.key.class));
         let claims = theirs.and_then(|it| transport.ports[port].model.serving(Operation::DIRECT, it, local).next());
         let most = claims.map_or(1, |it| it.max_list as usize);
@@ -122,18 +169,14 @@ impl Batches {
                 true => next.iter().filter(|piece| piece.length > 0).copied().collect(),
                 false => next.into(),
             };
-            // SAFETY: the batch holds the attachments, and its members' requests the memory, until the call ends.
-            let access =
-                |plugin: &mut plugin::host::Port, token| unsafe { plugin.access(&pieces, &local, is_put, token) };
-            match (!pieces.is_empty())
-                .then(|| transport.ports.call(port, LinkKey::default(), Purpose::Batch(key), access))
-            {
-                Some(Ok(Called::Busy)) => return false,
-                Some(Ok(Called::Pending(_))) => batch.pending += 1,
-                Some(Ok(Called::Done)) | None => {}
-                Some(Err(cause)) => batch.failure = Some(cause),
+            let called = match &*pieces {
+                [] => Ok(Called::Done),
+                // SAFETY: the batch holds the attachments, and its members' requests the memory, until the call ends.
+                pieces => unsafe { call(transport, port, (key, &batch.group), pieces) },
+            };
+            if !batch.note_call(next.len(), called) {
+                return false;
             }
-            batch.posted += next.len();
         }
         batch.is_posted = true;
         self.conclude(transfers, key);

@@ -167,6 +167,9 @@ impl Initiator<'_> {
         if !is_held && path.is_queue() {
             return post_alone(transfers, id, access);
         }
+        if !is_held && let Some(started) = batches.copy_alone(transfers, access.group(id, path), &access, attachment) {
+            return started;
+        }
         let request = transfers.requests.start(State::Detached, access.local().length);
         batches.add(transfers, access.group(id, path), request.key(), &access, attachment);
         // A list is a burst of its own.
