@@ -37,7 +37,8 @@ impl Endpoints {
         (answer, is_ordered): (Option<Answer>, bool),
         may_hold: bool,
     ) {
-        self.note_access(key, answer.is_some().then_some(request), is_ordered);
+        // The answer to one that is in order comes before that to any later flush.
+        self.note_access(key, (answer.is_some() && !is_ordered).then_some(request), is_ordered);
         self.all[key].outbound.sent.count(0);
         let link = self.all[key].control;
         if let Some(answer) = answer {
