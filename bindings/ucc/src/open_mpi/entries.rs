@@ -73,6 +73,14 @@ impl Entry {
         unsafe { slice::from_raw_parts(numbers.cast(), self.team.members.len()) }
     }
 
+    /// Whether Laneway is the faster for blocks of these counts. It spares a call that is left to Open MPI their lists.
+    unsafe fn is_faster(self, counts: Opaque, datatype: Opaque) -> bool {
+        // SAFETY: the caller vouches for the arguments.
+        let (counts, size) = unsafe { (self.list(counts), self.mpi.size_of(datatype)) };
+        let bytes = counts.iter().map(|&count| count as usize).sum::<usize>() * size as usize;
+        self.team.is_faster(self.kind, bytes.div_ceil(counts.len()), true)
+    }
+
     unsafe fn varying(self, [address, counts, starts, datatype]: [Opaque; 4]) -> Option<Side<'static>> {
         // SAFETY: the caller vouches for the arguments.
         (address.addr() != IN_PLACE).then(|| unsafe {
@@ -179,7 +187,7 @@ entries! {
     }
 
     fn mca_coll_ucc_allgatherv(from, sent, of_type, into, received, starts, as_type, communicator, module) {
-        let it = Entry::of(communicator, UCC_COLL_TYPE_ALLGATHERV, None)?;
+        let it = Entry::of(communicator, UCC_COLL_TYPE_ALLGATHERV, None).filter(|it| it.is_faster(received, as_type))?;
         let (input, output) = (it.equal([from, sent, of_type], false), it.varying([into, received, starts, as_type]));
         it.run(None, input, output).map(|()| 0)
     }
