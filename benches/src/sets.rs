@@ -179,9 +179,10 @@ fn interfaces(cpus: usize) -> Vec<Row> {
     const STREAMS: [(u64, u64); 3] = [(200, 128), (20_000, 4), (700_000, 4)];
     let latencies = ["tag_lat", "am_lat", "stream_lat"].map(|test| (test, (24, 1)));
     let streams = ["tag_bw", "am_bw", "stream_bw", "put_bw", "get_bw"].map(|test| STREAMS.map(|shape| (test, shape)));
+    let few = [("put_bw", (200, 1)), ("get_bw", (200, 1)), ("fadd_bw", (8, 4))];
     let mut rows = Vec::new();
     for transport in TRANSPORTS {
-        for &(test, (size, window)) in latencies.iter().chain(streams.as_flattened()).chain(&[("fadd_bw", (8, 4))]) {
+        for &(test, (size, window)) in latencies.iter().chain(streams.as_flattened()).chain(&few) {
             let row = Row::new(transport, test, size).with(Variant::Window(window)).against(Ucx, 1.0);
             rows.extend(Interface::NAMES.map(|(interface, ..)| Row { ours: Through(interface), ..row.clone() }));
         }
