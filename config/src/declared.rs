@@ -56,6 +56,9 @@ pub(crate) const CORE: &[Core] = &[
     setting!("local_rendezvous_threshold", "size", local_rendezvous_threshold, values::local_threshold,
         |it: Option<_>| it.map_or("same".into(), auto_size),
         "Takes the place of `rendezvous_threshold` for peers that share memory or a loopback device with this worker."),
+    setting!("prefer_eager", "size", prefer_eager, forms::size, show_size,
+        "Within a host, shorter messages go eagerly unless rendezvous is measured to be faster. A program must not \
+         count on such a send ending before its receive is posted. Under libucp it is `64KiB` unless it is set."),
     setting!("steer_accesses", "switch", steer_accesses, forms::switch, text,
         "Whether `route` and the two thresholds also govern puts and gets. A forced route then has their target's \
          worker serve them, unless their region is mapped."),

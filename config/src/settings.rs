@@ -21,6 +21,7 @@ pub struct Settings {
     pub(crate) route: Option<ForcedRoute>,
     pub(crate) rendezvous_threshold: Option<u64>,
     pub(crate) local_rendezvous_threshold: Option<Option<u64>>,
+    pub(crate) prefer_eager: u64,
     pub(crate) steer_accesses: bool,
     pub(crate) staging_memory: Option<String>,
     pub(crate) staging_limit: u64,
@@ -54,6 +55,7 @@ impl Default for Settings {
             route: None,
             rendezvous_threshold: None,
             local_rendezvous_threshold: None,
+            prefer_eager: 0,
             steer_accesses: true,
             staging_memory: None,
             staging_limit: 32 << 20,
@@ -131,6 +133,11 @@ impl Settings {
     /// The same for peers that share memory or a loopback device with the worker.
     pub fn local_rendezvous_threshold(&self) -> Option<u64> {
         self.local_rendezvous_threshold.unwrap_or(self.rendezvous_threshold)
+    }
+
+    /// The size below which a message within a host starts out eager, whatever the plugins' costs say.
+    pub fn prefer_eager(&self) -> u64 {
+        self.prefer_eager
     }
 
     /// Whether the route and the thresholds also govern puts and gets.

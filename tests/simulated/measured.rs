@@ -17,6 +17,8 @@ const OFFER: &str = "rendezvous sim/sim0 offer";
 const FRAMES_WIN: [u64; 2] = [1, 4];
 const OFFERS_WIN: [u64; 2] = [4, 1];
 
+const PREFER_EAGER: Changes = &[("prefer_eager", "64k")];
+
 fn with_clock(changes: Changes, test: impl FnOnce(&Rig, &Simulation)) {
     // Reading the simulated clock takes microseconds, so the plugin claims to be as slow.
     let mut spec = Spec { max_delay: 1, short_reserves: false, ..Spec::offer() };
@@ -104,8 +106,44 @@ fn a_receiver_follows_its_senders_choice_between_rendezvous_routes() {
 }
 
 #[test]
-fn a_sender_does_not_run_far_ahead_of_its_receiver_by_a_measured_route() {
-    with_clock(&[], |rig, clock| {
+fn a_preference_for_eager_stands_on_a_tie_and_gives_way_to_a_faster_route() {
+    with_clock(PREFER_EAGER, |rig, clock| {
+        assert_eq!([(64 << 10) - 1, 64 << 10].map(|size| rig.connect(0).route(size).unwrap()), [EAGER, OFFER]);
+        // The tie's costs are high enough to hide those of reading the clock.
+        for (costs, route) in [([40, 40], EAGER), (OFFERS_WIN, OFFER)] {
+            stream(rig, clock, (3000, SIZE, 1), costs);
+            let measured = rig.connect(0).explain(Class::HOST, Class::HOST).unwrap().measured;
+            assert_eq!((measured.len(), &*rig.connect(0).route(SIZE as u64).unwrap()), (2, route), "{measured:?}");
+        }
+    });
+}
+
+#[test]
+fn a_preference_for_eager_holds_only_for_the_start_of_an_unanswered_burst() {
+    with_clock(PREFER_EAGER, |rig, _| {
+        for _ in 0..2 {
+            let sends: Vec<_> = (0..10).map(|_| rig.connect(0).send(0, pattern(1, SIZE))).collect();
+            rig.step(1000);
+            assert_eq!(sends.iter().filter(|send| send.is_done()).count(), 4);
+            for send in sends {
+                let receive = rig.workers[1].receive(0, vec![0; SIZE]);
+                rig.until(|| send.is_done() && receive.is_done());
+                assert!(receive.wait().unwrap().buffer == send.wait().unwrap().buffer);
+            }
+            rig.connect(1).send(1, ()).detach();
+            let answer = rig.workers[0].receive(1, ());
+            rig.until(|| answer.is_done());
+        }
+    });
+}
+
+#[test]
+fn a_sender_does_not_run_far_ahead_of_its_receiver_by_a_measured_or_a_preferred_route() {
+    [&[], PREFER_EAGER].into_iter().for_each(does_not_run_far_ahead);
+}
+
+fn does_not_run_far_ahead(changes: Changes) {
+    with_clock(changes, |rig, clock| {
         stream(rig, clock, (1000, SIZE, 1), FRAMES_WIN);
         let payload = pattern(1, SIZE);
         let sends: Vec<_> = (0..1000).map(|_| rig.connect(0).send(0, payload.clone())).collect();

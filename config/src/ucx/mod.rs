@@ -110,6 +110,8 @@ impl Config {
         let mut settings = self.settings_alone()?;
         // UCX lets every process past Yama, and its clients' speed depends on that.
         settings.set("mm.allow_job", "true")?;
+        // UCX's rendezvous begins at about 8 KiB, so its clients do not depend on these sizes being eager.
+        settings.set("prefer_eager", "64KiB")?;
         settings.overlay(Path::new(load::SYSTEM_FILE), load::variables(std::env::vars_os()))
     }
 

@@ -62,16 +62,16 @@ impl Context {
             route: settings.route().cloned(),
             rendezvous_threshold: settings.rendezvous_threshold(),
             local_rendezvous_threshold: settings.local_rendezvous_threshold(),
+            prefer_eager: settings.prefer_eager(),
             costs: settings.costs().to_vec(),
             staging_memory: settings.staging_memory().map(String::from),
             max_rails: settings.max_rails(),
         };
-        let access_policy = match settings.steer_accesses() {
-            true => policy.clone(),
-            false => {
-                Policy { route: None, rendezvous_threshold: None, local_rendezvous_threshold: None, ..policy.clone() }
-            }
-        };
+        let mut access_policy = Policy { prefer_eager: 0, ..policy.clone() };
+        if !settings.steer_accesses() {
+            access_policy =
+                Policy { route: None, rendezvous_threshold: None, local_rendezvous_threshold: None, ..access_policy };
+        }
         let (regions, next_sweep, standby_device, warned) = Default::default();
         Ok(Context(Arc::new(Shared {
             settings,

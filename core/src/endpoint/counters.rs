@@ -64,7 +64,7 @@ pub(super) struct Tally {
     pub messages: Cell<u64>,
     rendezvous_bytes: Cell<u64>,
     /// Bytes that followed their header on the control lane.
-    eager_bytes: Cell<u64>,
+    pub eager_bytes: Cell<u64>,
 }
 
 impl Tally {

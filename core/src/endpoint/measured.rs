@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::routes::REMEMBERED;
 use super::trial::Trial;
-use super::{Endpoints, Message, Way};
+use super::{Endpoint, Endpoints, Message, Way};
 use crate::key::{EndpointKey, RequestKey};
 use crate::planner::{Buffer, Goal, Lane, Part, Problem, Rivals, Route, SHORTEST_TIMED, Side};
 use crate::{Map, Measurement, clock, limits};
@@ -17,6 +17,9 @@ use crate::{Map, Measurement, clock, limits};
 const BLOCK: u64 = 128;
 /// Messages that are this many times their claimed cost apart start no trial.
 const RARE: f64 = 32.0;
+
+/// What a lane within a host is taken to hold. The rest of an eager burst would move only as its sender polls.
+const LANE_ROOM: u64 = 128 << 10;
 
 type Range = (Rivals, Trial<RequestKey>);
 
@@ -86,10 +89,21 @@ impl Endpoints {
     /// The way of the runner-up, if a message is to take that.
     #[inline]
     pub(super) fn measured_way(&mut self, key: EndpointKey, message: &Message) -> Option<Way> {
-        // To run ahead of a receiver would only seem faster, and fill its memory.
-        let is_ahead = self.all[key].credit.receiver_is_behind;
-        self.with_range(key, message, |(Rivals { routes: [_, route], .. }, trial)| {
-            (trial.next == 1 && !(route.eager && is_ahead)).then(|| Way::of(route, route.wish()))
+        let (Endpoint { credit, received, outbound, routes, .. }, size) =
+            (&mut self.all[key], message.data.length as u64);
+        let (heard, sent) = (received.messages.get(), outbound.sent.eager_bytes.get());
+        if routes.last_heard.0 != heard {
+            routes.last_heard = (heard, sent);
+        }
+        let (is_ahead, overflows) = (credit.receiver_is_behind, sent - routes.last_heard.1 + size > LANE_ROOM);
+        self.with_range(key, message, |(Rivals { routes: [guess, other], .. }, trial)| {
+            // To run ahead of a receiver would only seem faster, and fill its memory. What a burst costs, only a trial sees.
+            let takes_other = match (guess.eager, other.eager) {
+                (_, true) => trial.next == 1 && !is_ahead,
+                (true, false) => trial.next == 1 || is_ahead || (overflows && !trial.is_brisk()),
+                (false, false) => trial.next == 1,
+            };
+            takes_other.then(|| Way::of(other, other.wish()))
         })?
     }
 

@@ -40,6 +40,8 @@ pub(super) struct Routes {
     tables: SmallVec<[(Query, Arc<Table>); 1]>,
     /// The trials of messages, and of puts and gets, from the first that is long.
     pub ranges: [Option<Ranges>; 2],
+    /// How many messages had come, and how many bytes had gone eagerly, when a long one last found that any had come.
+    pub last_heard: (u64, u64),
     /// Shorter payloads of host memory go eagerly, in one frame.
     pub one_frame_below: usize,
     /// A second link on a lane has failed, so no more are tried.

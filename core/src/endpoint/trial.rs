@@ -82,6 +82,11 @@ impl<R: Copy> Trial<R> {
         }
     }
 
+    /// Whether its messages are known to come often enough to be what the program waits for.
+    pub fn is_brisk(&self) -> bool {
+        self.paces[self.chosen].is_some_and(|pace| pace <= self.slowest)
+    }
+
     /// The mean length of the sends that have ended.
     pub fn mean_size(&self) -> Option<u64> {
         self.ended.bytes.checked_div(self.ended.sends)
@@ -162,7 +167,7 @@ impl<R: Copy> Trial<R> {
             let has_moved = self.best.take().zip(self.tried_at).is_some_and(|(a, b)| (a / b).max(b / a) > CLEAR);
             self.is_running |= has_moved || (block / BLOCKS_PER_ROUND).is_multiple_of(self.period);
         }
-        self.is_running &= self.paces[self.chosen].is_some_and(|pace| pace <= self.slowest);
+        self.is_running &= self.is_brisk();
         self.next = if self.is_running { (block % 2) as usize } else { self.chosen };
         (self.start, self.is_untimed) = (None, false);
     }

@@ -208,6 +208,7 @@ pub(crate) struct Policy {
     pub route: Option<ForcedRoute>,
     pub rendezvous_threshold: Option<u64>,
     pub local_rendezvous_threshold: Option<u64>,
+    pub prefer_eager: u64,
     /// Their figures are in the capabilities already; only their limits are read here.
     pub costs: Vec<Cost>,
     pub staging_memory: Option<String>,
@@ -241,10 +242,14 @@ impl<'a> Problem<'a> {
         self.side(end).devices.get(usize::from(index))
     }
 
+    /// Whether the two sides are on one host.
+    pub fn is_local(&self) -> bool {
+        self.device(End::Sender, self.control.sender).is_some_and(|it| it.has(DeviceFlags::SAME_HOST))
+    }
+
     /// The size from which the settings want rendezvous, for a peer at this distance.
     pub fn rendezvous_threshold(&self) -> Option<u64> {
-        let is_local = self.device(End::Sender, self.control.sender).is_some_and(|it| it.has(DeviceFlags::SAME_HOST));
-        if is_local { self.policy.local_rendezvous_threshold } else { self.policy.rendezvous_threshold }
+        if self.is_local() { self.policy.local_rendezvous_threshold } else { self.policy.rendezvous_threshold }
     }
 
     /// The longest payload that goes eagerly by `operation`. A threshold in the settings overrules what was measured.

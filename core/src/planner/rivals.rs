@@ -28,7 +28,7 @@ impl Problem<'_> {
             return Vec::new();
         }
         let (sender, receiver) = (&self.sender.as_claimed(), &self.receiver.as_claimed());
-        let untuned = Policy { costs: Vec::new(), ..self.policy.clone() };
+        let untuned = Policy { costs: Vec::new(), prefer_eager: 0, ..self.policy.clone() };
         let claimed = Problem { sender, receiver, policy: &untuned, ..*self };
         let routes = claimed.routes(&mut |_, _| {});
         let always = Some(u64::MAX);

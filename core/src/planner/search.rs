@@ -175,7 +175,7 @@ impl<'a> Problem<'a> {
     fn may_share_a_device(&self) -> bool {
         let (Buffer { class: source, .. }, Buffer { class: destination, .. }) = (self.source, self.destination);
         (source.kind, source.device) == (destination.kind, destination.device)
-            && self.device(End::Sender, self.control.sender).is_some_and(|it| it.has(DeviceFlags::SAME_HOST))
+            && self.is_local()
             && self.policy.staging_memory.is_none()
     }
 

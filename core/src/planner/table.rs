@@ -11,7 +11,7 @@ pub(crate) struct Table {
     pub rows: Vec<(u64, Option<Route>)>,
 }
 
-/// How many settings a route goes against, and whether against its sender's wish. It wins over cost.
+/// How many settings a route goes against, and whether against its sender's wish or preference. It wins over cost.
 pub(super) type Objections = (usize, bool);
 
 impl Table {
@@ -28,7 +28,7 @@ impl Table {
         // Between two neighbouring edges, the same routes compete.
         let mut edges: Vec<u64> =
             routes.iter().flat_map(|it| [Some(it.first), it.last.checked_add(1)]).flatten().collect();
-        edges.extend([0].into_iter().chain(problem.rendezvous_threshold()));
+        edges.extend([0, problem.policy.prefer_eager].into_iter().chain(problem.rendezvous_threshold()));
         edges.sort_unstable();
         edges.dedup();
 
@@ -65,7 +65,11 @@ fn overtakes(rival: &Route, best: &Route, from: u64) -> Option<u64> {
 
 impl Problem<'_> {
     pub(super) fn objections(&self, route: &Route, size: u64) -> Objections {
-        let is_unwished = matches!(self.goal, Goal::Fetch(wish @ Some(_)) if wish != route.wish());
+        let is_unwished = match self.goal {
+            Goal::Fetch(wish @ Some(_)) => wish != route.wish(),
+            Goal::Send => !route.eager && size < self.policy.prefer_eager && self.is_local(),
+            _ => false,
+        };
         (self.unmet_settings(route, size).count(), is_unwished)
     }
 

@@ -93,6 +93,7 @@ fn policy(changes: &[(&str, &str)]) -> Policy {
     Policy {
         route: settings.route().cloned(),
         rendezvous_threshold: settings.rendezvous_threshold(),
+        prefer_eager: settings.prefer_eager(),
         costs: Vec::new(),
         local_rendezvous_threshold: settings.local_rendezvous_threshold(),
         staging_memory: settings.staging_memory().map(String::from),
