@@ -12,8 +12,16 @@ use crate::atomic::AtomicU64;
 use crate::memory::Shared;
 use crate::segment::{Notices, Segment};
 
-/// How much of a lone frame is fetched as it is found, so that the misses of all frames in a poll overlap.
-const PREFETCHED: usize = 16 * LINE;
+/// Starts to fetch the lines that follow `line`, so that the misses of all frames in a poll overlap.
+#[inline(always)]
+fn prefetch_after(line: *const u8, length: usize) {
+    const MOST: usize = 16 * LINE;
+    let mut ahead = LINE;
+    while ahead < length && ahead < MOST {
+        prefetch_to_read(line.wrapping_add(ahead));
+        ahead += LINE;
+    }
+}
 
 /// The ring holds something that no writer would put there.
 pub struct Corrupt;
@@ -22,7 +30,7 @@ pub struct Reader {
     ring: Cursor,
     /// The offset at which to give room back before reading on. It is at most the ring's capacity.
     pause_at: usize,
-    /// The last look found nothing, so the next frame is likely to come alone. Looking past it would delay it by a miss.
+    /// The last look found nothing, so the next frame may come alone. Looking past it would then delay it by a miss.
     was_empty: bool,
     other: Cursor,
     ours: Shared<Notices>,
@@ -86,15 +94,15 @@ impl Reader {
             }
             reply.count_read();
             at += footprint;
-            (self.ring.at, *seen) = (at, Activity::ARRIVAL);
-            if self.was_empty {
-                self.was_empty = false;
-                let mut ahead = LINE;
-                while ahead < footprint && ahead < PREFETCHED {
-                    prefetch_to_read(line.wrapping_add(ahead));
-                    ahead += LINE;
+            self.ring.at = at;
+            let sent = mem::replace(seen, Activity::ARRIVAL).burst;
+            if mem::take(&mut self.was_empty) {
+                if sent <= 1 {
+                    prefetch_after(line, footprint);
+                    return true;
                 }
-                return true;
+                // In an exchange, the peer is likely to have sent as many as this side.
+                prefetch_after(line, usize::from(sent) * footprint);
             }
             if at >= self.pause_at {
                 return true;
